@@ -1,0 +1,32 @@
+"""Failures that are shown as one message, with an exit code and no traceback."""
+
+
+class FreshrankError(Exception):
+    """Something failed that a retry may get past, such as a server that did not answer."""
+
+    exit_code = 1
+    retryable = True
+
+
+class PermanentError(FreshrankError):
+    """Something failed that will fail again until a person acts."""
+
+    retryable = False
+
+
+class InputError(PermanentError):
+    """The spec, the logs or an argument is wrong."""
+
+    exit_code = 2
+
+
+class RefusedError(PermanentError):
+    """All worked, but the model or its data is not fit to go live."""
+
+    exit_code = 3
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a framework's exception, which often runs to pages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__

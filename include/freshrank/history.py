@@ -1,0 +1,109 @@
+"""A pipeline's runs, as `status` reports them."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
+
+from freshrank.errors import RefusedError
+from freshrank.gate import Evaluation
+from freshrank.journal import Attempt, attempts
+from freshrank.runs import Ending, Outcome, Registration, Run
+from freshrank.storage import Value
+from freshrank.workspace import Workspace
+
+
+class Rows(Value):
+    read: int = 0
+    rejected: int = 0
+    trained: int = 0
+    held_out: int = 0
+
+
+class RunSummary(Value):
+    day: date
+    outcome: Ending | Literal["failed"]
+    reason: str
+    run: str | None = None
+    version: int | None = None
+    auc: float | None = None
+    rival_auc: float | None = None
+    rows: Rows = Rows()
+    rejected_by_reason: dict[str, int] = {}
+    seconds: dict[str, float]
+
+
+@dataclass
+class _Trail:
+    """The attempts that went into one run, or into a try that ended before it had a plan."""
+
+    run: str | None
+    attempts: list[Attempt]
+
+
+def history(workspace: Workspace, day: date | None = None) -> list[RunSummary]:
+    """The runs that have ended, oldest first."""
+    summaries = (_summarise(workspace, trail) for trail in _trails(attempts(workspace, day)))
+    return [summary for summary in summaries if summary]
+
+
+def _trails(journal: list[Attempt]) -> list[_Trail]:
+    trails: list[_Trail] = []
+    unplanned: dict[date, list[Attempt]] = {}
+    by_run: dict[str, _Trail] = {}
+    for attempt in journal:
+        before_plan = attempt.stage in ("wait", "extract", "plan")
+        run = attempt.published if attempt.stage == "plan" else None if before_plan else attempt.source
+        if run is not None:
+            if run not in by_run:
+                trails.append(by_run.setdefault(run, _Trail(run, [])))
+            by_run[run].attempts += [*(unplanned.pop(attempt.day, []) if before_plan else []), attempt]
+        elif attempt.failure:
+            trails.append(_Trail(None, [*unplanned.pop(attempt.day, []), attempt]))
+        else:
+            unplanned.setdefault(attempt.day, []).append(attempt)
+    return trails
+
+
+def _summarise(workspace: Workspace, trail: _Trail) -> RunSummary | None:
+    last = trail.attempts[-1]
+    run = Run(workspace, trail.run) if trail.run else None
+    outcome = Outcome.read_if_present(run.outcome_file) if run else None
+    # A stage's first success did the work: later ones found it done.
+    ended = sorted(reversed(trail.attempts), key=lambda attempt: attempt.failure is None)
+    seconds = {attempt.stage: 0.0 for attempt in trail.attempts}
+    seconds |= {attempt.stage: attempt.seconds for attempt in ended if attempt.seconds is not None}
+    if outcome:
+        summary = RunSummary(day=last.day, outcome=outcome.outcome, reason=outcome.reason, seconds=seconds)
+    elif last.failure:
+        refused = last.failure.exit_code == RefusedError.exit_code
+        summary = RunSummary(
+            day=last.day, outcome="refused" if refused else "failed", reason=last.failure.message, seconds=seconds
+        )
+    else:
+        return None
+    return summary.model_copy(update=_figures(run)) if run and run.plan_file.exists() else summary
+
+
+def _figures(run: Run) -> dict[str, object]:
+    plan, label = run.plan, run.plan.spec.main_label
+    registration = Registration.read_if_present(run.registration_file)
+    evaluation = Evaluation.read_if_present(run.evaluation_file)
+    rival = evaluation.rival.scores if evaluation and evaluation.rival else None
+    return {
+        "run": run.name,
+        "version": registration.version if registration else None,
+        "auc": _number(evaluation.candidate[label].auc) if evaluation else None,
+        "rival_auc": _number(rival[label].auc) if rival else None,
+        "rejected_by_reason": plan.rows_rejected,
+        "rows": Rows(
+            read=plan.rows_read,
+            rejected=sum(plan.rows_rejected.values()),
+            trained=plan.train_rows if run.checkpoint.exists() else 0,
+            held_out=plan.holdout_rows,
+        ),
+    }
+
+
+def _number(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if value == value else None

@@ -1,0 +1,57 @@
+"""One entry for each attempt at a stage. It carries the stage's result to Airflow, and feeds progress and `status`."""
+
+import uuid
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import Self
+
+from freshrank.errors import FreshrankError
+from freshrank.storage import Document, Value
+from freshrank.workspace import Workspace
+
+
+class Failure(Value):
+    message: str
+    exit_code: int
+    retryable: bool
+
+
+class Attempt(Document):
+    id: str
+    day: date
+    stage: str
+    started: datetime
+    source: str | None = None  # what the stage before published
+    seconds: float | None = None  # None until it ends
+    published: str | None = None
+    failure: Failure | None = None
+
+    @classmethod
+    def begin(cls, workspace: Workspace, day: date, stage: str, source: str | None = None) -> Self:
+        now = datetime.now(UTC)
+        name = f"{now:%Y%m%dT%H%M%S%f}-{stage}-{uuid.uuid4().hex[:6]}"
+        return cls(id=name, day=day, stage=stage, started=now, source=source)._store(workspace)
+
+    def path(self, workspace: Workspace) -> Path:
+        return workspace.journal / self.day.isoformat() / f"{self.id}.json"
+
+    def succeed(self, workspace: Workspace, published: str | None) -> Self:
+        return self._end(workspace, published=published)
+
+    def fail(self, workspace: Workspace, error: FreshrankError) -> Self:
+        failure = Failure(message=str(error), exit_code=error.exit_code, retryable=error.retryable)
+        return self._end(workspace, failure=failure)
+
+    def _end(self, workspace: Workspace, **result: object) -> Self:
+        seconds = round((datetime.now(UTC) - self.started).total_seconds(), 2)
+        return self.model_copy(update={"seconds": seconds, **result})._store(workspace)
+
+    def _store(self, workspace: Workspace) -> Self:
+        self.write(self.path(workspace))
+        return self
+
+
+def attempts(workspace: Workspace, day: date | None = None) -> list[Attempt]:
+    """Oldest first."""
+    paths = workspace.journal.glob(f"{day or '*'}/[0-9]*.json")
+    return [Attempt.read(path) for path in sorted(paths, key=lambda path: path.name)]

@@ -1,0 +1,47 @@
+"""How often each key occurs. Counts merge over records, shards and days."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from freshrank.records.keys import Keys
+
+
+@dataclass(frozen=True)
+class KeyCounts:
+    keys: Keys
+    fields: NDArray[np.int32]
+    counts: NDArray[np.int64]
+
+    def write(self, path: Path) -> None:
+        pq.write_table(pa.table(vars(self)), path, use_dictionary=["fields", "counts"])
+
+    @classmethod
+    def read(cls, path: Path) -> "KeyCounts":
+        table = pq.ParquetFile(path).read()
+        return cls(*(table[name].to_numpy() for name in ("keys", "fields", "counts")))
+
+
+def merge_counts(parts: Iterable[KeyCounts]) -> KeyCounts:
+    """The total, sorted by key. Parts are folded in as they come, so memory follows the distinct keys."""
+    held = [KeyCounts(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int64))]
+    waiting = 0
+    for part in parts:
+        held.append(part)
+        waiting += len(part.keys)
+        if waiting > max(len(held[0].keys), 4_000_000):
+            held, waiting = [_fold(held)], 0
+    return _fold(held)
+
+
+def _fold(parts: list[KeyCounts]) -> KeyCounts:
+    keys, at = np.unique(np.concatenate([part.keys for part in parts]), return_inverse=True)
+    fields = np.empty(len(keys), np.int32)
+    fields[at] = np.concatenate([part.fields for part in parts])
+    counts = np.bincount(at, np.concatenate([part.counts for part in parts]), len(keys))
+    return KeyCounts(keys, fields, counts.astype(np.int64))

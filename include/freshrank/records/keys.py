@@ -1,0 +1,31 @@
+"""64-bit keys of (feature, value). `freshrank_models.raw_inputs` computes the same ones inside the model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from farmhash import Fingerprint64
+from numpy.typing import NDArray
+
+Keys = NDArray[np.int64]
+
+# Odd, so that multiplying by it loses no bit.
+CROSS_MULTIPLIER = 0x9E3779B97F4A7C15
+
+
+def salt(*columns: str) -> int:
+    """What sets a feature's or a cross's keys apart from every other's."""
+    return int(np.uint64(Fingerprint64("\x1f".join(("feature", *columns)))).view(np.int64))
+
+
+def value_keys(column: str, values: pa.Array) -> Keys:
+    """Keys of distinct strings. Hash a column's dictionary with this, not its rows."""
+    hashes = np.fromiter(map(Fingerprint64, values.cast(pa.binary()).to_numpy(zero_copy_only=False)), np.uint64)
+    return hashes.view(np.int64) ^ salt(column)
+
+
+def cross_keys(columns: Sequence[str], parts: Sequence[Keys]) -> Keys:
+    mixed = np.zeros(len(parts[0]), np.uint64)
+    for part in parts:
+        mixed = mixed * np.uint64(CROSS_MULTIPLIER) + part.view(np.uint64)
+    return mixed.view(np.int64) ^ salt(*columns)

@@ -1,0 +1,76 @@
+"""The folder of one run, which each stage from planning onward adds to."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from freshrank.plan import Plan
+from freshrank.storage import Document
+from freshrank.workspace import Workspace
+
+Ending = Literal["promoted", "refused", "archived"]
+
+
+class Training(Document):
+    rows: int
+    steps: int
+    loss: float
+    keys: int
+    rows_per_second: float
+    device: str
+
+
+class Registration(Document):
+    version: int
+
+
+class Outcome(Document):
+    outcome: Ending
+    reason: str
+
+
+@dataclass(frozen=True)
+class Run:
+    workspace: Workspace
+    name: str
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan.read(self.plan_file)
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.runs / self.name
+
+    @property
+    def plan_file(self) -> Path:
+        return self.folder / "plan.json"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "checkpoint"
+
+    @property
+    def training_file(self) -> Path:
+        return self.checkpoint / "training.json"
+
+    @property
+    def export(self) -> Path:
+        return self.folder / "export"
+
+    @property
+    def evaluation_file(self) -> Path:
+        return self.folder / "evaluation.json"
+
+    @property
+    def verdict_file(self) -> Path:
+        return self.folder / "verdict.json"
+
+    @property
+    def registration_file(self) -> Path:
+        return self.folder / "registration.json"
+
+    @property
+    def outcome_file(self) -> Path:
+        return self.folder / "outcome.json"

@@ -1,0 +1,52 @@
+"""Where things run. Read from FRESHRANK_* environment variables; a spec holds none of this."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from freshrank.errors import InputError
+
+
+def shipped(folder: str) -> Path:
+    """Locate `dags` or `include/pipelines`, which a wheel and a checkout keep in different places."""
+    above = Path(__file__).resolve().parents[1]
+    in_wheel = above / "freshrank_shipped" / folder
+    return in_wheel if in_wheel.is_dir() else above.parent / folder
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FRESHRANK_", env_ignore_empty=True, frozen=True)
+
+    home: Path = Path("~/.freshrank")
+    storage: Path = Field(default_factory=lambda given: given["home"] / "storage")
+    pipelines: Path = Field(default_factory=lambda: shipped("include/pipelines"))
+    mlflow_uri: str | None = None
+    spark_conn_id: str = "freshrank_spark"
+    train_queue: str = "default"
+    train_executor_config: dict[str, Any] = {}
+    serving_url: str | None = None
+    serving_folder: Path = Field(default_factory=lambda given: given["home"] / "serving")
+    serving_mount: str | None = None
+
+    @field_validator("home", "storage", "pipelines", "serving_folder", mode="after")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    def log_file(self, name: str) -> Path:
+        """A file for a framework's chatter."""
+        folder = self.home / "logs"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / f"{name}.log"
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"FRESHRANK_{str(problem['loc'][0]).upper()}: {problem['msg']}.") from None
+    except SettingsError:
+        raise InputError("FRESHRANK_TRAIN_EXECUTOR_CONFIG must be a JSON object.") from None

@@ -1,0 +1,159 @@
+"""The pipeline spec: what to learn, from which logs. Descriptions here become an editor's hover text."""
+
+from collections import Counter
+from datetime import timedelta
+from typing import Annotated, Literal, Self
+from zoneinfo import ZoneInfo
+
+from croniter import croniter
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+DAY = "{day}"
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(gt=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Table(Section):
+    path: Text = Field(description="A file, folder or glob, relative to the spec. May use ${VAR} or ${VAR:-default}.")
+    format: Literal["parquet", "csv", "jsonl"] | None = Field(
+        None, description="Taken from the file names if left out."
+    )
+    delimiter: Text = Field(",", description="For CSV. May be several characters.")
+    columns: list[Text] | None = Field(None, min_length=1, description="Column names, for CSV without a header.")
+
+
+class Join(Table):
+    key: Text = Field(description="The column that the logs and this table share. Unique in this table.")
+
+
+class Logs(Table):
+    time: Text | None = Field(None, description="The column with each row's time: a timestamp, ISO text or an epoch.")
+    time_format: Text | None = Field(None, description="A Spark datetime pattern, such as dd/MM/yyyy HH:mm.")
+    timezone: str = Field("UTC", description="The zone of days, of the schedule, and of times that name none.")
+    joins: list[Join] = Field([], description="Tables to left-join, in order.")
+
+    @property
+    def by_day(self) -> bool:
+        """Whether each day has files of its own, as opposed to being cut from the time column."""
+        return DAY in self.path
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{name!r} is not a time zone; use a name such as Europe/Paris") from None
+        return name
+
+    @model_validator(mode="after")
+    def _days_can_be_told(self) -> Self:
+        if not self.by_day and self.time is None:
+            raise ValueError("days cannot be told apart: put {day} in the path, or name the time column in `time`")
+        return self
+
+
+class Multi(Section):
+    separator: Text = Field("|", description="What stands between the items, in text logs and in requests.")
+
+
+class Features(Section):
+    categorical: list[Text] = Field([], description="Columns of ids and categories.")
+    numeric: list[Text] = Field([], description="Columns of quantities. They need no scaling.")
+    multi: dict[Text, Multi] = Field({}, description="Columns that hold a list of ids.")
+    crosses: list[Annotated[list[Text], Field(min_length=2)]] = Field(
+        [], description="Combinations of categorical features that get weights of their own."
+    )
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.categorical, *self.multi, *self.numeric]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.columns:
+            raise ValueError("name at least one categorical, numeric or multi column")
+        for name, times in Counter([*self.columns, *map(tuple, self.crosses)]).items():
+            if times > 1:
+                raise ValueError(f"{name!r} is listed {times} times; keep one")
+        for cross in self.crosses:
+            for column in cross:
+                if column not in self.categorical:
+                    raise ValueError(f"the cross {cross} uses {column!r}; add it to `categorical`")
+        return self
+
+
+class Model(Section):
+    kind: Literal["wide_deep"] = Field("wide_deep", description="The network.")
+    embedding_dim: Count = Field(16, le=1024, description="The width of each id's vector.")
+    hidden: list[Count] = Field([256, 128, 64], min_length=1, description="The widths of the hidden layers.")
+
+
+class Train(Section):
+    history: str | None = Field(
+        None, pattern=r"^([1-9]\d{0,4}d|all)$", description="Days to read, the run's own included: 30d, or all."
+    )
+    batch_size: Count | None = Field(None, description="Follows the number of rows if left out.")
+
+
+class Holdout(Section):
+    fraction: float = Field(0.1, gt=0, le=0.5, description="The share of the day's rows to judge on: the newest.")
+    min_rows: Count = Field(1000, description="The holdout grows until it has this many rows.")
+    min_positives: Count = Field(50, description="It grows to this many positives too. Fewer is a refusal.")
+
+
+class Gate(Section):
+    min_auc: float = Field(0.55, ge=0.5, le=1, description="A model below this AUC on the main label is refused.")
+
+
+class Schedule(Section):
+    cron: str = Field("0 1 * * *", description="When to learn the day before, in the logs' time zone.")
+    window: str = Field("5h", pattern=r"^[1-9]\d{0,5}[smh]$", description="The time a run has: 5h, 90m or 30s.")
+
+    @property
+    def window_length(self) -> timedelta:
+        return timedelta(seconds=int(self.window[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.window[-1]])
+
+    @field_validator("cron")
+    @classmethod
+    def _valid_cron(cls, cron: str) -> str:
+        if not croniter.is_valid(cron):
+            raise ValueError(f"{cron!r} is not a cron expression; '0 1 * * *' is 01:00 every day")
+        return cron
+
+
+class Spec(Section):
+    """A freshrank pipeline."""
+
+    name: str = Field(
+        pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,63}$",
+        description="Names the DAG and the model: a letter, then up to 63 letters, digits, - or _.",
+    )
+    logs: Logs
+    labels: dict[Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")], Text] = Field(
+        min_length=1,
+        description="A name (letters, digits and _) for each column or Spark SQL condition. The first is the main one.",
+    )
+    group: Text | None = Field(None, description="The column that tells users apart. Its key is kept in the records.")
+    features: Features
+    model: Model = Model()
+    train: Train = Train()
+    holdout: Holdout = Holdout()
+    gate: Gate = Gate()
+    schedule: Schedule = Schedule()
+
+    @property
+    def main_label(self) -> str:
+        return next(iter(self.labels))
+
+    @model_validator(mode="after")
+    def _no_label_among_features(self) -> Self:
+        for name, source in self.labels.items():
+            if source in self.features.columns:
+                raise ValueError(f"{source!r} is the label {name!r} and would give it away; take it out of `features`")
+        return self

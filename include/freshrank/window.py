@@ -1,0 +1,76 @@
+"""The days that a run reads, each at one revision: what extraction hands to planning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+
+from freshrank.errors import InputError
+from freshrank.records.manifest import MANIFEST, Manifest
+from freshrank.sources import Listing, days_on_disk, list_day, list_files, require_day
+from freshrank.spec import Spec
+from freshrank.storage import FORMAT, Document, digest
+from freshrank.workspace import Workspace
+
+DEFAULT_HISTORY_BYTES = 4 << 30
+
+
+class Window(Document):
+    day: date
+    revisions: dict[date, str]
+    undated_rows: int = 0  # rows of a log without {day} whose time is unreadable, so that they belong to no day
+
+    def manifests(self, workspace: Workspace) -> list[Manifest]:
+        """Oldest first."""
+        return [Manifest.read(workspace.revision(*entry) / MANIFEST) for entry in sorted(self.revisions.items())]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The files that a run for `day` would read, as they are now."""
+
+    day: date
+    logs: dict[date, Listing]  # a log without {day} has one entry, under `day`
+    joins: list[Listing]
+    window_name: str
+
+    @classmethod
+    def find(cls, spec: Spec, day: date) -> "Delivery":
+        logs = {day: require_day(spec.logs, day)}
+        if spec.logs.by_day:
+            earlier = [other for other in days_on_disk(spec.logs) if other < day and _in_reach(spec, day, other)]
+            logs |= {other: listing for other in earlier if (listing := list_day(spec.logs, other)).files}
+            logs = {other: logs[other] for other in history_days(spec, day, {d: logs[d].size for d in logs})}
+        joins = [list_files(join.path) for join in spec.logs.joins]
+        for listing in joins:
+            if not listing.files:
+                raise InputError(f"No data file is at {listing.path}. Check that path in logs.joins.")
+        prints = [listing.fingerprint for listing in (*logs.values(), *joins)]
+        return cls(day, logs, joins, f"{day}-{digest(extraction_settings(spec), spec.train.history, prints)}")
+
+    def is_extracted(self, workspace: Workspace) -> bool:
+        window = Window.read_if_present(workspace.window(self.window_name))
+        return window is not None and all(workspace.revision(*entry).is_dir() for entry in window.revisions.items())
+
+
+def extraction_settings(spec: Spec) -> str:
+    """A digest of all in a spec that shapes records. Moving the logs does not."""
+    logs = spec.logs.model_dump(exclude={"path": True, "joins": {"__all__": {"path"}}}, exclude_defaults=True)
+    return digest(FORMAT, logs, spec.labels, spec.group, spec.features.model_dump(exclude_defaults=True))
+
+
+def history_days(spec: Spec, day: date, sizes: Mapping[date, float]) -> list[date]:
+    """The days to read, oldest first, given each day's bytes of logs."""
+    chosen: list[date] = []
+    total = 0.0
+    for other in sorted((d for d in sizes if d <= day and _in_reach(spec, day, d)), reverse=True):
+        total += sizes[other]
+        # The day before is always read: it holds the last run's holdout, which is yet to be learnt.
+        if spec.train.history is None and total > DEFAULT_HISTORY_BYTES and len(chosen) >= 2:
+            break
+        chosen.append(other)
+    return chosen[::-1]
+
+
+def _in_reach(spec: Spec, day: date, other: date) -> bool:
+    history = spec.train.history
+    return history is None or history == "all" or (day - other).days < int(history[:-1])

@@ -1,0 +1,43 @@
+"""Where one pipeline keeps what it publishes."""
+
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from filelock import FileLock
+
+from freshrank.settings import Settings
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def of(cls, settings: Settings, name: str) -> "Workspace":
+        return cls(settings.storage / name)
+
+    @property
+    def records(self) -> Path:
+        return self.root / "records"
+
+    @property
+    def runs(self) -> Path:
+        return self.root / "runs"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "journal"
+
+    def day(self, day: date) -> Path:
+        return self.records / day.isoformat()
+
+    def revision(self, day: date, revision: str) -> Path:
+        return self.day(day) / revision
+
+    def window(self, name: str) -> Path:
+        return self.root / "windows" / f"{name}.json"
+
+    def lock(self, name: str) -> FileLock:
+        """Held by one process at a time, and freed if that process dies."""
+        return FileLock(self.root / "locks" / name)
