@@ -1,0 +1,1 @@
+"""The TensorFlow side: input pipeline, embedding table, networks, training step and export."""

@@ -1,0 +1,31 @@
+"""What a model is given."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+
+class Inputs(NamedTuple):
+    """N samples. Each table row that they use appears once in `rows`, and the rest point into that."""
+
+    rows: tf.Tensor  # [U]
+    singles: tf.Tensor  # [N, single fields]
+    list_items: tf.Tensor  # [items], sample after sample
+    list_lengths: tf.Tensor  # [N, lists]
+    numbers: tf.Tensor  # [N, numeric features], raw
+
+    @classmethod
+    def from_table_rows(
+        cls, singles: tf.Tensor, list_items: tf.Tensor, list_lengths: tf.Tensor, numbers: tf.Tensor
+    ) -> "Inputs":
+        rows, at = tf.unique(tf.concat([tf.reshape(singles, [-1]), list_items], 0))
+        count = tf.size(singles)
+        singles_at = tf.ensure_shape(tf.reshape(at[:count], tf.shape(singles)), singles.shape)
+        return cls(rows, singles_at, at[count:], list_lengths, numbers)
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    labels: tf.Tensor  # [N, labels]
+    weights: tf.Tensor  # [N]
+    row_ids: tf.Tensor  # [N]

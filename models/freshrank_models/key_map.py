@@ -1,0 +1,49 @@
+"""Which table row each key uses. Fixed while a pass runs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from freshrank.records.key_counts import KeyCounts
+from freshrank.records.keys import Keys
+
+MIN_COUNT = 2
+
+
+@dataclass(frozen=True)
+class KeyMap:
+    """Row f is field f's fallback, and row `fields + i` belongs to `keys[i]`. No two keys share a row."""
+
+    fields: int
+    keys: Keys  # sorted
+
+    @classmethod
+    def admit(cls, fields: int, counts: KeyCounts) -> "KeyMap":
+        """Keys that are too rare to learn stay out. They train the fallback rows, which unseen keys then use."""
+        return cls(fields, counts.keys[counts.counts >= MIN_COUNT])
+
+    @property
+    def rows(self) -> int:
+        return self.fields + len(self.keys)
+
+    def hash_table(self) -> tf.lookup.StaticHashTable:
+        """Gives a key's row, or -1. Faster than a search, but built anew by each process that loads it."""
+        rows = np.arange(self.fields, self.rows, dtype=np.int32)
+        content = tf.lookup.KeyValueTensorInitializer(self.keys, rows, tf.int64, tf.int32)
+        return tf.lookup.StaticHashTable(content, -1, experimental_is_anonymous=True)
+
+
+class SortedKeys(tf.Module):  # type: ignore[misc]
+    """The map as an export holds it: a variable, which a server loads as fast as it can read it."""
+
+    def __init__(self, key_map: KeyMap) -> None:
+        super().__init__()
+        self._fields, self._count = key_map.fields, len(key_map.keys)
+        # One more entry, so that a search that runs off the end still lands on something.
+        self._keys = tf.Variable(np.append(key_map.keys, np.iinfo(np.int64).max), trainable=False, name="keys")
+
+    def rows(self, keys: tf.Tensor, fields: tf.Tensor) -> tf.Tensor:
+        at = tf.reshape(tf.searchsorted(self._keys, tf.reshape(keys, [-1])), tf.shape(keys))
+        found = tf.equal(tf.gather(self._keys, at), keys) & (at < self._count)
+        return tf.where(found, at + self._fields, fields)

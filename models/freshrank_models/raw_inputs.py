@@ -1,0 +1,60 @@
+"""From raw values to a model's inputs, in TensorFlow ops. The twin of `freshrank.records.packing`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from freshrank.records.keys import CROSS_MULTIPLIER, salt
+from freshrank.records.schema import Schema
+from freshrank_models.batch import Inputs
+from freshrank_models.key_map import SortedKeys
+
+
+def signature(schema: Schema) -> dict[str, tf.TensorSpec]:
+    return {
+        name: tf.TensorSpec([None], tf.float32 if column in schema.features.numeric else tf.string, name)
+        for column, name in schema.inputs.items()
+    }
+
+
+def encode(raw: Mapping[str, tf.Tensor], schema: Schema, keys: SortedKeys) -> Inputs:
+    features = schema.features
+    # Servers do not check shapes, and [N, 1] must not broadcast into something else.
+    columns = {column: tf.reshape(raw[name], [-1]) for column, name in schema.inputs.items()}
+    count = tf.size(columns[features.columns[0]])
+
+    def side_by_side(tensors: list[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+        return tf.stack(tensors, 1) if tensors else tf.zeros([count, 0], dtype)
+
+    texts = side_by_side([columns[column] for column in features.categorical], tf.string)
+    categories = _keys(texts, [salt(column) for column in features.categorical])
+    crosses = [
+        _cross_keys([categories[:, features.categorical.index(column)] for column in cross], salt(*cross))
+        for cross in features.crosses
+    ]
+    singles = keys.rows(tf.concat([categories, side_by_side(crosses, tf.int64)], 1), tf.range(schema.single_fields))
+
+    items, owners, lengths = [tf.zeros([0], tf.int32)], [tf.zeros([0], tf.int32)], []
+    for field, (column, multi) in enumerate(features.multi.items(), schema.single_fields):
+        parts = tf.raw_ops.StringSplitV2(input=columns[column], sep=multi.separator)
+        present = tf.not_equal(parts.values, "")
+        items.append(keys.rows(_keys(parts.values[present], salt(column)), tf.constant(field)))
+        owners.append(tf.cast(parts.indices[:, 0][present], tf.int32))
+        lengths.append(tf.math.unsorted_segment_sum(tf.ones_like(owners[-1]), owners[-1], count))
+    by_sample = tf.gather(tf.concat(items, 0), tf.argsort(tf.concat(owners, 0), stable=True)) if lengths else items[0]
+
+    numbers = side_by_side([columns[column] for column in features.numeric], tf.float32)
+    return Inputs.from_table_rows(singles, by_sample, side_by_side(lengths, tf.int32), numbers)
+
+
+def _keys(texts: tf.Tensor, salts: int | list[int]) -> tf.Tensor:
+    hashes = tf.bitcast(tf.fingerprint(tf.reshape(texts, [-1])), tf.int64)
+    return tf.bitwise.bitwise_xor(tf.reshape(hashes, tf.shape(texts)), tf.constant(salts, tf.int64))
+
+
+def _cross_keys(parts: list[tf.Tensor], cross_salt: int) -> tf.Tensor:
+    mixed = tf.bitcast(parts[0], tf.uint64)
+    for part in parts[1:]:
+        mixed = mixed * tf.constant(np.uint64(CROSS_MULTIPLIER)) + tf.bitcast(part, tf.uint64)
+    return tf.bitwise.bitwise_xor(tf.bitcast(mixed, tf.int64), tf.constant(cross_salt, tf.int64))
