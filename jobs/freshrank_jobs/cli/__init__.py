@@ -1,0 +1,1 @@
+"""The `freshrank` command. Results go to standard output, progress to standard error, chatter to log files."""

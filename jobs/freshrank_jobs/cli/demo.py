@@ -1,0 +1,64 @@
+"""`freshrank demo`."""
+
+import json
+import shlex
+import shutil
+import sys
+from datetime import date, timedelta
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from freshrank.days import days_between
+from freshrank.settings import Settings
+from freshrank.spec_file import load_spec
+from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.cli.predict import predict_file
+from freshrank_jobs.cli.run import run_days
+from freshrank_jobs.cli.status import read_status, show_status
+from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.local.spark import require_java
+from freshrank_jobs.simulate.write import SPEC_FILE, Workload, simulate
+
+NAME = "demo"
+DAYS = days_between(date(2026, 1, 1), date(2026, 1, 3))
+ROWS_A_DAY = 50_000
+
+
+def run_demo(settings: Settings) -> int:
+    require_java()
+    folder = settings.home / NAME
+    spec_file, rows_file, next_day = folder / SPEC_FILE, folder / "rows.jsonl", DAYS[-1] + timedelta(days=1)
+    if not spec_file.exists():
+        progress.print(f"Simulating a social feed, {ROWS_A_DAY:,} impressions a day, in {folder}")
+        simulate(folder, Workload.FEED, NAME, [*DAYS, next_day], ROWS_A_DAY, seed=0)
+    # Three rows that no run has seen: a likely click, a middling one and an unlikely one.
+    unseen = pq.read_table(folder / "logs" / f"dt={next_day}").sort_by([("p_click", "descending")])
+    picked = unseen.take([ROWS_A_DAY // 100, ROWS_A_DAY // 3, ROWS_A_DAY * 9 // 10])
+    rows = [json.dumps(row) for row in picked.select(["user_id", "post_id", "device", "age_minutes"]).to_pylist()]
+    rows_file.write_text("".join(f"{row}\n" for row in rows), encoding="utf-8")
+
+    with model_server(settings) as url:
+        settings = settings.model_copy(update={"serving_url": url})
+        exit_code = run_days(settings, spec_file, DAYS)
+        results.print()
+        show_status(read_status(settings, NAME))
+        progress.print("\nAsking the model server about three impressions of the next day")
+        scores = list(predict_file(settings, load_spec(spec_file), rows_file))
+    for row, score, truth in zip(rows, scores, picked["p_click"].to_pylist(), strict=True):
+        results.print(f"{row}\n  served: {score}  true chance of a click: {truth:.2f}")
+    _suggest(spec_file, rows_file, next_day)
+    return exit_code
+
+
+def _suggest(spec_file: Path, rows_file: Path, next_day: date) -> None:
+    program = "freshrank" if shutil.which("freshrank") else sys.argv[0]
+    results.print("\nWhat to try next", style="bold")
+    for purpose, arguments in {
+        "Learn one more day": ["run", spec_file, "--day", next_day],
+        "See every run": ["status", spec_file],
+        "Score rows of your own making": ["predict", spec_file, rows_file],
+        "Keep the model server up": ["serve"],
+    }.items():
+        results.print(f"  {purpose}:\n    {shlex.join([program, *map(str, arguments)])}")
+    results.print(f"  Use your own logs: copy {spec_file}, and change its paths and columns.")

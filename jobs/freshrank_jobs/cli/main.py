@@ -1,0 +1,117 @@
+"""Arguments in, exit code out. Each command's work is in a module of its own, imported when it is needed."""
+
+import logging
+import signal
+import sys
+import traceback
+from datetime import date
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from freshrank.days import days_between, parse_day
+from freshrank.errors import FreshrankError, InputError, first_line
+from freshrank.settings import load_settings
+from freshrank.spec_file import load_spec
+from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.simulate.write import Workload
+
+app = typer.Typer(
+    help="Retrains click and feed ranking models every day. Start with `freshrank demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The pipeline's YAML file.")]
+Day = Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The day of logs.")]
+LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, day by day, through this one.")]
+
+
+@app.command()
+def demo() -> None:
+    """Simulate a few days of feed logs, run the DAG for each, and get a served prediction."""
+    from freshrank_jobs.cli.demo import run_demo
+
+    raise typer.Exit(run_demo(load_settings()))
+
+
+@app.command()
+def run(spec: SpecFile, day: Day, to: LastDay = None) -> None:
+    """Run the DAG for these days of logs. No server need be up."""
+    from freshrank_jobs.cli.run import run_days
+
+    raise typer.Exit(run_days(load_settings(), spec, _days(day, to)))
+
+
+@app.command()
+def status(spec: SpecFile, as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False) -> None:
+    """Show what is live, and each run."""
+    from freshrank_jobs.cli.status import read_status, show_status
+
+    found = read_status(load_settings(), load_spec(spec).name)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        show_status(found)
+
+
+@app.command()
+def predict(
+    spec: SpecFile, file: Annotated[Path, typer.Argument(help="Raw rows: Parquet, CSV or JSON lines.")]
+) -> None:
+    """Score raw rows with the live model: one JSON line for each, in order."""
+    from freshrank_jobs.cli.predict import predict_file
+
+    for line in predict_file(load_settings(), load_spec(spec), file):
+        print(line)
+
+
+@app.command()
+def serve(port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")] = 8501) -> None:
+    """Serve the live models over TensorFlow Serving's REST API, until interrupted."""
+    from freshrank_jobs.cli.serve import serve_models
+
+    serve_models(load_settings(), port)
+
+
+@app.command()
+def simulate(
+    folder: Annotated[Path, typer.Argument(help="A new folder for the logs and their spec.")],
+    day: Day = "2026-01-01",
+    to: LastDay = None,
+    rows: Annotated[int, typer.Option(min=1, help="Rows a day.")] = 100_000,
+    workload: Annotated[Workload, typer.Option(help="A social feed, or the benchmarks' logs.")] = Workload.FEED,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Write simulated logs with a spec that reads them, and print the spec's path."""
+    from freshrank_jobs.simulate.write import simulate as write_logs
+
+    results.print(str(write_logs(folder, workload, workload.value, _days(day, to), rows, seed)))
+
+
+def _days(first: str, last: str | None) -> list[date]:
+    days = days_between(parse_day(first), parse_day(last or first))
+    if not days:
+        raise InputError(f"--to {last} is before --day {first}. Swap them.")
+    return days
+
+
+def main() -> None:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, signal.default_int_handler)  # Unwind as for Ctrl-C, which stops what was started.
+    logging.getLogger("freshrank").setLevel(logging.INFO)
+    try:
+        app()
+    except FreshrankError as error:
+        progress.print(str(error), style="red")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        progress.print(f"{error.strerror or error}: {error.filename or ''}".rstrip(": "), style="red")
+        sys.exit(FreshrankError.exit_code)
+    except Exception as error:
+        log = load_settings().log_file("crash")
+        log.write_text(traceback.format_exc(), encoding="utf-8")
+        progress.print(f"Unexpected failure: {first_line(error)} (the traceback is in {log})", style="red")
+        sys.exit(FreshrankError.exit_code)

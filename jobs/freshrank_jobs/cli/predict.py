@@ -1,0 +1,86 @@
+"""`freshrank predict`: reads rows with extraction's own code, so that they mean what they meant in training."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from freshrank.errors import InputError, PermanentError
+from freshrank.records.schema import Schema
+from freshrank.registry import Registry
+from freshrank.runs import Run
+from freshrank.serving_client import ServingClient
+from freshrank.settings import Settings
+from freshrank.sources import format_by_name, list_files
+from freshrank.spec import Logs, Spec, Table
+from freshrank.workspace import Workspace
+from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.local.spark import quiet_spark
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+# Under the 1,000 rows that a batching server takes by default.
+ROWS_A_REQUEST = 500
+
+
+def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
+    if not file.is_file():
+        raise InputError(f"There is no file {file}. Give a Parquet, CSV or JSON lines file of rows to score.")
+    champion = Registry(settings, spec.name).champion()
+    if champion is None:
+        raise PermanentError(
+            f"No model of {spec.name} is live. `freshrank run` makes one; `status` tells of past runs."
+        )
+    # The spec may have been edited since: what counts is what the live model takes.
+    schema = Run(Workspace.of(settings, spec.name), champion.run).plan.columns
+    if not file.stat().st_size:
+        return
+    with model_server(settings) as url:
+        server = ServingClient(url, spec.name)
+        rows = raw_inputs(quiet_spark(settings), spec.logs, schema, file).toLocalIterator()
+        missing = [math.nan if column in schema.features.numeric else "" for column in schema.inputs]
+        while chunk := list(islice(rows, ROWS_A_REQUEST)):
+            columns = {
+                name: [default if value is None else value for value in values]
+                for name, default, values in zip(schema.inputs.values(), missing, zip(*chunk, strict=True), strict=True)
+            }
+            for scores in zip(*server.predict(columns, schema.labels).values(), strict=True):
+                yield json.dumps(dict(zip(schema.labels, scores, strict=True)))
+
+
+def raw_inputs(spark: "SparkSession", logs: Logs, schema: Schema, file: Path) -> "DataFrame":
+    """The model's inputs for each row of the file, in order. Tables are joined for the columns that it lacks."""
+    from freshrank_jobs.stages.extract import reading
+    from freshrank_jobs.stages.extract.columns import REJECTED, first_problem, model_inputs
+
+    reading.configure(spark, logs)
+    frame = reading.read(spark, _layout(file, logs, schema), list_files(str(file.resolve())))
+    for join in logs.joins:
+        if join.key in frame.columns and not set(schema.inputs) <= set(frame.columns):
+            frame = reading.left_join(frame, reading.read_lookup(spark, join), join.key, str(file))
+    inputs, problems = model_inputs(frame, schema, str(file))
+    place = [reading.BLOCK, reading.POSITION]
+    frame = frame.select(*inputs, first_problem(problems).alias(REJECTED), *place).cache()
+    with reading.blaming(f"Cannot read {file}", "Check that the file is whole."):
+        bad = frame.where(frame[REJECTED].isNotNull()).orderBy(*place).first()
+    if bad:
+        block, position = (frame[name] for name in place)
+        before = (block < bad[place[0]]) | ((block == bad[place[0]]) & (position < bad[place[1]]))
+        raise InputError(f"Row {frame.where(before).count() + 1} of {file}: {bad[REJECTED]}. Correct or remove it.")
+    return frame.orderBy(*place).select(*schema.inputs.values())
+
+
+def _layout(file: Path, logs: Logs, schema: Schema) -> Table:
+    """As the logs are laid out, unless the file's name or its header says otherwise."""
+    kind = format_by_name(file) or logs.format
+    layout = {"path": str(file), "format": kind, "delimiter": logs.delimiter, "columns": logs.columns}
+    if kind == "csv":
+        with file.open(encoding="utf-8-sig", errors="replace") as text:
+            first = text.readline(1 << 20).strip()
+        for delimiter in (logs.delimiter, ","):
+            if {name.strip('"') for name in first.split(delimiter)} & set(schema.inputs):
+                return Table.model_validate(layout | {"delimiter": delimiter, "columns": None})
+    return Table.model_validate(layout)

@@ -1,0 +1,97 @@
+"""`freshrank run`: starts the DAG, and follows it in the journal."""
+
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+
+from rich.status import Status
+from rich.text import Text
+
+from freshrank.errors import FreshrankError, RefusedError
+from freshrank.history import RunSummary, history
+from freshrank.journal import Attempt, attempts
+from freshrank.settings import Settings
+from freshrank.spec_file import load_spec
+from freshrank.workspace import Workspace
+from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.local.airflow import LocalAirflow
+from freshrank_jobs.local.model_server import model_server
+
+_DOING = {
+    "wait": "finding the logs",
+    "extract": "extracting records with Spark",
+    "plan": "checking the records and planning",
+    "train": "training",
+    "evaluate": "scoring the holdout",
+    "gate": "judging",
+    "register": "registering in MLflow",
+    "deploy": "acting on the verdict",
+}
+
+
+def run_days(settings: Settings, spec_file: Path, days: Sequence[date]) -> int:
+    """Goes on after a refusal, and raises at the first failure. Returns the last day's exit code."""
+    name = load_spec(spec_file).name
+    with model_server(settings) as url:
+        airflow = LocalAirflow(settings, spec_file, url)
+        if not airflow.is_ready:
+            progress.print("Setting up Airflow's database, which is done once")
+            airflow.prepare()
+        for day in days:
+            summary = _run_day(airflow, Workspace.of(settings, name), name, day)
+            results.print(_sentence(summary))
+    return RefusedError.exit_code if summary.outcome == "refused" else 0
+
+
+def _run_day(airflow: LocalAirflow, workspace: Workspace, name: str, day: date) -> RunSummary:
+    with progress.status(Text(f"{day}  starting Airflow")) as spinner:
+        follower = _Follower(workspace, day, spinner)
+        try:
+            airflow.run_day(name, day, follower.show_news)
+        except KeyboardInterrupt:
+            for attempt in follower.attempts():
+                if attempt.seconds is None:
+                    attempt.fail(
+                        workspace, FreshrankError(f"Interrupted in {attempt.stage}. Run the day again to go on.")
+                    )
+            raise
+        follower.show_news()
+    made = follower.attempts()
+    if not made or (made[-1].failure is None and not (made[-1].stage == "deploy" and made[-1].published)):
+        raise FreshrankError(f"Airflow stopped before the run of {day} had ended. See {airflow.log_file}.")
+    last = made[-1]
+    if last.failure and last.failure.exit_code != RefusedError.exit_code:
+        error = FreshrankError(last.failure.message + (f" (Log: {airflow.log_file})" if last.failure.retryable else ""))
+        error.exit_code = last.failure.exit_code
+        raise error
+    run = None if last.stage == "plan" else last.source
+    return [summary for summary in history(workspace, day) if summary.run == run][-1]
+
+
+class _Follower:
+    def __init__(self, workspace: Workspace, day: date, spinner: Status) -> None:
+        self._workspace, self._day, self._spinner = workspace, day, spinner
+        self._earlier = {attempt.id for attempt in attempts(workspace, day)}
+        self._shown: set[str] = set()
+
+    def attempts(self) -> list[Attempt]:
+        return [attempt for attempt in attempts(self._workspace, self._day) if attempt.id not in self._earlier]
+
+    def show_news(self) -> None:
+        for attempt in self.attempts():
+            line = f"{self._day}  {_DOING[attempt.stage]}"
+            if attempt.seconds is None:
+                self._spinner.update(Text(line))
+            elif attempt.id not in self._shown:
+                self._shown.add(attempt.id)
+                failed = attempt.failure and attempt.failure.exit_code != RefusedError.exit_code
+                progress.print(f"{line:<48}{attempt.seconds:6.1f} s{'  failed' if failed else ''}", style="dim")
+
+
+def _sentence(summary: RunSummary) -> str:
+    version = f" version {summary.version}" if summary.version else ""
+    text = f"{summary.day}: {summary.outcome}{version}. {summary.reason}"
+    if summary.rows.rejected:
+        reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in summary.rejected_by_reason.items())
+        text += f" Of {summary.rows.read:,} rows read, {summary.rows.rejected:,} were unusable: {reasons}."
+    return text

@@ -1,0 +1,59 @@
+"""`freshrank status`."""
+
+from datetime import date
+
+from rich.table import Table
+from rich.text import Text
+
+from freshrank.history import RunSummary, history
+from freshrank.registry import Registry
+from freshrank.runs import Run
+from freshrank.settings import Settings
+from freshrank.storage import Value
+from freshrank.workspace import Workspace
+from freshrank_jobs.cli.console import results
+
+_COLOURS = {"promoted": "green", "refused": "yellow", "archived": "dim", "failed": "red"}
+
+
+class Live(Value):
+    version: int
+    day: date
+    learnt_through: date | None  # the holdout is not learnt, so this may lag `day`
+
+
+class Status(Value):
+    name: str
+    live: Live | None
+    runs: list[RunSummary]
+
+
+def read_status(settings: Settings, name: str) -> Status:
+    workspace, live = Workspace.of(settings, name), None
+    if champion := Registry(settings, name).champion():
+        run = Run(workspace, champion.run)
+        learnt_through = run.plan.train[-1].day if run.plan_file.exists() else None
+        live = Live(version=champion.number, day=champion.day, learnt_through=learnt_through)
+    return Status(name=name, live=live, runs=history(workspace))
+
+
+def show_status(status: Status) -> None:
+    if live := status.live:
+        learnt = f" It has learnt rows up to {live.learnt_through}." if live.learnt_through else ""
+        results.print(f"{status.name}: version {live.version}, of {live.day}, is live.{learnt}", style="bold")
+    else:
+        results.print(f"{status.name}: nothing is live.", style="bold")
+    if not status.runs:
+        results.print("No run has ended yet. Start one with `freshrank run SPEC --day YYYY-MM-DD`.")
+        return
+    table = Table("day", "outcome", box=None, pad_edge=False)
+    for heading in ("version", "AUC", "rival's", "trained", "held out", "seconds"):
+        table.add_column(heading, justify="right")
+    for run in status.runs:
+        aucs = (f"{auc:.4f}" if auc is not None else "" for auc in (run.auc, run.rival_auc))
+        counts = (f"{count:,.0f}" for count in (run.rows.trained, run.rows.held_out, sum(run.seconds.values())))
+        table.add_row(str(run.day), Text(run.outcome, _COLOURS[run.outcome]), str(run.version or ""), *aucs, *counts)
+    results.print(table)
+    for run in status.runs:
+        if run.outcome != "promoted":
+            results.print(f"{run.day} {run.outcome}: {run.reason}")

@@ -1,0 +1,90 @@
+"""Runs a pipeline's DAG through Airflow's own command line, on a SQLite database under the freshrank home."""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from freshrank.errors import FreshrankError
+from freshrank.settings import Settings, shipped
+
+GPU_POOL = "gpu"
+LOCAL_SPARK = json.dumps({"conn_type": "spark", "host": "local[*]", "extra": {"deploy-mode": "client"}})
+
+
+def dag_id(pipeline: str) -> str:
+    return f"retrain_{pipeline}"
+
+
+class LocalAirflow:
+    def __init__(self, settings: Settings, spec_file: Path, serving_url: str | None = None) -> None:
+        self._home = settings.home / "airflow"
+        self._home.mkdir(parents=True, exist_ok=True)
+        self._marker = self._home / f".ready-{version('apache-airflow')}"
+        self.log_file = settings.log_file("airflow")
+        # The user's own Airflow settings are left out: they could point these runs at a production database.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("AIRFLOW__", "AIRFLOW_CONFIG"))}
+        self.environment = inherited | {
+            "AIRFLOW_HOME": str(self._home),
+            "AIRFLOW__CORE__DAGS_FOLDER": str(shipped("dags")),
+            "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+            "AIRFLOW__API__HOST": "127.0.0.1",
+            "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(32),
+            "AIRFLOW__LOGGING__COLORED_CONSOLE_LOG": "false",
+            "AIRFLOW_CONN_FRESHRANK_SPARK": os.environ.get("AIRFLOW_CONN_FRESHRANK_SPARK", LOCAL_SPARK),
+            "FRESHRANK_HOME": str(settings.home),
+            "FRESHRANK_PIPELINES": str(spec_file.resolve()),
+            "FRESHRANK_SERVING_URL": serving_url or "",
+            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+        }
+
+    @property
+    def is_ready(self) -> bool:
+        return self._marker.exists() and (self._home / "airflow.db").exists()
+
+    def prepare(self) -> None:
+        """Create or upgrade the database, once for each version of Airflow."""
+        with FileLock(self._home / ".lock"):
+            if self.is_ready:
+                return
+            for arguments in (["db", "migrate"], ["pools", "set", GPU_POOL, "1", "One slot for each GPU"]):
+                if self.command(arguments):
+                    raise FreshrankError(f"`airflow {' '.join(arguments[:2])}` failed. See {self.log_file}.")
+            self._marker.touch()
+
+    def run_day(self, pipeline: str, day: date, tick: Callable[[], None]) -> None:
+        """Run the DAG to its end. The journal tells how it went."""
+        # `dags test` deletes any earlier run of the same logical date, so each run gets its own.
+        unique = datetime.now(UTC).isoformat()
+        conf = json.dumps({"day": day.isoformat(), "attended": True})
+        self.command(["dags", "test", dag_id(pipeline), unique, "--conf", conf], tick)
+
+    def command(self, arguments: list[str], tick: Callable[[], None] = lambda: None) -> int:
+        with self.log_file.open("ab") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "airflow", *arguments],
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    return process.wait(0.25)
+                tick()
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise

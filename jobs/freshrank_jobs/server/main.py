@@ -1,0 +1,51 @@
+"""Runs the server on a socket that the caller has bound."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import uvicorn
+
+from freshrank.errors import PermanentError
+from freshrank_jobs.server.errors import ServingError
+
+POLL_SECONDS = 0.2
+
+
+def serve(config_file: Path, listener: socket.socket) -> None:
+    """Connections wait in the socket's queue until every configured model has loaded."""
+    from freshrank_jobs.server.manager import Manager
+    from freshrank_jobs.server.rest import create_app
+
+    try:
+        manager = Manager(config_file)
+    except ServingError as error:
+        raise PermanentError(
+            f"The model server cannot start: {error}. Delete {config_file.parent} and run the live day again, "
+            "which deploys it from the registry."
+        ) from None
+
+    def poll() -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            manager.poll()
+
+    threading.Thread(target=poll, daemon=True).start()
+    uvicorn.Server(uvicorn.Config(create_app(manager), log_level="warning")).run([listener])
+
+
+def _exit_with_parent() -> None:
+    """The parent holds the other end of standard input, which closes however the parent ends."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+    except PermanentError as error:
+        sys.exit(str(error))

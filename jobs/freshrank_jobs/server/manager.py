@@ -1,0 +1,133 @@
+"""Keeps the loaded versions in step with the config file and the model folders."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf import text_format
+from tensorflow_serving.config.model_server_config_pb2 import ModelConfig, ModelServerConfig
+
+from freshrank_jobs.server.errors import ServingError
+from freshrank_jobs.server.servable import Servable
+
+log = logging.getLogger("freshrank")
+
+
+@dataclass(frozen=True)
+class Slot:
+    state: str
+    servable: Servable | None = None
+    error: ServingError | None = None
+
+
+class Manager:
+    """Behaves as TensorFlow Serving with `--allow_version_labels_for_unavailable_models` and no load retries.
+
+    One thread polls. It replaces `_configs` and `_slots` whole, so requests read them without a lock.
+    """
+
+    def __init__(self, config_file: Path) -> None:
+        self._config_file = config_file
+        self._configs: dict[str, ModelConfig] = {}
+        self._slots: dict[tuple[str, int], Slot] = {}
+        self._wanted: set[tuple[str, int]] = set()
+        self._complaint = ""
+        self._read_config()
+        self._follow_folders()
+        failed = [
+            f"{name} version {version}: {slot.error}" for (name, version), slot in self._slots.items() if slot.error
+        ]
+        if failed:
+            raise ServingError(f"{len(failed)} servable(s) did not become available: {'; '.join(failed)}")
+
+    def poll(self) -> None:
+        """A config that is refused changes nothing, and is only logged."""
+        complaint = ""
+        for step in (self._read_config, self._follow_folders):
+            try:
+                step()
+            except ServingError as error:
+                complaint += str(error)
+        if complaint and complaint != self._complaint:
+            log.error("%s", complaint)
+        self._complaint = complaint
+
+    def versions(self, name: str) -> dict[int, Slot]:
+        """Every version seen since the start, highest first."""
+        return dict(sorted(((v, slot) for (model, v), slot in self._slots.items() if model == name), reverse=True))
+
+    def resolve(self, name: str, version: int | None, label: str | None) -> tuple[int, Servable]:
+        if label is not None:
+            config = self._configs.get(name)
+            if config is None or label not in config.version_labels:
+                raise ServingError(f"Unrecognized servable version label: {label}")
+            version = config.version_labels[label]
+        for number, slot in self.versions(name).items():
+            if slot.servable and version in (None, number):
+                return number, slot.servable
+        request = f"Latest({name})" if version is None else f"Specific({name}, {version})"
+        raise ServingError(f"Servable not found for request: {request}", "NOT_FOUND")
+
+    def _read_config(self) -> None:
+        try:
+            parsed = text_format.Parse(self._config_file.read_text(encoding="utf-8"), ModelServerConfig())
+        except (OSError, ValueError, text_format.ParseError) as error:
+            raise ServingError(f"Cannot read {self._config_file}: {error}") from None
+        if not parsed.HasField("model_config_list"):
+            raise ServingError(f"{self._config_file} has no model_config_list")
+        configs = {config.name: config for config in parsed.model_config_list.config}
+        if len(configs) < len(parsed.model_config_list.config):
+            raise ServingError("Illegal to list a model multiple times in config list")
+        for config in configs.values():
+            self._validate(config)
+        self._configs = configs
+
+    def _validate(self, config: ModelConfig) -> None:
+        if config.model_platform != "tensorflow" or not Path(config.base_path).is_absolute():
+            raise ServingError(f'Model {config.name} needs an absolute base_path and model_platform "tensorflow"')
+        before = self._configs.get(config.name, ModelConfig()).version_labels
+        for label, version in config.version_labels.items():
+            slot = self._slots.get((config.name, version))
+            if before.get(label, version) != version and not (slot and slot.servable):
+                raise ServingError(
+                    f"Request to assign label to version {version} of model {config.name}, "
+                    "which is not currently available for inference",
+                    "FAILED_PRECONDITION",
+                )
+
+    def _follow_folders(self) -> None:
+        wanted = {(c.name, version): folder for c in self._configs.values() for version, folder in _wanted(c).items()}
+        fresh = [key for key in wanted if key not in self._wanted and not self._slots.get(key, Slot("END")).servable]
+        self._wanted = set(wanted)
+        for key in sorted(fresh, reverse=True):
+            self._slots = self._slots | {key: Slot("LOADING")}
+            try:
+                slot = Slot("AVAILABLE", Servable(wanted[key]))
+            except ServingError as error:
+                slot = Slot("END", error=error)
+            log.info("%s version %s: %s", *key, slot.error or "loaded")
+            self._slots = self._slots | {key: slot}
+        # The last good version goes on serving for as long as its successor is not ready.
+        for key in sorted(key for key, slot in self._slots.items() if slot.servable and key not in wanted):
+            others = [
+                other for other, slot in self._slots.items() if slot.servable and other[0] == key[0] and other != key
+            ]
+            if others or all(name != key[0] for name, _ in wanted):
+                self._slots = self._slots | {key: Slot("END")}
+
+
+def _wanted(config: ModelConfig) -> dict[int, Path]:
+    try:
+        children = list(Path(config.base_path).iterdir())
+    except OSError:
+        raise ServingError(f"Could not find base path {config.base_path} for {config.name}", "NOT_FOUND") from None
+    found = {}
+    for child in children:
+        with suppress(ValueError):
+            found[int(child.name)] = child
+    policy = config.model_version_policy
+    if policy.HasField("specific"):
+        return {version: found[version] for version in policy.specific.versions if version in found}
+    count = len(found) if policy.HasField("all") else policy.latest.num_versions or 1
+    return dict(sorted(found.items(), reverse=True)[:count])

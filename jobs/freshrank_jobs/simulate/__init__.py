@@ -1,0 +1,1 @@
+"""Generated logs. Each row carries its true probabilities, so the best possible AUC is known."""

@@ -1,0 +1,40 @@
+"""Writes simulated logs, and a spec that reads them, to a folder."""
+
+from collections.abc import Sequence
+from datetime import date
+from enum import StrEnum
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from freshrank.errors import InputError
+from freshrank.storage import staged_folder
+from freshrank_jobs.simulate import feed, reference
+
+SPEC_FILE = "pipeline.yaml"
+
+
+class Workload(StrEnum):
+    FEED = "feed"
+    REFERENCE = "reference"
+
+
+def simulate(folder: Path, workload: Workload, name: str, days: Sequence[date], rows: int, seed: int) -> Path:
+    """Returns the spec's path. The folder appears whole or not at all."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already holds something. Name a new or empty folder.")
+    with staged_folder(folder.resolve()) as attempt:
+        world: feed.Feed | reference.Reference
+        if workload is Workload.FEED:
+            world, spec = feed.Feed(seed, rows, len(days)), feed.SPEC
+            pq.write_table(world.posts(), attempt / "posts.parquet")
+        else:
+            world, spec = reference.Reference(seed, rows), reference.SPEC
+        for number, day in enumerate(days):
+            logs = attempt / "logs" / f"dt={day}"
+            logs.mkdir(parents=True)
+            for part, table in enumerate(world.day(number, day)):
+                pq.write_table(table, logs / f"part-{part:05}.parquet")
+            (logs / "_SUCCESS").touch()
+        (attempt / SPEC_FILE).write_text(spec.replace("{name}", name), encoding="utf-8")
+    return folder / SPEC_FILE

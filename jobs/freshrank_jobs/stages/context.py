@@ -1,0 +1,29 @@
+"""What every stage is given."""
+
+from dataclasses import dataclass
+from datetime import date
+
+from freshrank.registry import Registry
+from freshrank.runs import Run
+from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    spec: Spec
+    day: date
+    source: str = ""  # what the stage before published
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace.of(self.settings, self.spec.name)
+
+    def run(self) -> Run:
+        """For the stages after planning. They follow the spec in the run's plan, whatever has been edited since."""
+        return Run(self.workspace, self.source)
+
+    def registry(self) -> Registry:
+        return Registry(self.settings, self.spec.name)

@@ -1,0 +1,51 @@
+"""Acts on the verdict: a model that passed goes from the registry to the server, and becomes the champion."""
+
+from freshrank.errors import FreshrankError, PermanentError, RefusedError
+from freshrank.gate import Verdict
+from freshrank.registry import Registry, Version, rival_for
+from freshrank.runs import Outcome, Run
+from freshrank.serving_client import ServingClient
+from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.serving_folder import ServingFolder
+from freshrank_jobs.stages.context import Context
+
+
+def deploy(context: Context) -> str:
+    run = context.run()
+    verdict = Verdict.read(run.verdict_file)
+    if not verdict.passed:
+        Outcome(outcome="refused", reason=verdict.reason).write(run.outcome_file)
+        raise RefusedError(verdict.reason)
+    with run.workspace.lock("release"):
+        _release(context, run, verdict).write(run.outcome_file)
+    return run.name
+
+
+def _release(context: Context, run: Run, verdict: Verdict) -> Outcome:
+    registry = context.registry()
+    versions = registry.versions()
+    ours = next((version for version in versions if version.run == run.name), None)
+    if ours is None:
+        raise FreshrankError(f"The registry has no version for the run {run.name}. Run the day again.")
+    promoted = [version for version in versions if version.outcome == "promoted"]
+    newest = max(promoted, key=lambda version: (version.day, version.number), default=None)
+    if newest and (newest.day, newest.number) > (ours.day, ours.number):
+        if ours in promoted:
+            return Outcome(outcome="promoted", reason=verdict.reason)
+        reason = f"It passed the gate, but version {newest.number}, of {newest.day}, is newer and stays live."
+        registry.record_outcome(ours, "archived", reason)
+        return Outcome(outcome="archived", reason=reason)
+    rival, planned = rival_for(ours.day, versions), run.plan.rival
+    if (rival and rival.number) != (planned and planned.version):
+        raise PermanentError("Another version was promoted while this run trained. Run the day again to face that one.")
+    _serve(context, registry, ours)
+    registry.record_outcome(ours, "promoted", verdict.reason)
+    registry.make_champion(ours.number)
+    return Outcome(outcome="promoted", reason=verdict.reason)
+
+
+def _serve(context: Context, registry: Registry, version: Version) -> None:
+    name, folder = context.spec.name, ServingFolder(context.settings)
+    folder.stage(name, version.number, lambda target: registry.download(version.number, target))
+    with model_server(context.settings) as url:
+        folder.make_stable(name, version.number, ServingClient(url, name))

@@ -1,0 +1,157 @@
+"""The Spark job: survey the days that lack records, write those whose rows are new, and publish them."""
+
+import logging
+import shutil
+import uuid
+from collections.abc import Mapping
+from datetime import date
+from functools import reduce
+from itertools import groupby
+from pathlib import Path
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+
+from freshrank.errors import FreshrankError, InputError
+from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
+from freshrank.records.schema import Schema
+from freshrank.sources import Listing
+from freshrank.spec import Spec
+from freshrank.storage import Document, digest, publish_folder
+from freshrank.window import Delivery, Window, extraction_settings, history_days
+from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.extract import reading
+from freshrank_jobs.stages.extract.columns import TIME, prepare
+from freshrank_jobs.stages.extract.survey import DAY, Boundaries, DaySurvey, survey
+from freshrank_jobs.stages.extract.writing import ShardName, write_shards
+
+MAX_REJECTED_SHARE = 0.1
+log = logging.getLogger("freshrank")
+
+
+class Receipt(Document):
+    """These files, read with these settings, gave this revision. It spares a run from reading old days again."""
+
+    revision: str
+
+
+def extract_window(context: Context, delivery: Delivery) -> Window:
+    spec, workspace = context.spec, context.workspace
+    known = _already_extracted(context, delivery)
+    unread = {day: listing for day, listing in delivery.logs.items() if day not in known}
+    spark = SparkSession.builder.appName(f"freshrank {spec.name} {context.day}").getOrCreate()
+    reading.configure(spark, spec.logs)
+    with reading.blaming("Cannot read the logs", "Repair or replace that file."):
+        rows = _read_days(spark, spec, unread)
+        found = survey(rows)
+    undated = found.pop(None, DaySurvey())
+    days = _days_to_keep(context, delivery, {day: content for day, content in found.items() if day}, undated)
+    settings = extraction_settings(spec)
+    revisions = {day: digest(settings, s.kept, s.content, sorted(s.rejected.items())) for day, s in days.items()}
+    new = {day: days[day] for day, revision in revisions.items() if not workspace.revision(day, revision).exists()}
+    if new:
+        _publish(context, rows, new, revisions)
+    if spec.logs.by_day:
+        for day, revision in revisions.items():
+            Receipt(revision=revision).write(_receipt_file(context, day, unread[day]))
+    return Window(day=context.day, revisions=known | revisions, undated_rows=undated.rows)
+
+
+def _receipt_file(context: Context, day: date, listing: Listing) -> Path:
+    return (
+        context.workspace.day(day)
+        / "receipts"
+        / f"{digest(extraction_settings(context.spec), listing.fingerprint)}.json"
+    )
+
+
+def _already_extracted(context: Context, delivery: Delivery) -> dict[date, str]:
+    """Earlier days keep the joined values that they were extracted with. The run's own day is always read again."""
+    earlier = {day: listing for day, listing in delivery.logs.items() if day != context.day}
+    receipts = {day: Receipt.read_if_present(_receipt_file(context, day, listing)) for day, listing in earlier.items()}
+    return {
+        day: receipt.revision
+        for day, receipt in receipts.items()
+        if receipt and context.workspace.revision(day, receipt.revision).exists()
+    }
+
+
+def _read_days(spark: SparkSession, spec: Spec, listings: Mapping[date, Listing]) -> DataFrame:
+    lookups = [(reading.read_lookup(spark, join), join.key) for join in spec.logs.joins]
+    frames = []
+    for day, listing in listings.items():
+        frame = reading.read(spark, spec.logs, listing)
+        for lookup, key in lookups:
+            frame = reading.left_join(frame, lookup, key, listing.path)
+        prepared = prepare(frame, spec, listing.path + (" or the tables joined to it" if lookups else ""))
+        own_day = sql.lit(day) if spec.logs.by_day else sql.to_date(sql.timestamp_micros(TIME))
+        frames.append(prepared.withColumn(DAY, sql.when(own_day.between("1900-01-01", "2999-12-31"), own_day)))
+    return reduce(DataFrame.unionByName, frames)
+
+
+def _days_to_keep(
+    context: Context, delivery: Delivery, found: dict[date, DaySurvey], undated: DaySurvey
+) -> dict[date, DaySurvey]:
+    spec, day, listing = context.spec, context.day, delivery.logs[context.day]
+    total = undated.rows + sum(content.rows for content in found.values())
+    _refuse_if_mostly_rejected(undated, total, f"rows of {listing.path}")
+    if undated.rows:
+        log.warning("%s rows of %s have no readable time, and belong to no day", undated.rows, listing.path)
+    if day not in found:
+        span = f"Its rows run from {min(found)} to {max(found)}; pick a day that has some" if found else "It is empty"
+        raise InputError(
+            f"There are no logs for {day} in {listing.path}. {'It is empty' if spec.logs.by_day else span}."
+        )
+    _refuse_if_mostly_rejected(found[day], found[day].rows, f"rows of {day}")
+    if spec.logs.by_day:
+        return found
+    sizes = {other: listing.size * content.rows / total for other, content in found.items()}
+    return {other: found[other] for other in history_days(spec, day, sizes)}
+
+
+def _refuse_if_mostly_rejected(content: DaySurvey, total: int, what: str) -> None:
+    rejected = content.rejected.total()
+    if rejected > MAX_REJECTED_SHARE * total:
+        reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in content.rejected.most_common(3))
+        raise InputError(
+            f"{rejected:,} of the {total:,} {what} are unusable, which is over {MAX_REJECTED_SHARE:.0%}: {reasons}. "
+            "Correct the logs, or how the spec reads them."
+        )
+
+
+def _boundaries(context: Context, day: date, content: DaySurvey) -> Boundaries:
+    path = context.workspace.day(day) / "boundaries.json"
+    with context.workspace.lock("boundaries"):
+        if not path.exists():
+            content.boundaries().write(path)
+    return Boundaries.read(path)
+
+
+def _publish(context: Context, rows: DataFrame, days: Mapping[date, DaySurvey], revisions: Mapping[date, str]) -> None:
+    workspace, schema = context.workspace, Schema.of(context.spec)
+    attempt = workspace.records / f".attempt-{uuid.uuid4().hex[:12]}"
+    layout = {day: (content.kept, _boundaries(context, day, content)) for day, content in days.items() if content.kept}
+    try:
+        shards = write_shards(rows, schema, layout, attempt) if layout else {}
+        for day, content in days.items():
+            slices = _slices(day, revisions[day], shards)
+            manifest = Manifest(
+                day=day, revision=revisions[day], columns=schema, rejected=content.rejected, slices=slices
+            )
+            if manifest.kept != content.kept:
+                raise FreshrankError(
+                    f"The logs of {day} had {content.kept:,} usable rows and then {manifest.kept:,}: they changed "
+                    "while they were read. Run again once they are complete."
+                )
+            manifest.write(attempt / str(day) / MANIFEST)
+            publish_folder(attempt / str(day), workspace.revision(day, revisions[day]))
+    finally:
+        shutil.rmtree(attempt, ignore_errors=True)
+
+
+def _slices(day: date, revision: str, shards: Mapping[ShardName, Shard]) -> list[Slice]:
+    names = sorted((name for name in shards if name.day == day), key=lambda name: name.stem)
+    return [
+        Slice(day=day, index=index, revision=revision, shards=[shards[name] for name in group])
+        for index, group in groupby(names, key=lambda name: name.slice)
+    ]

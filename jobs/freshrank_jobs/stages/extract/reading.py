@@ -1,0 +1,128 @@
+"""Files to DataFrames, and their joins. Shared by extraction and `predict`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pyspark.errors import PySparkException
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as sql
+from pyspark.sql.types import DoubleType, FloatType, StringType, StructField, StructType
+
+from freshrank.errors import InputError, first_line
+from freshrank.sources import Listing, format_of, list_files
+from freshrank.spec import Join, Logs, Table
+from freshrank.spec_file import did_you_mean
+
+MALFORMED, FILE, BLOCK, POSITION = "__malformed", "__file", "__block", "__position"
+BOOKKEEPING = (MALFORMED, FILE, BLOCK, POSITION)
+
+
+def configure(spark: SparkSession, logs: Logs) -> None:
+    for key, value in {
+        "spark.sql.session.timeZone": logs.timezone,
+        # A value that cannot be converted becomes null, and its row is counted, where ANSI mode would end the job.
+        "spark.sql.ansi.enabled": "false",
+        "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+        "spark.sql.legacy.parquet.nanosAsLong": "true",
+        # With pruning, whether a line counts as malformed would depend on the columns that a query uses.
+        "spark.sql.csv.parser.columnPruning.enabled": "false",
+        "spark.sql.caseSensitive": "true",
+    }.items():
+        spark.conf.set(key, value)
+
+
+def column(name: str) -> Column:
+    """The column of exactly this name: dots and backticks in it mean nothing."""
+    return sql.col("`" + name.replace("`", "``") + "`")
+
+
+def own_columns(frame: DataFrame) -> list[str]:
+    return [name for name in frame.columns if name not in BOOKKEEPING]
+
+
+def require(frame: DataFrame, names: Sequence[str], where: str) -> None:
+    present = own_columns(frame)
+    for name in names:
+        if name not in present:
+            hint = did_you_mean(name, present) if len(present) > 1 else "Check `format` and `delimiter`."
+            raise InputError(f"There is no column {name!r} in {where}. {hint}")
+
+
+def as_text(frame: DataFrame, name: str) -> Column:
+    """A category as the model takes it: a whole number is its decimal text, whatever type it came in."""
+    value = column(name)
+    if isinstance(frame.schema[name].dataType, FloatType | DoubleType):
+        whole = value.cast("decimal(38,0)").cast("string")
+        return sql.when(value % 1 == 0, whole).when(~sql.isnan(value), value.cast("string"))
+    return value.cast("string")
+
+
+def read(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
+    """The table's columns (text, for CSV), where each row came from, and the line itself if it is malformed."""
+    files = [re.sub(r"([\[\]{}*?\\])", r"\\\1", str(file)) for file in listing.files]
+    kind = format_of(table, listing)
+    options = {"columnNameOfCorruptRecord": MALFORMED}
+    if kind == "csv":
+        options |= {"sep": table.delimiter, "header": str(not table.columns), "escape": '"', "enforceSchema": "false"}
+    reader = spark.read.format({"jsonl": "json"}.get(kind, kind)).options(**options)
+    with blaming(f"Cannot read {listing.path} as {kind}", "Check `format`, and that the files are whole."):
+        if kind == "parquet":
+            frame = reader.load(files).select("*", sql.lit(None).cast("string").alias(MALFORMED), "_metadata")
+        else:
+            given = [StructField(name, StringType()) for name in table.columns or ()] if kind == "csv" else []
+            fields = given or [field for field in reader.load(files).schema if field.name != MALFORMED]
+            if not fields:
+                raise InputError(f"Found no columns in {listing.path}, read as {kind}. Check `format`.")
+            frame = reader.schema(StructType([*fields, StructField(MALFORMED, StringType())])).load(files)
+    return frame.withColumns(
+        {
+            # Not the whole path, so that moving the logs changes nothing.
+            FILE: sql.substring_index("_metadata.file_path", "/", -1),
+            BLOCK: sql.col("_metadata.file_block_start"),
+            POSITION: sql.monotonically_increasing_id(),
+        }
+    ).drop("_metadata")
+
+
+def read_lookup(spark: SparkSession, join: Join) -> DataFrame:
+    """A table to join, checked so that the join neither multiplies rows nor loses values silently."""
+    listing = list_files(join.path)
+    if not listing.files:
+        raise InputError(f"No data file is at {join.path}. Check that path in logs.joins.")
+    frame = read(spark, join, listing)
+    require(frame, [join.key], join.path)
+    key = as_text(frame, join.key).alias("key")
+    tally = frame.groupBy(key).agg(sql.count("*").alias("rows"), sql.max(MALFORMED).alias("line"))
+    repeated = (sql.col("rows") > 1) & sql.col("key").isNotNull()
+    with blaming(f"Cannot read {join.path}", "Check that the files are whole."):
+        wrong = tally.where(repeated | sql.col("line").isNotNull()).first()
+    if wrong and wrong.line is not None:
+        raise InputError(f"{join.path} has a malformed line: {wrong.line!r:.200}. Repair it, or check `delimiter`.")
+    if wrong:
+        raise InputError(
+            f"{join.path} has {wrong.rows} rows whose {join.key} is {wrong.key!r}, and a join would repeat logged rows. "
+            "Keep one row for each key."
+        )
+    return frame.drop(*BOOKKEEPING)
+
+
+def left_join(frame: DataFrame, lookup: DataFrame, key: str, where: str) -> DataFrame:
+    """Adds the columns that `frame` lacks. Keys match as text, so 42 in one format finds "42" in another."""
+    require(frame, [key], where)
+    added = [column(name) for name in lookup.columns if name not in frame.columns]
+    right = lookup.select(as_text(lookup, key).alias("__key"), *added)
+    return frame.withColumn("__key", as_text(frame, key)).join(right, "__key", "left").drop("__key")
+
+
+@contextmanager
+def blaming(cause: str, remedy: str) -> Iterator[None]:
+    """Report Spark's complaint as the user's to fix, where it is about what they wrote or supplied."""
+    try:
+        yield
+    except Exception as error:
+        complaint = re.search(r"\[(FAILED_READ_FILE|CANNOT_READ_FILE)[\w.]*\] ([^\n]*)", str(error))
+        if not complaint and not isinstance(error, PySparkException):
+            raise
+        text = complaint[2] if complaint else re.sub(r"^\[[\w.]+\] ", "", first_line(error))
+        raise InputError(f"{cause}: {text.partition(' SQLSTATE')[0].strip().rstrip('.')}. {remedy}") from None

@@ -1,0 +1,60 @@
+"""Makes the run a version in MLflow, whatever its verdict, with all that is needed to compare it with others."""
+
+from freshrank.gate import Evaluation, Verdict
+from freshrank.journal import attempts
+from freshrank.plan import Plan
+from freshrank.runs import Registration, Run, Training
+from freshrank_jobs.stages.context import Context
+
+
+def register(context: Context) -> str:
+    run = context.run()
+    verdict = Verdict.read(run.verdict_file)
+    tags = {
+        "day": run.plan.day.isoformat(),
+        "run": run.name,
+        "outcome": "passed" if verdict.passed else "refused",
+        "reason": verdict.reason,
+    }
+    with run.workspace.lock("register"):
+        version = context.registry().register(run.export, tags, _parameters(run.plan), _metrics(run))
+    Registration(version=version).write(run.registration_file)
+    return run.name
+
+
+def _parameters(plan: Plan) -> dict[str, str]:
+    spec = plan.spec
+    sections = spec.model_dump(include={"labels", "features", "model", "holdout", "gate"})
+    values = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+    values |= {
+        "day": plan.day,
+        "logs.path": spec.logs.path,
+        "train.history": spec.train.history or "by volume",
+        "train.batch_size": plan.batch_size,
+        "lineage.learnt": f"{plan.train[0].id} to {plan.train[-1].id}",
+        "lineage.held_out": f"{plan.holdout[0].id} to {plan.holdout[-1].id}",
+        "lineage.rival": plan.rival.version if plan.rival else "none",
+    }
+    return {key: str(value) for key, value in values.items()}
+
+
+def _metrics(run: Run) -> dict[str, float]:
+    plan, evaluation, training = run.plan, Evaluation.read(run.evaluation_file), Training.read(run.training_file)
+    main = plan.spec.main_label
+    values = {
+        "auc": evaluation.candidate[main].auc,
+        "rows.read": plan.rows_read,
+        "rows.rejected": sum(plan.rows_rejected.values()),
+        "rows.trained": training.rows,
+        "rows.held_out": evaluation.rows,
+        "train.loss": training.loss,
+        "train.keys": training.keys,
+        "train.rows_per_second": training.rows_per_second,
+    }
+    for label, scores in evaluation.candidate.items():
+        values |= {f"{label}.{name}": value for name, value in scores}
+        values[f"{label}.rate"] = evaluation.positives[label] / evaluation.rows
+    if evaluation.rival and evaluation.rival.scores:
+        values["rival_auc"] = evaluation.rival.scores[main].auc
+    ended = (a for a in attempts(run.workspace, plan.day) if a.published and a.seconds is not None)
+    return values | {f"seconds.{attempt.stage}": attempt.seconds or 0 for attempt in ended}

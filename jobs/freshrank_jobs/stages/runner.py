@@ -1,0 +1,62 @@
+"""Runs one stage in this process: `python -m freshrank_jobs.stages.runner STAGE SPEC --day DAY [--source NAME]`.
+
+`spark-submit` runs this same file for extraction.
+"""
+
+import argparse
+import importlib
+import logging
+import sys
+from pathlib import Path
+
+from freshrank.days import parse_day
+from freshrank.errors import FreshrankError, first_line
+from freshrank.journal import Attempt
+from freshrank.settings import load_settings
+from freshrank.spec_file import load_spec
+from freshrank_jobs.stages.context import Context
+
+STAGES = ("extract", "plan", "train", "evaluate", "gate", "register", "deploy")
+log = logging.getLogger("freshrank")
+
+
+def run_stage(stage: str, context: Context, attempt: Attempt | None = None) -> str:
+    """Run a stage and write how it ended to the journal."""
+    workspace = context.workspace
+    attempt = attempt or Attempt.begin(workspace, context.day, stage, context.source or None)
+    try:
+        # Imported late, so that a stage loads only the framework that it needs.
+        published: str = getattr(importlib.import_module(f"freshrank_jobs.stages.{stage}"), stage)(context)
+    except FreshrankError as error:
+        attempt.fail(workspace, error)
+        raise
+    except Exception as error:
+        log.exception("The %s stage failed", stage)
+        failure = FreshrankError(f"The {stage} stage failed: {first_line(error)}")
+        attempt.fail(workspace, failure)
+        raise failure from error
+    attempt.succeed(workspace, published)
+    return published
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Run one stage, and print the name of what it published.")
+    parser.add_argument("stage", choices=STAGES)
+    parser.add_argument("spec", type=Path)
+    parser.add_argument("--day", required=True)
+    parser.add_argument("--source", default="", help="what the stage before printed")
+    parser.add_argument("--attempt", type=Path, help="a journal entry that the caller has begun")
+    arguments = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
+    try:
+        context = Context(load_settings(), load_spec(arguments.spec), parse_day(arguments.day), arguments.source)
+        print(run_stage(arguments.stage, context, Attempt.read(arguments.attempt) if arguments.attempt else None))
+    except FreshrankError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

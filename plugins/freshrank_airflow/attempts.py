@@ -1,0 +1,43 @@
+"""Ties one try of a task to one entry in the pipeline's journal."""
+
+from collections.abc import Callable
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowException, AirflowFailException
+
+from freshrank.errors import FreshrankError, first_line
+from freshrank.journal import Attempt
+from freshrank.workspace import Workspace
+from freshrank_airflow.pipelines import Pipeline
+from freshrank_airflow.run_params import is_attended, log_day
+
+
+def attempt_stage(
+    pipeline: Pipeline, stage: str, context: Context, source: str | None, work: Callable[[Attempt], str | None]
+) -> str | None:
+    """Do `work` and return what was published. A stage's process ends the entry itself, unless it is killed."""
+    workspace = Workspace.of(pipeline.settings, pipeline.spec.name)
+    attempt = Attempt.begin(workspace, log_day(context, pipeline.spec.logs.timezone), stage, source)
+    try:
+        published = work(attempt)
+    except BaseException as error:  # Airflow's timeout is no Exception.
+        attempt = Attempt.read(attempt.path(workspace))
+        if attempt.failure is None:
+            unforeseen = FreshrankError(f"The {stage} stage ended early: {first_line(error)}")
+            attempt = attempt.fail(workspace, error if isinstance(error, FreshrankError) else unforeseen)
+        if not isinstance(error, Exception):
+            raise
+    else:
+        attempt = Attempt.read(attempt.path(workspace))
+        if attempt.seconds is None:
+            attempt = attempt.succeed(workspace, published)
+    if attempt.failure is None:
+        return attempt.published
+    retry = attempt.failure.retryable and not is_attended(context)
+    raise (AirflowException if retry else AirflowFailException)(attempt.failure.message)
+
+
+def stage_arguments(pipeline: Pipeline, attempt: Attempt) -> list[str]:
+    entry = attempt.path(Workspace.of(pipeline.settings, pipeline.spec.name))
+    day, source = attempt.day.isoformat(), attempt.source or ""
+    return [attempt.stage, str(pipeline.file), f"--day={day}", f"--source={source}", f"--attempt={entry}"]
