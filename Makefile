@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint bench lock
+.PHONY: install demo test lint bench lock schema
 
 install: $(READY)
 
@@ -31,3 +31,6 @@ bench: $(READY)
 lock: $(READY)
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.txt
+
+schema: $(READY)
+	$(BIN)/python -c 'from freshrank.spec_file import json_schema; print(json_schema(), end="")' > docs/spec.schema.json

@@ -26,7 +26,10 @@ class RefusedError(PermanentError):
     exit_code = 3
 
 
-def first_line(error: BaseException) -> str:
+def gist(error: BaseException) -> str:
     """The gist of a framework's exception, which often runs to pages."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:400] if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and "[[" not in line]
+    if not lines:
+        return type(error).__name__
+    # TensorFlow opens with "Graph execution error:", and gives the cause last.
+    return (lines[-1] if lines[0].endswith(":") else lines[0])[:400]

@@ -69,9 +69,8 @@ def _summarise(workspace: Workspace, trail: _Trail) -> RunSummary | None:
     run = Run(workspace, trail.run) if trail.run else None
     outcome = Outcome.read_if_present(run.outcome_file) if run else None
     # A stage's first success did the work: later ones found it done.
-    ended = sorted(reversed(trail.attempts), key=lambda attempt: attempt.failure is None)
-    seconds = {attempt.stage: 0.0 for attempt in trail.attempts}
-    seconds |= {attempt.stage: attempt.seconds for attempt in ended if attempt.seconds is not None}
+    seconds = {attempt.stage: attempt.seconds or 0.0 for attempt in trail.attempts}
+    seconds |= {attempt.stage: attempt.seconds or 0.0 for attempt in reversed(trail.attempts) if attempt.published}
     if outcome:
         summary = RunSummary(day=last.day, outcome=outcome.outcome, reason=outcome.reason, seconds=seconds)
     elif last.failure:

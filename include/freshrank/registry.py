@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from freshrank.errors import FreshrankError, first_line
+from freshrank.errors import FreshrankError, gist
 from freshrank.settings import Settings
 
 CHAMPION = "champion"
@@ -128,7 +128,7 @@ class Registry:
         try:
             yield
         except Exception as error:
-            message = f"MLflow at {self._uri} failed: {first_line(error)}. Check FRESHRANK_MLFLOW_URI and the server."
+            message = f"MLflow at {self._uri} failed: {gist(error)}. Check FRESHRANK_MLFLOW_URI and the server."
             raise FreshrankError(re.sub(r"(?<=://)[^/@\s]*@", "", message)) from None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from freshrank.errors import FreshrankError, first_line
+from freshrank.errors import FreshrankError, gist
 
 STABLE = "stable"
 
@@ -51,7 +51,7 @@ class ServingClient:
             return self._http.request(method, self._path + suffix, content=body)
         except httpx.HTTPError as error:
             raise FreshrankError(
-                f"The model server at {self.address} does not answer ({first_line(error)}). "
+                f"The model server at {self.address} does not answer ({gist(error)}). "
                 "Start it, or check FRESHRANK_SERVING_URL."
             ) from None
 

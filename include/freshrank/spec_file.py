@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from freshrank.errors import InputError, first_line
+from freshrank.errors import InputError, gist
 from freshrank.spec import Spec, Table
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
@@ -56,7 +56,7 @@ def _parse(path: Path) -> CommentedMap:
             "Check the indentation, and put quotes around values that hold {, : or #."
         ) from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {first_line(error)}. A spec is YAML text in UTF-8.") from None
+        raise InputError(f"{path} is not valid YAML: {gist(error)}. A spec is YAML text in UTF-8.") from None
     if not isinstance(tree, CommentedMap):
         raise InputError(f"{path} is not a spec. It needs the keys name, logs, labels and features.")
     return tree

@@ -15,8 +15,10 @@ from freshrank.serving_client import STABLE, ServingClient
 from freshrank.settings import Settings
 from freshrank.storage import staged_file, staged_folder
 
+RUN_MARKER = "freshrank-run"
 PATIENCE_SECONDS = 600
 STALE_ERROR_SECONDS = 20
+FOLDER_POLL_SECONDS = 1
 
 
 class ServingFolder:
@@ -32,11 +34,18 @@ class ServingFolder:
             if not self.config_file.exists():
                 self._write(ModelServerConfig())
 
-    def stage(self, name: str, version: int, fill: Callable[[Path], None]) -> None:
+    def stage(self, name: str, version: int, run: str, fill: Callable[[Path], None]) -> None:
         """A server loads whatever has a number for a name, so a version is filled under another name first."""
-        if not (self._versions(name) / str(version)).exists():
-            with staged_folder(self._versions(name) / str(version)) as attempt:
+        folder = self._versions(name) / str(version)
+        if not folder.exists():
+            with staged_folder(folder) as attempt:
                 fill(attempt)
+                (attempt / RUN_MARKER).write_text(run)
+        if not (folder / RUN_MARKER).exists() or (folder / RUN_MARKER).read_text() != run:
+            raise PermanentError(
+                f"{folder} holds another model under this version's number, and a server never reads a number twice. "
+                "Use the registry that this folder was filled from, or an empty FRESHRANK_SERVING_FOLDER."
+            )
 
     def make_stable(self, name: str, version: int, server: ServingClient) -> None:
         """Load a staged version, then move the label: a label cannot move to what is not yet loaded."""
@@ -53,6 +62,8 @@ class ServingFolder:
                 # A version that cannot load would also stop the server's next start.
                 self._set_entry(name, loaded - {version}, stable)
                 self._discard(self._versions(name) / str(version))
+                # The server tries a failed version again only if one of its polls has found it gone.
+                time.sleep(2 * FOLDER_POLL_SECONDS)
                 raise
         _await_label(server, version)
         for path in list(self._versions(name).iterdir()):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from freshrank.errors import PermanentError, first_line
+from freshrank.errors import PermanentError, gist
 from freshrank.records.schema import Schema
 from freshrank.spec import Model
 from freshrank.storage import Document
@@ -33,5 +33,5 @@ def load(folder: Path) -> Ranker:
             for position, variable in enumerate(ranker.dense_state):
                 variable.assign(dense[f"arr_{position}"])
     except Exception as error:
-        raise PermanentError(f"The checkpoint {folder} is damaged ({first_line(error)}). Restore it.") from None
+        raise PermanentError(f"The checkpoint {folder} is damaged ({gist(error)}). Restore it.") from None
     return ranker

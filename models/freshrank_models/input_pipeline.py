@@ -69,10 +69,10 @@ def _read_slice(files: tf.Tensor) -> tf.data.Dataset:
 def _decode(record: tf.Tensor, schema: Schema, table: tf.lookup.StaticHashTable) -> _Block:
     parsed = tf.io.parse_single_example(record, dict.fromkeys(_STORED_AS, tf.io.FixedLenFeature([], tf.string)))
     stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in _STORED_AS.items()}
-    count = tf.size(stored["row_ids"])
+    count, lists = tf.size(stored["row_ids"]), len(schema.features.multi)
 
     def by_sample(name: str, width: int) -> tf.Tensor:
-        return tf.transpose(tf.reshape(stored[name], [width, count]))
+        return tf.ensure_shape(tf.transpose(tf.reshape(stored[name], [width, count])), [None, width])
 
     ends = tf.cumsum(stored["keys_per_field"])
     starts = ends - stored["keys_per_field"]
@@ -82,7 +82,7 @@ def _decode(record: tf.Tensor, schema: Schema, table: tf.lookup.StaticHashTable)
     singles = tf.cast(by_sample("indices", schema.single_fields), tf.int32) + starts[: schema.single_fields]
     return _Block(
         list_items=tf.gather(rows, stored["list_indices"]),
-        list_lengths=tf.reshape(stored["list_lengths"], [count, len(schema.features.multi)]),
+        list_lengths=tf.ensure_shape(tf.reshape(stored["list_lengths"], [count, lists]), [None, lists]),
         singles=tf.gather(rows, singles),
         numbers=by_sample("numbers", len(schema.features.numeric)),
         labels=tf.cast(by_sample("labels", len(schema.labels)), tf.float32),

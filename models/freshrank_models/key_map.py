@@ -30,7 +30,9 @@ class KeyMap:
     def hash_table(self) -> tf.lookup.StaticHashTable:
         """Gives a key's row, or -1. Faster than a search, but built anew by each process that loads it."""
         rows = np.arange(self.fields, self.rows, dtype=np.int32)
-        content = tf.lookup.KeyValueTensorInitializer(self.keys, rows, tf.int64, tf.int32)
+        # TensorFlow refuses an empty table.
+        entries = (self.keys, rows) if len(rows) else ([0], [-1])
+        content = tf.lookup.KeyValueTensorInitializer(*entries, tf.int64, tf.int32)
         return tf.lookup.StaticHashTable(content, -1, experimental_is_anonymous=True)
 
 

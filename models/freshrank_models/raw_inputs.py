@@ -25,7 +25,7 @@ def encode(raw: Mapping[str, tf.Tensor], schema: Schema, keys: SortedKeys) -> In
     count = tf.size(columns[features.columns[0]])
 
     def side_by_side(tensors: list[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
-        return tf.stack(tensors, 1) if tensors else tf.zeros([count, 0], dtype)
+        return tf.stack(tensors, 1) if tensors else tf.ensure_shape(tf.zeros([count, 0], dtype), [None, 0])
 
     texts = side_by_side([columns[column] for column in features.categorical], tf.string)
     categories = _keys(texts, [salt(column) for column in features.categorical])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
-from freshrank.errors import FreshrankError, first_line
+from freshrank.errors import FreshrankError, gist
 from freshrank.journal import Attempt
 from freshrank.workspace import Workspace
 from freshrank_airflow.pipelines import Pipeline
@@ -23,7 +23,7 @@ def attempt_stage(
     except BaseException as error:  # Airflow's timeout is no Exception.
         attempt = Attempt.read(attempt.path(workspace))
         if attempt.failure is None:
-            unforeseen = FreshrankError(f"The {stage} stage ended early: {first_line(error)}")
+            unforeseen = FreshrankError(f"The {stage} stage ended early: {gist(error)}")
             attempt = attempt.fail(workspace, error if isinstance(error, FreshrankError) else unforeseen)
         if not isinstance(error, Exception):
             raise

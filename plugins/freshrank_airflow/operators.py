@@ -75,7 +75,8 @@ class ExtractOperator(SparkSubmitOperator):
                 f"Airflow has no connection {settings.spark_conn_id!r}. Add one of type Spark, with the master as host."
             ) from None
         if master == "local" or master.startswith("local["):
-            self.conf, self.env_vars = dict(spark.CONF), dict(spark.ENVIRONMENT)
+            size = sum(listing.size for listing in (*delivery.logs.values(), *delivery.joins))
+            self.conf, self.env_vars = spark.conf(size), dict(spark.ENVIRONMENT)
         self.application_args = stage_arguments(self.pipeline, attempt)
         super().execute(context)
         return None

@@ -36,8 +36,8 @@ class Schema(Value):
     def inputs(self) -> dict[str, str]:
         """The model's input for each column: the column's own name wherever TensorFlow allows it."""
         columns = self.features.columns
-        names = {column: column for column in columns if re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", column)}
-        taken = {name.lower() for name in names}
+        names = {column: column for column in columns if re.fullmatch(r"(?!self$)[A-Za-z][A-Za-z0-9_]*", column)}
+        taken = {"self", *(name.lower() for name in names)}
         for column in columns:
             if column not in names:
                 name = re.sub(r"[^A-Za-z0-9_]", "_", column)

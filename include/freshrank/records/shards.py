@@ -27,7 +27,7 @@ def write_shard(tables: Iterable[pa.Table], schema: Schema, stem: Path, first_ro
     with (
         staged_file(records) as attempt,
         attempt.open("wb") as file,
-        igzip.IGzipFile(filename="", fileobj=file, mode="wb", compresslevel=1, mtime=0) as compressed,  # type: ignore[no-untyped-call]
+        igzip.IGzipFile(filename="", fileobj=file, mode="wb", compresslevel=1, mtime=0) as compressed,
     ):
         for table in _in_record_sizes(tables):
             if not rows:

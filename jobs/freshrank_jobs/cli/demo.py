@@ -54,11 +54,12 @@ def run_demo(settings: Settings) -> int:
 def _suggest(spec_file: Path, rows_file: Path, next_day: date) -> None:
     program = "freshrank" if shutil.which("freshrank") else sys.argv[0]
     results.print("\nWhat to try next", style="bold")
-    for purpose, arguments in {
+    suggestions: dict[str, list[object]] = {
         "Learn one more day": ["run", spec_file, "--day", next_day],
         "See every run": ["status", spec_file],
         "Score rows of your own making": ["predict", spec_file, rows_file],
         "Keep the model server up": ["serve"],
-    }.items():
+    }
+    for purpose, arguments in suggestions.items():
         results.print(f"  {purpose}:\n    {shlex.join([program, *map(str, arguments)])}")
     results.print(f"  Use your own logs: copy {spec_file}, and change its paths and columns.")

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from freshrank.days import days_between, parse_day
-from freshrank.errors import FreshrankError, InputError, first_line
+from freshrank.errors import FreshrankError, InputError, gist
 from freshrank.settings import load_settings
 from freshrank.spec_file import load_spec
 from freshrank_jobs.cli.console import progress, results
@@ -113,5 +113,5 @@ def main() -> None:
     except Exception as error:
         log = load_settings().log_file("crash")
         log.write_text(traceback.format_exc(), encoding="utf-8")
-        progress.print(f"Unexpected failure: {first_line(error)} (the traceback is in {log})", style="red")
+        progress.print(f"Unexpected failure: {gist(error)} (the traceback is in {log})", style="red")
         sys.exit(FreshrankError.exit_code)

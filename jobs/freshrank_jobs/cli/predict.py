@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from pyspark.sql import DataFrame, SparkSession
 
 from freshrank.errors import InputError, PermanentError
 from freshrank.records.schema import Schema
@@ -17,10 +18,9 @@ from freshrank.sources import format_by_name, list_files
 from freshrank.spec import Logs, Spec, Table
 from freshrank.workspace import Workspace
 from freshrank_jobs.local.model_server import model_server
-from freshrank_jobs.local.spark import quiet_spark
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.stages.extract import reading
+from freshrank_jobs.stages.extract.columns import REJECTED, first_problem, model_inputs
 
 # Under the 1,000 rows that a batching server takes by default.
 ROWS_A_REQUEST = 500
@@ -40,7 +40,8 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
         return
     with model_server(settings) as url:
         server = ServingClient(url, spec.name)
-        rows = raw_inputs(quiet_spark(settings), spec.logs, schema, file).toLocalIterator()
+        spark = quiet_spark(settings, file.stat().st_size)
+        rows = raw_inputs(spark, spec.logs, schema, file).toLocalIterator()
         missing = [math.nan if column in schema.features.numeric else "" for column in schema.inputs]
         while chunk := list(islice(rows, ROWS_A_REQUEST)):
             columns = {
@@ -51,11 +52,8 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
                 yield json.dumps(dict(zip(schema.labels, scores, strict=True)))
 
 
-def raw_inputs(spark: "SparkSession", logs: Logs, schema: Schema, file: Path) -> "DataFrame":
+def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> DataFrame:
     """The model's inputs for each row of the file, in order. Tables are joined for the columns that it lacks."""
-    from freshrank_jobs.stages.extract import reading
-    from freshrank_jobs.stages.extract.columns import REJECTED, first_problem, model_inputs
-
     reading.configure(spark, logs)
     frame = reading.read(spark, _layout(file, logs, schema), list_files(str(file.resolve())))
     for join in logs.joins:

@@ -59,7 +59,7 @@ def _is_object(value: object) -> bool:
     return isinstance(value, dict) and value.keys() != {"b64"}
 
 
-def _from_rows(rows: object, types: Mapping[str, str]) -> object:
+def _from_rows(rows: object, types: Mapping[str, str]) -> Any:
     if not isinstance(rows, list) or not rows:
         raise ServingError("No values in 'instances' array")
     named = _is_object(rows[0])
@@ -74,7 +74,8 @@ def _from_rows(rows: object, types: Mapping[str, str]) -> object:
 
 
 def _tensor(name: str, value: object, kind: str) -> NDArray[Any]:
-    shape, level = [], [value]
+    shape: list[int] = []
+    level = [value]
     while any(isinstance(item, list) for item in level):
         lists = [item for item in level if isinstance(item, list)]
         if len(lists) < len(level) or len(shape) == 32:

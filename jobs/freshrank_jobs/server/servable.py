@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from freshrank.errors import first_line
+from freshrank.errors import gist
 from freshrank_jobs.server.errors import ServingError
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -30,9 +30,9 @@ class Servable:
         except ServingError:
             raise
         except tf.errors.DataLossError as error:
-            raise ServingError(first_line(error), "DATA_LOSS") from None
+            raise ServingError(gist(error), "DATA_LOSS") from None
         except Exception as error:
-            raise ServingError(first_line(error), "UNKNOWN") from None
+            raise ServingError(gist(error), "UNKNOWN") from None
 
     def signature(self, name: str) -> Any:
         name = name or DEFAULT_SIGNATURE

@@ -13,11 +13,11 @@ CHUNK_ROWS = 250_000
 def zipf(rng: np.random.Generator, values: int, count: int, exponent: float) -> NDArray[np.int64]:
     """Ranks from 0, drawn in proportion to 1 / (rank + 1) ** exponent."""
     cumulative = np.cumsum(np.arange(1, values + 1) ** -exponent)
-    return np.searchsorted(cumulative, rng.random(count) * cumulative[-1]).astype(np.int64)
+    return np.asarray(np.searchsorted(cumulative, rng.random(count) * cumulative[-1]), np.int64)
 
 
 def sigmoid(logits: NDArray[np.float64]) -> NDArray[np.float64]:
-    return 1 / (1 + np.exp(-logits))
+    return np.asarray(1 / (1 + np.exp(-logits)))
 
 
 def chunk_times(rng: np.random.Generator, day: date, rows: int) -> Iterator[tuple[NDArray[np.float64], pa.Array]]:

@@ -46,6 +46,6 @@ def _release(context: Context, run: Run, verdict: Verdict) -> Outcome:
 
 def _serve(context: Context, registry: Registry, version: Version) -> None:
     name, folder = context.spec.name, ServingFolder(context.settings)
-    folder.stage(name, version.number, lambda target: registry.download(version.number, target))
+    folder.stage(name, version.number, version.run, lambda target: registry.download(version.number, target))
     with model_server(context.settings) as url:
         folder.make_stable(name, version.number, ServingClient(url, name))

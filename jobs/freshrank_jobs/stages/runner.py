@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from freshrank.days import parse_day
-from freshrank.errors import FreshrankError, first_line
+from freshrank.errors import FreshrankError, gist
 from freshrank.journal import Attempt
 from freshrank.settings import load_settings
 from freshrank.spec_file import load_spec
@@ -32,7 +32,7 @@ def run_stage(stage: str, context: Context, attempt: Attempt | None = None) -> s
         raise
     except Exception as error:
         log.exception("The %s stage failed", stage)
-        failure = FreshrankError(f"The {stage} stage failed: {first_line(error)}")
+        failure = FreshrankError(f"The {stage} stage failed: {gist(error)}")
         attempt.fail(workspace, failure)
         raise failure from error
     attempt.succeed(workspace, published)

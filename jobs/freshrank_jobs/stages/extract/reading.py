@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql.types import DoubleType, FloatType, StringType, StructField, StructType
 
-from freshrank.errors import InputError, first_line
+from freshrank.errors import InputError, gist
 from freshrank.sources import Listing, format_of, list_files
 from freshrank.spec import Join, Logs, Table
 from freshrank.spec_file import did_you_mean
@@ -101,8 +101,8 @@ def read_lookup(spark: SparkSession, join: Join) -> DataFrame:
         raise InputError(f"{join.path} has a malformed line: {wrong.line!r:.200}. Repair it, or check `delimiter`.")
     if wrong:
         raise InputError(
-            f"{join.path} has {wrong.rows} rows whose {join.key} is {wrong.key!r}, and a join would repeat logged rows. "
-            "Keep one row for each key."
+            f"{join.path} has {wrong.rows} rows whose {join.key} is {wrong.key!r}, "
+            "and a join would repeat logged rows. Keep one row for each key."
         )
     return frame.drop(*BOOKKEEPING)
 
@@ -124,5 +124,5 @@ def blaming(cause: str, remedy: str) -> Iterator[None]:
         complaint = re.search(r"\[(FAILED_READ_FILE|CANNOT_READ_FILE)[\w.]*\] ([^\n]*)", str(error))
         if not complaint and not isinstance(error, PySparkException):
             raise
-        text = complaint[2] if complaint else re.sub(r"^\[[\w.]+\] ", "", first_line(error))
+        text = complaint[2] if complaint else re.sub(r"^\[[\w.]+\] ", "", gist(error))
         raise InputError(f"{cause}: {text.partition(' SQLSTATE')[0].strip().rstrip('.')}. {remedy}") from None

@@ -1,0 +1,22 @@
+"""A local Spark session in this process, whose chatter goes to a log file."""
+
+import logging
+import os
+import warnings
+
+from pyspark.logger import PySparkLogger
+from pyspark.sql import SparkSession
+
+from freshrank.settings import Settings
+from freshrank_jobs.local.chatter import output_to
+from freshrank_jobs.local.spark import ENVIRONMENT, conf, require_java
+
+
+def quiet_spark(settings: Settings, input_bytes: int) -> SparkSession:
+    require_java()
+    os.environ.update(ENVIRONMENT)
+    warnings.filterwarnings("ignore", module="pyspark")
+    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        PySparkLogger.getLogger(name).setLevel(logging.CRITICAL)
+    with output_to(settings.log_file("spark")):
+        return SparkSession.builder.master("local[*]").config(map=dict(conf(input_bytes))).getOrCreate()

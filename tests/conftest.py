@@ -1,0 +1,45 @@
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from freshrank.settings import Settings
+
+# Set before anything imports Airflow, so that no test can touch the developer's own installation or services.
+_scratch = tempfile.TemporaryDirectory(prefix="freshrank-tests-")
+for _name in list(os.environ):
+    if _name.startswith(("FRESHRANK_", "AIRFLOW", "MLFLOW_")) and _name != "FRESHRANK_TEST_DATA":
+        del os.environ[_name]
+os.environ |= {
+    "AIRFLOW_HOME": f"{_scratch.name}/airflow",
+    "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+    "FRESHRANK_HOME": f"{_scratch.name}/home",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+}
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return Settings(home=tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def spark():
+    from freshrank_jobs.local.spark_session import quiet_spark
+
+    logging.getLogger("py4j").setLevel(logging.WARNING)  # It logs at exit, after pytest has closed its streams.
+    return quiet_spark(Settings(), input_bytes=0)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("FRESHRANK_TEST_DATA"):
+        pytest.skip("FRESHRANK_TEST_DATA does not name a folder with the public data sets")
+    return Path(os.environ["FRESHRANK_TEST_DATA"])

@@ -1,0 +1,138 @@
+import json
+import runpy
+import subprocess
+import sys
+from datetime import UTC, date, datetime
+from types import SimpleNamespace
+
+import pytest
+from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
+from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.serialization.serialized_objects import DagSerialization
+
+from freshrank.history import history
+from freshrank.settings import load_settings, shipped
+from freshrank.workspace import Workspace
+from freshrank_airflow.attempts import attempt_stage
+from freshrank_airflow.pipelines import find_pipelines
+from freshrank_airflow.run_params import log_day
+from freshrank_jobs.local.airflow import LocalAirflow
+
+SPEC = """
+name: shop
+logs: {path: "logs/{day}.csv", timezone: America/New_York}
+labels: {click: clicked}
+features: {categorical: [user]}
+schedule: {cron: "30 1 * * *", window: 2h}
+"""
+ZONE = "America/New_York"
+
+
+@pytest.fixture
+def dag(tmp_path, monkeypatch):
+    (tmp_path / "shop.yaml").write_text(SPEC)
+    monkeypatch.setenv("FRESHRANK_HOME", str(tmp_path))
+    monkeypatch.setenv("FRESHRANK_PIPELINES", str(tmp_path))
+    monkeypatch.setenv("FRESHRANK_TRAIN_QUEUE", "a100")
+    monkeypatch.setenv("FRESHRANK_TRAIN_EXECUTOR_CONFIG", '{"gpus": 1}')
+    monkeypatch.setenv("FRESHRANK_SPARK_CONN_ID", "cluster")
+    module = runpy.run_path(str(shipped("dags") / "retrain.py"))
+    return module["retraining_dag"](*find_pipelines(load_settings()))
+
+
+def context(logical_date=None, run_after=None, **params):
+    return {"params": params, "dag_run": SimpleNamespace(logical_date=logical_date, run_after=run_after)}
+
+
+def test_the_tasks_form_one_chain_with_retries_and_timeouts(dag):
+    order = ["wait", "extract", "plan", "train", "evaluate", "gate", "register", "deploy"]
+    assert [task.task_id for task in dag.topological_sort()] == order
+    assert all(dag.get_task(b).upstream_task_ids == {a} for a, b in zip(order, order[1:], strict=False))  # noqa: RUF007
+    assert all(task.retries and task.execution_timeout for task in dag.tasks)
+    assert isinstance(dag.get_task("extract"), SparkSubmitOperator)
+    assert dag.get_task("wait").timeout == 7200
+
+
+def test_only_training_takes_a_gpu(dag):
+    placed = {t.task_id: (t.pool, t.queue, t.executor_config) for t in dag.tasks if t.pool != "default_pool"}
+    assert placed == {"train": ("gpu", "a100", {"gpus": 1})}
+
+
+@pytest.mark.parametrize("first", [date(2026, 3, 6), date(2026, 10, 30)], ids=["clocks go on", "clocks go back"])
+def test_scheduled_backfilled_and_manual_runs_read_the_same_day(dag, first):
+    import pendulum
+
+    start = pendulum.datetime(first.year, first.month, first.day, tz=ZONE)
+    scheduler_dag = DagSerialization.deserialize_dag(DagSerialization.serialize_dag(dag))
+    # Airflow makes both scheduled and backfill runs from these.
+    runs = list(scheduler_dag.iter_dagrun_infos_between(start.add(days=1), start.add(days=6)))
+    days = [log_day(context(run.logical_date, run.run_after), ZONE) for run in runs]
+    assert sorted(set(days)) == [start.add(days=offset).date() for offset in range(5)]
+    much_later = datetime(2030, 1, 1, tzinfo=UTC)
+    for run, day in zip(runs, days, strict=True):
+        assert log_day(context(run.logical_date, much_later), ZONE) == day
+        assert log_day(context(None, run.run_after), ZONE) == day
+        assert log_day(context(much_later, much_later, day=str(day)), ZONE) == day
+
+
+def test_the_sensor_waits_for_late_logs_unless_someone_is_watching(dag, tmp_path):
+    sensor = dag.get_task("wait")
+    assert sensor.poke(context(day="2020-01-01")) is False
+    with pytest.raises(AirflowFailException, match="no logs for 2020-01-01"):
+        sensor.poke(context(day="2020-01-01", attended=True))
+    (tmp_path / "logs/2020-01-01.csv").mkdir(parents=True)
+    for name in ("part", "_SUCCESS"):
+        (tmp_path / "logs/2020-01-01.csv" / name).write_text("x")
+    assert sensor.poke(context(day="2020-01-01")) is True
+
+
+def test_a_missing_spark_connection_is_not_taken_for_yarn(dag, tmp_path, monkeypatch):
+    monkeypatch.setattr("airflow.sdk.execution_time.supervisor.ensure_secrets_backend_loaded", list)
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/2020-01-01.csv").write_text("x")
+    with pytest.raises(AirflowFailException, match="no connection 'cluster'"):
+        dag.get_task("extract").execute(context(day="2020-01-01"))
+
+
+def test_a_stage_that_dies_without_a_word_is_recorded_and_retried(dag):
+    def killed(_):
+        raise ChildProcessError("it was killed by signal 9.")
+
+    pipeline = dag.get_task("train").pipeline
+    with pytest.raises(AirflowException, match="train stage ended early") as caught:
+        attempt_stage(pipeline, "train", context(day="2020-01-01"), "some-run", killed)
+    assert not isinstance(caught.value, AirflowFailException)
+    (run,) = history(Workspace.of(pipeline.settings, "shop"))
+    assert (run.outcome, run.reason) == ("failed", "The train stage ended early: it was killed by signal 9.")
+
+
+def test_a_broken_or_repeated_spec_does_not_hide_the_others(dag, tmp_path):
+    (tmp_path / "broken.yaml").write_text("name: [")
+    (tmp_path / "twin.yml").write_text(SPEC)
+    assert [pipeline.file.name for pipeline in find_pipelines(load_settings())] == ["shop.yaml"]
+
+
+PROBE = """
+import json, sys
+from airflow import plugins_manager
+from airflow.dag_processing.dagbag import DagBag
+bag = DagBag(sys.argv[1])
+print(json.dumps({
+    "dags": sorted(bag.dag_ids),
+    "errors": [bag.import_errors, plugins_manager.get_import_errors()],
+    "plugins": [plugin["name"] for plugin in plugins_manager.get_plugin_info()],
+    "heavy": [name for name in ("tensorflow", "pyspark", "mlflow") if name in sys.modules],
+}))
+"""
+
+
+def test_airflow_loads_one_plugin_and_a_dag_for_each_spec_without_the_frameworks(settings):
+    environment = LocalAirflow(settings, shipped("include/pipelines")).environment
+    environment["AIRFLOW__CORE__PLUGINS_FOLDER"] = str(shipped("plugins"))
+    output = subprocess.check_output([sys.executable, "-c", PROBE, shipped("dags")], env=environment, text=True)
+    assert json.loads(output.splitlines()[-1]) == {
+        "dags": ["retrain_movietweetings", "retrain_open_bandit"],
+        "errors": [{}, {}],
+        "plugins": ["freshrank"],
+        "heavy": [],
+    }

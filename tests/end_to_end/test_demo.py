@@ -1,0 +1,100 @@
+"""The demo, and then what can go wrong while its model is live."""
+
+import re
+import shlex
+import signal
+import subprocess
+
+import httpx
+import pyarrow.parquet as pq
+import pytest
+from sklearn.metrics import roc_auc_score
+
+
+@pytest.fixture(scope="module")
+def demo(freshrank):
+    return freshrank("demo")
+
+
+@pytest.fixture
+def spec(freshrank, demo):
+    """The demo's spec. Whatever the test does, what is live must not change."""
+    path = freshrank.home / "demo/pipeline.yaml"
+    config = (freshrank.home / "serving/models.config").read_text()
+    yield path
+    assert (freshrank.home / "serving/models.config").read_text() == config
+
+
+def test_the_demo_shows_progress_verdicts_a_prediction_and_what_to_try(freshrank, demo, spec):
+    assert demo.stderr.count("training") == 3
+    assert re.findall(r"(\S+): (promoted version \d)", demo.stdout)[-1] == ("2026-01-03", "promoted version 3")
+    assert demo.stdout.count('served: {"click": 0.') == 3
+    suggested = [
+        shlex.split(line)[1:]
+        for line in demo.stdout.partition("What to try next")[2].splitlines()
+        if line[:4] == "    "
+    ]
+    assert ["status", str(spec)] in suggested
+
+    truth = pq.read_table(freshrank.home / "demo/logs/dt=2026-01-03")
+    best = roc_auc_score(truth["clicked"], truth["p_click"])
+    assert best - 0.08 < freshrank.status(spec)["runs"][2]["auc"] < best + 0.02
+
+
+def test_serve_answers_until_it_is_stopped_and_other_commands_use_it(freshrank, spec):
+    with subprocess.Popen(
+        [freshrank.program, "serve", "--port", "0"], env=freshrank.environment, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
+            row = dict.fromkeys(["user_id", "post_id", "author_id", "topic", "device", "tags"], "")
+            body = {"instances": [row | {"age_minutes": 5, "followers": 100}]}
+            reply = httpx.post(f"{url}/v1/models/demo/labels/stable:predict", json=body, timeout=120, trust_env=False)
+            assert reply.json()["predictions"][0].keys() == {"click", "like"}
+            assert f"already up, at {url}" in freshrank("serve", expect=1).stderr
+        finally:
+            server.send_signal(signal.SIGINT)
+        assert "Traceback" not in server.stderr.read()
+
+
+def test_a_wrong_spec_or_day_exits_2_before_airflow_starts(freshrank, spec):
+    wrong = spec.with_name("wrong.yaml")
+    wrong.write_text(spec.read_text().replace("numeric:", "numerics:"))
+    (message,) = freshrank("run", wrong, "--day", "2026-01-04", expect=2).stderr.splitlines()
+    assert "Did you mean 'numeric'?" in message
+    assert "YYYY-MM-DD" in freshrank("run", spec, "--day", "yesterday", expect=2).stderr
+    assert "Swap" in freshrank("run", spec, "--day", "2026-01-04", "--to", "2026-01-01", expect=2).stderr
+
+
+def test_a_missing_day_exits_2_and_is_on_record(freshrank, spec):
+    message = freshrank("run", spec, "--day", "2026-02-01", "--to", "2026-02-02", expect=2).stderr.splitlines()[-1]
+    assert "no logs for 2026-02-01" in message
+    last = freshrank.status(spec)["runs"][-1]
+    assert (last["day"], last["outcome"], last["reason"]) == ("2026-02-01", "failed", message)
+
+
+def test_a_missing_column_exits_2(freshrank, spec):
+    wrong = spec.with_name("column.yaml")
+    wrong.write_text(spec.read_text().replace("device]", "devise]"))
+    assert "Did you mean 'device'?" in freshrank("run", wrong, "--day", "2026-01-01", expect=2).stderr
+
+
+def test_no_java_exits_1(freshrank, spec, tmp_path):
+    failed = freshrank("run", spec, "--day", "2026-01-04", expect=1, JAVA_HOME=str(tmp_path))
+    assert failed.stderr.splitlines()[-1].startswith("Spark needs Java 17")
+
+
+def test_a_damaged_shard_exits_1_before_training(freshrank, spec):
+    shard = next((freshrank.home / "storage/demo/records/2026-01-02").glob("*/03-*.tfrecord.gz"))
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-10])
+    failed = freshrank("run", spec, "--day", "2026-01-03", expect=1)
+    shard.write_bytes(whole)
+    assert shard.name in failed.stderr
+    assert "training" not in failed.stderr
+
+
+def test_simulate_takes_its_options(freshrank, tmp_path):
+    options = ["--day", "2020-02-28", "--to", "2020-03-01", "--rows", 9, "--workload", "reference", "--seed", 4]
+    assert freshrank("simulate", tmp_path, *options).stdout == f"{tmp_path}/pipeline.yaml\n"
+    assert pq.read_table(tmp_path / "logs").shape == (27, 43)

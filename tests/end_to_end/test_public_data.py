@@ -1,0 +1,46 @@
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from freshrank.settings import shipped
+
+MOVIES = shipped("include/pipelines") / "movietweetings.yaml"
+FASHION = shipped("include/pipelines") / "open_bandit.yaml"
+
+
+def test_movietweetings_is_promoted_served_and_not_promoted_twice(freshrank, public_data, tmp_path):
+    assert "2013-08-31: promoted version 1" in freshrank("run", MOVIES, "--day", "2013-08-31").stdout
+    status = freshrank.status(MOVIES)
+    (run,) = status["runs"]
+    assert (status["live"]["version"], status["live"]["day"]) == (1, "2013-08-31")
+    assert run["auc"] >= 0.745
+
+    ratings = [line.split("::") for line in (public_data / "movietweetings/ratings.dat").read_text().splitlines()]
+    known = sorted((row for row in ratings if int(row[3]) < 1377993600), key=lambda row: int(row[3]))
+    rows = run["rows"]
+    assert 5000 <= rows["held_out"] < 6000
+    assert (rows["read"], rows["rejected"], rows["trained"] + rows["held_out"]) == (len(known), 0, len(known))
+
+    newest = known[-rows["held_out"] :]
+    (tmp_path / "rows.dat").write_text("".join("::".join(row) + "\n" for row in newest))
+    served = [
+        json.loads(line)["liked"] for line in freshrank("predict", MOVIES, tmp_path / "rows.dat").stdout.splitlines()
+    ]
+    assert roc_auc_score([int(row[2]) >= 8 for row in newest], served) == pytest.approx(run["auc"], abs=1e-5)
+
+    freshrank("run", MOVIES, "--day", "2013-08-31")
+    assert freshrank.status(MOVIES) == status
+    with closing(sqlite3.connect(freshrank.home / "airflow/airflow.db")) as database:
+        states = database.execute("select state from dag_run where dag_id = 'retrain_movietweetings'").fetchall()
+    assert states == [("success",), ("success",)]
+
+
+@pytest.mark.usefixtures("public_data")
+def test_open_bandit_is_refused_for_too_few_clicks(freshrank):
+    assert "too few positives" in freshrank("run", FASHION, "--day", "2019-11-30", expect=3).stdout
+    status = freshrank.status(FASHION)
+    assert (status["live"], [(run["outcome"], run["version"]) for run in status["runs"]]) == (None, [("refused", 1)])
+    assert not (freshrank.home / "serving/models/open_bandit").exists()

@@ -1,0 +1,69 @@
+import os
+from datetime import UTC, date, datetime, timedelta
+
+import pytest
+
+from freshrank.errors import InputError
+from freshrank.sources import days_on_disk, has_arrived, list_files, require_day
+from freshrank.spec import Logs
+from freshrank.window import history_days
+from tests.builders import DAY, make_spec
+
+NOW = datetime(2026, 3, 11, 1, tzinfo=UTC)
+
+
+def put(path, minutes_ago=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("x")
+    os.utime(path, (0, (NOW - timedelta(minutes=minutes_ago)).timestamp()))
+
+
+@pytest.mark.parametrize(
+    ("files", "arrived"),
+    [
+        ({}, False),
+        ({"_SUCCESS": 60, ".part.crc": 60}, False),
+        ({"part": 1}, False),
+        ({"part": 1, "_SUCCESS": 0}, True),
+        ({"part": 6}, True),
+        ({"part": 60, "_temporary/part": 60}, False),
+    ],
+)
+def test_a_days_folder_has_arrived_once_it_is_marked_or_quiet(tmp_path, files, arrived):
+    for name, age in files.items():
+        put(tmp_path / str(DAY) / name, age)
+    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}"), DAY, NOW) is arrived
+
+
+@pytest.mark.parametrize(
+    ("age", "zone", "arrived"), [(61, "UTC", False), (59, "UTC", True), (0, "America/Lima", False)]
+)
+def test_one_log_for_all_days_has_arrived_once_it_is_written_to_after_the_day(tmp_path, age, zone, arrived):
+    put(tmp_path / "log.csv", age)
+    assert has_arrived(Logs(path=str(tmp_path / "log.csv"), time="at", timezone=zone), DAY, NOW) is arrived
+
+
+@pytest.mark.parametrize("layout", ["dt={day}/part", "{day}.csv", "a [b]/{day}/log-{day}.csv"])
+def test_a_missing_day_is_told_with_the_days_that_exist(tmp_path, layout):
+    logs = Logs(path=f"{tmp_path}/{layout}")
+    for day in ("2026-03-01", "2026-03-04", "2026-13-45"):
+        put(tmp_path / layout.replace("{day}", day))
+    assert days_on_disk(logs) == [date(2026, 3, 1), date(2026, 3, 4)]
+    with pytest.raises(InputError, match=r"no logs for 2026-03-10.*from 2026-03-01 to 2026-03-04"):
+        require_day(logs, DAY)
+
+
+def test_a_glob_lists_only_what_it_matches(tmp_path):
+    for name in ("a.csv", "b.csv", "notes.txt"):
+        put(tmp_path / name)
+    assert [file.name for file in list_files(f"{tmp_path}/*.csv").files] == ["a.csv", "b.csv"]
+
+
+@pytest.mark.parametrize(
+    ("history", "bytes_a_day", "days"),
+    [(None, 1e6, 50), (None, 1e9, 4), (None, 1e12, 2), ("7d", 1, 7), ("all", 1e12, 50)],
+)
+def test_history_follows_the_volume_unless_it_is_set(history, bytes_a_day, days):
+    sizes = {DAY + timedelta(days=offset): bytes_a_day for offset in range(-49, 3)}
+    chosen = history_days(make_spec(train={"history": history}), DAY, sizes)
+    assert (len(chosen), chosen[-1]) == (days, DAY)

@@ -1,0 +1,188 @@
+import csv
+import json
+import math
+from datetime import UTC, date, datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from freshrank.errors import InputError
+from freshrank.window import Window
+from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.extract import extract, writing
+from tests.builders import DAY, make_spec
+from tests.stock_reader import key_of, read_rows
+
+pytestmark = pytest.mark.usefixtures("spark")
+NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
+SIMPLE = {"features": {"categorical": ["user"], "numeric": ["n"]}}
+
+
+def write(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
+    else:
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0])
+            writer.writeheader()
+            for row in rows:
+                writer.writerow({k: "|".join(i or "" for i in v) if isinstance(v, list) else v for k, v in row.items()})
+    return str(path)
+
+
+def run(settings, day=DAY, **sections):
+    context = Context(settings, make_spec(**sections), day)
+    return Window.read(context.workspace.window(extract(context))).manifests(context.workspace)
+
+
+def rows_of(settings, *slices):
+    records = settings.storage / "shop/records"
+    return read_rows(*(part.path(records, shard.records) for part in slices for shard in part.shards))
+
+
+def numbered(count, **columns):
+    return [{"user": f"u{n % 7}", "n": n, "clicked": int(n >= count / 2), **columns} for n in range(count)]
+
+
+@pytest.mark.parametrize("extension", ["parquet", "csv", "jsonl"])
+def test_every_format_gives_the_documented_records(settings, tmp_path, extension):
+    logs = [
+        {"n": 0, "user.id": 2**63 - 1, "item": "007", "price": 1.5, "tags": ["a", 'b,"c"'], "dwell": 0.5, "at": NOON},
+        {"n": 1, "user.id": None, "item": "", "price": None, "tags": [], "dwell": 0.0, "at": NOON},
+        {"n": 2, "user.id": 42, "item": "é", "price": -2.0, "tags": ["a", None], "dwell": 7.0, "at": NOON},
+        {"n": 3, "user.id": 42, "item": None, "price": 0.0, "tags": None, "dwell": 0.0, "at": NOON},
+    ]
+    items = write(tmp_path / "items.csv", [{"item": "007", "brand": "Acme"}, {"item": "7", "brand": "Wrong"}])
+    (manifest,) = run(
+        settings,
+        logs={
+            "path": write(tmp_path / f"a [b].{extension}", logs),
+            "time": "at",
+            "joins": [{"path": items, "key": "item"}],
+        },
+        labels={"read": "dwell > 0", "long": "dwell >= 5 AND item IS NOT NULL"},
+        group="user.id",
+        features={"categorical": ["user.id", "item", "brand"], "numeric": ["n", "price"], "multi": {"tags": {}}},
+    )
+    rows = sorted(rows_of(settings, *manifest.slices), key=lambda row: row["numbers"][0])
+    expected = [("9223372036854775807", "007", "Acme"), ("", "", ""), ("42", "é", ""), ("42", "", "")]
+    assert [row["singles"] for row in rows] == [list(map(key_of, ("user.id", "item", "brand"), r)) for r in expected]
+    assert [row["lists"][0] for row in rows] == [
+        [key_of("tags", t) for t in r] for r in (["a", 'b,"c"'], [], ["a"], [])
+    ]
+    np.testing.assert_equal([row["numbers"][1] for row in rows], [1.5, math.nan, -2, 0])
+    assert [row["labels"] for row in rows] == [[1, 0], [0, 0], [1, 1], [0, 0]]
+    assert rows[2]["group"] == rows[3]["group"] != rows[0]["group"]
+
+
+def test_a_whole_float_is_the_same_id_as_the_integer(settings, tmp_path):
+    write(
+        tmp_path / f"{DAY}.parquet", [{"user": user, "n": n, "clicked": 1} for n, user in enumerate([42.0, 1e15, 0.5])]
+    )
+    (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}.parquet"}, **SIMPLE)
+    found = {row["singles"][0] for row in rows_of(settings, *manifest.slices)}
+    assert found == {key_of("user", text) for text in ("42", "1000000000000000", "0.5")}
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_slices_follow_time_or_else_file_order_and_are_shuffled_inside(settings, tmp_path, monkeypatch, timed):
+    monkeypatch.setattr(writing, "SHARD_VALUES", 250)
+    rows = [row | {"at": NOON + timedelta(seconds=row["n"])} for row in numbered(4000)]
+    rows = rows[::-1] if timed else rows
+    write(tmp_path / f"{DAY}/part-0.csv", rows[:1000])
+    write(tmp_path / f"{DAY}/part-1.csv", rows[1000:])
+    (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}", "time": "at" if timed else None}, **SIMPLE)
+    slices = [[row["numbers"][0] for row in rows_of(settings, part)] for part in manifest.slices]
+    assert [n for part in slices for n in sorted(part)] == list(range(4000))
+    assert len(slices) == 20
+    assert all(80 < len(part) < 400 and abs(np.corrcoef(part, range(len(part)))[0, 1]) < 0.4 for part in slices)
+    assert len(manifest.slices[0].shards) == 2
+    assert len({row["id"] for row in rows_of(settings, *manifest.slices)}) == 4000
+
+
+@pytest.mark.parametrize(
+    ("late", "early", "options"),
+    [
+        ("2026-03-10 23:59:59", "2026-03-11T00:00:00", {}),
+        ("2026-03-11T03:59:59Z", "2026-03-11T04:00:00Z", {"timezone": "America/New_York"}),
+        (1773187199, 1773187200000, {}),
+        ("10/03/2026 23:59", "11/03/2026 00:00", {"time_format": "dd/MM/yyyy HH:mm"}),
+    ],
+)
+def test_days_are_cut_from_the_time_column_and_later_days_are_not_read(settings, tmp_path, late, early, options):
+    path = write(tmp_path / "log.csv", numbered(3, at=late) + numbered(5, at=early))
+    manifests = run(settings, logs={"path": path, "time": "at", **options}, **SIMPLE)
+    assert [(manifest.day, manifest.kept) for manifest in manifests] == [(DAY, 3)]
+
+
+def test_unusable_rows_are_counted_by_reason(settings, tmp_path):
+    lines = ["u::1::1"] * 40 + ["u::NA::yes", "u::abc::1", "u::1::2", "u::1::", "u::1"]
+    (tmp_path / str(DAY)).write_text("\n".join(lines))
+    logs = {"path": f"{tmp_path}/{{day}}", "format": "csv", "delimiter": "::", "columns": ["user", "n", "clicked"]}
+    (manifest,) = run(settings, logs=logs, **SIMPLE)
+    assert (manifest.read_rows, manifest.kept) == (45, 41)
+    assert manifest.rejected == {
+        "n is not a number": 1,
+        "the label click is not true or false": 2,
+        "the line is malformed": 1,
+    }
+
+
+def test_only_changed_days_get_a_new_revision_and_it_keeps_the_boundaries(settings, tmp_path):
+    def deliver(day, count):
+        write(tmp_path / f"{day}.csv", [row | {"at": NOON + timedelta(seconds=row["n"])} for row in numbered(count)])
+
+    logs, before = {"path": f"{tmp_path}/{{day}}.csv", "time": "at"}, DAY - timedelta(1)
+    deliver(date(2025, 1, 1), 5)
+    deliver(before, 10)
+    deliver(DAY, 1000)
+    first = run(settings, logs=logs, train={"history": "30d"}, **SIMPLE)
+    deliver(before, 10)
+    deliver(DAY, 1500)
+    second = run(settings, logs=logs, train={"history": "30d"}, **SIMPLE)
+    assert (len(first), second[0]) == (2, first[0])
+    assert second[1].revision != first[1].revision
+    sizes = [[part.rows for part in manifests[1].slices] for manifests in (first, second)]
+    assert sizes[1] == [*sizes[0][:-1], sizes[0][-1] + 500]
+    assert len(rows_of(settings, *first[1].slices)) == 1000
+
+
+@pytest.mark.parametrize(
+    ("logs", "sections", "message"),
+    [
+        ({}, {"features": {"categorical": ["usr"]}}, "no column 'usr' in .*log.csv. Did you mean 'user'"),
+        ({}, {"labels": {"click": "clicks"}}, "no column 'clicks' .* Did you mean 'clicked'"),
+        ({}, {"labels": {"click": "clicks > 0"}}, r"label click \(clicks > 0\) does not work .*`clicks`"),
+        ({}, {"labels": {"click": "clicked >"}}, "does not work .*Syntax error"),
+        ({}, {"labels": {"click": "n + 1"}}, "19 of the 20 rows of 2026-03-10 are unusable.* not true or false"),
+        ({}, {"features": {"numeric": ["user"]}}, "user is not a number in 20"),
+        ({}, {"day": date(2026, 3, 12)}, "no logs for 2026-03-12 .* from 2026-03-10 to 2026-03-10"),
+        ({"time": "user"}, {}, "user is not a time in 20"),
+        ({"time_format": "qqqqqqq"}, {}, "not a Spark datetime pattern"),
+        ({"delimiter": ";"}, {}, "Check `format` and `delimiter`"),
+        ({"format": "parquet"}, {}, "Cannot read .*log.csv as parquet"),
+        ({"format": "jsonl"}, {}, "Found no columns"),
+        ({"joins": [{"key": "user"}]}, {}, "rows whose user is 'u.', and a join would repeat"),
+    ],
+)
+def test_wrong_input_is_explained_and_publishes_nothing(settings, tmp_path, logs, sections, message):
+    path = write(tmp_path / "log.csv", numbered(20, at=NOON))
+    joins = [join | {"path": path} for join in logs.get("joins", [])]
+    with pytest.raises(InputError, match=message) as caught:
+        run(settings, logs={"path": path, "time": "at", **logs, "joins": joins}, **SIMPLE | sections)
+    assert "\n" not in str(caught.value)
+    assert not (settings.storage / "shop").exists()
+
+
+def test_a_damaged_log_file_is_named(settings, tmp_path):
+    for name in ("a", "b"):
+        write(tmp_path / f"{DAY}/{name}.parquet", numbered(20))
+    damaged = tmp_path / f"{DAY}/b.parquet"
+    damaged.write_bytes(damaged.read_bytes()[:-50])
+    with pytest.raises(InputError, match=r"b\.parquet"):
+        run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)

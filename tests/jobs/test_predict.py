@@ -1,0 +1,114 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from freshrank.errors import InputError, PermanentError
+from freshrank.records.schema import Schema
+from freshrank.window import Window
+from freshrank_jobs.cli.predict import predict_file, raw_inputs
+from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.runner import STAGES, run_stage
+from freshrank_models import checkpoint
+from freshrank_models.input_pipeline import batches
+from tests.builders import DAY, make_spec
+
+USERS = [None, 0, -1, 42, 2**53 + 1, 2**53 + 2, 2**63 - 1, -(2**63)]
+ITEMS = [None, "", " ", "007", "7", "naïve", "日本語", "🙂", 'a"b\\c', "x\ny", "x" * 500]
+
+
+def logs(count, seed, users, items):
+    rng = np.random.default_rng(seed)
+    item = rng.integers(0, len(items), count)
+    return pa.table(
+        {
+            "n": np.arange(count),
+            "user id": pa.array([users[at] for at in rng.integers(0, len(users), count)], pa.int64()),
+            "item": [items[at] for at in item],
+            "seen": [[items[at] for at in rng.integers(0, len(items), size)] for size in rng.integers(0, 4, count)],
+            "price": rng.choice([None, np.nan, np.inf, -7.25, 0.1, 1e30], count).tolist(),
+            "clicked": rng.random(count) < np.where(item % 2, 0.7, 0.1),
+        }
+    )
+
+
+@pytest.mark.usefixtures("spark")
+def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path):
+    pq.write_table(logs(6000, 0, USERS, ITEMS), tmp_path / f"{DAY}.parquet")
+    pq.write_table(pa.table({"item": ["007", "🙂"], "brand": ["Ä", "B"]}), tmp_path / "items.parquet")
+    pq.write_table(logs(1000, 1, [*USERS, 2**53 + 3, 5], [*ITEMS, "unseen", "未知"]), tmp_path / "2020-01-01.parquet")
+    spec = make_spec(
+        name="parity",
+        logs={"path": f"{tmp_path}/{{day}}.parquet", "joins": [{"path": f"{tmp_path}/items.parquet", "key": "item"}]},
+        labels={"click": "clicked", "skip": "NOT clicked"},
+        train={"history": "1d"},
+        features={
+            "categorical": ["user id", "item", "brand"],
+            "numeric": ["n", "price"],
+            "multi": {"seen": {}},
+            "crosses": [["user id", "item"]],
+        },
+    )
+    context = Context(services, spec, DAY)
+    for stage in STAGES:
+        context = replace(context, source=run_stage(stage, context))
+
+    workspace, ranker = context.workspace, checkpoint.load(context.run().checkpoint)
+    window = run_stage("extract", Context(services, spec, DAY.replace(2020, 1, 1)))
+    (fresh,) = Window.read(workspace.window(window)).manifests(workspace)
+    (batch,) = batches(workspace.records, fresh.slices, ranker.schema, ranker.key_map, 1000)
+    expected = ranker.scores(batch.inputs).numpy()[np.argsort(batch.inputs.numbers[:, 0])]
+
+    for folder in (context.run().checkpoint, context.run().export, workspace.records):
+        shutil.rmtree(folder)
+    lines = [json.loads(line) for line in predict_file(services, spec, tmp_path / "2020-01-01.parquet")]
+    served = np.array([[line["click"], line["skip"]] for line in lines])
+    print(f"largest difference: {np.abs(served - expected).max():.1e}")
+    np.testing.assert_allclose(served, expected, atol=1e-5, rtol=0)
+    assert expected.std() > 0.1
+
+
+HEADERLESS = make_spec(
+    logs={"path": "/{day}", "format": "csv", "delimiter": "::", "columns": ["user", "price", "clicked"]},
+    features={"categorical": ["user"], "numeric": ["price"]},
+)
+
+
+def read(spark, path, text):
+    path.write_text(text)
+    return [tuple(row) for row in raw_inputs(spark, HEADERLESS.logs, Schema.of(HEADERLESS), path).collect()]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rows.dat", "9::2::0\n1::::1\n"),
+        ("rows.csv", "price,user\n2,9\n,1\n"),
+        ("rows.jsonl", '{"user": 9, "price": 2}\n{"user": 1}\n'),
+    ],
+)
+def test_rows_may_be_laid_out_as_the_logs_or_name_their_columns(spark, tmp_path, name, text):
+    assert read(spark, tmp_path / name, text) == [("9", 2.0), ("1", None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"user": 1}\n', "no column 'price'"),
+        ('{"user": 1, "price": 1}\n{"user": 1, "price": "low"}\n', "Row 2 .* price is not a number"),
+        ('{"user": 1, "price": 1}\n{"user"\n', "Row 2 .* malformed"),
+    ],
+)
+def test_an_unreadable_row_is_named_and_nothing_is_scored(spark, tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(spark, tmp_path / "rows.jsonl", text)
+
+
+def test_with_nothing_live_it_says_so(services, tmp_path):
+    (tmp_path / "rows.csv").write_text("user\n1\n")
+    with pytest.raises(PermanentError, match="No model of shop is live"):
+        list(predict_file(services, HEADERLESS, tmp_path / "rows.csv"))

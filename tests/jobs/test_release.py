@@ -1,0 +1,179 @@
+"""The stages from planning to deployment, against real MLflow and the embedded server."""
+
+import shutil
+import socket
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from itertools import count
+
+import mlflow
+import pytest
+
+from freshrank.errors import FreshrankError, PermanentError, RefusedError
+from freshrank.history import history
+from freshrank.registry import Registry
+from freshrank.serving_client import ServingClient
+from freshrank.settings import Settings
+from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.serving_folder import ServingFolder
+from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY, make_spec, publish_day, shop_rows
+
+ROW = {"user": ["1"], "item": ["2"], "tags": [""], "price": [3.0]}
+_numbers = count()
+
+
+class Pipeline:
+    def __init__(self, settings):
+        self.settings, self.name = settings, f"shop{next(_numbers)}"
+
+    def prepare(self, offset, informative=True, **sections):
+        """Every stage but the last."""
+        context = Context(self.settings, make_spec(name=self.name, **sections), DAY + timedelta(offset))
+        self.workspace = context.workspace
+        source = publish_day(self.workspace, context.spec, context.day, shop_rows(4000, offset, informative))
+        for stage in ("plan", "train", "evaluate", "gate", "register"):
+            source = run_stage(stage, replace(context, source=source))
+        return replace(context, source=source)
+
+    def run(self, offset, **options):
+        context = self.prepare(offset, **options)
+        with suppress(RefusedError):
+            run_stage("deploy", context)
+        return next(summary for summary in history(self.workspace) if summary.run == context.source)
+
+    def live(self):
+        """The version that `stable` serves, which must be the champion too."""
+        champion = Registry(self.settings, self.name).champion()
+        served = ServingClient(self.settings.serving_url, self.name).stable_version()
+        assert served == (champion and champion.number)
+        return served
+
+    def on_disk(self):
+        return sorted(path.name for path in (self.settings.serving_folder / "models" / self.name).iterdir())
+
+
+@pytest.fixture
+def pipeline(services):
+    return Pipeline(services)
+
+
+def test_good_days_go_live_a_bad_one_is_registered_but_never_served_and_a_rerun_adds_nothing(pipeline):
+    first, bad = pipeline.run(0), pipeline.run(1, informative=False)
+    assert (first.outcome, bad.outcome, pipeline.live(), pipeline.on_disk()) == ("promoted", "refused", 1, ["1"])
+    third, fourth = pipeline.run(2), pipeline.run(3)
+    assert (third.rival_auc > 0.7, fourth.version, pipeline.live(), pipeline.on_disk()) == (True, 4, 4, ["3", "4"])
+    assert (pipeline.run(0), pipeline.run(3), pipeline.live()) == (first, fourth, 4)
+    assert len(history(pipeline.workspace)) == 4
+
+    client = mlflow.MlflowClient()
+    versions = {int(v.version): v for v in client.search_model_versions(f"name = '{pipeline.name}'")}
+    assert sorted(versions) == [1, 2, 3, 4]
+    assert (versions[2].tags["outcome"], versions[2].tags["reason"]) == ("refused", bad.reason)
+    logged = client.get_run(versions[3].run_id).data
+    assert (logged.metrics["auc"], logged.metrics["rival_auc"]) == (third.auc, third.rival_auc)
+    assert (logged.params["lineage.rival"], logged.params["model.hidden"]) == ("1", "[8]")
+
+
+def test_a_model_clearly_worse_than_the_champion_is_refused(pipeline):
+    pipeline.run(0)
+    undertrained = pipeline.run(1, train={"batch_size": 4096}, gate={"min_auc": 0.5})
+    assert (undertrained.outcome, pipeline.live()) == ("refused", 1)
+    assert "against version 1" in undertrained.reason
+
+
+def test_an_older_day_is_archived_and_is_not_judged_against_its_future(pipeline):
+    pipeline.run(5)
+    older = pipeline.run(2)
+    assert (older.outcome, older.rival_auc, pipeline.live()) == ("archived", None, 1)
+
+
+def test_a_champion_with_other_features_does_not_block_its_successor(pipeline):
+    pipeline.run(0)
+    changed = pipeline.run(1, features={"categorical": ["item"]})
+    assert (changed.outcome, pipeline.live()) == ("promoted", 2)
+    assert "was not compared" in changed.reason
+
+
+def test_a_run_whose_rival_was_replaced_meanwhile_is_not_released(pipeline):
+    waiting = pipeline.prepare(1)
+    pipeline.run(0)
+    with pytest.raises(PermanentError, match="Another version was promoted"):
+        run_stage("deploy", waiting)
+    assert (pipeline.live(), history(pipeline.workspace)[0].outcome) == (2, "failed")
+
+
+def test_deployment_needs_only_the_registry_and_survives_a_crash_at_each_step(pipeline, monkeypatch):
+    context = pipeline.prepare(0)
+    shutil.rmtree(context.run().export)
+    shutil.rmtree(context.run().checkpoint)
+    for owner, step in [(Registry, "download"), (ServingFolder, "make_stable"), (Registry, "record_outcome")]:
+
+        def crash_after(*arguments, real=getattr(owner, step)):  # noqa: B008
+            real(*arguments)
+            raise SystemExit
+
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
+            patch.setattr(owner, step, crash_after)
+            run_stage("deploy", context)
+    run_stage("deploy", context)
+    assert (pipeline.live(), pipeline.on_disk()) == (1, ["1"])
+
+
+def test_a_version_that_cannot_load_changes_nothing_live_and_a_retry_completes(pipeline, monkeypatch):
+    pipeline.run(0)
+    context, download = pipeline.prepare(1), Registry.download
+
+    def truncated(registry, version, folder):
+        download(registry, version, folder)
+        next((folder / "variables").glob("*.data-*")).write_bytes(b"")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Registry, "download", truncated)
+        with pytest.raises(FreshrankError, match="could not load version 2"):
+            run_stage("deploy", context)
+    assert (pipeline.live(), pipeline.on_disk()) == (1, ["1"])
+    run_stage("deploy", context)
+    assert pipeline.live() == 2
+
+    with model_server(pipeline.settings.model_copy(update={"serving_url": None})) as restarted:
+        scores = [
+            ServingClient(url, pipeline.name).predict(ROW, ["click"])
+            for url in (restarted, context.settings.serving_url)
+        ]
+    assert scores[0] == scores[1]
+
+
+def test_an_unreachable_registry_is_not_read_as_a_first_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://user:secret@127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(FreshrankError, match=r"MLflow at http://127\.0\.0\.1") as caught:
+            Pipeline(Settings(home=tmp_path, mlflow_uri=uri)).prepare(0)
+    assert "secret" not in str(caught.value)
+
+
+def test_the_config_names_the_folder_as_the_server_sees_it_and_keeps_other_models(tmp_path):
+    class Obliging:
+        address = "nowhere"
+
+        def state(self, _):
+            return type("State", (), {"state": "AVAILABLE", "error": None})
+
+        def stable_version(self):
+            return 3
+
+    (tmp_path / "models.config").write_text('model_config_list { config { name: "theirs" base_path: "/elsewhere" } }')
+    folder = ServingFolder(Settings(serving_folder=tmp_path, serving_mount="/mnt/"))
+    folder.stage("ours", 3, "a run", lambda target: None)
+    folder.make_stable("ours", 3, Obliging())
+    assert all(f'base_path: "{path}"' in folder.config_file.read_text() for path in ("/elsewhere", "/mnt/models/ours"))
+
+
+def test_a_number_that_another_registry_has_used_is_not_reused(settings):
+    ServingFolder(settings).stage("shop", 1, "a run", lambda target: None)
+    with pytest.raises(PermanentError, match="holds another model"):
+        ServingFolder(settings).stage("shop", 1, "another run", lambda target: None)

@@ -1,0 +1,67 @@
+import gzip
+
+import numpy as np
+import pytest
+
+from freshrank.errors import PermanentError
+from freshrank.records.schema import Schema
+from freshrank_models import passes
+from freshrank_models.input_pipeline import batches
+from freshrank_models.key_map import KeyMap
+from tests.builders import make_spec, shop_rows, write_slice
+from tests.stock_reader import read_rows
+
+SPEC = make_spec()
+SCHEMA = Schema.of(SPEC)
+
+
+@pytest.mark.parametrize("size", [7, 1000, 4096, 50_000])
+def test_every_row_comes_once_with_its_own_values_whatever_the_batch_size(tmp_path, size):
+    layout = [[4500, 13], [1], [700, 701, 3]]
+    slices = [
+        write_slice(tmp_path, SCHEMA, [shop_rows(count, count) for count in counts], index=index)
+        for index, counts in enumerate(layout)
+    ]
+    stored = read_rows(*(part.path(tmp_path, shard.records) for part in slices for shard in part.shards))
+    admitted = sorted({key for row in stored for key in (*row["singles"], *row["lists"][0]) if key % 3})
+    row_of = {key: SCHEMA.fields + at for at, key in enumerate(admitted)}
+    expected = {
+        row["id"]: (
+            [row_of.get(key, field) for field, key in enumerate(row["singles"])],
+            [row_of.get(key, 2) for key in row["lists"][0]],
+            row["numbers"],
+            row["labels"],
+        )
+        for row in stored
+    }
+
+    got, sizes = [], []
+    dataset = batches(tmp_path, slices, SCHEMA, KeyMap(SCHEMA.fields, np.array(admitted)), size)
+    for inputs, labels, _, row_ids in dataset.as_numpy_iterator():
+        assert len(set(inputs.rows)) == len(inputs.rows)
+        lists = np.split(inputs.rows[inputs.list_items], np.cumsum(inputs.list_lengths))[:-1]
+        columns = zip(inputs.rows[inputs.singles], lists, inputs.numbers, labels, strict=True)
+        got += zip(row_ids.tolist(), (tuple(value.tolist() for value in row) for row in columns), strict=True)
+        sizes.append(len(row_ids))
+    assert (len(got), dict(got)) == (len(stored), expected)
+    assert set(sizes[:-1]) <= {size}
+    slice_order = [row_id // 1_000_000 for row_id, _ in got]
+    assert slice_order == sorted(slice_order)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:900] + b"\xff" + data[901:],
+        gzip.decompress,
+        lambda _: b"",
+    ],
+)
+def test_a_shard_damaged_after_planning_is_named_when_it_is_read(tmp_path, damage):
+    part = write_slice(tmp_path, SCHEMA, [shop_rows(300), shop_rows(9000)])
+    ranker = passes.new_ranker(tmp_path, [part], SCHEMA, SPEC.model)
+    path = part.path(tmp_path, part.shards[1].records)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(PermanentError, match=r"0-1\.tfrecord\.gz"):
+        passes.score(ranker, tmp_path, [part])
