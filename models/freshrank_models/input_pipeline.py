@@ -74,11 +74,11 @@ def _decode(record: tf.Tensor, schema: Schema, table: tf.lookup.StaticHashTable)
     def by_sample(name: str, width: int) -> tf.Tensor:
         return tf.ensure_shape(tf.transpose(tf.reshape(stored[name], [width, count])), [None, width])
 
-    ends = tf.cumsum(stored["keys_per_field"])
-    starts = ends - stored["keys_per_field"]
+    keys_per_field = tf.reshape(stored["keys_per_field"], [schema.fields])
+    starts = tf.cumsum(keys_per_field, exclusive=True)
     found = table.lookup(stored["keys"])
     # An admitted key's row lies past all the fallback rows, and a miss is -1.
-    rows = tf.maximum(found, tf.repeat(tf.range(schema.fields), stored["keys_per_field"]))
+    rows = tf.maximum(found, tf.repeat(tf.range(schema.fields), keys_per_field))
     singles = tf.cast(by_sample("indices", schema.single_fields), tf.int32) + starts[: schema.single_fields]
     return _Block(
         list_items=tf.gather(rows, stored["list_indices"]),

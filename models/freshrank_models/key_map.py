@@ -46,6 +46,8 @@ class SortedKeys(tf.Module):  # type: ignore[misc]
         self._keys = tf.Variable(np.append(key_map.keys, np.iinfo(np.int64).max), trainable=False, name="keys")
 
     def rows(self, keys: tf.Tensor, fields: tf.Tensor) -> tf.Tensor:
-        at = tf.reshape(tf.searchsorted(self._keys, tf.reshape(keys, [-1])), tf.shape(keys))
+        # The raw op, because `tf.searchsorted` fails on no keys at all, as when every list in a request is empty.
+        at = tf.raw_ops.LowerBound(sorted_inputs=tf.reshape(self._keys, [1, -1]), values=tf.reshape(keys, [1, -1]))
+        at = tf.reshape(at, tf.shape(keys))
         found = tf.equal(tf.gather(self._keys, at), keys) & (at < self._count)
         return tf.where(found, at + self._fields, fields)

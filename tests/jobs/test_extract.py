@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 import math
 from datetime import UTC, date, datetime, timedelta
@@ -177,6 +178,15 @@ def test_wrong_input_is_explained_and_publishes_nothing(settings, tmp_path, logs
         run(settings, logs={"path": path, "time": "at", **logs, "joins": joins}, **SIMPLE | sections)
     assert "\n" not in str(caught.value)
     assert not (settings.storage / "shop").exists()
+
+
+def test_each_csv_file_is_read_by_its_own_header(settings, tmp_path):
+    (tmp_path / str(DAY)).mkdir()
+    (tmp_path / f"{DAY}/a.csv").write_text(",user,n,clicked\n0,ann,1,0\n")
+    (tmp_path / f"{DAY}/b.csv.gz").write_bytes(gzip.compress(b"clicked,n,user\n1,2,bob\n"))
+    (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)
+    found = sorted((row["numbers"], row["singles"], row["labels"]) for row in rows_of(settings, *manifest.slices))
+    assert found == [([1], [key_of("user", "ann")], [0]), ([2], [key_of("user", "bob")], [1])]
 
 
 def test_a_damaged_log_file_is_named(settings, tmp_path):

@@ -49,7 +49,12 @@ def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, fea
     passes.learn(Trainer(ranker), tmp_path, train, 16)
     export(ranker, pa.table(fresh).slice(0, 5), tmp_path / "export")
 
-    served = Servable(tmp_path / "export").predict("", fresh)
+    servable = Servable(tmp_path / "export")
+    served = servable.predict("", fresh)
+    blank = {
+        name: np.array([np.nan] if values.dtype == np.float32 else [""], values.dtype) for name, values in fresh.items()
+    }
+    assert 0 < servable.predict("", blank)["Click"].item() < 1
     _, expected = passes.score(ranker, tmp_path, as_slice(fresh, 1))
     np.testing.assert_allclose(np.column_stack([served["Click"], served["like"]]), expected, atol=1e-6)
     assert expected.std(0).min() > 1e-3

@@ -1,5 +1,6 @@
 """What the columns of a record mean."""
 
+import keyword
 import re
 from functools import cached_property
 
@@ -7,6 +8,8 @@ from freshrank.spec import Features, Spec
 from freshrank.storage import Value
 
 GROUP = "_group"
+_LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+_RESERVED = {"self", *keyword.kwlist}  # A signature's inputs become Python arguments.
 
 
 def label_column(name: str) -> str:
@@ -36,8 +39,8 @@ class Schema(Value):
     def inputs(self) -> dict[str, str]:
         """The model's input for each column: the column's own name wherever TensorFlow allows it."""
         columns = self.features.columns
-        names = {column: column for column in columns if re.fullmatch(r"(?!self$)[A-Za-z][A-Za-z0-9_]*", column)}
-        taken = {"self", *(name.lower() for name in names)}
+        names = {column: column for column in columns if _LEGAL.fullmatch(column) and column not in _RESERVED}
+        taken = {name.lower() for name in (*names, *_RESERVED)}
         for column in columns:
             if column not in names:
                 name = re.sub(r"[^A-Za-z0-9_]", "_", column)

@@ -1,9 +1,13 @@
 """Files to DataFrames, and their joins. Shared by extraction and `predict`."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
 
+import pyarrow as pa
 from pyspark.errors import PySparkException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
@@ -60,21 +64,40 @@ def as_text(frame: DataFrame, name: str) -> Column:
 
 def read(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
     """The table's columns (text, for CSV), where each row came from, and the line itself if it is malformed."""
-    files = [re.sub(r"([\[\]{}*?\\])", r"\\\1", str(file)) for file in listing.files]
     kind = format_of(table, listing)
+    # Spark would read every file by the first one's header.
+    alike: dict[bytes, list[Path]] = defaultdict(list)
+    for file in listing.files:
+        alike[_first_line(file) if kind == "csv" and not table.columns else b""].append(file)
+    with blaming(f"Cannot read {listing.path} as {kind}", "Check `format`, and that the files are whole."):
+        frames = [_read_alike(spark, table, kind, files) for files in alike.values()]
+    # A column that some file lacks is reported as missing, if it is used, and never read as nulls.
+    shared = set.intersection(*(set(frame.columns) for frame in frames))
+    return reduce(DataFrame.unionByName, (f.select(*(column(n) for n in f.columns if n in shared)) for f in frames))
+
+
+def _first_line(file: Path) -> bytes:
+    try:
+        with pa.input_stream(file, compression="detect") as stream:
+            return bytes(stream.read(1 << 20)).partition(b"\n")[0]
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {gist(error)}. Repair or replace it.") from None
+
+
+def _read_alike(spark: SparkSession, table: Table, kind: str, files: list[Path]) -> DataFrame:
+    paths = [re.sub(r"([\[\]{}*?\\])", r"\\\1", str(file)) for file in files]
     options = {"columnNameOfCorruptRecord": MALFORMED}
     if kind == "csv":
-        options |= {"sep": table.delimiter, "header": str(not table.columns), "escape": '"', "enforceSchema": "false"}
+        options |= {"sep": table.delimiter, "header": str(not table.columns), "escape": '"'}
     reader = spark.read.format({"jsonl": "json"}.get(kind, kind)).options(**options)
-    with blaming(f"Cannot read {listing.path} as {kind}", "Check `format`, and that the files are whole."):
-        if kind == "parquet":
-            frame = reader.load(files).select("*", sql.lit(None).cast("string").alias(MALFORMED), "_metadata")
-        else:
-            given = [StructField(name, StringType()) for name in table.columns or ()] if kind == "csv" else []
-            fields = given or [field for field in reader.load(files).schema if field.name != MALFORMED]
-            if not fields:
-                raise InputError(f"Found no columns in {listing.path}, read as {kind}. Check `format`.")
-            frame = reader.schema(StructType([*fields, StructField(MALFORMED, StringType())])).load(files)
+    if kind == "parquet":
+        frame = reader.load(paths).select("*", sql.lit(None).cast("string").alias(MALFORMED), "_metadata")
+    else:
+        given = [StructField(name, StringType()) for name in table.columns or ()] if kind == "csv" else []
+        fields = given or [field for field in reader.load(paths).schema if field.name != MALFORMED]
+        if not fields:
+            raise InputError(f"Found no columns in {files[0]}, read as {kind}. Check `format`.")
+        frame = reader.schema(StructType([*fields, StructField(MALFORMED, StringType())])).load(paths)
     return frame.withColumns(
         {
             # Not the whole path, so that moving the logs changes nothing.
