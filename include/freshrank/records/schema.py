@@ -9,7 +9,8 @@ from freshrank.storage import Value
 
 GROUP = "_group"
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
-_RESERVED = {"self", *keyword.kwlist}  # A signature's inputs become Python arguments.
+# A signature's inputs become Python arguments, and must differ in more than case.
+_RESERVED = {"self", *map(str.lower, keyword.kwlist)}
 
 
 def label_column(name: str) -> str:
@@ -38,15 +39,14 @@ class Schema(Value):
     @cached_property
     def inputs(self) -> dict[str, str]:
         """The model's input for each column: the column's own name wherever TensorFlow allows it."""
-        columns = self.features.columns
-        names = {column: column for column in columns if _LEGAL.fullmatch(column) and column not in _RESERVED}
-        taken = {name.lower() for name in (*names, *_RESERVED)}
-        for column in columns:
-            if column not in names:
-                name = re.sub(r"[^A-Za-z0-9_]", "_", column)
-                name = name if name[0].isalpha() else f"x{name}"
-                while name.lower() in taken:
-                    name += "_"
-                names[column] = name
-                taken.add(name.lower())
-        return {column: names[column] for column in columns}
+        names: dict[str, str] = {}
+        taken = set(_RESERVED)
+        # Columns whose names will do go first, so that a repaired name never displaces one of them.
+        for column in sorted(self.features.columns, key=lambda column: not _LEGAL.fullmatch(column)):
+            name = re.sub(r"[^A-Za-z0-9_]", "_", column)
+            name = name if name[0].isalpha() else f"x{name}"
+            while name.lower() in taken:
+                name += "_"
+            names[column] = name
+            taken.add(name.lower())
+        return {column: names[column] for column in self.features.columns}
