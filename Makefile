@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint bench lock schema
+.PHONY: install demo test quality lint bench lock schema
 
 install: $(READY)
 
@@ -17,7 +17,10 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not quality"
+
+quality: $(READY)
+	$(BIN)/pytest -m quality -rP --show-capture=stdout
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,6 +30,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.table_size
 
 lock: $(READY)
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \

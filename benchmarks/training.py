@@ -44,7 +44,7 @@ def compare(records: Path, rows: int, rounds: int) -> dict[str, object]:
     # The first pass traces the graphs, so it is not timed. It is the one that accuracy is taken from.
     for learn in contenders.values():
         learn()
-    labels, scores = passes.score(ours.ranker, records, holdout.slices)
+    labels, scores, _ = passes.score(ours.ranker, records, holdout.slices)
     truth = holdout.rows["clicked"].to_numpy()
     aucs = {
         "freshrank": auc(labels[:, 0], scores[:, 0]),

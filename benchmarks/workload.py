@@ -1,12 +1,12 @@
 """The reference workload, in the forms that the contenders read."""
 
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from freshrank.periods import shifted
 from freshrank.records.keys import value_keys
 from freshrank.records.manifest import Slice
 from freshrank.records.schema import Schema, label_column
@@ -28,12 +28,12 @@ class Part:
 
 def make_part(records: Path, number: int, rows: int) -> Part:
     """A day of rows, in memory and as gzip shards written by extraction's own encoder."""
-    day = date(2026, 1, 1 + number)
+    day = shifted("2026-01-01", number)
     table = pa.concat_tables(Reference(seed=0, rows=rows).day(number, day))
     labelled = table.append_column(label_column("click"), table["clicked"].cast(pa.int8()))
     size = -(-rows // SHARDS)
     shards = [
-        write_shard([labelled.slice(start, size)], SCHEMA, records / str(day) / "benchmark" / str(start), start)
+        write_shard([labelled.slice(start, size)], SCHEMA, day, records / day / "benchmark" / str(start), start)
         for start in range(0, rows, size)
     ]
     return Part(table, [Slice(day=day, index=0, revision="benchmark", shards=shards)])

@@ -21,6 +21,7 @@ Learns one day of logs, and releases the model if it passes the gate. Whatever f
 | `plan` | damaged records, too few rows, or MLflow is down | follow the message, then clear from `extract` |
 | `train` | out of memory or time | lower `train.history`, then clear from `extract` |
 | `train` never starts | the `gpu` pool is missing or full | `airflow pools set gpu 1 GPUs` |
+| `deploy` | a backfill ran days at once | clear from `plan`; give backfills one active run |
 | `deploy` | **the gate refused the model**, or the server is down | after a refusal, compare the versions in MLflow |
 """
 SHORT_TASK = timedelta(minutes=30)
@@ -31,7 +32,7 @@ def retraining_dag(pipeline: Pipeline) -> DAG:
     window = spec.schedule.window_length
     with DAG(
         dag_id(spec.name),
-        schedule=CronTriggerTimetable(spec.schedule.cron, timezone=spec.logs.timezone),
+        schedule=CronTriggerTimetable(spec.cron, timezone=spec.logs.timezone),
         catchup=False,
         max_active_runs=1,
         params=PARAMS,

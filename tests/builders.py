@@ -1,17 +1,16 @@
 """Specs, logs and records for tests, made without Spark."""
 
-from datetime import date
-
 import numpy as np
 import pyarrow as pa
 
-from freshrank.records.manifest import MANIFEST, Manifest, Slice
+from freshrank.records.manifest import MANIFEST, File, Manifest, Shard, Slice
+from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.spec import Spec
-from freshrank.window import Window
+from freshrank.window import Window, extraction_settings
 
-DAY = date(2026, 3, 10)
+DAY = "2026-03-10"
 
 
 def make_spec(**sections):
@@ -47,18 +46,34 @@ def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
     """One shard for each table. Row ids count up from a million times the slice's index."""
     shards, first = [], index * 1_000_000
     for part, table in enumerate(tables):
-        shards.append(write_shard([table], schema, records / str(day) / revision / f"{index}-{part}", first))
+        shards.append(write_shard([table], schema, day, records / day / revision / f"{index}-{part}", first))
         first += table.num_rows
     return Slice(day=day, index=index, revision=revision, shards=shards)
 
 
-def publish_day(workspace, spec, day, rows, revision="r1", slices=4):
-    """Publish `rows` as extraction would, and return the name of a window that holds only that day."""
+def publish_day(workspace, spec, day, rows, slices=4):
+    """Publish `rows` as extraction would, and return the name of a window that holds it and the days before."""
+    revision = extraction_settings(spec)
     schema, size = Schema.of(spec), -(-rows.num_rows // slices)
     parts = [
         write_slice(workspace.records, schema, [rows.slice(at * size, size)], day, at, revision) for at in range(slices)
     ]
     manifest = Manifest(day=day, revision=revision, columns=schema, rejected={}, slices=parts)
     manifest.write(workspace.revision(day, revision) / MANIFEST)
-    Window(day=day, revisions={day: revision}).write(workspace.window(f"{day}-{revision}"))
-    return f"{day}-{revision}"
+    published = sorted(workspace.records.glob(f"*/{revision}/{MANIFEST}"))
+    days = [path.parent.parent.name for path in published if path.parent.parent.name <= day]
+    Window(
+        day=day,
+        settings=extraction_settings(spec),
+        revisions=dict.fromkeys(days, revision),
+        sizes=dict.fromkeys(days, 1),
+    ).write(workspace.window(day))
+    return day
+
+
+def described_day(day, slices, rows, positives, revision="r"):
+    """A manifest with no files behind it, for planning."""
+    file, moments = File(name="f", size=0, crc32=0), Moments(count=[], total=[], squares=[])
+    shard = Shard(records=file, key_counts=file, sample=file, rows=rows, positives=[positives], moments=moments)
+    parts = [Slice(day=day, index=at, revision=revision, shards=[shard]) for at in range(slices)]
+    return Manifest(day=day, revision=revision, columns=Schema.of(make_spec()), rejected={"bad": 1}, slices=parts)

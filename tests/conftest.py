@@ -1,5 +1,7 @@
 import logging
 import os
+import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -43,3 +45,14 @@ def public_data():
     if not os.environ.get("FRESHRANK_TEST_DATA"):
         pytest.skip("FRESHRANK_TEST_DATA does not name a folder with the public data sets")
     return Path(os.environ["FRESHRANK_TEST_DATA"])
+
+
+@pytest.fixture
+def documented_network(tmp_path, monkeypatch):
+    """The manual's custom network, importable as `documented_network`. Returns its file."""
+    page = (Path(__file__).parents[1] / "docs/models.md").read_text()
+    path = tmp_path / "documented_network.py"
+    path.write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.delitem(sys.modules, path.stem, raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    return path

@@ -28,6 +28,7 @@ def read_rows(*paths):
                 "lists": [[next(items) for _ in range(length)] for length in lengths[row]],
                 "numbers": numbers[:, row].tolist(),
                 "labels": labels[:, row].tolist(),
+                "weight": float(np.frombuffer(stored["weights"], "<f4")[row]),
                 "group": int(groups[row]) if len(groups) else None,
             }
             for row in range(count)

@@ -20,7 +20,7 @@ class Comparison(Value):
     """The rival on the candidate's holdout."""
 
     version: int
-    scores: dict[str, Scores] | None  # None when it was built on other features or labels
+    scores: dict[str, Scores] | None  # None when it was built on other features, labels or network code
     standard_error: float = math.nan  # of the difference in AUC on the main label
 
 
@@ -84,7 +84,7 @@ def _rival(evaluation: Evaluation, spec: Spec) -> Check:
     if rival is None:
         return Check(name="rival", passed=True, detail="There is no earlier model to compare with.")
     if rival.scores is None:
-        detail = f"Version {rival.version} has other features or labels, so it was not compared."
+        detail = f"Version {rival.version} has other features, labels or network code, so it was not compared."
         return Check(name="rival", passed=True, detail=detail)
     theirs = rival.scores[spec.main_label].auc
     gain = evaluation.candidate[spec.main_label].auc - theirs

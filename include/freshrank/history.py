@@ -1,12 +1,12 @@
 """A pipeline's runs, as `status` reports them."""
 
 from dataclasses import dataclass
-from datetime import date
 from typing import Literal
 
 from freshrank.errors import RefusedError
 from freshrank.gate import Evaluation
 from freshrank.journal import Attempt, attempts
+from freshrank.periods import Period
 from freshrank.runs import Ending, Outcome, Registration, Run
 from freshrank.storage import Value
 from freshrank.workspace import Workspace
@@ -17,14 +17,16 @@ class Rows(Value):
     rejected: int = 0
     trained: int = 0
     held_out: int = 0
+    learnt_before: int = 0
 
 
 class RunSummary(Value):
-    day: date
+    day: Period
     outcome: Ending | Literal["failed"]
     reason: str
     run: str | None = None
     version: int | None = None
+    start: str | None = None
     auc: float | None = None
     rival_auc: float | None = None
     rows: Rows = Rows()
@@ -40,7 +42,7 @@ class _Trail:
     attempts: list[Attempt]
 
 
-def history(workspace: Workspace, day: date | None = None) -> list[RunSummary]:
+def history(workspace: Workspace, day: Period | None = None) -> list[RunSummary]:
     """The runs that have ended, oldest first."""
     summaries = (_summarise(workspace, trail) for trail in _trails(attempts(workspace, day)))
     return [summary for summary in summaries if summary]
@@ -48,7 +50,7 @@ def history(workspace: Workspace, day: date | None = None) -> list[RunSummary]:
 
 def _trails(journal: list[Attempt]) -> list[_Trail]:
     trails: list[_Trail] = []
-    unplanned: dict[date, list[Attempt]] = {}
+    unplanned: dict[Period, list[Attempt]] = {}
     by_run: dict[str, _Trail] = {}
     for attempt in journal:
         before_plan = attempt.stage in ("wait", "extract", "plan")
@@ -85,20 +87,23 @@ def _summarise(workspace: Workspace, trail: _Trail) -> RunSummary | None:
 
 def _figures(run: Run) -> dict[str, object]:
     plan, label = run.plan, run.plan.spec.main_label
+    rejected = sum(plan.rows_rejected.values())
     registration = Registration.read_if_present(run.registration_file)
     evaluation = Evaluation.read_if_present(run.evaluation_file)
     rival = evaluation.rival.scores if evaluation and evaluation.rival else None
     return {
         "run": run.name,
+        "start": plan.start,
         "version": registration.version if registration else None,
         "auc": _number(evaluation.candidate[label].auc) if evaluation else None,
         "rival_auc": _number(rival[label].auc) if rival else None,
         "rejected_by_reason": plan.rows_rejected,
         "rows": Rows(
             read=plan.rows_read,
-            rejected=sum(plan.rows_rejected.values()),
+            rejected=rejected,
             trained=plan.train_rows if run.checkpoint.exists() else 0,
             held_out=plan.holdout_rows,
+            learnt_before=plan.rows_read - rejected - plan.train_rows - plan.holdout_rows,
         ),
     }
 

@@ -1,11 +1,12 @@
 """One entry for each attempt at a stage. It carries the stage's result to Airflow, and feeds progress and `status`."""
 
 import uuid
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
 from freshrank.errors import FreshrankError
+from freshrank.periods import Period
 from freshrank.storage import Document, Value
 from freshrank.workspace import Workspace
 
@@ -18,7 +19,7 @@ class Failure(Value):
 
 class Attempt(Document):
     id: str
-    day: date
+    day: Period
     stage: str
     started: datetime
     source: str | None = None  # what the stage before published
@@ -27,13 +28,13 @@ class Attempt(Document):
     failure: Failure | None = None
 
     @classmethod
-    def begin(cls, workspace: Workspace, day: date, stage: str, source: str | None = None) -> Self:
+    def begin(cls, workspace: Workspace, day: Period, stage: str, source: str | None = None) -> Self:
         now = datetime.now(UTC)
         name = f"{now:%Y%m%dT%H%M%S%f}-{stage}-{uuid.uuid4().hex[:6]}"
         return cls(id=name, day=day, stage=stage, started=now, source=source)._store(workspace)
 
     def path(self, workspace: Workspace) -> Path:
-        return workspace.journal / self.day.isoformat() / f"{self.id}.json"
+        return workspace.journal / self.day / f"{self.id}.json"
 
     def succeed(self, workspace: Workspace, published: str | None) -> Self:
         return self._end(workspace, published=published)
@@ -51,7 +52,7 @@ class Attempt(Document):
         return self
 
 
-def attempts(workspace: Workspace, day: date | None = None) -> list[Attempt]:
+def attempts(workspace: Workspace, day: Period | None = None) -> list[Attempt]:
     """Oldest first."""
     paths = workspace.journal.glob(f"{day or '*'}/[0-9]*.json")
     return [Attempt.read(path) for path in sorted(paths, key=lambda path: path.name)]

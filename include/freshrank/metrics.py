@@ -18,18 +18,29 @@ def auc(labels: Array, scores: Array, weights: Array | None = None) -> float:
     return float(np.average(_wins(positive, scores, weights)[positive], weights=weights[positive]))
 
 
-def auc_difference_error(labels: Array, first: Array, second: Array) -> float:
+def auc_difference_error(labels: Array, first: Array, second: Array, weights: Array | None = None) -> float:
     """The standard error of the difference of two AUCs on the same rows (DeLong and others, 1988)."""
-    positive, ones = labels > 0, np.ones(len(labels))
-    if min(positive.sum(), (~positive).sum()) < 2:
+    weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
+    positive = labels > 0
+    if min(np.count_nonzero(weights[side]) for side in (positive, ~positive)) < 2:
         return math.nan
-    gap = _wins(positive, first, ones) - _wins(positive, second, ones)
-    return math.sqrt(sum(gap[side].var(ddof=1) / side.sum() for side in (positive, ~positive)))
+    gap = _wins(positive, first, weights) - _wins(positive, second, weights)
+    variance = 0.0
+    for side in (positive, ~positive):
+        shares = weights[side] / weights[side].sum()
+        variance += ((shares * (gap[side] - shares @ gap[side])) ** 2).sum() / (1 - shares @ shares)
+    return math.sqrt(variance)
 
 
-def log_loss(labels: Array, scores: Array) -> float:
+def log_loss(labels: Array, scores: Array, weights: Array | None = None) -> float:
     clipped = np.clip(scores.astype(np.float64), 1e-12, 1 - 1e-12)
-    return float(-np.log(np.where(labels > 0, clipped, 1 - clipped)).mean())
+    return mean(-np.log(np.where(labels > 0, clipped, 1 - clipped)), weights)
+
+
+def mean(values: Array, weights: Array | None = None) -> float:
+    return (
+        float(np.average(values.astype(np.float64), weights=weights)) if weights is None or weights.any() else math.nan
+    )
 
 
 def _wins(positive: Array, scores: Array, weights: Array) -> Array:

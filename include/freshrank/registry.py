@@ -3,16 +3,16 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from freshrank.errors import FreshrankError, gist
+from freshrank.periods import Period
 from freshrank.settings import Settings
 
 CHAMPION = "champion"
@@ -21,9 +21,9 @@ CHAMPION = "champion"
 @dataclass(frozen=True)
 class Version:
     number: int
-    day: date
+    day: Period
     run: str
-    outcome: str
+    outcome: str  # passed (and not yet released), promoted, refused, archived or rolled_back
     mlflow_run: str
 
 
@@ -60,7 +60,7 @@ class Registry:
                 if not (token := page.token):
                     break
         ours = (
-            Version(int(v.version), date.fromisoformat(v.tags["day"]), v.tags["run"], v.tags["outcome"], v.run_id)
+            Version(int(v.version), v.tags["day"], v.tags["run"], v.tags["outcome"], v.run_id)
             for v in found
             if {"day", "run", "outcome"} <= v.tags.keys()
         )
@@ -102,6 +102,24 @@ class Registry:
             )
         return int(version.version)
 
+    def log_backtest(
+        self, title: str, params: Mapping[str, str], series: Mapping[str, Sequence[float]], files: Path
+    ) -> None:
+        """A run that makes no version. Each series is a metric, with a step for each value."""
+        from mlflow.entities import Metric, Param
+
+        with self._talking():
+            run = self._client.create_run(self._experiment(), run_name=title).info
+            metrics = [
+                Metric(name, value, run.start_time, step)
+                for name, values in series.items()
+                for step, value in enumerate(values)
+                if math.isfinite(value)
+            ]
+            self._client.log_batch(run.run_id, metrics=metrics, params=[Param(k, v[:6000]) for k, v in params.items()])
+            self._client.log_artifacts(run.run_id, str(files))
+            self._client.set_terminated(run.run_id)
+
     def download(self, version: int, folder: Path) -> None:
         from mlflow.artifacts import download_artifacts
 
@@ -130,9 +148,3 @@ class Registry:
         except Exception as error:
             message = f"MLflow at {self._uri} failed: {gist(error)}. Check FRESHRANK_MLFLOW_URI and the server."
             raise FreshrankError(re.sub(r"(?<=://)[^/@\s]*@", "", message)) from None
-
-
-def rival_for(day: date, versions: list[Version]) -> Version | None:
-    """The newest promoted version that is older than `day`."""
-    older = [version for version in versions if version.outcome == "promoted" and version.day < day]
-    return max(older, key=lambda version: (version.day, version.number), default=None)

@@ -5,7 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from freshrank.errors import PermanentError
+from freshrank.gate import Verdict
+from freshrank.lineage import PastRun
 from freshrank.plan import Plan
+from freshrank.registry import Version
 from freshrank.storage import Document
 from freshrank.workspace import Workspace
 
@@ -38,6 +42,14 @@ class Run:
     @cached_property
     def plan(self) -> Plan:
         return Plan.read(self.plan_file)
+
+    def as_past(self, version: Version) -> PastRun:
+        if not self.verdict_file.exists():
+            raise PermanentError(
+                f"The registry has version {version.number}, but its run is not in {self.workspace.runs}. "
+                "Set FRESHRANK_STORAGE to where it was trained, or give the pipeline a new name."
+            )
+        return PastRun(version, self.plan, Verdict.read(self.verdict_file))
 
     @property
     def folder(self) -> Path:

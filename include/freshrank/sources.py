@@ -4,12 +4,12 @@ import glob
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
-from freshrank.days import end_of
 from freshrank.errors import InputError
-from freshrank.spec import DAY, Logs, Table
+from freshrank.periods import Period, end_of, parse_period
+from freshrank.spec import DAY, HOUR, Logs, Table
 from freshrank.storage import digest
 
 QUIET_TIME = timedelta(minutes=5)
@@ -48,24 +48,28 @@ def _is_data(name: str) -> bool:
     return not name.startswith((".", "_"))
 
 
-def list_day(logs: Logs, day: date) -> Listing:
-    return list_files(logs.path.replace(DAY, day.isoformat()))
+def list_day(logs: Logs, day: Period) -> Listing:
+    return list_files(logs.path.replace(DAY, day[:10]).replace(HOUR, day[11:]))
 
 
-def days_on_disk(logs: Logs) -> list[date]:
-    """The days for which a path with {day} finds something."""
-    before, _, after = logs.path.partition(DAY)
-    pattern = before + "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]" + after.partition("/")[0].replace(DAY, "*")
-    prefix = re.compile(re.escape(before).replace(r"\*", "[^/]*?").replace(r"\?", ".") + r"(\d{4}-\d\d-\d\d)")
-    days = set()
-    for found in {*glob.glob(pattern), *glob.glob(glob.escape(before) + pattern[len(before) :])}:  # noqa: PTH207
-        if match := prefix.match(found):
-            with suppress(ValueError):
-                days.add(date.fromisoformat(match[1]))
-    return sorted(days)
+def days_on_disk(logs: Logs) -> list[Period]:
+    """The periods for which a path with {day} finds something."""
+    last = max(logs.path.rfind(DAY), logs.path.rfind(HOUR))
+    template = logs.path[:last] + logs.path[last:].partition("/")[0]
+    regex = re.escape(template).replace(r"\*", "[^/]*?").replace(r"\?", ".")
+    for name, digits in (("day", r"\d{4}-\d\d-\d\d"), ("hour", r"\d\d")):
+        marker = re.escape(f"{{{name}}}")
+        regex = regex.replace(marker, f"(?P<{name}>{digits})", 1).replace(marker, f"(?P={name})")
+    periods = set()
+    for pattern in {template, glob.escape(template)}:
+        for found in glob.glob(pattern.replace(DAY, "????-??-??").replace(HOUR, "??")):  # noqa: PTH207
+            if match := re.fullmatch(regex, found):
+                with suppress(InputError):
+                    periods.add(parse_period(f"{match['day']}T{match['hour']}" if logs.hourly else match["day"]))
+    return sorted(periods)
 
 
-def require_day(logs: Logs, day: date) -> Listing:
+def require_day(logs: Logs, day: Period) -> Listing:
     listing = list_day(logs, day)
     if listing.files:
         return listing
@@ -74,7 +78,7 @@ def require_day(logs: Logs, day: date) -> Listing:
     raise InputError(f"There are no logs for {day}: no data file is at {listing.path}. {remedy}.")
 
 
-def has_arrived(logs: Logs, day: date, now: datetime) -> bool:
+def has_arrived(logs: Logs, day: Period, now: datetime) -> bool:
     """Whether the day's logs are complete, as far as their files can tell."""
     listing = list_day(logs, day)
     ended = end_of(day, logs.timezone)
@@ -82,10 +86,16 @@ def has_arrived(logs: Logs, day: date, now: datetime) -> bool:
         return False
     if not logs.by_day:
         return listing.modified >= ended.timestamp()
-    folder = Path(listing.path)
-    if (folder / "_temporary").exists():
+    # The markers of a folder that several days share say nothing about this one.
+    own = {folder for file in listing.files for folder in file.parents if _is_own(folder, logs)}
+    if any((folder / "_temporary").exists() for folder in own):
         return False
-    return (folder / "_SUCCESS").exists() or listing.modified <= (now - QUIET_TIME).timestamp()
+    return any((folder / "_SUCCESS").exists() for folder in own) or listing.modified <= (now - QUIET_TIME).timestamp()
+
+
+def _is_own(folder: Path, logs: Logs) -> bool:
+    parts = Path(logs.path).parts
+    return len(folder.parts) > max(at for at, part in enumerate(parts) if DAY in part or HOUR in part)
 
 
 def format_by_name(file: Path) -> str | None:

@@ -1,5 +1,6 @@
 """The pipeline spec: what to learn, from which logs. Descriptions here become an editor's hover text."""
 
+import re
 from collections import Counter
 from datetime import timedelta
 from typing import Annotated, Literal, Self
@@ -8,10 +9,24 @@ from zoneinfo import ZoneInfo
 from croniter import croniter
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-DAY = "{day}"
+DAY, HOUR = "{day}", "{hour}"
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
+Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
+
+_NETWORK_OPTIONS = {
+    "wide": set(),
+    "wide_deep": {"embedding_dim", "hidden"},
+    "dcn": {"embedding_dim", "hidden", "cross_layers"},
+    "dcn_v2": {"embedding_dim", "hidden", "cross_layers", "rank"},
+    "ple": {"embedding_dim", "hidden", "experts"},
+    "custom": {"embedding_dim", "network"},
+}
+
+
+def days_in(span: str) -> int:
+    return int(span.removesuffix("d"))
 
 
 class Section(BaseModel):
@@ -42,6 +57,15 @@ class Logs(Table):
         """Whether each day has files of its own, as opposed to being cut from the time column."""
         return DAY in self.path
 
+    @property
+    def hourly(self) -> bool:
+        return HOUR in self.path
+
+    @property
+    def timing(self) -> tuple[object, ...]:
+        """All that decides which slice of which period a row falls in."""
+        return self.time, self.time_format, self.timezone, self.by_day, self.hourly
+
     @field_validator("timezone")
     @classmethod
     def _known_zone(cls, name: str) -> str:
@@ -53,6 +77,8 @@ class Logs(Table):
 
     @model_validator(mode="after")
     def _days_can_be_told(self) -> Self:
+        if self.hourly and not self.by_day:
+            raise ValueError("a path with {hour} needs {day} too")
         if not self.by_day and self.time is None:
             raise ValueError("days cannot be told apart: put {day} in the path, or name the time column in `time`")
         return self
@@ -60,6 +86,7 @@ class Logs(Table):
 
 class Multi(Section):
     separator: Text = Field("|", description="What stands between the items, in text logs and in requests.")
+    max_length: Count | None = Field(None, description="Only this many items count: the first.")
 
 
 class Features(Section):
@@ -69,10 +96,16 @@ class Features(Section):
     crosses: list[Annotated[list[Text], Field(min_length=2)]] = Field(
         [], description="Combinations of categorical features that get weights of their own."
     )
+    vectors: dict[Text, Annotated[Count, Field(le=8192)]] = Field(
+        {}, description="Columns that hold a list of numbers, each with its fixed length."
+    )
+    training_only: dict[Text, int | float | str] = Field(
+        {}, description="Categorical or numeric features that callers do not send, each with the value to assume."
+    )
 
     @property
     def columns(self) -> list[str]:
-        return [*self.categorical, *self.multi, *self.numeric]
+        return [*self.categorical, *self.multi, *self.numeric, *self.vectors]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -85,13 +118,50 @@ class Features(Section):
             for column in cross:
                 if column not in self.categorical:
                     raise ValueError(f"the cross {cross} uses {column!r}; add it to `categorical`")
+                if column in self.training_only:
+                    raise ValueError(f"the cross {cross} uses the training-only {column!r}; take it out of one")
+        for column, constant in self.training_only.items():
+            if column not in (*self.categorical, *self.numeric):
+                raise ValueError(f"add the training-only {column!r} to `categorical` or `numeric` too")
+            if isinstance(constant, str if column in self.numeric else float):
+                wanted = "a number" if column in self.numeric else "a whole number or text"
+                raise ValueError(f"the value to assume for {column!r} must be {wanted}, got {constant!r}")
+        if len(self.training_only) == len(self.columns):
+            raise ValueError("every feature is training-only, which leaves nothing to score by")
         return self
 
 
 class Model(Section):
-    kind: Literal["wide_deep"] = Field("wide_deep", description="The network.")
+    kind: Literal["wide", "wide_deep", "dcn", "dcn_v2", "ple", "custom"] = Field(
+        "wide_deep", description="The network."
+    )
     embedding_dim: Count = Field(16, le=1024, description="The width of each id's vector.")
     hidden: list[Count] = Field([256, 128, 64], min_length=1, description="The widths of the hidden layers.")
+    cross_layers: Count = Field(2, le=16, description="For dcn and dcn_v2.")
+    rank: Count | None = Field(None, description="For dcn_v2: low-rank cross layers. Full if left out.")
+    experts: Count = Field(1, le=16, description="For ple: how many experts each label has, and how many are shared.")
+    network: str | None = Field(
+        None, pattern=r"^\w+(\.\w+)*:\w+$", description="For custom: a Keras layer's class, as package.module:Class."
+    )
+
+    @property
+    def vector_width(self) -> int:
+        return 0 if self.kind == "wide" else self.embedding_dim
+
+    @model_validator(mode="after")
+    def _options_fit_the_kind(self) -> Self:
+        for name, field in type(self).model_fields.items():
+            if name not in {"kind", *_NETWORK_OPTIONS[self.kind]} and getattr(self, name) != field.default:
+                raise ValueError(f"`{name}` has no effect on the kind {self.kind}; remove it, or change the kind")
+        if self.kind == "custom" and self.network is None:
+            raise ValueError("the kind custom needs `network`, as package.module:Class")
+        return self
+
+
+class KeyTable(Section):
+    min_count: Count = Field(2, description="How often an id must occur, over all days, to get a row of its own.")
+    expire_after: Days = Field("180d", description="An id that has not occurred for this long is forgotten: 30d.")
+    max_rows: Count = Field(20_000_000, le=2_000_000_000, description="Past this, rare and stale ids lose their rows.")
 
 
 class Train(Section):
@@ -99,6 +169,8 @@ class Train(Section):
         None, pattern=r"^([1-9]\d{0,4}d|all)$", description="Days to read, the run's own included: 30d, or all."
     )
     batch_size: Count | None = Field(None, description="Follows the number of rows if left out.")
+    keep_negatives: float = Field(1, ge=0.001, le=1, description="The share of rows with no positive label to learn.")
+    full_every: Days | None = Field(None, description="Start from nothing this often: 7d.")
 
 
 class Holdout(Section):
@@ -112,7 +184,7 @@ class Gate(Section):
 
 
 class Schedule(Section):
-    cron: str = Field("0 1 * * *", description="When to learn the day before, in the logs' time zone.")
+    cron: str | None = Field(None, description="When to learn the period before, in the logs' time zone.")
     window: str = Field("5h", pattern=r"^[1-9]\d{0,5}[smh]$", description="The time a run has: 5h, 90m or 30s.")
 
     @property
@@ -121,8 +193,8 @@ class Schedule(Section):
 
     @field_validator("cron")
     @classmethod
-    def _valid_cron(cls, cron: str) -> str:
-        if not croniter.is_valid(cron):
+    def _valid_cron(cls, cron: str | None) -> str | None:
+        if cron is not None and not croniter.is_valid(cron):
             raise ValueError(f"{cron!r} is not a cron expression; '0 1 * * *' is 01:00 every day")
         return cron
 
@@ -140,8 +212,10 @@ class Spec(Section):
         description="A name (letters, digits and _) for each column or Spark SQL condition. The first is the main one.",
     )
     group: Text | None = Field(None, description="The column that tells users apart. Its key is kept in the records.")
+    weight: Text | None = Field(None, description="A column or Spark SQL expression: how much each row counts.")
     features: Features
     model: Model = Model()
+    table: KeyTable = KeyTable()
     train: Train = Train()
     holdout: Holdout = Holdout()
     gate: Gate = Gate()
@@ -151,9 +225,22 @@ class Spec(Section):
     def main_label(self) -> str:
         return next(iter(self.labels))
 
+    def as_parameters(self) -> dict[str, str]:
+        """What shapes a model, flat, for comparing runs in MLflow."""
+        sections = self.model_dump(include={"labels", "features", "model", "table", "train", "holdout", "gate"})
+        flat = {f"{section}.{key}": str(value) for section, keys in sections.items() for key, value in keys.items()}
+        return flat | {"logs.path": self.logs.path, "weight": str(self.weight)}
+
+    @property
+    def cron(self) -> str:
+        return self.schedule.cron or ("10 * * * *" if self.logs.hourly else "0 1 * * *")
+
     @model_validator(mode="after")
     def _no_label_among_features(self) -> Self:
         for name, source in self.labels.items():
-            if source in self.features.columns:
-                raise ValueError(f"{source!r} is the label {name!r} and would give it away; take it out of `features`")
+            compared = re.fullmatch(r"\s*(\w+)\s*[<>=!]+\s*([-\d.]+|'[^']*')\s*", source)
+            if (column := compared[1] if compared else source) in self.features.columns:
+                raise ValueError(
+                    f"{column!r} makes the label {name!r} and would give it away; take it out of `features`"
+                )
         return self

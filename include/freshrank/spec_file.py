@@ -69,6 +69,7 @@ def _explain(path: Path, tree: CommentedMap, problems: list[ErrorDetails]) -> li
         f"{path}:{_line(tree, problem['loc'])}: {_describe(problem)}"
         for problem in problems
         if not (problem["type"] == "missing" and problem["loc"][:-1] in misspelt_in)
+        and problem["loc"][-1:] not in (("int",), ("float",))  # A union complains once for each of its types.
     ]
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import date
 
 from freshrank.errors import InputError
+from freshrank.periods import Period, check_kind, day_number
 from freshrank.records.manifest import MANIFEST, Manifest
 from freshrank.sources import Listing, days_on_disk, list_day, list_files, require_day
-from freshrank.spec import Spec
+from freshrank.spec import Spec, days_in
 from freshrank.storage import FORMAT, Document, digest
 from freshrank.workspace import Workspace
 
@@ -15,9 +15,23 @@ DEFAULT_HISTORY_BYTES = 4 << 30
 
 
 class Window(Document):
-    day: date
-    revisions: dict[date, str]
+    day: Period
+    settings: str  # what `extraction_settings` gave
+    revisions: dict[Period, str]
+    sizes: dict[Period, float]  # bytes of logs, for each of `revisions`
+    beyond_history: list[Period] = []
     undated_rows: int = 0  # rows of a log without {day} whose time is unreadable, so that they belong to no day
+
+    def until(self, spec: Spec, day: Period) -> "Window":
+        """The window that a run for an earlier day would have had."""
+        days = history_days(spec, day, self.sizes)
+        return Window(
+            day=day,
+            settings=self.settings,
+            revisions={other: self.revisions[other] for other in days},
+            sizes={other: self.sizes[other] for other in days},
+            beyond_history=[other for other in (*self.beyond_history, *self.revisions) if other < days[0]],
+        )
 
     def manifests(self, workspace: Workspace) -> list[Manifest]:
         """Oldest first."""
@@ -28,24 +42,31 @@ class Window(Document):
 class Delivery:
     """The files that a run for `day` would read, as they are now."""
 
-    day: date
-    logs: dict[date, Listing]  # a log without {day} has one entry, under `day`
+    day: Period
+    logs: dict[Period, Listing]  # a log without {day} has one entry, under `day`
     joins: list[Listing]
+    beyond_history: list[Period]
     window_name: str
 
     @classmethod
-    def find(cls, spec: Spec, day: date) -> "Delivery":
-        logs = {day: require_day(spec.logs, day)}
-        if spec.logs.by_day:
-            earlier = [other for other in days_on_disk(spec.logs) if other < day and _in_reach(spec, day, other)]
-            logs |= {other: listing for other in earlier if (listing := list_day(spec.logs, other)).files}
-            logs = {other: logs[other] for other in history_days(spec, day, {d: logs[d].size for d in logs})}
+    def find(cls, spec: Spec, day: Period) -> "Delivery":
+        logs = {day: require_day(spec.logs, check_kind(day, spec.logs.hourly))}
+        earlier = [other for other in days_on_disk(spec.logs) if other < day] if spec.logs.by_day else []
+        in_reach = (other for other in earlier if _in_reach(spec, day, other))
+        logs |= {other: listing for other in in_reach if (listing := list_day(spec.logs, other)).files}
+        logs = {other: logs[other] for other in history_days(spec, day, {d: logs[d].size for d in logs})}
         joins = [list_files(join.path) for join in spec.logs.joins]
         for listing in joins:
             if not listing.files:
                 raise InputError(f"No data file is at {listing.path}. Check that path in logs.joins.")
         prints = [listing.fingerprint for listing in (*logs.values(), *joins)]
-        return cls(day, logs, joins, f"{day}-{digest(extraction_settings(spec), spec.train.history, prints)}")
+        name = f"{day}-{digest(extraction_settings(spec), spec.train.history, prints)}"
+        oldest = min(logs)
+        return cls(day, logs, joins, [other for other in earlier if other < oldest], name)
+
+    @property
+    def size(self) -> int:
+        return sum(listing.size for listing in (*self.logs.values(), *self.joins))
 
     def is_extracted(self, workspace: Workspace) -> bool:
         window = Window.read_if_present(workspace.window(self.window_name))
@@ -55,12 +76,19 @@ class Delivery:
 def extraction_settings(spec: Spec) -> str:
     """A digest of all in a spec that shapes records. Moving the logs does not."""
     logs = spec.logs.model_dump(exclude={"path": True, "joins": {"__all__": {"path"}}}, exclude_defaults=True)
-    return digest(FORMAT, logs, spec.labels, spec.group, spec.features.model_dump(exclude_defaults=True))
+    return digest(
+        FORMAT,
+        logs,
+        list(spec.labels.items()),
+        spec.group,
+        spec.weight,
+        spec.features.model_dump(exclude_defaults=True),
+    )
 
 
-def history_days(spec: Spec, day: date, sizes: Mapping[date, float]) -> list[date]:
+def history_days(spec: Spec, day: Period, sizes: Mapping[Period, float]) -> list[Period]:
     """The days to read, oldest first, given each day's bytes of logs."""
-    chosen: list[date] = []
+    chosen: list[Period] = []
     total = 0.0
     for other in sorted((d for d in sizes if d <= day and _in_reach(spec, day, d)), reverse=True):
         total += sizes[other]
@@ -71,6 +99,6 @@ def history_days(spec: Spec, day: date, sizes: Mapping[date, float]) -> list[dat
     return chosen[::-1]
 
 
-def _in_reach(spec: Spec, day: date, other: date) -> bool:
+def _in_reach(spec: Spec, day: Period, other: Period) -> bool:
     history = spec.train.history
-    return history is None or history == "all" or (day - other).days < int(history[:-1])
+    return history is None or history == "all" or day_number(day) - day_number(other) < days_in(history) - 1e-6

@@ -1,11 +1,11 @@
 """Where one pipeline keeps what it publishes."""
 
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 
 from filelock import FileLock
 
+from freshrank.periods import Period
 from freshrank.settings import Settings
 
 
@@ -29,10 +29,14 @@ class Workspace:
     def journal(self) -> Path:
         return self.root / "journal"
 
-    def day(self, day: date) -> Path:
-        return self.records / day.isoformat()
+    @property
+    def quarantine(self) -> Path:
+        return self.root / "quarantine"
 
-    def revision(self, day: date, revision: str) -> Path:
+    def day(self, day: Period) -> Path:
+        return self.records / day
+
+    def revision(self, day: Period, revision: str) -> Path:
         return self.day(day) / revision
 
     def window(self, name: str) -> Path:

@@ -6,6 +6,7 @@ import pyarrow as pa
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
+from freshrank.records.schema import Schema
 from freshrank.storage import Document
 from freshrank_models import raw_inputs
 from freshrank_models.key_map import SortedKeys
@@ -40,17 +41,17 @@ def export(ranker: Ranker, sample: pa.Table, folder: Path) -> None:
     tf.saved_model.save(root, str(folder), {SIGNATURE: function})
 
     separators = {column: multi.separator for column, multi in schema.features.multi.items()}
-    Interface(inputs=schema.inputs, separators=separators, outputs=schema.labels).write(folder / INTERFACE)
+    Interface(inputs=schema.served_inputs, separators=separators, outputs=schema.labels).write(folder / INTERFACE)
     with tf.io.TFRecordWriter(str(folder / WARM_UP)) as writer:
         for rows in (sample.slice(0, 1), sample):
-            log = prediction_log_pb2.PredictLog(request=_request(rows, specs))
+            log = prediction_log_pb2.PredictLog(request=_request(rows, schema, specs))
             writer.write(prediction_log_pb2.PredictionLog(predict_log=log).SerializeToString())
 
 
-def _request(rows: pa.Table, specs: dict[str, tf.TensorSpec]) -> predict_pb2.PredictRequest:
+def _request(rows: pa.Table, schema: Schema, specs: dict[str, tf.TensorSpec]) -> predict_pb2.PredictRequest:
     request = predict_pb2.PredictRequest()
     request.model_spec.signature_name = SIGNATURE
-    for name, spec in specs.items():
-        values = rows[name].fill_null("" if spec.dtype == tf.string else float("nan")).to_pylist()
-        request.inputs[name].CopyFrom(tf.make_tensor_proto(values, spec.dtype))
+    for column, name in schema.served_inputs.items():
+        values = schema.as_sent(column, rows[name].to_pylist())
+        request.inputs[name].CopyFrom(tf.make_tensor_proto(values, specs[name].dtype))
     return request

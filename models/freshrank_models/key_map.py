@@ -4,11 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from freshrank.records.key_counts import KeyCounts
 from freshrank.records.keys import Keys
-
-MIN_COUNT = 2
 
 
 @dataclass(frozen=True)
@@ -18,14 +16,15 @@ class KeyMap:
     fields: int
     keys: Keys  # sorted
 
-    @classmethod
-    def admit(cls, fields: int, counts: KeyCounts) -> "KeyMap":
-        """Keys that are too rare to learn stay out. They train the fallback rows, which unseen keys then use."""
-        return cls(fields, counts.keys[counts.counts >= MIN_COUNT])
-
     @property
     def rows(self) -> int:
         return self.fields + len(self.keys)
+
+    def find(self, keys: Keys, fields: NDArray[np.integer]) -> Keys:
+        """Each key's row, or its field's fallback."""
+        at = np.searchsorted(self.keys, keys)
+        found = (at < len(self.keys)) & (np.append(self.keys, 0)[at] == keys)
+        return np.where(found, at + self.fields, fields).astype(np.int64)
 
     def hash_table(self) -> tf.lookup.StaticHashTable:
         """Gives a key's row, or -1. Faster than a search, but built anew by each process that loads it."""

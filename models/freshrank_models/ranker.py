@@ -1,16 +1,21 @@
 """The model: one table for every feature, a linear (wide) part, and a network."""
 
+from itertools import accumulate
+
 import keras
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from freshrank.errors import InputError, gist
+from freshrank.records.keys import value_keys
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
 from freshrank.spec import Model
 from freshrank_models.batch import Inputs
 from freshrank_models.key_map import KeyMap
-from freshrank_models.networks.deep import Deep
+from freshrank_models.networks import build_network
 
 SEED = 0
 INITIAL_SPREAD = 0.01
@@ -24,24 +29,30 @@ class Ranker(tf.Module):  # type: ignore[misc]
         super().__init__()
         keras.utils.set_random_seed(SEED)
         self.schema, self.model, self.key_map = schema, model, key_map
-        numeric, labels = len(schema.features.numeric), len(schema.labels)
+        features, labels = schema.features, len(schema.labels)
+        # A missing flag for each numeric feature, and one for each vector, from its first entry.
+        self._flagged = (*accumulate([1] * len(features.numeric) + [*features.vectors.values()], initial=0),)[:-1]
+        scaled = schema.numbers + len(self._flagged)
+        # Scales the wide weights, and so their steps. All fields' steps add up, so many must take small ones.
+        self.wide_gain = min(max(16 / max(schema.fields, 1), 1), 5)
         self.table = tf.Variable(table, name="table")
-        self.mean = tf.Variable(tf.zeros([numeric]), trainable=False, name="mean")
-        self.deviation = tf.Variable(tf.ones([numeric]), trainable=False, name="deviation")
+        self.mean = tf.Variable(tf.zeros([schema.numbers]), trainable=False, name="mean")
+        self.deviation = tf.Variable(tf.ones([schema.numbers]), trainable=False, name="deviation")
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
-        self.slopes = tf.Variable(tf.zeros([2 * numeric, labels]), name="slopes")
-        self.network = Deep(model.hidden, labels)
-        self.network(tf.zeros([1, schema.fields, model.embedding_dim]), tf.zeros([1, 2 * numeric]))
+        self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
+        self.network = build_network(model, labels)
+        if self.network is not None:
+            _build(self.network, tf.zeros([2, schema.fields, model.vector_width]), tf.zeros([2, scaled]), labels)
 
     @classmethod
     def untrained(
         cls, schema: Schema, model: Model, key_map: KeyMap, moments: Moments, label_rates: NDArray[np.float64]
     ) -> "Ranker":
         """A model that scores every row at about its label's rate."""
-        table = np.random.default_rng(SEED).random((key_map.rows, model.embedding_dim + len(schema.labels)), np.float32)
+        table = np.random.default_rng(SEED).random((key_map.rows, model.vector_width + len(schema.labels)), np.float32)
         table -= 0.5
         table *= 2 * INITIAL_SPREAD
-        table[:, model.embedding_dim :] = 0
+        table[:, model.vector_width :] = 0
         ranker = cls(schema, model, key_map, table)
         mean, deviation = moments.mean_and_deviation()
         ranker.mean.assign(mean)
@@ -51,33 +62,65 @@ class Ranker(tf.Module):  # type: ignore[misc]
 
     @property
     def dense_trainable(self) -> list[tf.Variable]:
-        return [self.bias, self.slopes, *(weight.value for weight in self.network.trainable_weights)]
+        return [self.bias, self.slopes, *(weight.value for weight in getattr(self.network, "trainable_weights", ()))]
 
     @property
     def dense_state(self) -> list[tf.Variable]:
         """Every variable but the table, in a fixed order."""
-        return [self.mean, self.deviation, self.bias, self.slopes, *(weight.value for weight in self.network.weights)]
+        own = [self.mean, self.deviation, self.bias, self.slopes]
+        return [*own, *(variable.value for variable in getattr(self.network, "variables", ()))]
 
     def scores(self, inputs: Inputs) -> tf.Tensor:
-        """Probabilities, [N, labels]."""
+        """Probabilities, [N, labels], with training-only features held at their constants."""
+        inputs = self._held(inputs)
         return tf.sigmoid(self.logits(inputs, *self.look_up(inputs.rows), training=False))
 
     def look_up(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The vectors and the wide weights of these rows."""
-        found, width = tf.gather(self.table, rows), self.model.embedding_dim
+        found, width = tf.gather(self.table, rows), self.model.vector_width
         return found[:, :width], found[:, width:]
 
     def logits(self, inputs: Inputs, vectors: tf.Tensor, wide: tf.Tensor, training: bool) -> tf.Tensor:
         numbers = self._scale(inputs.numbers)
-        linear = tf.reduce_sum(_by_field(wide, inputs), 1) + numbers @ self.slopes + self.bias
+        linear = self.wide_gain * tf.reduce_sum(_by_field(wide, inputs), 1) + numbers @ self.slopes + self.bias
+        if self.network is None:
+            return linear
         return linear + self.network(_by_field(vectors, inputs), numbers, training=training)
 
+    def _held(self, inputs: Inputs) -> Inputs:
+        features = self.schema.features
+        rows, singles, numbers = inputs.rows, inputs.singles, inputs.numbers
+        for column, constant in features.training_only.items():
+            if column in features.numeric:
+                numbers = tf.where(
+                    np.arange(self.schema.numbers) == features.numeric.index(column), float(constant), numbers
+                )
+            else:
+                field = features.categorical.index(column)
+                row = self.key_map.find(value_keys(column, pa.array([str(constant)])), np.array([field]))
+                singles = tf.where(np.arange(self.schema.single_fields) == field, tf.size(rows), singles)
+                rows = tf.concat([rows, row.astype(np.int32)], 0)
+        return inputs._replace(rows=rows, singles=singles, numbers=numbers)
+
     def _scale(self, raw: tf.Tensor) -> tf.Tensor:
-        """Signed log, standardised and clipped, beside a flag for each missing value: [N, 2 * numeric features]."""
+        """Signed log, standardised and clipped, then the flags for what is missing."""
         missing = tf.math.is_nan(raw)
         standard = (tf.sign(raw) * tf.math.log1p(tf.abs(raw)) - self.mean) / self.deviation
         clipped = tf.clip_by_value(tf.where(missing, 0.0, standard), -CLIP_DEVIATIONS, CLIP_DEVIATIONS)
-        return tf.concat([clipped, tf.cast(missing, tf.float32)], 1)
+        flags = (
+            tf.gather(missing, np.array(self._flagged, np.int32), axis=1) if self.schema.features.vectors else missing
+        )
+        return tf.concat([clipped, tf.cast(flags, tf.float32)], 1)
+
+
+def _build(network: keras.layers.Layer, fields: tf.Tensor, numbers: tf.Tensor, labels: int) -> None:
+    """The first call makes the weights, and shows whether a user's own network keeps to the contract."""
+    try:
+        shape = tuple(network(fields, numbers).shape)
+    except Exception as error:
+        raise InputError(f"model.network: calling it with (fields, numbers) failed: {gist(error)}.") from error
+    if shape != (len(fields), labels):
+        raise InputError(f"model.network must return [rows, labels], here {(len(fields), labels)}, and gave {shape}.")
 
 
 def _by_field(values: tf.Tensor, inputs: Inputs) -> tf.Tensor:

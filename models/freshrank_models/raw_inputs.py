@@ -12,17 +12,29 @@ from freshrank_models.key_map import SortedKeys
 
 
 def signature(schema: Schema) -> dict[str, tf.TensorSpec]:
+    features = schema.features
     return {
-        name: tf.TensorSpec([None], tf.float32 if column in schema.features.numeric else tf.string, name)
-        for column, name in schema.inputs.items()
+        name: tf.TensorSpec(
+            [None, features.vectors[column]] if column in features.vectors else [None],
+            tf.float32 if column in (*features.numeric, *features.vectors) else tf.string,
+            name,
+        )
+        for column, name in schema.served_inputs.items()
     }
 
 
 def encode(raw: Mapping[str, tf.Tensor], schema: Schema, keys: SortedKeys) -> Inputs:
     features = schema.features
     # Servers do not check shapes, and [N, 1] must not broadcast into something else.
-    columns = {column: tf.reshape(raw[name], [-1]) for column, name in schema.inputs.items()}
-    count = tf.size(columns[features.columns[0]])
+    columns = {
+        column: tf.reshape(raw[name], [-1, features.vectors[column]] if column in features.vectors else [-1])
+        for column, name in schema.served_inputs.items()
+    }
+    count = tf.shape(next(iter(columns.values())))[0]
+    # Stand-ins only: the ranker puts the constants in their place.
+    columns |= {
+        column: tf.fill([count], 0.0 if column in features.numeric else "") for column in features.training_only
+    }
 
     def side_by_side(tensors: list[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
         return tf.stack(tensors, 1) if tensors else tf.ensure_shape(tf.zeros([count, 0], dtype), [None, 0])
@@ -39,12 +51,18 @@ def encode(raw: Mapping[str, tf.Tensor], schema: Schema, keys: SortedKeys) -> In
     for field, (column, multi) in enumerate(features.multi.items(), schema.single_fields):
         parts = tf.raw_ops.StringSplitV2(input=columns[column], sep=multi.separator)
         present = tf.not_equal(parts.values, "")
-        items.append(keys.rows(_keys(parts.values[present], salt(column)), tf.constant(field)))
-        owners.append(tf.cast(parts.indices[:, 0][present], tf.int32))
+        values, owner = parts.values[present], tf.cast(parts.indices[:, 0][present], tf.int32)
+        if multi.max_length:
+            sizes = tf.math.unsorted_segment_sum(tf.ones_like(owner), owner, count)
+            early = tf.range(tf.size(owner)) - tf.gather(tf.cumsum(sizes, exclusive=True), owner) < multi.max_length
+            values, owner = values[early], owner[early]
+        items.append(keys.rows(_keys(values, salt(column)), tf.constant(field)))
+        owners.append(owner)
         lengths.append(tf.math.unsorted_segment_sum(tf.ones_like(owners[-1]), owners[-1], count))
     by_sample = tf.gather(tf.concat(items, 0), tf.argsort(tf.concat(owners, 0), stable=True)) if lengths else items[0]
 
     numbers = side_by_side([columns[column] for column in features.numeric], tf.float32)
+    numbers = tf.concat([numbers, *(columns[column] for column in features.vectors)], 1)
     return Inputs.from_table_rows(singles, by_sample, side_by_side(lengths, tf.int32), numbers)
 
 

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from freshrank.errors import PermanentError
 from freshrank_models.batch import Batch
@@ -13,8 +15,10 @@ from freshrank_models.ranker import Ranker
 
 # The loss is summed, not averaged, so a key's step does not shrink as the batch grows.
 TABLE_RATE = 0.05
-INITIAL_ACCUMULATOR = 0.1
+VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR = 0.01, 1.0
 DENSE_RATE = 0.001
+FULL_RATE_BATCH = 256
+FINAL_PACE = 0.1
 BETAS = (0.9, 0.999)
 STEPS_BETWEEN_CHECKS = 16
 
@@ -28,18 +32,39 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, ranker: Ranker) -> None:
+    def __init__(self, ranker: Ranker, squared_gradients: NDArray[np.float32] | None = None) -> None:
         self.ranker = ranker
-        self.accumulators = tf.Variable(tf.fill(ranker.table.shape, INITIAL_ACCUMULATOR))
+        inherited = tf.zeros_like(ranker.table) if squared_gradients is None else squared_gradients
+        self.accumulators = tf.Variable(inherited + self._initial_accumulators())
+        self._pace = tf.Variable(1.0)
         self.moments = [[tf.Variable(tf.zeros_like(weight)) for _ in BETAS] for weight in ranker.dense_trainable]
         self.beta_powers = tf.Variable(BETAS)
         self._steps = tf.function(self._take_steps, autograph=False)
 
-    def learn(self, batches: tf.data.Dataset, report: Callable[[Progress], None] | None = None) -> Progress:
+    @property
+    def adam_state(self) -> list[tf.Variable]:
+        return [self.beta_powers, *(moment for pair in self.moments for moment in pair)]
+
+    def squared_gradients(self) -> NDArray[np.float32]:
+        """Adagrad's state, less what it starts with."""
+        return np.asarray(self.accumulators.numpy() - self._initial_accumulators())
+
+    def _initial_accumulators(self) -> NDArray[np.float32]:
+        widths = [self.ranker.model.vector_width, len(self.ranker.schema.labels)]
+        return np.repeat(
+            np.array([VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR * self.ranker.wide_gain**2], np.float32), widths
+        )
+
+    def learn(
+        self, batches: tf.data.Dataset, expected_steps: float, report: Callable[[Progress], None] | None = None
+    ) -> Progress:
         """One pass. Stops within a few steps if the loss ceases to be a number."""
         iterator, started = iter(batches), time.perf_counter()
         rows, steps, total = 0, 0, 0.0
         while True:
+            # Slowing down over the second half leaves the model calibrated to the pass, not to its last few batches.
+            left = 1 - (steps + STEPS_BETWEEN_CHECKS / 2) / max(expected_steps, 1)
+            self._pace.assign(min(max(2 * left, FINAL_PACE), 1))
             new_rows, new_steps, loss = self._steps(iterator)
             rows, steps, total = rows + int(new_rows), steps + int(new_steps), total + float(loss)
             if not math.isfinite(total):
@@ -62,7 +87,7 @@ class Trainer:
             loss, (looked_up, ranker.dense_trainable), unconnected_gradients=tf.UnconnectedGradients.ZERO
         )
         self._update_table(batch.inputs.rows, sparse)
-        self._update_dense(dense)
+        self._update_dense(dense, tf.cast(tf.size(batch.weights), tf.float32))
         return loss
 
     def _take_steps(self, iterator: tf.data.Iterator) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -92,7 +117,9 @@ class Trainer:
             indices=rows,
         )
 
-    def _update_dense(self, gradients: list[tf.Tensor]) -> None:
+    def _update_dense(self, gradients: list[tf.Tensor], rows: tf.Tensor) -> None:
+        # Adam takes steps of one size however noisy the gradient, so a small batch is given a lower rate.
+        rate = DENSE_RATE * self._pace * tf.sqrt(tf.minimum(rows / FULL_RATE_BATCH, 1))
         powers = self.beta_powers.read_value()
         for weight, (first, second), gradient in zip(self.ranker.dense_trainable, self.moments, gradients, strict=True):
             tf.raw_ops.ResourceApplyAdam(
@@ -101,7 +128,7 @@ class Trainer:
                 v=second.handle,
                 beta1_power=powers[0],
                 beta2_power=powers[1],
-                lr=DENSE_RATE,
+                lr=rate,
                 beta1=BETAS[0],
                 beta2=BETAS[1],
                 epsilon=1e-7,

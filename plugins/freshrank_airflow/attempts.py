@@ -17,7 +17,7 @@ def attempt_stage(
 ) -> str | None:
     """Do `work` and return what was published. A stage's process ends the entry itself, unless it is killed."""
     workspace = Workspace.of(pipeline.settings, pipeline.spec.name)
-    attempt = Attempt.begin(workspace, log_day(context, pipeline.spec.logs.timezone), stage, source)
+    attempt = Attempt.begin(workspace, log_day(context, pipeline.spec.logs), stage, source)
     try:
         published = work(attempt)
     except BaseException as error:  # Airflow's timeout is no Exception.
@@ -39,5 +39,5 @@ def attempt_stage(
 
 def stage_arguments(pipeline: Pipeline, attempt: Attempt) -> list[str]:
     entry = attempt.path(Workspace.of(pipeline.settings, pipeline.spec.name))
-    day, source = attempt.day.isoformat(), attempt.source or ""
+    day, source = attempt.day, attempt.source or ""
     return [attempt.stage, str(pipeline.file), f"--day={day}", f"--source={source}", f"--attempt={entry}"]

@@ -30,7 +30,7 @@ class LogsSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         logs = self.pipeline.spec.logs
-        day = log_day(context, logs.timezone)
+        day = log_day(context, logs)
         if not (is_attended(context) or has_arrived(logs, day, datetime.now(UTC))):
             self.log.info("Waiting for %s", list_day(logs, day).path)
             return False
@@ -75,8 +75,7 @@ class ExtractOperator(SparkSubmitOperator):
                 f"Airflow has no connection {settings.spark_conn_id!r}. Add one of type Spark, with the master as host."
             ) from None
         if master == "local" or master.startswith("local["):
-            size = sum(listing.size for listing in (*delivery.logs.values(), *delivery.joins))
-            self.conf, self.env_vars = spark.conf(size), dict(spark.ENVIRONMENT)
+            self.conf, self.env_vars = spark.conf(delivery.size), dict(spark.ENVIRONMENT)
         self.application_args = stage_arguments(self.pipeline, attempt)
         super().execute(context)
         return None
@@ -93,14 +92,15 @@ class StageOperator(BaseOperator):
     def execute(self, context: Context) -> str | None:
         (before,) = self.upstream_task_ids
         source = context["ti"].xcom_pull(task_ids=before)
-        return attempt_stage(self.pipeline, self.task_id, context, source, self._run)
+        return attempt_stage(self.pipeline, self.task_id, context, source, lambda attempt: self._run(context, attempt))
 
     def on_kill(self) -> None:
         if self._process:
             self._process.kill()
 
-    def _run(self, attempt: Attempt) -> None:
+    def _run(self, context: Context, attempt: Attempt) -> None:
         command = [sys.executable, "-P", "-m", runner.__name__, *stage_arguments(self.pipeline, attempt)]
+        command += ["--full-retrain"] if context["params"].get("full_retrain") else []
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
         ) as self._process:

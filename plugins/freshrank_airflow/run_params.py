@@ -1,31 +1,31 @@
 """What a DAG run can be told, and which day of logs it reads."""
 
-from datetime import date
-
 from airflow.sdk import Context, Param
 
-from freshrank.days import day_before, parse_day
+from freshrank.periods import Period, check_kind, parse_period, period_before
+from freshrank.spec import Logs
 
 PARAMS = {
     "day": Param(
         None,
         type=["null", "string"],
-        format="date",
+        pattern=r"^\d{4}-\d\d-\d\d(T\d\d)?$",
         title="Day of logs",
-        description="If left empty: the day before the logical date, or before today when there is none.",
+        description="YYYY-MM-DD, or YYYY-MM-DDTHH for hourly logs. If empty: the one before the logical date, or now.",
     ),
+    "full_retrain": Param(False, type="boolean", title="Full retrain", description="Start from nothing."),
     "attended": Param(
         False, type="boolean", title="Attended", description="Fail at once, without waiting for logs or retrying."
     ),
 }
 
 
-def log_day(context: Context, timezone: str) -> date:
+def log_day(context: Context, logs: Logs) -> Period:
     """The same for a scheduled, a backfilled and a manual run. `ds` and the data interval are not: never use them."""
     if given := context["params"].get("day"):
-        return parse_day(given)
+        return check_kind(parse_period(given), logs.hourly)
     run = context["dag_run"]
-    return day_before(run.logical_date or run.run_after, timezone)
+    return period_before(run.logical_date or run.run_after, logs.timezone, logs.hourly)
 
 
 def is_attended(context: Context) -> bool:

@@ -12,6 +12,7 @@ from airflow.serialization.serialized_objects import DagSerialization
 
 from freshrank.history import history
 from freshrank.settings import load_settings, shipped
+from freshrank.spec import Logs
 from freshrank.workspace import Workspace
 from freshrank_airflow.attempts import attempt_stage
 from freshrank_airflow.pipelines import find_pipelines
@@ -26,6 +27,7 @@ features: {categorical: [user]}
 schedule: {cron: "30 1 * * *", window: 2h}
 """
 ZONE = "America/New_York"
+LOGS = Logs(path="/{day}", timezone=ZONE)
 
 
 @pytest.fixture
@@ -66,13 +68,22 @@ def test_scheduled_backfilled_and_manual_runs_read_the_same_day(dag, first):
     scheduler_dag = DagSerialization.deserialize_dag(DagSerialization.serialize_dag(dag))
     # Airflow makes both scheduled and backfill runs from these.
     runs = list(scheduler_dag.iter_dagrun_infos_between(start.add(days=1), start.add(days=6)))
-    days = [log_day(context(run.logical_date, run.run_after), ZONE) for run in runs]
-    assert sorted(set(days)) == [start.add(days=offset).date() for offset in range(5)]
+    days = [log_day(context(run.logical_date, run.run_after), LOGS) for run in runs]
+    assert sorted(set(days)) == [start.add(days=offset).to_date_string() for offset in range(5)]
     much_later = datetime(2030, 1, 1, tzinfo=UTC)
     for run, day in zip(runs, days, strict=True):
-        assert log_day(context(run.logical_date, much_later), ZONE) == day
-        assert log_day(context(None, run.run_after), ZONE) == day
-        assert log_day(context(much_later, much_later, day=str(day)), ZONE) == day
+        assert log_day(context(run.logical_date, much_later), LOGS) == day
+        assert log_day(context(None, run.run_after), LOGS) == day
+        assert log_day(context(much_later, much_later, day=str(day)), LOGS) == day
+
+
+def test_hourly_logs_get_an_hourly_schedule_that_reads_the_hour_before(dag, tmp_path):
+    (tmp_path / "shop.yaml").write_text(SPEC.replace("{day}", "{day}/{hour}").partition("schedule")[0])
+    (pipeline,) = find_pipelines(load_settings())
+    assert pipeline.spec.cron == "10 * * * *"
+    # Clocks go on at 07:00 UTC, so there is no 02:00 that day.
+    read = [log_day(context(datetime(2026, 3, 8, hour, 10, tzinfo=UTC)), pipeline.spec.logs) for hour in (5, 7, 8)]
+    assert read == ["2026-03-07T23", "2026-03-08T01", "2026-03-08T03"]
 
 
 def test_the_sensor_waits_for_late_logs_unless_someone_is_watching(dag, tmp_path):

@@ -34,14 +34,17 @@ def test_log_loss_matches_scikit_learn():
     assert log_loss(labels, scores) == pytest.approx(reference.log_loss(labels, scores))
 
 
-def test_the_standard_error_matches_the_spread_over_fresh_samples():
+@pytest.mark.parametrize("spread_of_weights", [0, 0.7])
+def test_the_standard_error_matches_the_spread_over_fresh_samples(spread_of_weights):
     rng = np.random.default_rng(0)
 
     def sample():
         labels = rng.random(800) < 0.2
         shared = labels + rng.normal(size=800)
-        return labels, shared + rng.normal(0, 0.3, 800), shared + rng.normal(0, 0.3, 800)
+        return labels, *(shared + rng.normal(0, 0.3, (2, 800))), rng.lognormal(0, spread_of_weights, 800)
 
     samples = [sample() for _ in range(400)]
-    spread = np.std([reference.roc_auc_score(y, a) - reference.roc_auc_score(y, b) for y, a, b in samples])
+    spread = np.std(
+        [np.subtract(*(reference.roc_auc_score(y, s, sample_weight=w) for s in both)) for y, *both, w in samples]
+    )
     assert np.mean([auc_difference_error(*drawn) for drawn in samples]) == pytest.approx(spread, rel=0.1)

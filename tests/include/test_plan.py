@@ -1,30 +1,24 @@
-from datetime import timedelta
-
 import pytest
 
 from freshrank.errors import RefusedError
-from freshrank.plan import Rival, batch_size_for, make_plan
-from freshrank.records.manifest import File, Manifest, Shard, Slice
-from freshrank.records.moments import Moments
-from freshrank.records.schema import Schema
-from tests.builders import DAY, make_spec
+from freshrank.gate import Verdict
+from freshrank.lineage import Lineage, PastRun
+from freshrank.periods import shifted
+from freshrank.planner import batch_size_for, make_plan
+from freshrank.registry import Version
+from tests.builders import DAY, described_day, make_spec
 
-FILE = File(name="f", size=0, crc32=0)
+
+def days(count, slices, rows, positives, revision="r", last=DAY):
+    return [described_day(shifted(last, -back), slices, rows, positives, revision) for back in reversed(range(count))]
 
 
-def days(count, slices, rows, positives, revision="r"):
-    moments = Moments(count=[], total=[], squares=[])
-    shard = Shard(records=FILE, key_counts=FILE, sample=FILE, rows=rows, positives=[positives], moments=moments)
-    return [
-        Manifest(
-            day=day,
-            revision=revision,
-            columns=Schema.of(make_spec()),
-            rejected={"bad": 1},
-            slices=[Slice(day=day, index=at, revision=revision, shards=[shard]) for at in range(slices)],
-        )
-        for day in (DAY - timedelta(days=back) for back in reversed(range(count)))
-    ]
+def past(plan, outcome="promoted"):
+    return PastRun(Version(1, plan.day, plan.run_name, outcome, ""), plan, Verdict(checks=[]))
+
+
+def after_yesterday():
+    return Lineage(past(make_plan(make_spec(), days(9, 10, 1000, 100, last=shifted(DAY, -1)), Lineage())))
 
 
 @pytest.mark.parametrize(
@@ -38,32 +32,70 @@ def days(count, slices, rows, positives, revision="r"):
     ],
 )
 def test_the_holdout_is_the_newest_slices_and_the_rest_is_learnt(manifests, holdout, held_out):
-    plan = make_plan(make_spec(holdout=holdout), manifests, None, set())
+    plan = make_plan(make_spec(holdout=holdout), manifests, Lineage())
     assert plan.holdout_rows == held_out
     assert [*plan.train, *plan.holdout] == [part for manifest in manifests for part in manifest.slices]
     assert plan.rows_read == plan.train_rows + plan.holdout_rows + plan.rows_rejected["bad"]
 
 
 def test_the_holdout_stops_short_of_what_the_rival_has_learnt():
-    manifests = days(30, 1, 400, 200)
-    plan = make_plan(make_spec(), manifests, Rival(version=1, run="r"), {m.slices[0].id for m in manifests[:-2]})
-    assert plan.holdout_rows == 800
+    plan = make_plan(make_spec(holdout={"min_rows": 30_000}), days(10, 10, 1000, 100), after_yesterday())
+    assert (plan.holdout_rows, plan.train) == (11_000, [])
+
+
+def test_slices_cut_by_other_time_settings_are_not_taken_for_the_rivals():
+    spec = make_spec(logs={"path": "/{day}", "time": "at"}, holdout={"min_rows": 30_000})
+    plan = make_plan(spec, days(10, 10, 1000, 100), after_yesterday())
+    assert (plan.holdout_rows, plan.parent) == (10_000, None)
+
+
+def test_a_warm_start_learns_the_last_holdout_and_the_new_day():
+    plan = make_plan(make_spec(), days(10, 10, 1000, 100), after_yesterday())
+    assert [part.id for part in plan.train] == ["2026-03-09/09", *(f"2026-03-10/{at:02}" for at in range(9))]
+    assert plan.start == "Went on from version 1."
+
+
+@pytest.mark.parametrize(
+    ("sections", "options", "reason"),
+    [
+        ({"features": {"categorical": ["item", "user"]}}, {}, "the features changed since version 1"),
+        ({"labels": {"click": "dwell > 5"}}, {}, "the labels changed"),
+        ({"model": {"kind": "dcn"}}, {}, "the model changed"),
+        ({}, {"network_code": "edited"}, "the network's code changed"),
+        ({}, {"full_retrain": True}, "asked for"),
+        ({"train": {"full_every": "1d"}}, {}, "due every 1d"),
+        ({"train": {"full_every": "2d", "keep_negatives": 0.5}, "table": {"min_count": 9}}, {}, None),
+    ],
+)
+def test_a_cold_start_is_announced_and_learns_all_of_history(sections, options, reason):
+    plan = make_plan(make_spec(**sections), days(10, 10, 1000, 100), after_yesterday(), **options)
+    assert (reason or "Went on") in plan.start
+    assert (plan.train_rows, plan.rival.version) == (99_000 if reason else 10_000, 1)
+
+
+def test_a_refused_full_retrain_is_not_tried_again_at_once():
+    spec, lineage = make_spec(train={"full_every": "2d"}), after_yesterday()
+    due = make_plan(spec, days(11, 10, 1000, 100, last=shifted(DAY, 1)), lineage)
+    following = make_plan(
+        spec, days(12, 10, 1000, 100, last=shifted(DAY, 2)), Lineage(lineage.rival, [past(due, "refused")])
+    )
+    assert (due.parent, following.parent.version) == (None, 1)
 
 
 def test_one_slice_cannot_be_both_learnt_and_held_out():
-    with pytest.raises(RefusedError, match=r"400 rows .* too few"):
-        make_plan(make_spec(), days(1, 1, 400, 200), None, set())
+    with pytest.raises(RefusedError, match=r"400 rows .* leave no holdout"):
+        make_plan(make_spec(), days(1, 1, 400, 200), Lineage())
 
 
 def test_batch_size_follows_the_rows_unless_the_spec_sets_it():
     assert [batch_size_for(rows) for rows in (1, 500, 95_000, 10**6, 10**10)] == [32, 32, 256, 2048, 4096]
-    assert make_plan(make_spec(train={"batch_size": 7}), days(9, 1, 900, 90), None, set()).batch_size == 7
+    assert make_plan(make_spec(train={"batch_size": 7}), days(9, 1, 900, 90), Lineage()).batch_size == 7
 
 
 def test_a_run_is_named_by_its_work_and_not_by_its_schedule_or_where_the_logs_lie():
-    def name(revision="r", rival=None, **sections):
-        return make_plan(make_spec(**sections), days(9, 1, 900, 90, revision), rival, set()).run_name
+    def name(revision="r", lineage=None, **sections):
+        return make_plan(make_spec(**sections), days(10, 10, 1000, 100, revision), lineage or Lineage()).run_name
 
     assert name() == name(schedule={"cron": "0 5 * * *"}) == name(logs={"path": "/moved/{day}"})
-    others = [name("r2"), name(rival=Rival(version=1, run="r")), name(gate={"min_auc": 0.7}), name(model={})]
+    others = [name("r2"), name(lineage=after_yesterday()), name(gate={"min_auc": 0.7}), name(table={"min_count": 1})]
     assert len({name(), *others}) == 5

@@ -1,9 +1,10 @@
 import os
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from freshrank.errors import InputError
+from freshrank.periods import shifted
 from freshrank.sources import days_on_disk, has_arrived, list_files, require_day
 from freshrank.spec import Logs
 from freshrank.window import history_days
@@ -29,10 +30,12 @@ def put(path, minutes_ago=0):
         ({"part": 60, "_temporary/part": 60}, False),
     ],
 )
-def test_a_days_folder_has_arrived_once_it_is_marked_or_quiet(tmp_path, files, arrived):
+@pytest.mark.parametrize("pattern", ["", "/*"])
+def test_a_days_folder_has_arrived_once_it_is_marked_or_quiet(tmp_path, files, arrived, pattern):
+    put(tmp_path / "_SUCCESS")
     for name, age in files.items():
-        put(tmp_path / str(DAY) / name, age)
-    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}"), DAY, NOW) is arrived
+        put(tmp_path / DAY / name, age)
+    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}{pattern}"), DAY, NOW) is arrived
 
 
 @pytest.mark.parametrize(
@@ -48,9 +51,18 @@ def test_a_missing_day_is_told_with_the_days_that_exist(tmp_path, layout):
     logs = Logs(path=f"{tmp_path}/{layout}")
     for day in ("2026-03-01", "2026-03-04", "2026-13-45"):
         put(tmp_path / layout.replace("{day}", day))
-    assert days_on_disk(logs) == [date(2026, 3, 1), date(2026, 3, 4)]
+    assert days_on_disk(logs) == ["2026-03-01", "2026-03-04"]
     with pytest.raises(InputError, match=r"no logs for 2026-03-10.*from 2026-03-01 to 2026-03-04"):
         require_day(logs, DAY)
+
+
+def test_hourly_logs_are_found_and_awaited_by_the_hour(tmp_path):
+    logs = Logs(path=f"{tmp_path}/dt={{day}}/hr={{hour}}/*.csv")
+    for hour in ("2026-03-10/hr=23", "2026-03-11/hr=00", "2026-03-11/hr=01", "2026-03-11/hr=77"):
+        put(tmp_path / f"dt={hour}/part.csv", minutes_ago=30)
+    found = days_on_disk(logs)
+    assert found == ["2026-03-10T23", "2026-03-11T00", "2026-03-11T01"]
+    assert [has_arrived(logs, hour, NOW) for hour in found] == [True, True, False]
 
 
 def test_a_glob_lists_only_what_it_matches(tmp_path):
@@ -64,6 +76,6 @@ def test_a_glob_lists_only_what_it_matches(tmp_path):
     [(None, 1e6, 50), (None, 1e9, 4), (None, 1e12, 2), ("7d", 1, 7), ("all", 1e12, 50)],
 )
 def test_history_follows_the_volume_unless_it_is_set(history, bytes_a_day, days):
-    sizes = {DAY + timedelta(days=offset): bytes_a_day for offset in range(-49, 3)}
+    sizes = {shifted(DAY, offset): bytes_a_day for offset in range(-49, 3)}
     chosen = history_days(make_spec(train={"history": history}), DAY, sizes)
     assert (len(chosen), chosen[-1]) == (days, DAY)

@@ -2,7 +2,7 @@ import csv
 import gzip
 import json
 import math
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError
+from freshrank.periods import shifted
 from freshrank.window import Window
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.extract import extract, writing
@@ -81,6 +82,29 @@ def test_every_format_gives_the_documented_records(settings, tmp_path, extension
     assert rows[2]["group"] == rows[3]["group"] != rows[0]["group"]
 
 
+@pytest.mark.parametrize("extension", ["parquet", "csv"])
+def test_vectors_weights_and_capped_lists(settings, tmp_path, extension):
+    good = [([0.5, -1.0], 2), (None, 0), ([], 1)] + [([1.0, 2.0], 1)] * 20
+    rows = [
+        {
+            "n": n,
+            "v": vector if extension == "parquet" else str(vector or ""),
+            "w": weight,
+            "tags": "|a||b|c",
+            "clicked": 1,
+        }
+        for n, (vector, weight) in enumerate([*good, ([1.0], 1), ([1.0, 2.0], -1)])
+    ]
+    write(tmp_path / f"{DAY}.{extension}", rows)
+    features = {"numeric": ["n"], "vectors": {"v": 2}, "multi": {"tags": {"max_length": 2}}}
+    (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}.{extension}"}, weight="w / 4", features=features)
+    found = sorted(rows_of(settings, *manifest.slices), key=lambda row: row["numbers"][0])[:3]
+    np.testing.assert_equal([row["numbers"][1:] for row in found], [[0.5, -1], [math.nan] * 2, [math.nan] * 2])
+    assert [row["weight"] for row in found] == [0.5, 0, 0.25]
+    assert found[0]["lists"] == [[key_of("tags", "a"), key_of("tags", "b")]]
+    assert manifest.rejected == {"v is not a list of 2 numbers": 1, "the weight is not a number from 0 to 1e9": 1}
+
+
 def test_a_whole_float_is_the_same_id_as_the_integer(settings, tmp_path):
     write(
         tmp_path / f"{DAY}.parquet", [{"user": user, "n": n, "clicked": 1} for n, user in enumerate([42.0, 1e15, 0.5])]
@@ -123,7 +147,7 @@ def test_days_are_cut_from_the_time_column_and_later_days_are_not_read(settings,
 
 def test_unusable_rows_are_counted_by_reason(settings, tmp_path):
     lines = ["u::1::1"] * 40 + ["u::NA::yes", "u::abc::1", "u::1::2", "u::1::", "u::1"]
-    (tmp_path / str(DAY)).write_text("\n".join(lines))
+    (tmp_path / DAY).write_text("\n".join(lines))
     logs = {"path": f"{tmp_path}/{{day}}", "format": "csv", "delimiter": "::", "columns": ["user", "n", "clicked"]}
     (manifest,) = run(settings, logs=logs, **SIMPLE)
     assert (manifest.read_rows, manifest.kept) == (45, 41)
@@ -138,8 +162,8 @@ def test_only_changed_days_get_a_new_revision_and_it_keeps_the_boundaries(settin
     def deliver(day, count):
         write(tmp_path / f"{day}.csv", [row | {"at": NOON + timedelta(seconds=row["n"])} for row in numbered(count)])
 
-    logs, before = {"path": f"{tmp_path}/{{day}}.csv", "time": "at"}, DAY - timedelta(1)
-    deliver(date(2025, 1, 1), 5)
+    logs, before = {"path": f"{tmp_path}/{{day}}.csv", "time": "at"}, shifted(DAY, -1)
+    deliver("2025-01-01", 5)
     deliver(before, 10)
     deliver(DAY, 1000)
     first = run(settings, logs=logs, train={"history": "30d"}, **SIMPLE)
@@ -149,7 +173,8 @@ def test_only_changed_days_get_a_new_revision_and_it_keeps_the_boundaries(settin
     assert (len(first), second[0]) == (2, first[0])
     assert second[1].revision != first[1].revision
     sizes = [[part.rows for part in manifests[1].slices] for manifests in (first, second)]
-    assert sizes[1] == [*sizes[0][:-1], sizes[0][-1] + 500]
+    assert (sizes[1][:10], sum(sizes[1][10:])) == (sizes[0], 500)
+    assert len(sizes[1]) > 12
     assert len(rows_of(settings, *first[1].slices)) == 1000
 
 
@@ -162,7 +187,7 @@ def test_only_changed_days_get_a_new_revision_and_it_keeps_the_boundaries(settin
         ({}, {"labels": {"click": "clicked >"}}, "does not work .*Syntax error"),
         ({}, {"labels": {"click": "n + 1"}}, "19 of the 20 rows of 2026-03-10 are unusable.* not true or false"),
         ({}, {"features": {"numeric": ["user"]}}, "user is not a number in 20"),
-        ({}, {"day": date(2026, 3, 12)}, "no logs for 2026-03-12 .* from 2026-03-10 to 2026-03-10"),
+        ({}, {"day": "2026-03-12"}, "no logs for 2026-03-12 .* from 2026-03-10 to 2026-03-10"),
         ({"time": "user"}, {}, "user is not a time in 20"),
         ({"time_format": "qqqqqqq"}, {}, "not a Spark datetime pattern"),
         ({"delimiter": ";"}, {}, "Check `format` and `delimiter`"),
@@ -180,8 +205,18 @@ def test_wrong_input_is_explained_and_publishes_nothing(settings, tmp_path, logs
     assert not (settings.storage / "shop").exists()
 
 
+def test_a_file_that_arrives_late_moves_no_row_to_another_slice(settings, tmp_path):
+    logs = {"path": f"{tmp_path}/{{day}}"}
+    write(tmp_path / f"{DAY}/a.csv", numbered(1000))
+    (first,) = run(settings, logs=logs, **SIMPLE)
+    write(tmp_path / f"{DAY}/b.csv", numbered(3000))
+    (second,) = run(settings, logs=logs, **SIMPLE)
+    assert [part.rows for part in second.slices[:10]] == [part.rows for part in first.slices]
+    assert len(second.slices) > 20
+
+
 def test_each_csv_file_is_read_by_its_own_header(settings, tmp_path):
-    (tmp_path / str(DAY)).mkdir()
+    (tmp_path / DAY).mkdir()
     (tmp_path / f"{DAY}/a.csv").write_text(",user,n,clicked\n0,ann,1,0\n")
     (tmp_path / f"{DAY}/b.csv.gz").write_bytes(gzip.compress(b"clicked,n,user\n1,2,bob\n"))
     (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)

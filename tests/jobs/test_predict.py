@@ -58,7 +58,7 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
         context = replace(context, source=run_stage(stage, context))
 
     workspace, ranker = context.workspace, checkpoint.load(context.run().checkpoint)
-    window = run_stage("extract", Context(services, spec, DAY.replace(2020, 1, 1)))
+    window = run_stage("extract", Context(services, spec, "2020-01-01"))
     (fresh,) = Window.read(workspace.window(window)).manifests(workspace)
     (batch,) = batches(workspace.records, fresh.slices, ranker.schema, ranker.key_map, 1000)
     expected = ranker.scores(batch.inputs).numpy()[np.argsort(batch.inputs.numbers[:, 0])]

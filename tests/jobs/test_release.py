@@ -4,17 +4,21 @@ import shutil
 import socket
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from itertools import count
 
 import mlflow
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
-from freshrank.errors import FreshrankError, PermanentError, RefusedError
+from freshrank.errors import FreshrankError, InputError, PermanentError, RefusedError
 from freshrank.history import history
+from freshrank.periods import shifted
+from freshrank.quarantine import decisions
 from freshrank.registry import Registry
 from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
+from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.serving_folder import ServingFolder
 from freshrank_jobs.stages.context import Context
@@ -29,11 +33,11 @@ class Pipeline:
     def __init__(self, settings):
         self.settings, self.name = settings, f"shop{next(_numbers)}"
 
-    def prepare(self, offset, informative=True, **sections):
+    def prepare(self, offset, rows=None, **sections):
         """Every stage but the last."""
-        context = Context(self.settings, make_spec(name=self.name, **sections), DAY + timedelta(offset))
+        context = Context(self.settings, make_spec(name=self.name, **sections), shifted(DAY, offset))
         self.workspace = context.workspace
-        source = publish_day(self.workspace, context.spec, context.day, shop_rows(4000, offset, informative))
+        source = publish_day(self.workspace, context.spec, context.day, rows or shop_rows(4000, offset))
         for stage in ("plan", "train", "evaluate", "gate", "register"):
             source = run_stage(stage, replace(context, source=source))
         return replace(context, source=source)
@@ -61,7 +65,7 @@ def pipeline(services):
 
 
 def test_good_days_go_live_a_bad_one_is_registered_but_never_served_and_a_rerun_adds_nothing(pipeline):
-    first, bad = pipeline.run(0), pipeline.run(1, informative=False)
+    first, bad = pipeline.run(0), pipeline.run(1, rows=shop_rows(4000, informative=False))
     assert (first.outcome, bad.outcome, pipeline.live(), pipeline.on_disk()) == ("promoted", "refused", 1, ["1"])
     third, fourth = pipeline.run(2), pipeline.run(3)
     assert (third.rival_auc > 0.7, fourth.version, pipeline.live(), pipeline.on_disk()) == (True, 4, 4, ["3", "4"])
@@ -79,9 +83,75 @@ def test_good_days_go_live_a_bad_one_is_registered_but_never_served_and_a_rerun_
 
 def test_a_model_clearly_worse_than_the_champion_is_refused(pipeline):
     pipeline.run(0)
-    undertrained = pipeline.run(1, train={"batch_size": 4096}, gate={"min_auc": 0.5})
+    undertrained = pipeline.run(1, model={"kind": "wide"}, train={"batch_size": 8192}, gate={"min_auc": 0.5})
     assert (undertrained.outcome, pipeline.live()) == ("refused", 1)
     assert "against version 1" in undertrained.reason
+
+
+def test_a_run_goes_on_from_the_champion_without_touching_it_and_skips_an_excluded_day(pipeline):
+    first = pipeline.run(0)
+    files = sorted((pipeline.workspace.runs / first.run / "checkpoint").iterdir())
+    before = [path.read_bytes() for path in files]
+    spec, span = make_spec(name=pipeline.name), (shifted(DAY, 1),) * 2
+    decide(pipeline.settings, spec, "exclude", span, "a bot storm")
+    with pytest.raises(RefusedError, match=r"was excluded by .*: a bot storm"):
+        pipeline.prepare(1)
+    third = pipeline.run(2)
+    decide(pipeline.settings, spec, "readmit", span, "they were people")
+    fourth = pipeline.run(3)
+    assert [(run.start, run.rows.trained) for run in (third, fourth)] == [
+        ("Went on from version 1.", 4000),
+        ("Went on from version 2.", 8000),
+    ]
+    assert fourth.rows.read == fourth.rows.trained + fourth.rows.held_out + fourth.rows.learnt_before
+    assert [path.read_bytes() for path in files] == before
+
+
+def test_a_day_that_keeps_making_candidates_worse_is_quarantined_and_the_next_is_promoted(pipeline):
+    pipeline.run(0)
+    poison = shop_rows(40_000, 1)
+    poison = poison.set_column(4, "_label_click", pc.subtract(1, poison["_label_click"]).cast("int8"))
+    # Its newest slice is sound, so the holdout can tell.
+    runs = [pipeline.run(1, rows=pa.concat_tables([poison.slice(0, 30_000), shop_rows(10_000, 9)]))]
+    runs += [pipeline.run(offset, rows=shop_rows(1200, offset)) for offset in (2, 3)]
+    assert [run.outcome for run in runs] == ["refused", "refused", "promoted"]
+    assert [(decision.day, decision.by) for decision in decisions(pipeline.workspace)] == [
+        (shifted(DAY, 1), "freshrank")
+    ]
+
+
+def test_a_custom_network_warm_starts_until_its_code_is_edited(pipeline, documented_network):
+    model = {"kind": "custom", "network": "documented_network:DeepFM"}
+    runs = [pipeline.run(offset, model=model) for offset in (0, 1)]
+    documented_network.write_text(documented_network.read_text() + "# edited")
+    runs.append(pipeline.run(2, model=model))
+    assert [run.outcome for run in runs] == ["promoted"] * 3
+    assert (runs[1].start, "network's code changed" in runs[2].start) == ("Went on from version 1.", True)
+    with pytest.raises(InputError, match="there is no module"):
+        pipeline.prepare(3, model={"kind": "custom", "network": "nowhere.nets:Net"})
+
+
+def test_divergence_exports_nothing(pipeline, monkeypatch):
+    monkeypatch.setattr("freshrank_models.trainer.DENSE_RATE", 1e30)
+    with pytest.raises(PermanentError, match="diverged by step 16"):
+        pipeline.prepare(0)
+    assert [path.name for path in pipeline.workspace.runs.glob("*/*")] == ["plan.json"]
+
+
+def test_a_day_run_again_with_its_first_spec_puts_its_first_version_back(pipeline):
+    pipeline.run(0)
+    assert (pipeline.run(0, model={"kind": "wide"}).version, pipeline.live()) == (2, 2)
+    assert (pipeline.run(0).version, pipeline.live(), pipeline.on_disk()) == (1, 1, ["1"])
+    assert pipeline.run(1).start == "Went on from version 1."
+
+
+def test_records_are_not_planned_under_a_spec_that_was_edited_after_they_were_extracted(pipeline):
+    context = pipeline.prepare(0)
+    swapped = make_spec(
+        name=pipeline.name, features=context.spec.features.model_dump() | {"categorical": ["item", "user"]}
+    )
+    with pytest.raises(PermanentError, match="The spec has changed"):
+        run_stage("plan", replace(context, spec=swapped, source=DAY))
 
 
 def test_an_older_day_is_archived_and_is_not_judged_against_its_future(pipeline):

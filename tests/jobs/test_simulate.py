@@ -1,5 +1,3 @@
-from datetime import timedelta
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,6 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import InputError
+from freshrank.periods import shifted
 from freshrank.spec_file import load_spec
 from freshrank_jobs.simulate.feed import Feed
 from freshrank_jobs.simulate.write import Workload, simulate
@@ -45,8 +44,8 @@ def test_users_are_heavy_tailed_posts_are_new_and_tastes_drift():
 
 @pytest.mark.parametrize("workload", list(Workload))
 def test_the_spec_names_columns_that_were_written(tmp_path, workload):
-    spec = load_spec(simulate(tmp_path / "out", workload, "sim", [DAY, DAY + timedelta(1)], 500, 0))
-    logs = pq.read_table(spec.logs.path.replace("{day}", str(DAY + timedelta(1))))
+    spec = load_spec(simulate(tmp_path / "out", workload, "sim", [DAY, shifted(DAY, 1)], 500, 0))
+    logs = pq.read_table(spec.logs.path.replace("{day}", str(shifted(DAY, 1))))
     joined = [name for join in spec.logs.joins for name in pq.read_schema(join.path).names]
     assert logs.num_rows == 500
     assert set(spec.features.columns) <= {*logs.column_names, *joined} - {"p_click", "p_like"}

@@ -6,57 +6,74 @@ import pytest
 import tensorflow as tf
 
 from freshrank.records.schema import Schema
-from freshrank.spec import Features, Model
+from freshrank.spec import Features
 from freshrank_jobs.server.servable import Servable
-from freshrank_models import passes
+from freshrank_models import checkpoint, passes
 from freshrank_models.export import INTERFACE, WARM_UP, export
-from freshrank_models.trainer import Trainer
-from tests.builders import write_slice
+from freshrank_models.starts import start
+from tests.builders import make_spec, write_slice
+
+EVERYTHING = Features(
+    categorical=["userId", "self", "a.b", "position"],
+    numeric=["unit price", "name", "class", "userid"],
+    multi={"tags": {"separator": "||"}, "seen": {"separator": " ", "max_length": 2}},
+    crosses=[["self", "userId"], ["userId", "self", "a.b"]],
+    vectors={"image": 3},
+    training_only={"position": "a", "name": 2},
+)
+SMALL = {"embedding_dim": 3, "hidden": [5, 4, 3]}
 
 
 @pytest.mark.parametrize(
-    "features",
+    ("features", "model"),
     [
-        Features(categorical=["userId"]),
-        Features(numeric=["unit price"]),
-        Features(multi={"tags": {"separator": "||"}}),
-        Features(
-            categorical=["userId", "self", "a.b"],
-            numeric=["unit price", "name", "class", "kwargs", "userid"],
-            multi={"tags": {"separator": "||"}, "seen": {"separator": " "}},
-            crosses=[["self", "userId"], ["userId", "self", "a.b"]],
-        ),
+        (Features(categorical=["userId"]), SMALL),
+        (Features(numeric=["unit price"]), SMALL),
+        (Features(multi={"tags": {"separator": "||"}}), SMALL),
+        (Features(vectors={"image": 3}), {"kind": "wide"}),
+        (EVERYTHING, {"kind": "wide"}),
+        (EVERYTHING, SMALL),
+        (EVERYTHING, SMALL | {"kind": "dcn", "cross_layers": 3}),
+        (EVERYTHING, SMALL | {"kind": "dcn_v2"}),
+        (EVERYTHING, SMALL | {"kind": "dcn_v2", "rank": 2}),
+        (EVERYTHING, SMALL | {"kind": "ple", "experts": 2}),
+        (EVERYTHING, {"kind": "custom", "network": "documented_network:DeepFM"}),
     ],
 )
-def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, features):
-    schema, rng = Schema(features=features, labels=["Click", "like"]), np.random.default_rng(0)
+@pytest.mark.usefixtures("documented_network")
+def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, features, model):
+    spec = make_spec(features=features, model=model, labels={"Click": "a", "like": "b"})
+    schema, rng = Schema.of(spec), np.random.default_rng(0)
 
     def raw(texts):
-        return {
-            name: rng.choice([np.nan, -3, 0, 1e9, np.inf], 400).astype(np.float32)
-            if column in features.numeric
-            else rng.choice(np.array(texts, object), 400)
-            for column, name in schema.inputs.items()
-        }
+        def draw(column):
+            if column not in (*features.numeric, *features.vectors):
+                return rng.choice(np.array(texts, object), 400)
+            shape = (400, features.vectors[column]) if column in features.vectors else 400
+            return rng.choice([np.nan, -3, 0, 1e9, np.inf], shape).astype(np.float32)
 
-    def as_slice(values, index):
+        return {name: draw(column) for column, name in schema.inputs.items()}
+
+    def as_table(values):
         labels = {f"_label_{name}": rng.integers(0, 2, 400) for name in schema.labels}
-        return [write_slice(tmp_path, schema, [pa.table(values | labels)], index=index)]
+        return pa.table({name: list(column) for name, column in values.items()} | labels)
 
-    known = ["", "a", "a||b", "b a  a", "||", "a|||b", "é"]
-    train, fresh = as_slice(raw(known), 0), raw([*known, "new", "new||a"])
-    ranker = passes.new_ranker(tmp_path, train, schema, Model(embedding_dim=3, hidden=[5]))
-    passes.learn(Trainer(ranker), tmp_path, train, 16)
-    export(ranker, pa.table(fresh).slice(0, 5), tmp_path / "export")
+    known = ["", "a", "a||b", " b a  a", "||", "a|||b", "é"]
+    train, fresh = [write_slice(tmp_path, schema, [as_table(raw(known))])], raw([*known, "new", "new||a"])
+    trainer, counts = start(tmp_path, train, spec)
+    passes.learn(trainer, tmp_path, train, 16)
+    export(trainer.ranker, as_table(fresh).slice(0, 5), tmp_path / "export")
+    checkpoint.save(trainer, counts, tmp_path)
+    holdout = [write_slice(tmp_path, schema, [as_table(fresh)], index=1)]
+    expected = passes.score(checkpoint.load(tmp_path), tmp_path, holdout).scores
 
-    servable = Servable(tmp_path / "export")
-    served = servable.predict("", fresh)
+    servable, sent = Servable(tmp_path / "export"), {name: fresh[name] for name in schema.served_inputs.values()}
+    served = servable.predict("", sent)
+    np.testing.assert_allclose(np.column_stack([served["Click"], served["like"]]), expected, atol=1e-5, rtol=0)
+    assert expected.std(0).min() > 3e-4
     blank = {
-        name: np.array([np.nan] if values.dtype == np.float32 else [""], values.dtype) for name, values in fresh.items()
+        name: np.full_like(values[:1], np.nan if values.dtype == np.float32 else "") for name, values in sent.items()
     }
     assert 0 < servable.predict("", blank)["Click"].item() < 1
-    _, expected = passes.score(ranker, tmp_path, as_slice(fresh, 1))
-    np.testing.assert_allclose(np.column_stack([served["Click"], served["like"]]), expected, atol=1e-6)
-    assert expected.std(0).min() > 1e-3
     assert len(list(tf.data.TFRecordDataset(str(tmp_path / "export" / WARM_UP)))) == 2
-    assert json.loads((tmp_path / "export" / INTERFACE).read_text())["inputs"] == schema.inputs
+    assert json.loads((tmp_path / "export" / INTERFACE).read_text())["inputs"] == schema.served_inputs

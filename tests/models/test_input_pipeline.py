@@ -2,12 +2,17 @@ import gzip
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from freshrank.errors import PermanentError
+from freshrank.records import tfrecord
+from freshrank.records.packing import pack
 from freshrank.records.schema import Schema
 from freshrank_models import passes
 from freshrank_models.input_pipeline import batches
 from freshrank_models.key_map import KeyMap
+from freshrank_models.sampling import thin_negatives
+from freshrank_models.starts import start
 from tests.builders import make_spec, shop_rows, write_slice
 from tests.stock_reader import read_rows
 
@@ -60,8 +65,40 @@ def test_every_row_comes_once_with_its_own_values_whatever_the_batch_size(tmp_pa
 )
 def test_a_shard_damaged_after_planning_is_named_when_it_is_read(tmp_path, damage):
     part = write_slice(tmp_path, SCHEMA, [shop_rows(300), shop_rows(9000)])
-    ranker = passes.new_ranker(tmp_path, [part], SCHEMA, SPEC.model)
+    ranker = start(tmp_path, [part], SPEC)[0].ranker
     path = part.path(tmp_path, part.shards[1].records)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(PermanentError, match=r"0-1\.tfrecord\.gz"):
         passes.score(ranker, tmp_path, [part])
+
+
+@pytest.mark.parametrize("name", ["indices", "list_indices"])
+def test_an_index_out_of_range_is_an_error_before_it_reaches_any_device(tmp_path, name):
+    part = write_slice(tmp_path, SCHEMA, [shop_rows(50)])
+    record = {key: values.copy() for key, values in vars(pack(shop_rows(50), SCHEMA, 0)).items()}
+    record[name].flat[0] = record["keys_per_field"][0] if name == "indices" else len(record["keys"])
+    example = tfrecord.example({key: values.tobytes() for key, values in record.items()})
+    part.path(tmp_path, part.shards[0].records).write_bytes(gzip.compress(tfrecord.frame(example)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"beyond its field|is not in"):
+        list(batches(tmp_path, [part], SCHEMA, KeyMap(SCHEMA.fields, np.empty(0, np.int64)), 10))
+
+
+def test_thinning_keeps_every_positive_and_the_same_negatives_each_time_with_their_own_lists(tmp_path):
+    part = write_slice(tmp_path, SCHEMA, [shop_rows(9000)])
+    stored = read_rows(part.path(tmp_path, part.shards[0].records))
+    keys = np.unique([key for row in stored for key in row["lists"][0]])
+
+    def kept(size):
+        dataset = batches(tmp_path, [part], SCHEMA, KeyMap(3, keys), size, lambda block: thin_negatives(block, 0.25))
+        found = {}
+        for inputs, _, weights, row_ids in dataset.as_numpy_iterator():
+            lists = np.split(keys[inputs.rows[inputs.list_items] - 3], np.cumsum(inputs.list_lengths))
+            found |= {i: (w, items.tolist()) for i, w, items in zip(row_ids, weights, lists, strict=False)}
+        return found
+
+    found = kept(100)
+    assert found == kept(777)
+    assert found == {
+        r["id"]: (1 if r["labels"][0] else 4, r["lists"][0]) for r in stored if r["labels"][0] or r["id"] in found
+    }
+    assert (len(found) - part.positives()) / (9000 - part.positives()) == pytest.approx(0.25, abs=0.02)

@@ -1,4 +1,4 @@
-"""How often each key occurs. Counts merge over records, shards and days."""
+"""How often each key has occurred, and when it last did. Counts merge over records, shards and days."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,19 +17,27 @@ class KeyCounts:
     keys: Keys
     fields: NDArray[np.int32]
     counts: NDArray[np.int64]
+    last_seen: NDArray[np.int32]  # days since 1970
+
+    @classmethod
+    def none(cls) -> "KeyCounts":
+        return cls(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.int32))
+
+    def only(self, which: NDArray[np.bool_] | NDArray[np.intp]) -> "KeyCounts":
+        return KeyCounts(*(values[which] for values in vars(self).values()))
 
     def write(self, path: Path) -> None:
-        pq.write_table(pa.table(vars(self)), path, use_dictionary=["fields", "counts"])
+        pq.write_table(pa.table(vars(self)), path, use_dictionary=["fields", "counts", "last_seen"])
 
     @classmethod
     def read(cls, path: Path) -> "KeyCounts":
         table = pq.ParquetFile(path).read()
-        return cls(*(table[name].to_numpy() for name in ("keys", "fields", "counts")))
+        return cls(**{name: table[name].to_numpy() for name in table.column_names})
 
 
 def merge_counts(parts: Iterable[KeyCounts]) -> KeyCounts:
     """The total, sorted by key. Parts are folded in as they come, so memory follows the distinct keys."""
-    held = [KeyCounts(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int64))]
+    held = [KeyCounts.none()]
     waiting = 0
     for part in parts:
         held.append(part)
@@ -44,4 +52,6 @@ def _fold(parts: list[KeyCounts]) -> KeyCounts:
     fields = np.empty(len(keys), np.int32)
     fields[at] = np.concatenate([part.fields for part in parts])
     counts = np.bincount(at, np.concatenate([part.counts for part in parts]), len(keys))
-    return KeyCounts(keys, fields, counts.astype(np.int64))
+    last_seen = np.full(len(keys), np.iinfo(np.int32).min, np.int32)
+    np.maximum.at(last_seen, at, np.concatenate([part.last_seen for part in parts]))
+    return KeyCounts(keys, fields, counts.astype(np.int64), last_seen)

@@ -1,11 +1,11 @@
 """What one revision of one day holds, and the check that its files are still those."""
 
-from datetime import date
 from pathlib import Path
 
 from isal import isal_zlib
 
 from freshrank.errors import PermanentError
+from freshrank.periods import Period
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
 from freshrank.storage import Document, Value
@@ -39,7 +39,7 @@ class Shard(Value):
 class Slice(Value):
     """A stretch of a day, shuffled inside. The unit that is learnt or held out."""
 
-    day: date
+    day: Period
     index: int
     revision: str
     shards: list[Shard]
@@ -56,7 +56,7 @@ class Slice(Value):
         return sum(shard.positives[label] for shard in self.shards)
 
     def path(self, records: Path, file: File) -> Path:
-        return records / self.day.isoformat() / self.revision / file.name
+        return records / self.day / self.revision / file.name
 
     def verify(self, records: Path) -> None:
         """Raise, naming the file, unless every file is as it was published."""
@@ -80,7 +80,7 @@ class Slice(Value):
 
 
 class Manifest(Document):
-    day: date
+    day: Period
     revision: str
     columns: Schema
     rejected: dict[str, int]  # by reason

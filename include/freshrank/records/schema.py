@@ -1,13 +1,16 @@
 """What the columns of a record mean."""
 
 import keyword
+import math
 import re
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from freshrank.spec import Features, Spec
 from freshrank.storage import Value
 
-GROUP = "_group"
+GROUP, WEIGHT = "_group", "_weight"
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # A signature's inputs become Python arguments, and must differ in more than case.
 _RESERVED = {"self", *map(str.lower, keyword.kwlist)}
@@ -35,6 +38,22 @@ class Schema(Value):
     @property
     def fields(self) -> int:
         return self.single_fields + len(self.features.multi)
+
+    @property
+    def numbers(self) -> int:
+        """The numeric features, then every entry of every vector."""
+        return len(self.features.numeric) + sum(self.features.vectors.values())
+
+    @property
+    def served_inputs(self) -> dict[str, str]:
+        return {column: name for column, name in self.inputs.items() if column not in self.features.training_only}
+
+    def as_sent(self, column: str, values: Iterable[Any]) -> list[Any]:
+        """A column's values as a request carries them, which is without nulls."""
+        if length := self.features.vectors.get(column):
+            return [[math.nan if x is None else x for x in value or [None] * length] for value in values]
+        missing = math.nan if column in self.features.numeric else ""
+        return [missing if value is None else value for value in values]
 
     @cached_property
     def inputs(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Writes one shard: its records, its key counts and a few raw rows."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from isal import igzip
 
+from freshrank.periods import Period, day_number
 from freshrank.records import tfrecord
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import File, Shard
@@ -19,7 +21,7 @@ from freshrank.storage import staged_file
 SAMPLE_ROWS = 100
 
 
-def write_shard(tables: Iterable[pa.Table], schema: Schema, stem: Path, first_row_id: int) -> Shard:
+def write_shard(tables: Iterable[pa.Table], schema: Schema, day: Period, stem: Path, first_row_id: int) -> Shard:
     """Write `stem.*` from tables of any size. The same rows give the same bytes, so a repeated task does no harm."""
     records, counts, sample = (Path(f"{stem}.{end}") for end in ("tfrecord.gz", "keys.parquet", "sample.parquet"))
     key_counts, moments = [], []
@@ -36,7 +38,8 @@ def write_shard(tables: Iterable[pa.Table], schema: Schema, stem: Path, first_ro
             record = pack(table, schema, first_row_id + rows)
             compressed.write(tfrecord.frame(tfrecord.example({k: v.tobytes() for k, v in vars(record).items()})))
             fields = np.repeat(np.arange(schema.fields, dtype=np.int32), record.keys_per_field)
-            key_counts.append(KeyCounts(record.keys, fields, record.key_counts()))
+            seen = np.full(len(fields), math.floor(day_number(day)), np.int32)
+            key_counts.append(KeyCounts(record.keys, fields, record.key_counts(), seen))
             moments.append(Moments.of(record.numbers))
             positives += record.labels.sum(1, dtype=np.int64)
             rows += table.num_rows

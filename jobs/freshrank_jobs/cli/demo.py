@@ -4,12 +4,11 @@ import json
 import shlex
 import shutil
 import sys
-from datetime import date, timedelta
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from freshrank.days import days_between
+from freshrank.periods import Period, periods_between, shifted
 from freshrank.settings import Settings
 from freshrank.spec_file import load_spec
 from freshrank_jobs.cli.console import progress, results
@@ -21,14 +20,14 @@ from freshrank_jobs.local.spark import require_java
 from freshrank_jobs.simulate.write import SPEC_FILE, Workload, simulate
 
 NAME = "demo"
-DAYS = days_between(date(2026, 1, 1), date(2026, 1, 3))
+DAYS = periods_between("2026-01-01", "2026-01-03", hourly=False)
 ROWS_A_DAY = 50_000
 
 
 def run_demo(settings: Settings) -> int:
     require_java()
     folder = settings.home / NAME
-    spec_file, rows_file, next_day = folder / SPEC_FILE, folder / "rows.jsonl", DAYS[-1] + timedelta(days=1)
+    spec_file, rows_file, next_day = folder / SPEC_FILE, folder / "rows.jsonl", shifted(DAYS[-1], 1)
     if not spec_file.exists():
         progress.print(f"Simulating a social feed, {ROWS_A_DAY:,} impressions a day, in {folder}")
         simulate(folder, Workload.FEED, NAME, [*DAYS, next_day], ROWS_A_DAY, seed=0)
@@ -51,12 +50,13 @@ def run_demo(settings: Settings) -> int:
     return exit_code
 
 
-def _suggest(spec_file: Path, rows_file: Path, next_day: date) -> None:
+def _suggest(spec_file: Path, rows_file: Path, next_day: Period) -> None:
     program = "freshrank" if shutil.which("freshrank") else sys.argv[0]
     results.print("\nWhat to try next", style="bold")
     suggestions: dict[str, list[object]] = {
         "Learn one more day": ["run", spec_file, "--day", next_day],
         "See every run": ["status", spec_file],
+        "See whether daily retraining pays": ["replay", spec_file, "--from", DAYS[1], "--to", next_day],
         "Score rows of your own making": ["predict", spec_file, rows_file],
         "Keep the model server up": ["serve"],
     }

@@ -4,14 +4,13 @@ import logging
 import signal
 import sys
 import traceback
-from datetime import date
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from freshrank.days import days_between, parse_day
-from freshrank.errors import FreshrankError, InputError, gist
+from freshrank.errors import FreshrankError, gist
+from freshrank.periods import periods_between
 from freshrank.settings import load_settings
 from freshrank.spec_file import load_spec
 from freshrank_jobs.cli.console import progress, results
@@ -24,7 +23,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The pipeline's YAML file.")]
-Day = Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The day of logs.")]
+Day = Annotated[
+    str, typer.Option(metavar="YYYY-MM-DD", help="The day of logs; for hourly logs, an hour: 2026-01-31T05.")
+]
+Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.")]
 LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, day by day, through this one.")]
 
 
@@ -37,11 +39,47 @@ def demo() -> None:
 
 
 @app.command()
-def run(spec: SpecFile, day: Day, to: LastDay = None) -> None:
+def run(
+    spec: SpecFile,
+    day: Day,
+    to: LastDay = None,
+    full: Annotated[bool, typer.Option("--full", help="Start the first day from nothing.")] = False,
+) -> None:
     """Run the DAG for these days of logs. No server need be up."""
     from freshrank_jobs.cli.run import run_days
 
-    raise typer.Exit(run_days(load_settings(), spec, _days(day, to)))
+    days = periods_between(day, to or day, load_spec(spec).logs.hourly)
+    raise typer.Exit(run_days(load_settings(), spec, days, full))
+
+
+@app.command()
+def replay(
+    spec: SpecFile,
+    first: Annotated[str, typer.Option("--from", metavar="YYYY-MM-DD", help="The first day to score.")],
+    to: Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The last.")],
+    full: Annotated[bool, typer.Option("--full", help="Retrain from nothing each day.")] = False,
+) -> None:
+    """Backtest: score each day with the day before's model, beside a frozen one. Touches nothing live."""
+    from freshrank_jobs.cli.replay import replay_days
+
+    loaded = load_spec(spec)
+    replay_days(load_settings(), loaded, periods_between(first, to, loaded.logs.hourly), full)
+
+
+@app.command()
+def exclude(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> None:
+    """Keep days out of training and holdouts, on record."""
+    from freshrank_jobs.cli.quarantine import decide
+
+    decide(load_settings(), load_spec(spec), "exclude", (day, to or day), reason)
+
+
+@app.command()
+def readmit(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> None:
+    """Let excluded or quarantined days back in, on record."""
+    from freshrank_jobs.cli.quarantine import decide
+
+    decide(load_settings(), load_spec(spec), "readmit", (day, to or day), reason)
 
 
 @app.command()
@@ -87,14 +125,8 @@ def simulate(
     """Write simulated logs with a spec that reads them, and print the spec's path."""
     from freshrank_jobs.simulate.write import simulate as write_logs
 
-    results.print(str(write_logs(folder, workload, workload.value, _days(day, to), rows, seed)))
-
-
-def _days(first: str, last: str | None) -> list[date]:
-    days = days_between(parse_day(first), parse_day(last or first))
-    if not days:
-        raise InputError(f"--to {last} is before --day {first}. Swap them.")
-    return days
+    days = periods_between(day, to or day, hourly=False)
+    results.print(str(write_logs(folder, workload, workload.value, days, rows, seed)))
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """`freshrank predict`: reads rows with extraction's own code, so that they mean what they meant in training."""
 
 import json
-import math
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -36,18 +35,15 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
         )
     # The spec may have been edited since: what counts is what the live model takes.
     schema = Run(Workspace.of(settings, spec.name), champion.run).plan.columns
+    names = schema.served_inputs
     if not file.stat().st_size:
         return
     with model_server(settings) as url:
         server = ServingClient(url, spec.name)
         spark = quiet_spark(settings, file.stat().st_size)
         rows = raw_inputs(spark, spec.logs, schema, file).toLocalIterator()
-        missing = [math.nan if column in schema.features.numeric else "" for column in schema.inputs]
         while chunk := list(islice(rows, ROWS_A_REQUEST)):
-            columns = {
-                name: [default if value is None else value for value in values]
-                for name, default, values in zip(schema.inputs.values(), missing, zip(*chunk, strict=True), strict=True)
-            }
+            columns = {name: schema.as_sent(column, (row[name] for row in chunk)) for column, name in names.items()}
             for scores in zip(*server.predict(columns, schema.labels).values(), strict=True):
                 yield json.dumps(dict(zip(schema.labels, scores, strict=True)))
 
@@ -57,9 +53,9 @@ def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> D
     reading.configure(spark, logs)
     frame = reading.read(spark, _layout(file, logs, schema), list_files(str(file.resolve())))
     for join in logs.joins:
-        if join.key in frame.columns and not set(schema.inputs) <= set(frame.columns):
+        if join.key in frame.columns and not set(schema.served_inputs) <= set(frame.columns):
             frame = reading.left_join(frame, reading.read_lookup(spark, join), join.key, str(file))
-    inputs, problems = model_inputs(frame, schema, str(file))
+    inputs, problems = model_inputs(frame, schema.features, schema.served_inputs, str(file))
     place = [reading.BLOCK, reading.POSITION]
     frame = frame.select(*inputs, first_problem(problems).alias(REJECTED), *place).cache()
     with reading.blaming(f"Cannot read {file}", "Check that the file is whole."):
@@ -68,7 +64,7 @@ def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> D
         block, position = (frame[name] for name in place)
         before = (block < bad[place[0]]) | ((block == bad[place[0]]) & (position < bad[place[1]]))
         raise InputError(f"Row {frame.where(before).count() + 1} of {file}: {bad[REJECTED]}. Correct or remove it.")
-    return frame.orderBy(*place).select(*schema.inputs.values())
+    return frame.orderBy(*place).select(*schema.served_inputs.values())
 
 
 def _layout(file: Path, logs: Logs, schema: Schema) -> Table:
@@ -79,6 +75,6 @@ def _layout(file: Path, logs: Logs, schema: Schema) -> Table:
         with file.open(encoding="utf-8-sig", errors="replace") as text:
             first = text.readline(1 << 20).strip()
         for delimiter in (logs.delimiter, ","):
-            if {name.strip('"') for name in first.split(delimiter)} & set(schema.inputs):
+            if {name.strip('"') for name in first.split(delimiter)} & set(schema.served_inputs):
                 return Table.model_validate(layout | {"delimiter": delimiter, "columns": None})
     return Table.model_validate(layout)

@@ -1,7 +1,6 @@
 """`freshrank run`: starts the DAG, and follows it in the journal."""
 
 from collections.abc import Sequence
-from datetime import date
 from pathlib import Path
 
 from rich.status import Status
@@ -10,6 +9,8 @@ from rich.text import Text
 from freshrank.errors import FreshrankError, RefusedError
 from freshrank.history import RunSummary, history
 from freshrank.journal import Attempt, attempts
+from freshrank.periods import Period
+from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
 from freshrank.spec_file import load_spec
 from freshrank.workspace import Workspace
@@ -29,7 +30,7 @@ _DOING = {
 }
 
 
-def run_days(settings: Settings, spec_file: Path, days: Sequence[date]) -> int:
+def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
     """Goes on after a refusal, and raises at the first failure. Returns the last day's exit code."""
     name = load_spec(spec_file).name
     with model_server(settings) as url:
@@ -38,16 +39,18 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[date]) -> int:
             progress.print("Setting up Airflow's database, which is done once")
             airflow.prepare()
         for day in days:
-            summary = _run_day(airflow, Workspace.of(settings, name), name, day)
+            summary = _run_day(airflow, Workspace.of(settings, name), name, day, full_retrain and day == days[0])
             results.print(_sentence(summary))
+        if summary.outcome == "promoted" and (live := ServingClient(url, name).stable_version()) != summary.version:
+            results.print(f"That was an earlier run. Version {live} is newer, and stays live.")
     return RefusedError.exit_code if summary.outcome == "refused" else 0
 
 
-def _run_day(airflow: LocalAirflow, workspace: Workspace, name: str, day: date) -> RunSummary:
+def _run_day(airflow: LocalAirflow, workspace: Workspace, name: str, day: Period, full_retrain: bool) -> RunSummary:
     with progress.status(Text(f"{day}  starting Airflow")) as spinner:
         follower = _Follower(workspace, day, spinner)
         try:
-            airflow.run_day(name, day, follower.show_news)
+            airflow.run_day(name, day, full_retrain, follower.show_news)
         except KeyboardInterrupt:
             for attempt in follower.attempts():
                 if attempt.seconds is None:
@@ -69,7 +72,7 @@ def _run_day(airflow: LocalAirflow, workspace: Workspace, name: str, day: date) 
 
 
 class _Follower:
-    def __init__(self, workspace: Workspace, day: date, spinner: Status) -> None:
+    def __init__(self, workspace: Workspace, day: Period, spinner: Status) -> None:
         self._workspace, self._day, self._spinner = workspace, day, spinner
         self._earlier = {attempt.id for attempt in attempts(workspace, day)}
         self._shown: set[str] = set()
@@ -90,7 +93,7 @@ class _Follower:
 
 def _sentence(summary: RunSummary) -> str:
     version = f" version {summary.version}" if summary.version else ""
-    text = f"{summary.day}: {summary.outcome}{version}. {summary.reason}"
+    text = f"{summary.day}: {summary.outcome}{version}. {summary.reason} {summary.start or ''}".rstrip()
     if summary.rows.rejected:
         reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in summary.rejected_by_reason.items())
         text += f" Of {summary.rows.read:,} rows read, {summary.rows.rejected:,} were unusable: {reasons}."

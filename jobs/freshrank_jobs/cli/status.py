@@ -1,11 +1,11 @@
 """`freshrank status`."""
 
-from datetime import date
-
 from rich.table import Table
 from rich.text import Text
 
 from freshrank.history import RunSummary, history
+from freshrank.periods import Period
+from freshrank.quarantine import Decision, decisions
 from freshrank.registry import Registry
 from freshrank.runs import Run
 from freshrank.settings import Settings
@@ -18,23 +18,24 @@ _COLOURS = {"promoted": "green", "refused": "yellow", "archived": "dim", "failed
 
 class Live(Value):
     version: int
-    day: date
-    learnt_through: date | None  # the holdout is not learnt, so this may lag `day`
+    day: Period
+    learnt_through: Period | None  # the holdout is not learnt, so this may lag `day`
 
 
 class Status(Value):
     name: str
     live: Live | None
     runs: list[RunSummary]
+    quarantine: list[Decision]  # every exclusion and readmission, oldest first
 
 
 def read_status(settings: Settings, name: str) -> Status:
     workspace, live = Workspace.of(settings, name), None
     if champion := Registry(settings, name).champion():
         run = Run(workspace, champion.run)
-        learnt_through = run.plan.train[-1].day if run.plan_file.exists() else None
+        learnt_through = max(run.plan.coverage.learnt) if run.plan_file.exists() else None
         live = Live(version=champion.number, day=champion.day, learnt_through=learnt_through)
-    return Status(name=name, live=live, runs=history(workspace))
+    return Status(name=name, live=live, runs=history(workspace), quarantine=decisions(workspace))
 
 
 def show_status(status: Status) -> None:
@@ -43,6 +44,10 @@ def show_status(status: Status) -> None:
         results.print(f"{status.name}: version {live.version}, of {live.day}, is live.{learnt}", style="bold")
     else:
         results.print(f"{status.name}: nothing is live.", style="bold")
+    for decision in status.quarantine:
+        done = "excluded" if decision.action == "exclude" else "readmitted"
+        scope = ", as it was then delivered," if decision.revision else ""
+        results.print(f"{decision.day}{scope} was {done} by {decision.by} on {decision.at:%Y-%m-%d}: {decision.reason}")
     if not status.runs:
         results.print("No run has ended yet. Start one with `freshrank run SPEC --day YYYY-MM-DD`.")
         return
@@ -57,3 +62,5 @@ def show_status(status: Status) -> None:
     for run in status.runs:
         if run.outcome != "promoted":
             results.print(f"{run.day} {run.outcome}: {run.reason}")
+        if run.start and run.start.startswith("Started cold"):
+            results.print(f"{run.day}: {run.start}")

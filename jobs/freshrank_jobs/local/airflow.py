@@ -9,13 +9,14 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 
 from freshrank.errors import FreshrankError
+from freshrank.periods import Period
 from freshrank.settings import Settings, shipped
 
 GPU_POOL = "gpu"
@@ -62,11 +63,11 @@ class LocalAirflow:
                     raise FreshrankError(f"`airflow {' '.join(arguments[:2])}` failed. See {self.log_file}.")
             self._marker.touch()
 
-    def run_day(self, pipeline: str, day: date, tick: Callable[[], None]) -> None:
+    def run_day(self, pipeline: str, day: Period, full_retrain: bool, tick: Callable[[], None]) -> None:
         """Run the DAG to its end. The journal tells how it went."""
         # `dags test` deletes any earlier run of the same logical date, so each run gets its own.
         unique = datetime.now(UTC).isoformat()
-        conf = json.dumps({"day": day.isoformat(), "attended": True})
+        conf = json.dumps({"day": day, "full_retrain": full_retrain, "attended": True})
         self.command(["dags", "test", dag_id(pipeline), unique, "--conf", conf], tick)
 
     def command(self, arguments: list[str], tick: Callable[[], None] = lambda: None) -> int:

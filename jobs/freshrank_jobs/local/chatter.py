@@ -1,21 +1,28 @@
 """Keeps the frameworks' output off the terminal."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 
 @contextmanager
-def output_to(path: Path) -> Iterator[None]:
-    """Redirect the descriptors themselves: native code writes to them, and a JVM started now keeps them."""
+def output_to(path: Path) -> Iterator[TextIO]:
+    """Redirect the descriptors themselves: native code writes to them, and a JVM started now keeps them.
+
+    Yields what standard error was before.
+    """
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
         with path.open("ab") as log:
             for descriptor in saved:
                 os.dup2(log.fileno(), descriptor)
-        yield
+        with os.fdopen(saved[2], "w", closefd=False) as terminal:
+            yield terminal
     finally:
+        sys.stdout.flush()
         for descriptor, original in saved.items():
             os.dup2(original, descriptor)
             os.close(original)

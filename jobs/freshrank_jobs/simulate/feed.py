@@ -1,13 +1,13 @@
 """A social feed: heavy-tailed users and posts, new posts each day, and tastes that drift."""
 
 from collections.abc import Iterator
-from datetime import date
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from freshrank.periods import Period
 from freshrank_jobs.simulate.sampling import chunk_times, sigmoid, zipf
 
 TOPICS = np.array(["markets", "tech", "sport", "food", "travel", "music", "science", "games", "film", "pets"])
@@ -66,7 +66,7 @@ class Feed:
             }
         )
 
-    def day(self, number: int, day: date) -> Iterator[pa.Table]:
+    def day(self, number: int, day: Period) -> Iterator[pa.Table]:
         users = self._drifted(1, number, (self._users, 1 + TASTES))
         # The last entry is for "no tag".
         trends = np.append(0.35 * self._drifted(2, number, (TAGS,)), 0)

@@ -1,11 +1,11 @@
 """The workload that speed is measured on: 13 numeric and 26 Zipf-distributed categorical features, as in Criteo's."""
 
 from collections.abc import Iterator
-from datetime import date
 
 import numpy as np
 import pyarrow as pa
 
+from freshrank.periods import Period
 from freshrank_jobs.simulate.sampling import chunk_times, sigmoid, zipf
 
 EXPONENT = 1.15
@@ -36,7 +36,7 @@ class Reference:
         self._effects = {name: rng.normal(0, 0.25, size) for name, size in VALUES.items()}
         self._slopes = rng.normal(0, 0.1, len(NUMERIC))
 
-    def day(self, number: int, day: date) -> Iterator[pa.Table]:
+    def day(self, number: int, day: Period) -> Iterator[pa.Table]:
         rng = np.random.default_rng([self._seed, 1, number])
         for seconds, shown_at in chunk_times(rng, day, self._rows):
             count = len(seconds)

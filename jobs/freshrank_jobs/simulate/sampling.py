@@ -1,11 +1,12 @@
 """Random draws that the simulated workloads share."""
 
 from collections.abc import Iterator
-from datetime import date
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from freshrank.periods import Period
 
 CHUNK_ROWS = 250_000
 
@@ -20,7 +21,7 @@ def sigmoid(logits: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(1 / (1 + np.exp(-logits)))
 
 
-def chunk_times(rng: np.random.Generator, day: date, rows: int) -> Iterator[tuple[NDArray[np.float64], pa.Array]]:
+def chunk_times(rng: np.random.Generator, day: Period, rows: int) -> Iterator[tuple[NDArray[np.float64], pa.Array]]:
     """A day's times in order, a chunk at a time: as seconds since midnight, and as timestamps."""
     for start in range(0, rows, CHUNK_ROWS):
         count = min(CHUNK_ROWS, rows - start)

@@ -1,13 +1,13 @@
 """Writes simulated logs, and a spec that reads them, to a folder."""
 
 from collections.abc import Sequence
-from datetime import date
 from enum import StrEnum
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from freshrank.errors import InputError
+from freshrank.periods import Period
 from freshrank.storage import staged_folder
 from freshrank_jobs.simulate import feed, reference
 
@@ -19,7 +19,7 @@ class Workload(StrEnum):
     REFERENCE = "reference"
 
 
-def simulate(folder: Path, workload: Workload, name: str, days: Sequence[date], rows: int, seed: int) -> Path:
+def simulate(folder: Path, workload: Workload, name: str, days: Sequence[Period], rows: int, seed: int) -> Path:
     """Returns the spec's path. The folder appears whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already holds something. Name a new or empty folder.")

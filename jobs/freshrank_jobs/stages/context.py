@@ -1,8 +1,8 @@
 """What every stage is given."""
 
 from dataclasses import dataclass
-from datetime import date
 
+from freshrank.periods import Period
 from freshrank.registry import Registry
 from freshrank.runs import Run
 from freshrank.settings import Settings
@@ -14,8 +14,9 @@ from freshrank.workspace import Workspace
 class Context:
     settings: Settings
     spec: Spec
-    day: date
+    day: Period
     source: str = ""  # what the stage before published
+    full_retrain: bool = False
 
     @property
     def workspace(self) -> Workspace:

@@ -2,7 +2,8 @@
 
 from freshrank.errors import FreshrankError, PermanentError, RefusedError
 from freshrank.gate import Verdict
-from freshrank.registry import Registry, Version, rival_for
+from freshrank.lineage import newest_ever_live, release_decision
+from freshrank.registry import Registry, Version
 from freshrank.runs import Outcome, Run
 from freshrank.serving_client import ServingClient
 from freshrank_jobs.local.model_server import model_server
@@ -27,19 +28,22 @@ def _release(context: Context, run: Run, verdict: Verdict) -> Outcome:
     ours = next((version for version in versions if version.run == run.name), None)
     if ours is None:
         raise FreshrankError(f"The registry has no version for the run {run.name}. Run the day again.")
-    promoted = [version for version in versions if version.outcome == "promoted"]
-    newest = max(promoted, key=lambda version: (version.day, version.number), default=None)
-    if newest and (newest.day, newest.number) > (ours.day, ours.number):
-        if ours in promoted:
+    match release_decision(ours, run.plan.rival, versions), newest_ever_live(versions):
+        case "leave", _:
             return Outcome(outcome="promoted", reason=verdict.reason)
-        reason = f"It passed the gate, but version {newest.number}, of {newest.day}, is newer and stays live."
-        registry.record_outcome(ours, "archived", reason)
-        return Outcome(outcome="archived", reason=reason)
-    rival, planned = rival_for(ours.day, versions), run.plan.rival
-    if (rival and rival.number) != (planned and planned.version):
-        raise PermanentError("Another version was promoted while this run trained. Run the day again to face that one.")
+        case "archive", Version(number=number, day=day):
+            reason = f"It passed the gate, but version {number}, of {day}, is newer."
+            registry.record_outcome(ours, "archived", reason)
+            return Outcome(outcome="archived", reason=reason)
+        case "outdated", _:
+            raise PermanentError(
+                "Another version was promoted while this run trained. Run again, from `plan`, to face it."
+            )
     _serve(context, registry, ours)
     registry.record_outcome(ours, "promoted", verdict.reason)
+    for other in versions:
+        if other.day == ours.day and other.outcome == "promoted" and other != ours:
+            registry.record_outcome(other, "archived", f"Version {ours.number}, of the same day, replaced it.")
     registry.make_champion(ours.number)
     return Outcome(outcome="promoted", reason=verdict.reason)
 

@@ -1,11 +1,15 @@
 """Scores the candidate and its rival on the same holdout."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from freshrank import metrics
 from freshrank.gate import Comparison, Evaluation, Scores
 from freshrank.runs import Run
 from freshrank_jobs.stages.context import Context
+
+if TYPE_CHECKING:
+    from freshrank_models.passes import Scored
 
 
 def evaluate(context: Context) -> str:
@@ -19,28 +23,32 @@ def _evaluate(run: Run) -> Evaluation:
     from freshrank_models import checkpoint, passes
 
     plan, records, names = run.plan, run.workspace.records, run.plan.columns.labels
-    labels, scores = passes.score(checkpoint.load(run.checkpoint), records, plan.holdout)
+    ours = passes.score(checkpoint.load(run.checkpoint), records, plan.holdout)
     comparison = None
     if plan.rival:
         rival = Run(run.workspace, plan.rival.run)
         comparison = Comparison(version=plan.rival.version, scores=None)
-        if rival.plan.columns.model_dump_json() == plan.columns.model_dump_json():
-            _, theirs = passes.score(checkpoint.load(rival.checkpoint), records, plan.holdout)
-            comparison = Comparison(
-                version=plan.rival.version,
-                scores=_measure(names, labels, theirs),
-                standard_error=metrics.auc_difference_error(labels[:, 0], scores[:, 0], theirs[:, 0]),
+        same_code = rival.plan.network_code in (None, plan.network_code)
+        if same_code and rival.plan.columns.model_dump_json() == plan.columns.model_dump_json():
+            theirs = passes.score(checkpoint.load(rival.checkpoint), records, plan.holdout)
+            error = metrics.auc_difference_error(
+                ours.labels[:, 0], ours.scores[:, 0], theirs.scores[:, 0], ours.weights
             )
+            comparison = Comparison(version=plan.rival.version, scores=_measure(names, theirs), standard_error=error)
     return Evaluation(
-        rows=len(labels),
-        positives=dict(zip(names, labels.sum(0).tolist(), strict=True)),
-        candidate=_measure(names, labels, scores),
+        rows=len(ours.labels),
+        positives=dict(zip(names, ours.labels.sum(0).tolist(), strict=True)),
+        candidate=_measure(names, ours),
         rival=comparison,
     )
 
 
-def _measure(names: Sequence[str], labels: metrics.Array, scores: metrics.Array) -> dict[str, Scores]:
+def _measure(names: Sequence[str], scored: "Scored") -> dict[str, Scores]:
     return {
-        name: Scores(auc=metrics.auc(truth, got), log_loss=metrics.log_loss(truth, got), mean_score=got.mean())
-        for name, truth, got in zip(names, labels.T, scores.T, strict=True)
+        name: Scores(
+            auc=metrics.auc(truth, got, scored.weights),
+            log_loss=metrics.log_loss(truth, got, scored.weights),
+            mean_score=metrics.mean(got, scored.weights),
+        )
+        for name, truth, got in zip(names, scored.labels.T, scored.scores.T, strict=True)
     }

@@ -11,7 +11,7 @@ def register(context: Context) -> str:
     run = context.run()
     verdict = Verdict.read(run.verdict_file)
     tags = {
-        "day": run.plan.day.isoformat(),
+        "day": run.plan.day,
         "run": run.name,
         "outcome": "passed" if verdict.passed else "refused",
         "reason": verdict.reason,
@@ -23,19 +23,17 @@ def register(context: Context) -> str:
 
 
 def _parameters(plan: Plan) -> dict[str, str]:
-    spec = plan.spec
-    sections = spec.model_dump(include={"labels", "features", "model", "holdout", "gate"})
-    values = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
-    values |= {
+    values = {
         "day": plan.day,
-        "logs.path": spec.logs.path,
-        "train.history": spec.train.history or "by volume",
         "train.batch_size": plan.batch_size,
-        "lineage.learnt": f"{plan.train[0].id} to {plan.train[-1].id}",
-        "lineage.held_out": f"{plan.holdout[0].id} to {plan.holdout[-1].id}",
+        "lineage.start": plan.start,
+        "lineage.parent": plan.parent.version if plan.parent else "none",
         "lineage.rival": plan.rival.version if plan.rival else "none",
+        "lineage.learnt": f"{plan.train[0].id} to {plan.train[-1].id}" if plan.train else "nothing new",
+        "lineage.held_out": f"{plan.holdout[0].id} to {plan.holdout[-1].id}",
+        "lineage.quarantined": [day for day, reason in plan.coverage.skipped.items() if reason == "quarantine"],
     }
-    return {key: str(value) for key, value in values.items()}
+    return plan.spec.as_parameters() | {key: str(value) for key, value in values.items()}
 
 
 def _metrics(run: Run) -> dict[str, float]:

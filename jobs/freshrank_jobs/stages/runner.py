@@ -9,9 +9,9 @@ import logging
 import sys
 from pathlib import Path
 
-from freshrank.days import parse_day
 from freshrank.errors import FreshrankError, gist
 from freshrank.journal import Attempt
+from freshrank.periods import parse_period
 from freshrank.settings import load_settings
 from freshrank.spec_file import load_spec
 from freshrank_jobs.stages.context import Context
@@ -45,12 +45,14 @@ def main() -> int:
     parser.add_argument("spec", type=Path)
     parser.add_argument("--day", required=True)
     parser.add_argument("--source", default="", help="what the stage before printed")
+    parser.add_argument("--full-retrain", action="store_true", help="plan a start from nothing")
     parser.add_argument("--attempt", type=Path, help="a journal entry that the caller has begun")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     try:
-        context = Context(load_settings(), load_spec(arguments.spec), parse_day(arguments.day), arguments.source)
+        day = parse_period(arguments.day)
+        context = Context(load_settings(), load_spec(arguments.spec), day, arguments.source, arguments.full_retrain)
         print(run_stage(arguments.stage, context, Attempt.read(arguments.attempt) if arguments.attempt else None))
     except FreshrankError as error:
         print(error, file=sys.stderr)

@@ -25,43 +25,45 @@ def train(context: Context) -> str:
         from freshrank_models import checkpoint
         from freshrank_models.export import export
 
-        ranker = checkpoint.load(run.checkpoint) if run.checkpoint.exists() else _learn(run)
-        newest = run.plan.train[-1]
+        ranker = checkpoint.load(run.checkpoint) if run.checkpoint.exists() else learn_plan(run)
+        newest = run.plan.holdout[-1]
         sample = pq.ParquetFile(newest.path(run.workspace.records, newest.shards[0].sample)).read()
         with staged_folder(run.export) as attempt:
             export(ranker, sample, attempt)
     return run.name
 
 
-def _learn(run: Run) -> "Ranker":
-    from freshrank_models import checkpoint, passes
-    from freshrank_models.trainer import Trainer
+def learn_plan(run: Run) -> "Ranker":
+    """Publishes the checkpoint."""
+    from freshrank_models import checkpoint, passes, starts
 
     plan, records = run.plan, run.workspace.records
-    ranker = passes.new_ranker(records, plan.train, plan.columns, plan.spec.model)
-    device = "GPU" if "GPU" in ranker.table.device else "CPU"
-    log.info("Learning %s rows on the %s, %s to a batch", f"{plan.train_rows:,}", device, plan.batch_size)
-    done = passes.learn(Trainer(ranker), records, plan.train, plan.batch_size, _reporter(plan.train_rows))
+    parent = Run(run.workspace, plan.parent.run).checkpoint if plan.parent else None
+    trainer, counts = starts.start(records, plan.train, plan.spec, parent)
+    device = "GPU" if "GPU" in trainer.ranker.table.device else "CPU"
+    log.info("%s Learning %s rows on the %s, %s a batch.", plan.start, f"{plan.train_rows:,}", device, plan.batch_size)
+    kept = plan.spec.train.keep_negatives
+    done = passes.learn(trainer, records, plan.train, plan.batch_size, kept, _reporter())
     with staged_folder(run.checkpoint) as attempt:
-        checkpoint.save(ranker, attempt)
+        checkpoint.save(trainer, counts, attempt)
         Training(
             rows=done.rows,
             steps=done.steps,
             loss=done.loss,
-            keys=len(ranker.key_map.keys),
+            keys=len(trainer.ranker.key_map.keys),
             rows_per_second=done.rows / done.seconds,
             device=device,
         ).write(attempt / run.training_file.name)
-    return ranker
+    return trainer.ranker
 
 
-def _reporter(total: int) -> Callable[["Progress"], None]:
+def _reporter() -> Callable[["Progress"], None]:
     last = time.monotonic()
 
     def report(progress: "Progress") -> None:
         nonlocal last
         if time.monotonic() - last >= SECONDS_BETWEEN_REPORTS:
             last = time.monotonic()
-            log.info("%.0f%% learnt, loss %.4f", 100 * progress.rows / total, progress.loss)
+            log.info("%s rows learnt, loss %.4f", f"{progress.rows:,}", progress.loss)
 
     return report

@@ -1,14 +1,15 @@
 """From a log's columns to the model's inputs, the labels, the time, and the reason to reject a row."""
 
 import re
+from collections.abc import Mapping
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
-from pyspark.sql.types import ArrayType, BooleanType, MapType, NumericType, StringType, StructType
+from pyspark.sql.types import ArrayType, BooleanType, DataType, MapType, NumericType, StringType, StructType
 
 from freshrank.errors import InputError
-from freshrank.records.schema import GROUP, Schema, label_column
-from freshrank.spec import Logs, Spec
+from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column
+from freshrank.spec import Features, Logs, Spec
 from freshrank_jobs.stages.extract.reading import (
     BLOCK,
     FILE,
@@ -23,24 +24,29 @@ from freshrank_jobs.stages.extract.reading import (
 
 TIME, REJECTED = "__time", "__rejected"
 TYPING_SAMPLE_ROWS = 1000
+MAX_WEIGHT = 1e9
 _MISSING_NUMBERS = ["", "na", "n/a", "nan", "null", "none", r"\n"]
 
 Problem = tuple[Column, str]
 
 
-def model_inputs(frame: DataFrame, schema: Schema, where: str) -> tuple[list[Column], list[Problem]]:
+def model_inputs(
+    frame: DataFrame, features: Features, names: Mapping[str, str], where: str
+) -> tuple[list[Column], list[Problem]]:
     """The inputs under the model's names for them, and the conditions under which a row's are unreadable."""
-    features = schema.features
-    require(frame, features.columns, where)
+    require(frame, list(names), where)
     inputs, problems = [], [(sql.col(MALFORMED).isNotNull(), "the line is malformed")]
-    for name, alias in schema.inputs.items():
+    for name, alias in names.items():
         kind = frame.schema[name].dataType
-        if name in features.multi and isinstance(kind, ArrayType):
+        if length := features.vectors.get(name):
+            value, unreadable = _vector(frame, name, length)
+            problems.append((unreadable, f"{name} is not a list of {length} numbers"))
+        elif name in features.multi and isinstance(kind, ArrayType):
             value = sql.array_join(column(name).cast("array<string>"), features.multi[name].separator)
         elif isinstance(kind, ArrayType | MapType | StructType):
             raise InputError(
                 f"The column {name!r} in {where} holds {kind.simpleString():.80}, not single values. "
-                "A list goes under features.multi."
+                "A list goes under features.multi, or features.vectors."
             )
         elif name in features.numeric:
             value = column(name).cast("float")
@@ -52,6 +58,16 @@ def model_inputs(frame: DataFrame, schema: Schema, where: str) -> tuple[list[Col
     return inputs, problems
 
 
+def _vector(frame: DataFrame, name: str, length: int) -> tuple[Column, Column]:
+    """From a list column, or from text such as `[0.5, -1]` or `0.5 -1`. An empty one is missing."""
+    entries = column(name)
+    if not isinstance(frame.schema[name].dataType, ArrayType):
+        entries = sql.regexp_extract_all(entries.cast("string"), sql.lit(r"[^\s,;|\[\]]+"), 0)
+    value = sql.when(sql.array_size(entries) > 0, entries.cast("array<float>"))
+    lost = sql.array_size(sql.array_compact(value)) < sql.array_size(sql.array_compact(entries))
+    return value, (sql.array_size(value) != length) | lost
+
+
 def first_problem(problems: list[Problem]) -> Column:
     return sql.coalesce(*(sql.when(condition, sql.lit(reason)) for condition, reason in problems))
 
@@ -59,21 +75,28 @@ def first_problem(problems: list[Problem]) -> Column:
 def prepare(frame: DataFrame, spec: Spec, where: str) -> DataFrame:
     """What records are made of, beside each row's place in the logs and, if it is unusable, the reason."""
     require(frame, [name for name in (spec.logs.time, spec.group) if name], where)
-    inputs, problems = model_inputs(frame, Schema.of(spec), where)
+    names = Schema.of(spec).inputs
+    inputs, problems = model_inputs(frame, spec.features, names, where)
+    values = dict(zip(names.values(), inputs, strict=True)) | (
+        {GROUP: as_text(frame, spec.group)} if spec.group else {}
+    )
     time = _micros(frame, spec.logs)
     problems.append((time.isNull(), f"{spec.logs.time} is not a time"))
-    group = [as_text(frame, spec.group).alias(GROUP)] if spec.group else []
-    # Labels come second, because their expressions see some columns retyped that must stay text as features.
-    hidden = [(label, f"__input{at}") for at, label in enumerate([*Schema.of(spec).inputs.values(), GROUP])]
-    kept = [value.alias(alias) for value, (_, alias) in zip([*inputs, *group], hidden, strict=False)]
-    frame = frame.select("*", *kept, time.alias(TIME), first_problem(problems).alias(REJECTED))
-    frame = _with_numbers(frame, [source for source in spec.labels.values() if source not in frame.columns])
-    labels = {name: _label(frame, name, source, where) for name, source in spec.labels.items()}
-    unlabelled = [(value.isNull(), f"the label {name} is not true or false") for name, value in labels.items()]
+    # Expressions come second, because they see some columns retyped that must stay text as features.
+    frame = frame.select("*", *(value.alias(f"__input_{name}") for name, value in values.items()))
+    frame = frame.withColumns({TIME: time, REJECTED: first_problem(problems)})
+    sources = [*spec.labels.values(), *([spec.weight] if spec.weight else [])]
+    frame = _with_numbers(frame, [source for source in sources if source not in frame.columns])
+    targets = {label_column(name): _label(frame, name, source, where) for name, source in spec.labels.items()}
+    problems = [(targets[label_column(n)].isNull(), f"the label {n} is not true or false") for n in spec.labels]
+    if spec.weight:
+        weight = _evaluated(frame, "The weight", spec.weight, where)[0].cast("string").cast("float")
+        targets[WEIGHT] = weight
+        problems.append((weight.isNull() | ~weight.between(0, MAX_WEIGHT), "the weight is not a number from 0 to 1e9"))
     return frame.select(
-        *(sql.col(alias).alias(name) for name, alias in hidden[: len(kept)]),
-        *(value.alias(label_column(name)) for name, value in labels.items()),
-        sql.coalesce(REJECTED, first_problem(unlabelled)).alias(REJECTED),
+        *(sql.col(f"__input_{name}").alias(name) for name in values),
+        *(value.alias(name) for name, value in targets.items()),
+        sql.coalesce(REJECTED, first_problem(problems)).alias(REJECTED),
         TIME,
         FILE,
         BLOCK,
@@ -100,12 +123,17 @@ def _with_numbers(frame: DataFrame, expressions: list[str]) -> DataFrame:
     )
 
 
-def _label(frame: DataFrame, name: str, source: str, where: str) -> Column:
+def _evaluated(frame: DataFrame, role: str, source: str, where: str) -> tuple[Column, DataType]:
+    """A column of that name, or else a Spark SQL expression."""
     if source.isidentifier():
         require(frame, [source], where)
-    with blaming(f"The label {name} ({source}) does not work on {where}", "Correct it under `labels`."):
+    with blaming(f"{role} ({source}) does not work on {where}", "Correct it in the spec."):
         value = column(source) if source in frame.columns else sql.expr(source)
-        kind = frame.select(value).schema[0].dataType
+        return value, frame.select(value).schema[0].dataType
+
+
+def _label(frame: DataFrame, name: str, source: str, where: str) -> Column:
+    value, kind = _evaluated(frame, f"The label {name}", source, where)
     if isinstance(kind, BooleanType):
         return value.cast("byte")
     if not isinstance(kind, NumericType | StringType):

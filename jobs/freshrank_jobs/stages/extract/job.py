@@ -4,7 +4,6 @@ import logging
 import shutil
 import uuid
 from collections.abc import Mapping
-from datetime import date
 from functools import reduce
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from freshrank.errors import FreshrankError, InputError
+from freshrank.periods import Period
 from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
 from freshrank.records.schema import Schema
 from freshrank.sources import Listing
@@ -45,7 +45,11 @@ def extract_window(context: Context, delivery: Delivery) -> Window:
         rows = _read_days(spark, spec, unread)
         found = survey(rows)
     undated = found.pop(None, DaySurvey())
-    days = _days_to_keep(context, delivery, {day: content for day, content in found.items() if day}, undated)
+    dated = {day: content for day, content in found.items() if day}
+    _check_usable(context, delivery, dated, undated)
+    sizes = _sizes(spec, delivery, dated)
+    history = history_days(spec, context.day, sizes)
+    days = {day: dated[day] for day in history if day in dated}
     settings = extraction_settings(spec)
     revisions = {day: digest(settings, s.kept, s.content, sorted(s.rejected.items())) for day, s in days.items()}
     new = {day: days[day] for day, revision in revisions.items() if not workspace.revision(day, revision).exists()}
@@ -54,10 +58,17 @@ def extract_window(context: Context, delivery: Delivery) -> Window:
     if spec.logs.by_day:
         for day, revision in revisions.items():
             Receipt(revision=revision).write(_receipt_file(context, day, unread[day]))
-    return Window(day=context.day, revisions=known | revisions, undated_rows=undated.rows)
+    return Window(
+        day=context.day,
+        settings=settings,
+        revisions=known | revisions,
+        sizes={day: sizes[day] for day in known | revisions},
+        beyond_history=delivery.beyond_history + sorted(day for day in dated if day < history[0]),
+        undated_rows=undated.rows,
+    )
 
 
-def _receipt_file(context: Context, day: date, listing: Listing) -> Path:
+def _receipt_file(context: Context, day: Period, listing: Listing) -> Path:
     return (
         context.workspace.day(day)
         / "receipts"
@@ -65,7 +76,7 @@ def _receipt_file(context: Context, day: date, listing: Listing) -> Path:
     )
 
 
-def _already_extracted(context: Context, delivery: Delivery) -> dict[date, str]:
+def _already_extracted(context: Context, delivery: Delivery) -> dict[Period, str]:
     """Earlier days keep the joined values that they were extracted with. The run's own day is always read again."""
     earlier = {day: listing for day, listing in delivery.logs.items() if day != context.day}
     receipts = {day: Receipt.read_if_present(_receipt_file(context, day, listing)) for day, listing in earlier.items()}
@@ -76,7 +87,7 @@ def _already_extracted(context: Context, delivery: Delivery) -> dict[date, str]:
     }
 
 
-def _read_days(spark: SparkSession, spec: Spec, listings: Mapping[date, Listing]) -> DataFrame:
+def _read_days(spark: SparkSession, spec: Spec, listings: Mapping[Period, Listing]) -> DataFrame:
     lookups = [(reading.read_lookup(spark, join), join.key) for join in spec.logs.joins]
     frames = []
     for day, listing in listings.items():
@@ -84,14 +95,13 @@ def _read_days(spark: SparkSession, spec: Spec, listings: Mapping[date, Listing]
         for lookup, key in lookups:
             frame = reading.left_join(frame, lookup, key, listing.path)
         prepared = prepare(frame, spec, listing.path + (" or the tables joined to it" if lookups else ""))
-        own_day = sql.lit(day) if spec.logs.by_day else sql.to_date(sql.timestamp_micros(TIME))
-        frames.append(prepared.withColumn(DAY, sql.when(own_day.between("1900-01-01", "2999-12-31"), own_day)))
+        dated = sql.to_date(sql.timestamp_micros(TIME))
+        from_time = sql.when(dated.between("1900-01-01", "2999-12-31"), dated.cast("string"))
+        frames.append(prepared.withColumn(DAY, sql.lit(day) if spec.logs.by_day else from_time))
     return reduce(DataFrame.unionByName, frames)
 
 
-def _days_to_keep(
-    context: Context, delivery: Delivery, found: dict[date, DaySurvey], undated: DaySurvey
-) -> dict[date, DaySurvey]:
+def _check_usable(context: Context, delivery: Delivery, found: dict[Period, DaySurvey], undated: DaySurvey) -> None:
     spec, day, listing = context.spec, context.day, delivery.logs[context.day]
     total = undated.rows + sum(content.rows for content in found.values())
     _refuse_if_mostly_rejected(undated, total, f"rows of {listing.path}")
@@ -103,10 +113,14 @@ def _days_to_keep(
             f"There are no logs for {day} in {listing.path}. {'It is empty' if spec.logs.by_day else span}."
         )
     _refuse_if_mostly_rejected(found[day], found[day].rows, f"rows of {day}")
+
+
+def _sizes(spec: Spec, delivery: Delivery, found: dict[Period, DaySurvey]) -> dict[Period, float]:
+    """Each day's bytes of logs. Days that share files share their bytes by rows."""
     if spec.logs.by_day:
-        return found
-    sizes = {other: listing.size * content.rows / total for other, content in found.items()}
-    return {other: found[other] for other in history_days(spec, day, sizes)}
+        return {day: listing.size for day, listing in delivery.logs.items()}
+    total = sum(content.rows for content in found.values())
+    return {day: delivery.logs[delivery.day].size * content.rows / total for day, content in found.items()}
 
 
 def _refuse_if_mostly_rejected(content: DaySurvey, total: int, what: str) -> None:
@@ -119,15 +133,17 @@ def _refuse_if_mostly_rejected(content: DaySurvey, total: int, what: str) -> Non
         )
 
 
-def _boundaries(context: Context, day: date, content: DaySurvey) -> Boundaries:
-    path = context.workspace.day(day) / "boundaries.json"
+def _boundaries(context: Context, day: Period, content: DaySurvey) -> Boundaries:
+    path = context.workspace.day(day) / f"boundaries-{digest(context.spec.logs.timing)}.json"
     with context.workspace.lock("boundaries"):
-        if not path.exists():
-            content.boundaries().write(path)
-    return Boundaries.read(path)
+        boundaries = content.boundaries(Boundaries.read_if_present(path))
+        boundaries.write(path)
+    return boundaries
 
 
-def _publish(context: Context, rows: DataFrame, days: Mapping[date, DaySurvey], revisions: Mapping[date, str]) -> None:
+def _publish(
+    context: Context, rows: DataFrame, days: Mapping[Period, DaySurvey], revisions: Mapping[Period, str]
+) -> None:
     workspace, schema = context.workspace, Schema.of(context.spec)
     attempt = workspace.records / f".attempt-{uuid.uuid4().hex[:12]}"
     layout = {day: (content.kept, _boundaries(context, day, content)) for day, content in days.items() if content.kept}
@@ -143,14 +159,14 @@ def _publish(context: Context, rows: DataFrame, days: Mapping[date, DaySurvey], 
                     f"The logs of {day} had {content.kept:,} usable rows and then {manifest.kept:,}: they changed "
                     "while they were read. Run again once they are complete."
                 )
-            manifest.write(attempt / str(day) / MANIFEST)
-            publish_folder(attempt / str(day), workspace.revision(day, revisions[day]))
+            manifest.write(attempt / day / MANIFEST)
+            publish_folder(attempt / day, workspace.revision(day, revisions[day]))
     finally:
         shutil.rmtree(attempt, ignore_errors=True)
 
 
-def _slices(day: date, revision: str, shards: Mapping[ShardName, Shard]) -> list[Slice]:
-    names = sorted((name for name in shards if name.day == day), key=lambda name: name.stem)
+def _slices(day: Period, revision: str, shards: Mapping[ShardName, Shard]) -> list[Slice]:
+    names = sorted((name for name in shards if name.day == day), key=lambda name: (name.slice, name.part))
     return [
         Slice(day=day, index=index, revision=revision, shards=[shards[name] for name in group])
         for index, group in groupby(names, key=lambda name: name.slice)

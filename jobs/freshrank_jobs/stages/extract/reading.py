@@ -19,6 +19,7 @@ from freshrank.spec import Join, Logs, Table
 from freshrank.spec_file import did_you_mean
 
 MALFORMED, FILE, BLOCK, POSITION = "__malformed", "__file", "__block", "__position"
+SPLIT_BYTES = 32 << 20
 BOOKKEEPING = (MALFORMED, FILE, BLOCK, POSITION)
 
 
@@ -31,6 +32,9 @@ def configure(spark: SparkSession, logs: Logs) -> None:
         "spark.sql.legacy.parquet.nanosAsLong": "true",
         # With pruning, whether a line counts as malformed would depend on the columns that a query uses.
         "spark.sql.csv.parser.columnPruning.enabled": "false",
+        # One split to a task, and splits of one size, so that a row's place depends on its own file alone.
+        "spark.sql.files.maxPartitionBytes": str(SPLIT_BYTES),
+        "spark.sql.files.openCostInBytes": str(SPLIT_BYTES),
         "spark.sql.caseSensitive": "true",
     }.items():
         spark.conf.set(key, value)
@@ -71,7 +75,7 @@ def read(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
         alike[_first_line(file) if kind == "csv" and not table.columns else b""].append(file)
     with blaming(f"Cannot read {listing.path} as {kind}", "Check `format`, and that the files are whole."):
         frames = [_read_alike(spark, table, kind, files) for files in alike.values()]
-    # A column that some file lacks is reported as missing, if it is used, and never read as nulls.
+    # A column that some header lacks is reported as missing, if it is used, and never read as nulls.
     shared = set.intersection(*(set(frame.columns) for frame in frames))
     return reduce(DataFrame.unionByName, (f.select(*(column(n) for n in f.columns if n in shared)) for f in frames))
 
@@ -103,7 +107,7 @@ def _read_alike(spark: SparkSession, table: Table, kind: str, files: list[Path])
             # Not the whole path, so that moving the logs changes nothing.
             FILE: sql.substring_index("_metadata.file_path", "/", -1),
             BLOCK: sql.col("_metadata.file_block_start"),
-            POSITION: sql.monotonically_increasing_id(),
+            POSITION: sql.monotonically_increasing_id() % (1 << 33),  # less the task's number
         }
     ).drop("_metadata")
 

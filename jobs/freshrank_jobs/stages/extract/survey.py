@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from datetime import date
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
+from freshrank.periods import Period
 from freshrank.storage import Document
 from freshrank_jobs.stages.extract.columns import REJECTED, TIME
 from freshrank_jobs.stages.extract.reading import BLOCK, FILE, POSITION
@@ -30,9 +30,10 @@ def shuffle_key() -> Column:
 
 
 class Boundaries(Document):
-    """Where each slice of a day but the first begins. Stored once, so that later revisions are cut alike."""
+    """Where each slice of a day but the first begins. Later revisions keep these, and may add to them."""
 
     starts: list[Place]
+    end: Place  # of the last row delivered so far
 
 
 @dataclass
@@ -40,20 +41,26 @@ class DaySurvey:
     kept: int = 0
     rejected: Counter[str] = field(default_factory=Counter)
     content: int = 0  # a digest of the rows that does not depend on their order
-    places: list[Place] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)  # a sample
+    end: Place = (0, "", 0, 0)
 
     @property
     def rows(self) -> int:
         return self.kept + self.rejected.total()
 
-    def boundaries(self) -> Boundaries:
+    def boundaries(self, earlier: Boundaries | None) -> Boundaries:
+        """Rows that come after an earlier delivery's last get slices of their own."""
+        if earlier and self.end <= earlier.end:
+            return earlier
         # A small day is one slice, or a holdout of a few days would be a few hundred files.
         count = 1 if self.kept < 10 * MIN_SLICE_ROWS else min(self.kept // MIN_SLICE_ROWS, MAX_SLICES)
-        places = sorted(self.places)
-        return Boundaries(starts=[places[len(places) * at // count] for at in range(1, count)])
+        places = sorted(place for place in self.places if earlier is None or place > earlier.end)
+        count = count * len(places) // len(self.places)
+        kept = [*earlier.starts, (*earlier.end[:3], earlier.end[3] + 1)] if earlier else []
+        return Boundaries(starts=kept + [places[len(places) * at // count] for at in range(1, count)], end=self.end)
 
 
-def survey(rows: DataFrame) -> dict[date | None, DaySurvey]:
+def survey(rows: DataFrame) -> dict[Period | None, DaySurvey]:
     """Rows that belong to no day are under None."""
     values = [name for name in rows.columns if name not in (FILE, BLOCK, POSITION, DAY)]
     # Spark's hash skips nulls, so (null, "a") and ("a", null) need telling apart.
@@ -63,12 +70,16 @@ def survey(rows: DataFrame) -> dict[date | None, DaySurvey]:
         sql.count("*").alias("rows"),
         sql.sum(row_hash).alias("content"),
         sql.min_by(place(), shuffle_key()).alias("place"),
+        sql.max(place()).alias("end"),
     )
-    totals = groups.groupBy(DAY, REJECTED).agg(sql.sum("rows"), sql.sum("content"), sql.collect_list("place"))
-    days: dict[date | None, DaySurvey] = defaultdict(DaySurvey)
-    for day, reason, count, content, places in totals.collect():
+    totals = groups.groupBy(DAY, REJECTED).agg(
+        sql.sum("rows"), sql.sum("content"), sql.collect_list("place"), sql.max("end")
+    )
+    days: dict[Period | None, DaySurvey] = defaultdict(DaySurvey)
+    for day, reason, count, content, places, end in totals.collect():
         if reason is None:
-            days[day].kept, days[day].content, days[day].places = count, content, [tuple(p) for p in places]
+            days[day].kept, days[day].content = count, content
+            days[day].places, days[day].end = [tuple(place) for place in places], tuple(end)
         else:
             days[day].rejected[reason] = count
     return dict(days)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import date
 from functools import partial
 from itertools import groupby, pairwise
 from operator import itemgetter
@@ -14,6 +13,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
+from freshrank.periods import Period
 from freshrank.records.keys import salt
 from freshrank.records.manifest import Shard
 from freshrank.records.schema import Schema
@@ -29,7 +29,7 @@ _SHARD = "__shard"
 
 @dataclass(frozen=True)
 class ShardName:
-    day: date
+    day: Period
     slice: int
     part: int
 
@@ -39,10 +39,10 @@ class ShardName:
 
 
 def write_shards(
-    rows: DataFrame, schema: Schema, days: Mapping[date, tuple[int, Boundaries]], folder: Path
+    rows: DataFrame, schema: Schema, days: Mapping[Period, tuple[int, Boundaries]], folder: Path
 ) -> dict[ShardName, Shard]:
     """Write `folder/DAY/SLICE-PART.*`, given each day's row count and boundaries."""
-    width = schema.fields + len(schema.features.numeric)
+    width = schema.fields + schema.numbers
     names: list[ShardName] = []
     layout = []
     for day, (count, boundaries) in days.items():
@@ -53,7 +53,7 @@ def write_shards(
 
     spark = rows.sparkSession
     starts = pa.list_(pa.struct({TIME: pa.int64(), FILE: pa.string(), BLOCK: pa.int64(), POSITION: pa.int64()}))
-    types = pa.schema({DAY: pa.date32(), "__first": pa.int32(), "__parts": pa.int32(), "__starts": starts})
+    types = pa.schema({DAY: pa.string(), "__first": pa.int32(), "__parts": pa.int32(), "__starts": starts})
     entries = [dict(zip(types.names, (*entry[:3], list(map(tuple, entry[3]))), strict=True)) for entry in layout]
     layouts = sql.broadcast(spark.createDataFrame(pa.Table.from_pylist(entries, types)))
     most = max(len(boundaries.starts) for _, boundaries in days.values())
@@ -84,8 +84,10 @@ def _write_partition(
     for number, pieces in groupby(_by_shard(batches), key=itemgetter(0)):
         name = names[number]
         # 32 bits that name the shard, then 32 that count its rows.
-        first_row_id = salt(name.day.isoformat(), name.stem) >> 32 << 32
-        shard = write_shard((table for _, table in pieces), schema, folder / str(name.day) / name.stem, first_row_id)
+        first_row_id = salt(name.day, name.stem) >> 32 << 32
+        shard = write_shard(
+            (table for _, table in pieces), schema, name.day, folder / name.day / name.stem, first_row_id
+        )
         yield pa.record_batch({"number": pa.array([number], pa.int32()), "shard": [shard.model_dump_json()]})
 
 

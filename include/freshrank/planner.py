@@ -1,0 +1,122 @@
+"""Makes a run's plan: a pure function of the records, the lineage and the quarantine."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from freshrank.coverage import Coverage, SkipReason
+from freshrank.errors import RefusedError
+from freshrank.lineage import Lineage, PastRun
+from freshrank.periods import Period, day_number
+from freshrank.plan import Plan
+from freshrank.records.manifest import Manifest, Slice
+from freshrank.spec import Holdout, Spec, days_in
+
+# One pass needs a few hundred steps to converge, and past 4,096 rows a batch is no faster per row.
+TARGET_STEPS = 256
+BATCH_SIZES = (32, 4096)
+
+
+def make_plan(
+    spec: Spec,
+    manifests: Sequence[Manifest],
+    lineage: Lineage,
+    *,
+    beyond_history: Collection[Period] = (),
+    quarantined: Collection[Period] = (),
+    network_code: str | None = None,
+    full_retrain: bool = False,
+) -> Plan:
+    """Plan the run for the last of `manifests`, which are oldest first."""
+    day, rival = manifests[-1].day, lineage.rival
+    cold_start = _why_cold(spec, day, lineage, network_code, full_retrain)
+    inherited = rival.plan.coverage if rival and not cold_start else Coverage()
+
+    # What has once fallen out of history stays out of that lineage. What was quarantined may come back.
+    skipped: dict[Period, SkipReason] = dict.fromkeys(inherited.skipped, "history")
+    skipped |= {period: "history" for period in beyond_history if period not in inherited.learnt}
+    skipped |= {part.day: "history" for part in (rival.plan.holdout if rival and not cold_start else ())}
+    for manifest in manifests:
+        if inherited.skipped.get(manifest.day) != "history":
+            skipped.pop(manifest.day, None)
+        if manifest.day in quarantined:
+            skipped.setdefault(manifest.day, "quarantine")
+    slices = [part for manifest in manifests if manifest.day not in skipped for part in manifest.slices]
+
+    held = _holdout_length(slices, spec.holdout, manifests[-1].kept, lambda part: _may_have_seen(rival, spec, part))
+    if not held:
+        raise RefusedError(
+            f"The {sum(part.rows for part in slices):,} rows up to {day} leave no holdout: it takes whole slices, "
+            "at most half of the rows, and none that a rival has learnt. Gather more logs, or lengthen train.history."
+        )
+    train, holdout = [part for part in slices[:-held] if not inherited.has_learnt(part)], slices[-held:]
+    drawn_on = {part.day for part in (*train, *holdout)}
+    used = [manifest for manifest in manifests if manifest.day in drawn_on]
+    return Plan(
+        spec=spec,
+        network_code=network_code,
+        day=day,
+        rival=rival.as_rival() if rival else None,
+        cold_start=cold_start,
+        last_cold_start=day if cold_start else lineage.last_cold_start(day),
+        train=train,
+        holdout=holdout,
+        coverage=inherited.plus(train, skipped),
+        batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
+        rows_read=sum(manifest.read_rows for manifest in used),
+        rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter()),
+    )
+
+
+def batch_size_for(rows: int) -> int:
+    smallest, largest = BATCH_SIZES
+    return min(1 << int(math.log2(max(rows / TARGET_STEPS, smallest))), largest)
+
+
+def _why_cold(spec: Spec, day: Period, lineage: Lineage, network_code: str | None, asked: bool) -> str | None:
+    if lineage.rival is None:
+        return "there is no earlier model"
+    theirs, ours = _meaning(lineage.rival.plan.spec, lineage.rival.plan.network_code), _meaning(spec, network_code)
+    if changed := [name for name in ours if ours[name] != theirs[name]]:
+        return f"{' and '.join(changed)} changed since version {lineage.rival.version.number}"
+    if asked:
+        return "a full retrain was asked for"
+    every = spec.train.full_every
+    if every and day_number(day) - day_number(lineage.last_cold_start(day)) >= days_in(every):
+        return f"a full retrain is due every {every}"
+    return None
+
+
+def _meaning(spec: Spec, network_code: str | None) -> dict[str, object]:
+    """All that gives the weights their meaning. Order counts, so mappings are compared as lists or text."""
+    return {
+        "the labels": list(spec.labels.items()),
+        "the features": spec.features.model_dump_json(),
+        "the model": spec.model,
+        "the network's code": network_code,
+        "the logs' time settings": spec.logs.timing,
+    }
+
+
+def _may_have_seen(rival: PastRun | None, spec: Spec, part: Slice) -> bool:
+    if rival is None:
+        return False
+    if rival.plan.spec.logs.timing == spec.logs.timing:
+        return rival.plan.coverage.has_learnt(part)
+    # Its slices were cut otherwise, so only dates can be compared.
+    return part.day[:10] <= max(rival.plan.coverage.learnt)[:10]
+
+
+def _holdout_length(slices: Sequence[Slice], wanted: Holdout, day_rows: int, seen: Callable[[Slice], bool]) -> int:
+    """How many of the newest slices to hold out: never most of the rows, and none that the rival has learnt."""
+    limit = sum(part.rows for part in slices) / 2
+    length = rows = positives = 0
+    for part in reversed(slices):
+        enough_of_each = min(positives, rows - positives) >= wanted.min_positives
+        # Slices are only about equal, so the share is met to the nearest slice. The floors are met in full.
+        if enough_of_each and rows >= wanted.min_rows and rows + part.rows / 2 >= wanted.fraction * day_rows:
+            break
+        if rows + part.rows > limit or seen(part):
+            break
+        length, rows, positives = length + 1, rows + part.rows, positives + part.positives()
+    return length

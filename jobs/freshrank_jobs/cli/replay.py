@@ -1,0 +1,35 @@
+"""`freshrank replay`."""
+
+import logging
+from collections.abc import Sequence
+
+from rich.table import Table
+
+from freshrank.periods import Period
+from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank.window import Delivery
+from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.local.chatter import output_to
+from freshrank_jobs.local.spark_session import quiet_spark
+
+
+def replay_days(settings: Settings, spec: Spec, days: Sequence[Period], full_retrain: bool) -> None:
+    quiet_spark(settings, Delivery.find(spec, days[-1]).size)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    with output_to(settings.log_file("replay")) as terminal:
+        from freshrank_jobs.replay import report
+        from freshrank_jobs.replay.backtest import backtest
+
+        result = backtest(settings, spec, days, full_retrain, lambda line: print(line, file=terminal, flush=True))
+
+    table = Table("day", "model of", box=None, pad_edge=False)
+    for heading in ("rows", "AUC", "frozen", "gain"):
+        table.add_column(heading, justify="right")
+    lines = [(day.day, day.model_day, day.rows, day.auc, day.frozen_auc) for day in result.days]
+    pooled = ("pooled", "", sum(day.rows for day in result.days), result.pooled_auc, result.pooled_frozen_auc)
+    for day, model, rows, ours, frozen in (*lines, pooled):
+        table.add_row(day, model, f"{rows:,}", f"{ours:.4f}", f"{frozen:.4f}", f"{ours - frozen:+.4f}")
+    results.print(table)
+    folder = report.publish(settings, spec, result, full_retrain)
+    progress.print(f"The table and a plot are in {folder}, and in MLflow's experiment {report.experiment_name(spec)}.")

@@ -1,0 +1,178 @@
+"""Random histories of days, run through the real planner, quarantine and release rule.
+
+What each version has learnt is tracked here from the plans' slices, apart from the coverage under test.
+"""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from freshrank.errors import RefusedError
+from freshrank.gate import Check, Verdict
+from freshrank.lineage import Lineage, PastRun, release_decision
+from freshrank.periods import shifted
+from freshrank.planner import make_plan
+from freshrank.quarantine import Decision, in_force, newly_suspect
+from freshrank.registry import Version
+from freshrank.window import history_days
+from tests.builders import DAY, described_day, make_spec
+
+
+class Pipeline:
+    def __init__(self, history=None, slices=4, rows=500):
+        self.spec, self.shape = make_spec(train={"history": history}), (slices, rows, rows // 5)
+        self.logs, self.versions, self.runs, self.decisions = {}, [], {}, []
+        self.learnt, self.gone_live, self.waiting = {}, [], []
+
+    def deliver(self, offset):
+        day = shifted(DAY, offset)
+        revision = self.logs[day].revision + "r" if day in self.logs else "r"
+        self.logs[day] = described_day(day, *self.shape, revision)
+
+    def excluded(self):
+        return in_force(self.decisions, {day: manifest.revision for day, manifest in self.logs.items()})
+
+    def run(self, offset, failing=None, full=False, release=True):
+        day = shifted(DAY, offset)
+        if day not in self.logs:
+            self.deliver(offset)
+        lineage = Lineage.before(day, self.versions, lambda version: PastRun(version, *self.runs[version.run]))
+        self.decisions += newly_suspect(lineage, self.decisions)
+        if day in self.excluded():
+            return None
+        days = history_days(self.spec, day, dict.fromkeys(self.logs, 1))
+        manifests, older = [self.logs[other] for other in days], [other for other in self.logs if other < days[0]]
+        try:
+            plan = make_plan(
+                self.spec, manifests, lineage, beyond_history=older, quarantined=self.excluded(), full_retrain=full
+            )
+        except RefusedError:
+            return None
+        if plan.run_name not in self.runs:
+            self.check(plan)
+            self.runs[plan.run_name] = plan, Verdict(checks=[Check(name=failing or "", passed=not failing, detail="")])
+            self.versions.append(
+                Version(len(self.versions) + 1, day, plan.run_name, "refused" if failing else "passed", "")
+            )
+        if self.runs[plan.run_name][1].passed:
+            self.waiting.append(plan)
+        if release:
+            self.release()
+        return plan
+
+    def release(self):
+        while self.waiting:
+            plan = self.waiting.pop()
+            ours = next(version for version in self.versions if version.run == plan.run_name)
+            decision = release_decision(ours, plan.rival, self.versions)
+            if decision == "serve":
+                assert ours.outcome != "rolled_back"
+                assert all(ours.day >= earlier.day for earlier in self.gone_live)
+                self.gone_live.append(ours)
+            if decision in ("serve", "archive"):
+                self.versions[ours.number - 1] = replace(
+                    ours, outcome="promoted" if decision == "serve" else "archived"
+                )
+
+    def roll_back(self):
+        if promoted := [version for version in self.versions if version.outcome == "promoted"]:
+            live = max(promoted, key=lambda version: (version.day, version.number))
+            self.versions[live.number - 1] = replace(live, outcome="rolled_back")
+
+    def decide(self, offset, action):
+        self.decisions.append(Decision(day=shifted(DAY, offset), action=action, reason="", by="a person"))
+
+    def check(self, plan):
+        inherited = self.learnt[plan.parent.run] if plan.parent else []
+        learnt = self.learnt[plan.run_name] = inherited + [part.id for part in plan.train]
+        held = {part.id for part in plan.holdout}
+        assert len(set(learnt)) == len(learnt)
+        assert sorted(learnt) == sorted(f"{day}/{at:02}" for day, ats in plan.coverage.learnt.items() for at in ats)
+        for day, manifest in self.logs.items():
+            for part in manifest.slices if day <= plan.day else ():
+                assert part.id in learnt or part.id in held or day in plan.coverage.skipped, (
+                    f"{part.id} was passed over"
+                )
+        assert not any(part.day in self.excluded() for part in (*plan.train, *plan.holdout))
+        assert not held & {*learnt, *(self.learnt[plan.rival.run] if plan.rival else ())}
+        assert all(name[:10] < plan.day for name in inherited)
+        assert all(name[:10] <= plan.day for name in (*learnt, *held))
+        assert plan.rival is None or self.versions[plan.rival.version - 1].outcome == "promoted"
+
+
+EVENTS = ["next"] * 6 + ["gap", "again", "backfill", "redeliver", "roll back", "exclude", "readmit", "full", "overlap"]
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([None, "1d", "3d"]),
+    st.sampled_from([(1, 400), (4, 500), (10, 1000)]),
+    st.lists(
+        st.tuples(
+            st.sampled_from(EVENTS),
+            st.sampled_from([None] * 4 + ["rival"] * 2 + ["floor", "holdout"]),
+            st.integers(0, 5),
+        ),
+        min_size=10,
+        max_size=30,
+    ),
+)
+def test_no_slice_is_learnt_twice_lost_or_judged_after_being_seen_and_nothing_older_goes_live(history, shape, events):
+    pipeline, today = Pipeline(history, *shape), 0
+    for event, failing, back in events:
+        if event in ("next", "gap", "full", "overlap"):
+            today += 3 if event == "gap" else 1
+            pipeline.run(today, failing, full=event == "full", release=event != "overlap")
+        elif event in ("again", "backfill", "redeliver"):
+            offset = today if event == "again" else today - back
+            if event == "redeliver":
+                pipeline.deliver(offset)
+            pipeline.run(offset, failing)
+        elif event == "roll back":
+            pipeline.roll_back()
+        else:
+            pipeline.decide(today - back, event)
+
+
+def quarantined(pipeline):
+    return [int(day[-2:]) - 10 for day in pipeline.excluded()]
+
+
+@pytest.mark.parametrize(
+    ("failures", "days"),
+    [
+        (["rival"], []),
+        (["floor", "rival"], [1]),
+        (["rival", "rival"], [1]),
+        (["rival", "rival", "rival"], [1]),
+        (["floor"] * 3, []),
+        (["holdout"] * 3, []),
+    ],
+)
+def test_a_day_is_quarantined_after_two_refusals_of_which_the_last_lost_to_the_rival(failures, days):
+    pipeline = Pipeline()
+    for offset, failing in enumerate([None, *failures, None]):
+        pipeline.run(offset, failing)
+    assert quarantined(pipeline) == days
+
+
+@pytest.mark.parametrize("release", [lambda p: p.deliver(1), lambda p: p.decide(1, "readmit")])
+def test_what_a_rolled_back_version_first_learnt_is_out_until_delivered_again_or_let_in(release):
+    pipeline = Pipeline()
+    pipeline.run(0)
+    pipeline.run(1)
+    pipeline.roll_back()
+    without = pipeline.run(2, "floor")
+    assert (without.parent.version, without.coverage.skipped) == (1, {shifted(DAY, 1): "quarantine"})
+    release(pipeline)
+    assert pipeline.run(3).coverage.learnt[shifted(DAY, 1)] == [0, 1, 2, 3]
+
+
+def test_a_persons_exclusion_outlasts_a_new_delivery():
+    pipeline = Pipeline()
+    pipeline.deliver(0)
+    pipeline.decide(0, "exclude")
+    pipeline.deliver(0)
+    assert quarantined(pipeline) == [0]

@@ -1,0 +1,55 @@
+"""Accuracy over many days. Slow, so `make quality` runs these and `make test` does not."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from benchmarks import freshness
+from freshrank.planner import batch_size_for
+from freshrank.records.schema import Schema
+from freshrank_models import passes
+from freshrank_models.starts import start
+from tests.builders import make_spec, write_slice
+
+pytestmark = pytest.mark.quality
+
+
+@pytest.mark.usefixtures("spark")
+def test_under_drift_warm_starts_beat_a_frozen_model_and_match_a_full_retrain(settings):
+    auc = freshness.simulated_feed(settings)
+    print(auc)
+    assert auc["warm"] >= auc["frozen"] + 0.02
+    assert auc["warm"] >= auc["from_nothing"] - 0.003
+
+
+@pytest.mark.usefixtures("spark", "public_data")
+def test_on_movietweetings_warm_starts_match_a_daily_regression_and_beat_a_frozen_model(settings):
+    auc = freshness.movietweetings(settings)
+    print(auc)
+    assert auc["warm"] >= auc["regression"] - 0.004
+    assert auc["warm"] >= auc["frozen"] + 0.01
+
+
+def test_where_the_signal_is_in_interactions_every_deep_network_beats_the_wide_one(tmp_path):
+    rng = np.random.default_rng(0)
+    tastes, styles = rng.normal(size=(200, 3)), rng.normal(size=(50, 3))
+    user, item = rng.integers(0, 200, 220_000), rng.integers(0, 50, 220_000)
+    chance = 1 / (1 + np.exp(1 - (tastes[user] * styles[item]).sum(1)))
+    rows = pa.table({"user": user, "item": item, "_label_click": (rng.random(220_000) < chance).astype(np.int8)})
+    spec = make_spec(features={"categorical": ["user", "item"]})
+    train, holdout = (
+        [write_slice(tmp_path, Schema.of(spec), [part], index=at)]
+        for at, part in enumerate([rows.slice(0, 200_000), rows.slice(200_000)])
+    )
+
+    def auc_of(**model):
+        trainer, _ = start(tmp_path, train, make_spec(features=spec.features, model=model))
+        passes.learn(trainer, tmp_path, train, batch_size_for(200_000))
+        return roc_auc_score(*passes.score(trainer.ranker, tmp_path, holdout)[:2])
+
+    wide = auc_of(kind="wide")
+    deep = {kind: auc_of(kind=kind) for kind in ("wide_deep", "dcn", "dcn_v2", "ple")}
+    deep["low rank"] = auc_of(kind="dcn_v2", rank=8)
+    print(wide, deep, roc_auc_score(rows["_label_click"], chance))
+    assert min(deep.values()) > wide + 0.1
