@@ -1,5 +1,6 @@
 """The demo, and then what can go wrong while its model is live."""
 
+import getpass
 import re
 import shlex
 import signal
@@ -28,6 +29,7 @@ def spec(freshrank, demo):
 def test_the_demo_shows_progress_verdicts_a_prediction_and_what_to_try(freshrank, demo, spec):
     assert demo.stderr.count("training") == 3
     assert re.findall(r"(\S+): (promoted version \d)", demo.stdout)[-1] == ("2026-01-03", "promoted version 3")
+    assert "Went on from version 2." in demo.stdout
     assert demo.stdout.count('served: {"click": 0.') == 3
     suggested = [
         shlex.split(line)[1:]
@@ -92,6 +94,20 @@ def test_a_damaged_shard_exits_1_before_training(freshrank, spec):
     shard.write_bytes(whole)
     assert shard.name in failed.stderr
     assert "training" not in failed.stderr
+
+
+def test_an_excluded_day_is_refused_until_it_is_readmitted_and_a_full_retrain_says_so(freshrank, tmp_path):
+    spec = freshrank("simulate", tmp_path, "--to", "2026-01-02", "--rows", 20_000).stdout.strip()
+    freshrank("exclude", spec, "--day", "2026-01-02", "--reason", "[red]bots")
+    assert "[red]bots" in freshrank("run", spec, "--day", "2026-01-01", "--to", "2026-01-02", expect=3).stdout
+    assert "is excluded" in freshrank("readmit", spec, "--day", "2026-01-01", "--reason", "x", expect=2).stderr
+    freshrank("readmit", spec, "--day", "2026-01-01", "--to", "2026-01-09", "--reason", "people")
+    assert "Started cold: a full retrain" in freshrank("run", spec, "--day", "2026-01-02", "--full").stdout
+    status = freshrank.status(spec)
+    assert [run["outcome"] for run in status["runs"]] == ["promoted", "refused", "promoted"]
+    assert [(entry["action"], entry["by"]) for entry in status["quarantine"]] == [
+        (action, getpass.getuser()) for action in ("exclude", "readmit")
+    ]
 
 
 def test_simulate_takes_its_options(freshrank, tmp_path):
