@@ -21,7 +21,8 @@ STEPS, ROUNDS = 48, 5
 def prepare(rows: int) -> tuple[Trainer, tf.data.Dataset]:
     """Batches in memory, whose Zipf-distributed ids are scattered over the whole table."""
     rng, model = np.random.default_rng(0), Model()
-    table = rng.random((rows, model.embedding_dim + 1), np.float32) / 100
+    table = rng.random((rows, model.embedding_dim + 1), np.float32)
+    table /= 100
     trainer = Trainer(Ranker(SCHEMA, model, KeyMap(SCHEMA.fields, np.arange(rows - SCHEMA.fields)), table))
     shape = (STEPS, BATCH_SIZE, SCHEMA.fields)
     ids = rng.permutation(rows)[zipf(rng, rows, int(np.prod(shape)), EXPONENT)].reshape(shape).astype(np.int32)
