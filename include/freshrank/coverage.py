@@ -3,10 +3,10 @@
 from typing import Literal
 
 from freshrank.periods import Period
-from freshrank.records.manifest import Slice
+from freshrank.records.manifest import SLICES_A_CUT, Slice
 from freshrank.storage import Value
 
-SkipReason = Literal["history", "quarantine"]
+SkipReason = Literal["history", "quarantine", "rewritten"]
 
 
 class Coverage(Value):
@@ -15,6 +15,10 @@ class Coverage(Value):
 
     def has_learnt(self, part: Slice) -> bool:
         return part.index in self.learnt.get(part.day, ())
+
+    def overlaps(self, part: Slice) -> bool:
+        """Whether its day was learnt under another cut, so that any of its rows may have been."""
+        return any(index // SLICES_A_CUT != part.index // SLICES_A_CUT for index in self.learnt.get(part.day, ()))
 
     def plus(self, slices: list[Slice], skipped: dict[Period, SkipReason]) -> "Coverage":
         learnt = {period: list(indices) for period, indices in self.learnt.items()}

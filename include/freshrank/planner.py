@@ -33,14 +33,16 @@ def make_plan(
     inherited = rival.plan.coverage if rival and not cold_start else Coverage()
 
     # What has once fallen out of history stays out of that lineage. What was quarantined may come back.
-    skipped: dict[Period, SkipReason] = dict.fromkeys(inherited.skipped, "history")
-    skipped |= {period: "history" for period in beyond_history if period not in inherited.learnt}
+    skipped: dict[Period, SkipReason] = dict(inherited.skipped)
+    skipped |= {period: "history" for period in beyond_history if period in skipped or period not in inherited.learnt}
     skipped |= {part.day: "history" for part in (rival.plan.holdout if rival and not cold_start else ())}
     for manifest in manifests:
         if inherited.skipped.get(manifest.day) != "history":
             skipped.pop(manifest.day, None)
         if manifest.day in quarantined:
             skipped.setdefault(manifest.day, "quarantine")
+        if any(map(inherited.overlaps, manifest.slices)):
+            skipped.setdefault(manifest.day, "rewritten")
     slices = [part for manifest in manifests if manifest.day not in skipped for part in manifest.slices]
 
     held = _holdout_length(slices, spec.holdout, manifests[-1].kept, lambda part: _may_have_seen(rival, spec, part))
@@ -92,6 +94,8 @@ def _meaning(spec: Spec, network_code: str | None) -> dict[str, object]:
     return {
         "the labels": list(spec.labels.items()),
         "the features": spec.features.model_dump_json(),
+        "the weight": spec.weight,
+        "the logs' columns or joins": (spec.logs.columns, [(join.key, join.columns) for join in spec.logs.joins]),
         "the model": spec.model,
         "the network's code": network_code,
         "the logs' time settings": spec.logs.timing,
@@ -102,7 +106,7 @@ def _may_have_seen(rival: PastRun | None, spec: Spec, part: Slice) -> bool:
     if rival is None:
         return False
     if rival.plan.spec.logs.timing == spec.logs.timing:
-        return rival.plan.coverage.has_learnt(part)
+        return rival.plan.coverage.has_learnt(part) or rival.plan.coverage.overlaps(part)
     # Its slices were cut otherwise, so only dates can be compared.
     return part.day[:10] <= max(rival.plan.coverage.learnt)[:10]
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
 
 from croniter import croniter
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 DAY, HOUR = "{day}", "{hour}"
 
@@ -27,6 +27,11 @@ _NETWORK_OPTIONS = {
 
 def days_in(span: str) -> int:
     return int(span.removesuffix("d"))
+
+
+def _as_logged(value: object) -> object:
+    """A boolean column's categories are "true" and "false", where pydantic would make 1 and 0."""
+    return str(value).lower() if isinstance(value, bool) else value
 
 
 class Section(BaseModel):
@@ -99,7 +104,7 @@ class Features(Section):
     vectors: dict[Text, Annotated[Count, Field(le=8192)]] = Field(
         {}, description="Columns that hold a list of numbers, each with its fixed length."
     )
-    training_only: dict[Text, int | float | str] = Field(
+    training_only: dict[Text, Annotated[int | float | str, BeforeValidator(_as_logged)]] = Field(
         {}, description="Categorical or numeric features that callers do not send, each with the value to assume."
     )
 

@@ -83,6 +83,8 @@ class Trainer:
             logits = ranker.logits(batch.inputs, *looked_up, training=True)
             losses = tf.nn.sigmoid_cross_entropy_with_logits(batch.labels, logits)
             loss = tf.reduce_sum(losses * batch.weights[:, None])
+            # Keras adds regularisers to a mean loss, and this one is a sum.
+            loss += sum(getattr(ranker.network, "losses", ())) * tf.reduce_sum(batch.weights)
         sparse, dense = tape.gradient(
             loss, (looked_up, ranker.dense_trainable), unconnected_gradients=tf.UnconnectedGradients.ZERO
         )

@@ -14,9 +14,10 @@ from freshrank.gate import Check, Verdict
 from freshrank.lineage import Lineage, PastRun, release_decision
 from freshrank.periods import shifted
 from freshrank.planner import make_plan
-from freshrank.quarantine import Decision, in_force, newly_suspect
+from freshrank.quarantine import Decision, carried_over, in_force, mostly_rejected, newly_suspect
+from freshrank.records.manifest import SLICES_A_CUT
 from freshrank.registry import Version
-from freshrank.window import history_days
+from freshrank.window import Window, history_days
 from tests.builders import DAY, described_day, make_spec
 
 
@@ -26,10 +27,13 @@ class Pipeline:
         self.logs, self.versions, self.runs, self.decisions = {}, [], {}, []
         self.learnt, self.gone_live, self.waiting = {}, [], []
 
-    def deliver(self, offset):
+    def deliver(self, offset, recut=False):
         day = shifted(DAY, offset)
         revision = self.logs[day].revision + "r" if day in self.logs else "r"
-        self.logs[day] = described_day(day, *self.shape, revision)
+        first = self.logs[day].slices[0].index + recut * SLICES_A_CUT if day in self.logs else 0
+        manifest = described_day(day, *self.shape, revision)
+        slices = [part.model_copy(update={"index": first + part.index}) for part in manifest.slices]
+        self.logs[day] = manifest.model_copy(update={"slices": slices})
 
     def excluded(self):
         return in_force(self.decisions, {day: manifest.revision for day, manifest in self.logs.items()})
@@ -51,7 +55,7 @@ class Pipeline:
         except RefusedError:
             return None
         if plan.run_name not in self.runs:
-            self.check(plan)
+            self.check(plan, days)
             self.runs[plan.run_name] = plan, Verdict(checks=[Check(name=failing or "", passed=not failing, detail="")])
             self.versions.append(
                 Version(len(self.versions) + 1, day, plan.run_name, "refused" if failing else "passed", "")
@@ -84,19 +88,24 @@ class Pipeline:
     def decide(self, offset, action):
         self.decisions.append(Decision(day=shifted(DAY, offset), action=action, reason="", by="a person"))
 
-    def check(self, plan):
+    def check(self, plan, read):
         inherited = self.learnt[plan.parent.run] if plan.parent else []
         learnt = self.learnt[plan.run_name] = inherited + [part.id for part in plan.train]
         held = {part.id for part in plan.holdout}
         assert len(set(learnt)) == len(learnt)
         assert sorted(learnt) == sorted(f"{day}/{at:02}" for day, ats in plan.coverage.learnt.items() for at in ats)
         for day, manifest in self.logs.items():
+            if day not in read and any(name[:10] == day for name in learnt) and manifest.slices[0].index:
+                continue  # Learnt, and written again only after it had left history.
             for part in manifest.slices if day <= plan.day else ():
                 assert part.id in learnt or part.id in held or day in plan.coverage.skipped, (
                     f"{part.id} was passed over"
                 )
         assert not any(part.day in self.excluded() for part in (*plan.train, *plan.holdout))
         assert not held & {*learnt, *(self.learnt[plan.rival.run] if plan.rival else ())}
+        for names in ([*learnt, *held], [*held, *(self.learnt[plan.rival.run] if plan.rival else ())]):
+            cuts = {(name[:10], int(name[11:]) // SLICES_A_CUT) for name in names}
+            assert len(cuts) == len(dict(cuts)), "two cuts of one day share rows"
         assert all(name[:10] < plan.day for name in inherited)
         assert all(name[:10] <= plan.day for name in (*learnt, *held))
         assert plan.rival is None or self.versions[plan.rival.version - 1].outcome == "promoted"
@@ -128,7 +137,7 @@ def test_no_slice_is_learnt_twice_lost_or_judged_after_being_seen_and_nothing_ol
         elif event in ("again", "backfill", "redeliver"):
             offset = today if event == "again" else today - back
             if event == "redeliver":
-                pipeline.deliver(offset)
+                pipeline.deliver(offset, recut=back % 2)
             pipeline.run(offset, failing)
         elif event == "roll back":
             pipeline.roll_back()
@@ -147,6 +156,7 @@ def quarantined(pipeline):
         (["floor", "rival"], [1]),
         (["rival", "rival"], [1]),
         (["rival", "rival", "rival"], [1]),
+        (["rival"] * 4, [1, 0, 2, 3]),
         (["floor"] * 3, []),
         (["holdout"] * 3, []),
     ],
@@ -176,3 +186,33 @@ def test_a_persons_exclusion_outlasts_a_new_delivery():
     pipeline.decide(0, "exclude")
     pipeline.deliver(0)
     assert quarantined(pipeline) == [0]
+
+
+def test_an_edit_to_the_spec_lifts_no_quarantine_and_a_later_delivery_still_does():
+    pipeline, day = Pipeline(), shifted(DAY, 1)
+    for offset, failing in enumerate([None, "rival", "rival", None]):
+        pipeline.run(offset, failing)
+    window = Window(day=day, settings="edited", revisions={day: "new"}, sizes={})
+    made = pipeline.decisions + carried_over(pipeline.decisions, window)
+    assert (list(in_force(made, window.revisions)), carried_over(made, window)) == ([day], [])
+    assert not in_force(made, {day: "delivered again"})
+
+
+def test_a_day_of_many_unusable_rows_is_quarantined_once():
+    days = [described_day(DAY, 1, 8, 1), described_day(shifted(DAY, 1), 1, 10, 1)]  # each with one rejected row
+    (decision,) = mostly_rejected(days, [])
+    assert (decision.day, decision.reason) == (DAY, "11% of its rows are unusable")
+    assert not mostly_rejected(days, [decision])
+
+
+def test_a_quarantined_day_that_is_taken_away_for_repair_is_learnt_once_it_is_back():
+    pipeline, day = Pipeline(), shifted(DAY, 1)
+    pipeline.run(0)
+    pipeline.deliver(1)
+    pipeline.decide(1, "exclude")
+    pipeline.run(2)
+    del pipeline.logs[day]
+    pipeline.run(3)
+    pipeline.deliver(1)
+    pipeline.decide(1, "readmit")
+    assert day in pipeline.run(4).coverage.learnt

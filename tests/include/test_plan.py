@@ -60,6 +60,8 @@ def test_a_warm_start_learns_the_last_holdout_and_the_new_day():
     [
         ({"features": {"categorical": ["item", "user"]}}, {}, "the features changed since version 1"),
         ({"labels": {"click": "dwell > 5"}}, {}, "the labels changed"),
+        ({"weight": "dwell"}, {}, "the weight changed"),
+        ({"logs": {"path": "/{day}", "joins": [{"path": "a", "key": "item"}]}}, {}, "columns or joins changed"),
         ({"model": {"kind": "dcn"}}, {}, "the model changed"),
         ({}, {"network_code": "edited"}, "the network's code changed"),
         ({}, {"full_retrain": True}, "asked for"),

@@ -231,3 +231,20 @@ def test_a_damaged_log_file_is_named(settings, tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:-50])
     with pytest.raises(InputError, match=r"b\.parquet"):
         run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)
+
+
+@pytest.mark.parametrize(("time", "name", "first_index"), [("at", "a", 0), ("at", "z", 0), (None, "z", 10_000)])
+def test_a_day_written_again_under_another_name_is_placed_by_time_or_cut_anew(
+    settings, tmp_path, time, name, first_index
+):
+    logs = {"path": f"{tmp_path}/{{day}}", "time": time}
+    rows = [row | {"at": NOON + timedelta(seconds=row["n"])} for row in numbered(1000)]
+    write(tmp_path / f"{DAY}/m.csv", rows)
+    (first,) = run(settings, logs=logs, **SIMPLE)
+    (tmp_path / f"{DAY}/m.csv").unlink()
+    write(tmp_path / f"{DAY}/{name}.csv", [row | {"user": "corrected"} for row in rows])
+    (second,) = run(settings, logs=logs, **SIMPLE)
+    assert [part.index - first_index for part in second.slices] == list(range(10))
+    if time:
+        moved = np.cumsum([part.rows for part in second.slices]) - np.cumsum([part.rows for part in first.slices])
+        assert moved.tolist() == [1] * 9 + [0]

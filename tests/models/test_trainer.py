@@ -1,12 +1,13 @@
 import math
 
+import keras
 import numpy as np
 import pyarrow as pa
 import pytest
 import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
-from freshrank.errors import PermanentError
+from freshrank.errors import InputError, PermanentError
 from freshrank.planner import batch_size_for
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.schema import Schema
@@ -119,3 +120,22 @@ def test_with_a_tenth_of_the_negatives_the_served_mean_is_the_true_rate(tmp_path
     served = Servable(tmp_path / "export").predict("", raw)["click"].mean()
     print(f"served mean {served:.5f} after {done.rows} rows")
     assert (done.rows, served) == (pytest.approx(70_800, rel=0.02), pytest.approx(0.02, rel=0.05))
+
+
+def test_a_training_only_constant_must_be_a_value_that_the_logs_hold(tmp_path):
+    def spec(constant):
+        return make_spec(features={"categorical": ["item", "top"], "training_only": {"top": constant}})
+
+    rows = pa.table({"item": ["a"] * 4, "top": [True, False] * 2, "_label_click": [0, 1] * 2})
+    slices = [write_slice(tmp_path, Schema.of(spec(True)), [rows])]
+    start(tmp_path, slices, spec(True))
+    with pytest.raises(InputError, match="assumes that top is 1, which the logs"):
+        start(tmp_path, slices, spec(1))
+
+
+def test_a_networks_regulariser_counts(tmp_path):
+    trainer, slices = begin(tmp_path, shop_rows(4000))
+    layer = trainer.ranker.network.stack.steps[0]
+    layer.kernel.regularizer, before = keras.regularizers.L2(10), np.abs(layer.kernel.numpy()).mean()
+    passes.learn(trainer, tmp_path, slices, 8)
+    assert np.abs(layer.kernel.numpy()).mean() < 0.85 * before

@@ -11,6 +11,9 @@ from freshrank.records.schema import Schema
 from freshrank.storage import Document, Value
 
 MANIFEST = "manifest.json"
+MAX_REJECTED_SHARE = 0.1
+# A day that has to be cut anew numbers its slices from the next multiple of this.
+SLICES_A_CUT = 10_000
 
 
 class File(Value):

@@ -14,6 +14,7 @@ from freshrank.gate import Verdict
 from freshrank.lineage import rival_for
 from freshrank.metrics import auc
 from freshrank.periods import Period, day_number, shifted
+from freshrank.quarantine import decisions, in_force
 from freshrank.registry import Version
 from freshrank.runs import Run
 from freshrank.settings import Settings
@@ -56,8 +57,10 @@ def backtest(
     with tempfile.TemporaryDirectory(prefix=".replay-", dir=settings.storage) as scratch:
         apart = settings.model_copy(update={"storage": Path(scratch)})
         context = Context(apart, spec, shifted(days[0], -1), full_retrain=full_retrain)
-        if (decided := Workspace.of(settings, spec.name).quarantine).exists():
-            shutil.copytree(decided, context.workspace.quarantine)
+        # People's decisions only: what the live pipeline found out later, a replay must find out for itself.
+        for decision in decisions(Workspace.of(settings, spec.name)):
+            if decision.revision is None:
+                decision.record(context.workspace)
         tell("extracting records with Spark")
         return _walk(context, _extract(context, days[-1]), days, tell)
 
@@ -76,11 +79,12 @@ def _extract(context: Context, last: Period) -> Window:
 def _walk(context: Context, window: Window, days: Sequence[Period], tell: Callable[[str], None]) -> Backtest:
     workspace, versions = context.workspace, list[Version]()
     manifests = {manifest.day: manifest for manifest in window.manifests(workspace) if manifest.kept}
+    excluded = in_force(decisions(workspace), {})
     if refusal := _run_day(context, window, versions):
         raise RefusedError(f"There is no model to start from: the run for {context.day} was refused. {refusal}")
     frozen = checkpoint.load(Run(workspace, versions[0].run).checkpoint)
     results, pooled = [], []
-    for day in (day for day in days if day in manifests):
+    for day in (day for day in days if day in manifests and day not in excluded):
         live = Run(workspace, (rival_for(day, versions) or versions[0]).run)
         ours, theirs = (
             passes.score(ranker, workspace.records, manifests[day].slices)

@@ -27,9 +27,15 @@ def plan_run(context: Context, window: Window, versions: Sequence[Version]) -> R
     workspace = context.workspace
     if window.settings != extraction_settings(context.spec):
         raise PermanentError("The spec has changed since these records were extracted. Run again, from `extract`.")
+    manifests = window.manifests(workspace)
     lineage = Lineage.before(context.day, versions, lambda version: Run(workspace, version.run).as_past(version))
     with workspace.lock("quarantine"):
         for decision in quarantine.newly_suspect(lineage, quarantine.decisions(workspace)):
+            log.warning("%s is quarantined: %s.", decision.day, decision.reason)
+            decision.record(workspace)
+        for decision in quarantine.carried_over(quarantine.decisions(workspace), window):
+            decision.record(workspace)
+        for decision in quarantine.mostly_rejected(manifests, quarantine.decisions(workspace)):
             log.warning("%s is quarantined: %s.", decision.day, decision.reason)
             decision.record(workspace)
     excluded = quarantine.in_force(quarantine.decisions(workspace), window.revisions)
@@ -37,7 +43,7 @@ def plan_run(context: Context, window: Window, versions: Sequence[Version]) -> R
         raise RefusedError(f"{own.day} was excluded by {own.by}: {own.reason}. `freshrank readmit` lets it back in.")
     planned = make_plan(
         context.spec,
-        window.manifests(workspace),
+        manifests,
         lineage,
         beyond_history=window.beyond_history,
         quarantined=excluded,

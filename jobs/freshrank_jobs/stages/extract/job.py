@@ -13,7 +13,7 @@ from pyspark.sql import functions as sql
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.periods import Period
-from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
+from freshrank.records.manifest import MANIFEST, MAX_REJECTED_SHARE, Manifest, Shard, Slice
 from freshrank.records.schema import Schema
 from freshrank.sources import Listing
 from freshrank.spec import Spec
@@ -25,7 +25,6 @@ from freshrank_jobs.stages.extract.columns import TIME, prepare
 from freshrank_jobs.stages.extract.survey import DAY, Boundaries, DaySurvey, survey
 from freshrank_jobs.stages.extract.writing import ShardName, write_shards
 
-MAX_REJECTED_SHARE = 0.1
 log = logging.getLogger("freshrank")
 
 

@@ -7,6 +7,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from freshrank.periods import Period
+from freshrank.records.manifest import SLICES_A_CUT
 from freshrank.storage import Document
 from freshrank_jobs.stages.extract.columns import REJECTED, TIME
 from freshrank_jobs.stages.extract.reading import BLOCK, FILE, POSITION
@@ -15,6 +16,8 @@ DAY = "__day"
 SAMPLED_PLACES = 512
 MIN_SLICE_ROWS = 100
 MAX_SLICES = 20
+MAX_TIED_SHARE = 0.05
+_LAST_NAME = "\U0010ffff"
 
 # Time, then file order.
 Place = tuple[int, str, int, int]
@@ -34,6 +37,13 @@ class Boundaries(Document):
 
     starts: list[Place]
     end: Place  # of the last row delivered so far
+    files: list[str]
+    first_index: int = 0
+
+    def by_time_alone(self) -> "Boundaries":
+        """Rows at the very time of a boundary go before it, so that none that was learnt can be held out."""
+        starts = [(start[0] + 1, "", 0, 0) for start in self.starts]
+        return self.model_copy(update={"starts": starts, "end": (self.end[0], _LAST_NAME, 0, 0)})
 
 
 @dataclass
@@ -43,6 +53,7 @@ class DaySurvey:
     content: int = 0  # a digest of the rows that does not depend on their order
     places: list[Place] = field(default_factory=list)  # a sample
     end: Place = (0, "", 0, 0)
+    files: list[str] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
@@ -50,14 +61,23 @@ class DaySurvey:
 
     def boundaries(self, earlier: Boundaries | None) -> Boundaries:
         """Rows that come after an earlier delivery's last get slices of their own."""
+        first_index = earlier.first_index if earlier else 0
+        if earlier and not set(earlier.files) <= set(self.files):
+            # Written again under other names, so only its time tells where a row was before.
+            times = {place[0] for place in (*earlier.starts, earlier.end)}
+            if sum(place[0] in times for place in self.places) > max(MAX_TIED_SHARE * len(self.places), len(times)):
+                earlier, first_index = None, first_index + SLICES_A_CUT
+            else:
+                earlier = earlier.by_time_alone()
         if earlier and self.end <= earlier.end:
-            return earlier
+            return earlier.model_copy(update={"files": self.files})
         # A small day is one slice, or a holdout of a few days would be a few hundred files.
         count = 1 if self.kept < 10 * MIN_SLICE_ROWS else min(self.kept // MIN_SLICE_ROWS, MAX_SLICES)
         places = sorted(place for place in self.places if earlier is None or place > earlier.end)
         count = count * len(places) // len(self.places)
         kept = [*earlier.starts, (*earlier.end[:3], earlier.end[3] + 1)] if earlier else []
-        return Boundaries(starts=kept + [places[len(places) * at // count] for at in range(1, count)], end=self.end)
+        starts = kept + [places[len(places) * at // count] for at in range(1, count)]
+        return Boundaries(starts=starts, end=self.end, files=self.files, first_index=first_index)
 
 
 def survey(rows: DataFrame) -> dict[Period | None, DaySurvey]:
@@ -71,14 +91,16 @@ def survey(rows: DataFrame) -> dict[Period | None, DaySurvey]:
         sql.sum(row_hash).alias("content"),
         sql.min_by(place(), shuffle_key()).alias("place"),
         sql.max(place()).alias("end"),
+        sql.collect_set(FILE).alias("files"),
     )
+    files = sql.array_distinct(sql.flatten(sql.collect_set("files")))
     totals = groups.groupBy(DAY, REJECTED).agg(
-        sql.sum("rows"), sql.sum("content"), sql.collect_list("place"), sql.max("end")
+        sql.sum("rows"), sql.sum("content"), sql.collect_list("place"), sql.max("end"), files
     )
     days: dict[Period | None, DaySurvey] = defaultdict(DaySurvey)
-    for day, reason, count, content, places, end in totals.collect():
+    for day, reason, count, content, places, end, names in totals.collect():
         if reason is None:
-            days[day].kept, days[day].content = count, content
+            days[day].kept, days[day].content, days[day].files = count, content, sorted(names)
             days[day].places, days[day].end = [tuple(place) for place in places], tuple(end)
         else:
             days[day].rejected[reason] = count

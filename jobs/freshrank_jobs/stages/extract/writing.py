@@ -49,7 +49,9 @@ def write_shards(
         slices = len(boundaries.starts) + 1
         parts = max(math.ceil(count * width / slices / SHARD_VALUES), 1)
         layout.append((day, len(names), parts, [list(start) for start in boundaries.starts]))
-        names += [ShardName(day, index, part) for index in range(slices) for part in range(parts)]
+        names += [
+            ShardName(day, boundaries.first_index + index, part) for index in range(slices) for part in range(parts)
+        ]
 
     spark = rows.sparkSession
     starts = pa.list_(pa.struct({TIME: pa.int64(), FILE: pa.string(), BLOCK: pa.int64(), POSITION: pa.int64()}))
