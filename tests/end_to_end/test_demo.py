@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from tests.builders import shop_rows
+
 
 @pytest.fixture(scope="module")
 def demo(freshrank):
@@ -87,7 +89,7 @@ def test_no_java_exits_1(freshrank, spec, tmp_path):
 
 
 def test_a_damaged_shard_exits_1_before_training(freshrank, spec):
-    shard = next((freshrank.home / "storage/demo/records/2026-01-02").glob("*/03-*.tfrecord.gz"))
+    shard = next((freshrank.home / "storage/demo/records/2026-01-03").glob("*/03-*.tfrecord.gz"))
     whole = shard.read_bytes()
     shard.write_bytes(whole[:-10])
     failed = freshrank("run", spec, "--day", "2026-01-03", expect=1)
@@ -96,13 +98,20 @@ def test_a_damaged_shard_exits_1_before_training(freshrank, spec):
     assert "training" not in failed.stderr
 
 
-def test_an_excluded_day_is_refused_until_it_is_readmitted_and_a_full_retrain_says_so(freshrank, tmp_path):
-    spec = freshrank("simulate", tmp_path, "--to", "2026-01-02", "--rows", 20_000).stdout.strip()
-    freshrank("exclude", spec, "--day", "2026-01-02", "--reason", "[red]bots")
-    assert "[red]bots" in freshrank("run", spec, "--day", "2026-01-01", "--to", "2026-01-02", expect=3).stdout
-    assert "is excluded" in freshrank("readmit", spec, "--day", "2026-01-01", "--reason", "x", expect=2).stderr
+def test_an_excluded_hour_is_refused_until_it_is_readmitted_and_a_full_retrain_says_so(freshrank, tmp_path):
+    first, second = "2026-01-01T23", "2026-01-02T00"
+    for seed, hour in enumerate((first, second)):
+        pq.write_table(shop_rows(5000, seed), tmp_path / f"{hour}.parquet")
+    spec = tmp_path / "hourly.yaml"
+    spec.write_text(
+        "name: hourly\nlogs: {path: '{day}T{hour}.parquet'}\nlabels: {click: _label_click}\n"
+        "features: {categorical: [user, item]}"
+    )
+    freshrank("exclude", spec, "--day", second, "--reason", "[red]bots")
+    assert "[red]bots" in freshrank("run", spec, "--day", first, "--to", second, expect=3).stdout
+    assert "is excluded" in freshrank("readmit", spec, "--day", first, "--reason", "x", expect=2).stderr
     freshrank("readmit", spec, "--day", "2026-01-01", "--to", "2026-01-09", "--reason", "people")
-    assert "Started cold: a full retrain" in freshrank("run", spec, "--day", "2026-01-02", "--full").stdout
+    assert "Started cold: a full retrain" in freshrank("run", spec, "--day", second, "--full").stdout
     status = freshrank.status(spec)
     assert [run["outcome"] for run in status["runs"]] == ["promoted", "refused", "promoted"]
     assert [(entry["action"], entry["by"]) for entry in status["quarantine"]] == [
