@@ -11,9 +11,10 @@ import pytest
 
 from freshrank.errors import InputError
 from freshrank.periods import shifted
+from freshrank.settings import Settings
 from freshrank.window import Window
 from freshrank_jobs.stages.context import Context
-from freshrank_jobs.stages.extract import extract, writing
+from freshrank_jobs.stages.extract import extract, job, reading, writing
 from tests.builders import DAY, make_spec
 from tests.stock_reader import key_of, read_rows
 
@@ -248,3 +249,55 @@ def test_a_day_written_again_under_another_name_is_placed_by_time_or_cut_anew(
     if time:
         moved = np.cumsum([part.rows for part in second.slices]) - np.cumsum([part.rows for part in first.slices])
         assert moved.tolist() == [1] * 9 + [0]
+
+
+AWKWARD = pa.table(
+    {
+        "n": np.arange(3000),
+        "big": pa.array([-(2**63), None, 2**63 - 1] * 1000),
+        "small": pa.array(np.arange(3000) // 10 - 100, pa.int16()),
+        "unsigned": pa.array([2**32 - 1, 0] * 1500, pa.uint32()),
+        "text": pa.array(["é", "", None, "007"] * 750).dictionary_encode(),
+        "tags": pa.array(["a|b", None, "|c"] * 1000, pa.large_string()),
+        "double": [1e300, None, -0.1, math.nan, 2**53 + 2.0] * 600,
+        "clicked": [0, 1, 1, 0, 0] * 599 + [7] * 5,
+    }
+)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_columns_that_tasks_read_directly_give_the_records_that_spark_would(settings, tmp_path, monkeypatch, joined):
+    folder = tmp_path / "a b%20+é" / DAY
+    folder.mkdir(parents=True)
+    pq.write_table(AWKWARD.slice(0, 2000), folder / "a.parquet", row_group_size=300)
+    pq.write_table(AWKWARD.slice(2000).drop_columns("small"), folder / "b.parquet")
+    monkeypatch.setattr(reading, "SPLIT_BYTES", 8000)
+    joins = [{"path": write(tmp_path / "t.csv", [{"text": "007", "name": "Bond"}]), "key": "text"}] * joined
+    features = {
+        "categorical": ["big", "small", "unsigned", "text", *["name"] * joined],
+        "numeric": ["n", "double"],
+        "multi": {"tags": {}},
+        "crosses": [["big", "text"]],
+    }
+
+    def extracted(home):
+        apart = Settings(home=tmp_path / home)
+        (manifest,) = run(apart, logs={"path": f"{folder.parent}/{{day}}", "joins": joins}, features=features)
+        return manifest.revision, rows_of(apart, *manifest.slices)
+
+    direct = extracted("direct")
+    monkeypatch.setattr(job, "direct_columns", lambda *_: {})
+    through_spark = extracted("through")
+    assert (direct[0] != through_spark[0], len(direct[1])) == (True, 2995)
+    np.testing.assert_equal(direct[1], through_spark[1])
+
+
+def test_a_change_in_a_directly_read_column_makes_a_new_revision_and_a_new_type_is_refused(settings, tmp_path):
+    def deliver(user):
+        write(tmp_path / f"{DAY}/b.parquet", numbered(20, user=user))
+        return run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)[0].revision
+
+    write(tmp_path / f"{DAY}/a.parquet", numbered(20, user=1))
+    assert deliver(7) == deliver(7) != deliver(8)
+    with pytest.raises(InputError, match=r"b\.parquet: .*column 'user' holds string, unlike the day's other files"):
+        deliver("007")

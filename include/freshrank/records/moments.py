@@ -20,8 +20,11 @@ class Moments(Value):
         """From raw values of shape [features, rows]."""
         finite = np.isfinite(numbers)
         values = np.where(finite, numbers, 0)
-        logs = (np.sign(values) * np.log1p(np.abs(values))).astype(np.float64)
-        return cls(count=finite.sum(1).tolist(), total=logs.sum(1).tolist(), squares=(logs**2).sum(1).tolist())
+        # `log1p` takes several times as long, and is needed only where adding 1 would round a value away.
+        sizes = np.abs(values)
+        logs = np.copysign(np.where(sizes < 1e-3, sizes, np.log(sizes + 1)), values).astype(np.float64)
+        squares = np.einsum("fr,fr->f", logs, logs)
+        return cls(count=np.count_nonzero(finite, 1).tolist(), total=logs.sum(1).tolist(), squares=squares.tolist())
 
     @classmethod
     def merge(cls, parts: Iterable["Moments"]) -> "Moments":

@@ -1,5 +1,6 @@
-"""Turns an Arrow table of raw rows into the arrays of one record."""
+"""Turns an Arrow table of raw rows into the arrays of records."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.records import tfrecord
 from freshrank.records.keys import Keys, cross_keys, value_keys
 from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column
 from freshrank.spec import Multi
@@ -30,64 +32,94 @@ class Record:
     row_ids: Keys  # [N]
     groups: Keys  # [N], or empty where the spec names no group
 
-    def key_counts(self) -> NDArray[np.int64]:
-        """How often each of `keys` occurs."""
-        starts = np.cumsum(self.keys_per_field) - self.keys_per_field
-        singles = self.indices + starts[: len(self.indices), None]
-        return np.bincount(np.concatenate([singles.ravel(), self.list_indices]), minlength=len(self.keys))
+    def serialised(self) -> bytes:
+        return tfrecord.example({name: values.tobytes() for name, values in vars(self).items()})
 
 
-def pack(rows: pa.Table, schema: Schema, first_row_id: int) -> Record:
-    """Pack rows that hold the model's inputs, the label columns and, optionally, the group and weight columns."""
-    features, count = schema.features, rows.num_rows
-    if not 0 < count <= RECORD_ROWS:
-        raise ValueError(f"A record holds 1 to {RECORD_ROWS} rows, got {count}.")
+class Packer:
+    """Encodes rows that hold the model's inputs, the label columns and, optionally, the group and weight columns.
 
-    def column(name: str) -> pa.Array:
-        return rows[schema.inputs[name]].combine_chunks()
+    All rows are encoded at once, so that a value is hashed once however many records it is in.
+    """
 
-    categories = {name: _encode(name, column(name)) for name in features.categorical}
-    singles = list(categories.values())
-    for cross in features.crosses:
-        mixed = cross_keys(cross, [keys[at] for keys, at in (categories[name] for name in cross)])
-        singles.append(_distinct(mixed))
-    lists = [_encode_list(name, column(name), multi) for name, multi in features.multi.items()]
+    def __init__(self, rows: pa.Table, schema: Schema) -> None:
+        features, count = schema.features, rows.num_rows
 
-    field_keys = [keys for keys, _ in singles] + [keys for keys, _, _ in lists]
-    keys_per_field = np.array([len(keys) for keys in field_keys], np.int32)
-    list_starts = (np.cumsum(keys_per_field) - keys_per_field)[len(singles) :]
-    items = _join([at + start for (_, at, _), start in zip(lists, list_starts, strict=True)])
-    owners = [owner for _, _, owner in lists]
-    numbers = [column(name).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False) for name in features.numeric]
-    numbers += [row for name, length in features.vectors.items() for row in _by_entry(column(name), length)]
-    return Record(
-        keys=_join(field_keys),
-        keys_per_field=keys_per_field,
-        indices=np.array([at for _, at in singles], np.uint16).reshape(-1, count),
-        list_lengths=np.array([np.bincount(o, minlength=count) for o in owners], np.int32).reshape(-1, count).T,
-        list_indices=items[np.argsort(_join(owners), kind="stable")].astype(np.int32),
-        numbers=np.array(numbers, np.float32).reshape(-1, count),
-        labels=np.array([rows[label_column(name)].to_numpy() for name in schema.labels], np.uint8),
-        weights=rows[WEIGHT].to_numpy().astype(np.float32)
-        if WEIGHT in rows.column_names
-        else np.ones(count, np.float32),
-        row_ids=first_row_id + np.arange(count, dtype=np.int64),
-        groups=_groups(rows),
-    )
+        def column(name: str) -> pa.Array:
+            return rows[schema.inputs[name]].combine_chunks()
+
+        categories = {name: _encode(name, column(name)) for name in features.categorical}
+        singles = list(categories.values())
+        for cross in features.crosses:
+            singles.append(_distinct(cross_keys(cross, [keys[at] for keys, at in map(categories.__getitem__, cross)])))
+        lists = [_encode_list(name, column(name), multi) for name, multi in features.multi.items()]
+        by_field = [keys for keys, *_ in (*singles, *lists)]
+        self.keys = _join(by_field)
+        self.fields = np.repeat(np.arange(schema.fields, dtype=np.int32), [len(keys) for keys in by_field])
+        self.counts = _join([np.bincount(at, minlength=len(keys)) for keys, at, *_ in (*singles, *lists)])
+        self._starts = np.cumsum([0, *map(len, by_field)])
+        self._singles = [at for _, at in singles]
+
+        owners = [owner for _, _, owner in lists]
+        items = _join([at + start for (_, at, _), start in zip(lists, self._starts[len(singles) :], strict=False)])
+        self._items = items[np.argsort(_join(owners), kind="stable")]
+        self._lengths = np.array([np.bincount(o, minlength=count) for o in owners], np.int32).reshape(-1, count).T
+        self._item_starts = np.append(0, np.cumsum(self._lengths.sum(1)))
+
+        numbers = [_floats(column(name)) for name in features.numeric]
+        numbers += [row for name, length in features.vectors.items() for row in _by_entry(column(name), length)]
+        self._numbers = np.array(numbers, np.float32).reshape(-1, count)
+        self.labels = np.array([rows[label_column(name)].to_numpy() for name in schema.labels], np.uint8)
+        weighted = WEIGHT in rows.column_names
+        self._weights = _floats(rows[WEIGHT].combine_chunks()) if weighted else np.ones(count, np.float32)
+        self._groups = _groups(rows)
+
+    def records(self, first_row_id: int) -> Iterator[Record]:
+        count, single_starts = len(self._weights), self._starts[: len(self._singles), None]
+        present, position = np.zeros(len(self.keys), np.bool_), np.empty(len(self.keys), np.int32)
+        for start in range(0, count, RECORD_ROWS):
+            stop = min(start + RECORD_ROWS, count)
+            singles = np.array([at[start:stop] for at in self._singles], np.int64).reshape(-1, stop - start)
+            singles += single_starts
+            items = self._items[self._item_starts[start] : self._item_starts[stop]]
+            present[singles] = present[items] = True
+            # In the order of their first rows, which puts frequent keys first: small indices compress well.
+            used = np.flatnonzero(present)
+            present[used], position[used] = False, np.arange(len(used))
+            starts = np.searchsorted(used, self._starts).astype(np.int32)
+            yield Record(
+                keys=self.keys[used],
+                keys_per_field=np.diff(starts),
+                indices=(position.take(singles) - starts[: len(singles), None]).astype(np.uint16),
+                list_lengths=self._lengths[start:stop],
+                list_indices=position[items],
+                numbers=self._numbers[:, start:stop],
+                labels=self.labels[:, start:stop],
+                weights=self._weights[start:stop],
+                row_ids=first_row_id + np.arange(start, stop, dtype=np.int64),
+                groups=self._groups[start:stop],
+            )
 
 
 def _join(parts: list[Keys]) -> Keys:
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
+def _floats(values: pa.Array) -> NDArray[np.float32]:
+    return np.asarray(values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False))
+
+
 def _encode(name: str, values: pa.Array) -> tuple[Keys, Keys]:
-    encoded = pc.dictionary_encode(pc.fill_null(values.cast(pa.string()), ""))
-    return value_keys(name, encoded.dictionary), encoded.indices.to_numpy().astype(np.int64)
+    """The distinct keys, and each value's index into them. Of integers, only the distinct ones are made text."""
+    if not pa.types.is_integer(values.type):
+        values = pc.fill_null(values.cast(pa.string()), "")
+    encoded = pc.dictionary_encode(values, null_encoding="encode")
+    return value_keys(name, pc.fill_null(encoded.dictionary.cast(pa.string()), "")), encoded.indices.to_numpy()
 
 
 def _distinct(keys: Keys) -> tuple[Keys, Keys]:
     encoded = pc.dictionary_encode(pa.array(keys))
-    return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.int64)
+    return encoded.dictionary.to_numpy(), encoded.indices.to_numpy()
 
 
 def _encode_list(name: str, texts: pa.Array, multi: Multi) -> tuple[Keys, Keys, Keys]:
@@ -105,7 +137,7 @@ def _encode_list(name: str, texts: pa.Array, multi: Multi) -> tuple[Keys, Keys, 
 def _by_entry(vectors: pa.Array, length: int) -> NDArray[np.float32]:
     """[length, N]. A missing vector is all NaN."""
     dense = np.full((len(vectors), length), np.nan, np.float32)
-    entries = pc.list_flatten(vectors).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    entries = _floats(pc.list_flatten(vectors))
     dense[vectors.is_valid().to_numpy(zero_copy_only=False)] = entries.reshape(-1, length)
     return dense.T
 

@@ -1,7 +1,7 @@
 """From a log's columns to the model's inputs, the labels, the time, and the reason to reject a row."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
@@ -12,8 +12,8 @@ from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column
 from freshrank.spec import Features, Logs, Spec
 from freshrank_jobs.stages.extract.reading import (
     BLOCK,
-    FILE,
     MALFORMED,
+    PATH,
     POSITION,
     as_text,
     blaming,
@@ -72,10 +72,10 @@ def first_problem(problems: list[Problem]) -> Column:
     return sql.coalesce(*(sql.when(condition, sql.lit(reason)) for condition, reason in problems))
 
 
-def prepare(frame: DataFrame, spec: Spec, where: str) -> DataFrame:
+def prepare(frame: DataFrame, spec: Spec, where: str, left_out: Collection[str]) -> DataFrame:
     """What records are made of, beside each row's place in the logs and, if it is unusable, the reason."""
     require(frame, [name for name in (spec.logs.time, spec.group) if name], where)
-    names = Schema.of(spec).inputs
+    names = {column: name for column, name in Schema.of(spec).inputs.items() if column not in left_out}
     inputs, problems = model_inputs(frame, spec.features, names, where)
     values = dict(zip(names.values(), inputs, strict=True)) | (
         {GROUP: as_text(frame, spec.group)} if spec.group else {}
@@ -98,7 +98,7 @@ def prepare(frame: DataFrame, spec: Spec, where: str) -> DataFrame:
         *(value.alias(name) for name, value in targets.items()),
         sql.coalesce(REJECTED, first_problem(problems)).alias(REJECTED),
         TIME,
-        FILE,
+        PATH,
         BLOCK,
         POSITION,
     )

@@ -4,7 +4,7 @@ import logging
 import shutil
 import uuid
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 from pathlib import Path
 
@@ -15,15 +15,16 @@ from freshrank.errors import FreshrankError, InputError
 from freshrank.periods import Period
 from freshrank.records.manifest import MANIFEST, MAX_REJECTED_SHARE, Manifest, Shard, Slice
 from freshrank.records.schema import Schema
-from freshrank.sources import Listing
+from freshrank.sources import Listing, format_of
 from freshrank.spec import Spec
 from freshrank.storage import Document, digest, publish_folder
 from freshrank.window import Delivery, Window, extraction_settings, history_days
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.extract import reading
 from freshrank_jobs.stages.extract.columns import TIME, prepare
+from freshrank_jobs.stages.extract.direct import Direct, direct_columns, file_checksums
 from freshrank_jobs.stages.extract.survey import DAY, Boundaries, DaySurvey, survey
-from freshrank_jobs.stages.extract.writing import ShardName, write_shards
+from freshrank_jobs.stages.extract.writing import DayToWrite, ShardName, write_shards
 
 log = logging.getLogger("freshrank")
 
@@ -41,7 +42,7 @@ def extract_window(context: Context, delivery: Delivery) -> Window:
     spark = SparkSession.builder.appName(f"freshrank {spec.name} {context.day}").getOrCreate()
     reading.configure(spark, spec.logs)
     with reading.blaming("Cannot read the logs", "Repair or replace that file."):
-        rows = _read_days(spark, spec, unread)
+        rows, direct = _read_days(spark, spec, unread, delivery.joins)
         found = survey(rows)
     undated = found.pop(None, DaySurvey())
     dated = {day: content for day, content in found.items() if day}
@@ -50,10 +51,15 @@ def extract_window(context: Context, delivery: Delivery) -> Window:
     history = history_days(spec, context.day, sizes)
     days = {day: dated[day] for day in history if day in dated}
     settings = extraction_settings(spec)
-    revisions = {day: digest(settings, s.kept, s.content, sorted(s.rejected.items())) for day, s in days.items()}
+    checksums = file_checksums(spark, {day: unread[day].files for day in days if direct.get(day)})
+    revisions = {
+        day: digest(settings, s.kept, s.content, sorted(s.rejected.items()), checksums.get(day))
+        for day, s in days.items()
+    }
     new = {day: days[day] for day, revision in revisions.items() if not workspace.revision(day, revision).exists()}
     if new:
-        _publish(context, rows, new, revisions)
+        with reading.blaming("Cannot read the logs", "Repair or replace that file.", only_files=True):
+            _publish(context, rows, direct, new, revisions)
     if spec.logs.by_day:
         for day, revision in revisions.items():
             Receipt(revision=revision).write(_receipt_file(context, day, unread[day]))
@@ -86,18 +92,25 @@ def _already_extracted(context: Context, delivery: Delivery) -> dict[Period, str
     }
 
 
-def _read_days(spark: SparkSession, spec: Spec, listings: Mapping[Period, Listing]) -> DataFrame:
+def _read_days(
+    spark: SparkSession, spec: Spec, listings: Mapping[Period, Listing], joins: list[Listing]
+) -> tuple[DataFrame, dict[Period, Direct]]:
+    """The prepared rows, and for each day the columns that are left for tasks to read."""
     lookups = [(reading.read_lookup(spark, join), join.key) for join in spec.logs.joins]
-    frames = []
+    in_own_files = spec.logs.by_day and all(map(reading.keeps_order, joins))
+    frames, direct = [], {}
     for day, listing in listings.items():
         frame = reading.read(spark, spec.logs, listing)
+        if in_own_files and format_of(spec.logs, listing) == "parquet":
+            direct[day] = direct_columns(frame, spec.features)
         for lookup, key in lookups:
             frame = reading.left_join(frame, lookup, key, listing.path)
-        prepared = prepare(frame, spec, listing.path + (" or the tables joined to it" if lookups else ""))
+        where = listing.path + (" or the tables joined to it" if lookups else "")
+        prepared = prepare(frame, spec, where, left_out=direct.get(day, ()))
         dated = sql.to_date(sql.timestamp_micros(TIME))
         from_time = sql.when(dated.between("1900-01-01", "2999-12-31"), dated.cast("string"))
         frames.append(prepared.withColumn(DAY, sql.lit(day) if spec.logs.by_day else from_time))
-    return reduce(DataFrame.unionByName, frames)
+    return reduce(partial(DataFrame.unionByName, allowMissingColumns=True), frames), direct
 
 
 def _check_usable(context: Context, delivery: Delivery, found: dict[Period, DaySurvey], undated: DaySurvey) -> None:
@@ -141,11 +154,19 @@ def _boundaries(context: Context, day: Period, content: DaySurvey) -> Boundaries
 
 
 def _publish(
-    context: Context, rows: DataFrame, days: Mapping[Period, DaySurvey], revisions: Mapping[Period, str]
+    context: Context,
+    rows: DataFrame,
+    direct: Mapping[Period, Direct],
+    days: Mapping[Period, DaySurvey],
+    revisions: Mapping[Period, str],
 ) -> None:
     workspace, schema = context.workspace, Schema.of(context.spec)
     attempt = workspace.records / f".attempt-{uuid.uuid4().hex[:12]}"
-    layout = {day: (content.kept, _boundaries(context, day, content)) for day, content in days.items() if content.kept}
+    layout = {
+        day: DayToWrite(content.kept, _boundaries(context, day, content), direct.get(day, {}))
+        for day, content in days.items()
+        if content.kept
+    }
     try:
         shards = write_shards(rows, schema, layout, attempt) if layout else {}
         for day, content in days.items():

@@ -18,9 +18,10 @@ from freshrank.sources import Listing, format_of, list_files
 from freshrank.spec import Join, Logs, Table
 from freshrank.spec_file import did_you_mean
 
-MALFORMED, FILE, BLOCK, POSITION = "__malformed", "__file", "__block", "__position"
+MALFORMED, PATH, BLOCK, POSITION = "__malformed", "__path", "__block", "__position"
 SPLIT_BYTES = 32 << 20
-BOOKKEEPING = (MALFORMED, FILE, BLOCK, POSITION)
+BROADCAST_BYTES = 10 << 20
+BOOKKEEPING = (MALFORMED, PATH, BLOCK, POSITION)
 
 
 def configure(spark: SparkSession, logs: Logs) -> None:
@@ -50,10 +51,10 @@ def own_columns(frame: DataFrame) -> list[str]:
 
 
 def require(frame: DataFrame, names: Sequence[str], where: str) -> None:
-    present = own_columns(frame)
+    present = dict.fromkeys(own_columns(frame))
     for name in names:
         if name not in present:
-            hint = did_you_mean(name, present) if len(present) > 1 else "Check `format` and `delimiter`."
+            hint = did_you_mean(name, list(present)) if len(present) > 1 else "Check `format` and `delimiter`."
             raise InputError(f"There is no column {name!r} in {where}. {hint}")
 
 
@@ -75,6 +76,8 @@ def read(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
         alike[_first_line(file) if kind == "csv" and not table.columns else b""].append(file)
     with blaming(f"Cannot read {listing.path} as {kind}", "Check `format`, and that the files are whole."):
         frames = [_read_alike(spark, table, kind, files) for files in alike.values()]
+    if len(frames) == 1:
+        return frames[0]
     # A column that some header lacks is reported as missing, if it is used, and never read as nulls.
     shared = set.intersection(*(set(frame.columns) for frame in frames))
     return reduce(DataFrame.unionByName, (f.select(*(column(n) for n in f.columns if n in shared)) for f in frames))
@@ -102,14 +105,19 @@ def _read_alike(spark: SparkSession, table: Table, kind: str, files: list[Path])
         if not fields:
             raise InputError(f"Found no columns in {files[0]}, read as {kind}. Check `format`.")
         frame = reader.schema(StructType([*fields, StructField(MALFORMED, StringType())])).load(paths)
+    in_split = sql.monotonically_increasing_id() % (1 << 33)  # less the task's number
     return frame.withColumns(
         {
-            # Not the whole path, so that moving the logs changes nothing.
-            FILE: sql.substring_index("_metadata.file_path", "/", -1),
+            PATH: sql.col("_metadata.file_path"),
             BLOCK: sql.col("_metadata.file_block_start"),
-            POSITION: sql.monotonically_increasing_id() % (1 << 33),  # less the task's number
+            POSITION: sql.col("_metadata.row_index") if kind == "parquet" else in_split,
         }
     ).drop("_metadata")
+
+
+def keeps_order(lookup: Listing) -> bool:
+    """Whether a table is small enough to send to every task, so that joining it moves no logged row."""
+    return lookup.size <= BROADCAST_BYTES
 
 
 def read_lookup(spark: SparkSession, join: Join) -> DataFrame:
@@ -131,7 +139,8 @@ def read_lookup(spark: SparkSession, join: Join) -> DataFrame:
             f"{join.path} has {wrong.rows} rows whose {join.key} is {wrong.key!r}, "
             "and a join would repeat logged rows. Keep one row for each key."
         )
-    return frame.drop(*BOOKKEEPING)
+    frame = frame.drop(*BOOKKEEPING)
+    return frame.hint("broadcast") if keeps_order(listing) else frame
 
 
 def left_join(frame: DataFrame, lookup: DataFrame, key: str, where: str) -> DataFrame:
@@ -143,13 +152,13 @@ def left_join(frame: DataFrame, lookup: DataFrame, key: str, where: str) -> Data
 
 
 @contextmanager
-def blaming(cause: str, remedy: str) -> Iterator[None]:
+def blaming(cause: str, remedy: str, only_files: bool = False) -> Iterator[None]:
     """Report Spark's complaint as the user's to fix, where it is about what they wrote or supplied."""
     try:
         yield
     except Exception as error:
-        complaint = re.search(r"\[(FAILED_READ_FILE|CANNOT_READ_FILE)[\w.]*\] ([^\n]*)", str(error))
-        if not complaint and not isinstance(error, PySparkException):
+        complaint = re.search(r"\[(FAILED_READ_FILE|CANNOT_READ_FILE)[\w.]*\] ([^\n{][^\n]*)", str(error))
+        if not complaint and (only_files or not isinstance(error, PySparkException)):
             raise
         text = complaint[2] if complaint else re.sub(r"^\[[\w.]+\] ", "", gist(error))
         raise InputError(f"{cause}: {text.partition(' SQLSTATE')[0].strip().rstrip('.')}. {remedy}") from None

@@ -3,17 +3,17 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from freshrank.periods import Period
 from freshrank.records.manifest import SLICES_A_CUT
 from freshrank.storage import Document
 from freshrank_jobs.stages.extract.columns import REJECTED, TIME
-from freshrank_jobs.stages.extract.reading import BLOCK, FILE, POSITION
+from freshrank_jobs.stages.extract.reading import BLOCK, PATH, POSITION
 
 DAY = "__day"
-SAMPLED_PLACES = 512
+SAMPLED_PLACES = 1024
 MIN_SLICE_ROWS = 100
 MAX_SLICES = 20
 MAX_TIED_SHARE = 0.05
@@ -23,20 +23,11 @@ _LAST_NAME = "\U0010ffff"
 Place = tuple[int, str, int, int]
 
 
-def place() -> Column:
-    return sql.struct(TIME, FILE, BLOCK, POSITION)
-
-
-def shuffle_key() -> Column:
-    """Random, yet the same whenever the same files are read."""
-    return sql.xxhash64(TIME, FILE, BLOCK, POSITION)
-
-
 class Boundaries(Document):
     """Where each slice of a day but the first begins. Later revisions keep these, and may add to them."""
 
     starts: list[Place]
-    end: Place  # of the last row delivered so far
+    end: Place  # no row delivered so far is after this
     files: list[str]
     first_index: int = 0
 
@@ -82,16 +73,27 @@ class DaySurvey:
 
 def survey(rows: DataFrame) -> dict[Period | None, DaySurvey]:
     """Rows that belong to no day are under None."""
-    values = [name for name in rows.columns if name not in (FILE, BLOCK, POSITION, DAY)]
+    values = [name for name in rows.columns if name not in (PATH, BLOCK, POSITION, DAY)]
     # Spark's hash skips nulls, so (null, "a") and ("a", null) need telling apart.
     row_hash = sql.xxhash64(*(part for name in values for part in (sql.col(name), sql.col(name).isNull())))
-    bucket = sql.when(sql.col(REJECTED).isNull(), sql.pmod(shuffle_key(), sql.lit(SAMPLED_PLACES)))
-    groups = rows.groupBy(DAY, REJECTED, bucket).agg(
+    draw = sql.xxhash64(TIME, BLOCK, POSITION)
+    bucket = sql.when(sql.col(REJECTED).isNull(), sql.pmod(draw, sql.lit(SAMPLED_PLACES))).alias("bucket")
+    # Only numbers are aggregated over the rows: with anything else, Spark sorts them all first.
+    by_split = rows.groupBy(DAY, REJECTED, bucket, PATH, BLOCK).agg(
         sql.count("*").alias("rows"),
         sql.sum(row_hash).alias("content"),
-        sql.min_by(place(), shuffle_key()).alias("place"),
-        sql.max(place()).alias("end"),
-        sql.collect_set(FILE).alias("files"),
+        sql.min(draw).alias("draw"),
+        *(sql.min_by(name, draw).alias(name) for name in (TIME, POSITION)),
+        *(sql.max(name).alias(f"last{name}") for name in (TIME, POSITION)),
+    )
+    # Not the whole path, so that moving the logs changes nothing.
+    file = sql.substring_index(PATH, "/", -1)
+    groups = by_split.groupBy(DAY, REJECTED, "bucket").agg(
+        sql.sum("rows").alias("rows"),
+        sql.sum("content").alias("content"),
+        sql.min_by(sql.struct(TIME, file, BLOCK, POSITION), sql.xxhash64("draw", file)).alias("place"),
+        sql.max(sql.struct(f"last{TIME}", file, BLOCK, f"last{POSITION}")).alias("end"),
+        sql.collect_set(file).alias("files"),
     )
     files = sql.array_distinct(sql.flatten(sql.collect_set("files")))
     totals = groups.groupBy(DAY, REJECTED).agg(

@@ -1,14 +1,11 @@
-"""The second pass: shuffles rows into shards, and writes each shard on an executor."""
+"""The second pass: lays out the shards, shuffles rows into them, and writes each on an executor."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, pairwise
-from operator import itemgetter
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
@@ -18,13 +15,13 @@ from freshrank.records.keys import salt
 from freshrank.records.manifest import Shard
 from freshrank.records.schema import Schema
 from freshrank.records.shards import write_shard
-from freshrank_jobs.stages.extract.columns import REJECTED, TIME
-from freshrank_jobs.stages.extract.reading import BLOCK, FILE, POSITION
-from freshrank_jobs.stages.extract.survey import DAY, Boundaries, place, shuffle_key
+from freshrank_jobs.stages.extract.columns import REJECTED
+from freshrank_jobs.stages.extract.dealing import BLOCKS, DayLayout, Dealer, gather
+from freshrank_jobs.stages.extract.direct import Direct
+from freshrank_jobs.stages.extract.survey import DAY, Boundaries
 
 # Counted in values, so that a task's memory does not depend on how many features there are.
 SHARD_VALUES = 10_000_000
-_SHARD = "__shard"
 
 
 @dataclass(frozen=True)
@@ -38,63 +35,55 @@ class ShardName:
         return f"{self.slice:02}-{self.part:05}"
 
 
+@dataclass(frozen=True)
+class DayToWrite:
+    rows: int
+    boundaries: Boundaries
+    direct: Direct  # the columns that the frame lacks, for tasks to read
+
+
 def write_shards(
-    rows: DataFrame, schema: Schema, days: Mapping[Period, tuple[int, Boundaries]], folder: Path
+    rows: DataFrame, schema: Schema, days: Mapping[Period, DayToWrite], folder: Path
 ) -> dict[ShardName, Shard]:
-    """Write `folder/DAY/SLICE-PART.*`, given each day's row count and boundaries."""
+    """Write `folder/DAY/SLICE-PART.*`."""
     width = schema.fields + schema.numbers
-    names: list[ShardName] = []
-    layout = []
-    for day, (count, boundaries) in days.items():
-        slices = len(boundaries.starts) + 1
-        parts = max(math.ceil(count * width / slices / SHARD_VALUES), 1)
-        layout.append((day, len(names), parts, [list(start) for start in boundaries.starts]))
-        names += [
-            ShardName(day, boundaries.first_index + index, part) for index in range(slices) for part in range(parts)
-        ]
-
-    spark = rows.sparkSession
-    starts = pa.list_(pa.struct({TIME: pa.int64(), FILE: pa.string(), BLOCK: pa.int64(), POSITION: pa.int64()}))
-    types = pa.schema({DAY: pa.string(), "__first": pa.int32(), "__parts": pa.int32(), "__starts": starts})
-    entries = [dict(zip(types.names, (*entry[:3], list(map(tuple, entry[3]))), strict=True)) for entry in layout]
-    layouts = sql.broadcast(spark.createDataFrame(pa.Table.from_pylist(entries, types)))
-    most = max(len(boundaries.starts) for _, boundaries in days.values())
-    # Spelt out, because Spark compiles this and only interprets `filter` over an array.
-    passed = [sql.when(place() >= sql.get("__starts", at), 1).otherwise(0) for at in range(most)]
-    shard = sql.col("__first") + sum(passed, sql.lit(0)) * sql.col("__parts") + sql.pmod("__order", "__parts")
-
-    values = [name for name in rows.columns if name not in (DAY, REJECTED, TIME, FILE, BLOCK, POSITION)]
-    total = sum(count for count, _ in days.values())
-    tasks = max(math.ceil(total * width / SHARD_VALUES), spark.sparkContext.defaultParallelism)
+    names, sizes, layouts = list[ShardName](), list[float](), {}
+    for day, content in days.items():
+        starts, first = content.boundaries.starts, content.boundaries.first_index
+        slice_values = content.rows * width / (len(starts) + 1)
+        parts = math.ceil(slice_values / SHARD_VALUES)
+        layouts[day] = DayLayout(len(names), parts, starts, content.direct)
+        names += [ShardName(day, first + index, part) for index in range(len(starts) + 1) for part in range(parts)]
+        sizes += [slice_values / parts] * (len(names) - len(sizes))
+    tasks = _tasks(sizes, min(sum(sizes) / rows.sparkSession.sparkContext.defaultParallelism, SHARD_VALUES))
     written = (
-        rows.where(sql.col(REJECTED).isNull())
-        .join(layouts, DAY)
-        .withColumn("__order", shuffle_key())
-        .select(shard.cast("int").alias(_SHARD), "__order", *values)
-        .repartition(tasks, _SHARD)
-        .sortWithinPartitions(_SHARD, "__order")
-        .drop("__order")
-        .mapInArrow(partial(_write_partition, schema.model_dump_json(), names, folder), "number int, shard string")
+        rows.where(sql.col(REJECTED).isNull() & sql.col(DAY).isin(*days))
+        .drop(REJECTED)
+        .mapInArrow(Dealer(layouts, schema.inputs, tasks, width).deal, BLOCKS)
+        .repartitionById(tasks[-1] + 1, "task")
+        .mapInArrow(partial(_write, schema.model_dump_json(), names, folder), "number int, shard string")
     )
     return {names[number]: Shard.model_validate_json(shard) for number, shard in written.collect()}
 
 
-def _write_partition(
+def _tasks(sizes: list[float], values_a_task: float) -> list[int]:
+    """Which task writes each shard. Small shards share one."""
+    tasks, task, load = [], 0, 0.0
+    for size in sizes:
+        if load and load + size / 2 > values_a_task:
+            task, load = task + 1, 0
+        tasks.append(task)
+        load += size
+    return tasks
+
+
+def _write(
     schema_json: str, names: list[ShardName], folder: Path, batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     schema = Schema.model_validate_json(schema_json)
-    for number, pieces in groupby(_by_shard(batches), key=itemgetter(0)):
+    for number, rows in gather(batches):
         name = names[number]
         # 32 bits that name the shard, then 32 that count its rows.
         first_row_id = salt(name.day, name.stem) >> 32 << 32
-        shard = write_shard(
-            (table for _, table in pieces), schema, name.day, folder / name.day / name.stem, first_row_id
-        )
+        shard = write_shard(rows, schema, name.day, folder / name.day / name.stem, first_row_id)
         yield pa.record_batch({"number": pa.array([number], pa.int32()), "shard": [shard.model_dump_json()]})
-
-
-def _by_shard(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.Table]]:
-    for batch in batches:
-        numbers = batch[_SHARD].to_numpy()
-        for start, stop in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)), len(numbers)]):
-            yield int(numbers[start]), pa.Table.from_batches([batch.slice(start, stop - start)])

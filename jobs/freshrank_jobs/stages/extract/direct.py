@@ -1,0 +1,93 @@
+"""Parquet columns that need nothing from Spark. Tasks read them with Arrow, and they never pass through the JVM."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import DoubleType, FloatType, IntegralType, StringType
+
+from freshrank.errors import gist
+from freshrank.periods import Period
+from freshrank.records.manifest import File
+from freshrank.spec import Features
+
+VALUES_A_READ = 2_000_000
+
+# For each column, the type that it is carried in.
+Direct = Mapping[str, pa.DataType]
+
+
+def direct_columns(frame: DataFrame, features: Features) -> Direct:
+    """Those in which no value can be wrong, and which Arrow makes into the same keys and numbers as Spark."""
+    kinds = {field.name: field.dataType for field in frame.schema}
+    ids = {name: pa.int64() for name in features.categorical if isinstance(kinds.get(name), IntegralType)}
+    texts = (name for name in (*features.categorical, *features.multi) if isinstance(kinds.get(name), StringType))
+    numbers = (name for name in features.numeric if isinstance(kinds.get(name), IntegralType | FloatType | DoubleType))
+    return ids | dict.fromkeys(texts, pa.string()) | dict.fromkeys(numbers, pa.float32())
+
+
+def file_checksums(spark: SparkSession, files: Mapping[Period, list[Path]]) -> dict[Period, list[str]]:
+    """Spark's digest of a day's rows does not cover direct columns, so the bytes of their files stand for them."""
+    paths = [path for day in files.values() for path in day]
+
+    def checksums(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for at in (at for batch in batches for at in batch["id"].to_pylist()):
+            file = File.of(paths[at])
+            yield pa.record_batch({"id": [at], "checksum": [f"{file.size}-{file.crc32}"]})
+
+    rows = spark.range(len(paths)).mapInArrow(checksums, "id long, checksum string").collect() if paths else []
+    found = {paths[at]: checksum for at, checksum in rows}
+    return {day: sorted(found[path] for path in own) for day, own in files.items()}
+
+
+class DirectReader:
+    """Reads one file forwards, holding no more of it than is asked for at a time."""
+
+    def __init__(self, path: Path, columns: Direct) -> None:
+        self.path, self._columns = path, columns
+        self._batches: Iterator[pa.RecordBatch] | None = None
+        self._held, self._start = pa.record_batch({}), 0
+
+    def take(self, rows: NDArray[np.int64]) -> pa.Table:
+        """These rows, given ascending. It is quickest when they follow those of the last call."""
+        try:
+            return pa.Table.from_batches(list(self._pieces(rows))).cast(self._checked_schema(), safe=False)
+        except (pa.ArrowException, OSError, TypeError, StopIteration) as error:
+            # In Spark's form, because only the text of a task's error reaches the driver.
+            raise ValueError(f"[FAILED_READ_FILE] {self.path}: {gist(error)}") from None
+
+    def _pieces(self, rows: NDArray[np.int64]) -> Iterator[pa.RecordBatch]:
+        if self._batches is None or rows[0] < self._start:
+            self._batches = self._open(int(rows[0]))
+        while len(rows):
+            while rows[0] >= self._start + len(self._held):
+                self._start, self._held = self._start + len(self._held), next(self._batches)
+            count = np.searchsorted(rows, self._start + len(self._held))
+            wanted, rows = rows[:count] - self._start, rows[count:]
+            unbroken = wanted[-1] - wanted[0] + 1 == count
+            yield self._held.slice(wanted[0], count) if unbroken else self._held.take(wanted)
+
+    def _open(self, row: int) -> Iterator[pa.RecordBatch]:
+        file = pq.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False)
+        starts = np.cumsum([0, *(file.metadata.row_group(at).num_rows for at in range(file.num_row_groups))])
+        first = int(np.searchsorted(starts, row, "right")) - 1
+        self._held, self._start = pa.record_batch({}), int(starts[first])
+        names = [name for name in file.schema_arrow.names if name in self._columns]
+        size = max(VALUES_A_READ // len(self._columns), 1)
+        batches: Iterator[pa.RecordBatch] = file.iter_batches(size, range(first, file.num_row_groups), names, False)
+        return batches
+
+    def _checked_schema(self) -> pa.Schema:
+        fields = [pa.field(field.name, self._columns[field.name]) for field in self._held.schema]
+        for found, wanted in zip(self._held.schema, fields, strict=True):
+            kind = found.type.value_type if pa.types.is_dictionary(found.type) else found.type
+            integers_do = pa.types.is_integer(kind) and wanted.type != pa.string()
+            floats_do = pa.types.is_floating(kind) and wanted.type == pa.float32()
+            texts_do = kind in (pa.string(), pa.large_string(), pa.string_view()) and wanted.type == pa.string()
+            if not (integers_do or floats_do or texts_do or pa.types.is_null(kind)):
+                raise TypeError(f"its column {found.name!r} holds {kind}, unlike the day's other files")
+        return pa.schema(fields)
