@@ -1,5 +1,8 @@
 """Specs, logs and records for tests, made without Spark."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 
@@ -46,9 +49,44 @@ def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
     """One shard for each table. Row ids count up from a million times the slice's index."""
     shards, first = [], index * 1_000_000
     for part, table in enumerate(tables):
-        shards.append(write_shard([table], schema, day, records / day / revision / f"{index}-{part}", first))
+        shards.append(write_shard(table, schema, day, records / day / revision / f"{index}-{part}", first))
         first += table.num_rows
     return Slice(day=day, index=index, revision=revision, shards=shards)
+
+
+class Student:
+    """A model in training, with its checkpoint in a new folder beside the records."""
+
+    def __init__(self, records, slices, spec, parent=None):
+        from freshrank_models.starts import start
+
+        self.records, self.slices, self.folder = records, slices, Path(tempfile.mkdtemp(dir=records))
+        self.trainer, self.table = start(self.folder, records, slices, spec, parent and parent.saved())
+
+    def learn(self, batch_size, budget_bytes=1 << 30, **options):
+        from freshrank_models.learning import learn
+
+        options |= {"batch_size": batch_size, "budget_bytes": budget_bytes}
+        return learn(self.trainer, self.table, self.records, self.slices, **options)
+
+    def saved(self):
+        from freshrank_models import checkpoint
+
+        checkpoint.save(self.trainer, self.folder)
+        return self.folder
+
+    def ranker(self, precision="float32"):
+        from freshrank_models import checkpoint
+
+        return checkpoint.load(self.saved(), precision)
+
+    def score(self, slices, precision="float32"):
+        from freshrank_models.scoring import score
+
+        return score(self.ranker(precision), self.records, slices)
+
+    def rows(self):
+        return self.table.read(np.arange(self.table.key_map.rows))
 
 
 def publish_day(workspace, spec, day, rows, slices=4):

@@ -8,9 +8,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks import freshness
 from freshrank.planner import batch_size_for
 from freshrank.records.schema import Schema
-from freshrank_models import passes
-from freshrank_models.starts import start
-from tests.builders import make_spec, write_slice
+from tests.builders import Student, make_spec, write_slice
 
 pytestmark = pytest.mark.quality
 
@@ -44,9 +42,9 @@ def test_where_the_signal_is_in_interactions_every_deep_network_beats_the_wide_o
     )
 
     def auc_of(**model):
-        trainer, _ = start(tmp_path, train, make_spec(features=spec.features, model=model))
-        passes.learn(trainer, tmp_path, train, batch_size_for(200_000))
-        return roc_auc_score(*passes.score(trainer.ranker, tmp_path, holdout)[:2])
+        student = Student(tmp_path, train, make_spec(features=spec.features, model=model))
+        student.learn(batch_size_for(200_000))
+        return roc_auc_score(*student.score(holdout)[:2])
 
     wide = auc_of(kind="wide")
     deep = {kind: auc_of(kind=kind) for kind in ("wide_deep", "dcn", "dcn_v2", "ple")}

@@ -41,11 +41,21 @@ class _Trail:
     run: str | None
     attempts: list[Attempt]
 
+    @property
+    def first_successes(self) -> dict[str, Attempt]:
+        """Later ones found the work done."""
+        return {attempt.stage: attempt for attempt in reversed(self.attempts) if attempt.published}
+
 
 def history(workspace: Workspace, day: Period | None = None) -> list[RunSummary]:
     """The runs that have ended, oldest first."""
     summaries = (_summarise(workspace, trail) for trail in _trails(attempts(workspace, day)))
     return [summary for summary in summaries if summary]
+
+
+def work_done(workspace: Workspace, day: Period, run: str) -> dict[str, Attempt]:
+    """For each stage of this run so far, the attempt that did the work."""
+    return next((trail.first_successes for trail in _trails(attempts(workspace, day)) if trail.run == run), {})
 
 
 def _trails(journal: list[Attempt]) -> list[_Trail]:
@@ -70,9 +80,8 @@ def _summarise(workspace: Workspace, trail: _Trail) -> RunSummary | None:
     last = trail.attempts[-1]
     run = Run(workspace, trail.run) if trail.run else None
     outcome = Outcome.read_if_present(run.outcome_file) if run else None
-    # A stage's first success did the work: later ones found it done.
     seconds = {attempt.stage: attempt.seconds or 0.0 for attempt in trail.attempts}
-    seconds |= {attempt.stage: attempt.seconds or 0.0 for attempt in reversed(trail.attempts) if attempt.published}
+    seconds |= {stage: attempt.seconds or 0.0 for stage, attempt in trail.first_successes.items()}
     if outcome:
         summary = RunSummary(day=last.day, outcome=outcome.outcome, reason=outcome.reason, seconds=seconds)
     elif last.failure:

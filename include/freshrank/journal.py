@@ -24,6 +24,7 @@ class Attempt(Document):
     started: datetime
     source: str | None = None  # what the stage before published
     seconds: float | None = None  # None until it ends
+    peak_bytes: int | None = None  # of memory, where the stage had a process of its own
     published: str | None = None
     failure: Failure | None = None
 
@@ -36,8 +37,8 @@ class Attempt(Document):
     def path(self, workspace: Workspace) -> Path:
         return workspace.journal / self.day / f"{self.id}.json"
 
-    def succeed(self, workspace: Workspace, published: str | None) -> Self:
-        return self._end(workspace, published=published)
+    def succeed(self, workspace: Workspace, published: str | None, peak_bytes: int | None = None) -> Self:
+        return self._end(workspace, published=published, peak_bytes=peak_bytes)
 
     def fail(self, workspace: Workspace, error: FreshrankError) -> Self:
         failure = Failure(message=str(error), exit_code=error.exit_code, retryable=error.retryable)

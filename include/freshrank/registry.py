@@ -14,6 +14,7 @@ from filelock import FileLock
 from freshrank.errors import FreshrankError, gist
 from freshrank.periods import Period
 from freshrank.settings import Settings
+from freshrank.startup import hiding
 
 CHAMPION = "champion"
 
@@ -36,7 +37,8 @@ class Registry:
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
-        import mlflow
+        with hiding("pyspark"):
+            import mlflow
 
         self._name = name
         embedded = settings.home / "mlflow"
@@ -101,6 +103,18 @@ class Registry:
                 self._name, f"models:/{model}", run_id, dict(tags), description=tags["day"], model_id=model
             )
         return int(version.version)
+
+    def add_to_run(self, version: int, metrics: Mapping[str, float], files: Path) -> None:
+        """The metrics that its run lacks, and the folder `files` if there is one and the run lacks that."""
+        from mlflow.entities import Metric
+
+        client = self._client
+        with self._talking():
+            run = client.get_run(client.get_model_version(self._name, str(version)).run_id)
+            run_id, now = run.info.run_id, run.info.start_time
+            client.log_batch(run_id, [Metric(k, v, now, 0) for k, v in metrics.items() if k not in run.data.metrics])
+            if files.is_dir() and not client.list_artifacts(run_id, files.name):
+                client.log_artifacts(run_id, str(files), files.name)
 
     def log_backtest(
         self, title: str, params: Mapping[str, str], series: Mapping[str, Sequence[float]], files: Path

@@ -19,9 +19,12 @@ Ending = Literal["promoted", "refused", "archived"]
 class Training(Document):
     rows: int
     steps: int
+    passes: int
     loss: float
     keys: int
     rows_per_second: float
+    input_wait: float  # a share of the time
+    gpu_busy: float  # another; NaN without a GPU
     device: str
 
 
@@ -66,6 +69,10 @@ class Run:
     @property
     def training_file(self) -> Path:
         return self.checkpoint / "training.json"
+
+    @property
+    def profile(self) -> Path:
+        return self.checkpoint / "profile"
 
     @property
     def export(self) -> Path:

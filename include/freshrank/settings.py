@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from freshrank.errors import InputError
@@ -26,6 +26,8 @@ class Settings(BaseSettings):
     spark_conn_id: str = "freshrank_spark"
     train_queue: str = "default"
     train_executor_config: dict[str, Any] = {}
+    table_memory: ByteSize = ByteSize(4 << 30)
+    profile: bool = False
     serving_url: str | None = None
     serving_folder: Path = Field(default_factory=lambda given: given["home"] / "serving")
     serving_mount: str | None = None

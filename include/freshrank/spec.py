@@ -14,6 +14,7 @@ DAY, HOUR = "{day}", "{hour}"
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
+Precision = Literal["float32", "int8"]
 
 _NETWORK_OPTIONS = {
     "wide": set(),
@@ -167,6 +168,7 @@ class KeyTable(Section):
     min_count: Count = Field(2, description="How often an id must occur, over all days, to get a row of its own.")
     expire_after: Days = Field("180d", description="An id that has not occurred for this long is forgotten: 30d.")
     max_rows: Count = Field(20_000_000, le=2_000_000_000, description="Past this, rare and stale ids lose their rows.")
+    serve_as: Precision = Field("float32", description="How the export stores vectors. The gate scores it that way.")
 
 
 class Train(Section):

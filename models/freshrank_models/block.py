@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from freshrank.records.schema import Schema
+from freshrank_models.batch import Batch, Inputs
 
 _STORED_AS = {
     "keys": tf.int64,
@@ -20,8 +21,13 @@ _STORED_AS = {
 
 
 class Block(NamedTuple):
-    """Any number of samples, with table rows in place of keys. All but `list_items` have one entry a sample."""
+    """Any number of samples. All but the first two members have one entry a sample.
 
+    Fresh from a record, `singles` and `list_items` point into `rows`, which begins with each field's fallback row and
+    may repeat it. Once `resolved`, they are table rows themselves, and `rows` is empty.
+    """
+
+    rows: tf.Tensor
     list_items: tf.Tensor
     list_lengths: tf.Tensor
     singles: tf.Tensor
@@ -30,17 +36,34 @@ class Block(NamedTuple):
     weights: tf.Tensor
     row_ids: tf.Tensor
 
+    def resolved(self) -> "Block":
+        singles, items = tf.gather(self.rows, self.singles), tf.gather(self.rows, self.list_items)
+        return self._replace(rows=self.rows[:0], singles=singles, list_items=items)
+
     def cut(self, start: tf.Tensor, stop: tf.Tensor) -> "Block":
         first, last = (tf.reduce_sum(self.list_lengths[:at]) for at in (start, stop))
-        return Block(self.list_items[first:last], *(column[start:stop] for column in self[1:]))
+        return Block(self.rows, self.list_items[first:last], *(column[start:stop] for column in self[2:]))
 
     def only(self, kept: tf.Tensor) -> "Block":
         items = self.list_items[tf.repeat(kept, tf.reduce_sum(self.list_lengths, 1))]
         at = tf.where(kept)[:, 0]
-        return Block(items, *(tf.gather(column, at) for column in self[1:]))
+        return Block(self.rows, items, *(tf.gather(column, at) for column in self[2:]))
+
+    def as_batch(self) -> Batch:
+        def from_record() -> Inputs:
+            # Several times as quick as finding the distinct rows among all the samples' values.
+            rows, at = tf.unique(self.rows)
+            return Inputs(rows, tf.gather(at, self.singles), tf.gather(at, self.list_items), *rest)
+
+        rest = self.list_lengths, self.numbers
+        inputs = tf.cond(
+            tf.size(self.rows) > 0, from_record, lambda: Inputs.from_table_rows(self.singles, self.list_items, *rest)
+        )
+        return Batch(inputs, self.labels, self.weights, self.row_ids)
 
 
-def decode(record: tf.Tensor, schema: Schema, table: tf.lookup.StaticHashTable) -> Block:
+def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor) -> Block:
+    """`table` is the handle of a `KeyMap.hash_table`."""
     parsed = tf.io.parse_single_example(record, dict.fromkeys(_STORED_AS, tf.io.FixedLenFeature([], tf.string)))
     stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in _STORED_AS.items()}
     count, lists = tf.size(stored["row_ids"]), len(schema.features.multi)
@@ -49,19 +72,21 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.lookup.StaticHashTable) 
         return tf.ensure_shape(tf.transpose(tf.reshape(stored[name], [width, count])), [None, width])
 
     keys_per_field = tf.reshape(stored["keys_per_field"], [schema.fields])
-    starts = tf.cumsum(keys_per_field, exclusive=True)
-    found = table.lookup(stored["keys"])
+    starts = schema.fields + tf.cumsum(keys_per_field, exclusive=True)
+    fallbacks = tf.range(schema.fields)
     # An admitted key's row lies past all the fallback rows, and a miss is -1.
-    rows = tf.maximum(found, tf.repeat(tf.range(schema.fields), keys_per_field))
-    indices = tf.cast(by_sample("indices", schema.single_fields), tf.int32)
+    looked_up = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored["keys"], default_value=-1)
+    found = tf.maximum(tf.ensure_shape(looked_up, [None]), tf.repeat(fallbacks, keys_per_field))
+    indices = tf.cast(tf.reshape(stored["indices"], [schema.single_fields, count]), tf.int32)
     # An index past its field's keys would silently land on the next field's.
-    inside = tf.reduce_all(indices < keys_per_field[: schema.single_fields])
+    inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
     with tf.control_dependencies([tf.Assert(inside, ["A record holds an index beyond its field's keys."])]):
-        singles = tf.gather(rows, indices + starts[: schema.single_fields])
+        singles = tf.transpose(indices + starts[: schema.single_fields, None])
     return Block(
-        list_items=tf.gather(rows, stored["list_indices"]),
+        rows=tf.concat([fallbacks, found], 0),
+        list_items=schema.fields + stored["list_indices"],
         list_lengths=tf.ensure_shape(tf.reshape(stored["list_lengths"], [count, lists]), [None, lists]),
-        singles=singles,
+        singles=tf.ensure_shape(singles, [None, schema.single_fields]),
         numbers=by_sample("numbers", schema.numbers),
         labels=tf.cast(by_sample("labels", len(schema.labels)), tf.float32),
         weights=stored["weights"],

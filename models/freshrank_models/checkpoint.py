@@ -7,16 +7,18 @@ from zipfile import BadZipFile
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from freshrank.errors import PermanentError, gist
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.schema import Schema
-from freshrank.spec import Model
+from freshrank.spec import Model, Precision
 from freshrank.storage import Document
-from freshrank_models.key_map import KeyMap
+from freshrank_models.device_table import FloatTable, Int8Table
+from freshrank_models.disk_table import DiskTable
 from freshrank_models.ranker import Ranker
 from freshrank_models.trainer import Trainer
+
+COUNTS = "counts.parquet"
 
 
 class Description(Document):
@@ -24,49 +26,42 @@ class Description(Document):
     model: Model
 
 
-def save(trainer: Trainer, counts: KeyCounts, folder: Path) -> None:
+def save(trainer: Trainer, folder: Path) -> None:
+    """Completes the folder that the table was trained in."""
     ranker = trainer.ranker
-    np.save(folder / "keys.npy", ranker.key_map.keys)
-    np.save(folder / "table.npy", ranker.table.numpy())
-    np.save(folder / "squared_gradients.npy", trainer.squared_gradients())
     np.savez(folder / "dense.npz", *(variable.numpy() for variable in ranker.dense_state))
     np.savez(folder / "adam.npz", *(variable.numpy() for variable in trainer.adam_state))
-    counts.write(folder / "counts.parquet")
     Description(columns=ranker.schema, model=ranker.model).write(folder / "model.json")
 
 
-def load(folder: Path) -> Ranker:
-    """For scoring."""
-    with _reading(folder):
-        return _ranker(folder, load_key_map(folder), np.load(folder / "table.npy"))
+def load(folder: Path, precision: Precision = "float32") -> Ranker:
+    """For scoring or export, with the whole table in the host's memory."""
+    with _reading(folder), tf.device("CPU"):
+        ranker, table = _open(folder)
+        form = Int8Table if precision == "int8" else FloatTable
+        ranker.key_map, ranker.table = table.key_map, form(table.values(), ranker.model.vector_width)
+    return ranker
 
 
-def resume(folder: Path, key_map: KeyMap, sources: NDArray[np.int64], is_new: NDArray[np.bool_]) -> Trainer:
-    """For training. Each row of `key_map` copies its source row, and its optimiser state too unless it is new."""
+def resume(folder: Path) -> tuple[Trainer, DiskTable]:
     with _reading(folder):
-        ranker = _ranker(folder, key_map, np.load(folder / "table.npy", mmap_mode="r")[sources])
-        squares = np.load(folder / "squared_gradients.npy", mmap_mode="r")[sources]
-        squares[is_new] = 0
-        trainer = Trainer(ranker, squares)
+        ranker, table = _open(folder)
+        trainer = Trainer(ranker)
         _assign(trainer.adam_state, folder / "adam.npz")
-    return trainer
-
-
-def load_key_map(folder: Path) -> KeyMap:
-    with _reading(folder):
-        return KeyMap(Description.read(folder / "model.json").columns.fields, np.load(folder / "keys.npy"))
+    return trainer, table
 
 
 def load_counts(folder: Path) -> KeyCounts:
     with _reading(folder):
-        return KeyCounts.read(folder / "counts.parquet")
+        return KeyCounts.read(folder / COUNTS)
 
 
-def _ranker(folder: Path, key_map: KeyMap, table: NDArray[np.float32]) -> Ranker:
+def _open(folder: Path) -> tuple[Ranker, DiskTable]:
     description = Description.read(folder / "model.json")
-    ranker = Ranker(description.columns, description.model, key_map, table)
+    ranker, table = Ranker(description.columns, description.model), DiskTable.open(folder, description.columns.fields)
     _assign(ranker.dense_state, folder / "dense.npz")
-    return ranker
+    table.read(np.arange(table.key_map.rows)[-1:])  # Fails if a file is cut short.
+    return ranker, table
 
 
 def _assign(variables: list[tf.Variable], path: Path) -> None:

@@ -1,7 +1,10 @@
 """From gzip shards to batches: read in parallel, decode, look keys up, cut to size, prefetch."""
 
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import tensorflow as tf
@@ -9,64 +12,110 @@ import tensorflow as tf
 from freshrank.records.manifest import Slice
 from freshrank.records.packing import RECORD_ROWS
 from freshrank.records.schema import Schema
-from freshrank_models.batch import Batch, Inputs
 from freshrank_models.block import Block, decode
 from freshrank_models.key_map import KeyMap
+from freshrank_models.sampling import hide_some_keys, thin_negatives
 
 # Fixed, so that the order of batches does not depend on the machine.
 SHARDS_READ_AT_ONCE = 4
+THREADS = min(os.cpu_count() or 1, 16)
+
+
+class InputPipeline:
+    """Tracing its graph takes a second, and then it serves any slices and key map. So get it from `input_pipeline`."""
+
+    def __init__(self, schema: Schema, size: int, keep_negatives: float | None) -> None:
+        self._schema, self._size, self._keep_negatives = schema, size, keep_negatives
+        files = tf.RaggedTensorSpec([None, None], tf.string)
+        given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource)]
+        self._from_files = tf.function(self._read, given, autograph=False)
+
+    def batches(self, records: Path, slices: Sequence[Slice], key_map: KeyMap) -> tf.data.Dataset:
+        """Each row of `slices` once, oldest slice first, in full batches and one smaller batch at the end."""
+        files = [[str(part.path(records, shard.records)) for shard in part.shards] for part in slices]
+        count = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
+        with tf.device("CPU"):
+            return _untuned(self._from_files(tf.ragged.constant(files), count, key_map.hash_table().resource_handle))
+
+    def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap) -> tf.data.Dataset:
+        """The same from `count` records, wherever they come from."""
+        return _untuned(self._decode(serialised, tf.constant(count, tf.int64), key_map.hash_table().resource_handle))
+
+    def _read(self, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor) -> tf.data.Dataset:
+        return self._decode(tf.data.Dataset.from_tensor_slices(files).flat_map(_read_slice), count, table)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def _decode(self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor) -> tf.data.Dataset:
+        # A shard cut short between two records reads without an error.
+        whole = serialised.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
+        blocks = whole.map(lambda record: self._sample(decode(record, self._schema, table)), THREADS)
+        return _resize(blocks, self._size, count).map(Block.as_batch, THREADS).prefetch(4)
+
+    def _sample(self, block: Block) -> Block:
+        return block if self._keep_negatives is None else hide_some_keys(thin_negatives(block, self._keep_negatives))
+
+
+def input_pipeline(schema: Schema, size: int, keep_negatives: float | None = None) -> InputPipeline:
+    """With `keep_negatives` it is for training, and samples. Without, it gives the rows as they are."""
+    return _cached(schema.model_dump_json(), size, keep_negatives)
+
+
+@lru_cache(8)
+def _cached(schema: str, size: int, keep_negatives: float | None) -> InputPipeline:
+    return InputPipeline(Schema.model_validate_json(schema), size, keep_negatives)
+
+
+@contextmanager
+def naming_damage(records: Path, slices: Sequence[Slice]) -> Iterator[None]:
+    """TensorFlow reports a corrupt record without its file."""
+    try:
+        yield
+    except tf.errors.OpError:
+        for part in slices:
+            part.verify(records)
+        raise
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def batches(
-    records: Path,
-    slices: Sequence[Slice],
-    schema: Schema,
-    key_map: KeyMap,
-    size: int,
-    sample: Callable[[Block], Block] = lambda block: block,
-) -> tf.data.Dataset:
-    """Each row of `slices` once, oldest slice first, in batches of `size` and one smaller batch at the end."""
-    files = [[str(part.path(records, shard.records)) for shard in part.shards] for part in slices]
-    expected = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
-    table = key_map.hash_table()
-    blocks = (
-        tf.data.Dataset.from_tensor_slices(tf.ragged.constant(files))
-        .flat_map(_read_slice)
-        # A shard cut short between two records reads without an error.
-        .apply(tf.data.experimental.assert_cardinality(expected))
-        .prefetch(2)
-        .map(lambda record: sample(decode(record, schema, table)), num_parallel_calls=tf.data.AUTOTUNE)
-    )
-    return _resize(blocks, size, expected).map(_to_batch, num_parallel_calls=tf.data.AUTOTUNE).prefetch(4)
-
-
 def _read_slice(files: tf.Tensor) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices(files).interleave(
         lambda file: tf.data.TFRecordDataset(file, compression_type="GZIP"),
         cycle_length=SHARDS_READ_AT_ONCE,
-        num_parallel_calls=tf.data.AUTOTUNE,
+        num_parallel_calls=SHARDS_READ_AT_ONCE,
     )
 
 
-def _resize(blocks: tf.data.Dataset, size: int, total: int) -> tf.data.Dataset:
-    """`Dataset.rebatch` for `total` blocks that hold lists: what is left of one block is carried to the next."""
+def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Tuning takes a thread of its own, and up to a second to stop at the end of each pass."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.threading.max_intra_op_parallelism = 1
+    return dataset.with_options(options)
+
+
+def _resize(blocks: tf.data.Dataset, size: int, total: tf.Tensor) -> tf.data.Dataset:
+    """`Dataset.rebatch` for `total` blocks that hold lists: what is left of one block is carried to the next.
+
+    A block of just the right size passes as it is, ahead of what is being carried.
+    """
 
     def gather(state: tuple[Block, tf.Tensor], block: Block) -> tuple[tuple[Block, tf.Tensor], Block]:
         rest, seen = state
-        held = Block(*(tf.concat(pair, 0) for pair in zip(rest, block, strict=True)))
-        count = tf.size(held.row_ids)
-        ready = tf.where(seen + 1 == total, count, count - count % size)
-        return (held.cut(ready, count), seen + 1), held.cut(0, ready)
+        last = seen + 1 == total
+
+        def carry() -> tuple[Block, Block]:
+            held = Block(*(tf.concat(pair, 0) for pair in zip(rest, block.resolved(), strict=True)))
+            count = tf.size(held.row_ids)
+            ready = tf.where(last, count, count - count % size)
+            return held.cut(ready, count), held.cut(0, ready)
+
+        left, ready = tf.cond((tf.size(block.row_ids) == size) & ~last, lambda: (rest, block), carry)
+        return (left, seen + 1), ready
 
     def split(block: Block) -> tf.data.Dataset:
         starts = tf.data.Dataset.range(0, tf.size(block.row_ids, tf.int64), size, output_type=tf.int32)
         return starts.map(lambda start: block.cut(start, start + size))
 
     nothing = Block(*(tf.zeros([0, *spec.shape[1:]], spec.dtype) for spec in blocks.element_spec))
-    return blocks.scan((nothing, 0), gather).flat_map(split)
-
-
-def _to_batch(block: Block) -> Batch:
-    inputs = Inputs.from_table_rows(block.singles, block.list_items, block.list_lengths, block.numbers)
-    return Batch(inputs, block.labels, block.weights, block.row_ids)
+    return blocks.scan((nothing, tf.constant(0, tf.int64)), gather).flat_map(split)

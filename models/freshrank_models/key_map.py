@@ -23,7 +23,8 @@ class KeyMap:
     def find(self, keys: Keys, fields: NDArray[np.integer]) -> Keys:
         """Each key's row, or its field's fallback."""
         at = np.searchsorted(self.keys, keys)
-        found = (at < len(self.keys)) & (np.append(self.keys, 0)[at] == keys)
+        found = at < len(self.keys)
+        found[found] = self.keys[at[found]] == keys[found]
         return np.where(found, at + self.fields, fields).astype(np.int64)
 
     def hash_table(self) -> tf.lookup.StaticHashTable:

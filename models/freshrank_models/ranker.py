@@ -6,36 +6,36 @@ import keras
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from freshrank.errors import InputError, gist
 from freshrank.records.keys import value_keys
-from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
 from freshrank.spec import Model
 from freshrank_models.batch import Inputs
+from freshrank_models.device_table import FloatTable, Int8Table
 from freshrank_models.key_map import KeyMap
 from freshrank_models.networks import build_network
 
 SEED = 0
-INITIAL_SPREAD = 0.01
 CLIP_DEVIATIONS = 6.0
 
 
 class Ranker(tf.Module):  # type: ignore[misc]
-    """A table row is a key's vector followed by its wide weight for each label."""
+    """Made with an empty table. Training fills it anew for each pass, and `checkpoint.load` once, for scoring."""
 
-    def __init__(self, schema: Schema, model: Model, key_map: KeyMap, table: NDArray[np.float32]) -> None:
+    def __init__(self, schema: Schema, model: Model) -> None:
         super().__init__()
         keras.utils.set_random_seed(SEED)
-        self.schema, self.model, self.key_map = schema, model, key_map
+        self.schema, self.model = schema, model
         features, labels = schema.features, len(schema.labels)
         # A missing flag for each numeric feature, and one for each vector, from its first entry.
         self._flagged = (*accumulate([1] * len(features.numeric) + [*features.vectors.values()], initial=0),)[:-1]
         scaled = schema.numbers + len(self._flagged)
         # Scales the wide weights, and so their steps. All fields' steps add up, so many must take small ones.
         self.wide_gain = min(max(16 / max(schema.fields, 1), 1), 5)
-        self.table = tf.Variable(table, name="table")
+        self.row_width = model.vector_width + labels
+        self.key_map = KeyMap(schema.fields, np.empty(0, np.int64))
+        self.table: FloatTable | Int8Table = FloatTable(np.empty((0, self.row_width), np.float32), model.vector_width)
         self.mean = tf.Variable(tf.zeros([schema.numbers]), trainable=False, name="mean")
         self.deviation = tf.Variable(tf.ones([schema.numbers]), trainable=False, name="deviation")
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
@@ -43,22 +43,6 @@ class Ranker(tf.Module):  # type: ignore[misc]
         self.network = build_network(model, labels)
         if self.network is not None:
             _build(self.network, tf.zeros([2, schema.fields, model.vector_width]), tf.zeros([2, scaled]), labels)
-
-    @classmethod
-    def untrained(
-        cls, schema: Schema, model: Model, key_map: KeyMap, moments: Moments, label_rates: NDArray[np.float64]
-    ) -> "Ranker":
-        """A model that scores every row at about its label's rate."""
-        table = np.random.default_rng(SEED).random((key_map.rows, model.vector_width + len(schema.labels)), np.float32)
-        table -= 0.5
-        table *= 2 * INITIAL_SPREAD
-        table[:, model.vector_width :] = 0
-        ranker = cls(schema, model, key_map, table)
-        mean, deviation = moments.mean_and_deviation()
-        ranker.mean.assign(mean)
-        ranker.deviation.assign(deviation)
-        ranker.bias.assign(np.log(label_rates / (1 - label_rates)).astype(np.float32))
-        return ranker
 
     @property
     def dense_trainable(self) -> list[tf.Variable]:
@@ -73,12 +57,7 @@ class Ranker(tf.Module):  # type: ignore[misc]
     def scores(self, inputs: Inputs) -> tf.Tensor:
         """Probabilities, [N, labels], with training-only features held at their constants."""
         inputs = self._held(inputs)
-        return tf.sigmoid(self.logits(inputs, *self.look_up(inputs.rows), training=False))
-
-    def look_up(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The vectors and the wide weights of these rows."""
-        found, width = tf.gather(self.table, rows), self.model.vector_width
-        return found[:, :width], found[:, width:]
+        return tf.sigmoid(self.logits(inputs, *self.table.look_up(inputs.rows), training=False))
 
     def logits(self, inputs: Inputs, vectors: tf.Tensor, wide: tf.Tensor, training: bool) -> tf.Tensor:
         numbers = self._scale(inputs.numbers)

@@ -1,4 +1,4 @@
-"""The model that a pass begins with: a new one, or a copy of its parent with the table rearranged for the new keys."""
+"""The model that a run begins with: a new one, or a copy of its parent with the table rearranged for the new keys."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -16,24 +16,46 @@ from freshrank.records.schema import Schema
 from freshrank.spec import Features, Spec
 from freshrank_models import checkpoint
 from freshrank_models.admission import admit
+from freshrank_models.disk_table import DiskTable, RowNumbers, Rows
 from freshrank_models.key_map import KeyMap
-from freshrank_models.ranker import Ranker
+from freshrank_models.ranker import SEED, Ranker
 from freshrank_models.trainer import Trainer
 
+INITIAL_SPREAD = 0.01
 
-def start(records: Path, slices: Sequence[Slice], spec: Spec, parent: Path | None = None) -> tuple[Trainer, KeyCounts]:
-    """A trainer for these slices, and the key counts for its checkpoint. `parent` is a checkpoint, and is only read."""
-    schema = Schema.of(spec)
+
+def start(
+    folder: Path, records: Path, slices: Sequence[Slice], spec: Spec, parent: Path | None = None
+) -> tuple[Trainer, DiskTable]:
+    """Begins a checkpoint in `folder`, with its table and key counts. `parent` is another, and is only read."""
     inherited = [checkpoint.load_counts(parent)] if parent else []
     fresh = (KeyCounts.read(part.path(records, shard.key_counts)) for part in slices for shard in part.shards)
-    key_map, counts = admit(schema.fields, merge_counts(chain(inherited, fresh)), spec.table)
+    key_map, counts = admit(Schema.of(spec).fields, merge_counts(chain(inherited, fresh)), spec.table)
     _require_constants(spec.features, key_map)
-    if parent:
-        return _warm(parent, key_map, counts), counts
+    begun = _warm(folder, key_map, counts, parent) if parent else cold(folder, key_map, slices, spec)
+    counts.write(folder / checkpoint.COUNTS)
+    return begun
+
+
+def cold(folder: Path, key_map: KeyMap, slices: Sequence[Slice], spec: Spec) -> tuple[Trainer, DiskTable]:
+    """A model that scores every row at about its label's rate."""
     shards = [shard for part in slices for shard in part.shards]
     rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
-    moments = Moments.merge(shard.moments for shard in shards)
-    return Trainer(Ranker.untrained(schema, spec.model, key_map, moments, rates)), counts
+    mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
+    ranker = Ranker(Schema.of(spec), spec.model)
+    ranker.mean.assign(mean)
+    ranker.deviation.assign(deviation)
+    ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
+    trainer, rng = Trainer(ranker), np.random.default_rng(SEED)
+
+    def fill(rows: RowNumbers) -> Rows:
+        values = rng.random((len(rows), ranker.row_width), np.float32)
+        values -= 0.5
+        values *= 2 * INITIAL_SPREAD
+        values[:, spec.model.vector_width :] = 0
+        return Rows(values, np.broadcast_to(trainer.initial_accumulators, values.shape))
+
+    return trainer, DiskTable.create(folder, key_map, ranker.row_width, fill)
 
 
 def _require_constants(features: Features, key_map: KeyMap) -> None:
@@ -45,9 +67,15 @@ def _require_constants(features: Features, key_map: KeyMap) -> None:
             )
 
 
-def _warm(parent: Path, key_map: KeyMap, counts: KeyCounts) -> Trainer:
+def _warm(folder: Path, key_map: KeyMap, counts: KeyCounts, parent: Path) -> tuple[Trainer, DiskTable]:
     """A new key starts as a copy of its fallback row, so that until it is learnt it scores as it did when unseen."""
+    trainer, theirs = checkpoint.resume(parent)
     fields = counts.fields[np.searchsorted(counts.keys, key_map.keys)]
-    sources = np.concatenate([np.arange(key_map.fields), checkpoint.load_key_map(parent).find(key_map.keys, fields)])
-    is_new = (sources < key_map.fields) & (np.arange(key_map.rows) >= key_map.fields)
-    return checkpoint.resume(parent, key_map, sources, is_new)
+    sources = np.concatenate([np.arange(key_map.fields), theirs.key_map.find(key_map.keys, fields)])
+
+    def fill(rows: RowNumbers) -> Rows:
+        copied = theirs.read(sources[rows])
+        copied.accumulators[(sources[rows] < key_map.fields) & (rows >= key_map.fields)] = trainer.initial_accumulators
+        return copied
+
+    return trainer, DiskTable.create(folder, key_map, trainer.ranker.row_width, fill)

@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from freshrank.errors import PermanentError
 from freshrank_models.batch import Batch
+from freshrank_models.disk_table import Rows
 from freshrank_models.ranker import Ranker
 
 # The loss is summed, not averaged, so a key's step does not shrink as the batch grows.
@@ -25,59 +26,93 @@ STEPS_BETWEEN_CHECKS = 16
 
 @dataclass(frozen=True)
 class Progress:
-    rows: int
-    steps: int
-    loss: float  # a row, over all labels
-    seconds: float
+    rows: int = 0
+    steps: int = 0
+    passes: int = 0
+    summed_loss: float = 0
+    seconds: float = 0
+    waited: float = 0  # the part of `seconds` in which no batch was ready
+
+    @property
+    def loss(self) -> float:
+        """A row, over all labels."""
+        return self.summed_loss / self.rows if self.rows else math.nan
+
+
+class _Tally(NamedTuple):
+    rows: tf.Tensor
+    steps: tf.Tensor
+    loss: tf.Tensor
+    waited: tf.Tensor
+    ended: tf.Tensor
 
 
 class Trainer:
-    def __init__(self, ranker: Ranker, squared_gradients: NDArray[np.float32] | None = None) -> None:
+    def __init__(self, ranker: Ranker) -> None:
         self.ranker = ranker
-        inherited = tf.zeros_like(ranker.table) if squared_gradients is None else squared_gradients
-        self.accumulators = tf.Variable(inherited + self._initial_accumulators())
+        self.initial_accumulators = np.repeat(
+            np.array([VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR * ranker.wide_gain**2], np.float32),
+            [ranker.model.vector_width, len(ranker.schema.labels)],
+        )
+        self._accumulators = tf.Variable(tf.zeros([0, ranker.row_width]), shape=[None, ranker.row_width])
         self._pace = tf.Variable(1.0)
         self.moments = [[tf.Variable(tf.zeros_like(weight)) for _ in BETAS] for weight in ranker.dense_trainable]
         self.beta_powers = tf.Variable(BETAS)
         self._steps = tf.function(self._take_steps, autograph=False)
 
     @property
+    def device(self) -> str:
+        return "GPU" if "GPU" in self._accumulators.device else "CPU"
+
+    @property
     def adam_state(self) -> list[tf.Variable]:
         return [self.beta_powers, *(moment for pair in self.moments for moment in pair)]
 
-    def squared_gradients(self) -> NDArray[np.float32]:
-        """Adagrad's state, less what it starts with."""
-        return np.asarray(self.accumulators.numpy() - self._initial_accumulators())
+    def load(self, rows: Rows) -> None:
+        """Put on the device the table rows that the next batches point into."""
+        self.ranker.table.values.assign(rows.values)
+        self._accumulators.assign(rows.accumulators)
 
-    def _initial_accumulators(self) -> NDArray[np.float32]:
-        widths = [self.ranker.model.vector_width, len(self.ranker.schema.labels)]
-        return np.repeat(
-            np.array([VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR * self.ranker.wide_gain**2], np.float32), widths
-        )
+    def unload(self) -> Rows:
+        """Take them off it."""
+        rows = Rows(self.ranker.table.values.numpy(), self._accumulators.numpy())
+        self.load(Rows(rows.values[:0], rows.accumulators[:0]))
+        return rows
 
     def learn(
-        self, batches: tf.data.Dataset, expected_steps: float, report: Callable[[Progress], None] | None = None
+        self,
+        batches: tf.data.Dataset | tf.data.Iterator,
+        expected_steps: float,
+        before: Progress = Progress(),
+        report: Callable[[Progress], None] = lambda _: None,
     ) -> Progress:
-        """One pass. Stops within a few steps if the loss ceases to be a number."""
-        iterator, started = iter(batches), time.perf_counter()
-        rows, steps, total = 0, 0, 0.0
+        """One pass of a run of `expected_steps`. Stops within a few steps if the loss ceases to be a number."""
+        started = time.perf_counter()
+        iterator, done = iter(batches), before
         while True:
-            # Slowing down over the second half leaves the model calibrated to the pass, not to its last few batches.
-            left = 1 - (steps + STEPS_BETWEEN_CHECKS / 2) / max(expected_steps, 1)
+            # Slowing down over the second half leaves the model calibrated to the run, not to its last few batches.
+            left = 1 - (done.steps + STEPS_BETWEEN_CHECKS / 2) / max(expected_steps, 1)
             self._pace.assign(min(max(2 * left, FINAL_PACE), 1))
-            new_rows, new_steps, loss = self._steps(iterator)
-            rows, steps, total = rows + int(new_rows), steps + int(new_steps), total + float(loss)
-            if not math.isfinite(total):
-                raise PermanentError(f"Training diverged by step {steps}: the loss is {total}. Nothing was exported.")
-            progress = Progress(rows, steps, total / max(rows, 1), time.perf_counter() - started)
-            if new_steps < STEPS_BETWEEN_CHECKS:
-                return progress
-            if report:
-                report(progress)
+            new = self._steps(iterator)
+            done = Progress(
+                rows=done.rows + int(new.rows),
+                steps=done.steps + int(new.steps),
+                passes=before.passes + 1,
+                summed_loss=done.summed_loss + float(new.loss),
+                seconds=before.seconds + time.perf_counter() - started,
+                waited=done.waited + float(new.waited),
+            )
+            if not math.isfinite(done.summed_loss):
+                raise PermanentError(
+                    f"Training diverged by step {done.steps}: the loss is {done.summed_loss}. Nothing was exported."
+                )
+            if new.ended:
+                return done
+            report(done)
 
     def step(self, batch: Batch) -> tf.Tensor:
         ranker = self.ranker
-        looked_up = ranker.look_up(batch.inputs.rows)
+        looked_up = ranker.table.look_up(batch.inputs.rows)
         with tf.GradientTape() as tape:
             tape.watch(looked_up)
             logits = ranker.logits(batch.inputs, *looked_up, training=True)
@@ -88,36 +123,35 @@ class Trainer:
         sparse, dense = tape.gradient(
             loss, (looked_up, ranker.dense_trainable), unconnected_gradients=tf.UnconnectedGradients.ZERO
         )
-        self._update_table(batch.inputs.rows, sparse)
+        self._update_table(batch.inputs.rows, looked_up, sparse)
         self._update_dense(dense, tf.cast(tf.size(batch.weights), tf.float32))
         return loss
 
-    def _take_steps(self, iterator: tf.data.Iterator) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        def more(_rows: tf.Tensor, steps: tf.Tensor, _loss: tf.Tensor, ended: tf.Tensor) -> tf.Tensor:
-            return (steps < STEPS_BETWEEN_CHECKS) & ~ended
+    def _take_steps(self, iterator: tf.data.Iterator) -> _Tally:
+        def advance(tally: _Tally) -> tuple[_Tally]:
+            upcoming, waited = timed_next(iterator)
+            tally = tally._replace(waited=tally.waited + waited)
 
-        def advance(rows: tf.Tensor, steps: tf.Tensor, loss: tf.Tensor, _ended: tf.Tensor) -> tf.Tensor:
-            upcoming = iterator.get_next_as_optional()
-
-            def take() -> tuple[tf.Tensor, ...]:
+            def take() -> _Tally:
                 batch = upcoming.get_value()
-                return rows + tf.size(batch.row_ids), steps + 1, loss + self.step(batch), tf.constant(False)
+                rows, loss = tf.size(batch.row_ids), self.step(batch)
+                return tally._replace(rows=tally.rows + rows, steps=tally.steps + 1, loss=tally.loss + loss)
 
-            return tf.cond(upcoming.has_value(), take, lambda: (rows, steps, loss, tf.constant(True)))
+            return (tf.cond(upcoming.has_value(), take, lambda: tally._replace(ended=tf.constant(True))),)
 
-        rows, steps, loss, _ = tf.while_loop(more, advance, (0, 0, 0.0, False))
-        return rows, steps, loss
+        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), False)
+        tally: _Tally = tf.while_loop(lambda t: (t.steps < STEPS_BETWEEN_CHECKS) & ~t.ended, advance, (nothing,))[0]
+        return tally
 
-    def _update_table(self, rows: tf.Tensor, gradients: tuple[tf.IndexedSlices, ...]) -> None:
-        # Keras's optimisers would touch every row of the table; this kernel touches only those given.
-        tf.raw_ops.ResourceSparseApplyAdagradV2(
-            var=self.ranker.table.handle,
-            accum=self.accumulators.handle,
-            lr=TABLE_RATE,
-            epsilon=1e-7,
-            grad=tf.concat([_summed_by_row(gradient, tf.size(rows)) for gradient in gradients], 1),
-            indices=rows,
-        )
+    def _update_table(
+        self, rows: tf.Tensor, values: tuple[tf.Tensor, ...], gradients: tuple[tf.IndexedSlices, ...]
+    ) -> None:
+        # Keras's optimisers would touch every row, and TensorFlow's sparse Adagrad kernel takes twice as long.
+        gradient = tf.concat([_summed_by_row(part, tf.size(rows)) for part in gradients], 1)
+        squares = tf.gather(self._accumulators, rows) + tf.square(gradient)
+        learnt = tf.concat(values, 1) - TABLE_RATE * gradient * tf.math.rsqrt(squares)
+        for variable, new in ((self._accumulators, squares), (self.ranker.table.values, learnt)):
+            tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=new)
 
     def _update_dense(self, gradients: list[tf.Tensor], rows: tf.Tensor) -> None:
         # Adam takes steps of one size however noisy the gradient, so a small batch is given a lower rate.
@@ -139,7 +173,23 @@ class Trainer:
         self.beta_powers.assign(powers * BETAS)
 
 
+def timed_next(iterator: tf.data.Iterator) -> tuple[tf.experimental.Optional, tf.Tensor]:
+    """The next batch, if there is one, and the seconds that it took to come."""
+    asked = tf.timestamp()
+    with tf.control_dependencies([asked]):
+        upcoming = iterator.get_next_as_optional()
+    with tf.control_dependencies([upcoming.has_value()]):
+        return upcoming, tf.timestamp() - asked
+
+
 def _summed_by_row(gradient: tf.IndexedSlices | tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
-    return gradient
+    """`unsorted_segment_sum` as a product with a sparse matrix of ones, which a CPU does five times as fast."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    count = tf.size(gradient.indices, tf.int64)
+    # Pairs of (row, position), made in one 64-bit addition because `stack` copies them one by one.
+    pairs = tf.bitcast(tf.cast(gradient.indices, tf.int64) + tf.range(count) * (1 << 32), tf.int32)
+    shape = tf.stack([tf.cast(rows, tf.int64), count])
+    return tf.raw_ops.SparseTensorDenseMatMul(
+        a_indices=pairs, a_values=tf.ones([count]), a_shape=shape, b=gradient.values
+    )

@@ -5,17 +5,21 @@ import socket
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import mlflow
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
 from freshrank.errors import FreshrankError, InputError, PermanentError, RefusedError
+from freshrank.gate import Evaluation
 from freshrank.history import history
 from freshrank.periods import shifted
 from freshrank.quarantine import decisions
 from freshrank.registry import Registry
+from freshrank.runs import Run
 from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
@@ -23,6 +27,8 @@ from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.serving_folder import ServingFolder
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.runner import run_stage
+from freshrank_models import checkpoint
+from freshrank_models.scoring import score
 from tests.builders import DAY, make_spec, publish_day, shop_rows
 
 ROW = {"user": ["1"], "item": ["2"], "tags": [""], "price": [3.0]}
@@ -247,3 +253,29 @@ def test_a_number_that_another_registry_has_used_is_not_reused(settings):
     ServingFolder(settings).stage("shop", 1, "a run", lambda target: None)
     with pytest.raises(PermanentError, match="holds another model"):
         ServingFolder(settings).stage("shop", 1, "another run", lambda target: None)
+
+
+def test_a_run_logs_its_costs_and_on_request_a_profile(services):
+    pipeline = Pipeline(Settings(**services.model_dump() | {"profile": True, "table_memory": "1MB"}))
+    summary = pipeline.run(0)
+    client, (version,) = mlflow.MlflowClient(), Registry(services, pipeline.name).versions()
+    metrics = client.get_run(version.mlflow_run).data.metrics
+    assert {stage: metrics[f"seconds.{stage}"] for stage in summary.seconds} == summary.seconds
+    assert all(metrics[f"peak_mb.{stage}"] > 100 for stage in ("plan", "train", "evaluate", "register", "deploy"))
+    assert (0 < metrics["train.input_wait"] < 1, metrics["train.passes"]) == (True, 1)
+    (trace,) = Path(client.download_artifacts(version.mlflow_run, "profile", services.home)).rglob("*.xplane.pb")
+    assert b"ResourceScatterUpdate" in trace.read_bytes()
+
+
+def test_an_int8_table_is_gated_as_it_is_served_and_needs_no_cold_start(pipeline):
+    pipeline.run(0)
+    rows = shop_rows(4000, 1)
+    summary = pipeline.run(1, rows=rows, table={"serve_as": "int8"})
+    held_out = rows.slice(3000).to_pydict()
+    labels, client = held_out.pop("_label_click"), ServingClient(pipeline.settings.serving_url, pipeline.name)
+    run = Run(pipeline.workspace, summary.run)
+    gated, exact = Evaluation.read(run.evaluation_file).candidate["click"].mean_score, checkpoint.load(run.checkpoint)
+    assert (summary.start, summary.rows.held_out) == ("Went on from version 1.", len(labels))
+    served = np.mean(client.predict(held_out, ["click"])["click"])
+    unrounded = score(exact, pipeline.workspace.records, run.plan.holdout).scores.mean(dtype=float)
+    assert abs(served - gated) < 1e-7 < abs(unrounded - gated)

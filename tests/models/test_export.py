@@ -8,10 +8,8 @@ import tensorflow as tf
 from freshrank.records.schema import Schema
 from freshrank.spec import Features
 from freshrank_jobs.server.servable import Servable
-from freshrank_models import checkpoint, passes
 from freshrank_models.export import INTERFACE, WARM_UP, export
-from freshrank_models.starts import start
-from tests.builders import make_spec, write_slice
+from tests.builders import Student, make_spec, write_slice
 
 EVERYTHING = Features(
     categorical=["userId", "self", "a.b", "position"],
@@ -38,11 +36,15 @@ SMALL = {"embedding_dim": 3, "hidden": [5, 4, 3]}
         (EVERYTHING, SMALL | {"kind": "dcn_v2", "rank": 2}),
         (EVERYTHING, SMALL | {"kind": "ple", "experts": 2}),
         (EVERYTHING, {"kind": "custom", "network": "documented_network:DeepFM"}),
+        (EVERYTHING, SMALL | {"serve_as": "int8"}),
+        (EVERYTHING, {"kind": "wide", "serve_as": "int8"}),
     ],
 )
 @pytest.mark.usefixtures("documented_network")
 def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, features, model):
-    spec = make_spec(features=features, model=model, labels={"Click": "a", "like": "b"})
+    model = dict(model)
+    table = {"serve_as": model.pop("serve_as", "float32")}
+    spec = make_spec(features=features, model=model, table=table, labels={"Click": "a", "like": "b"})
     schema, rng = Schema.of(spec), np.random.default_rng(0)
 
     def raw(texts):
@@ -60,12 +62,11 @@ def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, fea
 
     known = ["", "a", "a||b", " b a  a", "||", "a|||b", "é"]
     train, fresh = [write_slice(tmp_path, schema, [as_table(raw(known))])], raw([*known, "new", "new||a"])
-    trainer, counts = start(tmp_path, train, spec)
-    passes.learn(trainer, tmp_path, train, 16)
-    export(trainer.ranker, as_table(fresh).slice(0, 5), tmp_path / "export")
-    checkpoint.save(trainer, counts, tmp_path)
+    student = Student(tmp_path, train, spec)
+    student.learn(16)
+    export(student.ranker(spec.table.serve_as), as_table(fresh).slice(0, 5), tmp_path / "export")
     holdout = [write_slice(tmp_path, schema, [as_table(fresh)], index=1)]
-    expected = passes.score(checkpoint.load(tmp_path), tmp_path, holdout).scores
+    expected = student.score(holdout, spec.table.serve_as).scores
 
     servable, sent = Servable(tmp_path / "export"), {name: fresh[name] for name in schema.served_inputs.values()}
     served = servable.predict("", sent)

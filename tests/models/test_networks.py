@@ -9,7 +9,6 @@ import tensorflow as tf
 from freshrank.errors import InputError
 from freshrank.records.schema import Schema
 from freshrank.spec import Model
-from freshrank_models.key_map import KeyMap
 from freshrank_models.networks import build_network
 from freshrank_models.networks.ple import Extraction
 from freshrank_models.ranker import Ranker
@@ -78,6 +77,6 @@ class OneTooMany(tf.keras.layers.Dense):
     ],
 )
 def test_a_custom_network_that_breaks_the_contract_is_explained(network, message):
-    model, key_map = Model(kind="custom", network=network), KeyMap(3, np.empty(0, np.int64))
+    model = Model(kind="custom", network=network)
     with pytest.raises(InputError, match=message):
-        Ranker(Schema.of(make_spec()), model, key_map, np.zeros((3, 17), np.float32))
+        Ranker(Schema.of(make_spec()), model)

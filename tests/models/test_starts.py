@@ -9,11 +9,10 @@ from freshrank.periods import shifted
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.schema import Schema
 from freshrank.spec import KeyTable
-from freshrank_models import checkpoint, passes
+from freshrank_models import checkpoint
 from freshrank_models.admission import admit
 from freshrank_models.key_map import KeyMap, SortedKeys
-from freshrank_models.starts import start
-from tests.builders import DAY, make_spec, write_slice
+from tests.builders import DAY, Student, make_spec, write_slice
 
 SPEC = make_spec(features={"categorical": ["item"], "numeric": ["price"]})
 
@@ -32,32 +31,30 @@ def test_old_ids_keep_their_scores_and_state_and_new_ids_are_learnt_the_day_they
     old = 49 - rng.choice(50, 6000, p=popularity / popularity.sum())
     second = day_of(tmp_path, 1, rng.permutation(np.concatenate([old, rng.integers(50, 60, 2000)])), price=1000)
     probe = day_of(tmp_path, 2, np.arange(62))
-    parent, counts = start(tmp_path, first, SPEC)
-    passes.learn(parent, tmp_path, first, 32)
-    checkpoint.save(parent, counts, tmp_path)
+    parent = Student(tmp_path, first, SPEC)
+    parent.learn(32)
 
-    child, merged = start(tmp_path, second, SPEC, tmp_path)
-    before = passes.score(parent.ranker, tmp_path, probe).scores
-    np.testing.assert_array_equal(passes.score(child.ranker, tmp_path, probe).scores, before)
-    assert (len(child.ranker.key_map.keys), merged.counts.sum()) == (60, 16_000)
-    kept = np.isin(child.ranker.key_map.keys, parent.ranker.key_map.keys)
-    carried = child.squared_gradients()[1:]
-    np.testing.assert_allclose(carried[kept], parent.squared_gradients()[1:], atol=1e-3)
-    assert not carried[~kept].any()
-    for ours, theirs in zip(child.adam_state, parent.adam_state, strict=True):
+    child = Student(tmp_path, second, SPEC, parent)
+    np.testing.assert_array_equal(child.score(probe).scores, parent.score(probe).scores)
+    assert (len(child.table.key_map.keys), checkpoint.load_counts(child.folder).counts.sum()) == (60, 16_000)
+    kept = np.isin(child.table.key_map.keys, parent.table.key_map.keys)
+    carried = child.rows().accumulators[1:]
+    np.testing.assert_array_equal(carried[kept], parent.rows().accumulators[1:])
+    assert (carried[~kept] == child.trainer.initial_accumulators).all()
+    for ours, theirs in zip(child.trainer.adam_state, parent.trainer.adam_state, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
-    passes.learn(child, tmp_path, second, 32)
-    after = passes.score(child.ranker, tmp_path, day_of(tmp_path, 3, np.arange(62), price=1000)).scores[:, 0]
+    child.learn(32)
+    after = child.score(day_of(tmp_path, 3, np.arange(62), price=1000)).scores[:, 0]
     assert after[50:60:2].min() > 0.65 > 0.25 > after[51:60:2].max()
     assert 0.2 < after[60] < 0.7  # never seen
 
 
 def test_the_fallback_row_is_trained_even_where_no_id_is_rare(tmp_path):
     slices = day_of(tmp_path, 0, np.random.default_rng(0).integers(0, 4, 5000))
-    trainer, _ = start(tmp_path, slices, SPEC)
-    passes.learn(trainer, tmp_path, slices, 32)
-    assert trainer.squared_gradients()[0].all()
+    student = Student(tmp_path, slices, SPEC)
+    student.learn(32)
+    assert (student.rows().accumulators[0] > student.trainer.initial_accumulators).all()
 
 
 def counted(**entries):

@@ -9,80 +9,78 @@ from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import InputError, PermanentError
 from freshrank.planner import batch_size_for
-from freshrank.records.key_counts import KeyCounts
 from freshrank.records.schema import Schema
 from freshrank.spec import Features, Model
 from freshrank_jobs.server.servable import Servable
-from freshrank_models import checkpoint, passes
 from freshrank_models.batch import Inputs
 from freshrank_models.export import export
-from freshrank_models.input_pipeline import batches
-from freshrank_models.key_map import KeyMap
+from freshrank_models.input_pipeline import input_pipeline
 from freshrank_models.ranker import Ranker
-from freshrank_models.starts import start
+from freshrank_models.scoring import score
 from freshrank_models.trainer import STEPS_BETWEEN_CHECKS
-from tests.builders import make_spec, shop_rows, write_slice
+from tests.builders import Student, make_spec, shop_rows, write_slice
 
 SPEC = make_spec()
 SCHEMA = Schema.of(SPEC)
 
 
 def begin(folder, rows):
-    slices = [write_slice(folder, SCHEMA, [rows])]
-    return start(folder, slices, SPEC)[0], slices
+    return Student(folder, [write_slice(folder, SCHEMA, [rows])], SPEC)
 
 
 def test_the_logit_is_the_wide_sum_plus_the_deep_output():
     schema = Schema(features=Features(categorical=["a"], multi={"b": {}}, numeric=["x"]), labels=["y"])
     table = np.array([[2, 10], [3, 100]], np.float32)  # a vector of one number, then the wide weight
-    ranker = Ranker(schema, Model(embedding_dim=1, hidden=[1]), KeyMap(2, np.empty(0, np.int64)), table)
+    ranker = Ranker(schema, Model(embedding_dim=1, hidden=[1]))
+    ranker.table.values.assign(table)
     for weight in ranker.dense_trainable:
         weight.assign(tf.ones_like(weight))
     inputs = Inputs(*map(tf.constant, ([0, 1], [[0]], [1, 1, 1, 1], [[4]], [[math.e - 1]])))
     # The list of four pools to twice its item, and x scales to 1.
     wide, deep = ranker.wide_gain * (10 + 200) + 1 + 1, (2 + 6 + 1 + 1) + 1
-    assert ranker.logits(inputs, *ranker.look_up(inputs.rows), False).numpy().item() == pytest.approx(wide + deep)
+    assert ranker.logits(inputs, *ranker.table.look_up(inputs.rows), False).numpy().item() == pytest.approx(wide + deep)
 
 
 def test_one_pass_finds_the_signal_and_a_checkpoint_scores_alike(tmp_path):
-    trainer, slices = begin(tmp_path, shop_rows(6000))
+    student = begin(tmp_path, shop_rows(6000))
     holdout = [write_slice(tmp_path, SCHEMA, [shop_rows(3000, seed=1)], index=1)]
-    assert passes.learn(trainer, tmp_path, slices, 64).rows == 6000
-    labels, scores, _ = passes.score(trainer.ranker, tmp_path, holdout)
+    assert student.learn(64).rows == 6000
+    labels, scores, _ = student.score(holdout)
     assert roc_auc_score(labels, scores) > 0.75  # The truth scores 0.775.
-    checkpoint.save(trainer, KeyCounts.none(), tmp_path)
-    np.testing.assert_array_equal(passes.score(checkpoint.load(tmp_path), tmp_path, holdout)[1], scores)
+    student.trainer.load(student.rows())
+    student.trainer.ranker.key_map = student.table.key_map
+    np.testing.assert_array_equal(score(student.trainer.ranker, tmp_path, holdout).scores, scores)
 
 
 def test_a_step_changes_the_rows_of_its_batch_and_no_others(tmp_path):
-    trainer, slices = begin(tmp_path, shop_rows(2000))
-    dataset = batches(tmp_path, slices, SCHEMA, trainer.ranker.key_map, 16).take(1)
-    before = [variable.numpy().copy() for variable in (trainer.ranker.table, trainer.accumulators)]
-    trainer.learn(dataset, 1)
-    for old, new in zip(before, (trainer.ranker.table, trainer.accumulators), strict=True):
-        assert set(np.flatnonzero((old != new.numpy()).any(1))) == set(next(iter(dataset)).inputs.rows.numpy())
+    student = begin(tmp_path, shop_rows(2000))
+    dataset = input_pipeline(SCHEMA, 16).batches(tmp_path, student.slices, student.table.key_map).take(1)
+    student.trainer.load(student.rows())
+    student.trainer.learn(dataset, 1)
+    for old, new in zip(student.rows(), student.trainer.unload(), strict=True):
+        assert set(np.flatnonzero((old != new).any(1))) == set(next(iter(dataset)).inputs.rows.numpy())
 
 
 def test_wild_numbers_leave_the_loss_finite(tmp_path):
     rows = shop_rows(800)
     wild = pa.array(np.resize(np.array([np.nan, np.inf, -np.inf, 1e30, -5, 0, 1e-40], np.float32), 800))
-    trainer, slices = begin(tmp_path, rows.set_column(rows.column_names.index("price"), "price", wild))
-    assert passes.learn(trainer, tmp_path, slices, 32).loss < 0.8
+    student = begin(tmp_path, rows.set_column(rows.column_names.index("price"), "price", wild))
+    assert student.learn(32).loss < 0.8
 
 
 def test_divergence_stops_the_pass_early(tmp_path):
-    trainer, slices = begin(tmp_path, shop_rows(2000))
-    trainer.ranker.bias.assign([math.nan])
+    student = begin(tmp_path, shop_rows(2000))
+    student.trainer.ranker.bias.assign([math.nan])
     with pytest.raises(PermanentError, match=f"diverged by step {STEPS_BETWEEN_CHECKS}"):
-        passes.learn(trainer, tmp_path, slices, 8)
+        student.learn(8)
 
 
 def test_a_row_counts_by_its_weight(tmp_path):
     rows = shop_rows(4000, informative=False)
     weights = np.where(rows["_label_click"].to_numpy(), 7 / 3, 1)
-    trainer, slices = begin(tmp_path, rows.append_column("_weight", pa.array(weights)))
-    passes.learn(trainer, tmp_path, slices, 16)
-    assert passes.score(trainer.ranker, tmp_path, slices).scores.mean() == pytest.approx(0.5, abs=0.05)
+    student = begin(tmp_path, rows.append_column("_weight", pa.array(weights)))
+    student.learn(16)
+    assert student.score(student.slices).scores.mean() == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_training_only_feature_is_learnt_from_and_then_held_constant(tmp_path):
@@ -97,9 +95,9 @@ def test_a_training_only_feature_is_learnt_from_and_then_held_constant(tmp_path)
     }
     spec = make_spec(features=features)
     slices = [write_slice(tmp_path, Schema.of(spec), [rows])]
-    trainer, _ = start(tmp_path, slices, spec)
-    passes.learn(trainer, tmp_path, slices, 32)
-    scores = passes.score(trainer.ranker, tmp_path, slices).scores
+    student = Student(tmp_path, slices, spec)
+    student.learn(32)
+    scores = student.score(slices).scores
     assert (np.ptp(scores), scores.mean()) == (pytest.approx(0, abs=1e-6), pytest.approx(0.6, abs=0.06))
 
 
@@ -113,9 +111,9 @@ def test_with_a_tenth_of_the_negatives_the_served_mean_is_the_true_rate(tmp_path
 
     spec = make_spec(features={"categorical": ["user", "item"]}, model={})
     slices, fresh = [write_slice(tmp_path, Schema.of(spec), [rows(600_000, 0)])], rows(50_000, 1)
-    trainer, _ = start(tmp_path, slices, spec)
-    done = passes.learn(trainer, tmp_path, slices, batch_size_for(70_800), keep_negatives=0.1)
-    export(trainer.ranker, fresh.slice(0, 1), tmp_path / "export")
+    student = Student(tmp_path, slices, spec)
+    done = student.learn(batch_size_for(70_800), keep_negatives=0.1)
+    export(student.ranker(), fresh.slice(0, 1), tmp_path / "export")
     raw = {name: fresh[name].to_numpy() for name in ("user", "item")}
     served = Servable(tmp_path / "export").predict("", raw)["click"].mean()
     print(f"served mean {served:.5f} after {done.rows} rows")
@@ -128,14 +126,14 @@ def test_a_training_only_constant_must_be_a_value_that_the_logs_hold(tmp_path):
 
     rows = pa.table({"item": ["a"] * 4, "top": [True, False] * 2, "_label_click": [0, 1] * 2})
     slices = [write_slice(tmp_path, Schema.of(spec(True)), [rows])]
-    start(tmp_path, slices, spec(True))
+    Student(tmp_path, slices, spec(True))
     with pytest.raises(InputError, match="assumes that top is 1, which the logs"):
-        start(tmp_path, slices, spec(1))
+        Student(tmp_path, slices, spec(1))
 
 
 def test_a_networks_regulariser_counts(tmp_path):
-    trainer, slices = begin(tmp_path, shop_rows(4000))
-    layer = trainer.ranker.network.stack.steps[0]
+    student = begin(tmp_path, shop_rows(4000))
+    layer = student.trainer.ranker.network.stack.steps[0]
     layer.kernel.regularizer, before = keras.regularizers.L2(10), np.abs(layer.kernel.numpy()).mean()
-    passes.learn(trainer, tmp_path, slices, 8)
+    student.learn(8)
     assert np.abs(layer.kernel.numpy()).mean() < 0.85 * before

@@ -21,6 +21,7 @@ from freshrank.settings import Settings, shipped
 
 GPU_POOL = "gpu"
 LOCAL_SPARK = json.dumps({"conn_type": "spark", "host": "local[*]", "extra": {"deploy-mode": "client"}})
+_AIRFLOW = "from freshrank.startup import start_lean; start_lean(); from airflow.__main__ import main; main()"
 
 
 def dag_id(pipeline: str) -> str:
@@ -73,7 +74,7 @@ class LocalAirflow:
     def command(self, arguments: list[str], tick: Callable[[], None] = lambda: None) -> int:
         with self.log_file.open("ab") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "airflow", *arguments],
+                [sys.executable, "-P", "-c", _AIRFLOW, *arguments],
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -22,12 +22,12 @@ from freshrank.spec import Spec
 from freshrank.window import Window
 from freshrank.workspace import Workspace
 from freshrank_jobs.stages.context import Context
-from freshrank_jobs.stages.evaluate import evaluate
+from freshrank_jobs.stages.evaluate import evaluate, score_as_served
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.gate import gate
 from freshrank_jobs.stages.plan import plan_run
 from freshrank_jobs.stages.train import learn_plan
-from freshrank_models import checkpoint, passes
+from freshrank_models import checkpoint, scoring
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,12 @@ def _walk(context: Context, window: Window, days: Sequence[Period], tell: Callab
     excluded = in_force(decisions(workspace), {})
     if refusal := _run_day(context, window, versions):
         raise RefusedError(f"There is no model to start from: the run for {context.day} was refused. {refusal}")
-    frozen = checkpoint.load(Run(workspace, versions[0].run).checkpoint)
+    frozen = checkpoint.load(Run(workspace, versions[0].run).checkpoint, context.spec.table.serve_as)
     results, pooled = [], []
     for day in (day for day in days if day in manifests and day not in excluded):
         live = Run(workspace, (rival_for(day, versions) or versions[0]).run)
-        ours, theirs = (
-            passes.score(ranker, workspace.records, manifests[day].slices)
-            for ranker in (checkpoint.load(live.checkpoint), frozen)
-        )
+        slices = manifests[day].slices
+        ours, theirs = score_as_served(live, slices), scoring.score(frozen, workspace.records, slices)
         pooled.append(np.stack([ours.labels[:, 0], ours.scores[:, 0], theirs.scores[:, 0], ours.weights]))
         learnt = sum(p.rows for m in manifests.values() for p in m.slices if live.plan.coverage.has_learnt(p))
         results.append(DayResult(day, len(ours.labels), *_aucs(pooled[-1]), live.plan.day, learnt))
@@ -109,7 +107,7 @@ def _run_day(context: Context, window: Window, versions: list[Version]) -> str |
         run = plan_run(context, window.until(context.spec, context.day), versions)
     except RefusedError as refusal:
         return str(refusal)
-    learn_plan(run)
+    learn_plan(run, context.settings)
     gate(replace(context, source=evaluate(replace(context, source=run.name))))
     verdict = Verdict.read(run.verdict_file)
     versions.append(Version(len(versions) + 1, context.day, run.name, "promoted" if verdict.passed else "refused", ""))

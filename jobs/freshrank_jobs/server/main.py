@@ -10,6 +10,7 @@ from pathlib import Path
 import uvicorn
 
 from freshrank.errors import PermanentError
+from freshrank.startup import hiding, start_lean
 from freshrank_jobs.server.errors import ServingError
 
 POLL_SECONDS = 0.2
@@ -17,8 +18,9 @@ POLL_SECONDS = 0.2
 
 def serve(config_file: Path, listener: socket.socket) -> None:
     """Connections wait in the socket's queue until every configured model has loaded."""
-    from freshrank_jobs.server.manager import Manager
-    from freshrank_jobs.server.rest import create_app
+    with hiding("keras", "pandas", "scipy"):
+        from freshrank_jobs.server.manager import Manager
+        from freshrank_jobs.server.rest import create_app
 
     try:
         manager = Manager(config_file)
@@ -44,6 +46,7 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
+    start_lean()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

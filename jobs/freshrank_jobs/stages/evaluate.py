@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 from freshrank import metrics
 from freshrank.gate import Comparison, Evaluation, Scores
+from freshrank.records.manifest import Slice
 from freshrank.runs import Run
 from freshrank_jobs.stages.context import Context
 
 if TYPE_CHECKING:
-    from freshrank_models.passes import Scored
+    from freshrank_models.scoring import Scored
 
 
 def evaluate(context: Context) -> str:
@@ -19,18 +20,22 @@ def evaluate(context: Context) -> str:
     return run.name
 
 
-def _evaluate(run: Run) -> Evaluation:
-    from freshrank_models import checkpoint, passes
+def score_as_served(run: Run, slices: Sequence[Slice]) -> "Scored":
+    from freshrank_models import checkpoint, scoring
 
-    plan, records, names = run.plan, run.workspace.records, run.plan.columns.labels
-    ours = passes.score(checkpoint.load(run.checkpoint), records, plan.holdout)
+    return scoring.score(checkpoint.load(run.checkpoint, run.plan.spec.table.serve_as), run.workspace.records, slices)
+
+
+def _evaluate(run: Run) -> Evaluation:
+    plan, names = run.plan, run.plan.columns.labels
+    ours = score_as_served(run, plan.holdout)
     comparison = None
     if plan.rival:
         rival = Run(run.workspace, plan.rival.run)
         comparison = Comparison(version=plan.rival.version, scores=None)
         same_code = rival.plan.network_code in (None, plan.network_code)
         if same_code and rival.plan.columns.model_dump_json() == plan.columns.model_dump_json():
-            theirs = passes.score(checkpoint.load(rival.checkpoint), records, plan.holdout)
+            theirs = score_as_served(rival, plan.holdout)
             error = metrics.auc_difference_error(
                 ours.labels[:, 0], ours.scores[:, 0], theirs.scores[:, 0], ours.weights
             )

@@ -1,7 +1,7 @@
 """Makes the run a version in MLflow, whatever its verdict, with all that is needed to compare it with others."""
 
 from freshrank.gate import Evaluation, Verdict
-from freshrank.journal import attempts
+from freshrank.history import work_done
 from freshrank.plan import Plan
 from freshrank.runs import Registration, Run, Training
 from freshrank_jobs.stages.context import Context
@@ -20,6 +20,16 @@ def register(context: Context) -> str:
         version = context.registry().register(run.export, tags, _parameters(run.plan), _metrics(run))
     Registration(version=version).write(run.registration_file)
     return run.name
+
+
+def log_costs(context: Context) -> None:
+    """Adds the time and memory of the stages that have ended, and the profile if one was taken."""
+    run, costs = context.run(), {}
+    for stage, attempt in work_done(run.workspace, run.plan.day, run.name).items():
+        costs[f"seconds.{stage}"] = attempt.seconds or 0
+        if attempt.peak_bytes:
+            costs[f"peak_mb.{stage}"] = round(attempt.peak_bytes / 1e6)
+    context.registry().add_to_run(Registration.read(run.registration_file).version, costs, run.profile)
 
 
 def _parameters(plan: Plan) -> dict[str, str]:
@@ -48,11 +58,13 @@ def _metrics(run: Run) -> dict[str, float]:
         "train.loss": training.loss,
         "train.keys": training.keys,
         "train.rows_per_second": training.rows_per_second,
+        "train.input_wait": training.input_wait,
+        "train.gpu_busy": training.gpu_busy,
+        "train.passes": training.passes,
     }
     for label, scores in evaluation.candidate.items():
         values |= {f"{label}.{name}": value for name, value in scores}
         values[f"{label}.rate"] = evaluation.positives[label] / evaluation.rows
     if evaluation.rival and evaluation.rival.scores:
         values["rival_auc"] = evaluation.rival.scores[main].auc
-    ended = (a for a in attempts(run.workspace, plan.day) if a.published and a.seconds is not None)
-    return values | {f"seconds.{attempt.stage}": attempt.seconds or 0 for attempt in ended}
+    return values

@@ -14,7 +14,10 @@ from freshrank.journal import Attempt
 from freshrank.periods import parse_period
 from freshrank.settings import load_settings
 from freshrank.spec_file import load_spec
+from freshrank.startup import start_lean
 from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.meters import readings, resident_bytes
+from freshrank_jobs.stages.register import log_costs
 
 STAGES = ("extract", "plan", "train", "evaluate", "gate", "register", "deploy")
 log = logging.getLogger("freshrank")
@@ -25,8 +28,9 @@ def run_stage(stage: str, context: Context, attempt: Attempt | None = None) -> s
     workspace = context.workspace
     attempt = attempt or Attempt.begin(workspace, context.day, stage, context.source or None)
     try:
-        # Imported late, so that a stage loads only the framework that it needs.
-        published: str = getattr(importlib.import_module(f"freshrank_jobs.stages.{stage}"), stage)(context)
+        with readings(resident_bytes) as memory:
+            # Imported late, so that a stage loads only the framework that it needs.
+            published: str = getattr(importlib.import_module(f"freshrank_jobs.stages.{stage}"), stage)(context)
     except FreshrankError as error:
         attempt.fail(workspace, error)
         raise
@@ -35,11 +39,17 @@ def run_stage(stage: str, context: Context, attempt: Attempt | None = None) -> s
         failure = FreshrankError(f"The {stage} stage failed: {gist(error)}")
         attempt.fail(workspace, failure)
         raise failure from error
-    attempt.succeed(workspace, published)
+    attempt.succeed(workspace, published, int(max(memory)))
+    if stage in ("register", "deploy"):
+        try:
+            log_costs(context)
+        except FreshrankError as error:
+            log.warning("The stages' costs were not logged. %s", error)
     return published
 
 
 def main() -> int:
+    start_lean()
     parser = argparse.ArgumentParser(description="Run one stage, and print the name of what it published.")
     parser.add_argument("stage", choices=STAGES)
     parser.add_argument("spec", type=Path)

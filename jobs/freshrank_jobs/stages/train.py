@@ -1,22 +1,28 @@
-"""Learns the plan's slices in one pass, then exports the model."""
+"""Learns the plan's slices, then exports the model."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import pyarrow.parquet as pq
 
 from freshrank.runs import Run, Training
+from freshrank.settings import Settings
 from freshrank.storage import staged_folder
 from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.meters import gpu_busy_share, readings
 
 if TYPE_CHECKING:
-    from freshrank_models.ranker import Ranker
     from freshrank_models.trainer import Progress
 
 log = logging.getLogger("freshrank")
 SECONDS_BETWEEN_REPORTS = 15
+PROFILED_STEPS = 64
 
 
 def train(context: Context) -> str:
@@ -25,45 +31,71 @@ def train(context: Context) -> str:
         from freshrank_models import checkpoint
         from freshrank_models.export import export
 
-        ranker = checkpoint.load(run.checkpoint) if run.checkpoint.exists() else learn_plan(run)
+        if not run.checkpoint.exists():
+            learn_plan(run, context.settings)
         newest = run.plan.holdout[-1]
         sample = pq.ParquetFile(newest.path(run.workspace.records, newest.shards[0].sample)).read()
         with staged_folder(run.export) as attempt:
-            export(ranker, sample, attempt)
+            export(checkpoint.load(run.checkpoint, run.plan.spec.table.serve_as), sample, attempt)
     return run.name
 
 
-def learn_plan(run: Run) -> "Ranker":
+def learn_plan(run: Run, settings: Settings) -> None:
     """Publishes the checkpoint."""
-    from freshrank_models import checkpoint, passes, starts
+    from freshrank_models import checkpoint
+    from freshrank_models.learning import learn
+    from freshrank_models.starts import start
 
     plan, records = run.plan, run.workspace.records
     parent = Run(run.workspace, plan.parent.run).checkpoint if plan.parent else None
-    trainer, counts = starts.start(records, plan.train, plan.spec, parent)
-    device = "GPU" if "GPU" in trainer.ranker.table.device else "CPU"
-    log.info("%s Learning %s rows on the %s, %s a batch.", plan.start, f"{plan.train_rows:,}", device, plan.batch_size)
-    kept = plan.spec.train.keep_negatives
-    done = passes.learn(trainer, records, plan.train, plan.batch_size, kept, _reporter())
     with staged_folder(run.checkpoint) as attempt:
-        checkpoint.save(trainer, counts, attempt)
+        trainer, table = start(attempt, records, plan.train, plan.spec, parent)
+        rows, device = f"{plan.train_rows:,}", trainer.device
+        log.info("%s Learning %s rows on the %s, %s a batch.", plan.start, rows, device, plan.batch_size)
+        with (
+            readings(gpu_busy_share if device == "GPU" else lambda: math.nan) as busy,
+            _watching(attempt / run.profile.name if settings.profile else None) as report,
+        ):
+            done = learn(
+                trainer,
+                table,
+                records,
+                plan.train,
+                batch_size=plan.batch_size,
+                budget_bytes=settings.table_memory,
+                keep_negatives=plan.spec.train.keep_negatives,
+                report=report,
+            )
+        checkpoint.save(trainer, attempt)
         Training(
             rows=done.rows,
             steps=done.steps,
+            passes=done.passes,
             loss=done.loss,
-            keys=len(trainer.ranker.key_map.keys),
+            keys=len(table.key_map.keys),
             rows_per_second=done.rows / done.seconds,
+            input_wait=done.waited / done.seconds,
+            gpu_busy=fmean(busy),
             device=device,
         ).write(attempt / run.training_file.name)
-    return trainer.ranker
 
 
-def _reporter() -> Callable[["Progress"], None]:
+@contextmanager
+def _watching(profile: Path | None) -> Iterator[Callable[["Progress"], None]]:
+    """Logs progress now and then, and traces the first steps if there is a folder for that."""
+    import tensorflow as tf
+
     last = time.monotonic()
 
     def report(progress: "Progress") -> None:
         nonlocal last
+        if progress.steps >= PROFILED_STEPS:
+            tracing.close()
         if time.monotonic() - last >= SECONDS_BETWEEN_REPORTS:
             last = time.monotonic()
             log.info("%s rows learnt, loss %.4f", f"{progress.rows:,}", progress.loss)
 
-    return report
+    with ExitStack() as tracing:
+        if profile:
+            tracing.enter_context(tf.profiler.experimental.Profile(str(profile)))
+        yield report

@@ -8,7 +8,11 @@ import tensorflow as tf
 
 def side_by_side(fields: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
     """[N, fields * embedding_dim + D]."""
-    return tf.concat([tf.reshape(fields, [tf.shape(numbers)[0], fields.shape[1] * fields.shape[2]]), numbers], 1)
+    return tf.concat([_flat(fields), numbers], 1)
+
+
+def _flat(fields: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(fields, [tf.shape(fields)[0], fields.shape[1] * fields.shape[2]])
 
 
 class Stack(keras.layers.Layer):  # type: ignore[misc]
@@ -32,5 +36,15 @@ class Deep(keras.layers.Layer):  # type: ignore[misc]
         super().__init__()
         self.stack = Stack(hidden, labels)
 
+    def build(self, fields_shape: tuple[int, int, int], numbers_shape: tuple[int, int]) -> None:
+        self.stack(tf.zeros([1, fields_shape[1] * fields_shape[2] + numbers_shape[1]]))
+
     def call(self, fields: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
-        return self.stack(side_by_side(fields, numbers))
+        first, *others = self.stack.steps
+        flat = _flat(fields)
+        # In two products, which spares copying the inputs together and their gradients apart.
+        for_fields, for_numbers = tf.split(first.kernel, [flat.shape[1], numbers.shape[1]])
+        values = tf.nn.relu(tf.nn.bias_add(tf.matmul(numbers, for_numbers), first.bias) + tf.matmul(flat, for_fields))
+        for layer in others:
+            values = layer(values)
+        return values
