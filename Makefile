@@ -28,9 +28,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks.training
-	$(BIN)/python -m benchmarks.table_size
+bench: $(READY) .venv-peers/.ready
+	PEER_PYTHON=.venv-peers/bin/python $(BIN)/python -m benchmarks $(ARGS)
+
+# Peers stay out of the lock, and out of CI.
+.venv-peers/.ready: | $(READY)
+	$(PYTHON) -m venv .venv-peers
+	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python torch numpy
+	touch $@
 
 lock: $(READY)
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \

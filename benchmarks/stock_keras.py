@@ -1,40 +1,43 @@
-"""Wide & Deep as it is usually written: one `Embedding` a feature, Adam, and `fit` on arrays in memory."""
+"""Wide & Deep as it is usually written: one `Embedding` a feature, and Adam."""
+
+import ctypes
+import platform
 
 import keras
 import numpy as np
-import pyarrow as pa
 
-from benchmarks.workload import BATCH_SIZE
-from freshrank.metrics import Array
-from freshrank.spec import Model
+from benchmarks.workload import BATCH_SIZE, SPEC, Part
+from freshrank.metrics import Array, auc
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES
 
 
-class StockKeras:
-    def __init__(self, train: pa.Table, shape: Model) -> None:
-        keras.utils.set_random_seed(0)
-        self._inputs, self._labels = _arrays(train), train["clicked"].to_numpy().astype(np.float32)
-        ids = {name: keras.Input((), dtype="int32", name=name) for name in VALUES}
-        numbers = keras.Input((len(NUMERIC),), name="numbers")
-        # A row's last entry is its wide weight. A second `Embedding` for each feature would be slower.
-        rows = [keras.layers.Embedding(size, shape.embedding_dim + 1)(ids[name]) for name, size in VALUES.items()]
-        weights = [row[:, -1:] for row in rows]
-        deep = keras.layers.Concatenate()([*(row[:, :-1] for row in rows), numbers])
-        for width in shape.hidden:
-            deep = keras.layers.Dense(width, "relu")(deep)
-        logit = keras.layers.Add()([*weights, keras.layers.Dense(1)(numbers), keras.layers.Dense(1)(deep)])
-        self._model = keras.Model({**ids, "numbers": numbers}, logit)
-        self._model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
-
-    def learn(self) -> None:
-        self._model.fit(self._inputs, self._labels, batch_size=BATCH_SIZE, shuffle=False, verbose=0)
-
-    def score(self, rows: pa.Table) -> Array:
-        return np.asarray(self._model.predict(_arrays(rows), batch_size=BATCH_SIZE, verbose=0)[:, 0])
+def stock_model(train: Part) -> keras.Model:
+    """Takes vocabulary indices and raw numbers."""
+    keras.utils.set_random_seed(0)
+    ids, raw = keras.Input((len(VALUES),), dtype="int32"), keras.Input((len(NUMERIC),))
+    logs = np.log1p(train.numbers())
+    numbers = keras.layers.Normalization(mean=logs.mean(0), variance=logs.var(0))(keras.ops.log1p(raw))
+    # A row's last entry is its wide weight. A second `Embedding` for each feature would be slower.
+    width = SPEC.model.embedding_dim + 1
+    rows = [keras.layers.Embedding(size, width)(ids[:, at]) for at, size in enumerate(VALUES.values())]
+    deep = keras.layers.Concatenate()([*(row[:, :-1] for row in rows), numbers])
+    for units in SPEC.model.hidden:
+        deep = keras.layers.Dense(units, "relu")(deep)
+    parts = [*(row[:, -1:] for row in rows), keras.layers.Dense(1)(numbers), keras.layers.Dense(1)(deep)]
+    model = keras.Model((ids, raw), keras.layers.Add()(parts))
+    model.compile("adam", keras.losses.BinaryCrossentropy(from_logits=True))
+    return model
 
 
-def _arrays(rows: pa.Table) -> dict[str, Array]:
-    """Ids are indices already and numbers are scaled already, and none of that is timed."""
-    logs = np.log1p(np.column_stack([rows[name].to_numpy() for name in NUMERIC]))
-    ids = {name: rows[name].to_numpy().astype(np.int32) for name in VALUES}
-    return {**ids, "numbers": (logs - logs.mean(0)) / logs.std(0)}
+def stock_auc(model: keras.Model, holdout: Part) -> float:
+    scores: Array = model.predict((holdout.ids(), holdout.numbers()), batch_size=BATCH_SIZE, verbose=0)
+    return auc(holdout.labels, scores[:, 0])
+
+
+def keep_freed_memory() -> None:
+    """Adam makes table-sized temporaries. Where page faults are dear, they halve the baseline's speed unless
+    the allocator is told to keep what is freed. That flatters us, so it is told."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,52 +1,47 @@
-"""The time of a training step with 10 million rows in the table, against 100,000. Run it with `make bench`."""
+"""The time of a training step with 10 million rows in the table, against 100,000."""
 
-import json
-import statistics
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.workload import BATCH_SIZE, SCHEMA
+from benchmarks.race import Figures, Rounds, race
+from benchmarks.workload import BATCH_SIZE, SCHEMA, Scale
 from freshrank.spec import Model
 from freshrank_jobs.simulate.reference import EXPONENT
 from freshrank_jobs.simulate.sampling import zipf
 from freshrank_models.batch import Batch, Inputs
-from freshrank_models.key_map import KeyMap
+from freshrank_models.disk_table import Rows
 from freshrank_models.ranker import Ranker
 from freshrank_models.trainer import Trainer
 
-STEPS, ROUNDS = 48, 5
 
-
-def prepare(rows: int) -> tuple[Trainer, tf.data.Dataset]:
+def _prepare(rows: int, steps: int) -> tuple[Trainer, tf.data.Dataset]:
     """Batches in memory, whose Zipf-distributed ids are scattered over the whole table."""
     rng, model = np.random.default_rng(0), Model()
     table = rng.random((rows, model.embedding_dim + 1), np.float32)
     table /= 100
-    trainer = Trainer(Ranker(SCHEMA, model, KeyMap(SCHEMA.fields, np.arange(rows - SCHEMA.fields)), table))
-    shape = (STEPS, BATCH_SIZE, SCHEMA.fields)
+    trainer = Trainer(Ranker(SCHEMA, model))
+    trainer.load(Rows(table, np.ones_like(table)))
+    shape = (steps, BATCH_SIZE, SCHEMA.fields)
     ids = rng.permutation(rows)[zipf(rng, rows, int(np.prod(shape)), EXPONENT)].reshape(shape).astype(np.int32)
-    numbers = rng.random((STEPS, BATCH_SIZE, SCHEMA.numbers), np.float32)
-    labels = (rng.random((STEPS, BATCH_SIZE, 1)) < 0.2).astype(np.float32)
+    numbers = rng.random((steps, BATCH_SIZE, SCHEMA.numbers), np.float32)
+    labels = (rng.random((steps, BATCH_SIZE, 1)) < 0.2).astype(np.float32)
 
     def to_batch(ids: tf.Tensor, numbers: tf.Tensor, labels: tf.Tensor) -> Batch:
         inputs = Inputs.from_table_rows(ids, tf.zeros([0], tf.int32), tf.zeros([BATCH_SIZE, 0], tf.int32), numbers)
         return Batch(inputs, labels, tf.ones([BATCH_SIZE]), tf.zeros([BATCH_SIZE], tf.int64))
 
     batches = tf.data.Dataset.from_tensor_slices((ids, numbers, labels)).map(to_batch).cache()
-    trainer.learn(batches, STEPS)  # Traces the graph and fills the cache.
+    trainer.learn(batches, steps)  # Traces the graph and fills the cache.
     return trainer, batches
 
 
-if __name__ == "__main__":
-    contenders = {rows: prepare(rows) for rows in (100_000, 10_000_000)}
-    times: dict[int, list[float]] = {rows: [] for rows in contenders}
-    for _ in range(ROUNDS):
-        for size, (learner, data) in contenders.items():
-            times[size].append(learner.learn(data, STEPS).seconds / STEPS * 1000)
-    small, large = (statistics.median(values) for values in times.values())
-    print(
-        json.dumps(
-            {"median_ms_a_step": dict(zip(times, (small, large), strict=True)), "ratio": large / small}, indent=2
-        )
-    )
+def run(_folder: Path, scale: Scale) -> Rounds:
+    def contender(rows: int) -> Callable[[], Figures]:
+        trainer, batches = _prepare(rows, steps)
+        return lambda: {"speed": steps * BATCH_SIZE / trainer.learn(batches, steps).seconds}
+
+    steps = scale.batches(48) // BATCH_SIZE
+    return race({"100,000 rows": contender(100_000), "10 million rows": contender(10_000_000)}, scale.rounds)

@@ -1,80 +1,131 @@
-"""Training from gzip records against stock Keras from memory, side by side. Run it with `make bench`."""
+"""Training from gzip records, beside baselines that are handed their arrays in memory."""
 
-import argparse
-import ctypes
 import json
 import os
-import platform
-import statistics
-import tempfile
-import time
-from collections.abc import Callable
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.stock_keras import StockKeras
-from benchmarks.workload import BATCH_SIZE, SCHEMA, every_key, make_part
+import numpy as np
+import pyarrow.parquet as pq
+import tensorflow as tf
+
+from benchmarks.ours import Ours
+from benchmarks.race import Figures, Rounds, per_second, race, with_first_auc
+from benchmarks.stock_keras import keep_freed_memory, stock_auc, stock_model
+from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, Scale, make_part
 from freshrank.metrics import auc
-from freshrank.records.moments import Moments
-from freshrank.spec import Model
-from freshrank_models import passes
-from freshrank_models.ranker import Ranker
-from freshrank_models.trainer import Trainer
+from freshrank.spec import Precision
+from freshrank_jobs.simulate.reference import VALUES
+from freshrank_models import checkpoint
+from freshrank_models.export import export
+from freshrank_models.pass_cutting import cut_passes
+
+# Names the Python of an environment that has PyTorch. Without it, that contender is left out.
+PEER_PYTHON = "PEER_PYTHON"
+Contenders = dict[str, Callable[[], Figures]]
 
 
-def keep_freed_memory() -> None:
-    """Adam makes table-sized temporaries. Where page faults are dear, they halve the baseline's speed unless
-    the allocator is told to keep what is freed. That flatters us, so it is told."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def compare(records: Path, rows: int, rounds: int) -> dict[str, object]:
-    train, holdout = make_part(records, 0, rows), make_part(records, 1, rows // 8)
-    moments = Moments.merge(shard.moments for shard in train.slices[0].shards)
-    rate = train.rows["clicked"].to_numpy().mean(keepdims=True)
-    ours = Trainer(Ranker.untrained(SCHEMA, Model(), every_key(), moments, rate))
-    stock = StockKeras(train.rows, Model())
-    contenders: dict[str, Callable[[], object]] = {
-        "freshrank": lambda: passes.learn(ours, records, train.slices, BATCH_SIZE),
-        "stock_keras": stock.learn,
-    }
-
-    # The first pass traces the graphs, so it is not timed. It is the one that accuracy is taken from.
-    for learn in contenders.values():
-        learn()
-    labels, scores, _ = passes.score(ours.ranker, records, holdout.slices)
-    truth = holdout.rows["clicked"].to_numpy()
-    aucs = {
-        "freshrank": auc(labels[:, 0], scores[:, 0]),
-        "stock_keras": auc(truth, stock.score(holdout.rows)),
-        "best_possible": auc(truth, holdout.rows["p_click"].to_numpy()),
-    }
-
-    speeds: dict[str, list[int]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, learn in contenders.items():
-            started = time.perf_counter()
-            learn()
-            speeds[name].append(round(rows / (time.perf_counter() - started)))
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
-    return {
-        "machine": f"{os.cpu_count()} cores, {platform.machine()}, on {ours.ranker.table.device.split(':', 4)[-1]}",
-        "rows": rows,
-        "table_rows": ours.ranker.key_map.rows,
-        "samples_per_second": speeds,
-        "median_samples_per_second": medians,
-        "ratio": round(medians["freshrank"] / medians["stock_keras"], 2),
-        "holdout_auc": {name: round(value, 4) for name, value in aucs.items()},
-    }
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200 * BATCH_SIZE)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+def run(folder: Path, scale: Scale) -> Rounds:
     keep_freed_memory()
-    with tempfile.TemporaryDirectory() as folder:
-        print(json.dumps(compare(Path(folder), arguments.rows, arguments.rounds), indent=2))
+    train, holdout = make_part(folder, 0, scale.batches(320), 20), make_part(folder, 1, scale.batches(50))
+    whole, tiered = (Ours(folder / name, folder, train, holdout) for name in ("whole", "tiered"))
+    # A quarter of the rows that the day uses, which is far less than a quarter of the table.
+    used = np.unique(
+        np.concatenate([p.rows for p in cut_passes(folder, train.slices, whole.table, whole.budget_bytes)])
+    )
+    tiered.budget_bytes = len(used) * whole.table.row_bytes // 4
+    exports: Rounds = {}
+
+    def auc_and_exports() -> float:
+        exports.update({f"{form} export": _exported(whole, form, holdout) for form in ("float32", "int8")})
+        return exports["float32 export"]["auc"][0]
+
+    with _torch(folder, train, holdout) as peer:
+        contenders = {
+            "freshrank": with_first_auc(whole.learn, auc_and_exports),
+            "matrix products only": _products(len(train.rows)),
+            "freshrank, a quarter in memory": with_first_auc(tiered.learn, tiered.auc),
+            **peer,
+            "stock Keras": _keras(train, holdout),
+        }
+        results = race(contenders, scale.rounds)
+    best = auc(holdout.labels, holdout.rows["p_click"].to_numpy())
+    return results | exports | {"true probabilities": {"auc": [best]}}
+
+
+def _exported(ours: Ours, precision: Precision, holdout: Part) -> dict[str, list[float]]:
+    found, folder = ours.auc(precision), ours.table.folder / precision
+    (part,) = holdout.slices
+    sample = pq.read_table(part.path(ours.table.folder.parent, part.shards[0].sample))
+    export(checkpoint.load(ours.table.folder, precision), sample, folder)
+    return {"auc": [found], "bytes": [sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())]}
+
+
+def _keras(train: Part, holdout: Part) -> Callable[[], Figures]:
+    model, inputs, labels = stock_model(train), (train.ids(), train.numbers()), train.labels
+
+    def learn() -> Figures:
+        return {
+            "speed": per_second(len(labels), lambda: model.fit(inputs, labels, BATCH_SIZE, shuffle=False, verbose=0))
+        }
+
+    return with_first_auc(learn, lambda: stock_auc(model, holdout))
+
+
+def _products(rows: int) -> Callable[[], Figures]:
+    """Each layer's product forwards and its two backwards, and nothing else: what the machine allows."""
+    widths = [SCHEMA.fields * SPEC.model.embedding_dim + SCHEMA.numbers, *SPEC.model.hidden, 1]
+    kernels, inputs = [tf.random.normal(shape) for shape in pairwise(widths)], tf.random.normal([BATCH_SIZE, widths[0]])
+
+    def products(values: tf.Tensor, kernels: list[tf.Tensor]) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch([values, kernels])
+            output = values
+            for kernel in kernels:
+                output @= kernel
+        return list(tape.gradient(output, [values, *kernels], output))
+
+    step = tf.function(products, autograph=False)
+    step(inputs, kernels)
+
+    def steps() -> None:
+        for _ in range(rows // BATCH_SIZE):
+            last = step(inputs, kernels)
+        last[0].numpy()
+
+    return lambda: {"speed": per_second(rows, steps)}
+
+
+@contextmanager
+def _torch(folder: Path, train: Part, holdout: Part) -> Iterator[Contenders]:
+    if PEER_PYTHON not in os.environ:
+        yield {}
+        return
+    starts, logs = np.cumsum([0, *VALUES.values()]), np.log1p(train.numbers())
+    np.savez(
+        folder / "peer.npz",
+        shape=[starts[-1], BATCH_SIZE, SPEC.model.embedding_dim, *SPEC.model.hidden],
+        ids=train.ids() + starts[:-1],
+        numbers=(logs - logs.mean(0)) / logs.std(0),
+        labels=train.labels,
+        holdout_ids=holdout.ids() + starts[:-1],
+        holdout_numbers=(np.log1p(holdout.numbers()) - logs.mean(0)) / logs.std(0),
+    )
+    command = [os.environ[PEER_PYTHON], "-I", str(Path(__file__).with_name("peer_torch.py")), str(folder / "peer.npz")]
+    # The same favour from the allocator as `keep_freed_memory` does the others.
+    allocator = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | allocator) as peer:
+        scores: list[float] = []
+
+        def learn() -> Figures:
+            assert peer.stdin and peer.stdout  # noqa: PT018
+            peer.stdin.write(b"\n")
+            peer.stdin.flush()
+            answer = json.loads(peer.stdout.readline())
+            scores[:] = answer["scores"]
+            return {"speed": len(train.rows) / answer["seconds"]}
+
+        yield {"PyTorch, one sparse table": with_first_auc(learn, lambda: auc(holdout.labels, np.array(scores)))}

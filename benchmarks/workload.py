@@ -1,23 +1,43 @@
 """The reference workload, in the forms that the contenders read."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from freshrank.metrics import Array
 from freshrank.periods import shifted
-from freshrank.records.keys import value_keys
+from freshrank.records.keys import Keys, value_keys
 from freshrank.records.manifest import Slice
 from freshrank.records.schema import Schema, label_column
 from freshrank.records.shards import write_shard
-from freshrank.spec import Features
+from freshrank.spec import Features, Logs, Spec
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
-from freshrank_models.key_map import KeyMap
 
+DAY = "2026-01-01"
 BATCH_SIZE = 4096
-SCHEMA = Schema(features=Features(categorical=list(VALUES), numeric=NUMERIC), labels=["click"])
-SHARDS = 4
+SPEC = Spec(
+    name="reference",
+    logs=Logs(path="{day}"),
+    labels={"click": "clicked"},
+    features=Features(categorical=list(VALUES), numeric=NUMERIC),
+)
+SCHEMA = Schema.of(SPEC)
+
+
+@dataclass(frozen=True)
+class Scale:
+    share: float  # of each benchmark's rows
+    rounds: int
+
+    def rows(self, in_full: int) -> int:
+        return round(in_full * self.share)
+
+    def batches(self, in_full: int) -> int:
+        """The rows of so many whole batches."""
+        return max(self.rows(in_full), 2) * BATCH_SIZE
 
 
 @dataclass(frozen=True)
@@ -25,21 +45,34 @@ class Part:
     rows: pa.Table
     slices: list[Slice]
 
+    @property
+    def labels(self) -> Array:
+        return np.asarray(self.rows["clicked"].to_numpy(), np.float32)
 
-def make_part(records: Path, number: int, rows: int) -> Part:
+    def ids(self) -> Array:
+        """[rows, features]: each value's index in its feature's vocabulary."""
+        return np.column_stack([self.rows[name].to_numpy().astype(np.int32) for name in VALUES])
+
+    def numbers(self) -> Array:
+        return np.column_stack([self.rows[name].to_numpy() for name in NUMERIC])
+
+
+def make_part(records: Path, number: int, rows: int, slices: int = 1) -> Part:
     """A day of rows, in memory and as gzip shards written by extraction's own encoder."""
-    day = shifted("2026-01-01", number)
+    day = shifted(DAY, number)
     table = pa.concat_tables(Reference(seed=0, rows=rows).day(number, day))
-    labelled = table.append_column(label_column("click"), table["clicked"].cast(pa.int8()))
-    size = -(-rows // SHARDS)
+    table = table.append_column(label_column("click"), table["clicked"].cast(pa.int8()))
+    size = -(-rows // slices)
     shards = [
-        write_shard([labelled.slice(start, size)], SCHEMA, day, records / day / "benchmark" / str(start), start)
+        write_shard(table.slice(start, size), SCHEMA, day, records / day / "benchmark" / str(start), start)
         for start in range(0, rows, size)
     ]
-    return Part(table, [Slice(day=day, index=0, revision="benchmark", shards=shards)])
+    return Part(table, [Slice(day=day, index=at, revision="benchmark", shards=[s]) for at, s in enumerate(shards)])
 
 
-def every_key() -> KeyMap:
-    """All values are admitted, so that our table is as large as the baseline's, however few rows are learnt."""
-    keys = [value_keys(name, pa.array(np.arange(size)).cast(pa.string())) for name, size in VALUES.items()]
-    return KeyMap(SCHEMA.fields, np.sort(np.concatenate(keys)))
+@cache
+def vocabulary() -> tuple[Keys, Array]:
+    """Every value's key, sorted, and its index in its feature's vocabulary."""
+    keys = np.concatenate([value_keys(name, pa.array(np.arange(n)).cast(pa.string())) for name, n in VALUES.items()])
+    order = np.argsort(keys)
+    return keys[order], np.concatenate([np.arange(size, dtype=np.int32) for size in VALUES.values()])[order]

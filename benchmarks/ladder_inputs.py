@@ -1,0 +1,89 @@
+"""The input pipelines of the ladder's lower rungs. Each gives the stock model's (indices, numbers) and labels."""
+
+from pathlib import Path
+
+import pyarrow.csv
+import tensorflow as tf
+
+from benchmarks.examples import example
+from benchmarks.workload import BATCH_SIZE, SCHEMA, Part, vocabulary
+from freshrank.records.keys import salt
+from freshrank_jobs.simulate.reference import NUMERIC, VALUES
+from freshrank_models.batch import Batch
+from freshrank_models.input_pipeline import input_pipeline
+from freshrank_models.key_map import KeyMap
+
+Sample = tuple[tuple[tf.Tensor, tf.Tensor], tf.Tensor]
+AUTOTUNE = tf.data.AUTOTUNE
+_FEATURES = {
+    **dict.fromkeys([*VALUES, "clicked"], tf.io.FixedLenFeature([], tf.int64)),
+    **dict.fromkeys(NUMERIC, tf.io.FixedLenFeature([], tf.float32)),
+}
+
+
+class Inputs:
+    """Writes the rows in each format, with as many files as there are shards."""
+
+    def __init__(self, folder: Path, part: Part) -> None:
+        self._folder, self._part = folder, part
+        keys, indices = vocabulary()
+        self._index = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, indices), 0)
+        self.files = {
+            kind: [folder / f"{at}.{kind}" for at in range(len(part.slices))] for kind in ("csv", "plain", "gzip")
+        }
+        self.files["packed"] = [piece.path(folder, piece.shards[0].records) for piece in part.slices]
+        for at, piece in enumerate(part.slices):
+            rows = part.rows.slice(at * part.slices[0].rows, piece.rows).select([*VALUES, *NUMERIC, "_label_click"])
+            pyarrow.csv.write_csv(rows, self.files["csv"][at], pyarrow.csv.WriteOptions(include_header=False))
+            examples = [example(row) for row in rows.rename_columns({"_label_click": "clicked"}).to_pylist()]
+            for kind, compression in (("plain", ""), ("gzip", "GZIP")):
+                with tf.io.TFRecordWriter(str(self.files[kind][at]), compression) as writer:
+                    for serialised in examples:
+                        writer.write(serialised)
+
+    def raw(self, threads: int | None) -> tf.data.Dataset:
+        def prepare(line: tf.Tensor) -> Sample:
+            cells = tf.io.decode_csv(line, [""] * len(VALUES) + [0.0] * (len(NUMERIC) + 1))
+            hashes = tf.bitcast(tf.fingerprint(tf.stack(cells[: len(VALUES)])), tf.int64)
+            keys = tf.bitwise.bitwise_xor(hashes, tf.constant([salt(name) for name in VALUES], tf.int64))
+            return (self._index.lookup(keys), tf.stack(cells[len(VALUES) : -1])), cells[-1]
+
+        lines = tf.data.TextLineDataset(list(map(str, self.files["csv"])))
+        return _as_written(lines.map(prepare, num_parallel_calls=threads).batch(BATCH_SIZE))
+
+    def examples(self, kind: str, batch_first: bool) -> tf.data.Dataset:
+        def parse(serialised: tf.Tensor) -> Sample:
+            parsed = (tf.io.parse_example if batch_first else tf.io.parse_single_example)(serialised, _FEATURES)
+            keys, numbers = (tf.stack([parsed[name] for name in names], -1) for names in (VALUES, NUMERIC))
+            return (self._index.lookup(keys), numbers), tf.cast(parsed["clicked"], tf.float32)
+
+        files, compression = list(map(str, self.files[kind])), "GZIP" if kind == "gzip" else ""
+        # Read in parallel, a batch at a time: handing single records between threads costs more than it gains.
+        if batch_first:
+            read = tf.data.Dataset.from_tensor_slices(files).interleave(
+                lambda file: tf.data.TFRecordDataset(file, compression).batch(BATCH_SIZE), num_parallel_calls=AUTOTUNE
+            )
+            return read.map(parse, AUTOTUNE).prefetch(AUTOTUNE)
+        return tf.data.TFRecordDataset(files, compression).map(parse, AUTOTUNE).batch(BATCH_SIZE).prefetch(AUTOTUNE)
+
+    def production(self) -> tf.data.Dataset:
+        return input_pipeline(SCHEMA, BATCH_SIZE).batches(
+            self._folder, self._part.slices, KeyMap(SCHEMA.fields, vocabulary()[0])
+        )
+
+    def packed(self) -> tf.data.Dataset:
+        indices = tf.concat([tf.zeros([SCHEMA.fields], tf.int32), vocabulary()[1]], 0)
+
+        def by_feature(batch: Batch) -> Sample:
+            ids = tf.gather(tf.gather(indices, batch.inputs.rows), batch.inputs.singles)
+            return (ids, batch.inputs.numbers), batch.labels[:, 0]
+
+        return self.production().map(by_feature).prefetch(2)
+
+
+def _as_written(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Left to itself, TensorFlow would add the next two rungs' changes."""
+    options = tf.data.Options()
+    options.experimental_optimization.map_parallelization = False
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(options)

@@ -1,0 +1,32 @@
+"""freshrank as a contender: the train stage's own functions, on a table with a row for every value."""
+
+from pathlib import Path
+
+from benchmarks.race import Figures
+from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, vocabulary
+from freshrank.metrics import auc
+from freshrank.settings import Settings
+from freshrank.spec import Precision
+from freshrank_models import checkpoint
+from freshrank_models.key_map import KeyMap
+from freshrank_models.learning import learn
+from freshrank_models.scoring import score
+from freshrank_models.starts import cold
+
+
+class Ours:
+    def __init__(self, folder: Path, records: Path, train: Part, holdout: Part) -> None:
+        self._records, self._train, self._holdout = records, train, holdout
+        self.trainer, self.table = cold(folder, KeyMap(SCHEMA.fields, vocabulary()[0]), train.slices, SPEC)
+        self.budget_bytes: int = Settings.model_fields["table_memory"].default
+
+    def learn(self) -> Figures:
+        """From gzip files to the table on disk, with all the preparing of passes."""
+        slices, budget = self._train.slices, self.budget_bytes
+        done = learn(self.trainer, self.table, self._records, slices, batch_size=BATCH_SIZE, budget_bytes=budget)
+        return {"speed": done.rows / done.seconds, "waiting": done.waited / done.seconds, "passes": done.passes}
+
+    def auc(self, precision: Precision = "float32") -> float:
+        checkpoint.save(self.trainer, self.table.folder)
+        scored = score(checkpoint.load(self.table.folder, precision), self._records, self._holdout.slices)
+        return auc(scored.labels[:, 0], scored.scores[:, 0])

@@ -1,0 +1,66 @@
+"""What the benchmarks are held to, as ratios of medians from one run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from benchmarks.race import Figures
+
+# For each suite and contender.
+Medians = Mapping[str, Mapping[str, Figures]]
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.at_least if self.at_least is not None else self.value <= (self.at_most or 0)
+
+
+def targets(found: Medians) -> Iterator[Target]:
+    """Those of the suites that were run."""
+    if training := found.get("training"):
+        yield from _training(training)
+    if sizes := found.get("table_size"):
+        slower = sizes["100,000 rows"]["speed"] / sizes["10 million rows"]["speed"]
+        yield Target("a step's time, 10 million rows / 100,000", slower, at_most=1.5)
+    if ladder := found.get("ladder"):
+        ours, plain, gzip = (
+            ladder[k] for k in ("7 one sparse table", "5 batch before map", "beside it: rung 5 with gzip")
+        )
+        yield Target("input alone / gzip Examples, batch before map", ours["input_speed"] / gzip["input_speed"], 5)
+        yield Target("bytes / uncompressed Examples", ours["bytes"] / plain["bytes"], at_most=0.15)
+        yield Target("bytes / gzip Examples", ours["bytes"] / gzip["bytes"], at_most=0.5)
+    if jobs := found.get("extraction"):
+        yield Target(
+            "extraction / one Example a row", jobs["freshrank"]["speed"] / jobs["one Example a row"]["speed"], 40
+        )
+    if runs := found.get("whole_runs"):
+        yield from _whole_runs(runs)
+
+
+def _training(found: Mapping[str, Figures]) -> Iterator[Target]:
+    ours, tiered = found["freshrank"], found["freshrank, a quarter in memory"]
+    for name, least in (("stock Keras", 3.3), ("PyTorch, one sparse table", 1.35), ("matrix products only", 0.68)):
+        if name in found:
+            yield Target(f"training / {name}", ours["speed"] / found[name]["speed"], least)
+    yield Target("share of time waiting for input", ours["waiting"], at_most=0.03)
+    yield Target("a quarter in memory / all: speed", tiered["speed"] / ours["speed"], 0.7)
+    yield Target("a quarter in memory: AUC apart", abs(tiered["auc"] - ours["auc"]), at_most=0.001)
+    small, exact = found["int8 export"], found["float32 export"]
+    yield Target("int8 export / float32: size", small["bytes"] / exact["bytes"], at_most=0.45)
+    yield Target("int8 export: AUC apart", abs(small["auc"] - exact["auc"]), at_most=0.0005)
+
+
+def _whole_runs(found: Mapping[str, Figures]) -> Iterator[Target]:
+    once, tenfold = found["some rows"], found["ten times the rows"]
+    yield Target("a warm start on 100,000 rows, seconds", found["a warm start on 100,000 rows"]["seconds"], at_most=60)
+    for suffix, what, most in (("_seconds", "time", 11), ("_mb", "peak memory", 1.3)):
+        ratio, name = max((tenfold[name] / once[name], name) for name in once if name.endswith(suffix))
+        yield Target(f"ten times the rows: {what}, worst stage ({name.removesuffix(suffix)})", ratio, at_most=most)
+    dearer = found["as many values in 1,200 features"]["seconds"] / tenfold["seconds"]
+    yield Target("cost a value, 1,200 features / 39", dearer, at_most=2)

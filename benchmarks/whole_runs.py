@@ -1,0 +1,98 @@
+"""`freshrank run`, through Airflow: a warm start, ten times the rows, and many features."""
+
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections.abc import Callable, Iterable
+from os import environ
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.race import Figures, Rounds, race
+from benchmarks.workload import DAY, SCHEMA, SPEC, Scale
+from freshrank.history import history, work_done
+from freshrank.periods import shifted
+from freshrank.runs import Run, Training
+from freshrank.settings import Settings
+from freshrank.spec import Features, Spec, Train
+from freshrank.spec_file import load_spec
+from freshrank.workspace import Workspace
+from freshrank_jobs.local.airflow import LocalAirflow
+from freshrank_jobs.simulate.reference import EXPONENT, VALUES, Reference
+from freshrank_jobs.simulate.sampling import sigmoid, zipf
+from freshrank_jobs.simulate.write import Workload, simulate
+
+WIDE = Features(categorical=[f"c{at}" for at in range(200)], numeric=[f"n{at}" for at in range(1000)])
+
+
+def run(folder: Path, scale: Scale) -> Rounds:
+    rows, width = scale.rows(400_000), SCHEMA.fields + SCHEMA.numbers
+    small = simulate(folder / "warm", Workload.REFERENCE, "reference", [DAY, shifted(DAY, 1)], 100_000, 0)
+    empty, yesterday, home = folder / "empty", folder / "yesterday", folder / "home"
+    LocalAirflow(Settings(home=home), small).prepare()
+    shutil.copytree(home, empty)
+    _run(home, small, DAY)
+    shutil.copytree(home, yesterday)
+
+    def contender(start: Path, spec: Path, day: str = DAY) -> Callable[[], Figures]:
+        def timed() -> Figures:
+            shutil.rmtree(home)
+            shutil.copytree(start, home)
+            return _run(home, spec, day)
+
+        return timed
+
+    # Every key is admitted, so that repeating the rows leaves the table as it is.
+    spec = SPEC.model_copy(
+        update={"table": SPEC.table.model_copy(update={"min_count": 1}), "train": Train(batch_size=4096)}
+    )
+    tables = [table.drop_columns("shown_at") for table in Reference(0, rows).day(0, DAY)]
+    wide_rows = 10 * rows * width // len(WIDE.columns)
+    wide = spec.model_copy(update={"features": WIDE})
+    contenders = {
+        "a warm start on 100,000 rows": contender(yesterday, small, shifted(DAY, 1)),
+        "some rows": contender(empty, _deliver(folder / "once", spec, tables)),
+        "ten times the rows": contender(empty, _deliver(folder / "tenfold", spec, tables * 10)),
+        "as many values in 1,200 features": contender(empty, _deliver(folder / "wide", wide, _wide(wide_rows))),
+    }
+    return race(contenders, scale.rounds)
+
+
+def _run(home: Path, spec: Path, day: str) -> Figures:
+    command = [str(Path(sysconfig.get_path("scripts"), "freshrank")), "run", str(spec), "--day", day]
+    own = {name: value for name, value in environ.items() if not name.startswith("FRESHRANK_")}
+    started = time.perf_counter()
+    done = subprocess.run(command, env=own | {"FRESHRANK_HOME": str(home)}, capture_output=True, text=True)
+    figures = {"seconds": time.perf_counter() - started}
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    workspace = Workspace(home / "storage" / load_spec(spec).name)
+    run = Run(workspace, history(workspace)[-1].run or "")
+    figures["waiting"] = Training.read(run.training_file).input_wait
+    for stage, attempt in work_done(workspace, day, run.name).items():
+        if attempt.peak_bytes:
+            figures |= {f"{stage}_seconds": attempt.seconds or 0, f"{stage}_mb": attempt.peak_bytes / 1e6}
+    return figures
+
+
+def _deliver(folder: Path, spec: Spec, tables: Iterable[pa.Table]) -> Path:
+    (folder / DAY).mkdir(parents=True)
+    for number, table in enumerate(tables):
+        pq.write_table(table, folder / DAY / f"{number:05}.parquet")
+    (folder / "spec.yaml").write_text(spec.model_dump_json(exclude_defaults=True))
+    return folder / "spec.yaml"
+
+
+def _wide(rows: int) -> Iterable[pa.Table]:
+    """Columns drawn as the reference workload's are."""
+    rng, sizes = np.random.default_rng(0), np.resize(list(VALUES.values()), len(WIDE.categorical))
+    for start in range(0, rows, 25_000):
+        count = min(25_000, rows - start)
+        ids = [zipf(rng, size, count, EXPONENT) for size in sizes]
+        numbers = np.floor(np.exp(rng.normal(1.5, 1.5, (len(WIDE.numeric), count)))).astype(np.float32)
+        clicked = rng.random(count) < sigmoid(ids[0] - ids[1] % 2 + np.log1p(numbers[0]) - 3)
+        yield pa.table([*ids, *numbers, clicked], names=[*WIDE.categorical, *WIDE.numeric, "clicked"])
