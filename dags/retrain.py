@@ -19,7 +19,8 @@ Learns one day of logs, and releases the model if it passes the gate. Whatever f
 | `wait` | the logs are late | once they land, clear the task |
 | `extract` | a column or format changed | correct the logs or the spec, then clear the task |
 | `plan` | damaged records, too few rows, or MLflow is down | follow the message, then clear from `extract` |
-| `train` | out of memory or time | lower `train.history`, then clear from `extract` |
+| `train` | out of memory | lower `FRESHRANK_TABLE_MEMORY`, then clear the task |
+| `train` | out of time | lower `train.history`, then clear from `extract` |
 | `train` never starts | the `gpu` pool is missing or full | `airflow pools set gpu 1 GPUs` |
 | `deploy` | a backfill ran days at once | clear from `plan`; give backfills one active run |
 | `deploy` | **the gate refused the model**, or the server is down | after a refusal, compare the versions in MLflow |

@@ -14,7 +14,7 @@ from freshrank_jobs.cli.predict import predict_file, raw_inputs
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from freshrank_models import checkpoint
-from freshrank_models.input_pipeline import batches
+from freshrank_models.input_pipeline import input_pipeline
 from tests.builders import DAY, make_spec
 
 USERS = [None, 0, -1, 42, 2**53 + 1, 2**53 + 2, 2**63 - 1, -(2**63)]
@@ -60,7 +60,7 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
     workspace, ranker = context.workspace, checkpoint.load(context.run().checkpoint)
     window = run_stage("extract", Context(services, spec, "2020-01-01"))
     (fresh,) = Window.read(workspace.window(window)).manifests(workspace)
-    (batch,) = batches(workspace.records, fresh.slices, ranker.schema, ranker.key_map, 1000)
+    (batch,) = input_pipeline(ranker.schema, 1000).batches(workspace.records, fresh.slices, ranker.key_map)
     expected = ranker.scores(batch.inputs).numpy()[np.argsort(batch.inputs.numbers[:, 0])]
 
     for folder in (context.run().checkpoint, context.run().export, workspace.records):
