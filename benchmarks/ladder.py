@@ -40,7 +40,8 @@ def run(folder: Path, scale: Scale) -> Rounds:
     }
     rungs["7 one sparse table"] = rung("packed", inputs.production(), with_first_auc(ours.learn, ours.auc))
     rungs[GZIP_EXAMPLES] = rung("gzip", inputs.examples("gzip", batch_first=True), dict)
-    return race(rungs, scale.rounds)
+    counts = sum(shard.key_counts.size for part in train.slices for shard in part.shards) / rows
+    return race(rungs, scale.rounds) | {"beside it: the key counts": {"bytes": [counts]}}
 
 
 def input_alone(dataset: tf.data.Dataset, rows: int, scale: Scale) -> float:

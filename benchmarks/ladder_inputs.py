@@ -67,7 +67,7 @@ class Inputs:
         return tf.data.TFRecordDataset(files, compression).map(parse, AUTOTUNE).batch(BATCH_SIZE).prefetch(AUTOTUNE)
 
     def production(self) -> tf.data.Dataset:
-        return input_pipeline(SCHEMA, BATCH_SIZE).batches(
+        return input_pipeline(SCHEMA, BATCH_SIZE, keep_negatives=1).batches(
             self._folder, self._part.slices, KeyMap(SCHEMA.fields, vocabulary()[0])
         )
 

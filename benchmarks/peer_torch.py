@@ -17,6 +17,7 @@ class WideAndDeep(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.table = nn.Embedding(rows, width + 1, sparse=True)
         nn.init.uniform_(self.table.weight, -0.01, 0.01)
+        nn.init.zeros_(self.table.weight[:, -1])
         sizes = [fields * width + numbers, *hidden]
         layers = [layer for at, size in enumerate(hidden) for layer in (nn.Linear(sizes[at], size), nn.ReLU(True))]
         self.deep, self.slopes = nn.Sequential(*layers, nn.Linear(hidden[-1], 1)), nn.Linear(numbers, 1)
@@ -36,6 +37,10 @@ def main() -> None:
         torch.optim.Adagrad(model.table.parameters(), lr=0.05, initial_accumulator_value=1.0),
         torch.optim.Adam([*model.deep.parameters(), *model.slopes.parameters()], fused=True),
     ]
+    # Each starts as freshrank's does.
+    optimisers[0].state[model.table.weight]["sum"][:, :-1] = 0.01
+    nn.init.zeros_(model.slopes.weight)
+    nn.init.constant_(model.slopes.bias, given["labels"].mean().logit().item())
     for _ in sys.stdin:
         started = time.perf_counter()
         for ids, numbers, labels in zip(

@@ -58,9 +58,11 @@ def _training(found: Mapping[str, Figures]) -> Iterator[Target]:
 
 def _whole_runs(found: Mapping[str, Figures]) -> Iterator[Target]:
     once, tenfold = found["some rows"], found["ten times the rows"]
-    yield Target("a warm start on 100,000 rows, seconds", found["a warm start on 100,000 rows"]["seconds"], at_most=60)
+    small = found["a warm start on 100,000 rows"]["seconds"]
+    yield Target("a warm start on 100,000 rows, seconds", small, at_most=60)
     for suffix, what, most in (("_seconds", "time", 11), ("_mb", "peak memory", 1.3)):
         ratio, name = max((tenfold[name] / once[name], name) for name in once if name.endswith(suffix))
         yield Target(f"ten times the rows: {what}, worst stage ({name.removesuffix(suffix)})", ratio, at_most=most)
-    dearer = found["as many values in 1,200 features"]["seconds"] / tenfold["seconds"]
-    yield Target("cost a value, 1,200 features / 39", dearer, at_most=2)
+    # Less a small run's time, which is nearly all start-up, and would make any two runs look alike.
+    wide, narrow = (run["seconds"] - small for run in (found["as many values in 1,200 features"], tenfold))
+    yield Target("cost a value, 1,200 features / 39", wide / narrow, at_most=2)

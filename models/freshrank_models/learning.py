@@ -24,6 +24,11 @@ class _Prepared:
     shared: RowNumbers  # where those are in `content`
     shared_before: RowNumbers  # and where in that pass
 
+    def brought_up_to_date(self, before: Rows) -> Rows:
+        for ours, theirs in zip(self.content, before, strict=True):
+            ours[self.shared] = theirs[self.shared_before]
+        return self.content
+
 
 def learn(
     trainer: Trainer,
@@ -36,7 +41,7 @@ def learn(
     keep_negatives: float = 1,
     report: Callable[[Progress], None] = lambda _: None,
 ) -> Progress:
-    """Changes `table` and the trainer's dense weights. The time between two passes counts as waiting for input."""
+    """Changes `table` and the trainer's dense weights. Time between passes counts as waiting; time before them, not."""
     started, passes = time.perf_counter(), cut_passes(records, slices, table, budget_bytes)
     rows, positives = sum(part.rows for part in slices), sum(part.positives() for part in slices)
     expected_steps = (positives + keep_negatives * (rows - positives)) / batch_size
@@ -58,16 +63,14 @@ def learn(
     with naming_damage(records, slices), ThreadPoolExecutor(1) as disk:
         ready = prepare(np.empty(0, np.int64))
         while ready:
-            following = disk.submit(prepare, ready.rows)
-            for ours, theirs in zip(ready.content, learnt, strict=True):
-                ours[ready.shared] = theirs[ready.shared_before]
-            trainer.load(ready.content)
+            batches, table_rows = ready.batches, ready.rows
+            trainer.load(ready.brought_up_to_date(learnt))
+            del ready, learnt  # Each is as large as the budget.
+            following = disk.submit(prepare, table_rows)
             pause = until_now(done).seconds - done.seconds if done.passes else 0
-            done = trainer.learn(
-                ready.batches, expected_steps, replace(until_now(done), waited=done.waited + pause), report
-            )
-            learnt = trainer.unload()
-            writes.append(disk.submit(table.write, ready.rows, learnt))
+            resumed = replace(until_now(done), waited=done.waited + pause)
+            done, learnt = trainer.learn(batches, expected_steps, resumed, report), trainer.unload()
+            writes.append(disk.submit(table.write, table_rows, learnt))
             ready = following.result()
         for write in writes:
             write.result()

@@ -19,9 +19,7 @@ def dealt(places, starts, parts, batch_size):
     columns = {DAY: ["d"] * len(places), TIME: time, PATH: [f"file:///logs/{name}" for name in file]}
     rows = pa.table(columns | {BLOCK: block, POSITION: position, "n": range(len(places))})
     layout = dealing.DayLayout(0, parts, starts, {})
-    dealer = dealing.Dealer(
-        {"d": layout}, {}, [0] * parts * (len(starts) + 1), dealing.VALUES_DEALT_AT_ONCE // batch_size
-    )
+    dealer = dealing.Dealer({"d": layout}, {}, [0] * parts * (len(starts) + 1), dealing.VALUES_DEALT_AT_ONCE // 4)
     return {shard: table["n"].to_pylist() for shard, table in dealing.gather(dealer.deal(rows.to_batches(batch_size)))}
 
 
@@ -39,3 +37,9 @@ def test_a_reader_gives_the_rows_asked_for_across_row_groups_and_backwards(tmp_p
     reader = direct.DirectReader(tmp_path / "f", {"n": pa.int64()})
     for rows in ([35, 36], [37, 59, 60, 61, 99], [0], range(100)):
         assert reader.take(np.array(rows)).to_pydict() == {"n": list(rows)}
+
+
+def test_many_small_blocks_fill_a_slices_shards_evenly():
+    shards = dealt([(0, "a", 0, position) for position in range(1200)], [], parts=3, batch_size=4)
+    assert [len(rows) for rows in shards.values()] == [400] * 3
+    assert sorted(n for rows in shards.values() for n in rows) == list(range(1200))

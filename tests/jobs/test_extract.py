@@ -258,7 +258,8 @@ AWKWARD = pa.table(
         "small": pa.array(np.arange(3000) // 10 - 100, pa.int16()),
         "unsigned": pa.array([2**32 - 1, 0] * 1500, pa.uint32()),
         "text": pa.array(["é", "", None, "007"] * 750).dictionary_encode(),
-        "tags": pa.array(["a|b", None, "|c"] * 1000, pa.large_string()),
+        "tags": pa.array(["a|b", None, "|c"] * 1000, pa.string_view()),
+        "dwell": pa.array(np.arange(3000), pa.duration("ms")),
         "double": [1e300, None, -0.1, math.nan, 2**53 + 2.0] * 600,
         "clicked": [0, 1, 1, 0, 0] * 599 + [7] * 5,
     }
@@ -275,7 +276,7 @@ def test_columns_that_tasks_read_directly_give_the_records_that_spark_would(sett
     joins = [{"path": write(tmp_path / "t.csv", [{"text": "007", "name": "Bond"}]), "key": "text"}] * joined
     features = {
         "categorical": ["big", "small", "unsigned", "text", *["name"] * joined],
-        "numeric": ["n", "double"],
+        "numeric": ["n", "double", "dwell"],
         "multi": {"tags": {}},
         "crosses": [["big", "text"]],
     }
@@ -299,5 +300,16 @@ def test_a_change_in_a_directly_read_column_makes_a_new_revision_and_a_new_type_
 
     write(tmp_path / f"{DAY}/a.parquet", numbered(20, user=1))
     assert deliver(7) == deliver(7) != deliver(8)
-    with pytest.raises(InputError, match=r"b\.parquet: .*column 'user' holds string, unlike the day's other files"):
+    with pytest.raises(InputError, match=r"b\.parquet: .*column 'user' holds string, unlike the day's first file"):
         deliver("007")
+
+
+def test_joined_values_that_change_places_make_a_new_revision(settings, tmp_path):
+    write(tmp_path / f"{DAY}.parquet", [{"user": user, "clicked": 1} for user in "ab"])
+
+    def revision(brands):
+        table = write(tmp_path / "t.csv", [{"user": u, "brand": b} for u, b in zip("ab", brands, strict=True)])
+        logs = {"path": f"{tmp_path}/{{day}}.parquet", "joins": [{"path": table, "key": "user"}]}
+        return run(settings, logs=logs, features={"categorical": ["user", "brand"]})[0].revision
+
+    assert revision("XY") != revision("YX")

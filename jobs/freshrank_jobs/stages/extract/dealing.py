@@ -23,8 +23,9 @@ BLOCKS = "task int, shard int, rows binary"
 ORDER = "__order"
 VALUES_DEALT_AT_ONCE = 4_000_000
 VALUES_A_BLOCK = 500_000
-# With more, the blocks of a very large day would be a few rows each.
-MOST_SHARDS_DEALT_TO = 16
+# Rows dealt at once go to one shard of each slice for so many of them. Spread wider, they would be a few to a block.
+ROWS_A_SHARD_DEALT_TO = 6400
+BLOCKS_JOINED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Dealer:
     width: int  # values a row
 
     def deal(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        reader, reading = None, None
-        for chunk in _chunks(batches, VALUES_DEALT_AT_ONCE // self.width):
+        reader, reading, size = None, None, max(VALUES_DEALT_AT_ONCE // self.width, 1)
+        for chunk in _chunks(batches, size):
             for (day, url, block), rows in _by_source(chunk):
                 layout, position = self.days[day], rows[POSITION].to_numpy()
-                order, shards = _shards(layout, url.rpartition("/")[2], block, rows[TIME].to_numpy(), position)
+                order, shards = _shards(layout, url.rpartition("/")[2], block, rows[TIME].to_numpy(), position, size)
                 columns = {name: rows[name] for name in rows.column_names if name not in (TIME, POSITION)}
                 if layout.direct:
                     if reader is None or reading != (day, url):
@@ -77,12 +78,21 @@ class Dealer:
 def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.Table]]:
     """Each shard of this task, shuffled in an order that does not depend on how its blocks arrived."""
     blocks: dict[int, list[pa.Table]] = defaultdict(list)
+    joined: dict[int, list[pa.Table]] = defaultdict(list)
     for batch in batches:
         for shard, content in zip(batch["shard"].to_pylist(), batch["rows"], strict=True):
             blocks[shard].append(pa.ipc.open_stream(content.as_buffer()).read_all())
+            # A column of a few rows takes far more memory than its values.
+            if len(blocks[shard]) == BLOCKS_JOINED_AT_ONCE:
+                joined[shard].append(_concatenated(blocks[shard]).combine_chunks())
+                blocks[shard] = []
     for shard in sorted(blocks):
-        rows = pa.concat_tables(blocks.pop(shard), promote_options="permissive")
+        rows = _concatenated(joined.pop(shard, []) + blocks.pop(shard))
         yield shard, rows.drop_columns(ORDER).take(np.argsort(rows[ORDER].to_numpy()))
+
+
+def _concatenated(tables: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="permissive")
 
 
 def _narrowed(values: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -99,8 +109,8 @@ def _narrowed(values: pa.ChunkedArray) -> pa.ChunkedArray:
 def _chunks(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
     held: list[pa.RecordBatch] = []
     for batch in batches:
-        for start in range(0, len(batch), max(size, 1)):
-            held.append(batch.slice(start, max(size, 1)))
+        for start in range(0, len(batch), size):
+            held.append(batch.slice(start, size))
             if sum(map(len, held)) >= size:
                 yield pa.Table.from_batches(held)
                 held = []
@@ -121,7 +131,7 @@ def _by_source(rows: pa.Table) -> Iterator[tuple[tuple[Period, str, int], pa.Tab
 
 
 def _shards(
-    layout: DayLayout, file: str, block: int, time: NDArray[np.int64], position: NDArray[np.int64]
+    layout: DayLayout, file: str, block: int, time: NDArray[np.int64], position: NDArray[np.int64], stretch: int
 ) -> tuple[NDArray[np.uint64], NDArray[np.int32]]:
     """Each row's random rank, which is the same whenever the same files are read, and its shard."""
     slices = np.zeros(len(time), np.int32)
@@ -129,8 +139,9 @@ def _shards(
         tied = position >= start[3] if (file, block) == start[1:3] else (file, block) > start[1:3]
         slices += (time > start[0]) | ((time == start[0]) & tied)
     seed = salt(file, str(block))
-    order, stretch = _mixed(position ^ seed ^ _mixed(time).view(np.int64)), _mixed(position >> 16 ^ seed) >> 32
-    parts = (stretch + order % min(layout.parts, MOST_SHARDS_DEALT_TO)) % layout.parts
+    order, spread = _mixed(position ^ seed ^ _mixed(time).view(np.int64)), max(stretch // ROWS_A_SHARD_DEALT_TO, 1)
+    first = seed % layout.parts + position // stretch * spread
+    parts = (first + (order % min(layout.parts, spread)).astype(np.int64)) % layout.parts
     # The low bits chose the part, and sorting goes by the high ones.
     return order, layout.first + slices * layout.parts + parts.astype(np.int32)
 

@@ -21,13 +21,23 @@ VALUES_A_READ = 2_000_000
 Direct = Mapping[str, pa.DataType]
 
 
-def direct_columns(frame: DataFrame, features: Features) -> Direct:
+def direct_columns(frame: DataFrame, file: Path, features: Features) -> Direct:
     """Those in which no value can be wrong, and which Arrow makes into the same keys and numbers as Spark."""
     kinds = {field.name: field.dataType for field in frame.schema}
     ids = {name: pa.int64() for name in features.categorical if isinstance(kinds.get(name), IntegralType)}
     texts = (name for name in (*features.categorical, *features.multi) if isinstance(kinds.get(name), StringType))
     numbers = (name for name in features.numeric if isinstance(kinds.get(name), IntegralType | FloatType | DoubleType))
-    return ids | dict.fromkeys(texts, pa.string()) | dict.fromkeys(numbers, pa.float32())
+    wanted = ids | dict.fromkeys(texts, pa.string()) | dict.fromkeys(numbers, pa.float32())
+    # What is a plain number or text to Spark may be a duration, say, or JSON to Arrow.
+    stored = {field.name: field.type for field in pq.read_schema(file)}
+    return {name: kind for name, kind in wanted.items() if name in stored and _carries(kind, stored[name])}
+
+
+def _carries(wanted: pa.DataType, stored: pa.DataType) -> bool:
+    stored = stored.value_type if pa.types.is_dictionary(stored) else stored
+    if wanted == pa.string():
+        return stored in (pa.string(), pa.large_string(), pa.string_view())
+    return bool(pa.types.is_integer(stored) or (pa.types.is_floating(stored) and wanted == pa.float32()))
 
 
 def file_checksums(spark: SparkSession, files: Mapping[Period, list[Path]]) -> dict[Period, list[str]]:
@@ -55,7 +65,7 @@ class DirectReader:
     def take(self, rows: NDArray[np.int64]) -> pa.Table:
         """These rows, given ascending. It is quickest when they follow those of the last call."""
         try:
-            return pa.Table.from_batches(list(self._pieces(rows))).cast(self._checked_schema(), safe=False)
+            return pa.Table.from_batches(list(self._pieces(rows)))
         except (pa.ArrowException, OSError, TypeError, StopIteration) as error:
             # In Spark's form, because only the text of a task's error reaches the driver.
             raise ValueError(f"[FAILED_READ_FILE] {self.path}: {gist(error)}") from None
@@ -78,16 +88,10 @@ class DirectReader:
         self._held, self._start = pa.record_batch({}), int(starts[first])
         names = [name for name in file.schema_arrow.names if name in self._columns]
         size = max(VALUES_A_READ // len(self._columns), 1)
-        batches: Iterator[pa.RecordBatch] = file.iter_batches(size, range(first, file.num_row_groups), names, False)
-        return batches
+        return map(self._carried, file.iter_batches(size, range(first, file.num_row_groups), names, use_threads=False))
 
-    def _checked_schema(self) -> pa.Schema:
-        fields = [pa.field(field.name, self._columns[field.name]) for field in self._held.schema]
-        for found, wanted in zip(self._held.schema, fields, strict=True):
-            kind = found.type.value_type if pa.types.is_dictionary(found.type) else found.type
-            integers_do = pa.types.is_integer(kind) and wanted.type != pa.string()
-            floats_do = pa.types.is_floating(kind) and wanted.type == pa.float32()
-            texts_do = kind in (pa.string(), pa.large_string(), pa.string_view()) and wanted.type == pa.string()
-            if not (integers_do or floats_do or texts_do or pa.types.is_null(kind)):
-                raise TypeError(f"its column {found.name!r} holds {kind}, unlike the day's other files")
-        return pa.schema(fields)
+    def _carried(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        for field in batch.schema:
+            if not (_carries(self._columns[field.name], field.type) or pa.types.is_null(field.type)):
+                raise TypeError(f"its column {field.name!r} holds {field.type}, unlike the day's first file")
+        return batch.cast(pa.schema({name: self._columns[name] for name in batch.schema.names}), safe=False)

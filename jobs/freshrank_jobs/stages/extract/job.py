@@ -43,7 +43,8 @@ def extract_window(context: Context, delivery: Delivery) -> Window:
     reading.configure(spark, spec.logs)
     with reading.blaming("Cannot read the logs", "Repair or replace that file."):
         rows, direct = _read_days(spark, spec, unread, delivery.joins)
-        found = survey(rows)
+        # Only its place ties a row's joined values to its direct ones.
+        found = survey(rows, by_place=any(direct.values()))
     undated = found.pop(None, DaySurvey())
     dated = {day: content for day, content in found.items() if day}
     _check_usable(context, delivery, dated, undated)
@@ -102,7 +103,7 @@ def _read_days(
     for day, listing in listings.items():
         frame = reading.read(spark, spec.logs, listing)
         if in_own_files and format_of(spec.logs, listing) == "parquet":
-            direct[day] = direct_columns(frame, spec.features)
+            direct[day] = direct_columns(frame, listing.files[0], spec.features)
         for lookup, key in lookups:
             frame = reading.left_join(frame, lookup, key, listing.path)
         where = listing.path + (" or the tables joined to it" if lookups else "")

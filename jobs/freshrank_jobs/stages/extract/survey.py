@@ -71,9 +71,9 @@ class DaySurvey:
         return Boundaries(starts=starts, end=self.end, files=self.files, first_index=first_index)
 
 
-def survey(rows: DataFrame) -> dict[Period | None, DaySurvey]:
-    """Rows that belong to no day are under None."""
-    values = [name for name in rows.columns if name not in (PATH, BLOCK, POSITION, DAY)]
+def survey(rows: DataFrame, by_place: bool) -> dict[Period | None, DaySurvey]:
+    """Rows that belong to no day are under None. With `by_place`, where a row lies is part of its content."""
+    values = [name for name in rows.columns if name not in (PATH, BLOCK, POSITION, DAY)] + [POSITION] * by_place
     # Spark's hash skips nulls, so (null, "a") and ("a", null) need telling apart.
     row_hash = sql.xxhash64(*(part for name in values for part in (sql.col(name), sql.col(name).isNull())))
     draw = sql.xxhash64(TIME, BLOCK, POSITION)
@@ -90,7 +90,7 @@ def survey(rows: DataFrame) -> dict[Period | None, DaySurvey]:
     file = sql.substring_index(PATH, "/", -1)
     groups = by_split.groupBy(DAY, REJECTED, "bucket").agg(
         sql.sum("rows").alias("rows"),
-        sql.sum("content").alias("content"),
+        sql.sum(sql.xxhash64("content", file) if by_place else "content").alias("content"),
         sql.min_by(sql.struct(TIME, file, BLOCK, POSITION), sql.xxhash64("draw", file)).alias("place"),
         sql.max(sql.struct(f"last{TIME}", file, BLOCK, f"last{POSITION}")).alias("end"),
         sql.collect_set(file).alias("files"),
