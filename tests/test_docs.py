@@ -11,7 +11,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def first_column(page):
-    return set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / page).read_text(), re.MULTILINE))
+    """Of the page's first section."""
+    section = (ROOT / "docs" / page).read_text().split("\n## ")[1]
+    return set(re.findall(r"^\| `([\w.]+)` \|", section, re.MULTILINE))
 
 
 def test_the_spec_page_lists_every_key_and_no_other():
