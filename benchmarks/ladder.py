@@ -7,11 +7,12 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from benchmarks.ladder_inputs import AUTOTUNE, Inputs
+from benchmarks.ladder_inputs import Inputs
 from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, race, with_first_auc
 from benchmarks.stock_keras import keep_freed_memory, stock_auc, stock_model
 from benchmarks.workload import BATCH_SIZE, Part, Scale, make_part
+from freshrank_models.input_pipeline import THREADS
 
 GZIP_EXAMPLES = "beside it: rung 5 with gzip"
 
@@ -28,8 +29,8 @@ def run(folder: Path, scale: Scale) -> Rounds:
 
     lower = {
         "1 raw logs, one thread": ("csv", inputs.raw(None)),
-        "2 parallel preparation": ("csv", inputs.raw(AUTOTUNE)),
-        "3 prefetch": ("csv", inputs.raw(AUTOTUNE).prefetch(2)),
+        "2 parallel preparation": ("csv", inputs.raw(THREADS)),
+        "3 prefetch": ("csv", inputs.raw(THREADS).prefetch(2)),
         "4 TFRecords": ("plain", inputs.examples("plain", batch_first=False)),
         "5 batch before map": ("plain", inputs.examples("plain", batch_first=True)),
         "6 packed, gzip records": ("packed", inputs.packed()),

@@ -6,15 +6,15 @@ import pyarrow.csv
 import tensorflow as tf
 
 from benchmarks.examples import example
+from benchmarks.stock_keras import as_written
 from benchmarks.workload import BATCH_SIZE, SCHEMA, Part, vocabulary
 from freshrank.records.keys import salt
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES
 from freshrank_models.batch import Batch
-from freshrank_models.input_pipeline import input_pipeline
+from freshrank_models.input_pipeline import THREADS, input_pipeline
 from freshrank_models.key_map import KeyMap
 
 Sample = tuple[tuple[tf.Tensor, tf.Tensor], tf.Tensor]
-AUTOTUNE = tf.data.AUTOTUNE
 _FEATURES = {
     **dict.fromkeys([*VALUES, "clicked"], tf.io.FixedLenFeature([], tf.int64)),
     **dict.fromkeys(NUMERIC, tf.io.FixedLenFeature([], tf.float32)),
@@ -49,7 +49,7 @@ class Inputs:
             return (self._index.lookup(keys), tf.stack(cells[len(VALUES) : -1])), cells[-1]
 
         lines = tf.data.TextLineDataset(list(map(str, self.files["csv"])))
-        return _as_written(lines.map(prepare, num_parallel_calls=threads).batch(BATCH_SIZE))
+        return as_written(lines.map(prepare, num_parallel_calls=threads).batch(BATCH_SIZE))
 
     def examples(self, kind: str, batch_first: bool) -> tf.data.Dataset:
         def parse(serialised: tf.Tensor) -> Sample:
@@ -61,10 +61,12 @@ class Inputs:
         # Read in parallel, a batch at a time: handing single records between threads costs more than it gains.
         if batch_first:
             read = tf.data.Dataset.from_tensor_slices(files).interleave(
-                lambda file: tf.data.TFRecordDataset(file, compression).batch(BATCH_SIZE), num_parallel_calls=AUTOTUNE
+                lambda file: tf.data.TFRecordDataset(file, compression).batch(BATCH_SIZE),
+                cycle_length=THREADS,
+                num_parallel_calls=THREADS,
             )
-            return read.map(parse, AUTOTUNE).prefetch(AUTOTUNE)
-        return tf.data.TFRecordDataset(files, compression).map(parse, AUTOTUNE).batch(BATCH_SIZE).prefetch(AUTOTUNE)
+            return as_written(read.map(parse, THREADS).prefetch(2))
+        return as_written(tf.data.TFRecordDataset(files, compression).map(parse, THREADS).batch(BATCH_SIZE).prefetch(2))
 
     def production(self) -> tf.data.Dataset:
         return input_pipeline(SCHEMA, BATCH_SIZE, keep_negatives=1).batches(
@@ -79,11 +81,3 @@ class Inputs:
             return (ids, batch.inputs.numbers), batch.labels[:, 0]
 
         return self.production().map(by_feature).prefetch(2)
-
-
-def _as_written(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Left to itself, TensorFlow would add the next two rungs' changes."""
-    options = tf.data.Options()
-    options.experimental_optimization.map_parallelization = False
-    options.experimental_optimization.inject_prefetch = False
-    return dataset.with_options(options)

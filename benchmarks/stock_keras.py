@@ -5,8 +5,9 @@ import platform
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from benchmarks.workload import BATCH_SIZE, SPEC, Part
+from benchmarks.workload import SPEC, Part
 from freshrank.metrics import Array, auc
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES
 
@@ -30,8 +31,21 @@ def stock_model(train: Part) -> keras.Model:
 
 
 def stock_auc(model: keras.Model, holdout: Part) -> float:
-    scores: Array = model.predict((holdout.ids(), holdout.numbers()), batch_size=BATCH_SIZE, verbose=0)
+    scores: Array = model((holdout.ids(), holdout.numbers())).numpy()
     return auc(holdout.labels, scores[:, 0])
+
+
+def as_written(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Without the threads and prefetching that TensorFlow adds unasked, and without its tuner.
+
+    The tuner sleeps for twice as long each time, up to a minute, and the end of a pass can wait for it to wake.
+    That would be charged to the baseline.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.map_parallelization = False
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(options)
 
 
 def keep_freed_memory() -> None:

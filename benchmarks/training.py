@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, per_second, race, with_first_auc
-from benchmarks.stock_keras import keep_freed_memory, stock_auc, stock_model
+from benchmarks.stock_keras import as_written, keep_freed_memory, stock_auc, stock_model
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, Scale, make_part
 from freshrank.metrics import auc
 from freshrank.spec import Precision
@@ -65,12 +65,16 @@ def _exported(ours: Ours, precision: Precision, holdout: Part) -> dict[str, list
 
 
 def _keras(train: Part, holdout: Part) -> Callable[[], Figures]:
-    model, inputs, labels = stock_model(train), (train.ids(), train.numbers()), train.labels
+    ids, numbers, labels = (
+        a.reshape(-1, BATCH_SIZE, *a.shape[1:]) for a in (train.ids(), train.numbers(), train.labels)
+    )
+    model, batches = (
+        stock_model(train),
+        as_written(tf.data.Dataset.from_tensor_slices(((ids, numbers), labels)).prefetch(2)),
+    )
 
     def learn() -> Figures:
-        return {
-            "speed": per_second(len(labels), lambda: model.fit(inputs, labels, BATCH_SIZE, shuffle=False, verbose=0))
-        }
+        return {"speed": per_second(labels.size, lambda: model.fit(batches, shuffle=False, verbose=0))}
 
     return with_first_auc(learn, lambda: stock_auc(model, holdout))
 

@@ -86,7 +86,7 @@ def _read_slice(files: tf.Tensor) -> tf.data.Dataset:
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Tuning takes a thread of its own, and up to a second to stop at the end of each pass."""
+    """The tuner sleeps for twice as long each time, up to a minute, and the end of a pass can wait for it to wake."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
