@@ -1,7 +1,7 @@
 """Keeps bad days out of training and holdouts. Every change is a decision on record."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -59,19 +59,23 @@ def carried_over(made: Sequence[Decision], window: Window) -> list[Decision]:
 
 def newly_suspect(lineage: Lineage, made: Sequence[Decision]) -> list[Decision]:
     """The exclusions that the lineage calls for and that were not made before, so that a readmission stands."""
-    known = {(decision.day, decision.revision) for decision in made}
-    found = {(decision.day, decision.revision): decision for decision in _suspects(lineage)}
-    return [decision for key, decision in found.items() if key not in known]
+    return _not_yet_made(_suspects(lineage), made)
 
 
 def mostly_rejected(manifests: Sequence[Manifest], made: Sequence[Decision]) -> list[Decision]:
     """Days whose own run would have been stopped for their unusable rows, and that no decision has covered yet."""
-    known = {(decision.day, decision.revision) for decision in made}
-    return [
+    called_for = (
         Decision(day=day.day, revision=day.revision, action="exclude", reason=f"{share:.0%} of its rows are unusable")
         for day in manifests
-        if (share := 1 - day.kept / day.read_rows) > MAX_REJECTED_SHARE and (day.day, day.revision) not in known
-    ]
+        if (share := 1 - day.kept / day.read_rows) > MAX_REJECTED_SHARE
+    )
+    return _not_yet_made(called_for, made)
+
+
+def _not_yet_made(called_for: Iterable[Decision], made: Sequence[Decision]) -> list[Decision]:
+    known = {(decision.day, decision.revision) for decision in made}
+    found = {(decision.day, decision.revision): decision for decision in called_for}
+    return [decision for key, decision in found.items() if key not in known]
 
 
 def _suspects(lineage: Lineage) -> Iterator[Decision]:

@@ -60,7 +60,7 @@ def _open(folder: Path) -> tuple[Ranker, DiskTable]:
     description = Description.read(folder / "model.json")
     ranker, table = Ranker(description.columns, description.model), DiskTable.open(folder, description.columns.fields)
     _assign(ranker.dense_state, folder / "dense.npz")
-    table.read(np.arange(table.key_map.rows)[-1:])  # Fails if a file is cut short.
+    table.read(np.array(range(table.key_map.rows)[-1:], np.int64))  # Fails if a file is cut short.
     return ranker, table
 
 
