@@ -24,7 +24,7 @@ class Block(NamedTuple):
     """Any number of samples. All but the first two members have one entry a sample.
 
     Fresh from a record, `singles` and `list_items` point into `rows`, which begins with each field's fallback row and
-    may repeat it. Once `resolved`, they are table rows themselves, and `rows` is empty.
+    has no row twice. Once `resolved`, they are table rows themselves, and `rows` is empty.
     """
 
     rows: tf.Tensor
@@ -50,14 +50,9 @@ class Block(NamedTuple):
         return Block(self.rows, items, *(tf.gather(column, at) for column in self[2:]))
 
     def as_batch(self) -> Batch:
-        def from_record() -> Inputs:
-            # Several times as quick as finding the distinct rows among all the samples' values.
-            rows, at = tf.unique(self.rows)
-            return Inputs(rows, tf.gather(at, self.singles), tf.gather(at, self.list_items), *rest)
-
-        rest = self.list_lengths, self.numbers
+        rest = self.singles, self.list_items, self.list_lengths, self.numbers
         inputs = tf.cond(
-            tf.size(self.rows) > 0, from_record, lambda: Inputs.from_table_rows(self.singles, self.list_items, *rest)
+            tf.size(self.rows) > 0, lambda: Inputs(self.rows, *rest), lambda: Inputs.from_table_rows(*rest)
         )
         return Batch(inputs, self.labels, self.weights, self.row_ids)
 
@@ -72,19 +67,21 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor) -> Block:
         return tf.ensure_shape(tf.transpose(tf.reshape(stored[name], [width, count])), [None, width])
 
     keys_per_field = tf.reshape(stored["keys_per_field"], [schema.fields])
-    starts = schema.fields + tf.cumsum(keys_per_field, exclusive=True)
-    fallbacks = tf.range(schema.fields)
-    # An admitted key's row lies past all the fallback rows, and a miss is -1.
-    looked_up = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored["keys"], default_value=-1)
-    found = tf.maximum(tf.ensure_shape(looked_up, [None]), tf.repeat(fallbacks, keys_per_field))
+    starts = tf.cumsum(keys_per_field, exclusive=True)
+    found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored["keys"], default_value=-1)
+    found = tf.ensure_shape(found, [None])
+    admitted = found >= 0
+    # A record's keys are distinct, so only fallback rows could repeat: no search for the distinct rows is needed.
+    beginning = tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, tf.size(found) + 1)
+    at = tf.where(admitted, schema.fields + tf.cumsum(tf.cast(admitted, tf.int32)), tf.cumsum(beginning)[:-1]) - 1
     indices = tf.cast(tf.reshape(stored["indices"], [schema.single_fields, count]), tf.int32)
     # An index past its field's keys would silently land on the next field's.
     inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
     with tf.control_dependencies([tf.Assert(inside, ["A record holds an index beyond its field's keys."])]):
-        singles = tf.transpose(indices + starts[: schema.single_fields, None])
+        singles = tf.transpose(tf.gather(at, indices + starts[: schema.single_fields, None]))
     return Block(
-        rows=tf.concat([fallbacks, found], 0),
-        list_items=schema.fields + stored["list_indices"],
+        rows=tf.concat([tf.range(schema.fields), tf.gather(found, tf.where(admitted)[:, 0])], 0),
+        list_items=tf.gather(at, stored["list_indices"]),
         list_lengths=tf.ensure_shape(tf.reshape(stored["list_lengths"], [count, lists]), [None, lists]),
         singles=tf.ensure_shape(singles, [None, schema.single_fields]),
         numbers=by_sample("numbers", schema.numbers),

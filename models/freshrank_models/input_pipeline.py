@@ -90,6 +90,7 @@ def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_warm_start = True  # A pass's first batches are made while the pass before it ends.
     options.threading.max_intra_op_parallelism = 1
     return dataset.with_options(options)
 

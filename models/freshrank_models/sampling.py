@@ -24,7 +24,10 @@ def hide_some_keys(block: Block) -> Block:
     """Now and then give a field its fallback row, or a feature with no rare ids would never train that row."""
     singles, lists = block.singles.shape[1], block.list_lengths.shape[1]
     hidden = _draw(block.row_ids, _HIDING_SEED, max(HIDE_ONE_IN, 4 * (singles + lists)))[:, None]
-    block = block._replace(singles=tf.where(hidden == tf.range(singles), hidden, block.singles))
+    samples = tf.cast(tf.where(hidden[:, 0] < singles), tf.int32)
+    fields = tf.gather(hidden, samples[:, 0])
+    changed = tf.tensor_scatter_nd_update(block.singles, tf.concat([samples, fields], 1), fields[:, 0])
+    block = block._replace(singles=changed)
     if not lists:
         return block
     fallbacks = tf.where(hidden == tf.range(singles, singles + lists), hidden, -1)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class _Tally(NamedTuple):
     steps: tf.Tensor
     loss: tf.Tensor
     waited: tf.Tensor
-    ended: tf.Tensor
+    upcoming: tf.experimental.Optional
 
 
 class Trainer:
@@ -88,12 +88,14 @@ class Trainer:
     ) -> Progress:
         """One pass of a run of `expected_steps`. Stops within a few steps if the loss ceases to be a number."""
         started = time.perf_counter()
-        iterator, done = iter(batches), before
+        iterator = iter(batches)
+        upcoming = iterator.get_next_as_optional()
+        done = replace(before, waited=before.waited + time.perf_counter() - started)
         while True:
             # Slowing down over the second half leaves the model calibrated to the run, not to its last few batches.
             left = 1 - (done.steps + STEPS_BETWEEN_CHECKS / 2) / max(expected_steps, 1)
             self._pace.assign(min(max(2 * left, FINAL_PACE), 1))
-            new = self._steps(iterator)
+            new = self._steps(iterator, upcoming)
             done = Progress(
                 rows=done.rows + int(new.rows),
                 steps=done.steps + int(new.steps),
@@ -106,7 +108,7 @@ class Trainer:
                 raise PermanentError(
                     f"Training diverged by step {done.steps}: the loss is {done.summed_loss}. Nothing was exported."
                 )
-            if new.ended:
+            if not (upcoming := new.upcoming).has_value():
                 return done
             report(done)
 
@@ -127,20 +129,22 @@ class Trainer:
         self._update_dense(dense, tf.cast(tf.size(batch.weights), tf.float32))
         return loss
 
-    def _take_steps(self, iterator: tf.data.Iterator) -> _Tally:
+    def _take_steps(self, iterator: tf.data.Iterator, first: tf.experimental.Optional) -> _Tally:
         def advance(tally: _Tally) -> tuple[_Tally]:
-            upcoming, waited = timed_next(iterator)
-            tally = tally._replace(waited=tally.waited + waited)
+            # Nothing in the step depends on this, so the next batch is handed over while the step runs.
+            upcoming, batch = iterator.get_next_as_optional(), tally.upcoming.get_value()
+            loss = self.step(batch)
+            with tf.control_dependencies([self.beta_powers.read_value(), loss]):
+                idle = tf.timestamp()
+            with tf.control_dependencies([idle, upcoming.has_value()]):
+                waited = tally.waited + tf.timestamp() - idle
+            return (_Tally(tally.rows + tf.size(batch.row_ids), tally.steps + 1, tally.loss + loss, waited, upcoming),)
 
-            def take() -> _Tally:
-                batch = upcoming.get_value()
-                rows, loss = tf.size(batch.row_ids), self.step(batch)
-                return tally._replace(rows=tally.rows + rows, steps=tally.steps + 1, loss=tally.loss + loss)
+        def more(tally: _Tally) -> tf.Tensor:
+            return (tally.steps < STEPS_BETWEEN_CHECKS) & tally.upcoming.has_value()
 
-            return (tf.cond(upcoming.has_value(), take, lambda: tally._replace(ended=tf.constant(True))),)
-
-        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), False)
-        tally: _Tally = tf.while_loop(lambda t: (t.steps < STEPS_BETWEEN_CHECKS) & ~t.ended, advance, (nothing,))[0]
+        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), first)
+        tally: _Tally = tf.while_loop(more, advance, (nothing,), parallel_iterations=1)[0]
         return tally
 
     def _update_table(
@@ -171,15 +175,6 @@ class Trainer:
                 grad=gradient,
             )
         self.beta_powers.assign(powers * BETAS)
-
-
-def timed_next(iterator: tf.data.Iterator) -> tuple[tf.experimental.Optional, tf.Tensor]:
-    """The next batch, if there is one, and the seconds that it took to come."""
-    asked = tf.timestamp()
-    with tf.control_dependencies([asked]):
-        upcoming = iterator.get_next_as_optional()
-    with tf.control_dependencies([upcoming.has_value()]):
-        return upcoming, tf.timestamp() - asked
 
 
 def _summed_by_row(gradient: tf.IndexedSlices | tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

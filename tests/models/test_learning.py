@@ -79,7 +79,8 @@ def test_time_spent_waiting_for_a_batch_is_counted(tmp_path, slices):
     student.trainer.load(student.rows())
     dataset = input_pipeline(SCHEMA, 512).batches(tmp_path, slices, student.table.key_map).map(late)
     done = student.trainer.learn(dataset, 5)
-    assert done.steps * 0.2 <= done.waited < done.seconds
+    # Each batch but the first is on its way while a step runs.
+    assert done.steps * 0.12 <= done.waited < done.seconds
 
 
 @pytest.mark.parametrize("name", ["table.npy", "accumulators.npy", "keys.npy", "dense.npz"])

@@ -22,6 +22,7 @@ from freshrank_jobs.stages.extract.survey import DAY, Boundaries
 
 # Counted in values, so that a task's memory does not depend on how many features there are.
 SHARD_VALUES = 10_000_000
+VALUES_A_BATCH = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ def write_shards(
         names += [ShardName(day, first + index, part) for index in range(len(starts) + 1) for part in range(parts)]
         sizes += [slice_values / parts] * (len(names) - len(sizes))
     tasks = _tasks(sizes, min(sum(sizes) / rows.sparkSession.sparkContext.defaultParallelism, SHARD_VALUES))
+    # Under any lower limit on a batch's bytes, Spark measures the whole batch after each row. So rows are the limit.
+    rows.sparkSession.conf.set("spark.sql.execution.arrow.maxBytesPerBatch", 2**31 - 1)
+    rows.sparkSession.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", max(VALUES_A_BATCH // width, 1))
     written = (
         rows.where(sql.col(REJECTED).isNull() & sql.col(DAY).isin(*days))
         .drop(REJECTED)
