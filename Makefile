@@ -17,10 +17,10 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest -m "not quality"
+	$(BIN)/pytest -m "not quality" -n 2 --dist loadfile
 
 quality: $(READY)
-	$(BIN)/pytest -m quality -rP --show-capture=stdout
+	$(BIN)/pytest -m quality -n 2 --dist loadgroup -rP --show-capture=stdout
 
 lint: $(READY)
 	$(BIN)/ruff check .

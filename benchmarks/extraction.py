@@ -14,7 +14,8 @@ from benchmarks.workload import DAY, Scale
 from freshrank.settings import Settings
 from freshrank.spec_file import load_spec
 from freshrank_jobs.local.spark_session import quiet_spark
-from freshrank_jobs.simulate.write import Workload, simulate
+from freshrank_jobs.simulate import Workload
+from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.extract import extract
 

@@ -14,7 +14,8 @@ from freshrank.settings import Settings, shipped
 from freshrank.spec import Holdout, Model, Spec, Train
 from freshrank.spec_file import load_spec
 from freshrank_jobs.replay.backtest import Backtest, backtest
-from freshrank_jobs.simulate.write import Workload, simulate
+from freshrank_jobs.simulate import Workload
+from freshrank_jobs.simulate.write import simulate
 
 FEED_ROWS_A_DAY = 20_000
 

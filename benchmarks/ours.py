@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.race import Figures
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, vocabulary
-from freshrank.metrics import auc
+from freshrank.scoreboard import auc
 from freshrank.settings import Settings
 from freshrank.spec import Precision
 from freshrank_models import checkpoint

@@ -16,7 +16,7 @@ from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, per_second, race, with_first_auc
 from benchmarks.stock_keras import as_written, keep_freed_memory, stock_auc, stock_model
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, Scale, make_part
-from freshrank.metrics import auc
+from freshrank.scoreboard import auc
 from freshrank.spec import Precision
 from freshrank_jobs.simulate.reference import VALUES
 from freshrank_models import checkpoint

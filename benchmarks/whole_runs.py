@@ -22,9 +22,10 @@ from freshrank.spec import Features, Spec, Train
 from freshrank.spec_file import load_spec
 from freshrank.workspace import Workspace
 from freshrank_jobs.local.airflow import LocalAirflow
+from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.reference import EXPONENT, VALUES, Reference
 from freshrank_jobs.simulate.sampling import sigmoid, zipf
-from freshrank_jobs.simulate.write import Workload, simulate
+from freshrank_jobs.simulate.write import simulate
 
 WIDE = Features(categorical=[f"c{at}" for at in range(200)], numeric=[f"n{at}" for at in range(1000)])
 

@@ -18,12 +18,14 @@ Learns one day of logs, and releases the model if it passes the gate. Whatever f
 |---|---|---|
 | `wait` | the logs are late | once they land, clear the task |
 | `extract` | a column or format changed | correct the logs or the spec, then clear the task |
+| `check` | **the day differs from recent ones** | deliver it again, or `freshrank readmit` it; clear from `extract` |
 | `plan` | damaged records, too few rows, or MLflow is down | follow the message, then clear from `extract` |
 | `train` | out of memory | lower `FRESHRANK_TABLE_MEMORY`, then clear the task |
 | `train` | out of time | lower `train.history`, then clear from `extract` |
 | `train` never starts | the `gpu` pool is missing or full | `airflow pools set gpu 1 GPUs` |
 | `deploy` | a backfill ran days at once | clear from `plan`; give backfills one active run |
-| `deploy` | **the gate refused the model**, or the server is down | after a refusal, compare the versions in MLflow |
+| `deploy` | **the gate refused the model** | read `report.html` in its MLflow run |
+| `deploy` | a server is down, slow or cannot load it | mend the server, then clear the task |
 """
 SHORT_TASK = timedelta(minutes=30)
 
@@ -44,6 +46,7 @@ def retraining_dag(pipeline: Pipeline) -> DAG:
         chain(
             LogsSensor(task_id="wait", pipeline=pipeline, poke_interval=60, timeout=window),
             ExtractOperator(task_id="extract", pipeline=pipeline),
+            StageOperator(task_id="check", pipeline=pipeline),
             StageOperator(task_id="plan", pipeline=pipeline),
             StageOperator(
                 task_id="train",

@@ -112,6 +112,19 @@ def publish_day(workspace, spec, day, rows, slices=4):
 def described_day(day, slices, rows, positives, revision="r"):
     """A manifest with no files behind it, for planning."""
     file, moments = File(name="f", size=0, crc32=0), Moments(count=[], total=[], squares=[])
-    shard = Shard(records=file, key_counts=file, sample=file, rows=rows, positives=[positives], moments=moments)
+    shard = Shard(
+        records=file,
+        key_counts=file,
+        sample=file,
+        rows=rows,
+        positives=[positives],
+        moments=moments,
+        missing=[],
+        segments=[],
+    )
     parts = [Slice(day=day, index=at, revision=revision, shards=[shard]) for at in range(slices)]
     return Manifest(day=day, revision=revision, columns=Schema.of(make_spec()), rejected={"bad": 1}, slices=parts)
+
+
+def with_column(rows, name, values):
+    return rows.set_column(rows.schema.get_field_index(name), name, pa.array(values, rows[name].type))

@@ -13,7 +13,7 @@ from freshrank.settings import Settings
 # Set before anything imports Airflow, so that no test can touch the developer's own installation or services.
 _scratch = tempfile.TemporaryDirectory(prefix="freshrank-tests-")
 for _name in list(os.environ):
-    if _name.startswith(("FRESHRANK_", "AIRFLOW", "MLFLOW_")) and _name != "FRESHRANK_TEST_DATA":
+    if _name.startswith(("FRESHRANK_", "AIRFLOW", "MLFLOW_")) and not _name.startswith("FRESHRANK_TEST_"):
         del os.environ[_name]
 os.environ |= {
     "AIRFLOW_HOME": f"{_scratch.name}/airflow",

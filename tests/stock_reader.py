@@ -30,6 +30,7 @@ def read_rows(*paths):
                 "labels": labels[:, row].tolist(),
                 "weight": float(np.frombuffer(stored["weights"], "<f4")[row]),
                 "group": int(groups[row]) if len(groups) else None,
+                "segments": np.frombuffer(stored["segments"], "<i8")[row::count].tolist(),
             }
             for row in range(count)
         ]

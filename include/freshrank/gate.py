@@ -1,44 +1,35 @@
 """The rule that decides whether a candidate may go live: a pure function of its evaluation."""
 
 import math
+from statistics import NormalDist
+from typing import Literal
 
+from freshrank.evaluation import ANCHOR, CANDIDATE, RIVAL, Evaluation, Role
+from freshrank.metrics import Scores
 from freshrank.spec import Spec
 from freshrank.storage import Document, Value
 
-ALWAYS_TOLERATED_DROP = 0.002
+TOLERATED_DROP, TOLERATED_SEGMENT_DROP = 0.002, 0.005
+ERRORS = 2
+# Every further comparison is a further chance to refuse a good model, so these take more evidence.
+ANCHOR_ERRORS, SEGMENTS_FALSE_ALARMS = 2.5, 0.01
 
-
-class Scores(Value):
-    """One model on one label."""
-
-    auc: float
-    log_loss: float
-    mean_score: float
-
-
-class Comparison(Value):
-    """The rival on the candidate's holdout."""
-
-    version: int
-    scores: dict[str, Scores] | None  # None when it was built on other features, labels or network code
-    standard_error: float = math.nan  # of the difference in AUC on the main label
-
-
-class Evaluation(Document):
-    rows: int
-    positives: dict[str, int]
-    candidate: dict[str, Scores]
-    rival: Comparison | None
+Outcome = Literal["passed", "failed", "inconclusive", "skipped"]
 
 
 class Check(Value):
     name: str
-    passed: bool
+    outcome: Outcome
     detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome != "failed"
 
 
 class Verdict(Document):
     checks: list[Check]
+    sets_the_bar: bool = False  # whether later candidates are held to this one, and no longer to an older anchor
 
     @property
     def passed(self) -> bool:
@@ -46,54 +37,131 @@ class Verdict(Document):
 
     @property
     def reason(self) -> str:
-        """What every check found if all passed, and otherwise the first that did not."""
+        """The first check that failed, or else how the model stands."""
         failed = [check for check in self.checks if not check.passed]
-        return " ".join(check.detail for check in failed[:1] or self.checks)
+        return " ".join(check.detail for check in failed[:1] or (c for c in self.checks if c.name in ("floor", RIVAL)))
 
 
 def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
     """Each comparison is written so that a NaN fails it."""
-    return Verdict(checks=[check(evaluation, spec) for check in (_holdout, _finite, _floor, _rival)])
+    rules = {
+        "holdout": _holdout,
+        "finite": _finite,
+        "labels": _labels,
+        "floor": _floor,
+        RIVAL: lambda *_: _versus(evaluation, "rival", ERRORS),
+        "chance": _chance,
+        "calibration": _calibration,
+        ANCHOR: lambda *_: _versus(evaluation, "anchor", ANCHOR_ERRORS),
+        "segments": _segments,
+    }
+    found = {name: rule(evaluation, spec) for name, rule in rules.items()}
+    checks = [Check(name=name, outcome=outcome, detail=detail) for name, (outcome, detail) in found.items()]
+    bar = evaluation.main.get(ANCHOR if ANCHOR in evaluation.opponents else RIVAL)
+    better = bar is None or evaluation.main[CANDIDATE].auc - bar.auc > ANCHOR_ERRORS * bar.gap_error
+    return Verdict(checks=checks, sets_the_bar=better)
 
 
-def _holdout(evaluation: Evaluation, spec: Spec) -> Check:
-    positives, needed = evaluation.positives[spec.main_label], spec.holdout.min_positives
-    detail = f"The holdout has {positives:,} positives in {evaluation.rows:,} rows"
-    passed = min(positives, evaluation.rows - positives) >= needed
-    if not passed:
-        scarce = "positives" if positives < needed else "negatives"
-        detail += f": too few {scarce} to judge a model, which takes {needed} (holdout.min_positives). Gather more logs"
-    return Check(name="holdout", passed=passed, detail=f"{detail}.")
+def _if(passed: bool) -> Outcome:
+    return "passed" if passed else "failed"
 
 
-def _finite(evaluation: Evaluation, _: Spec) -> Check:
-    broken = [label for label, scores in evaluation.candidate.items() if not math.isfinite(scores.log_loss)]
-    detail = f"Some scores for {broken[0]!r} are not numbers." if broken else "All scores are finite."
-    return Check(name="finite", passed=not broken, detail=detail)
+def _enough(scores: Scores, spec: Spec) -> bool:
+    return min(scores.positives, scores.rows - scores.positives) >= spec.holdout.min_positives
 
 
-def _floor(evaluation: Evaluation, spec: Spec) -> Check:
-    auc, floor = evaluation.candidate[spec.main_label].auc, spec.gate.min_auc
+def _holdout(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    ours, needed = evaluation.main[CANDIDATE], spec.holdout.min_positives
+    detail = f"The holdout has {ours.positives:,} positives in {ours.rows:,} rows"
+    if _enough(ours, spec):
+        return "passed", f"{detail}."
+    scarce = "positives" if ours.positives < needed else "negatives"
+    return (
+        "failed",
+        f"{detail}: too few {scarce} to judge a model, which takes {needed} (holdout.min_positives). Gather more logs.",
+    )
+
+
+def _finite(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
+    broken = [label for label, models in evaluation.results.items() if not math.isfinite(models[CANDIDATE].log_loss)]
+    return _if(not broken), f"Some scores for {broken[0]!r} are not numbers." if broken else "All scores are finite."
+
+
+def _labels(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
+    """When a model that was good has lost its edge, and a fresh one has none either, it is the day that is wrong."""
+    if RIVAL not in evaluation.main:
+        return "skipped", "No earlier model can vouch for the labels."
+    rival, ours, theirs = evaluation.opponents["rival"], evaluation.main[CANDIDATE], evaluation.main[RIVAL]
+    halfway = (rival.own_auc + 0.5) / 2
+    detail = f"version {rival.version} has an AUC of {theirs.auc:.4f} on them, and had {rival.own_auc:.4f} on its own"
+    if all(model.auc + ERRORS * model.auc_error < halfway for model in (ours, theirs)):
+        return "failed", f"The labels do not fit the features: {detail}. The candidate has {ours.auc:.4f}."
+    return "passed", f"The labels can be predicted: {detail}."
+
+
+def _floor(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    auc, floor = evaluation.main[CANDIDATE].auc, spec.gate.min_auc
     passed = auc >= floor
-    detail = f"AUC {auc:.4f} {'meets' if passed else 'is short of'} the floor of {floor:g} (gate.min_auc)."
-    return Check(name="floor", passed=passed, detail=detail)
+    return _if(passed), f"AUC {auc:.4f} {'meets' if passed else 'is short of'} the floor of {floor:g} (gate.min_auc)."
 
 
-def _rival(evaluation: Evaluation, spec: Spec) -> Check:
-    rival = evaluation.rival
-    if rival is None:
-        return Check(name="rival", passed=True, detail="There is no earlier model to compare with.")
-    if rival.scores is None:
-        detail = f"Version {rival.version} has other features, labels or network code, so it was not compared."
-        return Check(name="rival", passed=True, detail=detail)
-    theirs = rival.scores[spec.main_label].auc
-    gain = evaluation.candidate[spec.main_label].auc - theirs
-    tolerated = max(ALWAYS_TOLERATED_DROP, 2 * rival.standard_error)
-    passed = math.isfinite(rival.standard_error) and gain >= -tolerated
-    detail = f"That is {gain:+.4f} against version {rival.version}'s {theirs:.4f} on the same rows."
-    if not passed:
-        detail = (
-            f"AUC is {gain:+.4f} against version {rival.version}'s {theirs:.4f} on the same rows, "
-            f"and a drop of {tolerated:.4f} is the most that passes."
-        )
-    return Check(name="rival", passed=passed, detail=detail)
+def _chance(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
+    ours = evaluation.main[CANDIDATE]
+    margin = ERRORS * ours.auc_error
+    passed = ours.auc - margin > 0.5
+    return _if(passed), f"AUC {ours.auc:.4f} ± {margin:.4f} is {'' if passed else 'not '}clearly better than chance."
+
+
+def _versus(evaluation: Evaluation, role: Role, errors: float) -> tuple[Outcome, str]:
+    opponent = evaluation.opponents.get(role)
+    if opponent is None:
+        return "skipped", f"There is no {'earlier model' if role == RIVAL else 'older champion'} to compare with."
+    if opponent.not_compared:
+        return "skipped", f"Version {opponent.version} {opponent.not_compared}, so it was not compared."
+    theirs = evaluation.main[role]
+    gain, margin = evaluation.main[CANDIDATE].auc - theirs.auc, errors * theirs.gap_error
+    tolerated = max(TOLERATED_DROP, margin)
+    whose = f"version {opponent.version}'s" if role == RIVAL else f"the older champion, version {opponent.version}, at"
+    detail = f"It is {gain:+.4f} ± {margin:.4f} against {whose} {theirs.auc:.4f} on the same rows"
+    if not (math.isfinite(margin) and gain >= -tolerated):
+        return "failed", f"AUC{detail.removeprefix('It')}, and a drop of {tolerated:.4f} is the most that passes."
+    if abs(gain) > margin:
+        return "passed", f"{detail}."
+    return "inconclusive", f"{detail}: inconclusive, as the smallest drop that would show is {tolerated:.4f}."
+
+
+def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    details = []
+    for label, models in evaluation.results.items():
+        ours = models[CANDIDATE]
+        if not _enough(ours, spec):
+            continue
+        noise = ERRORS * ours.mean_error / (ours.rate * (1 - ours.rate) or math.nan)
+        off = abs(ours.log_odds_off)
+        # Keeping a rival that is further off would help nobody.
+        closer = RIVAL in models and off <= abs(models[RIVAL].log_odds_off)
+        details.append(f"{label} is {ours.mean_score:.4g} on average, where its rate is {ours.rate:.4g}")
+        if not (off <= math.log1p(spec.gate.max_miscalibration) + noise or closer):
+            return "failed", f"The model is miscalibrated: its score for {details[-1]} (gate.max_miscalibration)."
+    if not details:
+        return "skipped", "No label has enough positives to tell."
+    return "passed", f"The score for {'; for '.join(details)}."
+
+
+def _segments(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    models = [(segment, segment.results[spec.main_label]) for segment in evaluation.segments]
+    # A segment of one user's rows has no standard error.
+    large = [(s, m) for s, m in models if RIVAL in m and _enough(m[CANDIDATE], spec) and m[RIVAL].gap_error >= 0]
+    if not large:
+        return "skipped", "No segment has a rival's scores and enough positives."
+    errors = NormalDist().inv_cdf(1 - SEGMENTS_FALSE_ALARMS / len(large))
+    for segment, scores in large:
+        ours, theirs = scores[CANDIDATE], scores[RIVAL]
+        tolerated = max(TOLERATED_SEGMENT_DROP, errors * theirs.gap_error)
+        if not ours.auc - theirs.auc >= -tolerated:
+            value = "one of its rarer values" if segment.value is None else f"{segment.value!r:.80}"
+            return "failed", (
+                f"Where {segment.column} is {value}, AUC is {ours.auc:.4f} against the rival's {theirs.auc:.4f}, "
+                f"and a drop of {tolerated:.4f} is the most that passes."
+            )
+    return "passed", f"None of {len(large)} segments is clearly worse than with the rival."

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from freshrank.errors import RefusedError
-from freshrank.gate import Evaluation
+from freshrank.evaluation import CANDIDATE, RIVAL, Evaluation
 from freshrank.journal import Attempt, attempts
 from freshrank.periods import Period
 from freshrank.runs import Ending, Outcome, Registration, Run
 from freshrank.storage import Value
 from freshrank.workspace import Workspace
+
+UNPLANNED_STAGES = ("wait", "extract", "check", "plan")
 
 
 class Rows(Value):
@@ -63,7 +65,7 @@ def _trails(journal: list[Attempt]) -> list[_Trail]:
     unplanned: dict[Period, list[Attempt]] = {}
     by_run: dict[str, _Trail] = {}
     for attempt in journal:
-        before_plan = attempt.stage in ("wait", "extract", "plan")
+        before_plan = attempt.stage in UNPLANNED_STAGES
         run = attempt.published if attempt.stage == "plan" else None if before_plan else attempt.source
         if run is not None:
             if run not in by_run:
@@ -95,17 +97,17 @@ def _summarise(workspace: Workspace, trail: _Trail) -> RunSummary | None:
 
 
 def _figures(run: Run) -> dict[str, object]:
-    plan, label = run.plan, run.plan.spec.main_label
+    plan = run.plan
     rejected = sum(plan.rows_rejected.values())
     registration = Registration.read_if_present(run.registration_file)
     evaluation = Evaluation.read_if_present(run.evaluation_file)
-    rival = evaluation.rival.scores if evaluation and evaluation.rival else None
+    aucs = {model: _number(scores.auc) for model, scores in evaluation.main.items()} if evaluation else {}
     return {
         "run": run.name,
         "start": plan.start,
         "version": registration.version if registration else None,
-        "auc": _number(evaluation.candidate[label].auc) if evaluation else None,
-        "rival_auc": _number(rival[label].auc) if rival else None,
+        "auc": aucs.get(CANDIDATE),
+        "rival_auc": aucs.get(RIVAL),
         "rejected_by_reason": plan.rows_rejected,
         "rows": Rows(
             read=plan.rows_read,

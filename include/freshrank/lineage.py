@@ -19,6 +19,10 @@ class PastRun:
     def as_rival(self) -> Rival:
         return Rival(version=self.version.number, run=self.version.run)
 
+    def anchor_for_successors(self) -> Rival | None:
+        """None when it is this version itself. So too when a person overrode the gate, and accepted its drop."""
+        return None if self.verdict.sets_the_bar or not self.verdict.passed else self.plan.anchor or self.plan.rival
+
 
 @dataclass(frozen=True)
 class Lineage:

@@ -1,54 +1,67 @@
-"""Exact ranking and probability metrics. A metric that cannot be computed is NaN."""
+"""Scored rows, and what is measured of them. A metric that cannot be computed is NaN."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from freshrank.records.schema import ANONYMOUS
+from freshrank.storage import Value
+
 Array = NDArray[Any]
 
 
-def auc(labels: Array, scores: Array, weights: Array | None = None) -> float:
-    """The chance that a positive outscores a negative, ties counting half. Uses no buckets."""
-    weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-    positive = labels > 0
-    if not (weights[positive].sum() > 0 and weights[~positive].sum() > 0 and np.isfinite(scores).all()):
-        return math.nan
-    return float(np.average(_wins(positive, scores, weights)[positive], weights=weights[positive]))
+class Scored(NamedTuple):
+    labels: NDArray[np.bool_]  # [rows, labels]
+    scores: NDArray[np.float32]  # [rows, labels]
+    weights: NDArray[np.float32]  # [rows]
+    groups: NDArray[np.int64]  # [rows], keys
+    segments: NDArray[np.int64]  # [rows, segments], keys
+
+    @classmethod
+    def of(cls, labels: Array, scores: Array, weights: Array | None = None) -> "Scored":
+        """Independent rows with one label."""
+        count = len(labels)
+        weights = np.ones(count, np.float32) if weights is None else weights
+        return cls(labels[:, None] > 0, scores[:, None], weights, np.full(count, ANONYMOUS), np.empty((count, 0), int))
 
 
-def auc_difference_error(labels: Array, first: Array, second: Array, weights: Array | None = None) -> float:
-    """The standard error of the difference of two AUCs on the same rows (DeLong and others, 1988)."""
-    weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-    positive = labels > 0
-    if min(np.count_nonzero(weights[side]) for side in (positive, ~positive)) < 2:
-        return math.nan
-    gap = _wins(positive, first, weights) - _wins(positive, second, weights)
-    variance = 0.0
-    for side in (positive, ~positive):
-        shares = weights[side] / weights[side].sum()
-        variance += ((shares * (gap[side] - shares @ gap[side])) ** 2).sum() / (1 - shares @ shares)
-    return math.sqrt(variance)
+class Scores(Value):
+    """One model on one label. Errors are standard errors, and allow for the rows of one group being alike."""
+
+    rows: int
+    positives: int
+    rate: float
+    auc: float
+    auc_error: float
+    gap_error: float  # of this AUC less the candidate's
+    user_auc: float  # the mean over groups that have both classes, by their weight
+    log_loss: float
+    mean_score: float
+    mean_error: float  # of `mean_score` less `rate`
+
+    @property
+    def normalised_entropy(self) -> float:
+        """Log loss, over that of always predicting the rate."""
+        rate = self.rate
+        return self.log_loss / -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate)) if 0 < rate < 1 else math.nan
+
+    @property
+    def calibration(self) -> float:
+        return self.mean_score / self.rate if self.rate else math.nan
+
+    @property
+    def log_odds_off(self) -> float:
+        """Unlike `calibration`, this is as sharp for a common label as for a rare one."""
+        if not (0 < self.rate < 1 and 0 < self.mean_score < 1):
+            return math.nan
+        return math.log(self.mean_score / (1 - self.mean_score) * (1 - self.rate) / self.rate)
 
 
-def log_loss(labels: Array, scores: Array, weights: Array | None = None) -> float:
-    clipped = np.clip(scores.astype(np.float64), 1e-12, 1 - 1e-12)
-    return mean(-np.log(np.where(labels > 0, clipped, 1 - clipped)), weights)
+class Bin(Value):
+    """Sums of weight over rows of about the same score."""
 
-
-def mean(values: Array, weights: Array | None = None) -> float:
-    return (
-        float(np.average(values.astype(np.float64), weights=weights)) if weights is None or weights.any() else math.nan
-    )
-
-
-def _wins(positive: Array, scores: Array, weights: Array) -> Array:
-    """For each row, the share of the other class that it is ranked rightly against."""
-    distinct, rank = np.unique(scores, return_inverse=True)
-
-    def share_below(side: Array) -> Array:
-        mass = np.bincount(rank[side], weights[side], len(distinct))
-        return np.asarray((np.cumsum(mass) - mass / 2) / mass.sum())
-
-    return np.where(positive, share_below(~positive)[rank], 1 - share_below(positive)[rank])
+    positive: float
+    negative: float
+    predicted: float

@@ -19,6 +19,7 @@ class Plan(Document):
     network_code: str | None  # a digest of a custom network's module
     day: Period
     rival: Rival | None
+    anchor: Rival | None  # an older champion that none since has clearly beaten
     cold_start: str | None  # why the run does not go on from its rival; None when it does
     last_cold_start: Period
     train: list[Slice]

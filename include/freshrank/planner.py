@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from freshrank.coverage import Coverage, SkipReason
 from freshrank.errors import RefusedError
-from freshrank.lineage import Lineage, PastRun
+from freshrank.lineage import Lineage
 from freshrank.periods import Period, day_number
 from freshrank.plan import Plan
 from freshrank.records.manifest import Manifest, Slice
@@ -45,7 +45,9 @@ def make_plan(
             skipped.setdefault(manifest.day, "rewritten")
     slices = [part for manifest in manifests if manifest.day not in skipped for part in manifest.slices]
 
-    held = _holdout_length(slices, spec.holdout, manifests[-1].kept, lambda part: _may_have_seen(rival, spec, part))
+    held = _holdout_length(
+        slices, spec.holdout, manifests[-1].kept, lambda part: bool(rival and may_have_seen(rival.plan, spec, part))
+    )
     if not held:
         raise RefusedError(
             f"The {sum(part.rows for part in slices):,} rows up to {day} leave no holdout: it takes whole slices, "
@@ -59,6 +61,7 @@ def make_plan(
         network_code=network_code,
         day=day,
         rival=rival.as_rival() if rival else None,
+        anchor=rival.anchor_for_successors() if rival else None,
         cold_start=cold_start,
         last_cold_start=day if cold_start else lineage.last_cold_start(day),
         train=train,
@@ -102,13 +105,11 @@ def _meaning(spec: Spec, network_code: str | None) -> dict[str, object]:
     }
 
 
-def _may_have_seen(rival: PastRun | None, spec: Spec, part: Slice) -> bool:
-    if rival is None:
-        return False
-    if rival.plan.spec.logs.timing == spec.logs.timing:
-        return rival.plan.coverage.has_learnt(part) or rival.plan.coverage.overlaps(part)
+def may_have_seen(theirs: Plan, spec: Spec, part: Slice) -> bool:
+    if theirs.spec.logs.timing == spec.logs.timing:
+        return theirs.coverage.has_learnt(part) or theirs.coverage.overlaps(part)
     # Its slices were cut otherwise, so only dates can be compared.
-    return part.day[:10] <= max(rival.plan.coverage.learnt)[:10]
+    return part.day[:10] <= max(theirs.coverage.learnt)[:10]
 
 
 def _holdout_length(slices: Sequence[Slice], wanted: Holdout, day_rows: int, seen: Callable[[Slice], bool]) -> int:

@@ -1,5 +1,6 @@
 """Keeps bad days out of training and holdouts. Every change is a decision on record."""
 
+import logging
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -8,13 +9,17 @@ from typing import Literal
 from pydantic import Field
 
 from freshrank.coverage import Coverage
+from freshrank.errors import RefusedError
 from freshrank.lineage import Lineage
 from freshrank.periods import Period
 from freshrank.plan import Plan
-from freshrank.records.manifest import MAX_REJECTED_SHARE, Manifest
 from freshrank.storage import Document
 from freshrank.window import Window, extraction_settings
 from freshrank.workspace import Workspace
+
+log = logging.getLogger("freshrank")
+# A floor can be set too high, so it takes one of these, which compare with the rival, to confirm a suspicion.
+LOSSES = {"rival", "segments", "calibration"}
 
 
 class Decision(Document):
@@ -57,28 +62,33 @@ def carried_over(made: Sequence[Decision], window: Window) -> list[Decision]:
     ]
 
 
-def newly_suspect(lineage: Lineage, made: Sequence[Decision]) -> list[Decision]:
-    """The exclusions that the lineage calls for and that were not made before, so that a readmission stands."""
-    return _not_yet_made(_suspects(lineage), made)
+def review(workspace: Workspace, window: Window, called_for: Iterable[Decision]) -> dict[Period, Decision]:
+    """Records those exclusions that are new, and returns all that hold for the window."""
+    with workspace.lock("quarantine"):
+        made = decisions(workspace)
+        new = not_yet_made(called_for, made)
+        for decision in new:
+            log.warning("%s is quarantined: %s.", decision.day, decision.reason)
+        new += carried_over([*made, *new], window)
+        for decision in new:
+            decision.record(workspace)
+    return in_force([*made, *new], window.revisions)
 
 
-def mostly_rejected(manifests: Sequence[Manifest], made: Sequence[Decision]) -> list[Decision]:
-    """Days whose own run would have been stopped for their unusable rows, and that no decision has covered yet."""
-    called_for = (
-        Decision(day=day.day, revision=day.revision, action="exclude", reason=f"{share:.0%} of its rows are unusable")
-        for day in manifests
-        if (share := 1 - day.kept / day.read_rows) > MAX_REJECTED_SHARE
-    )
-    return _not_yet_made(called_for, made)
+def refuse_if_excluded(day: Period, excluded: Mapping[Period, Decision]) -> None:
+    if own := excluded.get(day):
+        raise RefusedError(f"{own.day} was excluded by {own.by}: {own.reason}. `freshrank readmit` lets it back in.")
 
 
-def _not_yet_made(called_for: Iterable[Decision], made: Sequence[Decision]) -> list[Decision]:
+def not_yet_made(called_for: Iterable[Decision], made: Sequence[Decision]) -> list[Decision]:
+    """None is made twice, so that a readmission stands."""
     known = {(decision.day, decision.revision) for decision in made}
     found = {(decision.day, decision.revision): decision for decision in called_for}
     return [decision for key, decision in found.items() if key not in known]
 
 
-def _suspects(lineage: Lineage) -> Iterator[Decision]:
+def suspects_of(lineage: Lineage) -> Iterator[Decision]:
+    """The exclusions that refusals and rollbacks call for."""
     trusted = lineage.rival.plan.coverage if lineage.rival else None
     strikes: dict[tuple[Period, str], tuple[Period, int]] = {}
     convicted = False
@@ -89,12 +99,18 @@ def _suspects(lineage: Lineage) -> Iterator[Decision]:
             reason = f"version {number}, the first to learn it, was rolled back"
             yield from (_exclusion(run.plan, *key, reason) for key in suspects)
         # A thin holdout says nothing about the data, and after a cold start the spec is the likelier cause.
-        elif run.plan.parent and "holdout" not in failed:
+        elif run.plan.parent and failed and "holdout" not in failed:
+            if "labels" in failed:
+                newest, reason = (
+                    run.plan.holdout[-1],
+                    f"neither version {number} nor its rival could predict its labels",
+                )
+                yield _exclusion(run.plan, newest.day, newest.revision, reason)
+                continue
             # When a quarantine has not helped, the rival's own holdout, which every candidate learns, is suspect too.
             suspects = _learnt(run.plan) if convicted else suspects
-            # A floor can be set too high, so it takes a loss to the rival to confirm a suspicion.
             again = [key for key in suspects if key in strikes and strikes[key][0] != run.plan.day]
-            if again and "rival" in failed:
+            if again and failed & LOSSES:
                 for key in again:
                     reason = f"versions {strikes[key][1]} and {number} learnt it and were refused"
                     yield _exclusion(run.plan, *key, reason)

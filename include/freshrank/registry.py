@@ -16,7 +16,7 @@ from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.startup import hiding
 
-CHAMPION = "champion"
+CHAMPION, REPORT = "champion", "report.html"
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,19 @@ class Registry:
         )
         return sorted(ours, key=lambda version: version.number)
 
-    def champion(self) -> Version | None:
-        versions = self.versions()
-        if not versions:
-            return None
+    def champion(self) -> int | None:
         with self._talking():
-            number = self._client.get_registered_model(self._name).aliases.get(CHAMPION)
-        return next((version for version in versions if str(version.number) == str(number)), None)
+            found = self._client.search_registered_models(f"name = '{self._name}'")
+            number = found and self._client.get_registered_model(self._name).aliases.get(CHAMPION)
+        return int(number) if number else None
 
     def register(
-        self, export: Path, tags: Mapping[str, str], params: Mapping[str, str], metrics: Mapping[str, float]
+        self,
+        export: Path,
+        probe: Path,
+        tags: Mapping[str, str],
+        params: Mapping[str, str],
+        metrics: Mapping[str, float],
     ) -> int:
         """Register the run named in `tags`, unless it is registered already. Returns its version."""
         if known := [version for version in self.versions() if version.run == tags["run"]]:
@@ -87,11 +90,11 @@ class Registry:
         client = self._client
         with self._talking():
             experiment = self._experiment()
-            earlier = client.search_runs([experiment], f"tags.run = '{tags['run']}'")
-            run = earlier[0] if earlier else client.create_run(experiment, tags=dict(tags), run_name=tags["day"])
+            run = self._tagged_run(experiment, tags)
             run_id, now = run.info.run_id, run.info.start_time
             model = client.create_logged_model(experiment, name=self._name, source_run_id=run_id).model_id
             client.log_model_artifacts(model, str(export))
+            client.log_model_artifact(model, str(probe))
             client.finalize_logged_model(model, "READY")
             # A NaN metric can make MLflow drop the rest, and the verdict already says what was not a number.
             finite = [Metric(k, v, now, 0, model_id=model) for k, v in metrics.items() if math.isfinite(v)]
@@ -104,8 +107,8 @@ class Registry:
             )
         return int(version.version)
 
-    def add_to_run(self, version: int, metrics: Mapping[str, float], files: Path) -> None:
-        """The metrics that its run lacks, and the folder `files` if there is one and the run lacks that."""
+    def add_to_run(self, version: int, metrics: Mapping[str, float], report: str, files: Path) -> None:
+        """The report, the metrics that its run lacks, and the folder `files` if there is one and the run lacks that."""
         from mlflow.entities import Metric
 
         client = self._client
@@ -115,6 +118,14 @@ class Registry:
             client.log_batch(run_id, [Metric(k, v, now, 0) for k, v in metrics.items() if k not in run.data.metrics])
             if files.is_dir() and not client.list_artifacts(run_id, files.name):
                 client.log_artifacts(run_id, str(files), files.name)
+            client.log_text(run_id, report, REPORT)
+
+    def log_stopped_run(self, tags: Mapping[str, str], report: str) -> None:
+        """A run that ended before it had a model."""
+        with self._talking():
+            run_id = self._tagged_run(self._experiment(), tags).info.run_id
+            self._client.log_text(run_id, report, REPORT)
+            self._client.set_terminated(run_id, "FAILED")
 
     def log_backtest(
         self, title: str, params: Mapping[str, str], series: Mapping[str, Sequence[float]], files: Path
@@ -147,9 +158,16 @@ class Registry:
                 self._client.set_tag(version.mlflow_run, key, value)
                 self._client.set_model_version_tag(self._name, str(version.number), key, value)
 
-    def make_champion(self, version: int) -> None:
+    def make_champion(self, version: int | None) -> None:
         with self._talking():
-            self._client.set_registered_model_alias(self._name, CHAMPION, str(version))
+            if version is None:
+                self._client.delete_registered_model_alias(self._name, CHAMPION)
+            else:
+                self._client.set_registered_model_alias(self._name, CHAMPION, str(version))
+
+    def _tagged_run(self, experiment: str, tags: Mapping[str, str]) -> Any:
+        earlier = self._client.search_runs([experiment], f"tags.run = '{tags['run']}'")
+        return earlier[0] if earlier else self._client.create_run(experiment, tags=dict(tags), run_name=tags["day"])
 
     def _experiment(self) -> str:
         found = self._client.get_experiment_by_name(self._name)

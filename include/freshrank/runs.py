@@ -14,6 +14,7 @@ from freshrank.storage import Document
 from freshrank.workspace import Workspace
 
 Ending = Literal["promoted", "refused", "archived"]
+PROBE = "probe.json"
 
 
 class Training(Document):
@@ -81,6 +82,10 @@ class Run:
     @property
     def evaluation_file(self) -> Path:
         return self.folder / "evaluation.json"
+
+    @property
+    def probe_file(self) -> Path:
+        return self.folder / PROBE
 
     @property
     def verdict_file(self) -> Path:

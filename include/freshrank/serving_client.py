@@ -10,6 +10,7 @@ import httpx
 from freshrank.errors import FreshrankError, gist
 
 STABLE = "stable"
+STABLE_ROUTE, UNLABELLED_ROUTE = f"/labels/{STABLE}", ""
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,16 @@ class VersionState:
 
 class ServingClient:
     def __init__(self, url: str, model: str) -> None:
-        self._http = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        # Loading the certificates takes longer than a rollback's requests.
+        secure = url.lower().startswith("https")
+        self._http = httpx.Client(base_url=url, timeout=httpx.Timeout(60, connect=5), trust_env=False, verify=secure)
         self._path = f"/v1/models/{model}"
         self.address = str(self._http.base_url.copy_with(userinfo=b""))
+
+    @classmethod
+    def each(cls, urls: str, model: str) -> list["ServingClient"]:
+        """From addresses joined by commas."""
+        return [cls(url.strip(), model) for url in urls.split(",")]
 
     def state(self, version: int) -> VersionState | None:
         """None until the server has noticed the version."""
@@ -33,16 +41,18 @@ class ServingClient:
         code = entry["status"]["error_code"]
         return VersionState(entry["state"], None if code == "OK" else entry["status"]["error_message"] or code)
 
-    def stable_version(self) -> int | None:
-        """Asked of the metadata route, because the status route ignores labels."""
-        reply = self._send("GET", f"/labels/{STABLE}/metadata")
+    def answering(self, route: str = STABLE_ROUTE) -> int | None:
+        """The version that requests reach. Asked of the metadata route, because the status route ignores labels."""
+        reply = self._send("GET", f"{route}/metadata")
         if reply.status_code in (httpx.codes.BAD_REQUEST, httpx.codes.NOT_FOUND):
             return None
         return int(self._content(reply)["model_spec"]["version"])
 
-    def predict(self, columns: Mapping[str, Sequence[object]], labels: Sequence[str]) -> dict[str, list[float]]:
+    def predict(
+        self, columns: Mapping[str, Sequence[object]], labels: Sequence[str], route: str = STABLE_ROUTE
+    ) -> dict[str, list[float]]:
         # Missing numbers travel as bare NaN, which the server reads and httpx's own encoder refuses.
-        reply = self._send("POST", f"/labels/{STABLE}:predict", json.dumps({"inputs": columns}))
+        reply = self._send("POST", f"{route}:predict", json.dumps({"inputs": columns}))
         outputs = self._content(reply)["outputs"]
         return {label: outputs[label] for label in labels} if isinstance(outputs, dict) else {labels[0]: outputs}
 

@@ -1,5 +1,6 @@
 """Where things run. Read from FRESHRANK_* environment variables; a spec holds none of this."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,13 @@ class Settings(BaseSettings):
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().resolve()
+
+    @field_validator("serving_url", mode="after")
+    @classmethod
+    def _addresses(cls, urls: str | None) -> str | None:
+        if urls and not all(re.fullmatch(r"\s*https?://\S+\s*", url) for url in urls.split(",")):
+            raise ValueError("give addresses such as http://host:8501, joined by commas")
+        return urls
 
     def log_file(self, name: str) -> Path:
         """A file for a framework's chatter."""

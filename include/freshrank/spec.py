@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 from zoneinfo import ZoneInfo
 
 from croniter import croniter
@@ -15,6 +15,8 @@ Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
 Precision = Literal["float32", "int8"]
+DataCheck = Literal["rejected", "volume", "label_rate", "missing", "unseen", "drift"]
+CANARY = "-canary"
 
 _NETWORK_OPTIONS = {
     "wide": set(),
@@ -186,8 +188,14 @@ class Holdout(Section):
     min_positives: Count = Field(50, description="It grows to this many positives too. Fewer is a refusal.")
 
 
+class Checks(Section):
+    ignore: list[Text] = Field([], description="Data checks, features or labels that never stop a run.")
+
+
 class Gate(Section):
     min_auc: float = Field(0.55, ge=0.5, le=1, description="A model below this AUC on the main label is refused.")
+    max_miscalibration: float = Field(0.25, gt=0, description="How far the mean score's odds may be from the label's.")
+    max_latency_ms: float = Field(500, gt=0, description="The longest that a typical request of 50 rows may take.")
 
 
 class Schedule(Section):
@@ -218,13 +226,15 @@ class Spec(Section):
         min_length=1,
         description="A name (letters, digits and _) for each column or Spark SQL condition. The first is the main one.",
     )
-    group: Text | None = Field(None, description="The column that tells users apart. Its key is kept in the records.")
+    group: Text | None = Field(None, description="The column that tells users apart, for per-user AUC and the gate.")
+    segments: list[Text] = Field([], max_length=8, description="Columns, such as platform, to judge a model by.")
     weight: Text | None = Field(None, description="A column or Spark SQL expression: how much each row counts.")
     features: Features
     model: Model = Model()
     table: KeyTable = KeyTable()
     train: Train = Train()
     holdout: Holdout = Holdout()
+    checks: Checks = Checks()
     gate: Gate = Gate()
     schedule: Schedule = Schedule()
 
@@ -241,6 +251,27 @@ class Spec(Section):
     @property
     def cron(self) -> str:
         return self.schedule.cron or ("10 * * * *" if self.logs.hourly else "0 1 * * *")
+
+    @field_validator("name")
+    @classmethod
+    def _not_a_canary(cls, name: str) -> str:
+        if name.endswith(CANARY):
+            raise ValueError(f"a name that ends in {CANARY} is kept for trying out releases; pick another")
+        return name
+
+    @field_validator("segments")
+    @classmethod
+    def _each_once(cls, columns: list[str]) -> list[str]:
+        return list(dict.fromkeys(columns))
+
+    @model_validator(mode="after")
+    def _ignores_what_exists(self) -> Self:
+        for name in self.checks.ignore:
+            if name not in (*get_args(DataCheck), *self.features.columns, *self.labels):
+                raise ValueError(
+                    f"checks.ignore has {name!r}; give a feature, a label or one of {', '.join(get_args(DataCheck))}"
+                )
+        return self
 
     @model_validator(mode="after")
     def _no_label_among_features(self) -> Self:

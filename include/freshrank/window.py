@@ -81,6 +81,7 @@ def extraction_settings(spec: Spec) -> str:
         logs,
         list(spec.labels.items()),
         spec.group,
+        spec.segments,
         spec.weight,
         spec.features.model_dump(exclude_defaults=True),
     )

@@ -33,6 +33,14 @@ class Workspace:
     def quarantine(self) -> Path:
         return self.root / "quarantine"
 
+    @property
+    def checks(self) -> Path:
+        return self.root / "checks"
+
+    @property
+    def releases(self) -> Path:
+        return self.root / "releases"
+
     def day(self, day: Period) -> Path:
         return self.records / day
 

@@ -29,3 +29,4 @@ class Batch(NamedTuple):
     labels: tf.Tensor  # [N, labels]
     weights: tf.Tensor  # [N]
     row_ids: tf.Tensor  # [N]
+    breakdowns: tf.Tensor  # [N, 0] in training; in scoring, the keys of the group and of each segment

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from freshrank.records.schema import Schema
+from freshrank.records.schema import ANONYMOUS, Schema
 from freshrank_models.batch import Batch, Inputs
 
 _STORED_AS = {
@@ -17,6 +17,8 @@ _STORED_AS = {
     "labels": tf.uint8,
     "weights": tf.float32,
     "row_ids": tf.int64,
+    "groups": tf.int64,
+    "segments": tf.int64,
 }
 
 
@@ -35,6 +37,7 @@ class Block(NamedTuple):
     labels: tf.Tensor
     weights: tf.Tensor
     row_ids: tf.Tensor
+    breakdowns: tf.Tensor
 
     def resolved(self) -> "Block":
         singles, items = tf.gather(self.rows, self.singles), tf.gather(self.rows, self.list_items)
@@ -54,11 +57,11 @@ class Block(NamedTuple):
         inputs = tf.cond(
             tf.size(self.rows) > 0, lambda: Inputs(self.rows, *rest), lambda: Inputs.from_table_rows(*rest)
         )
-        return Batch(inputs, self.labels, self.weights, self.row_ids)
+        return Batch(inputs, self.labels, self.weights, self.row_ids, self.breakdowns)
 
 
-def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor) -> Block:
-    """`table` is the handle of a `KeyMap.hash_table`."""
+def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int = 0) -> Block:
+    """`table` is the handle of a `KeyMap.hash_table`. `breakdowns` counts the group, then the segments."""
     parsed = tf.io.parse_single_example(record, dict.fromkeys(_STORED_AS, tf.io.FixedLenFeature([], tf.string)))
     stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in _STORED_AS.items()}
     count, lists = tf.size(stored["row_ids"]), len(schema.features.multi)
@@ -79,6 +82,8 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor) -> Block:
     inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
     with tf.control_dependencies([tf.Assert(inside, ["A record holds an index beyond its field's keys."])]):
         singles = tf.transpose(tf.gather(at, indices + starts[: schema.single_fields, None]))
+    anonymous = tf.fill([count - tf.size(stored["groups"])], tf.constant(ANONYMOUS, tf.int64))
+    stored["breakdowns"] = tf.concat([stored["groups"], anonymous, stored["segments"]], 0)[: breakdowns * count]
     return Block(
         rows=tf.concat([tf.range(schema.fields), tf.gather(found, tf.where(admitted)[:, 0])], 0),
         list_items=tf.gather(at, stored["list_indices"]),
@@ -88,4 +93,5 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor) -> Block:
         labels=tf.cast(by_sample("labels", len(schema.labels)), tf.float32),
         weights=stored["weights"],
         row_ids=stored["row_ids"],
+        breakdowns=by_sample("breakdowns", breakdowns) if breakdowns else tf.zeros([count, 0], tf.int64),
     )

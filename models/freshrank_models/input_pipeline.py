@@ -24,8 +24,8 @@ THREADS = min(os.cpu_count() or 1, 16)
 class InputPipeline:
     """Tracing its graph takes a second, and then it serves any slices and key map. So get it from `input_pipeline`."""
 
-    def __init__(self, schema: Schema, size: int, keep_negatives: float | None) -> None:
-        self._schema, self._size, self._keep_negatives = schema, size, keep_negatives
+    def __init__(self, schema: Schema, size: int, keep_negatives: float | None, breakdowns: int) -> None:
+        self._schema, self._size, self._keep_negatives, self._breakdowns = schema, size, keep_negatives, breakdowns
         files = tf.RaggedTensorSpec([None, None], tf.string)
         given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource)]
         self._from_files = tf.function(self._read, given, autograph=False)
@@ -48,21 +48,23 @@ class InputPipeline:
     def _decode(self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor) -> tf.data.Dataset:
         # A shard cut short between two records reads without an error.
         whole = serialised.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
-        blocks = whole.map(lambda record: self._sample(decode(record, self._schema, table)), THREADS)
+        blocks = whole.map(lambda record: self._sample(decode(record, self._schema, table, self._breakdowns)), THREADS)
         return _resize(blocks, self._size, count).map(Block.as_batch, THREADS).prefetch(4)
 
     def _sample(self, block: Block) -> Block:
         return block if self._keep_negatives is None else hide_some_keys(thin_negatives(block, self._keep_negatives))
 
 
-def input_pipeline(schema: Schema, size: int, keep_negatives: float | None = None) -> InputPipeline:
+def input_pipeline(
+    schema: Schema, size: int, keep_negatives: float | None = None, breakdowns: int = 0
+) -> InputPipeline:
     """With `keep_negatives` it is for training, and samples. Without, it gives the rows as they are."""
-    return _cached(schema.model_dump_json(), size, keep_negatives)
+    return _cached(schema.model_dump_json(), size, keep_negatives, breakdowns)
 
 
 @lru_cache(8)
-def _cached(schema: str, size: int, keep_negatives: float | None) -> InputPipeline:
-    return InputPipeline(Schema.model_validate_json(schema), size, keep_negatives)
+def _cached(schema: str, size: int, keep_negatives: float | None, breakdowns: int) -> InputPipeline:
+    return InputPipeline(Schema.model_validate_json(schema), size, keep_negatives, breakdowns)
 
 
 @contextmanager

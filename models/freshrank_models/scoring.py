@@ -1,13 +1,12 @@
 """Scores whole slices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
+from freshrank.metrics import Scored
 from freshrank.records.manifest import Slice
 from freshrank_models.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.ranker import Ranker
@@ -15,17 +14,22 @@ from freshrank_models.ranker import Ranker
 SCORING_BATCH = 4096
 
 
-class Scored(NamedTuple):
-    """The order of rows is the same for every model."""
+class Scorer:
+    def __init__(self, ranker: Ranker, records: Path) -> None:
+        self._ranker, self._records = ranker, records
+        self._scores = tf.function(ranker.scores, autograph=False)
 
-    labels: NDArray[np.bool_]  # [rows, labels]
-    scores: NDArray[np.float32]  # [rows, labels]
-    weights: NDArray[np.float32]  # [rows]
+    def batches(self, slices: Sequence[Slice]) -> Iterator[Scored]:
+        """The order of rows is the same for every model."""
+        pipeline = input_pipeline(self._ranker.schema, SCORING_BATCH, breakdowns=1 + len(slices[0].shards[0].segments))
+        dataset = pipeline.batches(self._records, slices, self._ranker.key_map)
+        scores = self._scores.get_concrete_function(dataset.element_spec.inputs)
+        with naming_damage(self._records, slices):
+            for batch in dataset:
+                keys, labels = batch.breakdowns.numpy(), batch.labels.numpy() > 0
+                yield Scored(labels, scores(batch.inputs).numpy(), batch.weights.numpy(), keys[:, 0], keys[:, 1:])
 
 
 def score(ranker: Ranker, records: Path, slices: Sequence[Slice]) -> Scored:
-    dataset = input_pipeline(ranker.schema, SCORING_BATCH).batches(records, slices, ranker.key_map)
-    scores = tf.function(ranker.scores, [dataset.element_spec.inputs], autograph=False)
-    with naming_damage(records, slices):
-        parts = [(batch.labels.numpy() > 0, scores(batch.inputs).numpy(), batch.weights.numpy()) for batch in dataset]
-    return Scored(*map(np.concatenate, zip(*parts, strict=True)))
+    """All rows at once."""
+    return Scored(*map(np.concatenate, zip(*Scorer(ranker, records).batches(slices), strict=True)))

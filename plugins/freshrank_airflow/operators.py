@@ -1,12 +1,10 @@
 """The tasks of a retraining DAG. Each passes on only the name of what it published."""
 
-import subprocess
-import sys
 from datetime import UTC, datetime
 from typing import Any
 
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
-from airflow.sdk import BaseHook, BaseOperator, BaseSensorOperator, Context
+from airflow.sdk import BaseHook, BaseSensorOperator, Context
 from airflow.sdk.exceptions import AirflowNotFoundException, AirflowSensorTimeout
 
 from freshrank.errors import InputError, PermanentError
@@ -16,6 +14,7 @@ from freshrank.window import Delivery
 from freshrank.workspace import Workspace
 from freshrank_airflow.attempts import attempt_stage, stage_arguments
 from freshrank_airflow.pipelines import Pipeline
+from freshrank_airflow.process import ProcessOperator
 from freshrank_airflow.run_params import is_attended, log_day
 from freshrank_jobs.local import spark
 from freshrank_jobs.stages import runner
@@ -81,35 +80,14 @@ class ExtractOperator(SparkSubmitOperator):
         return None
 
 
-class StageOperator(BaseOperator):
-    """Runs the stage of the task's name in a process of its own, on what the task before it published."""
-
-    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.pipeline = pipeline
-        self._process: subprocess.Popen[str] | None = None
+class StageOperator(ProcessOperator):
+    """Runs the stage of the task's name, on what the task before it published."""
 
     def execute(self, context: Context) -> str | None:
         (before,) = self.upstream_task_ids
         source = context["ti"].xcom_pull(task_ids=before)
         return attempt_stage(self.pipeline, self.task_id, context, source, lambda attempt: self._run(context, attempt))
 
-    def on_kill(self) -> None:
-        if self._process:
-            self._process.kill()
-
     def _run(self, context: Context, attempt: Attempt) -> None:
-        command = [sys.executable, "-P", "-m", runner.__name__, *stage_arguments(self.pipeline, attempt)]
-        command += ["--full-retrain"] if context["params"].get("full_retrain") else []
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
-        ) as self._process:
-            try:
-                for line in self._process.stdout or ():
-                    self.log.info("%s", line.rstrip())
-            except BaseException:
-                self.on_kill()
-                raise
-        code = self._process.returncode
-        if code:
-            raise ChildProcessError(f"it was killed by signal {-code}." if code < 0 else f"it exited with {code}.")
+        full = ["--full-retrain"] if context["params"].get("full_retrain") else []
+        self.run_module(runner.__name__, [*stage_arguments(self.pipeline, attempt), *full])

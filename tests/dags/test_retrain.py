@@ -47,7 +47,7 @@ def context(logical_date=None, run_after=None, **params):
 
 
 def test_the_tasks_form_one_chain_with_retries_and_timeouts(dag):
-    order = ["wait", "extract", "plan", "train", "evaluate", "gate", "register", "deploy"]
+    order = ["wait", "extract", "check", "plan", "train", "evaluate", "gate", "register", "deploy"]
     assert [task.task_id for task in dag.topological_sort()] == order
     assert all(dag.get_task(b).upstream_task_ids == {a} for a, b in zip(order, order[1:], strict=False))  # noqa: RUF007
     assert all(task.retries and task.execution_timeout for task in dag.tasks)
@@ -142,7 +142,7 @@ def test_airflow_loads_one_plugin_and_a_dag_for_each_spec_without_the_frameworks
     environment["AIRFLOW__CORE__PLUGINS_FOLDER"] = str(shipped("plugins"))
     output = subprocess.check_output([sys.executable, "-c", PROBE, shipped("dags")], env=environment, text=True)
     assert json.loads(output.splitlines()[-1]) == {
-        "dags": ["retrain_movietweetings", "retrain_open_bandit"],
+        "dags": [f"{kind}_{name}" for kind in ("override", "retrain") for name in ("movietweetings", "open_bandit")],
         "errors": [{}, {}],
         "plugins": ["freshrank"],
         "heavy": [],

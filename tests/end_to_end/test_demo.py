@@ -1,6 +1,7 @@
 """The demo, and then what can go wrong while its model is live."""
 
 import getpass
+import json
 import re
 import shlex
 import signal
@@ -11,6 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from freshrank.settings import Settings
+from freshrank_jobs.local.airflow import LocalAirflow
+from freshrank_jobs.release.folder import ServingFolder
 from tests.builders import shop_rows
 
 
@@ -23,9 +27,10 @@ def demo(freshrank):
 def spec(freshrank, demo):
     """The demo's spec. Whatever the test does, what is live must not change."""
     path = freshrank.home / "demo/pipeline.yaml"
-    config = (freshrank.home / "serving/models.config").read_text()
+    folder = ServingFolder(Settings(home=freshrank.home))
+    before = folder.entry("demo")
     yield path
-    assert (freshrank.home / "serving/models.config").read_text() == config
+    assert folder.entry("demo") == before
 
 
 def test_the_demo_shows_progress_verdicts_a_prediction_and_what_to_try(freshrank, demo, spec):
@@ -47,7 +52,10 @@ def test_the_demo_shows_progress_verdicts_a_prediction_and_what_to_try(freshrank
 
 def test_serve_answers_until_it_is_stopped_and_other_commands_use_it(freshrank, spec):
     with subprocess.Popen(
-        [freshrank.program, "serve", "--port", "0"], env=freshrank.environment, stderr=subprocess.PIPE, text=True
+        [freshrank.program, "serve", "--port=0", "--grpc-port=0"],
+        env=freshrank.environment,
+        stderr=subprocess.PIPE,
+        text=True,
     ) as server:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
@@ -123,3 +131,16 @@ def test_simulate_takes_its_options(freshrank, tmp_path):
     options = ["--day", "2020-02-28", "--to", "2020-03-01", "--rows", 9, "--workload", "reference", "--seed", 4]
     assert freshrank("simulate", tmp_path, *options).stdout == f"{tmp_path}/pipeline.yaml\n"
     assert pq.read_table(tmp_path / "logs").shape == (27, 43)
+
+
+def test_the_form_rolls_back_and_the_command_promotes_and_both_are_on_record(freshrank, spec):
+    airflow, reason = LocalAirflow(Settings(home=freshrank.home), spec), "--to=1; $(touch x) {{ ds }}"
+    assert airflow.command(["dags", "test", "override_demo", "--conf", json.dumps({"reason": reason})]) == 0
+    assert freshrank.status(spec)["live"]["version"] == 2
+    assert "--reason is empty" in freshrank("promote", spec, 3, "--reason", " ", expect=2).stderr
+    assert "has 1." in freshrank("rollback", spec, "--to", 3, expect=2).stderr
+    assert "version 3, of 2026-01-03, is live" in freshrank("promote", spec, 3, "--reason=sound", "--by=a bot").stdout
+    assert [(entry["action"], entry["by"], entry["reason"]) for entry in freshrank.status(spec)["overrides"]] == [
+        ("rollback", getpass.getuser(), reason),
+        ("promote", "a bot", "sound"),
+    ]

@@ -2,40 +2,110 @@ from math import nan
 
 import pytest
 
-from freshrank.gate import Comparison, Evaluation, Scores, judge
+from benchmarks import gate_rates
+from freshrank.evaluation import Evaluation, Opponent, Segment
+from freshrank.gate import judge
+from freshrank.metrics import Scores
 from tests.builders import make_spec
 
-
-def scores(auc, log_loss=0.3):
-    return {"click": Scores(auc=auc, log_loss=log_loss, mean_score=0.1)}
+USUAL = {"rows": 1000, "positives": 100, "rate": 0.1, "mean_score": 0.1, "mean_error": 0.001, "log_loss": 0.3}
 
 
-def rival(auc, error=0.0005):
-    return Comparison(version=7, scores=scores(auc), standard_error=error)
+def model(auc, gap_error=0.0005, **figures):
+    return Scores(**USUAL | {"auc": auc, "auc_error": 0.01, "user_auc": nan, "gap_error": gap_error} | figures)
+
+
+def evaluation(candidate, segments=(), like=None, **others):
+    """An opponent that is text was not compared, for that reason."""
+    scored = {role: scores for role, scores in others.items() if isinstance(scores, Scores)}
+    return Evaluation(
+        opponents={
+            role: Opponent(
+                version=7 if role == "rival" else 3, own_auc=0.8, not_compared=None if role in scored else why
+            )
+            for role, why in others.items()
+        },
+        results={"click": {"candidate": candidate} | scored} | ({"like": {"candidate": like}} if like else {}),
+        segments=[
+            Segment(column="os", value=f"os{at}", results={"click": {"candidate": ours, "rival": theirs}})
+            for at, (ours, theirs) in enumerate(segments)
+        ],
+    )
+
+
+GOOD = model(0.7)
 
 
 @pytest.mark.parametrize(
-    ("candidate", "positives", "against", "passes", "says"),
+    ("given", "check", "outcome", "says"),
     [
-        (scores(0.7), 100, None, True, "no earlier model"),
-        (scores(0.6), 50, None, True, "meets the floor"),
-        (scores(0.599), 100, None, False, "short of the floor of 0.6"),
-        (scores(0.9), 49, None, False, "too few positives"),
-        (scores(0.9), 951, None, False, "too few negatives"),
-        (scores(nan), 100, None, False, "AUC nan"),
-        (scores(0.7, log_loss=nan), 100, None, False, "not numbers"),
-        (scores(0.7), 100, rival(0.69), True, "+0.0100 against version 7"),
-        (scores(0.7), 100, rival(0.7015), True, "-0.0015"),
-        (scores(0.7), 100, rival(0.703), False, "a drop of 0.0020 is the most"),
-        (scores(0.7), 100, rival(0.707, error=0.004), True, "-0.0070"),
-        (scores(0.7), 100, rival(0.709, error=0.004), False, "a drop of 0.0080 is the most"),
-        (scores(0.7), 100, rival(nan), False, "nan"),
-        (scores(0.7), 100, rival(0.6, error=nan), False, "version 7"),
-        (scores(0.7), 100, Comparison(version=7, scores=None), True, "was not compared"),
+        (evaluation(GOOD), "rival", "skipped", "no earlier model"),
+        (evaluation(model(0.6, positives=50)), "floor", "passed", "meets the floor"),
+        (evaluation(model(0.599)), "floor", "failed", "short of the floor of 0.6"),
+        (evaluation(model(nan)), "floor", "failed", "AUC nan"),
+        (evaluation(model(0.9, positives=49)), "holdout", "failed", "too few positives"),
+        (evaluation(model(0.9, positives=951)), "holdout", "failed", "too few negatives"),
+        (evaluation(model(0.7, log_loss=nan)), "finite", "failed", "not numbers"),
+        (evaluation(model(0.62, auc_error=0.07)), "chance", "failed", "not clearly better than chance"),
+        (evaluation(model(0.7, auc_error=nan)), "chance", "failed", "nan"),
+        (evaluation(model(0.51), rival=model(0.5)), "labels", "failed", "had 0.8000 on its own"),
+        (evaluation(GOOD, rival=model(0.5)), "labels", "passed", "can be predicted"),
+        (evaluation(model(0.7, mean_score=0.12)), "calibration", "passed", "0.12 on average"),
+        (evaluation(model(0.7, mean_score=0.13)), "calibration", "failed", "0.13 on average, where its rate is 0.1"),
+        (evaluation(model(0.7, mean_score=0.07)), "calibration", "failed", "miscalibrated"),
+        (evaluation(model(0.7, mean_score=0.13, mean_error=0.01)), "calibration", "passed", "0.13"),
+        (evaluation(model(0.7, rate=0.9, mean_score=0.96)), "calibration", "failed", "0.96"),
+        (evaluation(model(0.7, mean_score=0.13), rival=model(0.7, mean_score=0.14)), "calibration", "passed", "0.13"),
+        (evaluation(GOOD, like=model(0.7, mean_score=0.2)), "calibration", "failed", "like is 0.2"),
+        (evaluation(GOOD, like=model(0.7, mean_score=0.2, positives=3)), "calibration", "passed", "click is 0.1"),
+        (evaluation(GOOD, rival=model(0.69)), "rival", "passed", "+0.0100 ± 0.0010 against version 7"),
+        (evaluation(GOOD, rival=model(0.7015)), "rival", "passed", "-0.0015"),
+        (evaluation(GOOD, rival=model(0.703)), "rival", "failed", "a drop of 0.0020 is the most"),
+        (evaluation(GOOD, rival=model(0.707, 0.004)), "rival", "inconclusive", "drop that would show is 0.0080"),
+        (evaluation(GOOD, rival=model(0.709, 0.004)), "rival", "failed", "a drop of 0.0080 is the most"),
+        (evaluation(GOOD, rival=model(nan)), "rival", "failed", "nan"),
+        (evaluation(GOOD, rival=model(0.6, nan)), "rival", "failed", "version 7"),
+        (
+            evaluation(GOOD, rival="has other features"),
+            "rival",
+            "skipped",
+            "has other features, so it was not compared",
+        ),
+        (evaluation(GOOD, rival=GOOD, anchor=model(0.703)), "anchor", "failed", "older champion, version 3"),
+        (evaluation(GOOD, [(GOOD, GOOD), (GOOD, model(0.71))], rival=GOOD), "segments", "failed", "os is 'os1'"),
+        (evaluation(GOOD, [(GOOD, model(0.71, 0.005))], rival=GOOD), "segments", "passed", "None of 1"),
+        (evaluation(GOOD, [(model(0.5, positives=9), GOOD)], rival=GOOD), "segments", "skipped", "enough positives"),
     ],
 )
-def test_verdicts(tmp_path, candidate, positives, against, passes, says):
-    Evaluation(rows=1000, positives={"click": positives}, candidate=candidate, rival=against).write(tmp_path / "e")
-    verdict = judge(Evaluation.read(tmp_path / "e"), make_spec(gate={"min_auc": 0.6}))
-    assert verdict.passed is passes
-    assert says in verdict.reason
+def test_verdicts(tmp_path, given, check, outcome, says):
+    given.write(tmp_path / "stored")
+    verdict = judge(Evaluation.read(tmp_path / "stored"), make_spec(gate={"min_auc": 0.6}))
+    (found,) = (entry for entry in verdict.checks if entry.name == check)
+    assert (found.outcome, verdict.passed, len(verdict.checks)) == (outcome, outcome != "failed", 9)
+    assert says in (found.detail if verdict.passed else verdict.reason)
+
+
+def test_the_spec_sets_how_far_calibration_may_be_off():
+    assert judge(evaluation(model(0.7, mean_score=0.13)), make_spec(gate={"max_miscalibration": 0.4})).passed
+
+
+@pytest.mark.parametrize(
+    ("others", "sets_the_bar"),
+    [
+        ({}, True),
+        ({"rival": model(0.69)}, True),
+        ({"rival": model(0.6995)}, False),
+        ({"rival": model(0.69), "anchor": model(0.7)}, False),
+        ({"rival": GOOD, "anchor": "has been deleted"}, True),
+    ],
+)
+def test_the_anchor_stays_until_a_candidate_clearly_beats_it(others, sets_the_bar):
+    assert judge(evaluation(GOOD, **others), make_spec()).sets_the_bar is sets_the_bar
+
+
+@pytest.mark.quality
+def test_equal_candidates_pass_worse_ones_do_not_and_small_drops_do_not_add_up():
+    """A few of the simulations behind the rates in the manual."""
+    assert gate_rates.refused(rows=5000, simulations=40) <= 0.1
+    assert gate_rates.passed(drop=0.01, simulations=10) == 0
+    assert gate_rates.lost_in_sixty_days(seed=0) <= 0.01

@@ -14,7 +14,7 @@ from freshrank.gate import Check, Verdict
 from freshrank.lineage import Lineage, PastRun, release_decision
 from freshrank.periods import shifted
 from freshrank.planner import make_plan
-from freshrank.quarantine import Decision, carried_over, in_force, mostly_rejected, newly_suspect
+from freshrank.quarantine import Decision, carried_over, in_force, not_yet_made, suspects_of
 from freshrank.records.manifest import SLICES_A_CUT
 from freshrank.registry import Version
 from freshrank.window import Window, history_days
@@ -43,7 +43,7 @@ class Pipeline:
         if day not in self.logs:
             self.deliver(offset)
         lineage = Lineage.before(day, self.versions, lambda version: PastRun(version, *self.runs[version.run]))
-        self.decisions += newly_suspect(lineage, self.decisions)
+        self.decisions += not_yet_made(suspects_of(lineage), self.decisions)
         if day in self.excluded():
             return None
         days = history_days(self.spec, day, dict.fromkeys(self.logs, 1))
@@ -56,7 +56,10 @@ class Pipeline:
             return None
         if plan.run_name not in self.runs:
             self.check(plan, days)
-            self.runs[plan.run_name] = plan, Verdict(checks=[Check(name=failing or "", passed=not failing, detail="")])
+            self.runs[plan.run_name] = (
+                plan,
+                Verdict(checks=[Check(name=failing or "", outcome="failed" if failing else "passed", detail="")]),
+            )
             self.versions.append(
                 Version(len(self.versions) + 1, day, plan.run_name, "refused" if failing else "passed", "")
             )
@@ -108,6 +111,7 @@ class Pipeline:
             assert len(cuts) == len(dict(cuts)), "two cuts of one day share rows"
         assert all(name[:10] < plan.day for name in inherited)
         assert all(name[:10] <= plan.day for name in (*learnt, *held))
+        assert plan.anchor is None or self.versions[plan.anchor.version - 1].day < plan.rival.run[:10]
         assert plan.rival is None or self.versions[plan.rival.version - 1].outcome == "promoted"
 
 
@@ -157,6 +161,9 @@ def quarantined(pipeline):
         (["rival", "rival"], [1]),
         (["rival", "rival", "rival"], [1]),
         (["rival"] * 4, [1, 0, 2, 3]),
+        (["labels"], [1]),
+        (["calibration", "segments"], [1]),
+        (["anchor"] * 3, []),
         (["floor"] * 3, []),
         (["holdout"] * 3, []),
     ],
@@ -196,13 +203,6 @@ def test_an_edit_to_the_spec_lifts_no_quarantine_and_a_later_delivery_still_does
     made = pipeline.decisions + carried_over(pipeline.decisions, window)
     assert (list(in_force(made, window.revisions)), carried_over(made, window)) == ([day], [])
     assert not in_force(made, {day: "delivered again"})
-
-
-def test_a_day_of_many_unusable_rows_is_quarantined_once():
-    days = [described_day(DAY, 1, 8, 1), described_day(shifted(DAY, 1), 1, 10, 1)]  # each with one rejected row
-    (decision,) = mostly_rejected(days, [])
-    assert (decision.day, decision.reason) == (DAY, "11% of its rows are unusable")
-    assert not mostly_rejected(days, [decision])
 
 
 def test_a_quarantined_day_that_is_taken_away_for_repair_is_learnt_once_it_is_back():

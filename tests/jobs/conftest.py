@@ -5,6 +5,7 @@ import pytest
 from freshrank.registry import Registry
 from freshrank.settings import Settings
 from freshrank_jobs.local.model_server import model_server
+from tests.jobs.pipeline import Pipeline
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +16,8 @@ def services(tmp_path_factory):
         Registry(settings, "any")
         yield settings.model_copy(update={"serving_url": url})
     shutil.rmtree(settings.home)
+
+
+@pytest.fixture
+def pipeline(services):
+    return Pipeline(services)

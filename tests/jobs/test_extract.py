@@ -313,3 +313,16 @@ def test_joined_values_that_change_places_make_a_new_revision(settings, tmp_path
         return run(settings, logs=logs, features={"categorical": ["user", "brand"]})[0].revision
 
     assert revision("XY") != revision("YX")
+
+
+def test_a_segment_need_not_be_a_feature_and_missing_values_are_counted(settings, tmp_path):
+    logs = [
+        row | {"app.os": [7.0, 7.0, None, 8.5][row["n"] % 4], "tags": ["a"] * (row["n"] % 2)} for row in numbered(20)
+    ]
+    logs[0]["user"] = None
+    features = {"categorical": ["user"], "multi": {"tags": {}}}
+    write(tmp_path / f"{DAY}.parquet", logs)
+    (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}.parquet"}, features=features, segments=["app.os"])
+    ((shard,),) = (part.shards for part in manifest.slices)
+    assert (shard.segments, shard.missing) == ([{"7": 10, "": 5, "8.5": 5}], [1, 10])
+    assert [row["segments"] for row in rows_of(settings, *manifest.slices)].count([key_of("_segment", "7")]) == 10

@@ -2,9 +2,9 @@
 
 import shutil
 import socket
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import count
+from functools import partial
 from pathlib import Path
 
 import mlflow
@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 import pytest
 
 from freshrank.errors import FreshrankError, InputError, PermanentError, RefusedError
-from freshrank.gate import Evaluation
+from freshrank.evaluation import Evaluation
 from freshrank.history import history
+from freshrank.ledger import Ledger
 from freshrank.periods import shifted
 from freshrank.quarantine import decisions
 from freshrank.registry import Registry
@@ -24,50 +25,12 @@ from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.local.model_server import model_server
-from freshrank_jobs.serving_folder import ServingFolder
-from freshrank_jobs.stages.context import Context
+from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.stages.runner import run_stage
 from freshrank_models import checkpoint
 from freshrank_models.scoring import score
-from tests.builders import DAY, make_spec, publish_day, shop_rows
-
-ROW = {"user": ["1"], "item": ["2"], "tags": [""], "price": [3.0]}
-_numbers = count()
-
-
-class Pipeline:
-    def __init__(self, settings):
-        self.settings, self.name = settings, f"shop{next(_numbers)}"
-
-    def prepare(self, offset, rows=None, **sections):
-        """Every stage but the last."""
-        context = Context(self.settings, make_spec(name=self.name, **sections), shifted(DAY, offset))
-        self.workspace = context.workspace
-        source = publish_day(self.workspace, context.spec, context.day, rows or shop_rows(4000, offset))
-        for stage in ("plan", "train", "evaluate", "gate", "register"):
-            source = run_stage(stage, replace(context, source=source))
-        return replace(context, source=source)
-
-    def run(self, offset, **options):
-        context = self.prepare(offset, **options)
-        with suppress(RefusedError):
-            run_stage("deploy", context)
-        return next(summary for summary in history(self.workspace) if summary.run == context.source)
-
-    def live(self):
-        """The version that `stable` serves, which must be the champion too."""
-        champion = Registry(self.settings, self.name).champion()
-        served = ServingClient(self.settings.serving_url, self.name).stable_version()
-        assert served == (champion and champion.number)
-        return served
-
-    def on_disk(self):
-        return sorted(path.name for path in (self.settings.serving_folder / "models" / self.name).iterdir())
-
-
-@pytest.fixture
-def pipeline(services):
-    return Pipeline(services)
+from tests.builders import DAY, make_spec, shop_rows
+from tests.jobs.pipeline import ROW, Pipeline
 
 
 def test_good_days_go_live_a_bad_one_is_registered_but_never_served_and_a_rerun_adds_nothing(pipeline):
@@ -85,6 +48,8 @@ def test_good_days_go_live_a_bad_one_is_registered_but_never_served_and_a_rerun_
     logged = client.get_run(versions[3].run_id).data
     assert (logged.metrics["auc"], logged.metrics["rival_auc"]) == (third.auc, third.rival_auc)
     assert (logged.params["lineage.rival"], logged.params["model.hidden"]) == ("1", "[8]")
+    last = Evaluation.read(Run(pipeline.workspace, fourth.run).evaluation_file)
+    assert (last.opponents["anchor"].version, last.main["anchor"].auc > 0.7) == (1, True)
 
 
 def test_a_model_clearly_worse_than_the_champion_is_refused(pipeline):
@@ -176,26 +141,40 @@ def test_a_champion_with_other_features_does_not_block_its_successor(pipeline):
 def test_a_run_whose_rival_was_replaced_meanwhile_is_not_released(pipeline):
     waiting = pipeline.prepare(1)
     pipeline.run(0)
-    with pytest.raises(PermanentError, match="Another version was promoted"):
+    with pytest.raises(PermanentError, match="What is live changed"):
         run_stage("deploy", waiting)
     assert (pipeline.live(), history(pipeline.workspace)[0].outcome) == (2, "failed")
 
 
-def test_deployment_needs_only_the_registry_and_survives_a_crash_at_each_step(pipeline, monkeypatch):
-    context = pipeline.prepare(0)
-    shutil.rmtree(context.run().export)
-    shutil.rmtree(context.run().checkpoint)
-    for owner, step in [(Registry, "download"), (ServingFolder, "make_stable"), (Registry, "record_outcome")]:
+def test_deployment_needs_only_the_registry_and_is_undone_if_the_alias_cannot_move(pipeline, monkeypatch):
+    def down(*_):
+        raise FreshrankError("MLflow is down")
 
-        def crash_after(*arguments, real=getattr(owner, step)):  # noqa: B008
-            real(*arguments)
-            raise SystemExit
+    for offset in (0, 1):
+        context = pipeline.prepare(offset)
+        shutil.rmtree(context.run().export)
+        context.run().probe_file.unlink()
+        with monkeypatch.context() as patch:
+            patch.setattr(Registry, "make_champion", down)
+            with pytest.raises(FreshrankError, match="MLflow is down"):
+                run_stage("deploy", context)
+        assert (pipeline.live(), pipeline.outcomes()[-1]) == (offset or None, "passed")
+        run_stage("deploy", context)
+        assert pipeline.live() == offset + 1
 
-        with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
-            patch.setattr(owner, step, crash_after)
-            run_stage("deploy", context)
-    run_stage("deploy", context)
-    assert (pipeline.live(), pipeline.on_disk()) == (1, ["1"])
+
+def test_a_slow_model_is_not_released(pipeline):
+    with pytest.raises(FreshrankError, match=r"ms for 50 rows, and gate.max_latency_ms allows 0.01"):
+        pipeline.run(0, gate={"max_latency_ms": 0.01})
+    assert (pipeline.live(), pipeline.on_disk()) == (None, [])
+
+
+def test_two_pipelines_release_to_one_server_at_once(services):
+    both = [Pipeline(services) for _ in range(2)]
+    contexts = [pipeline.prepare(0) for pipeline in both]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(partial(run_stage, "deploy"), contexts * 2))
+    assert [(pipeline.live(), len(Ledger.read(pipeline.workspace).changes)) for pipeline in both] == [(1, 1)] * 2
 
 
 def test_a_version_that_cannot_load_changes_nothing_live_and_a_retry_completes(pipeline, monkeypatch):
@@ -233,19 +212,9 @@ def test_an_unreachable_registry_is_not_read_as_a_first_run(tmp_path, monkeypatc
 
 
 def test_the_config_names_the_folder_as_the_server_sees_it_and_keeps_other_models(tmp_path):
-    class Obliging:
-        address = "nowhere"
-
-        def state(self, _):
-            return type("State", (), {"state": "AVAILABLE", "error": None})
-
-        def stable_version(self):
-            return 3
-
     (tmp_path / "models.config").write_text('model_config_list { config { name: "theirs" base_path: "/elsewhere" } }')
     folder = ServingFolder(Settings(serving_folder=tmp_path, serving_mount="/mnt/"))
-    folder.stage("ours", 3, "a run", lambda target: None)
-    folder.make_stable("ours", 3, Obliging())
+    folder.configure("ours", Entry(versions={3}, stable=3))
     assert all(f'base_path: "{path}"' in folder.config_file.read_text() for path in ("/elsewhere", "/mnt/models/ours"))
 
 
@@ -274,7 +243,7 @@ def test_an_int8_table_is_gated_as_it_is_served_and_needs_no_cold_start(pipeline
     held_out = rows.slice(3000).to_pydict()
     labels, client = held_out.pop("_label_click"), ServingClient(pipeline.settings.serving_url, pipeline.name)
     run = Run(pipeline.workspace, summary.run)
-    gated, exact = Evaluation.read(run.evaluation_file).candidate["click"].mean_score, checkpoint.load(run.checkpoint)
+    gated, exact = Evaluation.read(run.evaluation_file).main["candidate"].mean_score, checkpoint.load(run.checkpoint)
     assert (summary.start, summary.rows.held_out) == ("Went on from version 1.", len(labels))
     served = np.mean(client.predict(held_out, ["click"])["click"])
     unrounded = score(exact, pipeline.workspace.records, run.plan.holdout).scores.mean(dtype=float)

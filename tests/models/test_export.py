@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.framework import kernels
 
 from freshrank.records.schema import Schema
 from freshrank.spec import Features
@@ -20,6 +22,30 @@ EVERYTHING = Features(
     training_only={"position": "a", "name": 2},
 )
 SMALL = {"embedding_dim": 3, "hidden": [5, 4, 3]}
+
+
+def ops_that_the_server_lacks(folder):
+    """TensorFlow Serving 2.21 has the CPU kernels of TensorFlow 2.21's core, without Python and without XLA."""
+    assert tf.__version__.startswith("2.21.")
+    graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    functions = graph.library.function
+    nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
+    compiled = {
+        "XLA" for part in (*nodes, *functions) if "_XlaMustCompile" in part.attr and part.attr["_XlaMustCompile"].b
+    }
+
+    def has(op):
+        on_cpu = any(kernel.device_type == "CPU" for kernel in kernels.get_registered_kernels_for_op(op).kernel)
+        return on_cpu and hasattr(tf.raw_ops, op) and "PyFunc" not in op
+
+    return compiled | {op for op in {node.op for node in nodes} if not has(op)}
+
+
+def test_python_and_xla_in_an_export_would_be_noticed(tmp_path):
+    compiled = tf.function(lambda x: x * x, jit_compile=True)
+    serve = tf.function(lambda x: tf.py_function(abs, [compiled(x)], tf.float32), [tf.TensorSpec([], name="x")])
+    tf.saved_model.save(tf.Module(), str(tmp_path), serve)
+    assert ops_that_the_server_lacks(tmp_path) == {"EagerPyFunc", "XLA"}
 
 
 @pytest.mark.parametrize(
@@ -77,4 +103,5 @@ def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, fea
     }
     assert 0 < servable.predict("", blank)["Click"].item() < 1
     assert len(list(tf.data.TFRecordDataset(str(tmp_path / "export" / WARM_UP)))) == 2
+    assert not ops_that_the_server_lacks(tmp_path / "export")
     assert json.loads((tmp_path / "export" / INTERFACE).read_text())["inputs"] == schema.served_inputs

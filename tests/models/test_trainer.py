@@ -45,7 +45,7 @@ def test_one_pass_finds_the_signal_and_a_checkpoint_scores_alike(tmp_path):
     student = begin(tmp_path, shop_rows(6000))
     holdout = [write_slice(tmp_path, SCHEMA, [shop_rows(3000, seed=1)], index=1)]
     assert student.learn(64).rows == 6000
-    labels, scores, _ = student.score(holdout)
+    labels, scores, *_ = student.score(holdout)
     assert roc_auc_score(labels, scores) > 0.75  # The truth scores 0.775.
     student.trainer.load(student.rows())
     student.trainer.ranker.key_map = student.table.key_map

@@ -1,5 +1,6 @@
 """What one revision of one day holds, and the check that its files are still those."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from isal import isal_zlib
@@ -11,7 +12,6 @@ from freshrank.records.schema import Schema
 from freshrank.storage import Document, Value
 
 MANIFEST = "manifest.json"
-MAX_REJECTED_SHARE = 0.1
 # A day that has to be cut anew numbers its slices from the next multiple of this.
 SLICES_A_CUT = 10_000
 
@@ -37,6 +37,8 @@ class Shard(Value):
     rows: int
     positives: list[int]
     moments: Moments
+    missing: list[int]  # rows without a value, for each categorical feature and then each list
+    segments: list[dict[str, int]]  # for each segment column, the rows of its commonest values
 
 
 class Slice(Value):
@@ -61,6 +63,9 @@ class Slice(Value):
     def path(self, records: Path, file: File) -> Path:
         return records / self.day / self.revision / file.name
 
+    def only(self, shard: Shard) -> "Slice":
+        return self.model_copy(update={"shards": [shard]})
+
     def verify(self, records: Path) -> None:
         """Raise, naming the file, unless every file is as it was published."""
         files = {self.path(records, f): f for s in self.shards for f in (s.records, s.key_counts, s.sample)}
@@ -80,6 +85,13 @@ class Slice(Value):
             f"The records of {self.day} are damaged: {path.name} {problem}. "
             f"Delete {path.parent} and run again, which extracts that day anew."
         )
+
+
+def some_shards(slices: Sequence[Slice], most: int) -> list[Slice]:
+    """Shards spread evenly over the slices, each as a slice of its own."""
+    shards = [(part, shard) for part in slices for shard in part.shards]
+    count = min(most, len(shards))
+    return [Slice.only(*shards[(2 * at + 1) * len(shards) // (2 * count)]) for at in range(count)]
 
 
 class Manifest(Document):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from freshrank.records import tfrecord
 from freshrank.records.keys import Keys, cross_keys, value_keys
-from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column
+from freshrank.records.schema import ANONYMOUS, GROUP, SEGMENT, WEIGHT, Schema, label_column, segment_column
 from freshrank.spec import Multi
 
 # Indices are 16 bits wide, so this can be 65,536 at most.
@@ -31,13 +31,14 @@ class Record:
     weights: NDArray[np.float32]  # [N]
     row_ids: Keys  # [N]
     groups: Keys  # [N], or empty where the spec names no group
+    segments: Keys  # [segments, N]
 
     def serialised(self) -> bytes:
         return tfrecord.example({name: values.tobytes() for name, values in vars(self).items()})
 
 
 class Packer:
-    """Encodes rows that hold the model's inputs, the label columns and, optionally, the group and weight columns.
+    """Encodes rows that hold the model's inputs, the label columns and, optionally, group, segments and weight.
 
     All rows are encoded at once, so that a value is hashed once however many records it is in.
     """
@@ -72,7 +73,13 @@ class Packer:
         self.labels = np.array([rows[label_column(name)].to_numpy() for name in schema.labels], np.uint8)
         weighted = WEIGHT in rows.column_names
         self._weights = _floats(rows[WEIGHT].combine_chunks()) if weighted else np.ones(count, np.float32)
-        self._groups = _groups(rows)
+        self._groups = _row_keys(GROUP, rows[GROUP]) if GROUP in rows.column_names else np.empty(0, np.int64)
+        self._groups[self._groups == value_keys(GROUP, pa.array([""]))] = ANONYMOUS
+        self._segments = np.array([_row_keys(SEGMENT, c) for c in segment_columns(rows)], np.int64).reshape(-1, count)
+
+        empty = [(keys == value_keys(name, pa.array([""])), at) for name, (keys, at) in categories.items()]
+        self.missing = [int(is_empty[at].sum()) if is_empty.any() else 0 for is_empty, at in empty]
+        self.missing += np.count_nonzero(self._lengths == 0, 0).tolist()
 
     def records(self, first_row_id: int) -> Iterator[Record]:
         count, single_starts = len(self._weights), self._starts[: len(self._singles), None]
@@ -98,7 +105,13 @@ class Packer:
                 weights=self._weights[start:stop],
                 row_ids=first_row_id + np.arange(start, stop, dtype=np.int64),
                 groups=self._groups[start:stop],
+                segments=self._segments[:, start:stop],
             )
+
+
+def segment_columns(rows: pa.Table) -> list[pa.ChunkedArray]:
+    count = sum(name.startswith(SEGMENT) for name in rows.column_names)
+    return [rows[segment_column(number)] for number in range(count)]
 
 
 def _join(parts: list[Keys]) -> Keys:
@@ -142,8 +155,6 @@ def _by_entry(vectors: pa.Array, length: int) -> NDArray[np.float32]:
     return dense.T
 
 
-def _groups(rows: pa.Table) -> Keys:
-    if GROUP not in rows.column_names:
-        return np.empty(0, np.int64)
-    keys, at = _encode(GROUP, rows[GROUP].combine_chunks())
+def _row_keys(name: str, values: pa.ChunkedArray) -> Keys:
+    keys, at = _encode(name, values.combine_chunks())
     return keys[at]

@@ -10,7 +10,9 @@ from typing import Any
 from freshrank.spec import Features, Spec
 from freshrank.storage import Value
 
-GROUP, WEIGHT = "_group", "_weight"
+GROUP, SEGMENT, WEIGHT = "_group", "_segment", "_weight"
+# In place of the group's key, for a row that names none.
+ANONYMOUS = 0
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # A signature's inputs become Python arguments, and must differ in more than case.
 _RESERVED = {"self", *map(str.lower, keyword.kwlist)}
@@ -18,6 +20,10 @@ _RESERVED = {"self", *map(str.lower, keyword.kwlist)}
 
 def label_column(name: str) -> str:
     return f"_label_{name}"
+
+
+def segment_column(number: int) -> str:
+    return f"{SEGMENT}_{number}"
 
 
 class Schema(Value):

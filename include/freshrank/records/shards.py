@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from isal import igzip
 
@@ -13,11 +14,12 @@ from freshrank.records import tfrecord
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import File, Shard
 from freshrank.records.moments import Moments
-from freshrank.records.packing import Packer
+from freshrank.records.packing import Packer, segment_columns
 from freshrank.records.schema import Schema
 from freshrank.storage import staged_file
 
 SAMPLE_ROWS = 100
+SEGMENT_VALUES = 20
 
 
 def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path, first_row_id: int) -> Shard:
@@ -44,7 +46,15 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path, first_r
         rows=rows.num_rows,
         positives=packer.labels.sum(1, dtype=np.int64).tolist(),
         moments=Moments.merge(moments),
+        missing=packer.missing,
+        segments=[_commonest(column) for column in segment_columns(rows)],
     )
+
+
+def _commonest(values: pa.ChunkedArray) -> dict[str, int]:
+    counts = pc.value_counts(pc.fill_null(values.cast(pa.string()), ""))
+    first = pc.sort_indices(counts, [("counts", "descending"), ("values", "ascending")])[:SEGMENT_VALUES]
+    return {entry["values"]: entry["counts"] for entry in counts.take(first).to_pylist()}
 
 
 def _as_requested(rows: pa.Table, schema: Schema) -> pa.Table:

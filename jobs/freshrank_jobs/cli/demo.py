@@ -17,7 +17,8 @@ from freshrank_jobs.cli.run import run_days
 from freshrank_jobs.cli.status import read_status, show_status
 from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.local.spark import require_java
-from freshrank_jobs.simulate.write import SPEC_FILE, Workload, simulate
+from freshrank_jobs.simulate import Workload
+from freshrank_jobs.simulate.write import SPEC_FILE, simulate
 
 NAME = "demo"
 DAYS = periods_between("2026-01-01", "2026-01-03", hourly=False)

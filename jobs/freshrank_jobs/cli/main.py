@@ -1,5 +1,6 @@
 """Arguments in, exit code out. Each command's work is in a module of its own, imported when it is needed."""
 
+import getpass
 import logging
 import signal
 import sys
@@ -9,12 +10,13 @@ from typing import Annotated
 
 import typer
 
-from freshrank.errors import FreshrankError, gist
+from freshrank.errors import FreshrankError, InputError, gist
 from freshrank.periods import periods_between
 from freshrank.settings import load_settings
 from freshrank.spec_file import load_spec
+from freshrank.startup import start_lean
 from freshrank_jobs.cli.console import progress, results
-from freshrank_jobs.simulate.write import Workload
+from freshrank_jobs.simulate import Workload
 
 app = typer.Typer(
     help="Retrains click and feed ranking models every day. Start with `freshrank demo`.",
@@ -22,11 +24,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _said(reason: str) -> str:
+    if not reason.strip():
+        raise InputError("--reason is empty. Say why, for whoever reads the record.")
+    return reason.strip()
+
+
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The pipeline's YAML file.")]
 Day = Annotated[
     str, typer.Option(metavar="YYYY-MM-DD", help="The day of logs; for hourly logs, an hour: 2026-01-31T05.")
 ]
-Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.")]
+Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.", callback=_said)]
+By = Annotated[str, typer.Option(default_factory=getpass.getuser, show_default=False, help="Who decided, if not you.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")]
 LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, day by day, through this one.")]
 
 
@@ -67,6 +79,29 @@ def replay(
 
 
 @app.command()
+def rollback(
+    spec: SpecFile,
+    by: By,
+    to: Annotated[int | None, typer.Option(metavar="VERSION", min=1, help="By default, the one before.")] = None,
+    reason: Reason = "no reason given",
+) -> None:
+    """Put back a version that was live before. Later runs go on from that one."""
+    from freshrank_jobs.release.overrides import roll_back
+
+    change = roll_back(load_settings(), load_spec(spec), to, by, reason)
+    results.print(f"Rolled back: version {change.version}, of {change.day}, is live.")
+
+
+@app.command()
+def promote(spec: SpecFile, version: Annotated[int, typer.Argument(metavar="VERSION")], reason: Reason, by: By) -> None:
+    """Put a version live whatever the gate said of it, on record."""
+    from freshrank_jobs.release import overrides
+
+    change = overrides.promote(load_settings(), load_spec(spec), version, by, reason)
+    results.print(f"Promoted: version {change.version}, of {change.day}, is live.")
+
+
+@app.command()
 def exclude(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> None:
     """Keep days out of training and holdouts, on record."""
     from freshrank_jobs.cli.quarantine import decide
@@ -76,7 +111,7 @@ def exclude(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> Non
 
 @app.command()
 def readmit(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> None:
-    """Let excluded or quarantined days back in, on record."""
+    """Let days back in, on record, that were excluded, quarantined or refused by a data check."""
     from freshrank_jobs.cli.quarantine import decide
 
     decide(load_settings(), load_spec(spec), "readmit", (day, to or day), reason)
@@ -106,11 +141,11 @@ def predict(
 
 
 @app.command()
-def serve(port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")] = 8501) -> None:
-    """Serve the live models over TensorFlow Serving's REST API, until interrupted."""
+def serve(port: Port = 8501, grpc_port: Port = 8500) -> None:
+    """Serve the live models over TensorFlow Serving's REST and gRPC APIs, until interrupted."""
     from freshrank_jobs.cli.serve import serve_models
 
-    serve_models(load_settings(), port)
+    serve_models(load_settings(), port, grpc_port)
 
 
 @app.command()
@@ -130,6 +165,7 @@ def simulate(
 
 
 def main() -> None:
+    start_lean()
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)  # Unwind as for Ctrl-C, which stops what was started.

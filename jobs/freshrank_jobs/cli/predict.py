@@ -8,8 +8,8 @@ from pathlib import Path
 from pyspark.sql import DataFrame, SparkSession
 
 from freshrank.errors import InputError, PermanentError
+from freshrank.ledger import Ledger
 from freshrank.records.schema import Schema
-from freshrank.registry import Registry
 from freshrank.runs import Run
 from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
@@ -28,7 +28,7 @@ ROWS_A_REQUEST = 500
 def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
     if not file.is_file():
         raise InputError(f"There is no file {file}. Give a Parquet, CSV or JSON lines file of rows to score.")
-    champion = Registry(settings, spec.name).champion()
+    champion = Ledger.read(Workspace.of(settings, spec.name)).live
     if champion is None:
         raise PermanentError(
             f"No model of {spec.name} is live. `freshrank run` makes one; `status` tells of past runs."
@@ -39,7 +39,7 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
     if not file.stat().st_size:
         return
     with model_server(settings) as url:
-        server = ServingClient(url, spec.name)
+        server = ServingClient.each(url, spec.name)[0]
         spark = quiet_spark(settings, file.stat().st_size)
         rows = raw_inputs(spark, spec.logs, schema, file).toLocalIterator()
         while chunk := list(islice(rows, ROWS_A_REQUEST)):

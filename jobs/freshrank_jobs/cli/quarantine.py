@@ -4,9 +4,9 @@ import getpass
 from typing import Literal
 
 from freshrank.errors import InputError
+from freshrank.ledger import Ledger
 from freshrank.periods import periods_between
 from freshrank.quarantine import Decision, decisions, in_force
-from freshrank.registry import Registry
 from freshrank.runs import Run
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -18,18 +18,16 @@ def decide(
     settings: Settings, spec: Spec, action: Literal["exclude", "readmit"], span: tuple[str, str], reason: str
 ) -> None:
     workspace, days = Workspace.of(settings, spec.name), periods_between(*span, spec.logs.hourly)
-    if not reason.strip():
-        raise InputError("--reason is empty. Say why, for whoever reads the record.")
     if action == "readmit":
         excluded = in_force(decisions(workspace), {})
         if not (days := [day for day in days if day in excluded]):
             raise InputError(f"Nothing from {span[0]} to {span[1]} is excluded. `freshrank status` lists what is.")
     for day in days:
-        Decision(day=day, action=action, reason=reason.strip(), by=getpass.getuser()).record(workspace)
+        Decision(day=day, action=action, reason=reason, by=getpass.getuser()).record(workspace)
     if action == "readmit":
-        results.print(f"Readmitted {', '.join(days)}. The next run learns what is still within train.history.")
+        results.print(f"Readmitted {', '.join(days)}. Run a refused day again, or the next run learns it.")
         return
     results.print(f"Excluded {', '.join(days)}.")
-    champion = Registry(settings, spec.name).champion()
+    champion = Ledger.read(workspace).live
     if champion and not Run(workspace, champion.run).plan.coverage.learnt.keys().isdisjoint(days):
         results.print("The live model has learnt some of that already. `freshrank run --full` makes one that has not.")

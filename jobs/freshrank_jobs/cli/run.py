@@ -7,10 +7,10 @@ from rich.status import Status
 from rich.text import Text
 
 from freshrank.errors import FreshrankError, RefusedError
-from freshrank.history import RunSummary, history
+from freshrank.history import UNPLANNED_STAGES, RunSummary, history
 from freshrank.journal import Attempt, attempts
+from freshrank.ledger import Ledger
 from freshrank.periods import Period
-from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
 from freshrank.spec_file import load_spec
 from freshrank.workspace import Workspace
@@ -21,7 +21,8 @@ from freshrank_jobs.local.model_server import model_server
 _DOING = {
     "wait": "finding the logs",
     "extract": "extracting records with Spark",
-    "plan": "checking the records and planning",
+    "check": "checking the data",
+    "plan": "planning",
     "train": "training",
     "evaluate": "scoring the holdout",
     "gate": "judging",
@@ -41,8 +42,9 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
         for day in days:
             summary = _run_day(airflow, Workspace.of(settings, name), name, day, full_retrain and day == days[0])
             results.print(_sentence(summary))
-        if summary.outcome == "promoted" and (live := ServingClient(url, name).stable_version()) != summary.version:
-            results.print(f"That was an earlier run. Version {live} is newer, and stays live.")
+    live = Ledger.read(Workspace.of(settings, name)).live
+    if summary.outcome == "promoted" and live and live.version != summary.version:
+        results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")
     return RefusedError.exit_code if summary.outcome == "refused" else 0
 
 
@@ -67,7 +69,7 @@ def _run_day(airflow: LocalAirflow, workspace: Workspace, name: str, day: Period
         error = FreshrankError(last.failure.message + (f" (Log: {airflow.log_file})" if last.failure.retryable else ""))
         error.exit_code = last.failure.exit_code
         raise error
-    run = None if last.stage == "plan" else last.source
+    run = None if last.stage in UNPLANNED_STAGES else last.source
     return [summary for summary in history(workspace, day) if summary.run == run][-1]
 
 

@@ -2,19 +2,38 @@
 
 import logging
 
+from freshrank.errors import PermanentError
 from freshrank.settings import Settings
+from freshrank.startup import hiding
 from freshrank_jobs.cli.console import progress
 from freshrank_jobs.local.chatter import output_to
 from freshrank_jobs.local.model_server import LOOPBACK, advertised_listener
+from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.server.main import serve
-from freshrank_jobs.serving_folder import ServingFolder
 
 
-def serve_models(settings: Settings, port: int) -> None:
+def serve_models(settings: Settings, port: int, grpc_port: int) -> None:
     config_file, log_file = ServingFolder(settings).config_file, settings.log_file("server")
     with advertised_listener(settings, port) as listener:
-        url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
-        progress.print(f"Serving at {url}/v1/models/NAME/labels/stable:predict until Ctrl-C. Log: {log_file}")
+        with output_to(log_file), hiding("keras", "pandas", "scipy"):
+            from freshrank_jobs.server import grpc_api
+            from freshrank_jobs.server.manager import Manager
+
+            server = grpc_api.create_server()
+            try:
+                bound = server.add_insecure_port(f"{LOOPBACK}:{grpc_port}")
+            except RuntimeError:
+                raise PermanentError(f"Cannot listen on port {grpc_port}. Pick another with --grpc-port.") from None
+
+        def start_grpc(manager: Manager) -> None:
+            grpc_api.add_calls(server, manager)
+            server.start()
+
+        url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/v1/models/NAME/labels/stable:predict"
+        progress.print(f"Serving at {url} and by gRPC at {LOOPBACK}:{bound}, until Ctrl-C. Log: {log_file}")
         logging.basicConfig(format="%(asctime)s %(message)s")
         with output_to(log_file):
-            serve(config_file, listener)
+            try:
+                serve(config_file, listener, start_grpc)
+            finally:
+                server.stop(grace=1).wait()

@@ -4,9 +4,9 @@ from rich.table import Table
 from rich.text import Text
 
 from freshrank.history import RunSummary, history
+from freshrank.ledger import Change, Ledger
 from freshrank.periods import Period
 from freshrank.quarantine import Decision, decisions
-from freshrank.registry import Registry
 from freshrank.runs import Run
 from freshrank.settings import Settings
 from freshrank.storage import Value
@@ -27,15 +27,18 @@ class Status(Value):
     live: Live | None
     runs: list[RunSummary]
     quarantine: list[Decision]  # every exclusion and readmission, oldest first
+    overrides: list[Change]  # every rollback and promotion by a person, oldest first
 
 
 def read_status(settings: Settings, name: str) -> Status:
     workspace, live = Workspace.of(settings, name), None
-    if champion := Registry(settings, name).champion():
+    ledger = Ledger.read(workspace)
+    if champion := ledger.live:
         run = Run(workspace, champion.run)
         learnt_through = max(run.plan.coverage.learnt) if run.plan_file.exists() else None
-        live = Live(version=champion.number, day=champion.day, learnt_through=learnt_through)
-    return Status(name=name, live=live, runs=history(workspace), quarantine=decisions(workspace))
+        live = Live(version=champion.version, day=champion.day, learnt_through=learnt_through)
+    overrides = [change for change in ledger.made if change.action != "release"]
+    return Status(name=name, live=live, runs=history(workspace), quarantine=decisions(workspace), overrides=overrides)
 
 
 def show_status(status: Status) -> None:
@@ -44,6 +47,8 @@ def show_status(status: Status) -> None:
         results.print(f"{status.name}: version {live.version}, of {live.day}, is live.{learnt}", style="bold")
     else:
         results.print(f"{status.name}: nothing is live.", style="bold")
+    for change in status.overrides:
+        results.print(f"Version {change.version}: on {change.at:%Y-%m-%d at %H:%M} UTC, {change.explanation}")
     for decision in status.quarantine:
         done = "excluded" if decision.action == "exclude" else "readmitted"
         scope = ", as it was then delivered," if decision.revision else ""

@@ -11,14 +11,14 @@ from filelock import FileLock, Timeout
 from freshrank.errors import FreshrankError, PermanentError
 from freshrank.settings import Settings
 from freshrank.storage import staged_file
-from freshrank_jobs.serving_folder import ServingFolder
+from freshrank_jobs.release.folder import ServingFolder
 
 LOOPBACK = "127.0.0.1"
 
 
 @contextmanager
 def model_server(settings: Settings) -> Iterator[str]:
-    """The URL of the configured server, or else of `freshrank serve`, or else of one that lasts for this block."""
+    """The URLs of the configured servers, or else of `freshrank serve`, or else of one that lasts for this block."""
     if url := settings.serving_url or _advertised(settings):
         yield url
         return

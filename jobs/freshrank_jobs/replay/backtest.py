@@ -9,25 +9,26 @@ from pathlib import Path
 
 import numpy as np
 
+from freshrank.data_checks.inspection import inspect
 from freshrank.errors import InputError, RefusedError
 from freshrank.gate import Verdict
 from freshrank.lineage import rival_for
-from freshrank.metrics import auc
 from freshrank.periods import Period, day_number, shifted
 from freshrank.quarantine import decisions, in_force
 from freshrank.registry import Version
 from freshrank.runs import Run
+from freshrank.scoreboard import auc
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.window import Window
 from freshrank.workspace import Workspace
 from freshrank_jobs.stages.context import Context
-from freshrank_jobs.stages.evaluate import evaluate, score_as_served
+from freshrank_jobs.stages.evaluate import as_served, evaluate
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.gate import gate
 from freshrank_jobs.stages.plan import plan_run
 from freshrank_jobs.stages.train import learn_plan
-from freshrank_models import checkpoint, scoring
+from freshrank_models import scoring
 
 
 @dataclass(frozen=True)
@@ -82,29 +83,37 @@ def _walk(context: Context, window: Window, days: Sequence[Period], tell: Callab
     excluded = in_force(decisions(workspace), {})
     if refusal := _run_day(context, window, versions):
         raise RefusedError(f"There is no model to start from: the run for {context.day} was refused. {refusal}")
-    frozen = checkpoint.load(Run(workspace, versions[0].run).checkpoint, context.spec.table.serve_as)
+    frozen = as_served(Run(workspace, versions[0].run))
     results, pooled = [], []
     for day in (day for day in days if day in manifests and day not in excluded):
         live = Run(workspace, (rival_for(day, versions) or versions[0]).run)
         slices = manifests[day].slices
-        ours, theirs = score_as_served(live, slices), scoring.score(frozen, workspace.records, slices)
+        ours, theirs = (scoring.score(model, workspace.records, slices) for model in (as_served(live), frozen))
         pooled.append(np.stack([ours.labels[:, 0], ours.scores[:, 0], theirs.scores[:, 0], ours.weights]))
         learnt = sum(p.rows for m in manifests.values() for p in m.slices if live.plan.coverage.has_learnt(p))
         results.append(DayResult(day, len(ours.labels), *_aucs(pooled[-1]), live.plan.day, learnt))
         refusal = _run_day(replace(context, day=day), window, versions) if day != days[-1] else None
         tell(f"{day}  AUC {results[-1].auc:.4f}" + (f"; that day's model was refused. {refusal}" if refusal else ""))
-        for version in versions:
-            if version != rival_for(shifted(day, 1), versions):
-                shutil.rmtree(Run(workspace, version.run).checkpoint, ignore_errors=True)
+        _drop_old_checkpoints(workspace, versions, shifted(day, 1))
     if not results:
         raise InputError(f"There are no usable rows from {days[0]} to {days[-1]}. Pick other days.")
     return Backtest(results, *_aucs(np.concatenate(pooled, 1)))
 
 
+def _drop_old_checkpoints(workspace: Workspace, versions: Sequence[Version], next_day: Period) -> None:
+    rival = rival_for(next_day, versions) or versions[0]
+    anchor = Run(workspace, rival.run).as_past(rival).anchor_for_successors()
+    for version in versions:
+        if version.run not in (rival.run, anchor and anchor.run):
+            shutil.rmtree(Run(workspace, version.run).checkpoint, ignore_errors=True)
+
+
 def _run_day(context: Context, window: Window, versions: list[Version]) -> str | None:
     """Adds the day's version, with a list for a registry and no export. Returns the reason if it is refused."""
+    window = window.until(context.spec, context.day)
+    inspect(context.workspace, context.spec, window)
     try:
-        run = plan_run(context, window.until(context.spec, context.day), versions)
+        run = plan_run(context, window, versions)
     except RefusedError as refusal:
         return str(refusal)
     learn_plan(run, context.settings)

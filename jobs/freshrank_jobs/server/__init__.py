@@ -1,1 +1,1 @@
-"""A stand-in for TensorFlow Serving on laptops and in tests: the same folders, config file and REST API."""
+"""A stand-in for TensorFlow Serving on laptops and in tests: the same folders, config file and APIs."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Code = Literal["INVALID_ARGUMENT", "FAILED_PRECONDITION", "NOT_FOUND", "DATA_LOSS", "UNKNOWN"]
+Code = Literal["INVALID_ARGUMENT", "FAILED_PRECONDITION", "NOT_FOUND", "RESOURCE_EXHAUSTED", "DATA_LOSS", "UNKNOWN"]
 
 
 class ServingError(Exception):
@@ -12,4 +12,5 @@ class ServingError(Exception):
 
     @property
     def http_status(self) -> int:
-        return {"INVALID_ARGUMENT": 400, "FAILED_PRECONDITION": 400, "NOT_FOUND": 404}.get(self.code, 500)
+        known = {"INVALID_ARGUMENT": 400, "FAILED_PRECONDITION": 400, "NOT_FOUND": 404, "RESOURCE_EXHAUSTED": 429}
+        return known.get(self.code, 500)

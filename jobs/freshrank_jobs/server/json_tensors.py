@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from freshrank_jobs.server.errors import ServingError
+from freshrank_jobs.server.limits import MAX_NESTING
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -18,7 +19,9 @@ def parse(body: bytes) -> dict[str, Any]:
         raise ServingError("JSON Parse error: The document is empty")
     try:
         request = json.loads(body)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ServingError(f"JSON Parse error: The document is nested more than {MAX_NESTING} deep") from None
+    except ValueError as error:
         raise ServingError(f"JSON Parse error: Invalid value. {error}") from None
     if not isinstance(request, dict):
         raise ServingError("JSON Value Is not object")
@@ -78,7 +81,9 @@ def _tensor(name: str, value: object, kind: str) -> NDArray[Any]:
     level = [value]
     while any(isinstance(item, list) for item in level):
         lists = [item for item in level if isinstance(item, list)]
-        if len(lists) < len(level) or len(shape) == 32:
+        if len(shape) == MAX_NESTING:
+            raise ServingError(f"{name} is nested more than {MAX_NESTING} deep")
+        if len(lists) < len(level):
             raise ServingError(f"Expecting shape to be the same in every row of {name}")
         if len(set(map(len, lists))) > 1:
             raise ServingError(f"Expecting tensor size to be the same in every row of {name}")

@@ -1,11 +1,14 @@
 """Runs the server on a socket that the caller has bound."""
 
+import gc
 import os
 import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -13,11 +16,14 @@ from freshrank.errors import PermanentError
 from freshrank.startup import hiding, start_lean
 from freshrank_jobs.server.errors import ServingError
 
+if TYPE_CHECKING:
+    from freshrank_jobs.server.manager import Manager
+
 POLL_SECONDS = 0.2
 
 
-def serve(config_file: Path, listener: socket.socket) -> None:
-    """Connections wait in the socket's queue until every configured model has loaded."""
+def serve(config_file: Path, listener: socket.socket, beside: Callable[["Manager"], None] = lambda _: None) -> None:
+    """Connections wait in the socket's queue until every configured model has loaded. Then `beside` is called."""
     with hiding("keras", "pandas", "scipy"):
         from freshrank_jobs.server.manager import Manager
         from freshrank_jobs.server.rest import create_app
@@ -35,6 +41,10 @@ def serve(config_file: Path, listener: socket.socket) -> None:
             time.sleep(POLL_SECONDS)
             manager.poll()
 
+    # Loading a version is mostly Python, and requests would wait out its turns and its garbage collections.
+    sys.setswitchinterval(0.0002)
+    gc.freeze()
+    beside(manager)
     threading.Thread(target=poll, daemon=True).start()
     uvicorn.Server(uvicorn.Config(create_app(manager), log_level="warning")).run([listener])
 

@@ -53,19 +53,24 @@ class Manager:
             log.error("%s", complaint)
         self._complaint = complaint
 
-    def versions(self, name: str) -> dict[int, Slot]:
-        """Every version seen since the start, highest first."""
-        return dict(sorted(((v, slot) for (model, v), slot in self._slots.items() if model == name), reverse=True))
+    def status(self, name: str, version: int | None) -> dict[int, Slot]:
+        """That version, or every one seen since the start, highest first. Labels play no part in it."""
+        found = {v: slot for (model, v), slot in self._slots.items() if model == name and version in (None, v)}
+        if not found:
+            what = "any versions" if version is None else f"version {version}"
+            raise ServingError(f"Could not find {what} of model {name}", "NOT_FOUND")
+        return dict(sorted(found.items(), reverse=True))
 
     def resolve(self, name: str, version: int | None, label: str | None) -> tuple[int, Servable]:
+        # Read before the labels: a rollback moves the label and then unloads the version that had it.
+        loaded = {v: slot.servable for (model, v), slot in self._slots.items() if model == name and slot.servable}
         if label is not None:
             config = self._configs.get(name)
             if config is None or label not in config.version_labels:
                 raise ServingError(f"Unrecognized servable version label: {label}")
             version = config.version_labels[label]
-        for number, slot in self.versions(name).items():
-            if slot.servable and version in (None, number):
-                return number, slot.servable
+        if (number := max(loaded, default=-1) if version is None else version) in loaded:
+            return number, loaded[number]
         request = f"Latest({name})" if version is None else f"Specific({name}, {version})"
         raise ServingError(f"Servable not found for request: {request}", "NOT_FOUND")
 

@@ -1,10 +1,10 @@
 """The REST routes: status, metadata and predict."""
 
 import re
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
-import tensorflow as tf
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
@@ -12,6 +12,7 @@ from google.protobuf.json_format import MessageToDict
 
 from freshrank_jobs.server import json_tensors
 from freshrank_jobs.server.errors import ServingError
+from freshrank_jobs.server.limits import MAX_REQUEST_BYTES
 from freshrank_jobs.server.manager import Manager
 
 _ROUTE = re.compile(
@@ -35,7 +36,7 @@ def create_app(manager: Manager) -> FastAPI:
         try:
             action, target = _route(request.method, request.scope["path"])
             if action == ":predict":
-                reply = await run_in_threadpool(_predict, manager, target, await request.body())
+                reply = await run_in_threadpool(_predict, manager, target, await _body(request))
                 return Response(reply, media_type="application/json")
             return JSONResponse(_metadata(manager, target) if action else _status(manager, target))
         except ServingError as error:
@@ -55,20 +56,31 @@ def _route(method: str, path: str) -> tuple[str | None, Target]:
     return match["action"], Target(match["name"], int(match["version"]) if match["version"] else None, match["label"])
 
 
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_REQUEST_BYTES:
+            break
+    if request.headers.get("content-encoding") == "gzip" and len(body) <= MAX_REQUEST_BYTES:
+        try:
+            body[:] = zlib.decompressobj(wbits=31).decompress(body, MAX_REQUEST_BYTES + 1)
+        except zlib.error as error:
+            raise ServingError(f"The body is not gzip: {error}") from None
+    if len(body) > MAX_REQUEST_BYTES:
+        raise ServingError(f"The request is over {MAX_REQUEST_BYTES >> 20} MiB. Send fewer rows.", "RESOURCE_EXHAUSTED")
+    return bytes(body)
+
+
 def _status(manager: Manager, target: Target) -> dict[str, Any]:
-    """Labels are ignored here, as they are by the real server."""
     entries = [
         {
             "version": str(version),
             "state": slot.state,
             "status": {"error_code": slot.error.code if slot.error else "OK", "error_message": str(slot.error or "")},
         }
-        for version, slot in manager.versions(target.name).items()
-        if target.version in (None, version)
+        for version, slot in manager.status(target.name, target.version).items()
     ]
-    if not entries:
-        what = "any versions" if target.version is None else f"version {target.version}"
-        raise ServingError(f"Could not find {what} of model {target.name}", "NOT_FOUND")
     return {"model_version_status": entries}
 
 
@@ -88,5 +100,6 @@ def _predict(manager: Manager, target: Target, body: bytes) -> str:
     request = json_tensors.parse(body)
     _, servable = manager.resolve(target.name, target.version, target.label)
     name = request.get("signature_name", "")
-    types = {key: tf.as_dtype(info.dtype).name for key, info in sorted(servable.signature(name).inputs.items())}
-    return json_tensors.encode(request, servable.predict(name, json_tensors.decode(request, types)))
+    return json_tensors.encode(
+        request, servable.predict(name, json_tensors.decode(request, servable.input_types(name)))
+    )

@@ -1,16 +1,18 @@
 """One loaded version of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from freshrank.errors import gist
+from freshrank_jobs.server.batching import Batcher
 from freshrank_jobs.server.errors import ServingError
+from freshrank_jobs.server.json_tensors import Tensors
 
 DEFAULT_SIGNATURE = "serving_default"
 MAX_WARM_UP_RECORDS = 1000
@@ -26,6 +28,14 @@ class Servable:
                 self.signatures = tf.compat.v1.saved_model.loader.load(
                     self._session, ["serve"], str(folder)
                 ).signature_def
+            self._types: dict[str, dict[str, str]] = {}
+            self._runners: dict[str, Callable[[Tensors], Tensors]] = {}
+            for name, signature in self.signatures.items():
+                self._types[name] = {key: tf.as_dtype(i.dtype).name for key, i in sorted(signature.inputs.items())}
+                ends = ({key: i.name for key, i in side.items()} for side in (signature.inputs, signature.outputs))
+                run = partial(_run, self._session, *ends)
+                # Only of our own models is it known that a row's score does not depend on the other rows.
+                self._runners[name] = Batcher(run) if (folder / "assets.extra/freshrank.json").exists() else run
             self._warm_up(folder / "assets.extra" / "tf_serving_warmup_requests")
         except ServingError:
             raise
@@ -34,22 +44,20 @@ class Servable:
         except Exception as error:
             raise ServingError(gist(error), "UNKNOWN") from None
 
-    def signature(self, name: str) -> Any:
-        name = name or DEFAULT_SIGNATURE
-        if name not in self.signatures:
-            raise ServingError(f'Serving signature name: "{name}" not found in signature def')
-        return self.signatures[name]
+    def input_types(self, signature: str) -> dict[str, str]:
+        signature = signature or DEFAULT_SIGNATURE
+        if signature not in self._types:
+            raise ServingError(
+                f'Serving signature name: "{signature}" not found in signature def', "FAILED_PRECONDITION"
+            )
+        return self._types[signature]
 
-    def predict(self, signature_name: str, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        signature = self.signature(signature_name)
-        if inputs.keys() != set(signature.inputs):
-            raise ServingError(f"The inputs are {sorted(inputs)}, but the signature takes {sorted(signature.inputs)}")
-        feeds = {signature.inputs[name].name: value for name, value in inputs.items()}
-        try:
-            return dict(self._session.run({name: info.name for name, info in signature.outputs.items()}, feeds))
-        except (tf.errors.InvalidArgumentError, ValueError) as error:
-            lines = [line for line in str(error).splitlines() if line.strip()]
-            raise ServingError(" ".join(lines)[:1000]) from None
+    def predict(self, signature: str, inputs: Tensors) -> Tensors:
+        wanted = self.input_types(signature).keys()
+        if inputs.keys() != wanted:
+            extra, missing = (",".join(sorted(names)) for names in (inputs.keys() - wanted, wanted - inputs.keys()))
+            raise ServingError(f"The inputs do not fit. Sent extra: {{{extra}}}. Missing but required: {{{missing}}}.")
+        return self._runners[signature or DEFAULT_SIGNATURE](inputs)
 
     def _warm_up(self, path: Path) -> None:
         if not path.exists():
@@ -62,3 +70,12 @@ class Servable:
             except DecodeError:
                 raise ServingError(f"Failed to parse warmup record from {path}") from None
             self.predict(request.model_spec.signature_name, {k: tf.make_ndarray(v) for k, v in request.inputs.items()})
+
+
+def _run(session: Any, feeds: dict[str, str], fetches: dict[str, str], inputs: Tensors) -> Tensors:
+    try:
+        return dict(session.run(fetches, {feeds[name]: value for name, value in inputs.items()}))
+    except (tf.errors.OpError, ValueError) as error:
+        message = " ".join(line for line in str(error).splitlines() if line.strip())[:1000]
+        wrong_input = isinstance(error, tf.errors.InvalidArgumentError | ValueError)
+        raise ServingError(message, "INVALID_ARGUMENT" if wrong_input else "UNKNOWN") from None

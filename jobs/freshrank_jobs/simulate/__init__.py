@@ -1,1 +1,8 @@
 """Generated logs. Each row carries its true probabilities, so the best possible AUC is known."""
+
+from enum import StrEnum
+
+
+class Workload(StrEnum):
+    FEED = "feed"
+    REFERENCE = "reference"

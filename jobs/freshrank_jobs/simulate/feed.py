@@ -28,6 +28,7 @@ labels:
   click: clicked
   like: likes > 0
 group: user_id
+segments: [device]
 features:
   categorical: [user_id, post_id, author_id, topic, device]
   numeric: [age_minutes, followers]

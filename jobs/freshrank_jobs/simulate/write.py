@@ -1,7 +1,6 @@
 """Writes simulated logs, and a spec that reads them, to a folder."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -9,14 +8,9 @@ import pyarrow.parquet as pq
 from freshrank.errors import InputError
 from freshrank.periods import Period
 from freshrank.storage import staged_folder
-from freshrank_jobs.simulate import feed, reference
+from freshrank_jobs.simulate import Workload, feed, reference
 
 SPEC_FILE = "pipeline.yaml"
-
-
-class Workload(StrEnum):
-    FEED = "feed"
-    REFERENCE = "reference"
 
 
 def simulate(folder: Path, workload: Workload, name: str, days: Sequence[Period], rows: int, seed: int) -> Path:

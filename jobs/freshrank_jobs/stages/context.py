@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from freshrank.errors import PermanentError
 from freshrank.periods import Period
 from freshrank.registry import Registry
 from freshrank.runs import Run
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.window import Window, extraction_settings
 from freshrank.workspace import Workspace
 
 
@@ -21,6 +23,13 @@ class Context:
     @property
     def workspace(self) -> Workspace:
         return Workspace.of(self.settings, self.spec.name)
+
+    def window(self) -> Window:
+        """For the stages between extraction and planning."""
+        window = Window.read(self.workspace.window(self.source))
+        if window.settings != extraction_settings(self.spec):
+            raise PermanentError("The spec has changed since these records were extracted. Run again, from `extract`.")
+        return window
 
     def run(self) -> Run:
         """For the stages after planning. They follow the spec in the run's plan, whatever has been edited since."""

@@ -1,16 +1,29 @@
-"""Scores the candidate and its rival on the same holdout."""
+"""Scores the candidate, its rival and the anchor on the same holdout, one model at a time."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
 from typing import TYPE_CHECKING
 
-from freshrank import metrics
-from freshrank.gate import Comparison, Evaluation, Scores
-from freshrank.records.manifest import Slice
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from freshrank.evaluation import ANCHOR, CANDIDATE, Evaluation, Opponent, Probe, Role, measure
+from freshrank.plan import Plan, Rival
+from freshrank.planner import may_have_seen
+from freshrank.records.keys import value_keys
+from freshrank.records.manifest import some_shards
+from freshrank.records.schema import SEGMENT
+from freshrank.records.shards import SEGMENT_VALUES
 from freshrank.runs import Run
+from freshrank.scoreboard import scoreboard
 from freshrank_jobs.stages.context import Context
 
 if TYPE_CHECKING:
-    from freshrank_models.scoring import Scored
+    from freshrank_models.ranker import Ranker
+    from freshrank_models.scoring import Scorer
+
+PROBED_SHARDS = 5
 
 
 def evaluate(context: Context) -> str:
@@ -20,40 +33,66 @@ def evaluate(context: Context) -> str:
     return run.name
 
 
-def score_as_served(run: Run, slices: Sequence[Slice]) -> "Scored":
-    from freshrank_models import checkpoint, scoring
+def as_served(run: Run) -> "Ranker":
+    from freshrank_models import checkpoint
 
-    return scoring.score(checkpoint.load(run.checkpoint, run.plan.spec.table.serve_as), run.workspace.records, slices)
+    return checkpoint.load(run.checkpoint, run.plan.spec.table.serve_as)
 
 
 def _evaluate(run: Run) -> Evaluation:
-    plan, names = run.plan, run.plan.columns.labels
-    ours = score_as_served(run, plan.holdout)
-    comparison = None
-    if plan.rival:
-        rival = Run(run.workspace, plan.rival.run)
-        comparison = Comparison(version=plan.rival.version, scores=None)
-        same_code = rival.plan.network_code in (None, plan.network_code)
-        if same_code and rival.plan.columns.model_dump_json() == plan.columns.model_dump_json():
-            theirs = score_as_served(rival, plan.holdout)
-            error = metrics.auc_difference_error(
-                ours.labels[:, 0], ours.scores[:, 0], theirs.scores[:, 0], ours.weights
-            )
-            comparison = Comparison(version=plan.rival.version, scores=_measure(names, theirs), standard_error=error)
-    return Evaluation(
-        rows=len(ours.labels),
-        positives=dict(zip(names, ours.labels.sum(0).tolist(), strict=True)),
-        candidate=_measure(names, ours),
-        rival=comparison,
+    from freshrank_models.scoring import Scorer
+
+    plan, records, segments = run.plan, run.workspace.records, _segment_values(run.plan)
+    named: dict[Role, Rival | None] = {"rival": plan.rival, "anchor": plan.anchor}
+    opponents: dict[Role, Opponent] = {}
+    keys = [value_keys(SEGMENT, pa.array(values)).tolist() for values in segments.values()]
+    with scoreboard(run.folder, keys) as board:
+        scorer = Scorer(as_served(run), records)
+        board.add(CANDIDATE, scorer.batches(plan.holdout))
+        _probe(run, scorer).write(run.probe_file)
+        del scorer  # It holds the table.
+        for role, which in named.items():
+            if which:
+                theirs = Run(run.workspace, which.run)
+                why, own_auc = _why_not_compared(role, theirs, plan), math.nan
+                if not why:
+                    board.add(role, Scorer(as_served(theirs), records).batches(plan.holdout))
+                    own_auc = Evaluation.read(theirs.evaluation_file).main[CANDIDATE].auc
+                opponents[role] = Opponent(version=which.version, not_compared=why, own_auc=own_auc)
+        return measure(board, plan.columns.labels, segments, opponents)
+
+
+def _why_not_compared(role: Role, theirs: Run, plan: Plan) -> str | None:
+    if role == ANCHOR and not theirs.checkpoint.exists():
+        return "has been deleted"
+    same_code = theirs.plan.network_code in (None, plan.network_code)
+    if not (same_code and theirs.plan.columns.model_dump_json() == plan.columns.model_dump_json()):
+        return "has other features, labels or network code"
+    if any(may_have_seen(theirs.plan, plan.spec, part) for part in plan.holdout):
+        return "has learnt some of these rows"
+    return None
+
+
+def _segment_values(plan: Plan) -> dict[str, list[str]]:
+    """The commonest values of each column."""
+    counts = [Counter[str]() for _ in plan.spec.segments]
+    for shard in (shard for part in plan.holdout for shard in part.shards):
+        for total, own in zip(counts, shard.segments, strict=True):
+            total.update(own)
+    commonest = ([value for value, _ in total.most_common(SEGMENT_VALUES)] for total in counts)
+    return dict(zip(plan.spec.segments, commonest, strict=True))
+
+
+def _probe(run: Run, scorer: "Scorer") -> Probe:
+    """A shard's sample is its first rows."""
+    schema, samples, scores = run.plan.columns, [], []
+    for part in some_shards(run.plan.holdout, PROBED_SHARDS):
+        samples.append(pq.ParquetFile(part.path(run.workspace.records, part.shards[0].sample)).read())
+        scores.append(next(scorer.batches([part])).scores[: len(samples[-1])])
+    return Probe(
+        inputs={
+            name: [value for sample in samples for value in schema.as_sent(column, sample[name].to_pylist())]
+            for column, name in schema.served_inputs.items()
+        },
+        scores=dict(zip(schema.labels, np.concatenate(scores).T.tolist(), strict=True)),
     )
-
-
-def _measure(names: Sequence[str], scored: "Scored") -> dict[str, Scores]:
-    return {
-        name: Scores(
-            auc=metrics.auc(truth, got, scored.weights),
-            log_loss=metrics.log_loss(truth, got, scored.weights),
-            mean_score=metrics.mean(got, scored.weights),
-        )
-        for name, truth, got in zip(names, scored.labels.T, scored.scores.T, strict=True)
-    }

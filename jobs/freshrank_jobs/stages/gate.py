@@ -1,6 +1,7 @@
 """Stores the verdict. A refusal does not end the run here, because a refused model is still registered."""
 
-from freshrank.gate import Evaluation, judge
+from freshrank.evaluation import Evaluation
+from freshrank.gate import judge
 from freshrank_jobs.stages.context import Context
 
 

@@ -6,41 +6,34 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from freshrank import quarantine
-from freshrank.errors import InputError, PermanentError, RefusedError
+from freshrank.errors import InputError
+from freshrank.ledger import Ledger
 from freshrank.lineage import Lineage
 from freshrank.planner import make_plan
 from freshrank.registry import Version
 from freshrank.runs import Run
 from freshrank.spec import Model
 from freshrank.storage import digest
-from freshrank.window import Window, extraction_settings
+from freshrank.window import Window
 from freshrank_jobs.stages.context import Context
 
 log = logging.getLogger("freshrank")
 
 
 def plan(context: Context) -> str:
-    return plan_run(context, Window.read(context.workspace.window(context.source)), context.registry().versions()).name
+    window, registry = context.window(), context.registry()
+    with context.workspace.lock("release"):
+        # A rollback that MLflow has not heard of must still keep its version from being the parent.
+        versions = Ledger.read(context.workspace).update(registry)
+    return plan_run(context, window, versions).name
 
 
 def plan_run(context: Context, window: Window, versions: Sequence[Version]) -> Run:
     workspace = context.workspace
-    if window.settings != extraction_settings(context.spec):
-        raise PermanentError("The spec has changed since these records were extracted. Run again, from `extract`.")
     manifests = window.manifests(workspace)
     lineage = Lineage.before(context.day, versions, lambda version: Run(workspace, version.run).as_past(version))
-    with workspace.lock("quarantine"):
-        for decision in quarantine.newly_suspect(lineage, quarantine.decisions(workspace)):
-            log.warning("%s is quarantined: %s.", decision.day, decision.reason)
-            decision.record(workspace)
-        for decision in quarantine.carried_over(quarantine.decisions(workspace), window):
-            decision.record(workspace)
-        for decision in quarantine.mostly_rejected(manifests, quarantine.decisions(workspace)):
-            log.warning("%s is quarantined: %s.", decision.day, decision.reason)
-            decision.record(workspace)
-    excluded = quarantine.in_force(quarantine.decisions(workspace), window.revisions)
-    if own := excluded.get(context.day):
-        raise RefusedError(f"{own.day} was excluded by {own.by}: {own.reason}. `freshrank readmit` lets it back in.")
+    excluded = quarantine.review(workspace, window, quarantine.suspects_of(lineage))
+    quarantine.refuse_if_excluded(context.day, excluded)
     planned = make_plan(
         context.spec,
         manifests,

@@ -1,10 +1,12 @@
 """Makes the run a version in MLflow, whatever its verdict, with all that is needed to compare it with others."""
 
-from freshrank.gate import Evaluation, Verdict
-from freshrank.history import work_done
+from freshrank.evaluation import CANDIDATE, RIVAL, Evaluation
+from freshrank.gate import Verdict
 from freshrank.plan import Plan
 from freshrank.runs import Registration, Run, Training
 from freshrank_jobs.stages.context import Context
+
+LOGGED = ("auc", "user_auc", "log_loss", "normalised_entropy", "calibration", "mean_score", "rate")
 
 
 def register(context: Context) -> str:
@@ -17,19 +19,9 @@ def register(context: Context) -> str:
         "reason": verdict.reason,
     }
     with run.workspace.lock("register"):
-        version = context.registry().register(run.export, tags, _parameters(run.plan), _metrics(run))
+        version = context.registry().register(run.export, run.probe_file, tags, _parameters(run.plan), _metrics(run))
     Registration(version=version).write(run.registration_file)
     return run.name
-
-
-def log_costs(context: Context) -> None:
-    """Adds the time and memory of the stages that have ended, and the profile if one was taken."""
-    run, costs = context.run(), {}
-    for stage, attempt in work_done(run.workspace, run.plan.day, run.name).items():
-        costs[f"seconds.{stage}"] = attempt.seconds or 0
-        if attempt.peak_bytes:
-            costs[f"peak_mb.{stage}"] = round(attempt.peak_bytes / 1e6)
-    context.registry().add_to_run(Registration.read(run.registration_file).version, costs, run.profile)
 
 
 def _parameters(plan: Plan) -> dict[str, str]:
@@ -39,6 +31,7 @@ def _parameters(plan: Plan) -> dict[str, str]:
         "lineage.start": plan.start,
         "lineage.parent": plan.parent.version if plan.parent else "none",
         "lineage.rival": plan.rival.version if plan.rival else "none",
+        "lineage.anchor": plan.anchor.version if plan.anchor else "none",
         "lineage.learnt": f"{plan.train[0].id} to {plan.train[-1].id}" if plan.train else "nothing new",
         "lineage.held_out": f"{plan.holdout[0].id} to {plan.holdout[-1].id}",
         "lineage.quarantined": [day for day, reason in plan.coverage.skipped.items() if reason == "quarantine"],
@@ -48,13 +41,12 @@ def _parameters(plan: Plan) -> dict[str, str]:
 
 def _metrics(run: Run) -> dict[str, float]:
     plan, evaluation, training = run.plan, Evaluation.read(run.evaluation_file), Training.read(run.training_file)
-    main = plan.spec.main_label
     values = {
-        "auc": evaluation.candidate[main].auc,
+        "auc": evaluation.main[CANDIDATE].auc,
         "rows.read": plan.rows_read,
         "rows.rejected": sum(plan.rows_rejected.values()),
         "rows.trained": training.rows,
-        "rows.held_out": evaluation.rows,
+        "rows.held_out": plan.holdout_rows,
         "train.loss": training.loss,
         "train.keys": training.keys,
         "train.rows_per_second": training.rows_per_second,
@@ -62,9 +54,8 @@ def _metrics(run: Run) -> dict[str, float]:
         "train.gpu_busy": training.gpu_busy,
         "train.passes": training.passes,
     }
-    for label, scores in evaluation.candidate.items():
-        values |= {f"{label}.{name}": value for name, value in scores}
-        values[f"{label}.rate"] = evaluation.positives[label] / evaluation.rows
-    if evaluation.rival and evaluation.rival.scores:
-        values["rival_auc"] = evaluation.rival.scores[main].auc
+    for label, models in evaluation.results.items():
+        values |= {f"{label}.{name}": getattr(models[CANDIDATE], name) for name in LOGGED}
+    if RIVAL in evaluation.main:
+        values["rival_auc"] = evaluation.main[RIVAL].auc
     return values

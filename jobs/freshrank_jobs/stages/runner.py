@@ -9,7 +9,7 @@ import logging
 import sys
 from pathlib import Path
 
-from freshrank.errors import FreshrankError, gist
+from freshrank.errors import FreshrankError, RefusedError, gist
 from freshrank.journal import Attempt
 from freshrank.periods import parse_period
 from freshrank.settings import load_settings
@@ -17,9 +17,8 @@ from freshrank.spec_file import load_spec
 from freshrank.startup import start_lean
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.meters import readings, resident_bytes
-from freshrank_jobs.stages.register import log_costs
 
-STAGES = ("extract", "plan", "train", "evaluate", "gate", "register", "deploy")
+STAGES = ("extract", "check", "plan", "train", "evaluate", "gate", "register", "deploy")
 log = logging.getLogger("freshrank")
 
 
@@ -33,6 +32,8 @@ def run_stage(stage: str, context: Context, attempt: Attempt | None = None) -> s
             published: str = getattr(importlib.import_module(f"freshrank_jobs.stages.{stage}"), stage)(context)
     except FreshrankError as error:
         attempt.fail(workspace, error)
+        if stage == "deploy" or (stage == "check" and isinstance(error, RefusedError)):
+            _report(stage, context, str(error))
         raise
     except Exception as error:
         log.exception("The %s stage failed", stage)
@@ -41,11 +42,18 @@ def run_stage(stage: str, context: Context, attempt: Attempt | None = None) -> s
         raise failure from error
     attempt.succeed(workspace, published, int(max(memory)))
     if stage in ("register", "deploy"):
-        try:
-            log_costs(context)
-        except FreshrankError as error:
-            log.warning("The stages' costs were not logged. %s", error)
+        _report(stage, context)
     return published
+
+
+def _report(stage: str, context: Context, failure: str = "") -> None:
+    """After the journal has the stage's time. A report that cannot be stored does not change how the run ended."""
+    from freshrank_jobs.report import publishing
+
+    try:
+        (publishing.publish_refusal if stage == "check" else publishing.publish_run)(context, failure)
+    except FreshrankError as error:
+        log.warning("The report was not stored. %s", error)
 
 
 def main() -> int:

@@ -8,7 +8,7 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import ArrayType, BooleanType, DataType, MapType, NumericType, StringType, StructType
 
 from freshrank.errors import InputError
-from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column
+from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column, segment_column
 from freshrank.spec import Features, Logs, Spec
 from freshrank_jobs.stages.extract.reading import (
     BLOCK,
@@ -74,12 +74,13 @@ def first_problem(problems: list[Problem]) -> Column:
 
 def prepare(frame: DataFrame, spec: Spec, where: str, left_out: Collection[str]) -> DataFrame:
     """What records are made of, beside each row's place in the logs and, if it is unusable, the reason."""
-    require(frame, [name for name in (spec.logs.time, spec.group) if name], where)
+    require(frame, [name for name in (spec.logs.time, spec.group, *spec.segments) if name], where)
     names = {column: name for column, name in Schema.of(spec).inputs.items() if column not in left_out}
     inputs, problems = model_inputs(frame, spec.features, names, where)
     values = dict(zip(names.values(), inputs, strict=True)) | (
         {GROUP: as_text(frame, spec.group)} if spec.group else {}
     )
+    values |= {segment_column(number): as_text(frame, name) for number, name in enumerate(spec.segments)}
     time = _micros(frame, spec.logs)
     problems.append((time.isNull(), f"{spec.logs.time} is not a time"))
     # Expressions come second, because they see some columns retyped that must stay text as features.

@@ -13,7 +13,7 @@ from pyspark.sql import functions as sql
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.periods import Period
-from freshrank.records.manifest import MANIFEST, MAX_REJECTED_SHARE, Manifest, Shard, Slice
+from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
 from freshrank.records.schema import Schema
 from freshrank.sources import Listing, format_of
 from freshrank.spec import Spec
@@ -27,6 +27,8 @@ from freshrank_jobs.stages.extract.survey import DAY, Boundaries, DaySurvey, sur
 from freshrank_jobs.stages.extract.writing import DayToWrite, ShardName, write_shards
 
 log = logging.getLogger("freshrank")
+# Past these, the spec does not fit the logs. Fewer rejected rows are for the data checks, which see no undated ones.
+MAX_REJECTED_SHARE, MAX_UNDATED_SHARE = 0.5, 0.1
 
 
 class Receipt(Document):
@@ -117,7 +119,7 @@ def _read_days(
 def _check_usable(context: Context, delivery: Delivery, found: dict[Period, DaySurvey], undated: DaySurvey) -> None:
     spec, day, listing = context.spec, context.day, delivery.logs[context.day]
     total = undated.rows + sum(content.rows for content in found.values())
-    _refuse_if_mostly_rejected(undated, total, f"rows of {listing.path}")
+    _require_fit(undated, total, MAX_UNDATED_SHARE, f"rows of {listing.path}")
     if undated.rows:
         log.warning("%s rows of %s have no readable time, and belong to no day", undated.rows, listing.path)
     if day not in found:
@@ -125,7 +127,7 @@ def _check_usable(context: Context, delivery: Delivery, found: dict[Period, DayS
         raise InputError(
             f"There are no logs for {day} in {listing.path}. {'It is empty' if spec.logs.by_day else span}."
         )
-    _refuse_if_mostly_rejected(found[day], found[day].rows, f"rows of {day}")
+    _require_fit(found[day], found[day].rows, MAX_REJECTED_SHARE, f"rows of {day}")
 
 
 def _sizes(spec: Spec, delivery: Delivery, found: dict[Period, DaySurvey]) -> dict[Period, float]:
@@ -136,12 +138,12 @@ def _sizes(spec: Spec, delivery: Delivery, found: dict[Period, DaySurvey]) -> di
     return {day: delivery.logs[delivery.day].size * content.rows / total for day, content in found.items()}
 
 
-def _refuse_if_mostly_rejected(content: DaySurvey, total: int, what: str) -> None:
+def _require_fit(content: DaySurvey, total: int, most: float, what: str) -> None:
     rejected = content.rejected.total()
-    if rejected > MAX_REJECTED_SHARE * total:
+    if rejected > most * total:
         reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in content.rejected.most_common(3))
         raise InputError(
-            f"{rejected:,} of the {total:,} {what} are unusable, which is over {MAX_REJECTED_SHARE:.0%}: {reasons}. "
+            f"{rejected:,} of the {total:,} {what} are unusable, which is over {most:.0%}: {reasons}. "
             "Correct the logs, or how the spec reads them."
         )
 

@@ -1,69 +1,10 @@
-"""The embedded server against TensorFlow Serving's documented behaviour, with a model of y = x / 2 + 2."""
-
+import gzip
 import json
-import shutil
+import math
 
 import pytest
-import tensorflow as tf
-from fastapi.testclient import TestClient
-from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
-
-from freshrank_jobs.server.errors import ServingError
-from freshrank_jobs.server.manager import Manager
-from freshrank_jobs.server.rest import create_app
 
 M = "/v1/models/m"
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    root, folder = tf.Module(), tmp_path_factory.mktemp("saved")
-    root.half = tf.Variable(0.5)
-    floats, texts = tf.TensorSpec(None, tf.float32, "x"), tf.TensorSpec([None], tf.string, "s")
-    plain = tf.function(lambda x: {"y": x * root.half + 2}, autograph=False)
-    pair = tf.function(lambda x, s: {"y": x, "n": tf.cast(tf.strings.length(s), tf.float32)}, autograph=False)
-    signatures = {
-        "serving_default": plain.get_concrete_function(floats),
-        "pair": pair.get_concrete_function(floats, texts),
-    }
-    tf.saved_model.save(root, str(folder), signatures)
-    return folder
-
-
-class Server:
-    def __init__(self, folder, saved, versions, config):
-        self.folder, self.saved = folder, saved
-        for version in versions:
-            self.add(version)
-        self.write(config)
-        self.manager = Manager(folder / "config")
-        self.http = TestClient(create_app(self.manager))
-
-    def add(self, version):
-        return shutil.copytree(self.saved, self.folder / "m" / str(version))
-
-    def write(self, extra):
-        entry = f'config {{ name: "m" base_path: "{self.folder}/m" model_platform: "tensorflow" {extra} }}'
-        (self.folder / "config").write_text(f"model_config_list {{ {entry} }}")
-
-    def states(self):
-        self.manager.poll()
-        entries = self.http.get(M).json()["model_version_status"]
-        return [(int(entry["version"]), entry["state"], entry["status"]["error_code"]) for entry in entries]
-
-    def answering(self, suffix=""):
-        self.manager.poll()
-        return int(self.http.get(f"{M}{suffix}/metadata").json()["model_spec"]["version"])
-
-
-def serving(*versions, stable):
-    listed = " ".join(f"versions: {version}" for version in versions)
-    return f'model_version_policy {{ specific {{ {listed} }} }} version_labels {{ key: "stable" value: {stable} }}'
-
-
-@pytest.fixture(scope="module")
-def http(tmp_path_factory, saved):
-    return Server(tmp_path_factory.mktemp("server"), saved, [123], serving(123, stable=123)).http
 
 
 @pytest.mark.parametrize(
@@ -142,29 +83,25 @@ def test_status_ignores_labels_and_metadata_describes_the_signature(http):
     assert text["tensor_shape"] == {"dim": [{"size": "-1", "name": ""}], "unknown_rank": False}
 
 
-def test_a_label_moves_only_to_a_loaded_version_and_unlabelled_requests_go_to_the_highest(tmp_path, saved):
-    server = Server(tmp_path, saved, [1, 2], serving(1, stable=1))
-    server.write(serving(1, 2, stable=2))
-    assert server.states() == [(1, "AVAILABLE", "OK")]
-    server.write(serving(1, 2, stable=1))
-    assert (server.answering(), server.answering("/labels/stable")) == (2, 1)
-    server.write(serving(2, stable=2))
-    assert server.states() == [(2, "AVAILABLE", "OK"), (1, "END", "OK")]
-    (tmp_path / "config").write_text("")
-    assert server.answering("/labels/stable") == 2
+def test_floats_come_back_exactly_and_a_body_may_be_gzipped(http):
+    values = [9000000, 999999, 0.00003, 555557.5, math.inf, -math.inf, math.nan]
+    body = gzip.compress(json.dumps({"signature_name": "pair", "inputs": {"x": values, "s": [""]}}).encode())
+    reply = http.post(f"{M}:predict", content=body, headers={"Content-Encoding": "gzip"})
+    assert reply.headers["content-type"] == "application/json"
+    assert reply.json()["outputs"]["y"] == pytest.approx(values, rel=0, abs=0, nan_ok=True)
 
 
-@pytest.mark.parametrize(("framed", "code"), [(False, "DATA_LOSS"), (True, "INVALID_ARGUMENT")])
-def test_a_failed_warm_up_fails_the_load_leaves_the_old_version_and_stops_a_restart(tmp_path, saved, framed, code):
-    server = Server(tmp_path, saved, ["017", "42.partial"], "")
-    warm_up = server.add(42) / "assets.extra/tf_serving_warmup_requests"
-    warm_up.parent.mkdir()
-    warm_up.write_bytes(b"this is not a TFRecord file")
-    if framed:
-        with tf.io.TFRecordWriter(str(warm_up)) as writer:
-            writer.write(PredictionLog().SerializeToString())
-    assert server.states() == [(42, "END", code), (17, "AVAILABLE", "OK")]
-    with pytest.raises(ServingError, match=r"1 servable\(s\) did not become available"):
-        Manager(tmp_path / "config")
-    warm_up.unlink()
-    assert server.states()[0] == (42, "END", code)
+@pytest.mark.usefixtures("embedded_only")
+@pytest.mark.parametrize(
+    ("body", "encoding", "status", "says"),
+    [
+        (lambda: b" " * (64 << 20) + b"{}", "identity", 429, "over 64 MiB"),
+        (lambda: gzip.compress(b" " * (65 << 20), 1), "gzip", 429, "over 64 MiB"),
+        (lambda: b"{}", "gzip", 400, "not gzip"),
+        (lambda: b'{"inputs": ' + b"[" * 33 + b"1" + b"]" * 33 + b"}", "identity", 400, "more than 32 deep"),
+        (lambda: b"[" * 100_000, "identity", 400, "more than 32 deep"),
+    ],
+)
+def test_limits(http, body, encoding, status, says):
+    reply = http.post(f"{M}:predict", content=body(), headers={"Content-Encoding": encoding})
+    assert (reply.status_code, says in reply.json()["error"]) == (status, True)

@@ -1,0 +1,36 @@
+"""For each spec, an Airflow DAG whose form rolls the live model back or promotes a version."""
+
+from datetime import timedelta
+
+from airflow.sdk import DAG
+
+from freshrank.settings import load_settings
+from freshrank_airflow.overrides import FORM, OverrideOperator
+from freshrank_airflow.pipelines import Pipeline, find_pipelines
+
+TRIAGE = """
+Trigger this DAG to change the live model by hand. `rollback` puts back a version that was live before, and the next
+run goes on from that one. `promote` puts any version live, whatever the gate said, once the servers have verified it.
+
+If the task is red, its log says why, and whether the change was made. `freshrank status SPEC` shows what is live.
+Clearing a rollback that names no version rolls back once more.
+"""
+
+
+def override_dag(pipeline: Pipeline) -> DAG:
+    with DAG(
+        f"override_{pipeline.spec.name}",
+        schedule=None,
+        max_active_runs=1,
+        is_paused_upon_creation=False,
+        params=FORM,
+        doc_md=TRIAGE,
+        tags={"freshrank"},
+    ) as dag:
+        # Never retried: a second rollback would go back another version.
+        OverrideOperator(task_id="override", pipeline=pipeline, retries=0, execution_timeout=timedelta(minutes=30))
+    return dag
+
+
+for found in find_pipelines(load_settings()):
+    override_dag(found)

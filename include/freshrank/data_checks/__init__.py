@@ -1,0 +1,1 @@
+"""Compares each day of logs with recent ones, before anything learns from it."""

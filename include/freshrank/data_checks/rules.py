@@ -1,0 +1,122 @@
+"""What makes a day suspect: a figure well outside the range of recent days, and by more than chance allows.
+
+A range, unlike a mean, takes in weekends, and one day that is let in on record makes room for all that are like it.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from statistics import fmean
+
+from freshrank.data_checks.profile import Profile
+from freshrank.spec import DataCheck
+from freshrank.storage import Value
+
+MIN_RECENT_DAYS = 3
+STANDARD_ERRORS = 4
+MAX_REJECTED, REJECTED_RISE = 0.1, 0.02
+VOLUME_FALL, VOLUME_RISE = 3, 5
+ODDS_CHANGE = 2
+MISSING_RISE, PRESENT_FALL = 0.2, 3
+UNSEEN_RISE = 0.3
+DRIFT_DEVIATIONS, SPREAD_FALL, ROWS_FOR_SPREAD = 1, 10, 1000
+
+
+class Finding(Value):
+    check: DataCheck
+    column: str | None
+    passed: bool
+    detail: str  # a clause, with the day's figure and that of recent days
+
+
+def findings(day: Profile, recent: Sequence[Profile], ignore: Collection[str] = ()) -> list[Finding]:
+    """With too few recent days, only the limit on rejected rows applies."""
+    recent = recent if len(recent) >= MIN_RECENT_DAYS else []
+    rules = (_rejected, _volume, _label_rates, _missing, _unseen, _drift) if recent else (_rejected,)
+    found = (finding for rule in rules for finding in rule(day, recent))
+    return [finding for finding in found if finding.check not in ignore and finding.column not in ignore]
+
+
+def _rejected(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
+    share, usual = day.rejected_share, [other.rejected_share for other in recent]
+    risen = bool(usual) and share > max(usual) + REJECTED_RISE and _beyond_chance(share, max(usual), day.rows)
+    detail = f"{_percent(share)} of the rows are unusable"
+    if day.rejected:
+        detail += f" (most often, {max(day.rejected, key=day.rejected.__getitem__)})"
+    detail += f", where the limit is {MAX_REJECTED:.0%}" if share > MAX_REJECTED or not usual else _against(usual)
+    yield Finding(check="rejected", column=None, passed=share <= MAX_REJECTED and not risen, detail=detail)
+
+
+def _volume(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
+    usual = [other.rows for other in recent]
+    edge = min(max(day.rows, min(usual)), max(usual))
+    far = not edge / VOLUME_FALL <= day.rows <= edge * VOLUME_RISE
+    failed = far and abs(day.rows - edge) > STANDARD_ERRORS * math.sqrt(day.rows + edge)
+    detail = f"the volume is {day.rows:,} rows{_against(usual, '{:,}'.format)}"
+    yield Finding(check="volume", column=None, passed=not failed, detail=detail)
+
+
+def _label_rates(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
+    for label, rate, usual in _by_column(day, recent, lambda profile: profile.rates):
+        edge = min(max(rate, min(usual)), max(usual))
+        ours, theirs = rate * (1 - edge), edge * (1 - rate)  # Their ratio is that of the odds.
+        failed = max(ours, theirs) > ODDS_CHANGE * min(ours, theirs) and _beyond_chance(rate, edge, day.rows)
+        detail = f"the label {label} is true in {_percent(rate)} of the rows{_against(usual)}"
+        yield Finding(check="label_rate", column=label, passed=not failed, detail=detail)
+
+
+def _missing(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
+    for column, share, usual in _by_column(day, recent, lambda profile: profile.missing):
+        most = max(usual)
+        far = share > most + MISSING_RISE or (1 - share) * PRESENT_FALL < 1 - most
+        detail = f"{column} is missing in {_percent(share)} of the rows{_against(usual)}"
+        yield Finding(
+            check="missing", column=column, passed=not (far and _beyond_chance(share, most, day.rows)), detail=detail
+        )
+
+
+def _unseen(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
+    for column, share, usual in _by_column(day, recent, lambda profile: profile.unseen):
+        failed = share > max(usual) + UNSEEN_RISE and _beyond_chance(share, max(usual), day.rows)
+        detail = f"{_percent(share)} of the values of {column} are unseen{_against(usual)}"
+        yield Finding(check="unseen", column=column, passed=not failed, detail=detail)
+
+
+def _drift(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
+    for column, ours in day.numbers.items():
+        usual = [other.numbers[column] for other in recent if column in other.numbers]
+        # What is the same all day, such as the weekday, has no spread to measure a change by.
+        if len(usual) < MIN_RECENT_DAYS or (deviation := fmean(other.deviation for other in usual)) < 1e-6:
+            continue
+        means, spreads = [other.mean for other in usual], [other.deviation for other in usual]
+        allowed = deviation * (DRIFT_DEVIATIONS + STANDARD_ERRORS / math.sqrt(ours.count))
+        passed = min(means) - allowed <= ours.mean <= max(means) + allowed
+        detail = f"a typical value of {column} is {_unlogged(ours.mean)}{_against(means, _unlogged)}"
+        if passed and ours.count >= ROWS_FOR_SPREAD and ours.deviation * SPREAD_FALL < min(spreads):
+            passed = False
+            detail = f"the spread of {column} is {ours.deviation:.2g}{_against(spreads, '{:.2g}'.format)}"
+        yield Finding(check="drift", column=column, passed=passed, detail=detail)
+
+
+def _by_column(
+    day: Profile, recent: Sequence[Profile], shares: Callable[[Profile], dict[str, float]]
+) -> Iterator[tuple[str, float, list[float]]]:
+    for column, share in shares(day).items():
+        if len(usual := [shares(other)[column] for other in recent if column in shares(other)]) >= MIN_RECENT_DAYS:
+            yield column, share, usual
+
+
+def _beyond_chance(share: float, usual: float, rows: int) -> bool:
+    middle = (share + usual) / 2
+    return (share - usual) ** 2 * rows > 2 * STANDARD_ERRORS**2 * middle * (1 - middle)
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def _unlogged(mean: float) -> str:
+    return f"{math.copysign(math.expm1(abs(mean)), mean):.4g}"
+
+
+def _against(usual: Sequence[float], show: Callable[[float], str] = _percent) -> str:
+    return f", against {' to '.join(dict.fromkeys([show(min(usual)), show(max(usual))]))} on {len(usual)} recent days"

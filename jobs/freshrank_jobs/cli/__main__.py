@@ -1,0 +1,3 @@
+from freshrank_jobs.cli.main import main
+
+main()

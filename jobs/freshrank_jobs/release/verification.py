@@ -1,0 +1,79 @@
+"""What a server must show before a release goes on."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
+
+from freshrank.errors import FreshrankError, RefusedError
+from freshrank.evaluation import Probe
+from freshrank.serving_client import ServingClient
+
+LOAD_SECONDS, SWITCH_SECONDS = 600, 60
+# An earlier attempt's error goes on showing until the server next polls.
+STALE_ERROR_SECONDS = 20
+# The relative part leaves room for a GPU's shorter floats.
+ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 1e-5, 1e-3
+REQUEST_ROWS, TIMED_REQUESTS = 50, 11
+
+
+def has_failed(server: ServingClient, version: int) -> bool:
+    state = server.state(version)
+    return bool(state and state.error)
+
+
+def await_load(server: ServingClient, version: int, had_failed: bool) -> None:
+    errors_count_from = time.monotonic() + (STALE_ERROR_SECONDS if had_failed else 0)
+
+    def available() -> bool:
+        state = server.state(version)
+        if state and state.error and time.monotonic() >= errors_count_from:
+            raise FreshrankError(f"The server at {server.address} could not load version {version}: {state.error}.")
+        return state is not None and state.state == "AVAILABLE"
+
+    _await(available, LOAD_SECONDS, f"The server at {server.address} did not load version {version}")
+
+
+def await_route(server: ServingClient, route: str, version: int | None) -> None:
+    failure = f"The server at {server.address} did not switch to version {version}"
+    _await(lambda: server.answering(route) == version, SWITCH_SECONDS, failure)
+
+
+def compare_scores(server: ServingClient, version: int, probe: Probe) -> None:
+    for start in range(0, len(next(iter(probe.scores.values()))), REQUEST_ROWS):
+        for label, served in _request(server, version, probe, start).items():
+            for got, expected in zip(served, probe.scores[label][start : start + REQUEST_ROWS], strict=True):
+                if not abs(got - expected) <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * expected:
+                    raise RefusedError(
+                        f"Train/serve skew: version {version} on {server.address} gives a raw row {got:.6f} for "
+                        f"{label}, where evaluation gave its record {expected:.6f}."
+                    )
+
+
+def check_latency(server: ServingClient, version: int, probe: Probe, most_ms: float) -> None:
+    def timed() -> float:
+        started = time.perf_counter()
+        _request(server, version, probe, 0)
+        return 1000 * (time.perf_counter() - started)
+
+    if (typical := statistics.median(timed() for _ in range(TIMED_REQUESTS))) > most_ms:
+        raise FreshrankError(
+            f"Version {version} on {server.address} takes {typical:.3g} ms for {REQUEST_ROWS} rows, "
+            f"and gate.max_latency_ms allows {most_ms:g}."
+        )
+
+
+def _request(server: ServingClient, version: int, probe: Probe, start: int) -> dict[str, list[float]]:
+    columns = {name: values[start : start + REQUEST_ROWS] for name, values in probe.inputs.items()}
+    return server.predict(columns, list(probe.scores), f"/versions/{version}")
+
+
+def _await(condition: Callable[[], bool], seconds: float, failure: str) -> None:
+    try:
+        Retrying(stop=stop_after_delay(seconds), wait=wait_fixed(0.1), retry=retry_if_not_result(bool))(condition)
+    except RetryError:
+        raise FreshrankError(
+            f"{failure} in {seconds} s. Check that it polls models.config in FRESHRANK_SERVING_FOLDER, "
+            "and sees that folder at FRESHRANK_SERVING_MOUNT."
+        ) from None

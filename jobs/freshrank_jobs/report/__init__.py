@@ -1,0 +1,1 @@
+"""The page that each run leaves in MLflow."""

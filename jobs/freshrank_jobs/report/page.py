@@ -1,0 +1,75 @@
+"""One HTML page with no script and nothing to fetch, since MLflow shows it in a sandbox."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from freshrank.data_checks.inspection import DataReport
+from freshrank.evaluation import Evaluation
+from freshrank.gate import Verdict
+from freshrank.metrics import Bin
+
+BINS_A_POINT = 5
+Points = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x: str
+    y: str
+    top: float  # of both axes
+    lines: dict[str, Points]
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    headline: str
+    reason: str
+    good: bool
+    data: DataReport | None
+    seconds: dict[str, float]
+    evaluation: Evaluation | None = None
+    verdict: Verdict | None = None
+
+    def html(self) -> str:
+        templates = Environment(
+            loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        )
+        templates.filters["figure"] = lambda value, form=".4f": format(value, form) if math.isfinite(value) else "n/a"
+        return templates.get_template("page.html").render(vars(self), plots=self._plots())
+
+    def _plots(self) -> list[Plot]:
+        if not self.evaluation:
+            return []
+        roc = {model: _roc(bins) for model, bins in self.evaluation.bins.items()}
+        reliability = {model: _reliability(bins) for model, bins in self.evaluation.bins.items()}
+        highest = max((max(point) for points in reliability.values() for point in points), default=0) or 1
+        step = 10 ** math.floor(math.log10(highest))
+        return [
+            Plot("ROC", "false positive rate", "true positive rate", 1, roc),
+            Plot("Calibration", "mean score", "observed rate", math.ceil(highest / step) * step, reliability),
+        ]
+
+
+def _roc(bins: Sequence[Bin]) -> Points:
+    false, true = (
+        list(accumulate((getattr(entry, side) for entry in reversed(bins)), initial=0.0))
+        for side in ("negative", "positive")
+    )
+    return [(x / false[-1], y / true[-1]) for x, y in zip(false, true, strict=True)] if false[-1] and true[-1] else []
+
+
+def _reliability(bins: Sequence[Bin]) -> Points:
+    def point(some: Iterable[Bin]) -> tuple[float, float]:
+        predicted, positive, negative = map(
+            sum, zip(*((b.predicted, b.positive, b.negative) for b in some), strict=True)
+        )
+        return predicted / (positive + negative), positive / (positive + negative)
+
+    points = (point(bins[at : at + BINS_A_POINT]) for at in range(0, len(bins), BINS_A_POINT))
+    return [(x, y) for x, y in points if math.isfinite(x)]

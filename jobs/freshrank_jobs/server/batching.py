@@ -1,0 +1,62 @@
+"""Scores the requests that arrived during one run of a model together in the next. No request waits for company."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+import numpy as np
+
+from freshrank_jobs.server.json_tensors import Tensors
+
+MAX_BATCH_ROWS = 4000
+
+
+class Batcher:
+    """For a model that scores each row on its own. Whichever caller holds the lock does the work of those that wait."""
+
+    def __init__(self, run: Callable[[Tensors], Tensors]) -> None:
+        self._run, self._turn = run, threading.Lock()
+        self._waiting: deque[tuple[Tensors, Future[Tensors]]] = deque()
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        lengths = {tensor.shape[:1] for tensor in inputs.values()}
+        if len(lengths) > 1 or lengths == {()}:
+            return self._run(inputs)
+        answer = Future[Tensors]()
+        self._waiting.append((inputs, answer))
+        while not answer.done():
+            with self._turn:
+                if not answer.done():
+                    self._answer(self._next_batch())
+        return answer.result()
+
+    def _next_batch(self) -> list[tuple[Tensors, Future[Tensors]]]:
+        batch, rows = [], 0
+        while self._waiting and rows < MAX_BATCH_ROWS:
+            batch.append(self._waiting.popleft())
+            rows += _rows(batch[-1][0])
+        return batch
+
+    def _answer(self, batch: list[tuple[Tensors, Future[Tensors]]]) -> None:
+        if len(batch) > 1:
+            # One bad request must not fail the others, so then each is run alone.
+            with suppress(Exception):
+                starts = np.cumsum([0, *(_rows(inputs) for inputs, _ in batch)])
+                outputs = self._run(
+                    {name: np.concatenate([inputs[name] for inputs, _ in batch]) for name in batch[0][0]}
+                )
+                if all(len(tensor) == starts[-1] for tensor in outputs.values()):
+                    for (_, answer), start, stop in zip(batch, starts, starts[1:], strict=False):
+                        answer.set_result({name: tensor[start:stop] for name, tensor in outputs.items()})
+                    return
+        for inputs, answer in batch:
+            try:
+                answer.set_result(self._run(inputs))
+            except Exception as error:
+                answer.set_exception(error)
+
+
+def _rows(inputs: Tensors) -> int:
+    return len(next(iter(inputs.values())))

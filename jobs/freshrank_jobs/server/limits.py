@@ -1,0 +1,5 @@
+"""What one request may hold."""
+
+MAX_REQUEST_BYTES = 64 << 20
+MAX_VALUES = 1 << 24
+MAX_NESTING = 32

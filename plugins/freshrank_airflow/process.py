@@ -1,0 +1,38 @@
+"""A task whose work is done in a process of its own, so that Airflow's loads no framework."""
+
+import subprocess
+import sys
+from typing import Any
+
+from airflow.sdk import BaseOperator
+
+from freshrank_airflow.pipelines import Pipeline
+
+
+class ProcessOperator(BaseOperator):
+    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.pipeline = pipeline
+        self._process: subprocess.Popen[str] | None = None
+
+    def on_kill(self) -> None:
+        if self._process:
+            self._process.kill()
+
+    def run_module(self, module: str, arguments: list[str]) -> None:
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        ) as self._process:
+            try:
+                for line in self._process.stdout or ():
+                    self.log.info("%s", line.rstrip())
+            except BaseException:
+                self.on_kill()
+                raise
+        code = self._process.returncode
+        if code:
+            raise ChildProcessError(f"it was killed by signal {-code}." if code < 0 else f"it exited with {code}.")

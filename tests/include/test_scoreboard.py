@@ -1,0 +1,147 @@
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn import metrics as reference
+
+from freshrank.evaluation import measure
+from freshrank.metrics import Scored
+from freshrank.records.schema import ANONYMOUS
+from freshrank.scoreboard import auc, scoreboard
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10_000), st.integers(2, 400), st.sampled_from([3, 50, 10**9]))
+def test_auc_is_exact_for_tiny_scores_with_ties_and_weights_in_any_order(seed, rows, distinct):
+    rng = np.random.default_rng(seed)
+    scores = rng.integers(0, distinct, rows) / distinct * 0.004
+    labels = np.concatenate([[0, 1], rng.random(rows - 2) < scores[2:] * 200])
+    weights, order = rng.uniform(0.1, 5, rows), rng.permutation(rows)
+    expected = reference.roc_auc_score(labels, scores, sample_weight=weights)
+    assert auc(labels[order], scores[order], weights[order]) == pytest.approx(expected, abs=1e-9)
+
+
+def test_constant_scores_give_exactly_a_half():
+    assert auc(np.array([0, 1, 0, 0, 1, 0, 0]), np.full(7, 0.001)) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("labels", "scores", "weights"),
+    [
+        ([1, 1], [0.1, 0.2], [1, 1]),
+        ([0, 0], [0.1, 0.2], [1, 1]),
+        ([0, 1], [0.1, math.nan], [1, 1]),
+        ([0, 1], [0, 1.0], [0, 0]),
+    ],
+)
+def test_one_class_a_nan_score_or_no_weight_gives_no_auc(labels, scores, weights):
+    assert math.isnan(auc(*map(np.array, (labels, scores, weights))))
+
+
+def by_counting_pairs(labels, scores, weights, users):
+    total = mass = 0
+    for user in set(users) - {ANONYMOUS}:
+        own = np.flatnonzero(users == user)
+        pairs = [(a, b) for a in own if labels[a] for b in own if not labels[b]]
+        if possible := sum(weights[a] * weights[b] for a, b in pairs):
+            won = sum(weights[a] * weights[b] * (np.sign(scores[a] - scores[b]) + 1) / 2 for a, b in pairs)
+            total, mass = total + weights[own].sum() * won / possible, mass + weights[own].sum()
+    return total / mass
+
+
+def test_every_metric_of_every_label_and_segment_matches_its_reference():
+    rng, rows = np.random.default_rng(0), 1500
+    scores = (rng.integers(1, 40, (rows, 2)) / 64).astype(np.float32)
+    labels, weights = rng.random((rows, 2)) < scores * 0.8, rng.choice([0, 0.5, 1, 3], rows)
+    users, segments = rng.choice([ANONYMOUS, *range(40)], rows), rng.integers(7, 11, (rows, 1))
+    scored = Scored(labels, scores, weights, users, segments)
+    with scoreboard(segment_keys=[[8, 7]]) as board:
+        board.add("candidate", (Scored(*(c[at : at + 400] for c in scored)) for at in range(0, rows, 400)))
+        found = measure(board, ["a", "b"], {"os": ["eight", "seven"]}, {})
+    assert [segment.value for segment in found.segments] == ["eight", "seven", None]
+    masks = [segments[:, 0] > 0, segments[:, 0] == 8, segments[:, 0] == 7, segments[:, 0] > 8]
+    for results, mask in zip([found.results, *(s.results for s in found.segments)], masks, strict=True):
+        for at, label in enumerate("ab"):
+            y, s, w, ours = labels[mask, at], scores[mask, at].astype(float), weights[mask], results[label]["candidate"]
+            loss, rate = reference.log_loss(y, s, sample_weight=w), np.average(y, weights=w)
+            expected = {
+                "rows": len(y),
+                "positives": y.sum(),
+                "auc": reference.roc_auc_score(y, s, sample_weight=w),
+                "user_auc": by_counting_pairs(y, s, w, users[mask]),
+                "log_loss": loss,
+                "normalised_entropy": loss / reference.log_loss(y, np.full(len(y), rate), sample_weight=w),
+                "calibration": np.average(s, weights=w) / rate,
+            }
+            assert {name: getattr(ours, name) for name in expected} == pytest.approx(expected, abs=1e-9)
+    sums = np.sum([[entry.positive, entry.negative, entry.predicted] for entry in found.bins["candidate"]], 0)
+    assert sums == pytest.approx([weights @ labels[:, 0], weights @ ~labels[:, 0], weights @ scores[:, 0]])
+
+
+@pytest.mark.parametrize(("spread_of_weights", "rows_a_user"), [(0, 1), (0.7, 1), (0, 10)])
+def test_standard_errors_match_the_spread_over_fresh_samples(spread_of_weights, rows_a_user):
+    rng, shape = np.random.default_rng(0), (120, 800)
+
+    def by_user():
+        return rng.normal(size=(shape[0], shape[1] // rows_a_user)).repeat(rows_a_user, 1)
+
+    labels, weights = by_user() + 0.5 * rng.normal(size=shape) > 0.9, rng.lognormal(0, spread_of_weights, shape)
+    shared = labels + by_user()
+    models = {name: 1 / (1 + np.exp(1 - shared - 0.3 * by_user())) for name in ("ours", "theirs")}
+    users, samples = np.arange(labels.size) // rows_a_user, np.arange(shape[0]).repeat(shape[1])[:, None]
+    # Each sample is a segment.
+    with scoreboard(segment_keys=[range(shape[0])]) as board:
+        for name, scores in models.items():
+            board.add(name, [Scored(labels.reshape(-1, 1), scores.reshape(-1, 1), weights.ravel(), users, samples)])
+        found = board.measure(0, 0)["theirs"].values()
+    ours, theirs = (
+        np.array(
+            [reference.roc_auc_score(y, s, sample_weight=w) for y, s, w in zip(labels, scores, weights, strict=True)]
+        )
+        for scores in models.values()
+    )
+    spreads = [theirs.std(), (theirs - ours).std(), np.average(models["theirs"] - labels, 1, weights).std()]
+    errors = np.mean([[s.auc_error, s.gap_error, s.mean_error] for s in found], 0)
+    assert errors == pytest.approx(spreads, rel=0.2)
+
+
+def test_with_few_groups_rows_are_taken_to_be_independent():
+    rng = np.random.default_rng(0)
+    rows = Scored.of(rng.random(500) < 0.3, rng.random(500))
+    with scoreboard() as board, scoreboard() as grouped:
+        board.add("", [rows])
+        grouped.add("", [rows._replace(groups=np.zeros(500, int))])
+        assert grouped.measure(0)[""][0].auc_error == pytest.approx(board.measure(0)[""][0].auc_error)
+
+
+LARGE = """
+import resource, sys
+import numpy as np
+from freshrank import scoreboard
+from freshrank.metrics import Scored
+
+def batches(rng):
+    for _ in range(int(sys.argv[1]) // 100_000):
+        scores = rng.random(100_000, np.float32)
+        yield Scored.of(rng.random(100_000) < scores, scores)
+
+scoreboard.MEMORY_BYTES = 200 << 20
+with scoreboard.scoreboard() as board:
+    board.add("", batches(np.random.default_rng(0)))
+    print(board.measure(0)[""][0].auc, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+@pytest.mark.quality
+def test_memory_does_not_follow_the_rows():
+    (_, few), (found, many) = (
+        map(float, subprocess.check_output([sys.executable, "-c", LARGE, str(rows)]).split())
+        for rows in (2 * 10**6, 8 * 10**6)
+    )
+    print(f"{few / 1e3:.0f} MB, and {many / 1e3:.0f} MB for four times the rows")
+    assert found == pytest.approx(5 / 6, abs=0.001)
+    assert many < 1.3 * few

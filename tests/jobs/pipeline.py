@@ -1,0 +1,78 @@
+"""Runs the stages after extraction in this process, and watches what the servers answer."""
+
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+
+from freshrank.errors import FreshrankError, RefusedError
+from freshrank.history import history
+from freshrank.ledger import Ledger
+from freshrank.periods import shifted
+from freshrank.registry import Registry
+from freshrank.serving_client import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
+from freshrank.workspace import Workspace
+from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.runner import STAGES, run_stage
+from tests.builders import DAY, make_spec, publish_day, shop_rows
+
+ROW = {"user": ["1"], "item": ["2"], "tags": [""], "price": [3.0]}
+_numbers = count()
+
+
+class Pipeline:
+    def __init__(self, settings):
+        self.settings, self.name = settings, f"shop{next(_numbers)}"
+        self.spec, self.workspace = make_spec(name=self.name), Workspace.of(settings, self.name)
+
+    def prepare(self, offset, rows=None, stages=STAGES[1:-1], **sections):
+        """By default, every stage but the last."""
+        context = Context(self.settings, make_spec(name=self.name, **sections), shifted(DAY, offset))
+        source = publish_day(self.workspace, context.spec, context.day, rows or shop_rows(4000, offset))
+        for stage in stages:
+            source = run_stage(stage, replace(context, source=source))
+        return replace(context, source=source)
+
+    def run(self, offset, **options):
+        context = self.prepare(offset, **options)
+        with suppress(RefusedError):
+            run_stage("deploy", context)
+        return next(summary for summary in history(self.workspace) if summary.run == context.source)
+
+    def servers(self):
+        return ServingClient.each(self.settings.serving_url, self.name)
+
+    def live(self):
+        """The version on which the ledger, the alias and every server, with or without the label, must agree."""
+        served = {server.answering(route) for server in self.servers() for route in (STABLE_ROUTE, UNLABELLED_ROUTE)}
+        recorded = Ledger.read(self.workspace).live
+        (version,) = served | {recorded and recorded.version, Registry(self.settings, self.name).champion()}
+        return version
+
+    def outcomes(self):
+        return [version.outcome for version in Registry(self.settings, self.name).versions()]
+
+    def on_disk(self):
+        return sorted(path.name for path in (self.settings.serving_folder / "models" / self.name).iterdir())
+
+    @contextmanager
+    def traffic(self):
+        """Yields the set of versions that requests reach on the first server, with the errors if any fail."""
+        reached, done, server = set(), threading.Event(), self.servers()[0]
+
+        def ask():
+            while not done.wait(0.1):
+                for route in (STABLE_ROUTE, UNLABELLED_ROUTE):
+                    try:
+                        server.predict(ROW, ["click"], route)
+                        reached.add(server.answering(route))
+                    except FreshrankError as error:
+                        reached.add(str(error))
+
+        thread = threading.Thread(target=ask)
+        thread.start()
+        try:
+            yield reached
+        finally:
+            done.set()
+            thread.join()

@@ -1,0 +1,83 @@
+import socket
+
+import mlflow
+import pytest
+
+from freshrank.errors import FreshrankError, InputError
+from freshrank.ledger import Ledger
+from freshrank.periods import shifted
+from freshrank.quarantine import decisions
+from freshrank.registry import Registry
+from freshrank.workspace import Workspace
+from freshrank_jobs.cli.status import read_status
+from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.release.overrides import promote, roll_back
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY
+
+
+def test_a_rolled_back_version_stays_out_and_an_older_one_comes_back_from_the_registry(pipeline):
+    settings, spec = pipeline.settings, pipeline.spec
+    with pytest.raises(InputError, match="has none"):
+        roll_back(settings, spec, None, "on-call", "")
+    pipeline.run(0)
+    pipeline.run(1)
+    run_stage("deploy", third := pipeline.prepare(2))
+    with pipeline.traffic() as reached:
+        roll_back(settings, spec, None, "on-call", "clicks fell")
+        run_stage("deploy", third)
+    assert reached <= {2, 3}
+    assert (pipeline.live(), pipeline.on_disk(), pipeline.outcomes()[2]) == (2, ["2"], "rolled_back")
+    tags = mlflow.MlflowClient().get_model_version(pipeline.name, "3").tags
+    assert tags["reason"] == "on-call put version 2 in its place: clicks fell"
+    with pytest.raises(InputError, match=r"has 1\. `freshrank promote`"):
+        roll_back(settings, spec, 3, "on-call", "")
+
+    assert (pipeline.run(3).start, pipeline.live()) == ("Went on from version 2.", 4)
+    assert [decision.day for decision in decisions(pipeline.workspace)] == [shifted(DAY, 2)]
+    for _ in range(2):
+        roll_back(settings, spec, 1, "on-call", "still low")
+    assert (pipeline.live(), pipeline.outcomes()) == (1, ["promoted", *["rolled_back"] * 3])
+    overrides = read_status(settings, pipeline.name).overrides
+    assert [(change.version, change.by, change.reason) for change in overrides] == [
+        (2, "on-call", "clicks fell"),
+        (1, "on-call", "still low"),
+    ]
+    with model_server(settings.model_copy(update={"serving_url": None})) as restarted:
+        pipeline.settings = settings.model_copy(update={"serving_url": restarted})
+        assert pipeline.live() == 1
+
+
+def test_a_refused_version_that_is_promoted_is_the_next_parent(pipeline):
+    pipeline.run(0)
+    assert pipeline.run(1, gate={"min_auc": 0.99}).outcome == "refused"
+    with pytest.raises(InputError, match="has no version 9"):
+        promote(pipeline.settings, pipeline.spec, 9, "on-call", "a typo")
+    promote(pipeline.settings, pipeline.spec, 2, "on-call", "the floor was a typo")
+    plan = pipeline.prepare(2, stages=["plan"]).run().plan
+    assert (pipeline.live(), plan.parent.version, plan.anchor) == (2, 2, None)
+
+
+def test_a_rollback_goes_ahead_with_a_server_and_mlflow_down_and_the_next_run_tells_mlflow(pipeline, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    services = pipeline.settings
+    pipeline.run(0)
+    pipeline.run(1)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nobody = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        broken = services.model_copy(update={"serving_url": f"{nobody},{services.serving_url}", "mlflow_uri": nobody})
+        with pytest.raises(FreshrankError, match=r"Version 1 is live, but .* does not answer .* MLflow at"):
+            roll_back(broken, pipeline.spec, None, "on-call", "an outage")
+    assert (pipeline.servers()[0].answering(), Registry(services, pipeline.name).champion()) == (1, 2)
+    context = pipeline.prepare(2, stages=["plan"])
+    assert (context.run().plan.parent.version, pipeline.live()) == (1, 1)
+
+
+def test_storage_that_knows_of_no_release_leaves_the_server_and_the_alias_alone(pipeline, tmp_path):
+    pipeline.run(0)
+    elsewhere = pipeline.settings.model_copy(update={"storage": tmp_path})
+    with pytest.raises(InputError):
+        roll_back(elsewhere, pipeline.spec, None, "on-call", "")
+    Ledger.read(Workspace(tmp_path)).update(Registry(elsewhere, pipeline.name))
+    assert pipeline.live() == 1
