@@ -69,5 +69,5 @@ def measure(
             for at, (column, values) in enumerate(segments.items())
             for part, found in sorted(by_part(at).items(), key=lambda entry: (entry[0] < 0, entry[0]))
         ],
-        bins={model: board.bins(model, 0) for model in results[labels[0]] if model != ANCHOR},
+        bins={model: bins for model, bins in board.bins.items() if model != ANCHOR},
     )

@@ -48,6 +48,8 @@ class Scoreboard:
     def __init__(self, database: Any, segment_keys: Sequence[Sequence[int]]) -> None:
         self._database, self._segment_keys = database, segment_keys
         self._models: list[str] = []
+        # Once the first label is measured: each model's rows by rising score, in bins of about equal weight.
+        self.bins: dict[str, list[Bin]] = {}
 
     def add(self, model: str, batches: Iterable[Scored]) -> None:
         self._models.append(model)
@@ -71,13 +73,13 @@ class Scoreboard:
         for model in self._models:
             self._choose(model, label, segment, by_user=users >= MIN_GROUPS)
             found[model] = self._scores(first=model == self._models[0], with_users=users > 0)
+            if (label, segment) == (0, None):
+                self.bins[model] = self._bins()
         return found
 
-    def bins(self, model: str, label: int) -> list[Bin]:
-        """Rows by rising score, in bins of about equal weight."""
-        self._choose(model, label, None, by_user=False)
+    def _bins(self) -> list[Bin]:
         rows = self._run(f"""
-            select sum(pos), sum(neg), sum(s * (pos + neg)) from ({_STEPS.format(keys="part", only="w > 0")})
+            select sum(pos), sum(neg), sum(s * (pos + neg)) from steps where pos + neg > 0
             group by floor({BINS} * (pos_below + neg_below) / (select sum(w) from scored)) order by min(s)""")
         return [Bin(positive=pos, negative=neg, predicted=predicted) for pos, neg, predicted in rows]
 
