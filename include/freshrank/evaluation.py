@@ -20,7 +20,7 @@ Results = dict[str, dict[str, Scores]]
 class Opponent(Value):
     version: int
     not_compared: str | None = None  # why
-    own_auc: float = math.nan  # on its own holdout
+    own_auc: float = math.nan  # on its own holdout, if the labels meant then what they mean now
 
 
 class Segment(Value):

@@ -5,12 +5,13 @@ from statistics import NormalDist
 from typing import Literal
 
 from freshrank.evaluation import ANCHOR, CANDIDATE, RIVAL, Evaluation, Role
-from freshrank.metrics import Scores
+from freshrank.metrics import MIN_GROUPS, Scores
 from freshrank.spec import Spec
 from freshrank.storage import Document, Value
 
 TOLERATED_DROP, TOLERATED_SEGMENT_DROP = 0.002, 0.005
 ERRORS = 2
+AS_FAR_OFF = 0.05
 # Every further comparison is a further chance to refuse a good model, so these take more evidence.
 ANCHOR_ERRORS, SEGMENTS_FALSE_ALARMS = 2.5, 0.01
 
@@ -89,7 +90,7 @@ def _finite(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
 
 def _labels(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
     """When a model that was good has lost its edge, and a fresh one has none either, it is the day that is wrong."""
-    if RIVAL not in evaluation.main:
+    if RIVAL not in evaluation.main or math.isnan(evaluation.opponents["rival"].own_auc):
         return "skipped", "No earlier model can vouch for the labels."
     rival, ours, theirs = evaluation.opponents["rival"], evaluation.main[CANDIDATE], evaluation.main[RIVAL]
     halfway = (rival.own_auc + 0.5) / 2
@@ -138,10 +139,10 @@ def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
             continue
         noise = ERRORS * ours.mean_error / (ours.rate * (1 - ours.rate) or math.nan)
         off = abs(ours.log_odds_off)
-        # Keeping a rival that is further off would help nobody.
-        closer = RIVAL in models and off <= abs(models[RIVAL].log_odds_off)
+        # The day's last hours may differ from the rest. Keeping a rival that is as far off would help nobody.
+        no_worse = RIVAL in models and off <= abs(models[RIVAL].log_odds_off) + max(noise, AS_FAR_OFF)
         details.append(f"{label} is {ours.mean_score:.4g} on average, where its rate is {ours.rate:.4g}")
-        if not (off <= math.log1p(spec.gate.max_miscalibration) + noise or closer):
+        if not (off <= math.log1p(spec.gate.max_miscalibration) + noise or no_worse):
             return "failed", f"The model is miscalibrated: its score for {details[-1]} (gate.max_miscalibration)."
     if not details:
         return "skipped", "No label has enough positives to tell."
@@ -150,10 +151,9 @@ def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
 
 def _segments(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     models = [(segment, segment.results[spec.main_label]) for segment in evaluation.segments]
-    # A segment of one user's rows has no standard error.
-    large = [(s, m) for s, m in models if RIVAL in m and _enough(m[CANDIDATE], spec) and m[RIVAL].gap_error >= 0]
+    large = [(s, m) for s, m in models if RIVAL in m and _enough(m[CANDIDATE], spec) and m[RIVAL].units >= MIN_GROUPS]
     if not large:
-        return "skipped", "No segment has a rival's scores and enough positives."
+        return "skipped", "No segment has a rival's scores, and enough positives and users."
     errors = NormalDist().inv_cdf(1 - SEGMENTS_FALSE_ALARMS / len(large))
     for segment, scores in large:
         ours, theirs = scores[CANDIDATE], scores[RIVAL]

@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from freshrank.errors import PermanentError
 from freshrank.periods import Period
 from freshrank.registry import Registry, Version
 from freshrank.storage import Document
@@ -38,18 +39,20 @@ class Ledger:
 
     workspace: Workspace
     changes: Sequence[Change]  # oldest first
+    last: int  # the newest file's number; files are numbered, because two machines' clocks may disagree
 
     @classmethod
     def read(cls, workspace: Workspace) -> Self:
-        return cls(workspace, [Change.read(path) for path in sorted(workspace.releases.glob("[0-9]*.json"))])
+        paths = sorted(workspace.releases.glob("[0-9]" * 8 + ".json"))
+        return cls(workspace, [Change.read(path) for path in paths], int(paths[-1].stem) if paths else 0)
 
     def add(self, change: Change) -> Self:
-        # Numbered, because the clocks of two machines may disagree.
-        change.write(self.workspace.releases / f"{len(self.changes) + 1:08}.json")
-        return replace(self, changes=[*self.changes, change])
+        change.write(self.workspace.releases / f"{self.last + 1:08}.json")
+        return replace(self, changes=[*self.changes, change], last=self.last + 1)
 
     def undo_last(self) -> Self:
-        return replace(self, changes=self.changes[:-1]).add(self.changes[-1].model_copy(update={"undone": True}))
+        undone = self.changes[-1].model_copy(update={"undone": True})
+        return replace(self, changes=self.changes[:-1], last=self.last - 1).add(undone)
 
     @property
     def made(self) -> list[Change]:
@@ -70,29 +73,34 @@ class Ledger:
     def outcomes(self) -> dict[str, tuple[str, str]]:
         """For each run whose version has been live, its outcome and the reason."""
         found: dict[str, tuple[str, str]] = {}
-        standing: dict[str, Period] = {}
+        days: dict[str, Period] = {}
         for change in self.made:
+            replaced = [run for run, day in days.items() if day == change.day and found[run][0] == "promoted"]
             if change.action == "release":
-                replaced = [run for run, day in standing.items() if day == change.day]
                 outcome = "archived", f"Version {change.version}, of the same day, replaced it."
             else:
-                replaced = [run for run, day in standing.items() if day >= change.day]
+                replaced += [run for run, day in days.items() if day > change.day and found[run][0] != "rolled_back"]
                 outcome = "rolled_back", f"{change.by} put version {change.version} in its place: {change.reason}"
             found |= dict.fromkeys(replaced, outcome) | {change.run: ("promoted", change.explanation)}
-            standing = {run: day for run, day in standing.items() if run not in replaced} | {change.run: change.day}
+            days[change.run] = change.day
         return found
 
     def update(self, registry: Registry) -> list[Version]:
         """Correct what the registry has wrong, the alias last, and return its versions."""
         versions, outcomes = registry.versions(), self.outcomes()
+        live = self.live.version if self.live else None
+        if self.live and (live, self.live.run) not in {(version.number, version.run) for version in versions}:
+            raise PermanentError(
+                f"Version {live} is live, and the registry does not have it. Set FRESHRANK_MLFLOW_URI to the registry "
+                "that it was released from, or give the pipeline a new name."
+            )
         undone = {change.run: (change.was, "Its release failed.") for change in self.changes if change.undone}
         for at, version in enumerate(versions):
             wanted = outcomes.get(version.run, undone.get(version.run) if version.outcome == "promoted" else None)
             if wanted and wanted[0] != version.outcome:
                 registry.record_outcome(version, *wanted)
                 versions[at] = replace(version, outcome=wanted[0])
-        live = next((version.number for version in versions if self.live and version.run == self.live.run), None)
         # With no record of any release, this may be the wrong storage, and the alias is not ours to move.
-        if (live or (undone and not self.live)) and registry.champion() != live:
+        if self.changes and registry.champion() != live:
             registry.make_champion(live)
         return versions

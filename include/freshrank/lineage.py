@@ -27,14 +27,16 @@ class PastRun:
 @dataclass(frozen=True)
 class Lineage:
     rival: PastRun | None = None
-    challengers: Sequence[
-        PastRun
-    ] = ()  # earlier periods' runs against that rival, refused or rolled back; oldest first
+    challengers: Sequence[PastRun] = ()  # runs that lost since that rival, oldest first
 
     @classmethod
     def before(cls, day: Period, versions: Sequence[Version], load: Callable[[Version], PastRun]) -> "Lineage":
         rival = rival_for(day, versions)
         lost = [v for v in versions if v.outcome in ("refused", "rolled_back") and v.day < day]
+        # Running a rolled-back day again must not bring back what it taught, unless a version of that day still stands.
+        own = [version for version in versions if version.day == day]
+        if all(version.outcome != "promoted" for version in own):
+            lost += [version for version in own if version.outcome == "rolled_back"]
         if rival:
             lost = [version for version in lost if version.day > rival.day]
         else:

@@ -10,6 +10,8 @@ from freshrank.records.schema import ANONYMOUS
 from freshrank.storage import Value
 
 Array = NDArray[Any]
+# With fewer groups than this, their spread says little.
+MIN_GROUPS = 30
 
 
 class Scored(NamedTuple):
@@ -32,6 +34,7 @@ class Scores(Value):
 
     rows: int
     positives: int
+    units: int  # the groups, or rows, that the errors take to be independent
     rate: float
     auc: float
     auc_error: float

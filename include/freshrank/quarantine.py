@@ -19,7 +19,7 @@ from freshrank.workspace import Workspace
 
 log = logging.getLogger("freshrank")
 # A floor can be set too high, so it takes one of these, which compare with the rival, to confirm a suspicion.
-LOSSES = {"rival", "segments", "calibration"}
+LOSSES = {"rival", "segments"}
 
 
 class Decision(Document):

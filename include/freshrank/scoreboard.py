@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from freshrank.metrics import Array, Bin, Scored, Scores
+from freshrank.metrics import MIN_GROUPS, Array, Bin, Scored, Scores
 from freshrank.records.schema import ANONYMOUS
 
 MEMORY_BYTES = 1 << 30
-# With fewer groups than this, their spread says little, and rows are taken to be independent.
-MIN_GROUPS = 30
 BINS = 50
 OTHER = -1
 
@@ -96,17 +94,19 @@ class Scoreboard:
         self._run(f"create or replace table {ours} as {_INFLUENCE}")
         errors = ", ".join(map(_ERROR.format, ("ours.on_auc", "ours.on_mean", "ours.on_auc - theirs.on_auc")))
         ranked = self._by_part(f"""
-            select part, any_value(auc), {errors}
+            select part, count(*), any_value(auc), {errors}
             from {ours} as ours join firsts as theirs using (part, unit) join aucs using (part) group by part""")
         users = _AUCS.format(keys="part, user", steps=_STEPS.format(keys="part, user", only="user is not null"))
         query = f"select part, sum(auc * (p + n)) / sum(p + n) from ({users}) group by part"
         by_user = self._by_part(query) if with_users else {}
         found = {}
         for part, (rows, positives, rate, mean, finite, loss) in self._by_part(_TOTALS).items():
-            auc, auc_error, mean_error, gap_error = ranked[part] if finite and part in ranked else [math.nan] * 4
+            known = finite and part in ranked
+            units, auc, auc_error, mean_error, gap_error = ranked[part] if known else [0, *[math.nan] * 4]
             found[part] = Scores(
                 rows=int(rows),
                 positives=int(positives),
+                units=int(units),
                 rate=rate,
                 auc=auc,
                 auc_error=auc_error,

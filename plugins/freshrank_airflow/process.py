@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
 from airflow.sdk import BaseOperator
@@ -17,6 +18,9 @@ class ProcessOperator(BaseOperator):
 
     def on_kill(self) -> None:
         if self._process:
+            self._process.terminate()  # An override then puts the servers back.
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
             self._process.kill()
 
     def run_module(self, module: str, arguments: list[str]) -> None:

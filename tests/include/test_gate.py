@@ -8,7 +8,15 @@ from freshrank.gate import judge
 from freshrank.metrics import Scores
 from tests.builders import make_spec
 
-USUAL = {"rows": 1000, "positives": 100, "rate": 0.1, "mean_score": 0.1, "mean_error": 0.001, "log_loss": 0.3}
+USUAL = {
+    "rows": 1000,
+    "positives": 100,
+    "units": 99,
+    "rate": 0.1,
+    "mean_score": 0.1,
+    "mean_error": 0.001,
+    "log_loss": 0.3,
+}
 
 
 def model(auc, gap_error=0.0005, **figures):
@@ -55,7 +63,7 @@ GOOD = model(0.7)
         (evaluation(model(0.7, mean_score=0.07)), "calibration", "failed", "miscalibrated"),
         (evaluation(model(0.7, mean_score=0.13, mean_error=0.01)), "calibration", "passed", "0.13"),
         (evaluation(model(0.7, rate=0.9, mean_score=0.96)), "calibration", "failed", "0.96"),
-        (evaluation(model(0.7, mean_score=0.13), rival=model(0.7, mean_score=0.14)), "calibration", "passed", "0.13"),
+        (evaluation(model(0.7, mean_score=0.13), rival=model(0.7, mean_score=0.127)), "calibration", "passed", "0.13"),
         (evaluation(GOOD, like=model(0.7, mean_score=0.2)), "calibration", "failed", "like is 0.2"),
         (evaluation(GOOD, like=model(0.7, mean_score=0.2, positives=3)), "calibration", "passed", "click is 0.1"),
         (evaluation(GOOD, rival=model(0.69)), "rival", "passed", "+0.0100 ± 0.0010 against version 7"),
@@ -74,6 +82,7 @@ GOOD = model(0.7)
         (evaluation(GOOD, rival=GOOD, anchor=model(0.703)), "anchor", "failed", "older champion, version 3"),
         (evaluation(GOOD, [(GOOD, GOOD), (GOOD, model(0.71))], rival=GOOD), "segments", "failed", "os is 'os1'"),
         (evaluation(GOOD, [(GOOD, model(0.71, 0.005))], rival=GOOD), "segments", "passed", "None of 1"),
+        (evaluation(GOOD, [(GOOD, model(0.9, units=3))], rival=GOOD), "segments", "skipped", "enough positives"),
         (evaluation(GOOD, [(model(0.5, positives=9), GOOD)], rival=GOOD), "segments", "skipped", "enough positives"),
     ],
 )

@@ -181,6 +181,7 @@ def test_what_a_rolled_back_version_first_learnt_is_out_until_delivered_again_or
     pipeline.run(0)
     pipeline.run(1)
     pipeline.roll_back()
+    assert pipeline.run(1, full=True) is None
     without = pipeline.run(2, "floor")
     assert (without.parent.version, without.coverage.skipped) == (1, {shifted(DAY, 1): "quarantine"})
     release(pipeline)

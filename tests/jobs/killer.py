@@ -10,11 +10,15 @@ import sys
 import traceback
 from pathlib import Path
 
-import mlflow
+import mlflow.store.model_registry.sqlalchemy_store
+import mlflow.store.tracking.sqlalchemy_store
+from pyspark import SparkConf, SparkContext
+from pyspark.java_gateway import launch_gateway
 
 from freshrank.settings import Settings
 from freshrank.spec_file import load_spec
 from freshrank.storage import digest
+from freshrank_jobs.local import spark
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.stages.context import Context
@@ -72,10 +76,17 @@ def main(spec_file, day, folder, first, source):
     if first == "rollback":
         until_it_ends(lambda: roll_back(settings, spec, int(source), "on-call", "a test"), Path(folder, first))
         return
+    # One JVM serves every driver, each of which stops what the last one left.
+    os.environ.update(spark.ENVIRONMENT)
+    jvm = launch_gateway(SparkConf().setAll(spark.conf(0).items())).gateway_parameters
+    os.environ |= {"PYSPARK_GATEWAY_PORT": str(jvm.port), "PYSPARK_GATEWAY_SECRET": jvm.auth_token}
     for stage in STAGES[STAGES.index(first) :]:
 
         def work(stage=stage, source=source):
             if stage == "extract":
+                SparkContext._ensure_initialized()
+                if (left := SparkContext._jvm.org.apache.spark.SparkContext.getActive()).isDefined():
+                    left.get().stop()
                 quiet_spark(settings, 0)
             return run_stage(stage, Context(settings, spec, day, source))
 

@@ -1,9 +1,10 @@
 import socket
+import sys
 
 import mlflow
 import pytest
 
-from freshrank.errors import FreshrankError, InputError
+from freshrank.errors import FreshrankError, InputError, PermanentError
 from freshrank.ledger import Ledger
 from freshrank.periods import shifted
 from freshrank.quarantine import decisions
@@ -12,6 +13,7 @@ from freshrank.workspace import Workspace
 from freshrank_jobs.cli.status import read_status
 from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.release.overrides import promote, roll_back
+from freshrank_jobs.release.rollout import Rollout
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY
 
@@ -81,3 +83,20 @@ def test_storage_that_knows_of_no_release_leaves_the_server_and_the_alias_alone(
         roll_back(elsewhere, pipeline.spec, None, "on-call", "")
     Ledger.read(Workspace(tmp_path)).update(Registry(elsewhere, pipeline.name))
     assert pipeline.live() == 1
+    with pytest.raises(PermanentError, match="Version 1 is live, and the registry does not have it"):
+        Ledger.read(pipeline.workspace).update(Registry(pipeline.settings, "empty"))
+
+
+def test_a_release_gives_way_to_a_rollback_and_the_next_plan_mends_one_that_was_killed(pipeline, monkeypatch):
+    pipeline.run(0)
+    context = pipeline.prepare(1)
+    with pipeline.workspace.lock("urgent"), pytest.raises(FreshrankError, match="gave way to a rollback"):
+        run_stage("deploy", context)
+    with monkeypatch.context() as patch:
+        patch.setattr(Rollout, "_restore", lambda *_: None)
+        patch.setattr(Ledger, "add", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            run_stage("deploy", context)
+    assert pipeline.servers()[0].answering() == 2
+    pipeline.prepare(2, stages=["plan"])
+    assert (pipeline.live(), pipeline.on_disk()) == (1, ["1"])

@@ -15,6 +15,7 @@ import pytest
 
 from freshrank.errors import FreshrankError, InputError, PermanentError, RefusedError
 from freshrank.evaluation import Evaluation
+from freshrank.gate import Verdict
 from freshrank.history import history
 from freshrank.ledger import Ledger
 from freshrank.periods import shifted
@@ -26,7 +27,7 @@ from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.release.folder import Entry, ServingFolder
-from freshrank_jobs.stages.runner import run_stage
+from freshrank_jobs.stages.runner import STAGES, run_stage
 from freshrank_models import checkpoint
 from freshrank_models.scoring import score
 from tests.builders import DAY, make_spec, shop_rows
@@ -136,6 +137,15 @@ def test_a_champion_with_other_features_does_not_block_its_successor(pipeline):
     changed = pipeline.run(1, features={"categorical": ["item"]})
     assert (changed.outcome, pipeline.live()) == ("promoted", 2)
     assert "was not compared" in changed.reason
+
+
+def test_a_label_made_harder_under_its_old_name_does_not_get_the_day_blamed(pipeline):
+    pipeline.run(0)
+    context = pipeline.prepare(
+        1, shop_rows(4000, informative=False), stages=STAGES[1:-2], labels={"click": "dwell > 30"}
+    )
+    checks = {check.name: check.outcome for check in Verdict.read(context.run().verdict_file).checks}
+    assert checks["labels"] == "skipped"
 
 
 def test_a_run_whose_rival_was_replaced_meanwhile_is_not_released(pipeline):

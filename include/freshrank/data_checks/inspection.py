@@ -11,8 +11,8 @@ from pydantic import Field
 
 from freshrank import quarantine
 from freshrank.data_checks.profile import Profile, profile
-from freshrank.data_checks.rules import Finding, findings
-from freshrank.periods import Period, day_number
+from freshrank.data_checks.rules import VOLUME_FALL, Finding, findings
+from freshrank.periods import Period, day_number, shifted
 from freshrank.records.manifest import Manifest
 from freshrank.spec import Spec
 from freshrank.storage import Document
@@ -73,7 +73,9 @@ def inspect(workspace: Workspace, spec: Spec, window: Window) -> dict[Period, qu
             recent = reports.recent(day.day, window.revisions, excluded)
             judged = own or any(other.judged for other in recent)
             needed = judged or day_number(window.day) - day_number(day.day) <= RECENT_DAYS
-            figures = profile(workspace.records, day, before if needed else None)
+            # More is unseen after a gap or a thin day, and a refusal for that would widen the gap.
+            comparable = before and before.day == shifted(day.day, -1) and before.kept * VOLUME_FALL >= day.kept
+            figures = profile(workspace.records, day, before if needed and comparable else None)
             found = findings(figures, [other.profile for other in recent if judged], spec.checks.ignore)
             report = reports.add(
                 DataReport(day=day.day, revision=day.revision, profile=figures, judged=judged, findings=found)

@@ -12,8 +12,6 @@ from freshrank.records.moments import Moments
 from freshrank.storage import Value
 
 ROWS_FOR_UNSEEN = 500_000
-# A feature with no more values than this in a day, such as the month, is expected to change them.
-CALENDAR_VALUES = 2
 
 
 class Spread(Value):
@@ -68,7 +66,8 @@ def _unseen(records: Path, day: Manifest, before: Manifest) -> dict[str, float]:
     new = np.bincount(ours.fields, ours.counts * ~np.isin(ours.keys, theirs.keys, assume_unique=True), schema.fields)
     values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (ours, theirs)))
     named = [*enumerate(schema.features.categorical), *enumerate(schema.features.multi, schema.single_fields)]
-    return {name: new[at] / total[at] for at, name in named if total[at] and values[at] > CALENDAR_VALUES}
+    # What has one value all day, such as the month, is expected to change it.
+    return {name: new[at] / total[at] for at, name in named if total[at] and values[at] > 1}
 
 
 def _some_counts(records: Path, day: Manifest) -> KeyCounts:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from statistics import fmean
 
-from freshrank.data_checks.profile import Profile
+from freshrank.data_checks.profile import Profile, Spread
 from freshrank.spec import DataCheck
 from freshrank.storage import Value
 
@@ -18,7 +18,7 @@ VOLUME_FALL, VOLUME_RISE = 3, 5
 ODDS_CHANGE = 2
 MISSING_RISE, PRESENT_FALL = 0.2, 3
 UNSEEN_RISE = 0.3
-DRIFT_DEVIATIONS, SPREAD_FALL, ROWS_FOR_SPREAD = 1, 10, 1000
+DRIFT_DEVIATIONS, SPREAD_FALL, ROWS_FOR_SPREAD, NONZERO_ROWS = 1, 10, 1000, 50
 
 
 class Finding(Value):
@@ -88,13 +88,21 @@ def _drift(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
         if len(usual) < MIN_RECENT_DAYS or (deviation := fmean(other.deviation for other in usual)) < 1e-6:
             continue
         means, spreads = [other.mean for other in usual], [other.deviation for other in usual]
-        allowed = deviation * (DRIFT_DEVIATIONS + STANDARD_ERRORS / math.sqrt(ours.count))
+        # The range's own width is added for what grows day by day, such as a timestamp.
+        allowed = deviation * (DRIFT_DEVIATIONS + STANDARD_ERRORS / math.sqrt(ours.count)) + max(means) - min(means)
         passed = min(means) - allowed <= ours.mean <= max(means) + allowed
         detail = f"a typical value of {column} is {_unlogged(ours.mean)}{_against(means, _unlogged)}"
-        if passed and ours.count >= ROWS_FOR_SPREAD and ours.deviation * SPREAD_FALL < min(spreads):
+        if passed and ours.deviation * SPREAD_FALL < min(spreads) and _always_varies(usual, ours.count):
             passed = False
             detail = f"the spread of {column} is {ours.deviation:.2g}{_against(spreads, '{:.2g}'.format)}"
         yield Finding(check="drift", column=column, passed=passed, detail=detail)
+
+
+def _always_varies(usual: Sequence[Spread], rows: float) -> bool:
+    """Unlike a rare flag, which may well be 0 all day. Its mean is small beside its spread, and never negative."""
+    return rows >= ROWS_FOR_SPREAD and any(
+        day.mean < 0 or rows * day.mean**2 > NONZERO_ROWS * (day.mean**2 + day.deviation**2) for day in usual
+    )
 
 
 def _by_column(

@@ -1,15 +1,19 @@
 """What the on-call engineer may do in spite of the gate."""
 
 from freshrank.errors import InputError
-from freshrank.ledger import Change
+from freshrank.ledger import Change, Ledger
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.workspace import Workspace
 from freshrank_jobs.release.rollout import rollout
 
 
 def roll_back(settings: Settings, spec: Spec, version: int | None, by: str, reason: str) -> Change:
-    with rollout(settings, spec) as releasing:
+    meant = Ledger.read(Workspace.of(settings, spec.name)).live
+    with rollout(settings, spec, urgent=True) as releasing:
         live, fallbacks = releasing.ledger.live, releasing.ledger.fallbacks()
+        if live and live != meant and version is None:
+            raise InputError(f"Version {live.version} went live just now. Say which version to go back to, with --to.")
         # Asking for what is live confirms it, so that a command that was cut short can be given again.
         choices = [*fallbacks, *([live] if live and version else [])]
         target = next((change for change in choices if version in (None, change.version)), None)

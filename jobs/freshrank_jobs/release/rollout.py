@@ -6,8 +6,10 @@ rollback makes it before it moves the label, so that no crash or dead server can
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
+
+from filelock import Timeout
 
 from freshrank.errors import FreshrankError
 from freshrank.evaluation import Probe
@@ -44,7 +46,6 @@ class Rollout:
 
     def __init__(self, settings: Settings, spec: Spec, start_servers: Callable[[], str]) -> None:
         self._settings, self._spec, self._name, self._start_servers = settings, spec, spec.name, start_servers
-        self._folder = ServingFolder(settings)
         self.ledger = Ledger.read(Workspace.of(settings, spec.name))
         self._pending_file = self.ledger.workspace.releases / "pending.json"
 
@@ -77,6 +78,10 @@ class Rollout:
         self._confirm(version)
 
     @cached_property
+    def _folder(self) -> ServingFolder:
+        return ServingFolder(self._settings)
+
+    @cached_property
     def _urls(self) -> str:
         return self._start_servers()
 
@@ -92,13 +97,21 @@ class Rollout:
         probe = Probe.read(files / PROBE)
         self._folder.configure(self._name, before, canary=version)
         for server in canaries:
-            verification.await_load(server, version, had_failed[server])
+            verification.await_load(server, version, had_failed[server], self._give_way)
             verification.compare_scores(server, version, probe)
             verification.check_latency(server, version, probe, self._spec.gate.max_latency_ms)
         self._folder.configure(self._name, Entry(versions=before.versions | {version}, stable=before.stable))
         for server in self._servers:
-            verification.await_load(server, version, had_failed[server])
+            verification.await_load(server, version, had_failed[server], self._give_way)
             verification.compare_scores(server, version, probe)
+
+    def _give_way(self) -> None:
+        """A large model loads for minutes, which a rollback must not wait for."""
+        try:
+            with self.ledger.workspace.lock("urgent").acquire(timeout=0.05):
+                return
+        except Timeout:
+            raise FreshrankError("This release gave way to a rollback.") from None
 
     def _commit(self, change: Change, before: Entry) -> None:
         if change.action == "rollback":
@@ -155,9 +168,12 @@ class Rollout:
 
 
 @contextmanager
-def rollout(settings: Settings, spec: Spec) -> Iterator[Rollout]:
-    """One at a time for each pipeline."""
-    with Workspace.of(settings, spec.name).lock("release"), ExitStack() as stack:
+def rollout(settings: Settings, spec: Spec, urgent: bool = False) -> Iterator[Rollout]:
+    """One at a time for each pipeline. An urgent one ends any other that is waiting for a model to load."""
+    workspace = Workspace.of(settings, spec.name)
+    with ExitStack() as stack:
+        with workspace.lock("urgent") if urgent else nullcontext():
+            stack.enter_context(workspace.lock("release"))
         begun = Rollout(settings, spec, lambda: stack.enter_context(model_server(settings)))
         begun.recover()
         yield begun

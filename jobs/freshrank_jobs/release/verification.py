@@ -23,10 +23,11 @@ def has_failed(server: ServingClient, version: int) -> bool:
     return bool(state and state.error)
 
 
-def await_load(server: ServingClient, version: int, had_failed: bool) -> None:
+def await_load(server: ServingClient, version: int, had_failed: bool, meanwhile: Callable[[], None]) -> None:
     errors_count_from = time.monotonic() + (STALE_ERROR_SECONDS if had_failed else 0)
 
     def available() -> bool:
+        meanwhile()
         state = server.state(version)
         if state and state.error and time.monotonic() >= errors_count_from:
             raise FreshrankError(f"The server at {server.address} could not load version {version}: {state.error}.")

@@ -12,6 +12,7 @@ from freshrank_jobs.stages.context import Context
 
 def deploy(context: Context) -> str:
     run = context.run()
+    context.registry().versions()  # If MLflow hangs, let that be before taking the lock that a rollback needs.
     with rollout(context.settings, context.spec) as releasing:
         outcome = _release(releasing, run, Verdict.read(run.verdict_file))
         outcome.write(run.outcome_file)

@@ -57,7 +57,8 @@ def _evaluate(run: Run) -> Evaluation:
                 why, own_auc = _why_not_compared(role, theirs, plan), math.nan
                 if not why:
                     board.add(role, Scorer(as_served(theirs), records).batches(plan.holdout))
-                    own_auc = Evaluation.read(theirs.evaluation_file).main[CANDIDATE].auc
+                    if (theirs.plan.spec.labels, theirs.plan.spec.weight) == (plan.spec.labels, plan.spec.weight):
+                        own_auc = Evaluation.read(theirs.evaluation_file).main[CANDIDATE].auc
                 opponents[role] = Opponent(version=which.version, not_compared=why, own_auc=own_auc)
         return measure(board, plan.columns.labels, segments, opponents)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from freshrank import quarantine
 from freshrank.errors import InputError
-from freshrank.ledger import Ledger
 from freshrank.lineage import Lineage
 from freshrank.planner import make_plan
 from freshrank.registry import Version
@@ -15,6 +14,7 @@ from freshrank.runs import Run
 from freshrank.spec import Model
 from freshrank.storage import digest
 from freshrank.window import Window
+from freshrank_jobs.release.rollout import rollout
 from freshrank_jobs.stages.context import Context
 
 log = logging.getLogger("freshrank")
@@ -22,9 +22,10 @@ log = logging.getLogger("freshrank")
 
 def plan(context: Context) -> str:
     window, registry = context.window(), context.registry()
-    with context.workspace.lock("release"):
-        # A rollback that MLflow has not heard of must still keep its version from being the parent.
-        versions = Ledger.read(context.workspace).update(registry)
+    registry.versions()  # If MLflow hangs, let that be before taking the lock that a rollback needs.
+    # This mends a release that was killed, and tells MLflow of a rollback that it missed.
+    with rollout(context.settings, context.spec) as releasing:
+        versions = releasing.ledger.update(registry)
     return plan_run(context, window, versions).name
 
 
