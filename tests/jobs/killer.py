@@ -85,8 +85,8 @@ def main(spec_file, day, folder, first, source):
         def work(stage=stage, source=source):
             if stage == "extract":
                 SparkContext._ensure_initialized()
-                if (left := SparkContext._jvm.org.apache.spark.SparkContext.getActive()).isDefined():
-                    left.get().stop()
+                conf = SparkConf().setMaster("local").setAppName("left behind")
+                SparkContext._jvm.org.apache.spark.SparkContext.getOrCreate(conf._jconf).stop()
                 quiet_spark(settings, 0)
             return run_stage(stage, Context(settings, spec, day, source))
 
