@@ -1,9 +1,8 @@
 """Scores the requests that arrived during one run of a model together in the next. No request waits for company."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -14,10 +13,10 @@ MAX_BATCH_ROWS = 4000
 
 
 class Batcher:
-    """For a model that scores each row on its own. Whichever caller holds the lock does the work of those that wait."""
+    """For a model that scores each row on its own."""
 
     def __init__(self, run: Callable[[Tensors], Tensors]) -> None:
-        self._run, self._turn = run, threading.Lock()
+        self._run, self._worker = run, ThreadPoolExecutor(1)
         self._waiting: deque[tuple[Tensors, Future[Tensors]]] = deque()
 
     def __call__(self, inputs: Tensors) -> Tensors:
@@ -26,18 +25,15 @@ class Batcher:
             return self._run(inputs)
         answer = Future[Tensors]()
         self._waiting.append((inputs, answer))
-        while not answer.done():
-            with self._turn:
-                if not answer.done():
-                    self._answer(self._next_batch())
+        self._worker.submit(self._take_turn)
         return answer.result()
 
-    def _next_batch(self) -> list[tuple[Tensors, Future[Tensors]]]:
+    def _take_turn(self) -> None:
         batch, rows = [], 0
         while self._waiting and rows < MAX_BATCH_ROWS:
             batch.append(self._waiting.popleft())
             rows += _rows(batch[-1][0])
-        return batch
+        self._answer(batch)
 
     def _answer(self, batch: list[tuple[Tensors, Future[Tensors]]]) -> None:
         if len(batch) > 1:

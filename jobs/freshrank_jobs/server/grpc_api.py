@@ -10,6 +10,7 @@ import grpc
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_STRING
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, predict_pb2
 
 from freshrank_jobs.server.errors import ServingError
@@ -18,7 +19,7 @@ from freshrank_jobs.server.manager import Manager
 from freshrank_jobs.server.servable import DEFAULT_SIGNATURE, Servable
 
 # Most of them only wait for the batch that they are in.
-THREADS = 128
+THREADS = 32
 
 
 def create_server() -> grpc.Server:
@@ -77,7 +78,7 @@ def _predict(manager: Manager, request: Any) -> Any:
         if (values := outputs[name]).dtype != np.float32:
             raise ServingError(f"The output {name} is {values.dtype}, and this server gives only floats")
         tensor = reply.outputs[name]
-        tensor.dtype = tf.float32.as_datatype_enum
+        tensor.dtype = DT_FLOAT
         tensor.float_val.extend(values.ravel().tolist())
         for size in values.shape:
             tensor.tensor_shape.dim.add(size=size)
@@ -89,6 +90,9 @@ def _array(name: str, tensor: Any, wanted: str | None) -> NDArray[Any]:
     # A shape alone can ask for any amount of memory, since missing values are filled in.
     if len(shape) > MAX_NESTING or min(shape, default=0) < 0 or math.prod(shape) > MAX_VALUES:
         raise ServingError(f"{name} may have {MAX_NESTING} axes and {MAX_VALUES:,} values, and its shape is {shape}")
+    # The usual form, which takes `make_ndarray` several times as long.
+    if wanted == "string" and tensor.dtype == DT_STRING and shape == [len(tensor.string_val)]:
+        return np.array(tensor.string_val[:], object)
     try:
         if wanted not in (None, given := tf.as_dtype(tensor.dtype).name):
             message = f"Expects arg {name} to be {wanted} but {given} is provided"

@@ -42,7 +42,7 @@ def serve(config_file: Path, listener: socket.socket, beside: Callable[["Manager
             manager.poll()
 
     # Loading a version is mostly Python, and requests would wait out its turns and its garbage collections.
-    sys.setswitchinterval(0.0002)
+    sys.setswitchinterval(0.001)
     gc.freeze()
     beside(manager)
     threading.Thread(target=poll, daemon=True).start()
