@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test quality lint bench lock schema
+.PHONY: install demo test faults quality lint bench lock schema
 
 install: $(READY)
 
@@ -17,10 +17,13 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest -m "not quality" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not quality and not faults" -n 2 --dist loadfile
+
+faults: $(READY)
+	$(BIN)/pytest -m faults -n 2 --dist loadfile
 
 quality: $(READY)
-	$(BIN)/pytest -m quality -n 2 --dist loadgroup -rP --show-capture=stdout
+	$(BIN)/pytest -m quality -rP --show-capture=stdout
 
 lint: $(READY)
 	$(BIN)/ruff check .

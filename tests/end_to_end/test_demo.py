@@ -141,6 +141,6 @@ def test_the_form_rolls_back_and_the_command_promotes_and_both_are_on_record(fre
     assert "has 1." in freshrank("rollback", spec, "--to", 3, expect=2).stderr
     assert "version 3, of 2026-01-03, is live" in freshrank("promote", spec, 3, "--reason=sound", "--by=a bot").stdout
     assert [(entry["action"], entry["by"], entry["reason"]) for entry in freshrank.status(spec)["overrides"]] == [
-        ("rollback", getpass.getuser(), reason),
+        ("rollback", "dag_test", reason),
         ("promote", "a bot", "sound"),
     ]

@@ -112,7 +112,7 @@ def test_the_anchor_stays_until_a_candidate_clearly_beats_it(others, sets_the_ba
     assert judge(evaluation(GOOD, **others), make_spec()).sets_the_bar is sets_the_bar
 
 
-@pytest.mark.quality
+@pytest.mark.faults
 def test_equal_candidates_pass_worse_ones_do_not_and_small_drops_do_not_add_up():
     """A few of the simulations behind the rates in the manual."""
     assert gate_rates.refused(rows=5000, simulations=40) <= 0.1

@@ -119,7 +119,7 @@ def test_with_few_groups_rows_are_taken_to_be_independent():
 
 
 LARGE = """
-import resource, sys
+import re, sys
 import numpy as np
 from freshrank import scoreboard
 from freshrank.metrics import Scored
@@ -132,7 +132,8 @@ def batches(rng):
 scoreboard.MEMORY_BYTES = 200 << 20
 with scoreboard.scoreboard() as board:
     board.add("", batches(np.random.default_rng(0)))
-    print(board.measure(0)[""][0].auc, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # Not `getrusage`, whose peak starts at the parent's.
+    print(board.measure(0)[""][0].auc, re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 """
 
 

@@ -14,7 +14,7 @@ from freshrank_jobs.simulate import feed
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.extract import extract
 
-pytestmark = [pytest.mark.quality, pytest.mark.usefixtures("spark")]
+pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("spark")]
 
 
 def alarms(settings, spec, last):

@@ -17,8 +17,7 @@ from freshrank_models.key_map import SortedKeys
 from tests.builders import shop_rows, with_column
 from tests.jobs.pipeline import Pipeline
 
-pytestmark = [pytest.mark.quality, pytest.mark.xdist_group("fleet")]
-ROWS = shop_rows(4000, 99)
+pytestmark = pytest.mark.faults
 
 
 class Fleet(Pipeline):
@@ -34,9 +33,15 @@ class Fleet(Pipeline):
         urls = f"{self.first}, {self.second.enter_context(model_server(self.alone))}"
         self.settings = self.alone.model_copy(update={"serving_url": urls})
 
-    def next_day(self, rows=None):
+    @property
+    def rows(self):
+        """A fifth of the items are new each day. Were a fresh model no better, the gate would refuse one in forty."""
+        rows = shop_rows(4000, self.today)
+        return with_column(rows, "item", [str(int(item) + 6 * self.today) for item in rows["item"].to_pylist()])
+
+    def next_day(self, fault=lambda *_: None, patch=None):
         self.today += 1
-        return self.run(self.today, rows=rows or shop_rows(4000, 100 + self.today))
+        return self.run(self.today, rows=fault(self, patch) or self.rows)
 
 
 @pytest.fixture(scope="module")
@@ -54,20 +59,20 @@ def before(patch, owner, name, mischief):
     patch.setattr(owner, name, lambda *arguments: (mischief(*arguments), real(*arguments))[1])
 
 
-def shuffled_labels(*_):
-    return with_column(ROWS, "_label_click", np.random.default_rng(0).permutation(ROWS["_label_click"]))
+def shuffled_labels(fleet, _):
+    return with_column(fleet.rows, "_label_click", np.random.default_rng(0).permutation(fleet.rows["_label_click"]))
 
 
-def all_zero_labels(*_):
-    return with_column(ROWS, "_label_click", [0] * len(ROWS))
+def all_zero_labels(fleet, _):
+    return with_column(fleet.rows, "_label_click", [0] * len(fleet.rows))
 
 
-def a_feature_gone_null(*_):
-    return with_column(ROWS, "price", [None] * len(ROWS))
+def a_feature_gone_null(fleet, _):
+    return with_column(fleet.rows, "price", [None] * len(fleet.rows))
 
 
-def a_tenth_of_the_volume(*_):
-    return ROWS.slice(0, 400)
+def a_tenth_of_the_volume(fleet, _):
+    return fleet.rows.slice(0, 400)
 
 
 def shifted_logits(_, patch):
@@ -107,7 +112,7 @@ def one_of_two_servers_down(fleet, patch):
 def test_a_fault_is_stopped_and_the_next_day_is_promoted(fleet, monkeypatch, fault, outcome, says):
     champion, on_disk = fleet.live(), fleet.on_disk()
     with fleet.traffic() as reached, monkeypatch.context() as patch, suppress(FreshrankError):
-        fleet.next_day(fault(fleet, patch))
+        fleet.next_day(fault, patch)
     if fault is one_of_two_servers_down:
         fleet.restart_second()
     stopped = history(fleet.workspace)[-1]

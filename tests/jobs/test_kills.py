@@ -17,7 +17,7 @@ from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec, shop_rows
 
 
-@pytest.mark.quality
+@pytest.mark.faults
 @pytest.mark.usefixtures("spark")
 def test_killed_at_every_write_a_run_makes_one_version_and_the_alias_is_what_is_served(pipeline, tmp_path):
     days, settings = [DAY, shifted(DAY, 1)], pipeline.settings

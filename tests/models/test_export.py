@@ -35,8 +35,8 @@ def ops_that_the_server_lacks(folder):
     }
 
     def has(op):
-        on_cpu = any(kernel.device_type == "CPU" for kernel in kernels.get_registered_kernels_for_op(op).kernel)
-        return on_cpu and hasattr(tf.raw_ops, op) and "PyFunc" not in op
+        devices = {kernel.device_type for kernel in kernels.get_registered_kernels_for_op(op).kernel}
+        return devices & {"CPU", "DEFAULT"} and hasattr(tf.raw_ops, op) and "PyFunc" not in op
 
     return compiled | {op for op in {node.op for node in nodes} if not has(op)}
 

@@ -39,7 +39,7 @@ def test_every_row_comes_once_with_its_own_values_whatever_the_batch_size(tmp_pa
 
     got, sizes = [], []
     dataset = input_pipeline(SCHEMA, size).batches(tmp_path, slices, KeyMap(SCHEMA.fields, np.array(admitted)))
-    for inputs, labels, _, row_ids in dataset.as_numpy_iterator():
+    for inputs, labels, _, row_ids, _ in dataset.as_numpy_iterator():
         assert len(set(inputs.rows)) == len(inputs.rows)
         lists = np.split(inputs.rows[inputs.list_items], np.cumsum(inputs.list_lengths))[:-1]
         columns = zip(inputs.rows[inputs.singles], lists, inputs.numbers, labels, strict=True)
@@ -92,7 +92,7 @@ def test_thinning_keeps_every_positive_and_the_same_negatives_each_time_with_the
     def kept(size):
         dataset = input_pipeline(SCHEMA, size, 0.25).batches(tmp_path, [part], KeyMap(3, keys))
         found = {}
-        for inputs, _, weights, row_ids in dataset.as_numpy_iterator():
+        for inputs, _, weights, row_ids, _ in dataset.as_numpy_iterator():
             lists = np.split(keys[inputs.rows[inputs.list_items] - 3], np.cumsum(inputs.list_lengths))
             found |= {i: (w, items.tolist()) for i, w, items in zip(row_ids, weights, lists, strict=False)}
         return found
