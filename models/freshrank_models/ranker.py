@@ -1,7 +1,5 @@
 """The model: one table for every feature, a linear (wide) part, and a network."""
 
-from itertools import accumulate
-
 import keras
 import numpy as np
 import pyarrow as pa
@@ -27,9 +25,9 @@ class Ranker(tf.Module):  # type: ignore[misc]
         super().__init__()
         keras.utils.set_random_seed(SEED)
         self.schema, self.model = schema, model
-        features, labels = schema.features, len(schema.labels)
+        labels = len(schema.labels)
         # A missing flag for each numeric feature, and one for each vector, from its first entry.
-        self._flagged = (*accumulate([1] * len(features.numeric) + [*features.vectors.values()], initial=0),)[:-1]
+        self._flagged = schema.number_starts
         scaled = schema.numbers + len(self._flagged)
         # Scales the wide weights, and so their steps. All fields' steps add up, so many must take small ones.
         self.wide_gain = min(max(16 / max(schema.fields, 1), 1), 5)

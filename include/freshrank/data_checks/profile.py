@@ -1,7 +1,6 @@
 """The figures of one day that the checks compare. Their cost does not grow with the day."""
 
 import math
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +40,7 @@ def profile(records: Path, day: Manifest, before: Manifest | None) -> Profile:
         return Profile(rows=0, rejected=day.rejected)
     moments = Moments.merge(shard.moments for shard in shards)
     # A vector stands or falls with its first entry.
-    firsts = list(accumulate([1] * len(features.numeric) + [*features.vectors.values()], initial=0))[:-1]
+    firsts = day.columns.number_starts
     missing = [*np.sum([shard.missing for shard in shards], 0), *(rows - moments.count[at] for at in firsts)]
     positives = np.sum([shard.positives for shard in shards], 0)
     return Profile(

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from freshrank.spec import Features, Spec
@@ -49,6 +50,12 @@ class Schema(Value):
     def numbers(self) -> int:
         """The numeric features, then every entry of every vector."""
         return len(self.features.numeric) + sum(self.features.vectors.values())
+
+    @property
+    def number_starts(self) -> tuple[int, ...]:
+        """Where each numeric feature, and then each vector, begins among the numbers."""
+        widths = [1] * len(self.features.numeric) + [*self.features.vectors.values()]
+        return tuple(accumulate(widths, initial=0))[:-1]
 
     @property
     def served_inputs(self) -> dict[str, str]:
