@@ -15,7 +15,9 @@ def conf(input_bytes: int) -> dict[str, str]:
     # A small job is over before the JVM's optimising compiler has paid for itself.
     java = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC" if input_bytes < SMALL_JOB_BYTES else "-XX:+UseParallelGC"
     # Left alone, the young generation grows for as long as the job runs, though nearly all in it is garbage.
-    java += " -Xms384m -Xmn192m"
+    java += " -Xms384m -Xmn192m -XX:MetaspaceSize=256m"
+    # Verifying Spark's own classes is a third of a small job. The flag is deprecated, so a later Java may lack it.
+    java += " -XX:+IgnoreUnrecognizedVMOptions -XX:-BytecodeVerificationRemote"
     return {
         "spark.driver.host": "127.0.0.1",
         "spark.driver.memory": "3g",
