@@ -17,7 +17,7 @@ def conf(input_bytes: int) -> dict[str, str]:
     # Left alone, the young generation grows for as long as the job runs, though nearly all in it is garbage.
     java += " -Xms384m -Xmn192m -XX:MetaspaceSize=256m"
     # Verifying Spark's own classes is a third of a small job. The flag is deprecated, so a later Java may lack it.
-    java += " -XX:+IgnoreUnrecognizedVMOptions -XX:-BytecodeVerificationRemote"
+    java += " -XX:+IgnoreUnrecognizedVMOptions -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
     return {
         "spark.driver.host": "127.0.0.1",
         "spark.driver.memory": "3g",
