@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test faults quality lint bench lock schema
+.PHONY: install demo test faults stack quality lint bench lock schema
 
 install: $(READY)
 
@@ -17,10 +17,13 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest -m "not quality and not faults" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not quality and not faults and not stack" -n 2 --dist loadfile
 
 faults: $(READY)
 	$(BIN)/pytest -m faults -n 2 --dist loadfile
+
+stack: $(READY)
+	$(BIN)/pytest -m stack -rP --show-capture=stdout
 
 quality: $(READY)
 	$(BIN)/pytest -m quality -rP --show-capture=stdout
@@ -46,3 +49,8 @@ lock: $(READY)
 
 schema: $(READY)
 	$(BIN)/python -c 'from freshrank.spec_file import json_schema; print(json_schema(), end="")' > docs/spec.schema.json
+
+# The compose stack's passwords.
+.env:
+	umask 077; $(PYTHON) -c 'from secrets import token_urlsafe as new; \
+		print(f"ADMIN_PASSWORD={new(12)}\nPOSTGRES_PASSWORD={new(24)}\nAIRFLOW_SECRET={new(64)}\nFERNET_KEY={new(32)}=")' > $@

@@ -4,9 +4,11 @@ from datetime import timedelta
 
 from airflow.sdk import DAG
 
+from freshrank.pipelines import Pipeline, find_pipelines
 from freshrank.settings import load_settings
+from freshrank_airflow.assets import model_if_live
+from freshrank_airflow.failures import resolve_chore, warn_chore_failed
 from freshrank_airflow.overrides import FORM, OverrideOperator
-from freshrank_airflow.pipelines import Pipeline, find_pipelines
 
 TRIAGE = """
 Trigger this DAG to change the live model by hand. `rollback` puts back a version that was live before, and the next
@@ -27,10 +29,18 @@ def override_dag(pipeline: Pipeline) -> DAG:
         doc_md=TRIAGE,
         tags={"freshrank"},
     ) as dag:
-        # Never retried: a second rollback would go back another version.
-        OverrideOperator(task_id="override", pipeline=pipeline, retries=0, execution_timeout=timedelta(minutes=30))
+        OverrideOperator(
+            task_id="override",
+            pipeline=pipeline,
+            retries=0,  # A second rollback would go back another version.
+            execution_timeout=timedelta(minutes=30),
+            priority_weight=1000,
+            outlets=[model_if_live(pipeline.spec)],
+            on_failure_callback=warn_chore_failed,
+            on_success_callback=resolve_chore,
+        )
     return dag
 
 
-for found in find_pipelines(load_settings()):
+for found in find_pipelines(load_settings())[0]:
     override_dag(found)

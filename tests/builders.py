@@ -6,10 +6,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from freshrank.journal import STAGES, Attempt
+from freshrank.ledger import Change, Ledger
+from freshrank.lineage import Lineage
+from freshrank.planner import make_plan
 from freshrank.records.manifest import MANIFEST, File, Manifest, Shard, Slice
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema, label_column
 from freshrank.records.shards import write_shard
+from freshrank.runs import Outcome, Registration, Run, Training
 from freshrank.spec import Spec
 from freshrank.window import Window, extraction_settings
 
@@ -128,3 +133,33 @@ def described_day(day, slices, rows, positives, revision="r"):
 
 def with_column(rows, name, values):
     return rows.set_column(rows.schema.get_field_index(name), name, pa.array(values, rows[name].type))
+
+
+def go_live(workspace, day, version=1, action="release", run=None):
+    change = Change(action=action, version=version, day=day, run=run or f"run{version}", by="ann", reason="why not")
+    Ledger.read(workspace).add(change)
+    return change
+
+
+def described_run(workspace, day, rows=1000, seconds=None, learning=1, log_bytes=1000, **plan_changes):
+    """A promoted run of ten slices, the last held out, with its journal and documents and no model."""
+    manifest = described_day(day, 10, rows // 10, rows // 30)
+    plan = make_plan(make_spec(holdout={"min_rows": 1, "min_positives": 1}), [manifest], Lineage())
+    run = Run(workspace, plan.run_name)
+    plan.model_copy(update=plan_changes).write(run.plan_file)
+    manifest.write(workspace.revision(day, "r") / MANIFEST)
+    window = Window(day=day, settings="", revisions={day: "r"}, sizes={day: log_bytes}, bytes_read=log_bytes)
+    window.write(workspace.window(f"{day}-w"))
+    figures = {"steps": 1, "passes": 1, "loss": 1, "keys": 1, "input_wait": 0, "gpu_busy": 0, "device": "CPU"}
+    Training(rows=plan.train_rows, rows_per_second=plan.train_rows / learning, **figures).write(run.training_file)
+    run.export.mkdir()
+    Registration(version=1, page="/experiments/1/runs/a").write(run.registration_file)
+    Outcome(outcome="promoted", reason="Fine.").write(run.outcome_file)
+    source = None
+    for stage in STAGES:
+        published = run.name if STAGES.index(stage) >= STAGES.index("plan") else f"{day}-w"
+        attempt = Attempt.begin(workspace, day, stage, source)
+        ended = {"published": published, "seconds": (seconds or {}).get(stage, 0)}
+        attempt.model_copy(update=ended).write(attempt.path(workspace))
+        source = published
+    return run

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
+from tenacity import stop_after_attempt
 
 from freshrank.settings import Settings
+from tests.receivers import Pager, serving
 
 # Set before anything imports Airflow, so that no test can touch the developer's own installation or services.
 _scratch = tempfile.TemporaryDirectory(prefix="freshrank-tests-")
@@ -56,3 +58,16 @@ def documented_network(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, path.stem, raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     return path
+
+
+@pytest.fixture
+def pager(monkeypatch):
+    monkeypatch.setattr("freshrank.alerts.delivery.RETRIES", {"stop": stop_after_attempt(2)})
+    with serving(Pager(refusals=0)) as pager:
+        yield pager
+
+
+@pytest.fixture
+def paging(tmp_path, pager):
+    """Settings whose alerts go to the pager."""
+    return Settings(home=tmp_path / "home", alerts=pager.url, airflow_url="https://airflow.example/")

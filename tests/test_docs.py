@@ -1,8 +1,10 @@
 import re
 from pathlib import Path
+from typing import get_args
 
 from pydantic import BaseModel
 
+from freshrank.alerts.messages import Kind
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.spec_file import load_spec
@@ -31,3 +33,8 @@ def test_the_operations_page_lists_every_setting_and_no_other():
 def test_the_readmes_spec_loads(tmp_path):
     (tmp_path / "feed.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])
     assert load_spec(tmp_path / "feed.yaml").name == "feed"
+
+
+def test_the_runbook_has_an_entry_for_every_alert():
+    headings = re.findall(r"^## (.*)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+    assert {heading.lower().replace(" ", "-") for heading in headings} == set(get_args(Kind))

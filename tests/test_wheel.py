@@ -16,3 +16,4 @@ def test_a_wheel_finds_its_own_dags_and_specs_and_claims_only_its_own_names(tmp_
     assert dags.is_relative_to(site)
     assert (dags / "retrain.py").is_file()
     assert (specs / "movietweetings.yaml").is_file()
+    assert (dags.parent / "docs/runbook.md").is_file()

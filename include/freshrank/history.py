@@ -5,13 +5,13 @@ from typing import Literal
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation import CANDIDATE, RIVAL, Evaluation
-from freshrank.journal import Attempt, attempts
+from freshrank.journal import STAGES, Attempt, attempts
 from freshrank.periods import Period
 from freshrank.runs import Ending, Outcome, Registration, Run
 from freshrank.storage import Value
 from freshrank.workspace import Workspace
 
-UNPLANNED_STAGES = ("wait", "extract", "check", "plan")
+UNPLANNED_STAGES = STAGES[: STAGES.index("train")]
 
 
 class Rows(Value):
@@ -19,6 +19,7 @@ class Rows(Value):
     rejected: int = 0
     trained: int = 0
     held_out: int = 0
+    left_out: int = 0
     learnt_before: int = 0
 
 
@@ -53,6 +54,11 @@ def history(workspace: Workspace, day: Period | None = None) -> list[RunSummary]
     """The runs that have ended, oldest first."""
     summaries = (_summarise(workspace, trail) for trail in _trails(attempts(workspace, day)))
     return [summary for summary in summaries if summary]
+
+
+def recent_history(workspace: Workspace, days: int) -> list[RunSummary]:
+    """Of the newest days that have been run, in their order."""
+    return [run for day in sorted(workspace.journal.glob("[0-9]*"))[-days:] for run in history(workspace, day.name)]
 
 
 def work_done(workspace: Workspace, day: Period, run: str) -> dict[str, Attempt]:
@@ -112,9 +118,10 @@ def _figures(run: Run) -> dict[str, object]:
         "rows": Rows(
             read=plan.rows_read,
             rejected=rejected,
-            trained=plan.train_rows if run.checkpoint.exists() else 0,
+            trained=plan.train_rows if registration or run.checkpoint.exists() else 0,
             held_out=plan.holdout_rows,
-            learnt_before=plan.rows_read - rejected - plan.train_rows - plan.holdout_rows,
+            left_out=plan.rows_left_out,
+            learnt_before=plan.rows_read - rejected - plan.train_rows - plan.holdout_rows - plan.rows_left_out,
         ),
     }
 

@@ -10,6 +10,8 @@ from freshrank.periods import Period
 from freshrank.storage import Document, Value
 from freshrank.workspace import Workspace
 
+STAGES = ("wait", "extract", "check", "plan", "train", "evaluate", "gate", "register", "deploy")
+
 
 class Failure(Value):
     message: str

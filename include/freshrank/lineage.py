@@ -15,6 +15,7 @@ class PastRun:
     version: Version
     plan: Plan
     verdict: Verdict
+    retired: bool = False  # its checkpoint is gone
 
     def as_rival(self) -> Rival:
         return Rival(version=self.version.number, run=self.version.run)

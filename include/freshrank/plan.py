@@ -1,5 +1,7 @@
 """What a run will learn, from which start, and what it will be judged on. Stored before training begins."""
 
+from itertools import accumulate
+
 from freshrank.coverage import Coverage
 from freshrank.periods import Period
 from freshrank.records.manifest import Slice
@@ -28,6 +30,17 @@ class Plan(Document):
     batch_size: int
     rows_read: int  # in the periods that `train` and `holdout` draw on
     rows_rejected: dict[str, int]
+    rows_left_out: int = 0  # to fit the window
+
+    def shortened(self, most_rows: float) -> "Plan | None":
+        """With only the newest slices that fit. None if all do, or none: a lost window is no reason to lose data."""
+        totals = accumulate(part.rows for part in reversed(self.train))
+        cut = sum(total > most_rows for total in totals)
+        if cut in (0, len(self.train)):
+            return None
+        dropped = self.train[:cut]
+        changes = {"train": self.train[cut:], "coverage": self.coverage.leaving_out(dropped)}
+        return self.model_copy(update=changes | {"rows_left_out": sum(part.rows for part in dropped)})
 
     @property
     def columns(self) -> Schema:
@@ -39,7 +52,9 @@ class Plan(Document):
 
     @property
     def start(self) -> str:
-        return f"Went on from version {self.parent.version}." if self.parent else f"Started cold: {self.cold_start}."
+        origin = f"Went on from version {self.parent.version}." if self.parent else f"Started cold: {self.cold_start}."
+        cut = f" The oldest {self.rows_left_out:,} rows were left out, to fit the window."
+        return origin + cut if self.rows_left_out else origin
 
     @property
     def train_rows(self) -> int:

@@ -53,7 +53,7 @@ def make_plan(
             f"The {sum(part.rows for part in slices):,} rows up to {day} leave no holdout: it takes whole slices, "
             "at most half of the rows, and none that a rival has learnt. Gather more logs, or lengthen train.history."
         )
-    train, holdout = [part for part in slices[:-held] if not inherited.has_learnt(part)], slices[-held:]
+    train, holdout = [part for part in slices[:-held] if not inherited.covers(part)], slices[-held:]
     drawn_on = {part.day for part in (*train, *holdout)}
     used = [manifest for manifest in manifests if manifest.day in drawn_on]
     return Plan(
@@ -81,6 +81,8 @@ def batch_size_for(rows: int) -> int:
 def _why_cold(spec: Spec, day: Period, lineage: Lineage, network_code: str | None, asked: bool) -> str | None:
     if lineage.rival is None:
         return "there is no earlier model"
+    if lineage.rival.retired:
+        return f"the checkpoint of version {lineage.rival.version.number} is past its retention"
     theirs, ours = _meaning(lineage.rival.plan.spec, lineage.rival.plan.network_code), _meaning(spec, network_code)
     if changed := [name for name in ours if ours[name] != theirs[name]]:
         return f"{' and '.join(changed)} changed since version {lineage.rival.version.number}"

@@ -17,6 +17,7 @@ from freshrank.settings import Settings
 from freshrank.startup import hiding
 
 CHAMPION, REPORT = "champion", "report.html"
+OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,7 @@ class Registry:
     """Any trouble with MLflow raises: an unreachable registry must never look like an empty one."""
 
     def __init__(self, settings: Settings, name: str) -> None:
-        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-        os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+        os.environ.update(OFFLINE)
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
@@ -43,7 +43,7 @@ class Registry:
         self._name = name
         embedded = settings.home / "mlflow"
         embedded.mkdir(parents=True, exist_ok=True)
-        self._uri = settings.mlflow_uri or f"sqlite:///{embedded / 'mlflow.db'}"
+        self._uri = settings.mlflow_store
         self._artifacts = None if self._uri.startswith("http") else (embedded / "artifacts" / name).as_uri()
         # The first client creates the database's tables, which two must not do at once.
         with self._talking(), FileLock(embedded / "setup.lock"):
@@ -106,6 +106,12 @@ class Registry:
                 self._name, f"models:/{model}", run_id, dict(tags), description=tags["day"], model_id=model
             )
         return int(version.version)
+
+    def page_of(self, version: int) -> str:
+        """Where MLflow's UI shows the version's run, after the `#`."""
+        with self._talking():
+            run_id = self._client.get_model_version(self._name, str(version)).run_id
+            return f"/experiments/{self._experiment()}/runs/{run_id}"
 
     def add_to_run(self, version: int, metrics: Mapping[str, float], report: str, files: Path) -> None:
         """The report, the metrics that its run lacks, and the folder `files` if there is one and the run lacks that."""

@@ -1,6 +1,7 @@
 """The folder of one run, which each stage from planning onward adds to."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -31,6 +32,13 @@ class Training(Document):
 
 class Registration(Document):
     version: int
+    page: str  # of its run in MLflow's UI, after the `#`
+
+
+class Retirement(Document):
+    """The checkpoint and the export were removed on purpose."""
+
+    at: datetime
 
 
 class Outcome(Document):
@@ -45,7 +53,7 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan.read(self.plan_file)
+        return Plan.read_if_present(self.shortened_plan_file) or Plan.read(self.plan_file)
 
     def as_past(self, version: Version) -> PastRun:
         if not self.verdict_file.exists():
@@ -53,7 +61,7 @@ class Run:
                 f"The registry has version {version.number}, but its run is not in {self.workspace.runs}. "
                 "Set FRESHRANK_STORAGE to where it was trained, or give the pipeline a new name."
             )
-        return PastRun(version, self.plan, Verdict.read(self.verdict_file))
+        return PastRun(version, self.plan, Verdict.read(self.verdict_file), self.retirement_file.exists())
 
     @property
     def folder(self) -> Path:
@@ -62,6 +70,15 @@ class Run:
     @property
     def plan_file(self) -> Path:
         return self.folder / "plan.json"
+
+    @property
+    def shortened_plan_file(self) -> Path:
+        """What was trained in the plan's place, for lack of time."""
+        return self.folder / "shortened-plan.json"
+
+    @property
+    def retirement_file(self) -> Path:
+        return self.folder / "retirement.json"
 
     @property
     def checkpoint(self) -> Path:

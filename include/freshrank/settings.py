@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import ByteSize, Field, ValidationError, field_validator
+from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from freshrank.errors import InputError
 
 
 def shipped(folder: str) -> Path:
-    """Locate `dags` or `include/pipelines`, which a wheel and a checkout keep in different places."""
+    """Locate `dags`, `include/pipelines` or `docs`, which a wheel and a checkout keep in different places."""
     above = Path(__file__).resolve().parents[1]
     in_wheel = above / "freshrank_shipped" / folder
     return in_wheel if in_wheel.is_dir() else above.parent / folder
@@ -22,7 +22,7 @@ class Settings(BaseSettings):
 
     home: Path = Path("~/.freshrank")
     storage: Path = Field(default_factory=lambda given: given["home"] / "storage")
-    pipelines: Path = Field(default_factory=lambda: shipped("include/pipelines"))
+    pipelines: Path = Field(default_factory=lambda given: given["home"] / "pipelines")
     mlflow_uri: str | None = None
     spark_conn_id: str = "freshrank_spark"
     train_queue: str = "default"
@@ -32,6 +32,10 @@ class Settings(BaseSettings):
     serving_url: str | None = None
     serving_folder: Path = Field(default_factory=lambda given: given["home"] / "serving")
     serving_mount: str | None = None
+    alerts: SecretStr = SecretStr("")
+    airflow_url: str | None = None
+    mlflow_url: str | None = None
+    retention_days: int = Field(7, ge=1)
 
     @field_validator("home", "storage", "pipelines", "serving_folder", mode="after")
     @classmethod
@@ -44,6 +48,17 @@ class Settings(BaseSettings):
         if urls and not all(re.fullmatch(r"\s*https?://\S+\s*", url) for url in urls.split(",")):
             raise ValueError("give addresses such as http://host:8501, joined by commas")
         return urls
+
+    @field_validator("airflow_url", "mlflow_url", mode="after")
+    @classmethod
+    def _page(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"https?://[^\s@]+", url):
+            raise ValueError("give the address that a browser opens, such as https://host:8080, without a password")
+        return url and url.rstrip("/")
+
+    @property
+    def mlflow_store(self) -> str:
+        return self.mlflow_uri or f"sqlite:///{self.home / 'mlflow/mlflow.db'}"
 
     def log_file(self, name: str) -> Path:
         """A file for a framework's chatter."""

@@ -200,6 +200,8 @@ class Gate(Section):
 
 class Schedule(Section):
     cron: str | None = Field(None, description="When to learn the period before, in the logs' time zone.")
+    asset: Text | None = Field(None, description="The name of an Airflow asset whose events start runs instead.")
+    asset_uri: Text | None = Field(None, description="That asset's URI, if it is not the same as its name.")
     window: str = Field("5h", pattern=r"^[1-9]\d{0,5}[smh]$", description="The time a run has: 5h, 90m or 30s.")
 
     @property
@@ -212,6 +214,14 @@ class Schedule(Section):
         if cron is not None and not croniter.is_valid(cron):
             raise ValueError(f"{cron!r} is not a cron expression; '0 1 * * *' is 01:00 every day")
         return cron
+
+    @model_validator(mode="after")
+    def _one_trigger(self) -> Self:
+        if self.cron and self.asset:
+            raise ValueError("both `cron` and `asset` would start runs; keep one")
+        if self.asset_uri and not self.asset:
+            raise ValueError("`asset_uri` needs the asset's name, in `asset`")
+        return self
 
 
 class Spec(Section):

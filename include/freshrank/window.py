@@ -20,6 +20,7 @@ class Window(Document):
     revisions: dict[Period, str]
     sizes: dict[Period, float]  # bytes of logs, for each of `revisions`
     beyond_history: list[Period] = []
+    bytes_read: int = 0  # of the logs, by the job that made this window
     undated_rows: int = 0  # rows of a log without {day} whose time is unreadable, so that they belong to no day
 
     def until(self, spec: Spec, day: Period) -> "Window":

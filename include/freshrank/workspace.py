@@ -41,6 +41,18 @@ class Workspace:
     def releases(self) -> Path:
         return self.root / "releases"
 
+    @property
+    def deadlines(self) -> Path:
+        return self.root / "deadlines"
+
+    @property
+    def incidents(self) -> Path:
+        return self.root / "incidents"
+
+    @property
+    def windows(self) -> Path:
+        return self.root / "windows"
+
     def day(self, day: Period) -> Path:
         return self.records / day
 
@@ -48,7 +60,7 @@ class Workspace:
         return self.day(day) / revision
 
     def window(self, name: str) -> Path:
-        return self.root / "windows" / f"{name}.json"
+        return self.windows / f"{name}.json"
 
     def lock(self, name: str) -> FileLock:
         """Held by one process at a time, and freed if that process dies."""

@@ -3,27 +3,29 @@
 from collections.abc import Callable
 
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowTaskTimeout
 
 from freshrank.errors import FreshrankError, gist
 from freshrank.journal import Attempt
-from freshrank.workspace import Workspace
-from freshrank_airflow.pipelines import Pipeline
+from freshrank.pipelines import Pipeline
 from freshrank_airflow.run_params import is_attended, log_day
+from freshrank_airflow.window import guarding
 
 
 def attempt_stage(
     pipeline: Pipeline, stage: str, context: Context, source: str | None, work: Callable[[Attempt], str | None]
 ) -> str | None:
     """Do `work` and return what was published. A stage's process ends the entry itself, unless it is killed."""
-    workspace = Workspace.of(pipeline.settings, pipeline.spec.name)
+    workspace = pipeline.workspace
     attempt = Attempt.begin(workspace, log_day(context, pipeline.spec.logs), stage, source)
     try:
-        published = work(attempt)
+        with guarding(pipeline, context, stage, source):
+            published = work(attempt)
     except BaseException as error:  # Airflow's timeout is no Exception.
+        what = "it ran past the task's timeout." if isinstance(error, AirflowTaskTimeout) else gist(error)
         attempt = Attempt.read(attempt.path(workspace))
         if attempt.failure is None:
-            unforeseen = FreshrankError(f"The {stage} stage ended early: {gist(error)}")
+            unforeseen = FreshrankError(f"The {stage} stage ended early: {what}")
             attempt = attempt.fail(workspace, error if isinstance(error, FreshrankError) else unforeseen)
         if not isinstance(error, Exception):
             raise
@@ -38,6 +40,6 @@ def attempt_stage(
 
 
 def stage_arguments(pipeline: Pipeline, attempt: Attempt) -> list[str]:
-    entry = attempt.path(Workspace.of(pipeline.settings, pipeline.spec.name))
+    entry = attempt.path(pipeline.workspace)
     day, source = attempt.day, attempt.source or ""
     return [attempt.stage, str(pipeline.file), f"--day={day}", f"--source={source}", f"--attempt={entry}"]

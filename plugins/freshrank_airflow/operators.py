@@ -1,52 +1,22 @@
-"""The tasks of a retraining DAG. Each passes on only the name of what it published."""
+"""The tasks that do a stage's work. Each passes on only the name of what it published."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
-from airflow.sdk import BaseHook, BaseSensorOperator, Context
-from airflow.sdk.exceptions import AirflowNotFoundException, AirflowSensorTimeout
+from airflow.sdk import BaseHook, Context
+from airflow.sdk.exceptions import AirflowNotFoundException
 
-from freshrank.errors import InputError, PermanentError
+from freshrank.errors import PermanentError
 from freshrank.journal import Attempt
-from freshrank.sources import has_arrived, list_day, require_day
-from freshrank.window import Delivery
-from freshrank.workspace import Workspace
+from freshrank.pipelines import Pipeline
+from freshrank.window import Delivery, Window
+from freshrank_airflow import assets
 from freshrank_airflow.attempts import attempt_stage, stage_arguments
-from freshrank_airflow.pipelines import Pipeline
 from freshrank_airflow.process import ProcessOperator
-from freshrank_airflow.run_params import is_attended, log_day
+from freshrank_airflow.task_links import MlflowRunLink, ReportLink
+from freshrank_airflow.window import deadline_for, never_failing, warn_if_at_risk
 from freshrank_jobs.local import spark
 from freshrank_jobs.stages import runner
-
-
-class LogsSensor(BaseSensorOperator):
-    """Waits for the day's logs, without holding a worker while it does."""
-
-    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
-        super().__init__(mode="reschedule", **kwargs)
-        self.pipeline = pipeline
-
-    def poke(self, context: Context) -> bool:
-        logs = self.pipeline.spec.logs
-        day = log_day(context, logs)
-        if not (is_attended(context) or has_arrived(logs, day, datetime.now(UTC))):
-            self.log.info("Waiting for %s", list_day(logs, day).path)
-            return False
-        attempt_stage(self.pipeline, "wait", context, None, lambda _: require_day(logs, day).path)
-        return True
-
-    def execute(self, context: Context) -> None:
-        def give_up(attempt: Attempt) -> None:
-            path = list_day(self.pipeline.spec.logs, attempt.day).path
-            raise InputError(
-                f"The logs for {attempt.day} did not arrive at {path} in time. Clear this task once they do."
-            )
-
-        try:
-            super().execute(context)
-        except AirflowSensorTimeout:
-            attempt_stage(self.pipeline, "wait", context, None, give_up)
 
 
 class ExtractOperator(SparkSubmitOperator):
@@ -63,7 +33,7 @@ class ExtractOperator(SparkSubmitOperator):
     def _submit(self, context: Context, attempt: Attempt) -> str | None:
         spec, settings = self.pipeline.spec, self.pipeline.settings
         delivery = Delivery.find(spec, attempt.day)
-        if delivery.is_extracted(Workspace.of(settings, spec.name)):
+        if delivery.is_extracted(self.pipeline.workspace):
             return delivery.window_name
         spark.require_java()
         try:
@@ -83,11 +53,56 @@ class ExtractOperator(SparkSubmitOperator):
 class StageOperator(ProcessOperator):
     """Runs the stage of the task's name, on what the task before it published."""
 
+    source: str | None = None
+
     def execute(self, context: Context) -> str | None:
         (before,) = self.upstream_task_ids
-        source = context["ti"].xcom_pull(task_ids=before)
+        self.source = source = context["ti"].xcom_pull(task_ids=before)
         return attempt_stage(self.pipeline, self.task_id, context, source, lambda attempt: self._run(context, attempt))
 
     def _run(self, context: Context, attempt: Attempt) -> None:
-        full = ["--full-retrain"] if context["params"].get("full_retrain") else []
-        self.run_module(runner.__name__, [*stage_arguments(self.pipeline, attempt), *full])
+        arguments = stage_arguments(self.pipeline, attempt)
+        if context["params"].get("full_retrain"):
+            arguments.append("--full-retrain")
+        if deadline := deadline_for(self.pipeline, context):
+            arguments.append(f"--due={deadline.due.isoformat()}")
+        self.run_module(runner.__name__, arguments)
+
+
+class CheckOperator(StageOperator):
+    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
+        super().__init__(pipeline=pipeline, outlets=[assets.features(pipeline.spec)], **kwargs)
+
+    def execute(self, context: Context) -> str | None:
+        published, workspace = super().execute(context), self.pipeline.workspace
+        window = Window.read(workspace.window(published or ""))
+        records = workspace.revision(window.day, window.revisions[window.day])
+        event = context["outlet_events"][assets.features(self.pipeline.spec)]
+        event.extra = {"day": window.day, "records": str(records)}
+        return published
+
+
+class PlanOperator(StageOperator):
+    def execute(self, context: Context) -> str | None:
+        run = super().execute(context)
+        # The number of rows is known now, and `train` may wait long for a GPU.
+        with never_failing():
+            if deadline := deadline_for(self.pipeline, context):
+                warn_if_at_risk(self.pipeline, deadline, "train", run)
+        return run
+
+
+class RegisterOperator(StageOperator):
+    operator_extra_links = (MlflowRunLink(), ReportLink())
+
+
+class DeployOperator(StageOperator):
+    operator_extra_links = (MlflowRunLink(), ReportLink())
+
+    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
+        super().__init__(pipeline=pipeline, outlets=[assets.model_if_live(pipeline.spec)], **kwargs)
+
+    def execute(self, context: Context) -> str | None:
+        run = super().execute(context)
+        assets.tell_if_live(self.pipeline, context, run)
+        return run

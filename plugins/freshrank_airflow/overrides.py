@@ -3,6 +3,7 @@
 from airflow.sdk import Context, Param
 from airflow.sdk.exceptions import AirflowFailException
 
+from freshrank_airflow.assets import tell_if_live
 from freshrank_airflow.process import ProcessOperator
 
 FORM = {
@@ -27,3 +28,4 @@ class OverrideOperator(ProcessOperator):
         chosen = [] if not version else [str(version)] if action == "promote" else [f"--to={version}"]
         arguments = [action, str(self.pipeline.file), *chosen, f"--reason={reason}", f"--by={user}"]
         self.run_module("freshrank_jobs.cli", arguments)
+        tell_if_live(self.pipeline, context)

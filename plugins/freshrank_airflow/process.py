@@ -1,5 +1,6 @@
 """A task whose work is done in a process of its own, so that Airflow's loads no framework."""
 
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -7,7 +8,8 @@ from typing import Any
 
 from airflow.sdk import BaseOperator
 
-from freshrank_airflow.pipelines import Pipeline
+from freshrank.pipelines import Pipeline
+from freshrank.startup import PARENT
 
 
 class ProcessOperator(BaseOperator):
@@ -26,6 +28,7 @@ class ProcessOperator(BaseOperator):
     def run_module(self, module: str, arguments: list[str]) -> None:
         with subprocess.Popen(
             [sys.executable, "-P", "-m", module, *arguments],
+            env=os.environ | {PARENT: str(os.getpid())},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

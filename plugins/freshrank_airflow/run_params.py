@@ -25,6 +25,8 @@ def log_day(context: Context, logs: Logs) -> Period:
     if given := context["params"].get("day"):
         return check_kind(parse_period(given), logs.hourly)
     run = context["dag_run"]
+    if told := [event.extra["day"] for event in run.consumed_asset_events if "day" in event.extra]:
+        return max(check_kind(parse_period(str(day)), logs.hourly) for day in told)
     return period_before(run.logical_date or run.run_after, logs.timezone, logs.hourly)
 
 

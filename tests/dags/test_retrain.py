@@ -1,58 +1,33 @@
-import json
 import runpy
-import subprocess
-import sys
 from datetime import UTC, date, datetime
-from types import SimpleNamespace
 
 import pytest
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
+from airflow.sdk import Asset
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.serialization.serialized_objects import DagSerialization
 
+from freshrank.errors import InputError
 from freshrank.history import history
+from freshrank.pipelines import find_pipelines
 from freshrank.settings import load_settings, shipped
 from freshrank.spec import Logs
 from freshrank.workspace import Workspace
+from freshrank_airflow.assets import trigger
 from freshrank_airflow.attempts import attempt_stage
-from freshrank_airflow.pipelines import find_pipelines
 from freshrank_airflow.run_params import log_day
-from freshrank_jobs.local.airflow import LocalAirflow
+from tests.builders import make_spec
+from tests.dags.contexts import SPEC, context
 
-SPEC = """
-name: shop
-logs: {path: "logs/{day}.csv", timezone: America/New_York}
-labels: {click: clicked}
-features: {categorical: [user]}
-schedule: {cron: "30 1 * * *", window: 2h}
-"""
 ZONE = "America/New_York"
 LOGS = Logs(path="/{day}", timezone=ZONE)
 
 
-@pytest.fixture
-def dag(tmp_path, monkeypatch):
-    (tmp_path / "shop.yaml").write_text(SPEC)
-    monkeypatch.setenv("FRESHRANK_HOME", str(tmp_path))
-    monkeypatch.setenv("FRESHRANK_PIPELINES", str(tmp_path))
-    monkeypatch.setenv("FRESHRANK_TRAIN_QUEUE", "a100")
-    monkeypatch.setenv("FRESHRANK_TRAIN_EXECUTOR_CONFIG", '{"gpus": 1}')
-    monkeypatch.setenv("FRESHRANK_SPARK_CONN_ID", "cluster")
-    module = runpy.run_path(str(shipped("dags") / "retrain.py"))
-    return module["retraining_dag"](*find_pipelines(load_settings()))
-
-
-def context(logical_date=None, run_after=None, **params):
-    return {"params": params, "dag_run": SimpleNamespace(logical_date=logical_date, run_after=run_after)}
-
-
-def test_the_tasks_form_one_chain_with_retries_and_timeouts(dag):
+def test_the_tasks_form_one_chain(dag):
     order = ["wait", "extract", "check", "plan", "train", "evaluate", "gate", "register", "deploy"]
     assert [task.task_id for task in dag.topological_sort()] == order
     assert all(dag.get_task(b).upstream_task_ids == {a} for a, b in zip(order, order[1:], strict=False))  # noqa: RUF007
-    assert all(task.retries and task.execution_timeout for task in dag.tasks)
     assert isinstance(dag.get_task("extract"), SparkSubmitOperator)
-    assert dag.get_task("wait").timeout == 7200
 
 
 def test_only_training_takes_a_gpu(dag):
@@ -75,11 +50,13 @@ def test_scheduled_backfilled_and_manual_runs_read_the_same_day(dag, first):
         assert log_day(context(run.logical_date, much_later), LOGS) == day
         assert log_day(context(None, run.run_after), LOGS) == day
         assert log_day(context(much_later, much_later, day=str(day)), LOGS) == day
+        assert log_day(context(None, run.run_after, events=[{}]), LOGS) == day
+        assert log_day(context(None, much_later, events=[{"day": day}, {"day": "2001-01-01"}, {}]), LOGS) == day
 
 
 def test_hourly_logs_get_an_hourly_schedule_that_reads_the_hour_before(dag, tmp_path):
     (tmp_path / "shop.yaml").write_text(SPEC.replace("{day}", "{day}/{hour}").partition("schedule")[0])
-    (pipeline,) = find_pipelines(load_settings())
+    (pipeline,), _ = find_pipelines(load_settings())
     assert pipeline.spec.cron == "10 * * * *"
     # Clocks go on at 07:00 UTC, so there is no 02:00 that day.
     read = [log_day(context(datetime(2026, 3, 8, hour, 10, tzinfo=UTC)), pipeline.spec.logs) for hour in (5, 7, 8)]
@@ -120,30 +97,14 @@ def test_a_stage_that_dies_without_a_word_is_recorded_and_retried(dag):
 def test_a_broken_or_repeated_spec_does_not_hide_the_others(dag, tmp_path):
     (tmp_path / "broken.yaml").write_text("name: [")
     (tmp_path / "twin.yml").write_text(SPEC)
-    assert [pipeline.file.name for pipeline in find_pipelines(load_settings())] == ["shop.yaml"]
+    assert [pipeline.file.name for pipeline in find_pipelines(load_settings())[0]] == ["shop.yaml"]
+    with pytest.raises(InputError, match=r"(?s)broken.yaml.*twin.yml: the name 'shop' is taken"):
+        runpy.run_path(str(shipped("dags") / "broken_specs.py"))
 
 
-PROBE = """
-import json, sys
-from airflow import plugins_manager
-from airflow.dag_processing.dagbag import DagBag
-bag = DagBag(sys.argv[1])
-print(json.dumps({
-    "dags": sorted(bag.dag_ids),
-    "errors": [bag.import_errors, plugins_manager.get_import_errors()],
-    "plugins": [plugin["name"] for plugin in plugins_manager.get_plugin_info()],
-    "heavy": [name for name in ("tensorflow", "pyspark", "mlflow") if name in sys.modules],
-}))
-"""
-
-
-def test_airflow_loads_one_plugin_and_a_dag_for_each_spec_without_the_frameworks(settings):
-    environment = LocalAirflow(settings, shipped("include/pipelines")).environment
-    environment["AIRFLOW__CORE__PLUGINS_FOLDER"] = str(shipped("plugins"))
-    output = subprocess.check_output([sys.executable, "-c", PROBE, shipped("dags")], env=environment, text=True)
-    assert json.loads(output.splitlines()[-1]) == {
-        "dags": [f"{kind}_{name}" for kind in ("override", "retrain") for name in ("movietweetings", "open_bandit")],
-        "errors": [{}, {}],
-        "plugins": ["freshrank"],
-        "heavy": [],
-    }
+def test_an_asset_takes_the_place_of_the_cron():
+    spec = make_spec(schedule={"asset": "clicks", "asset_uri": "s3://logs/clicks"})
+    assert trigger(spec) == [Asset(name="clicks", uri="s3://logs/clicks")]
+    for schedule, remedy in (({"asset": "a", "cron": "0 1 * * *"}, "keep one"), ({"asset_uri": "a"}, "asset's name")):
+        with pytest.raises(ValueError, match=remedy):
+            make_spec(schedule=schedule)

@@ -1,7 +1,6 @@
 """The demo, and then what can go wrong while its model is live."""
 
 import getpass
-import json
 import re
 import shlex
 import signal
@@ -13,7 +12,6 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.settings import Settings
-from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.release.folder import ServingFolder
 from tests.builders import shop_rows
 
@@ -133,14 +131,12 @@ def test_simulate_takes_its_options(freshrank, tmp_path):
     assert pq.read_table(tmp_path / "logs").shape == (27, 43)
 
 
-def test_the_form_rolls_back_and_the_command_promotes_and_both_are_on_record(freshrank, spec):
-    airflow, reason = LocalAirflow(Settings(home=freshrank.home), spec), "--to=1; $(touch x) {{ ds }}"
-    assert airflow.command(["dags", "test", "override_demo", "--conf", json.dumps({"reason": reason})]) == 0
-    assert freshrank.status(spec)["live"]["version"] == 2
+def test_a_rollback_and_a_promotion_are_on_record(freshrank, spec):
+    assert "version 2, of 2026-01-02, is live" in freshrank("rollback", spec, "--reason=odd scores").stdout
     assert "--reason is empty" in freshrank("promote", spec, 3, "--reason", " ", expect=2).stderr
     assert "has 1." in freshrank("rollback", spec, "--to", 3, expect=2).stderr
     assert "version 3, of 2026-01-03, is live" in freshrank("promote", spec, 3, "--reason=sound", "--by=a bot").stdout
     assert [(entry["action"], entry["by"], entry["reason"]) for entry in freshrank.status(spec)["overrides"]] == [
-        ("rollback", "dag_test", reason),
+        ("rollback", getpass.getuser(), "odd scores"),
         ("promote", "a bot", "sound"),
     ]

@@ -59,7 +59,7 @@ def _suggest(spec_file: Path, rows_file: Path, next_day: Period) -> None:
         "See every run": ["status", spec_file],
         "See whether daily retraining pays": ["replay", spec_file, "--from", DAYS[1], "--to", next_day],
         "Score rows of your own making": ["predict", spec_file, rows_file],
-        "Keep the model server up": ["serve"],
+        "See these runs in Airflow and MLflow, and keep the model served": ["up"],
     }
     for purpose, arguments in suggestions.items():
         results.print(f"  {purpose}:\n    {shlex.join([program, *map(str, arguments)])}")

@@ -12,10 +12,11 @@ import typer
 
 from freshrank.errors import FreshrankError, InputError, gist
 from freshrank.periods import periods_between
-from freshrank.settings import load_settings
+from freshrank.settings import Settings, load_settings
 from freshrank.spec_file import load_spec
 from freshrank.startup import start_lean
 from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.local.stack_record import Ports, recorded_stack
 from freshrank_jobs.simulate import Workload
 
 app = typer.Typer(
@@ -30,6 +31,13 @@ def _said(reason: str) -> str:
     if not reason.strip():
         raise InputError("--reason is empty. Say why, for whoever reads the record.")
     return reason.strip()
+
+
+def _with_stack() -> Settings:
+    """For the commands that may alert: their links go to the stack, if one was started."""
+    settings = load_settings()
+    stack = recorded_stack(settings)
+    return stack.fill_in(settings) if stack else settings
 
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The pipeline's YAML file.")]
@@ -47,7 +55,7 @@ def demo() -> None:
     """Simulate a few days of feed logs, run the DAG for each, and get a served prediction."""
     from freshrank_jobs.cli.demo import run_demo
 
-    raise typer.Exit(run_demo(load_settings()))
+    raise typer.Exit(run_demo(_with_stack()))
 
 
 @app.command()
@@ -61,7 +69,7 @@ def run(
     from freshrank_jobs.cli.run import run_days
 
     days = periods_between(day, to or day, load_spec(spec).logs.hourly)
-    raise typer.Exit(run_days(load_settings(), spec, days, full))
+    raise typer.Exit(run_days(_with_stack(), spec, days, full))
 
 
 @app.command()
@@ -88,7 +96,7 @@ def rollback(
     """Put back a version that was live before. Later runs go on from that one."""
     from freshrank_jobs.release.overrides import roll_back
 
-    change = roll_back(load_settings(), load_spec(spec), to, by, reason)
+    change = roll_back(_with_stack(), load_spec(spec), to, by, reason)
     results.print(f"Rolled back: version {change.version}, of {change.day}, is live.")
 
 
@@ -97,7 +105,7 @@ def promote(spec: SpecFile, version: Annotated[int, typer.Argument(metavar="VERS
     """Put a version live whatever the gate said of it, on record."""
     from freshrank_jobs.release import overrides
 
-    change = overrides.promote(load_settings(), load_spec(spec), version, by, reason)
+    change = overrides.promote(_with_stack(), load_spec(spec), version, by, reason)
     results.print(f"Promoted: version {change.version}, of {change.day}, is live.")
 
 
@@ -146,6 +154,43 @@ def serve(port: Port = 8501, grpc_port: Port = 8500) -> None:
     from freshrank_jobs.cli.serve import serve_models
 
     serve_models(load_settings(), port, grpc_port)
+
+
+@app.command()
+def up(
+    specs: Annotated[list[Path] | None, typer.Argument(metavar="[SPEC]...", help="Besides those run before.")] = None,
+    airflow_port: Port = 8080,
+    mlflow_port: Port = 5000,
+    serving_port: Port = 8501,
+    grpc_port: Port = 8500,
+) -> None:
+    """Start Airflow, MLflow and the model server, and leave them running."""
+    from freshrank_jobs.cli.stack import start_stack
+
+    ports = Ports(airflow=airflow_port, mlflow=mlflow_port, serving=serving_port, grpc=grpc_port)
+    start_stack(load_settings(), specs or [], ports)
+
+
+@app.command()
+def down() -> None:
+    """Stop all that `up` started. What is stored stays."""
+    from freshrank_jobs.local import stack
+
+    results.print("Stopped." if stack.down(load_settings()) else "Nothing was up.")
+
+
+@app.command()
+def watchdog(
+    test: Annotated[bool, typer.Option("--test", help="Only send a page, and resolve it.")] = False,
+    probe: Annotated[str | None, typer.Option(metavar="URL", help="Airflow, if not where browsers find it.")] = None,
+) -> None:
+    """For cron: page if Airflow is down, a run has not begun or a model is stale."""
+    from freshrank_jobs.cli.watchdog import page_everyone, watch_once
+
+    if test:
+        page_everyone(_with_stack())
+    else:
+        raise typer.Exit(watch_once(_with_stack(), probe))
 
 
 @app.command()

@@ -6,17 +6,21 @@ from pathlib import Path
 from rich.status import Status
 from rich.text import Text
 
-from freshrank.errors import FreshrankError, RefusedError
+from freshrank.errors import FreshrankError, InputError, RefusedError
 from freshrank.history import UNPLANNED_STAGES, RunSummary, history
 from freshrank.journal import Attempt, attempts
 from freshrank.ledger import Ledger
+from freshrank.links import airflow_link, dag_id
 from freshrank.periods import Period
+from freshrank.pipelines import find_pipelines, remember
 from freshrank.settings import Settings
 from freshrank.spec_file import load_spec
 from freshrank.workspace import Workspace
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.local.scheduler import Scheduler
+from freshrank_jobs.local.stack_record import recorded_stack
 
 _DOING = {
     "wait": "finding the logs",
@@ -39,8 +43,10 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
         if not airflow.is_ready:
             progress.print("Setting up Airflow's database, which is done once")
             airflow.prepare()
+        runner = _scheduler(settings, spec_file, name, airflow.password) or airflow
+        remember(settings, spec_file)
         for day in days:
-            summary = _run_day(airflow, Workspace.of(settings, name), name, day, full_retrain and day == days[0])
+            summary = _run_day(runner, settings, name, day, full_retrain and day == days[0])
             results.print(_sentence(summary))
     live = Ledger.read(Workspace.of(settings, name)).live
     if summary.outcome == "promoted" and live and live.version != summary.version:
@@ -48,7 +54,28 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
     return RefusedError.exit_code if summary.outcome == "refused" else 0
 
 
-def _run_day(airflow: LocalAirflow, workspace: Workspace, name: str, day: Period, full_retrain: bool) -> RunSummary:
+def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) -> Scheduler | None:
+    """If one is running this DAG, it would take up the tasks of a run that was started beside it."""
+    stack = recorded_stack(settings)
+    if (
+        not stack
+        or "scheduler" in stack.stopped
+        or not (found := Scheduler(stack.url("airflow"), password)).takes(name)
+    ):
+        return None
+    for theirs in find_pipelines(settings.model_copy(update={"pipelines": stack.pipelines}))[0]:
+        if theirs.spec.name == name and theirs.file.resolve() != spec_file.resolve():
+            raise InputError(
+                f"Airflow is running {theirs.file.resolve()} as {name}. Pause its DAG, or rename this spec."
+            )
+    return found
+
+
+def _run_day(
+    airflow: LocalAirflow | Scheduler, settings: Settings, name: str, day: Period, full_retrain: bool
+) -> RunSummary:
+    workspace = Workspace.of(settings, name)
+    log = airflow.log_file if isinstance(airflow, LocalAirflow) else airflow_link(settings, dag_id(name))
     with progress.status(Text(f"{day}  starting Airflow")) as spinner:
         follower = _Follower(workspace, day, spinner)
         try:
@@ -63,10 +90,10 @@ def _run_day(airflow: LocalAirflow, workspace: Workspace, name: str, day: Period
         follower.show_news()
     made = follower.attempts()
     if not made or (made[-1].failure is None and not (made[-1].stage == "deploy" and made[-1].published)):
-        raise FreshrankError(f"Airflow stopped before the run of {day} had ended. See {airflow.log_file}.")
+        raise FreshrankError(f"Airflow stopped before the run of {day} had ended. See {log}.")
     last = made[-1]
     if last.failure and last.failure.exit_code != RefusedError.exit_code:
-        error = FreshrankError(last.failure.message + (f" (Log: {airflow.log_file})" if last.failure.retryable else ""))
+        error = FreshrankError(last.failure.message + (f" (Log: {log})" if last.failure.retryable else ""))
         error.exit_code = last.failure.exit_code
         raise error
     run = None if last.stage in UNPLANNED_STAGES else last.source

@@ -7,7 +7,8 @@ from freshrank.settings import Settings
 from freshrank.startup import hiding
 from freshrank_jobs.cli.console import progress
 from freshrank_jobs.local.chatter import output_to
-from freshrank_jobs.local.model_server import LOOPBACK, advertised_listener
+from freshrank_jobs.local.model_server import advertised_listener
+from freshrank_jobs.local.stack_record import LOOPBACK
 from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.server.main import serve
 

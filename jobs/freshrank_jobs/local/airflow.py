@@ -1,4 +1,4 @@
-"""Runs a pipeline's DAG through Airflow's own command line, on a SQLite database under the freshrank home."""
+"""Runs a pipeline's DAG through Airflow with no server, on a SQLite database under the freshrank home."""
 
 import json
 import os
@@ -9,23 +9,28 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 
 from freshrank.errors import FreshrankError
+from freshrank.links import dag_id
 from freshrank.periods import Period
 from freshrank.settings import Settings, shipped
+from freshrank.storage import staged_file
 
-GPU_POOL = "gpu"
+GPU_POOL, USER = "gpu", "admin"
 LOCAL_SPARK = json.dumps({"conn_type": "spark", "host": "local[*]", "extra": {"deploy-mode": "client"}})
 _AIRFLOW = "from freshrank.startup import start_lean; start_lean(); from airflow.__main__ import main; main()"
 
 
-def dag_id(pipeline: str) -> str:
-    return f"retrain_{pipeline}"
+def airflow_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-c", _AIRFLOW, *arguments]
+
+
+def attended_run(day: Period, full_retrain: bool) -> dict[str, object]:
+    return {"day": day, "full_retrain": full_retrain, "attended": True}
 
 
 class LocalAirflow:
@@ -41,14 +46,30 @@ class LocalAirflow:
             "AIRFLOW__CORE__DAGS_FOLDER": str(shipped("dags")),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
             "AIRFLOW__API__HOST": "127.0.0.1",
-            "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(32),
+            "AIRFLOW__API_AUTH__JWT_SECRET": self._secret("jwt-secret", secrets.token_hex(32)),
+            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": f"{USER}:admin",
+            "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self._home / "passwords.json"),
             "AIRFLOW__LOGGING__COLORED_CONSOLE_LOG": "false",
             "AIRFLOW_CONN_FRESHRANK_SPARK": os.environ.get("AIRFLOW_CONN_FRESHRANK_SPARK", LOCAL_SPARK),
             "FRESHRANK_HOME": str(settings.home),
             "FRESHRANK_PIPELINES": str(spec_file.resolve()),
             "FRESHRANK_SERVING_URL": serving_url or "",
+            "FRESHRANK_AIRFLOW_URL": settings.airflow_url or "",
+            "FRESHRANK_MLFLOW_URL": settings.mlflow_url or "",
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
         }
+
+        self.password: str = json.loads(self._secret("passwords.json", json.dumps({USER: secrets.token_urlsafe(12)})))[
+            USER
+        ]
+
+    def _secret(self, name: str, fresh: str) -> str:
+        """Made once, and readable by this user only."""
+        if not (self._home / name).exists():
+            with staged_file(self._home / name) as attempt:
+                attempt.touch(0o600)
+                attempt.write_text(fresh)
+        return (self._home / name).read_text()
 
     @property
     def is_ready(self) -> bool:
@@ -60,21 +81,19 @@ class LocalAirflow:
             if self.is_ready:
                 return
             for arguments in (["db", "migrate"], ["pools", "set", GPU_POOL, "1", "One slot for each GPU"]):
-                if self.command(arguments):
+                if self._call(airflow_command(*arguments)):
                     raise FreshrankError(f"`airflow {' '.join(arguments[:2])}` failed. See {self.log_file}.")
             self._marker.touch()
 
     def run_day(self, pipeline: str, day: Period, full_retrain: bool, tick: Callable[[], None]) -> None:
         """Run the DAG to its end. The journal tells how it went."""
-        # `dags test` deletes any earlier run of the same logical date, so each run gets its own.
-        unique = datetime.now(UTC).isoformat()
-        conf = json.dumps({"day": day, "full_retrain": full_retrain, "attended": True})
-        self.command(["dags", "test", dag_id(pipeline), unique, "--conf", conf], tick)
+        conf = json.dumps(attended_run(day, full_retrain))
+        self._call([sys.executable, "-P", "-m", "freshrank_airflow.attended", dag_id(pipeline), conf], tick)
 
-    def command(self, arguments: list[str], tick: Callable[[], None] = lambda: None) -> int:
+    def _call(self, command: list[str], tick: Callable[[], None] = lambda: None) -> int:
         with self.log_file.open("ab") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _AIRFLOW, *arguments],
+                command,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -11,9 +11,8 @@ from filelock import FileLock, Timeout
 from freshrank.errors import FreshrankError, PermanentError
 from freshrank.settings import Settings
 from freshrank.storage import staged_file
+from freshrank_jobs.local.stack_record import LOOPBACK
 from freshrank_jobs.release.folder import ServingFolder
-
-LOOPBACK = "127.0.0.1"
 
 
 @contextmanager

@@ -1,5 +1,9 @@
 """What the on-call engineer may do in spite of the gate."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from freshrank.alerts.live_model import announce
 from freshrank.errors import InputError
 from freshrank.ledger import Change, Ledger
 from freshrank.settings import Settings
@@ -10,7 +14,7 @@ from freshrank_jobs.release.rollout import rollout
 
 def roll_back(settings: Settings, spec: Spec, version: int | None, by: str, reason: str) -> Change:
     meant = Ledger.read(Workspace.of(settings, spec.name)).live
-    with rollout(settings, spec, urgent=True) as releasing:
+    with _announcing(settings, spec), rollout(settings, spec, urgent=True) as releasing:
         live, fallbacks = releasing.ledger.live, releasing.ledger.fallbacks()
         if live and live != meant and version is None:
             raise InputError(f"Version {live.version} went live just now. Say which version to go back to, with --to.")
@@ -30,7 +34,7 @@ def roll_back(settings: Settings, spec: Spec, version: int | None, by: str, reas
 
 def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) -> Change:
     """The gate is passed over, but not the checks on the servers."""
-    with rollout(settings, spec) as releasing:
+    with _announcing(settings, spec), rollout(settings, spec) as releasing:
         versions = releasing.ledger.update(releasing.registry)
         ours = next((other for other in versions if other.number == version), None)
         if ours is None:
@@ -40,3 +44,15 @@ def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) 
         )
         releasing.put_live(change)
     return change
+
+
+@contextmanager
+def _announcing(settings: Settings, spec: Spec) -> Iterator[None]:
+    """Also when the change was made but a server has not confirmed it."""
+    workspace = Workspace.of(settings, spec.name)
+    before = Ledger.read(workspace).live
+    try:
+        yield
+    finally:
+        if (live := Ledger.read(workspace).live) and live != before:
+            announce(settings, spec, live)

@@ -1,6 +1,7 @@
 """What every stage is given."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from freshrank.errors import PermanentError
 from freshrank.periods import Period
@@ -19,6 +20,7 @@ class Context:
     day: Period
     source: str = ""  # what the stage before published
     full_retrain: bool = False
+    due: datetime | None = None  # the end of the run's window
 
     @property
     def workspace(self) -> Workspace:

@@ -1,5 +1,7 @@
 """Acts on the verdict: a model that passed goes from the registry to the servers, and becomes the champion."""
 
+from freshrank.alerts.live_model import announce
+from freshrank.deadlines import newer_day_under_way
 from freshrank.errors import FreshrankError, PermanentError, RefusedError
 from freshrank.gate import Verdict
 from freshrank.ledger import Change
@@ -18,6 +20,8 @@ def deploy(context: Context) -> str:
         outcome.write(run.outcome_file)
     if outcome.outcome == "refused":
         raise RefusedError(outcome.reason)
+    if (live := releasing.ledger.live) and live.run == run.name and live.action == "release":
+        announce(context.settings, context.spec, live)
     return run.name
 
 
@@ -32,13 +36,21 @@ def _release(releasing: Rollout, run: Run, verdict: Verdict) -> Outcome:
         case "leave", _:
             return Outcome(outcome="promoted", reason=verdict.reason)
         case "archive", Version(number=number, day=day):
-            reason = f"It passed the gate, but version {number}, of {day}, is newer."
-            releasing.registry.record_outcome(ours, "archived", reason)
-            return Outcome(outcome="archived", reason=reason)
+            return _archive(releasing, ours, f"version {number}, of {day}, is newer")
         case "outdated", _:
             raise PermanentError(
                 "What is live changed while this run trained, so it faced the wrong rival. Run again, from `plan`."
             )
+    if ours.outcome != "promoted" and (newer := newer_day_under_way(run.workspace, ours.day)):
+        return _archive(releasing, ours, f"the scheduled run for {newer} is under way")
+    rival = run.plan.rival
+    if ours.outcome != "promoted" and rival and Run(run.workspace, rival.run).retirement_file.exists():
+        reason = (
+            f"Version {rival.version} is past its retention, so the two could not be compared. "
+            "If this one is sound, `freshrank promote` it, and later runs go on from it."
+        )
+        releasing.registry.record_outcome(ours, "refused", reason)
+        return Outcome(outcome="refused", reason=reason)
     try:
         releasing.put_live(
             Change(
@@ -49,3 +61,9 @@ def _release(releasing: Rollout, run: Run, verdict: Verdict) -> Outcome:
         releasing.registry.record_outcome(ours, "refused", str(skew))
         return Outcome(outcome="refused", reason=str(skew))
     return Outcome(outcome="promoted", reason=verdict.reason)
+
+
+def _archive(releasing: Rollout, ours: Version, obstacle: str) -> Outcome:
+    reason = f"It passed the gate, but {obstacle}."
+    releasing.registry.record_outcome(ours, "archived", reason)
+    return Outcome(outcome="archived", reason=reason)

@@ -64,7 +64,7 @@ def _evaluate(run: Run) -> Evaluation:
 
 
 def _why_not_compared(role: Role, theirs: Run, plan: Plan) -> str | None:
-    if role == ANCHOR and not theirs.checkpoint.exists():
+    if theirs.retirement_file.exists() or (role == ANCHOR and not theirs.checkpoint.exists()):
         return "has been deleted"
     same_code = theirs.plan.network_code in (None, plan.network_code)
     if not (same_code and theirs.plan.columns.model_dump_json() == plan.columns.model_dump_json()):

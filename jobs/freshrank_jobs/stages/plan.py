@@ -10,7 +10,7 @@ from freshrank.errors import InputError
 from freshrank.lineage import Lineage
 from freshrank.planner import make_plan
 from freshrank.registry import Version
-from freshrank.runs import Run
+from freshrank.runs import Outcome, Run
 from freshrank.spec import Model
 from freshrank.storage import digest
 from freshrank.window import Window
@@ -48,9 +48,18 @@ def plan_run(context: Context, window: Window, versions: Sequence[Version]) -> R
     for part in (*planned.train, *planned.holdout):
         part.verify(workspace.records)
     run = Run(workspace, planned.run_name)
+    while _was_refused_when_shortened(run):
+        run = Run(workspace, f"{context.day}-{digest(run.name)[:10]}")
     if not run.plan_file.exists():
         planned.write(run.plan_file)
+    run.plan_file.touch()  # Retention counts from the last time that it was wanted.
     return run
+
+
+def _was_refused_when_shortened(run: Run) -> bool:
+    """Then the whole plan has yet to be tried."""
+    outcome = Outcome.read_if_present(run.outcome_file)
+    return run.shortened_plan_file.exists() and outcome is not None and outcome.outcome == "refused"
 
 
 def _network_code(model: Model) -> str | None:

@@ -10,7 +10,9 @@ LOGGED = ("auc", "user_auc", "log_loss", "normalised_entropy", "calibration", "m
 
 
 def register(context: Context) -> str:
-    run = context.run()
+    run, registry = context.run(), context.registry()
+    if run.retirement_file.exists():
+        return run.name
     verdict = Verdict.read(run.verdict_file)
     tags = {
         "day": run.plan.day,
@@ -19,8 +21,8 @@ def register(context: Context) -> str:
         "reason": verdict.reason,
     }
     with run.workspace.lock("register"):
-        version = context.registry().register(run.export, run.probe_file, tags, _parameters(run.plan), _metrics(run))
-    Registration(version=version).write(run.registration_file)
+        version = registry.register(run.export, run.probe_file, tags, _parameters(run.plan), _metrics(run))
+    Registration(version=version, page=registry.page_of(version)).write(run.registration_file)
     return run.name
 
 
@@ -46,6 +48,7 @@ def _metrics(run: Run) -> dict[str, float]:
         "rows.read": plan.rows_read,
         "rows.rejected": sum(plan.rows_rejected.values()),
         "rows.trained": training.rows,
+        "rows.left_out": plan.rows_left_out,
         "rows.held_out": plan.holdout_rows,
         "train.loss": training.loss,
         "train.keys": training.keys,

@@ -7,18 +7,20 @@ import argparse
 import importlib
 import logging
 import sys
+from datetime import datetime
 from pathlib import Path
 
+from freshrank import journal
 from freshrank.errors import FreshrankError, RefusedError, gist
 from freshrank.journal import Attempt
 from freshrank.periods import parse_period
 from freshrank.settings import load_settings
 from freshrank.spec_file import load_spec
-from freshrank.startup import start_lean
+from freshrank.startup import exit_with_parent, start_lean
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.meters import readings, resident_bytes
 
-STAGES = ("extract", "check", "plan", "train", "evaluate", "gate", "register", "deploy")
+STAGES = journal.STAGES[1:]
 log = logging.getLogger("freshrank")
 
 
@@ -65,12 +67,15 @@ def main() -> int:
     parser.add_argument("--source", default="", help="what the stage before printed")
     parser.add_argument("--full-retrain", action="store_true", help="plan a start from nothing")
     parser.add_argument("--attempt", type=Path, help="a journal entry that the caller has begun")
+    parser.add_argument("--due", type=datetime.fromisoformat, help="when the run must be over, with its UTC offset")
     arguments = parser.parse_args()
+    if arguments.attempt:
+        exit_with_parent()
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     try:
-        day = parse_period(arguments.day)
-        context = Context(load_settings(), load_spec(arguments.spec), day, arguments.source, arguments.full_retrain)
+        day, spec = parse_period(arguments.day), load_spec(arguments.spec)
+        context = Context(load_settings(), spec, day, arguments.source, arguments.full_retrain, arguments.due)
         print(run_stage(arguments.stage, context, Attempt.read(arguments.attempt) if arguments.attempt else None))
     except FreshrankError as error:
         print(error, file=sys.stderr)

@@ -5,12 +5,15 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 import pyarrow.parquet as pq
+from filelock import FileLock
 
+from freshrank.forecast import Pace, Size
 from freshrank.runs import Run, Training
 from freshrank.settings import Settings
 from freshrank.storage import staged_folder
@@ -27,17 +30,35 @@ PROFILED_STEPS = 64
 
 def train(context: Context) -> str:
     run = context.run()
-    if not run.export.exists():
-        from freshrank_models import checkpoint
-        from freshrank_models.export import export
-
+    # Two attempts with different time left would disagree on the plan.
+    with FileLock(run.folder / ".training"):
+        if run.export.exists() or run.retirement_file.exists():
+            return run.name
         if not run.checkpoint.exists():
+            _fit_to_window(run, context.due)
+            run = context.run()
             learn_plan(run, context.settings)
-        newest = run.plan.holdout[-1]
-        sample = pq.ParquetFile(newest.path(run.workspace.records, newest.shards[0].sample)).read()
-        with staged_folder(run.export) as attempt:
-            export(checkpoint.load(run.checkpoint, run.plan.spec.table.serve_as), sample, attempt)
+        _export(run)
     return run.name
+
+
+def _fit_to_window(run: Run, due: datetime | None) -> None:
+    """Done here and not in `plan`, because the wait for a GPU lies between them."""
+    run.shortened_plan_file.unlink(missing_ok=True)
+    if due and (pace := Pace.recent(run.workspace)):
+        rows = pace.rows_within((due - datetime.now(UTC)).total_seconds(), Size.of(run.plan))
+        if shortened := run.plan.shortened(rows):
+            shortened.write(run.shortened_plan_file)
+
+
+def _export(run: Run) -> None:
+    from freshrank_models import checkpoint
+    from freshrank_models.export import export
+
+    newest = run.plan.holdout[-1]
+    sample = pq.ParquetFile(newest.path(run.workspace.records, newest.shards[0].sample)).read()
+    with staged_folder(run.export) as attempt:
+        export(checkpoint.load(run.checkpoint, run.plan.spec.table.serve_as), sample, attempt)
 
 
 def learn_plan(run: Run, settings: Settings) -> None:

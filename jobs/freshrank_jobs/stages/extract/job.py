@@ -72,6 +72,7 @@ def extract_window(context: Context, delivery: Delivery) -> Window:
         revisions=known | revisions,
         sizes={day: sizes[day] for day in known | revisions},
         beyond_history=delivery.beyond_history + sorted(day for day in dated if day < history[0]),
+        bytes_read=sum(listing.size for listing in unread.values()),
         undated_rows=undated.rows,
     )
 

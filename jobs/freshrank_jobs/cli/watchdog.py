@@ -1,0 +1,40 @@
+"""`freshrank watchdog`."""
+
+import uuid
+from datetime import UTC, datetime
+
+from freshrank.alerts.delivery import targets
+from freshrank.alerts.messages import Message
+from freshrank.alerts.watchdog import airflow_trouble, watch
+from freshrank.errors import FreshrankError, InputError
+from freshrank.pipelines import find_pipelines
+from freshrank.settings import Settings
+from freshrank_jobs.cli.console import results
+
+
+def watch_once(settings: Settings, probe: str | None = None) -> int:
+    """Silent when all is well, since cron mails whatever a command prints."""
+    if not (url := probe or settings.airflow_url):
+        raise InputError("There is no Airflow to watch. Set FRESHRANK_AIRFLOW_URL, or run `freshrank up`.")
+    pipelines, problems = find_pipelines(settings)
+    if not (pipelines or problems):
+        raise InputError(f"There is no spec in {settings.pipelines}. Set FRESHRANK_PIPELINES as it is set for Airflow.")
+    specs, outage = [each.spec for each in pipelines], airflow_trouble(url.rstrip("/"))
+    incidents, delivered = watch(settings, specs, problems, outage, datetime.now(UTC))
+    for incident in incidents:
+        results.print(f"{incident.messages[0].title}. {incident.trouble.cause}")
+    if not delivered:
+        raise FreshrankError("Some alerts are not delivered. Check FRESHRANK_ALERTS; the next call tries again.")
+    return FreshrankError.exit_code if incidents else 0
+
+
+def page_everyone(settings: Settings) -> None:
+    if not (everyone := targets(settings)):
+        raise InputError("FRESHRANK_ALERTS is not set. docs/alerts.md says how to write it.")
+    incident, body = uuid.uuid4().hex, "Someone ran `freshrank watchdog --test`. Nothing is wrong."
+    page = Message(level="failure", title="freshrank: a test", body=body)
+    resolution = Message(level="success", title=f"Resolved: {page.title}", body=body)
+    deaf = [target for target in everyone if not (target.send(incident, page) and target.send(incident, resolution))]
+    if deaf:
+        raise FreshrankError(f"{len(deaf)} of {len(everyone)} targets did not take the test. Check FRESHRANK_ALERTS.")
+    results.print("Every target took a page and its resolution.")

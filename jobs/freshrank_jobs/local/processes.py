@@ -1,0 +1,84 @@
+"""Services that outlive the command that started them, and are found again by process id and start time."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from freshrank.storage import Value
+
+GRACE_SECONDS = 10
+
+
+class Service(Value):
+    pid: int
+    boot: str
+    created: float  # seconds after boot, which stay the same when the clock is set
+
+    @classmethod
+    def start(cls, command: list[str], environment: Mapping[str, str], log_file: Path) -> Self:
+        with log_file.open("ab") as log:
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        return cls(pid=process.pid, boot=_boot(), created=_created(psutil.Process(process.pid)))
+
+    @property
+    def is_running(self) -> bool:
+        leader = self._holder()
+        return bool(leader and self._is_ours(leader) and _alive([leader]))
+
+    def family(self) -> set[psutil.Process]:
+        """All in its session, which includes workers that it has orphaned, and their descendants."""
+        holder = self._holder()
+        if self.boot != _boot() or (holder and not self._is_ours(holder)):
+            return set()
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == self.pid:
+                    found |= {process, *process.children(recursive=True)}
+        return found
+
+    def _holder(self) -> psutil.Process | None:
+        try:
+            return psutil.Process(self.pid)
+        except psutil.NoSuchProcess:
+            return None
+
+    def _is_ours(self, process: psutil.Process) -> bool:
+        return self.boot == _boot() and abs(_created(process) - self.created) < 2
+
+
+def stop(services: Iterable[Service]) -> None:
+    services, known = list(services), set[psutil.Process]()
+    for signal in ("terminate", "kill"):
+        known = _alive(known.union(*(service.family() for service in services)))
+        for process in known:
+            with suppress(psutil.NoSuchProcess):
+                getattr(process, signal)()
+        for _ in range(5 * GRACE_SECONDS):
+            if known := _alive(known):
+                psutil.wait_procs(known, 0.2)
+
+
+def _alive(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    found = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.add(process)
+    return found
+
+
+def _created(process: psutil.Process) -> float:
+    return float(process.create_time() - psutil.boot_time())
+
+
+def _boot() -> str:
+    linux = Path("/proc/sys/kernel/random/boot_id")
+    return linux.read_text().strip() if linux.exists() else ""

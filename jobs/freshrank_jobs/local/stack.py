@@ -1,0 +1,142 @@
+"""Airflow, MLflow and the model server on loopback, over the same home that `freshrank run` uses."""
+
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+import httpx
+from filelock import FileLock
+
+from freshrank.alerts.watchdog import airflow_trouble
+from freshrank.errors import FreshrankError, PermanentError
+from freshrank.registry import OFFLINE, Registry
+from freshrank.settings import Settings
+from freshrank_jobs.local.airflow import LocalAirflow, airflow_command
+from freshrank_jobs.local.processes import Service, stop
+from freshrank_jobs.local.stack_record import LOOPBACK, Ports, Stack, record_file, recorded_stack
+
+PATIENCE_SECONDS = 300
+_TUNING = {
+    "AIRFLOW__CORE__PARALLELISM": "6",
+    "AIRFLOW__DAG_PROCESSOR__PARSING_PROCESSES": "1",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # It takes 14 processes and 3 GB.
+}
+
+
+def up(settings: Settings, ports: Ports, tell: Callable[[str], None]) -> Stack:
+    """Leaves a sound stack as it is. One that has lost a service is started anew."""
+    with FileLock(settings.home / ".stack-lock"):
+        if (stack := recorded_stack(settings)) and stack.services and not stack.stopped:
+            tell("It is up already. For other ports or settings, run `freshrank down` first.")
+            return stack
+        _stop(settings)
+        unneeded = {"mlflow"} if settings.mlflow_store.startswith("http") else set()
+        unneeded |= {"serving", "grpc"} if settings.serving_url else set()
+        stack = Stack(ports=_claim(ports, unneeded), pipelines=settings.pipelines)
+        try:
+            return _start(settings, stack, unneeded, tell)
+        except BaseException:
+            _stop(settings)
+            raise
+
+
+def down(settings: Settings) -> bool:
+    """Returns whether there was anything to stop."""
+    with FileLock(settings.home / ".stack-lock"):
+        return _stop(settings)
+
+
+def _stop(settings: Settings) -> bool:
+    if stack := recorded_stack(settings):
+        stop(stack.services.values())
+        record_file(settings).unlink()
+    return stack is not None
+
+
+def _claim(ports: Ports, unneeded: set[str]) -> Ports:
+    """Checks that each is free, and picks those that are 0."""
+    listeners: dict[str, socket.socket] = {}
+    try:
+        for name, port in ports:
+            try:
+                listeners[name] = socket.create_server((LOOPBACK, 0 if name in unneeded else port))
+            except OSError as error:
+                raise PermanentError(
+                    f"Port {port} is not free ({error.strerror.partition(' (')[0] if error.strerror else error}). "
+                    f"Stop what has it, or pick another with --{name}-port."
+                ) from None
+        return Ports(**{name: listener.getsockname()[1] for name, listener in listeners.items()})
+    finally:
+        for listener in listeners.values():
+            listener.close()
+
+
+def _start(settings: Settings, stack: Stack, unneeded: set[str], tell: Callable[[str], None]) -> Stack:
+    ports, airflow = stack.ports, LocalAirflow(settings, settings.pipelines, settings.serving_url)
+    if not airflow.is_ready:
+        tell("Setting up Airflow's database, which is done once")
+        airflow.prepare()
+    python = [sys.executable, "-P", "-m"]
+    commands = {
+        "api-server": airflow_command("api-server"),
+        "scheduler": airflow_command("scheduler", "--skip-serve-logs"),
+        "dag-processor": airflow_command("dag-processor"),
+        "triggerer": airflow_command("triggerer", "--skip-serve-logs"),
+    }
+    addresses, pages = {"FRESHRANK_AIRFLOW_URL": settings.airflow_url or stack.url("airflow")}, []
+    if "mlflow" not in unneeded:
+        Registry(settings, "")  # Makes the tables, which the server and a first task must not do at once.
+        commands["mlflow"] = [
+            *python,
+            "mlflow",
+            "server",
+            "--workers=1",
+            f"--host={LOOPBACK}",
+            f"--port={ports.mlflow}",
+        ]
+        addresses["FRESHRANK_MLFLOW_URL"] = settings.mlflow_url or stack.url("mlflow")
+        pages.append(f"{stack.url('mlflow')}/health")
+    if "serving" not in unneeded:
+        commands["server"] = [
+            *python,
+            "freshrank_jobs.cli",
+            "serve",
+            f"--port={ports.serving}",
+            f"--grpc-port={ports.grpc}",
+        ]
+        addresses["FRESHRANK_SERVING_URL"] = stack.url("serving")
+        pages.append(f"{stack.url('serving')}/v1/models/any")
+    environment = airflow.environment | OFFLINE | _TUNING | addresses
+    environment |= {
+        "AIRFLOW__API__PORT": str(ports.airflow),
+        "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{stack.url('airflow')}/execution/",
+        "MLFLOW_BACKEND_STORE_URI": settings.mlflow_store,
+        "MLFLOW_ARTIFACTS_DESTINATION": str(settings.home / "mlflow/artifacts"),
+    }
+    tell(f"Starting {', '.join(commands)}. Their logs are in {airflow.log_file.parent}")
+    for name, command in commands.items():
+        service = Service.start(command, environment, settings.log_file(name))
+        stack = stack.model_copy(update={"services": stack.services | {name: service}})
+        stack.write(record_file(settings))
+    _await(settings, stack, pages)
+    return stack
+
+
+def _await(settings: Settings, stack: Stack, pages: list[str]) -> None:
+    give_up = time.monotonic() + PATIENCE_SECONDS
+    while trouble := airflow_trouble(stack.url("airflow")) or next(filter(None, map(_silence, pages)), None):
+        for name in stack.stopped:
+            last_words = settings.log_file(name).read_text(errors="replace").strip().rpartition("\n")[2]
+            raise FreshrankError(f"The {name} did not start: {last_words} (from {settings.log_file(name)})")
+        if time.monotonic() > give_up:
+            raise FreshrankError(f"{trouble} See the logs in {settings.home / 'logs'}.")
+        time.sleep(2)
+
+
+def _silence(url: str) -> str | None:
+    try:
+        httpx.get(url, timeout=5, trust_env=False, verify=False)
+    except httpx.HTTPError:
+        return f"Nothing answers at {url}."
+    return None

@@ -1,0 +1,34 @@
+"""The assets that other DAGs can follow, and what starts a retraining DAG."""
+
+from typing import Any
+
+from airflow.sdk import Asset, AssetAlias, Context, CronTriggerTimetable
+
+from freshrank.ledger import Ledger
+from freshrank.pipelines import Pipeline
+from freshrank.spec import Spec
+
+
+def trigger(spec: Spec) -> Any:
+    if name := spec.schedule.asset:
+        # Not `Asset.ref`: a run that one of those starts is not told of its events.
+        return [Asset(name, spec.schedule.asset_uri or name)]
+    return CronTriggerTimetable(spec.cron, timezone=spec.logs.timezone)
+
+
+def features(spec: Spec) -> Asset:
+    return Asset(f"freshrank/{spec.name}/features")
+
+
+def model_if_live(spec: Spec) -> AssetAlias:
+    """An outlet that is an asset has an event whenever its task succeeds. One that is an alias has it when told to."""
+    return AssetAlias(f"freshrank/{spec.name}/releases")
+
+
+def tell_if_live(pipeline: Pipeline, context: Context, run: str | None = None) -> None:
+    """If the live model changed during this DAG run, and to this run's model if one is named."""
+    live, began = Ledger.read(pipeline.workspace).live, context["dag_run"].start_date
+    if live and began and live.at >= began and run in (None, live.run):
+        model = Asset(f"freshrank/{pipeline.spec.name}/model")
+        extra: Any = {"day": live.day, "version": live.version, "action": live.action}
+        context["outlet_events"][model_if_live(pipeline.spec)].add(model, extra)

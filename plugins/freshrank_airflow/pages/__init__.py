@@ -1,0 +1,1 @@
+"""The pages that freshrank adds to Airflow's UI."""

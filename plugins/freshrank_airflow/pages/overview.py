@@ -1,0 +1,83 @@
+"""What the page of one pipeline shows."""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+
+from freshrank import links
+from freshrank.alerts.incidents import Incident, Incidents
+from freshrank.history import RunSummary, recent_history
+from freshrank.journal import STAGES
+from freshrank.ledger import Change, Ledger
+from freshrank.periods import end_of
+from freshrank.pipelines import Pipeline
+from freshrank.runs import Run
+
+DAYS_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class Overview:
+    pipeline: Pipeline
+    stages = STAGES
+
+    @property
+    def name(self) -> str:
+        return self.pipeline.spec.name
+
+    @property
+    def dag_id(self) -> str:
+        return links.dag_id(self.name)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger.read(self.pipeline.workspace)
+
+    @property
+    def live(self) -> Change | None:
+        return self.ledger.live
+
+    def ages(self, live: Change) -> tuple[float, float]:
+        """Seconds since it went live, and since its logs ended."""
+        now = datetime.now(UTC)
+        return (now - live.at).total_seconds(), (
+            now - end_of(live.day, self.pipeline.spec.logs.timezone)
+        ).total_seconds()
+
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        return Incidents.of(self.pipeline.settings, self.name).unresolved()
+
+    @cached_property
+    def runs(self) -> list[RunSummary]:
+        return recent_history(self.pipeline.workspace, DAYS_SHOWN)
+
+    @cached_property
+    def rolled_back(self) -> set[str]:
+        return {run for run, (outcome, _) in self.ledger.outcomes().items() if outcome == "rolled_back"}
+
+    @cached_property
+    def scored(self) -> list[RunSummary]:
+        """The last of each day."""
+        return list({run.day: run for run in self.runs if run.auc is not None}.values())
+
+    @cached_property
+    def auc_ticks(self) -> list[float]:
+        """Round numbers that span every AUC shown."""
+        aucs = [auc for run in self.scored for auc in (run.auc, run.rival_auc) if auc is not None]
+        step = next(step for step in (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25) if max(aucs) - min(aucs) <= 4 * step)
+        return [at * step for at in range(math.floor(min(aucs) / step), math.floor(max(aucs) / step) + 2)]
+
+    @property
+    def window_seconds(self) -> float:
+        return self.pipeline.spec.schedule.window_length.total_seconds()
+
+    def links_of(self, summary: RunSummary) -> dict[str, str]:
+        run, settings = Run(self.pipeline.workspace, summary.run or ""), self.pipeline.settings
+        found = {"MLflow": links.run_link(settings, run), "report": links.report_link(settings, run)}
+        return {name: link for name, link in found.items() if link}
+
+    @property
+    def versions_link(self) -> str | None:
+        return links.mlflow_link(self.pipeline.settings, f"/models/{self.name}")

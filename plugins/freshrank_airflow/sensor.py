@@ -1,0 +1,56 @@
+"""The first task of a retraining DAG."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow.sdk import BaseSensorOperator, Context
+
+from freshrank.deadlines import scheduled_before
+from freshrank.errors import InputError
+from freshrank.journal import Attempt
+from freshrank.ledger import Ledger
+from freshrank.periods import Period
+from freshrank.pipelines import Pipeline
+from freshrank.sources import has_arrived, list_day, require_day
+from freshrank_airflow.attempts import attempt_stage
+from freshrank_airflow.run_params import is_attended, log_day
+from freshrank_airflow.window import deadline_for, note_waiting
+
+
+class LogsSensor(BaseSensorOperator):
+    """Waits for the day's logs for as long as the window, without holding a worker while it does."""
+
+    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
+        interval = min(pipeline.spec.schedule.window_length / 10, timedelta(minutes=1))
+        # Airflow's own timeout would also count the wait for a backfill's earlier days.
+        super().__init__(mode="reschedule", poke_interval=interval, timeout=timedelta(days=7), **kwargs)
+        self.pipeline = pipeline
+
+    def poke(self, context: Context) -> bool:
+        spec, now = self.pipeline.spec, datetime.now(UTC)
+        day = log_day(context, spec.logs)
+        arrived = is_attended(context) or has_arrived(spec.logs, day, now)
+        if deadline := deadline_for(self.pipeline, context):
+            note_waiting(self.pipeline, deadline, arrived)
+        if not arrived:
+            self.log.info("Waiting for %s", list_day(spec.logs, day).path)
+            if now - (context["dag_run"].start_date or now) > spec.schedule.window_length:
+                attempt_stage(self.pipeline, "wait", context, None, self._give_up)
+            return False
+        if self._follows_a_running_day(context, day):
+            self.log.info("Waiting for the run before this one, whose model this one goes on from")
+            return False
+        attempt_stage(self.pipeline, "wait", context, None, lambda _: require_day(spec.logs, day).path)
+        return True
+
+    def _follows_a_running_day(self, context: Context, day: Period) -> bool:
+        """A backfill starts many days at once. Those that could go live would all but one face the wrong rival."""
+        run, live = context["dag_run"], Ledger.read(self.pipeline.workspace).live
+        if run.run_type != "backfill" or not run.logical_date or (live and live.day >= day):
+            return False
+        before = scheduled_before(self.pipeline.spec, run.logical_date)
+        return context["ti"].get_dr_count(run.dag_id, logical_dates=[before], states=["running"]) > 0
+
+    def _give_up(self, attempt: Attempt) -> None:
+        path = list_day(self.pipeline.spec.logs, attempt.day).path
+        raise InputError(f"The logs for {attempt.day} did not arrive at {path} in time. Clear this task once they do.")

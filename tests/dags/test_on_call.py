@@ -1,0 +1,119 @@
+"""The rules of paging. tests/stack has Airflow call them."""
+
+import asyncio
+import time
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+from airflow.sdk.exceptions import AirflowFailException
+
+from freshrank.errors import RefusedError
+from freshrank.journal import Attempt
+from freshrank_airflow.failures import page_failure, resolve_chore, warn_chore_failed
+from freshrank_airflow.priority import DeadlineFirst
+from freshrank_airflow.run_params import log_day
+from freshrank_airflow.window import guarding, page_missed
+from tests.builders import DAY, described_run, go_live
+from tests.dags.contexts import context
+
+
+@pytest.fixture
+def pipeline(dag):
+    return dag.get_task("wait").pipeline
+
+
+def scheduled(minutes_ago, run_type="scheduled", **params):
+    return context(None, datetime.now(UTC) - timedelta(minutes=minutes_ago), run_type, **params)
+
+
+def deliver(pipeline, day):
+    folder = pipeline.file.parent / f"logs/{day}.csv"
+    folder.mkdir(parents=True)
+    for name in ("part", "_SUCCESS"):
+        (folder / name).write_text("x")
+
+
+def test_late_logs_warn_once_and_their_arrival_resolves_it(dag, pipeline, pager):
+    sensor = dag.get_task("wait")
+    assert not sensor.poke(scheduled(23, day=DAY))
+    assert not pager.taken
+    assert not any(sensor.poke(scheduled(minutes, day=DAY)) for minutes in (25, 26))
+    deliver(pipeline, DAY)
+    assert sensor.poke(scheduled(27, day=DAY))
+    assert pager.titles() == [f"shop, {DAY}: late logs", f"Resolved: shop, {DAY}: late logs"]
+
+
+def test_logs_are_late_sooner_when_a_run_needs_most_of_its_window_and_given_up_at_its_end(dag, pipeline, pager):
+    described_run(pipeline.workspace, "2026-03-01", seconds={"train": 95 * 60})
+    dag.get_task("wait").poke(scheduled(10, day=DAY))
+    assert "A usual run needs 1 h 54 min." in pager.taken[0]["message"]
+    with pytest.raises(AirflowFailException, match="did not arrive"):
+        dag.get_task("wait").poke(scheduled(121, day=DAY))
+
+
+def test_a_stage_that_eats_the_later_ones_time_warns_while_it_runs(pipeline, pager):
+    run = described_run(pipeline.workspace, "2026-03-01", seconds={"deploy": 1000})
+    with guarding(pipeline, scheduled(0, day=DAY), "register", run.name):
+        pass
+    with guarding(pipeline, scheduled(120 - (1203 + 5) / 60, day=DAY), "register", run.name):
+        assert not pager.taken
+        for _ in range(300):
+            time.sleep(0 if pager.taken else 0.1)
+    assert "register is taking longer than forecast" in pager.taken[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("run_type", "state", "pages"),
+    [("scheduled", "queued", 1), ("scheduled", "failed", 1), ("scheduled", "success", 0), ("backfill", "running", 0)],
+)
+@pytest.mark.usefixtures("dag")
+def test_a_deadline_pages_only_for_an_unfinished_unattended_run(pager, run_type, state, pages):
+    run = {"dag_run_id": "r", "run_type": run_type, "state": state, "run_after": "2026-03-11T01:00:00Z"}
+    told = {"dag_run": run, "deadline": {"deadline_time": datetime(2026, 3, 11, 6, tzinfo=UTC)}}
+    asyncio.run(page_missed(told, "shop", "UTC", False))
+    assert pager.titles() == [f"shop, {DAY}: window missed"] * pages
+
+
+def test_a_refusal_pages_once_and_not_for_a_backfill_or_a_day_older_than_the_live_one(dag, pipeline, pager):
+    told = scheduled(1) | {"dag": dag}
+    day = log_day(told, pipeline.spec.logs)
+    Attempt.begin(pipeline.workspace, day, "deploy").fail(pipeline.workspace, RefusedError("Too weak."))
+    page_failure(scheduled(1, "backfill") | {"dag": dag})
+    go_live(pipeline.workspace, "2999-01-01")
+    page_failure(told)
+    assert not pager.taken
+    go_live(pipeline.workspace, "2001-01-01", 2)
+    page_failure(told)
+    page_failure(told)
+    assert pager.titles() == [f"shop, {day}: refusal"]
+    assert pager.taken[0]["message"].startswith("Cause: Too weak.\nStage: deploy")
+
+
+def test_a_chore_that_fails_warns_until_it_succeeds(dag, pager):
+    told = scheduled(0) | {"task": dag.get_task("wait"), "exception": OSError("No space left")}
+    for callback in (warn_chore_failed, warn_chore_failed, resolve_chore, resolve_chore):
+        callback(told)
+    assert [alert["type"] for alert in pager.taken] == ["warning", "success"]
+
+
+def test_a_backfill_that_could_go_live_waits_for_the_day_before(dag, pipeline):
+    running = [datetime(2026, 3, 10, 5, 30, tzinfo=UTC)]
+    ti = SimpleNamespace(get_dr_count=lambda _, logical_dates, states: int(logical_dates == running))
+    told = context(datetime(2026, 3, 11, 5, 30, tzinfo=UTC), None, "backfill") | {"ti": ti}
+    deliver(pipeline, DAY)
+    assert not dag.get_task("wait").poke(told)
+    go_live(pipeline.workspace, "2026-04-01")
+    assert dag.get_task("wait").poke(told)
+
+
+def test_a_run_with_a_deadline_outweighs_a_manual_one_and_that_any_backfill():
+    now, old = datetime.now(UTC).isoformat(), "2020-01-01T01:00:00+00:00"
+    runs = [
+        f"scheduled__{now}",
+        f"asset_triggered__{now}_x1",
+        f"manual__{now}",
+        f"backfill__{now}",
+        f"scheduled__{old}",
+    ]
+    assert [DeadlineFirst().get_weight(SimpleNamespace(run_id=run)) for run in runs] == [100, 100, 50, 1, 1]

@@ -1,0 +1,121 @@
+"""`freshrank up`, and pipelines to run on it."""
+
+import re
+import time
+from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
+
+import pyarrow.parquet as pq
+
+from freshrank.history import history
+from freshrank.periods import period_before, shifted
+from freshrank.settings import Settings
+from freshrank.spec_file import load_spec
+from freshrank.window import Delivery, Window
+from freshrank.workspace import Workspace
+from freshrank_jobs.local.scheduler import Scheduler
+from tests.builders import make_spec, publish_day, shop_rows
+from tests.terminal import Terminal
+
+# It is about noon there, so that no test sees the day change.
+ZONE = f"Etc/GMT{datetime.now(UTC).hour - 12:+}"
+YESTERDAY = period_before(datetime.now(UTC), ZONE, hourly=False)
+# Airflow's own way to change tasks, here so that retries and timeouts take seconds.
+POLICY = """
+from datetime import timedelta
+
+def task_policy(task):
+    task.retries, task.retry_delay = min(task.retries, 1), timedelta(seconds=1)
+    if (task.dag_id, task.task_id) == ("retrain_slow", "check"):
+        task.execution_timeout = timedelta(seconds=3)
+"""
+
+
+def until(found, seconds=300):
+    give_up = time.monotonic() + seconds
+    while not (result := found()):
+        assert time.monotonic() < give_up, "It never happened."
+        time.sleep(1)
+    return result
+
+
+def cron_at(moment):
+    """Once a day, to the second."""
+    local = moment + timedelta(hours=-int(ZONE.removeprefix("Etc/GMT")))
+    return f"{local.minute} {local.hour} * * * {local.second}"
+
+
+class Shop:
+    def __init__(self, home, name, **sections):
+        self.name, self.dag, self.logs = name, f"/dags/retrain_{name}", home / "raw" / name
+        self.file, self.workspace = home / f"pipelines/{name}.yaml", Workspace.of(Settings(home=home), name)
+        self._sections = {
+            "logs": {"path": f"{self.logs}/{{day}}", "timezone": ZONE},
+            "labels": {"click": "_label_click"},
+        }
+        self.edit(**sections)
+
+    def edit(self, **sections):
+        self._sections |= sections
+        self.file.parent.mkdir(exist_ok=True)
+        self.file.write_text(make_spec(name=self.name, **self._sections).model_dump_json(exclude_defaults=True))
+
+    def deliver(self, days_ago, rows):
+        folder = self.logs / shifted(YESTERDAY, 1 - days_ago)
+        folder.mkdir(parents=True)
+        pq.write_table(rows, folder / "part.parquet")
+        (folder / "_SUCCESS").touch()
+        return folder.name
+
+    def deliver_extracted(self, days_ago):
+        """With its records, so that the run starts no Spark."""
+        rows, spec = shop_rows(4000, days_ago), load_spec(self.file)
+        day = self.deliver(days_ago, rows)
+        window = Window.read(self.workspace.window(publish_day(self.workspace, spec, day, rows)))
+        window.write(self.workspace.window(Delivery.find(spec, day).window_name))
+        return day
+
+    def ended(self):
+        return [run for run in history(self.workspace) if run.outcome != "failed"]
+
+
+class Stack:
+    def __init__(self, home, pager):
+        self.home, self.pager, self.freshrank = home, pager, Terminal(home)
+        self.freshrank.environment["FRESHRANK_ALERTS"] = pager.url
+        (home / "airflow/config").mkdir(parents=True)
+        (home / "airflow/config/airflow_local_settings.py").write_text(POLICY)
+
+    def up(self):
+        self.printed = self.freshrank("up", *(f"--{name}-port=0" for name in ("airflow", "mlflow", "serving", "grpc")))
+        self.links = dict(re.findall(r"(\w+) +(http://[\d.:]+)", self.printed.stdout))
+        self.password = re.search(r"password (\S+)\)", self.printed.stdout)[1]
+        self.api = Scheduler(self.links["Airflow"], self.password).call
+
+    def reparse(self):
+        self.api("PUT", f"/parseDagFile/{until(lambda: self.api('GET', '/dags/retrain_feed'))['file_token']}")
+
+    def schedule(self, windows):
+        """Gives each shop a scheduled run, at once, and returns its time."""
+        moment = (datetime.now(UTC) + timedelta(seconds=35)).replace(microsecond=0)
+        for shop, seconds in windows.items():
+            shop.edit(schedule={"cron": cron_at(moment), "window": f"{seconds}s"})
+        self.reparse()
+        for shop in windows:
+            until(lambda shop=shop: (self.api("GET", shop.dag) or {}).get("timetable_summary") == cron_at(moment))
+            self.api("PATCH", shop.dag, {"is_paused": False})
+        return moment
+
+    def runs(self, shop):
+        return self.api("GET", f"{shop.dag}/dagRuns?order_by=id")["dag_runs"]
+
+    def tasks(self, shop, task, run=None):
+        path = f"{shop.dag}/dagRuns/{quote(run['dag_run_id'], safe='') if run else '~'}/taskInstances?task_id={task}"
+        return self.api("GET", path)["task_instances"]
+
+    def gpus(self, slots):
+        self.api("PATCH", "/pools/gpu", {"pool": "gpu", "slots": slots, "include_deferred": False})
+
+    def events(self, asset):
+        found = self.api("GET", "/assets/events?order_by=timestamp")["asset_events"]
+        return [event["extra"] for event in found if event["name"] == asset]

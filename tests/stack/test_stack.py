@@ -1,0 +1,248 @@
+"""One night on call, in order: each test leaves the stack as the next one needs it."""
+
+import os
+import socket
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
+from zoneinfo import ZoneInfo
+
+import httpx
+import psutil
+import pyarrow.compute as pc
+import pytest
+from selenium.webdriver.common.by import By
+
+from freshrank.history import work_done
+from freshrank.journal import attempts
+from freshrank.runs import Run, Training
+from freshrank.serving_client import ServingClient
+from freshrank.settings import Settings
+from freshrank_jobs.local.stack_record import recorded_stack
+from tests.builders import shop_rows, with_column
+from tests.stack.harness import YESTERDAY, ZONE, Shop, until
+from tests.terminal import Terminal
+
+pytestmark = pytest.mark.stack
+
+
+def processes(stack):
+    services = recorded_stack(Settings(home=stack.home)).services
+    return {name: service.family() for name, service in services.items()}
+
+
+def test_a_taken_port_is_named_and_nothing_is_started(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        failed = Terminal(tmp_path)("up", "--airflow-port=0", f"--mlflow-port={port}", expect=1)
+    assert f"Port {port} is not free" in failed.stderr
+    assert "--mlflow-port" in failed.stderr
+    assert Terminal(tmp_path)("down").stdout == "Nothing was up.\n"
+
+
+def test_up_is_on_loopback_and_shows_earlier_runs_the_pool_and_the_broken_spec(stack):
+    sockets = [each for family in processes(stack).values() for p in family for each in p.net_connections()]
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+    assert [run["state"] for run in stack.runs(stack.feed)] == ["success"]
+    assert stack.api("GET", "/pools/gpu")["slots"] == 1
+    assert "broken.yaml" in stack.printed.stderr
+    (error,) = until(lambda: stack.api("GET", "/importErrors")["import_errors"])
+    assert "broken.yaml" in error["stack_trace"]
+    (stack.home / "pipelines/broken.yaml").unlink()
+
+
+@pytest.fixture(scope="module")
+def growing(stack):
+    """An asset starts its first day. A tiny batch makes training slow, and leaves all else quick."""
+    checks, schedule = {"ignore": ["volume", "unseen", "drift"]}, {"asset": "logs", "window": "300s"}
+    shop = Shop(stack.home, "growing", train={"batch_size": 4}, checks=checks, schedule=schedule)
+    shop.first_day = shop.deliver(2, shop_rows(20_000))
+    return shop
+
+
+def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack, growing):
+    hung, raising, slow, killed = shops = [Shop(stack.home, name) for name in ("hung", "raising", "slow", "killed")]
+    with ExitStack() as hanging:
+        for shop in shops:
+            shop.deliver_extracted(1)
+        for shop in (hung, slow, killed):
+            hanging.enter_context(shop.workspace.lock("quarantine"))  # `check` needs it.
+        next(raising.workspace.records.glob("*/*/manifest.json")).write_text('{"format": 1, "day": <b>')
+        stack.schedule({hung: 50, raising: 600, slow: 600, killed: 600})
+        stack.api("PATCH", growing.dag, {"is_paused": False})
+        asset = next(each for each in stack.api("GET", "/assets")["assets"] if each["name"] == "logs")
+        stack.api("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"day": growing.first_day}})
+
+        def checking():
+            return [p for p in processes(stack)["scheduler"] if {"check", str(killed.file)} <= set(_command(p))]
+
+        for _ in range(2):
+            (stage,) = until(checking)
+            stage.parent().kill()
+            until(lambda stage=stage: not _command(stage), 30)
+        until(lambda: all(stack.pager.about(shop.name) for shop in shops))
+        assert stack.tasks(hung, "check")[0]["state"] == "running"
+        stack.api("PATCH", hung.dag, {"is_paused": True})
+        until(lambda: all(stack.runs(shop)[0]["state"] == "failed" for shop in shops[1:]))
+    causes = ["50 s ended", "manifest.json is damaged", "past the task's timeout", "task was killed"]
+    for shop, cause in zip(shops, causes, strict=True):
+        (page,) = stack.pager.about(shop.name)
+        assert page["title"] == f"{shop.name}, {YESTERDAY}: {'window missed' if shop is hung else 'failure'}"
+        assert (page["type"], stack.pager.offered.count(page)) == ("failure", 2)
+        assert cause in page["message"]
+        assert f"Stage: check\nRun: {stack.links['Airflow']}{shop.dag}/runs/scheduled__" in page["message"]
+
+
+def _command(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def test_a_run_that_an_asset_starts_reads_its_day_and_tells_other_dags_and_nobody_else(stack, growing):
+    until(lambda: [run for run in stack.runs(growing) if run["state"] in ("success", "failed")])
+    assert [(run["run_type"], run["state"]) for run in stack.runs(growing)] == [("asset_triggered", "success")]
+    assert [event["day"] for event in stack.events("freshrank/growing/features")] == [growing.first_day]
+    assert stack.events("freshrank/growing/model") == [{"day": growing.first_day, "version": 1, "action": "release"}]
+    assert not stack.pager.about("growing")
+
+
+def test_a_day_too_big_for_its_window_warns_early_goes_before_the_backfill_and_is_gated_in_time(stack, growing):
+    (first,) = growing.ended()
+    pace = Training.read(Run(growing.workspace, first.run).training_file).rows_per_second
+    later = sum(first.seconds[stage] for stage in ("evaluate", "gate", "register", "deploy"))
+    for_training = 1.2 * (first.seconds["train"] + later) + 70
+    rows = shop_rows(int(4 * for_training * pace), seed=1)
+    growing.deliver(1, with_column(rows, "item", pc.binary_join_element_wise(rows["item"], "new", "")))
+
+    stack.gpus(0)
+    stack.api("PATCH", stack.feed.dag, {"is_paused": False})
+    span = {"from_date": f"{stack.days[1]}T00:00:00{_offset()}", "to_date": f"{stack.days[5]}T23:00:00{_offset()}"}
+    stack.api("POST", "/backfills", {"dag_id": "retrain_feed", "run_backwards": True, **span})
+    until(lambda: [task["state"] for task in stack.tasks(stack.feed, "train")].count("scheduled") == 5)
+    window = round(for_training + 70)
+    due = stack.schedule({growing: window}) + timedelta(seconds=window)
+    until(lambda: any(task["state"] == "scheduled" for task in stack.tasks(growing, "train")))
+    (warning,) = stack.pager.about("growing")
+    assert (warning["type"], warning["title"]) == ("warning", f"growing, {YESTERDAY}: window at risk")
+    assert "Stage: extract" in warning["message"]
+
+    stack.gpus(1)
+    until(lambda: attempts(growing.workspace, YESTERDAY)[-1].stage == "train")
+    stack.gpus(0)
+    assert [task["state"] for task in stack.tasks(stack.feed, "train")].count("scheduled") == 5
+    (run,) = until(lambda: growing.ended()[1:], window + 300)
+    until(lambda: stack.runs(growing)[-1]["state"] == "success")
+    spare = (due - datetime.fromisoformat(stack.runs(growing)[-1]["end_date"])).total_seconds()
+    left = (due - work_done(growing.workspace, YESTERDAY, run.run)["train"].started).total_seconds()
+    pace = Training.read(Run(growing.workspace, run.run).training_file).rows_per_second
+    print(f"All rows needed {(run.rows.trained + run.rows.left_out) / pace:.0f} s, with {left:.0f} s left.")
+    print(f"{run.rows}. It was live with {spare:.0f} s to spare.")
+    assert (run.outcome, spare > 0) == ("promoted", True)
+    assert run.rows.left_out > 2 * run.rows.trained > 0
+    assert [alert["type"] for alert in stack.pager.about("growing")] == ["warning", "success"]
+    stack.last_deadline = due
+
+
+def _offset():
+    return datetime.now(ZoneInfo(ZONE)).isoformat()[-6:]
+
+
+def test_a_backfill_under_a_newer_model_records_five_runs_and_neither_goes_live_nor_pages(stack):
+    stack.gpus(1)
+    until(lambda: all(run["state"] in ("success", "failed") for run in stack.runs(stack.feed)), 600)
+    status = stack.freshrank.status(stack.feed.file)
+    assert sorted((run["day"], run["outcome"]) for run in status["runs"][1:]) == [
+        (d, "archived") for d in stack.days[:5]
+    ]
+    assert status["live"]["version"] == ServingClient(stack.links["Serving"], "feed").answering() == 1
+    assert len(stack.events("freshrank/feed/model")) == 1
+    assert not stack.pager.about("feed")
+
+
+def test_run_goes_through_the_scheduler_when_that_has_the_dag(stack):
+    assert "no logs for 2001-01-01" in stack.freshrank("run", stack.feed.file, "--day=2001-01-01", expect=2).stderr
+    assert stack.runs(stack.feed)[-1]["triggered_by"] == "rest_api"
+
+
+def test_the_form_rolls_back_and_warns(stack, growing):
+    reason = "--to=1; $(touch x) {{ ds }} <script>alert(1)</script>"
+    stack.api("POST", "/dags/override_growing/dagRuns", {"logical_date": None, "conf": {"reason": reason}})
+    (event,) = until(lambda: stack.events("freshrank/growing/model")[2:])
+    assert (event["action"], event["version"]) == ("rollback", 1)
+    assert f"admin rolled back to it: {reason}" in stack.pager.about("growing")[-1]["message"]
+
+
+def test_housekeeping_removes_an_abandoned_attempt(stack):
+    abandoned = stack.feed.workspace.records / ".attempt-dead"
+    abandoned.mkdir()
+    os.utime(abandoned, (0, 0))
+    stack.api("POST", "/dags/freshrank_housekeeping/dagRuns", {"logical_date": None})
+    assert until(lambda: not abandoned.exists())
+
+
+def test_the_pages_refuse_a_stranger_but_the_runbook_does_not(stack):
+    with httpx.Client(base_url=f"{stack.links['Airflow']}/freshrank", trust_env=False, timeout=60) as stranger:
+        assert [stranger.get(path).status_code for path in ("/", "/pipeline?dag_id=retrain_feed")] == [401, 401]
+        assert '<h2 id="window-missed">' in stranger.get("/runbook").text
+
+
+def test_a_browser_logs_in_reads_the_pipelines_page_and_compares_versions_in_mlflow(stack, browser, tmp_path):
+    def find(xpath):
+        return browser.find_element(By.XPATH, xpath)
+
+    def page(name):
+        browser.get(stack.links["Airflow"] + "/plugin/freshrank")
+        browser.switch_to.frame(find("//iframe"))
+        find(f"//a[.='{name}']").click()
+        find(f"//h1[.='{name}']")
+        return find("//body").text
+
+    browser.get(stack.links["Airflow"])
+    find("//input[@name='username']").send_keys("admin")
+    find("//input[@name='password']").send_keys(stack.password + "\n")
+    find("//a[@aria-label='Models']")
+    text = page("growing")
+    assert all(part in text for part in ("<script>alert(1)</script>", "rolled back", "left out, to fit the window"))
+    browser.save_screenshot(tmp_path / "incident.png")
+    text = page("feed")
+    assert (f"Version 1, of {YESTERDAY}, is live." in text, text.count("archived")) == (True, 5)
+    assert len(browser.find_elements(By.TAG_NAME, "circle")) == 6
+    browser.save_screenshot(tmp_path / "pipeline.png")
+
+    find("//a[.='Versions in MLflow']").click()
+    browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
+    find("//a[.='Version 1']")
+    for box in browser.find_elements(By.XPATH, "//div[@role='row']//input[@type='checkbox']")[1:3]:
+        browser.execute_script("arguments[0].click()", box)
+    find("//button[.='Compare']").click()
+    find("//*[contains(text(), 'Comparing 2 Versions')]")
+    find("//th[normalize-space()='auc']")
+    assert sum(day in find("//body").text for day in stack.days) >= 2
+    browser.save_screenshot(tmp_path / "versions.png")
+
+    run = quote(stack.runs(stack.feed)[1]["dag_run_id"], safe="")
+    links = stack.api("GET", f"{stack.feed.dag}/dagRuns/{run}/taskInstances/deploy/links")["extra_links"]
+    assert links["Report"].startswith(links["MLflow run"])
+    browser.get(links["Report"])
+    browser.switch_to.frame(find("//iframe"))
+    assert "was archived" in find("//body").text
+    browser.save_screenshot(tmp_path / "report.png")
+    print(f"The screenshots are in {tmp_path}")
+
+
+def test_the_watchdog_notices_a_paused_dag_then_a_dead_scheduler_and_down_leaves_nothing(stack):
+    assert datetime.now(UTC) > stack.last_deadline
+    pages = sorted(alert["title"].partition(",")[0] for alert in stack.pager.taken if alert["type"] == "failure")
+    assert pages == ["hung", "killed", "raising", "slow"]
+    Shop(stack.home, "paused")
+    stack.freshrank("watchdog", expect=1)
+    assert stack.pager.titles("paused") == [f"paused, {YESTERDAY}: not started"]
+
+    everything = set().union(*processes(stack).values())
+    psutil.Process(recorded_stack(Settings(home=stack.home)).services["scheduler"].pid).kill()
+    until(lambda: "not healthy: scheduler" in stack.freshrank("watchdog", expect=1).stdout)
+    assert stack.pager.taken[-1]["title"].endswith("airflow down")
+    assert stack.freshrank("down").stdout == "Stopped.\n"
+    assert not [process for process in everything if _command(process) and process.is_running()]
