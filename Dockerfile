@@ -10,4 +10,4 @@ RUN apt-get update \
 USER airflow
 ARG EXTRA_PACKAGES=""
 COPY --chown=airflow:root . /opt/freshrank
-RUN pip install --no-cache-dir --constraint /opt/freshrank/requirements.txt /opt/freshrank psycopg2-binary $EXTRA_PACKAGES
+RUN pip install --no-cache-dir --constraint /opt/freshrank/requirements.txt /opt/freshrank asyncpg psycopg2-binary $EXTRA_PACKAGES

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test faults stack quality lint bench lock schema
+.PHONY: install demo test test-cluster faults stack quality lint bench lock schema
 
 install: $(READY)
 
@@ -17,7 +17,20 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest -m "not quality and not faults and not stack" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster" -n 2 --dist loadfile
+
+test-cluster: .cluster/.ready
+	tests/isolated $(BIN)/pytest -m cluster -rP --show-capture=stdout $(ARGS)
+
+# The servers that those tests start. Airflow's HDFS provider comes without its Kerberos bindings, which need compiling.
+.cluster/.ready: tests/cluster/pom.xml $(READY)
+	test -x .cluster/conda/bin/weed || micromamba create --yes --quiet --prefix $(CURDIR)/.cluster/conda \
+		--channel conda-forge postgresql=18 mysql-server=9 seaweedfs=4
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DexcludeTransitive -Dmdep.stripVersion \
+		-DoutputDirectory=$(CURDIR)/.cluster/jars
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.txt --no-deps \
+		apache-airflow-providers-apache-hdfs hdfs docopt
+	touch $@
 
 faults: $(READY)
 	$(BIN)/pytest -m faults -n 2 --dist loadfile

@@ -28,6 +28,7 @@ x-airflow-environment: &airflow-environment
   AIRFLOW_CONN_FRESHRANK_SPARK: '{"conn_type": "spark", "host": "spark://spark-master", "port": 7077, "extra": {"deploy-mode": "client"}}'
   FRESHRANK_AIRFLOW_URL: http://localhost:8080
   FRESHRANK_ALERTS: ${FRESHRANK_ALERTS:-}
+  FRESHRANK_BULK_STORAGE: hdfs://namenode:8020/freshrank
   FRESHRANK_HOME: /data
   FRESHRANK_MLFLOW_URI: http://mlflow:5000
   FRESHRANK_MLFLOW_URL: http://localhost:5000
@@ -41,6 +42,7 @@ x-airflow: &airflow
   environment: *airflow-environment
   depends_on:
     prepare: {condition: service_completed_successfully}
+    datanode: {condition: service_healthy}
 
 x-health: &health
   interval: 30s
@@ -59,6 +61,7 @@ x-hadoop-environment: &hadoop-environment
   HDFS-SITE.XML_dfs.namenode.name.dir: /hdfs/name
   HDFS-SITE.XML_dfs.datanode.data.dir: /hdfs/data
   HDFS-SITE.XML_dfs.replication: "1"
+  HDFS-SITE.XML_dfs.permissions.enabled: "false" # Without Kerberos, HDFS believes any user name anyway.
 
 services:
   postgres:

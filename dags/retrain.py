@@ -27,7 +27,7 @@ The *Models* page gives the cause, and any task may be cleared: work that is don
 | `plan` | damaged records, too few rows, or MLflow is down | follow the message, then clear from `extract` |
 | `train` | out of memory | lower `FRESHRANK_TABLE_MEMORY`, then clear the task |
 | `train` | out of time | lower `train.history`, then clear from `extract` |
-| `train` never starts | the `gpu` pool is missing or full | `airflow pools set gpu 1 GPUs` |
+| `train` never starts | the `gpu` pool is missing, full or too small | `airflow pools set gpu N GPUs`, one a worker |
 | `deploy` | the live model changed meanwhile | clear from `plan` |
 | `deploy` | **the gate refused the model** | read `report.html` in its MLflow run |
 | `deploy` | a server is down, slow or cannot load it | mend the server, then clear the task |
@@ -64,6 +64,7 @@ def retraining_dag(pipeline: Pipeline) -> DAG:
                 task_id="train",
                 pipeline=pipeline,
                 pool=GPU_POOL,
+                pool_slots=settings.train_slots,
                 queue=settings.train_queue,
                 executor_config=settings.train_executor_config,
             ),

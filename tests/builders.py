@@ -70,8 +70,9 @@ class Student:
 
     def learn(self, batch_size, budget_bytes=1 << 30, **options):
         from freshrank_models.learning import learn
+        from freshrank_models.pass_cutting import Limits
 
-        options |= {"batch_size": batch_size, "budget_bytes": budget_bytes}
+        options |= {"batch_size": batch_size, "limits": Limits(budget_bytes)}
         return learn(self.trainer, self.table, self.records, self.slices, **options)
 
     def saved(self):
@@ -122,6 +123,7 @@ def described_day(day, slices, rows, positives, revision="r"):
         key_counts=file,
         sample=file,
         rows=rows,
+        lookups=rows,
         positives=[positives],
         moments=moments,
         missing=[],

@@ -40,7 +40,9 @@ class _Measured:
 
     def scaled_to(self, stage: str, size: Size) -> float:
         seconds = self.seconds.get(stage, 0)
-        growing = min(self.learning_seconds, seconds) if stage == "train" else max(seconds - STARTUP_SECONDS, 0)
+        if stage == "train":  # A retry that went on from a checkpoint took only part of the time.
+            seconds = max(seconds, self.learning_seconds)
+        growing = self.learning_seconds if stage == "train" else max(seconds - STARTUP_SECONDS, 0)
         then, now = {
             "extract": (self.size.log_bytes, size.log_bytes),
             "train": (self.size.train_rows, size.train_rows),

@@ -25,19 +25,30 @@ class Attempt(Document):
     stage: str
     started: datetime
     source: str | None = None  # what the stage before published
+    owner: str | None = None  # the Airflow run
     seconds: float | None = None  # None until it ends
     peak_bytes: int | None = None  # of memory, where the stage had a process of its own
     published: str | None = None
     failure: Failure | None = None
 
     @classmethod
-    def begin(cls, workspace: Workspace, day: Period, stage: str, source: str | None = None) -> Self:
+    def begin(
+        cls, workspace: Workspace, day: Period, stage: str, source: str | None = None, owner: str | None = None
+    ) -> Self:
+        """Ends the owner's earlier attempt if nothing else did, which tells its orphaned process to stop."""
+        for earlier in attempts(workspace, day) if owner else ():
+            if (earlier.owner, earlier.stage, earlier.seconds) == (owner, stage, None):
+                earlier.fail(workspace, FreshrankError(f"The {stage} task was killed or lost, and was tried again."))
         now = datetime.now(UTC)
         name = f"{now:%Y%m%dT%H%M%S%f}-{stage}-{uuid.uuid4().hex[:6]}"
-        return cls(id=name, day=day, stage=stage, started=now, source=source)._store(workspace)
+        return cls(id=name, day=day, stage=stage, started=now, source=source, owner=owner)._store(workspace)
 
     def path(self, workspace: Workspace) -> Path:
         return workspace.journal / self.day / f"{self.id}.json"
+
+    def has_failed(self, workspace: Workspace) -> bool:
+        """As the journal has it now."""
+        return self.read(self.path(workspace)).failure is not None
 
     def succeed(self, workspace: Workspace, published: str | None, peak_bytes: int | None = None) -> Self:
         return self._end(workspace, published=published, peak_bytes=peak_bytes)
@@ -48,7 +59,10 @@ class Attempt(Document):
 
     def _end(self, workspace: Workspace, **result: object) -> Self:
         seconds = round((datetime.now(UTC) - self.started).total_seconds(), 2)
-        return self.model_copy(update={"seconds": seconds, **result})._store(workspace)
+        with workspace.lock("journal"):
+            if self.has_failed(workspace):
+                return self.read(self.path(workspace))
+            return self.model_copy(update={"seconds": seconds, **result})._store(workspace)
 
     def _store(self, workspace: Workspace) -> Self:
         self.write(self.path(workspace))

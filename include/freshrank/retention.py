@@ -7,24 +7,28 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from freshrank.bulk import sweep
 from freshrank.ledger import Ledger
 from freshrank.records.manifest import MANIFEST
+from freshrank.remote import Location
 from freshrank.runs import Retirement, Run
 from freshrank.window import Window
 from freshrank.workspace import Workspace
 
 
-def tidy(workspace: Workspace, retention: timedelta, longest_task: timedelta, now: datetime) -> list[Path]:
+def tidy(workspace: Workspace, retention: timedelta, longest_task: timedelta, now: datetime) -> list[Location]:
     """Returns what was removed."""
     oldest = (now - retention).timestamp()
-    doomed = list(_abandoned(workspace, (now - max(2 * longest_task, timedelta(days=1))).timestamp()))
+    given_up = (now - max(2 * longest_task, timedelta(days=1))).timestamp()
+    doomed = list(_abandoned(workspace, given_up))
     # Under this lock, no rollback can make an old run live while its fate is being settled.
     with workspace.lock("release"):
         runs = [Run(workspace, path.parent.name) for path in sorted(workspace.runs.glob("*/plan.json"))]
         recent = [run for run in runs if run.plan_file.stat().st_mtime >= oldest]
         needed = _needed_runs(workspace, recent)
         for run in runs:
-            if run.name not in needed and (heavy := [path for path in (run.checkpoint, run.export) if path.exists()]):
+            heavy = [path for path in (run.checkpoint, run.export, run.progress) if path.exists()]
+            if heavy and run.name not in needed:
                 if run.registration_file.exists():
                     Retirement(at=now).write(run.retirement_file)
                 doomed += heavy
@@ -33,7 +37,7 @@ def tidy(workspace: Workspace, retention: timedelta, longest_task: timedelta, no
         aside = [path.rename(path.with_name(f".attempt-{uuid.uuid4().hex[:12]}")) for path in doomed]
     for path in aside:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    return doomed
+    return [*doomed, *sweep(workspace, given_up)]
 
 
 def _needed_runs(workspace: Workspace, recent: list[Run]) -> set[str]:

@@ -28,6 +28,7 @@ class Training(Document):
     input_wait: float  # a share of the time
     gpu_busy: float  # another; NaN without a GPU
     device: str
+    workers: int = 1
 
 
 class Registration(Document):
@@ -83,6 +84,11 @@ class Run:
     @property
     def checkpoint(self) -> Path:
         return self.folder / "checkpoint"
+
+    @property
+    def progress(self) -> Path:
+        """Holds the newest checkpoint from between two passes, until training ends."""
+        return self.folder / "progress"
 
     @property
     def training_file(self) -> Path:

@@ -8,6 +8,9 @@ from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validato
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from freshrank.errors import InputError
+from freshrank.remote import Remote
+
+CACHE_BYTES = 2 << 30
 
 
 def shipped(folder: str) -> Path:
@@ -22,12 +25,19 @@ class Settings(BaseSettings):
 
     home: Path = Path("~/.freshrank")
     storage: Path = Field(default_factory=lambda given: given["home"] / "storage")
+    bulk_storage: str | None = None
     pipelines: Path = Field(default_factory=lambda given: given["home"] / "pipelines")
     mlflow_uri: str | None = None
     spark_conn_id: str = "freshrank_spark"
+    webhdfs_conn_id: str | None = None
+    train_workers: int = Field(1, ge=1, le=64)
+    train_hosts: int = Field(1, ge=1, le=1024)
+    train_address: str | None = Field(None, pattern=r"^[\w.-]+$")
     train_queue: str = "default"
     train_executor_config: dict[str, Any] = {}
     table_memory: ByteSize = ByteSize(4 << 30)
+    cache_size: ByteSize = ByteSize(CACHE_BYTES)
+    checkpoint_seconds: float = Field(120, ge=0)
     profile: bool = False
     serving_url: str | None = None
     serving_folder: Path = Field(default_factory=lambda given: given["home"] / "serving")
@@ -42,6 +52,18 @@ class Settings(BaseSettings):
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().resolve()
 
+    @field_validator("storage", mode="before")
+    @classmethod
+    def _not_remote(cls, path: object) -> object:
+        if "://" in str(path):
+            raise ValueError("this must be a folder with file locks; put HDFS or S3 in FRESHRANK_BULK_STORAGE")
+        return path
+
+    @field_validator("bulk_storage", mode="after")
+    @classmethod
+    def _remote(cls, url: str | None) -> str | None:
+        return url and str(Remote.parse(url))
+
     @field_validator("serving_url", mode="after")
     @classmethod
     def _addresses(cls, urls: str | None) -> str | None:
@@ -55,6 +77,11 @@ class Settings(BaseSettings):
         if url and not re.fullmatch(r"https?://[^\s@]+", url):
             raise ValueError("give the address that a browser opens, such as https://host:8080, without a password")
         return url and url.rstrip("/")
+
+    @property
+    def train_slots(self) -> int:
+        """Of the `gpu` pool: one for each worker."""
+        return self.train_workers * self.train_hosts
 
     @property
     def mlflow_store(self) -> str:

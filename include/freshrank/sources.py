@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from freshrank.errors import InputError
 from freshrank.periods import Period, end_of, parse_period
+from freshrank.remote import Location, Remote, is_url, locate
 from freshrank.spec import DAY, HOUR, Logs, Table
 from freshrank.storage import digest
 
@@ -21,7 +23,7 @@ class Listing:
     """The data files under a path, at one moment."""
 
     path: str
-    files: list[Path]
+    files: list[Location]
     size: int
     modified: float
     fingerprint: str
@@ -29,19 +31,37 @@ class Listing:
 
 def list_files(path: str) -> Listing:
     """List a file, folder or glob. As in Spark, what starts with `.` or `_` is not data."""
-    literal = Path(path)
-    roots = [literal] if literal.exists() else [Path(p) for p in glob.glob(path) if _is_data(Path(p).name)]  # noqa: PTH207
-    files = [root for root in roots if root.is_file()]
-    for root in roots:
-        files += [p for p in root.rglob("*") if p.is_file() and all(map(_is_data, p.relative_to(root).parts))]
-    stats = {file: stat for file in sorted(files) if (stat := file.stat()).st_size}
+    literal = locate(path)
+    roots = [literal] if literal.exists() else [found for found in _matches(path) if _is_data(found.name)]
+    stats = [
+        (file, size, modified)
+        for root in roots
+        for file, size, modified in _files(root)
+        if size and all(map(_is_data, file.parts[len(root.parts) :]))
+    ]
+    stats.sort(key=lambda stat: stat[0].parts)
     return Listing(
         path=path,
-        files=list(stats),
-        size=sum(stat.st_size for stat in stats.values()),
-        modified=max((stat.st_mtime for stat in stats.values()), default=0),
-        fingerprint=digest([(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]),
+        files=[file for file, _, _ in stats],
+        size=sum(size for _, size, _ in stats),
+        modified=max((modified for _, _, modified in stats), default=0) / 1e9,
+        fingerprint=digest(stats),
     )
+
+
+def _matches(pattern: str) -> Sequence[Location]:
+    return Remote.parse(pattern).matches() if is_url(pattern) else [Path(found) for found in glob.glob(pattern)]  # noqa: PTH207
+
+
+def _files(root: Location) -> list[tuple[Location, int, int]]:
+    """Each with its size, and when it was written in nanoseconds."""
+    if isinstance(root, Remote):
+        return [(file, entry.size, entry.modified_ns) for file, entry in root.files().items()]
+    found: list[tuple[Location, int, int]] = []
+    for file in filter(Path.is_file, (root, *root.rglob("*"))):
+        with suppress(FileNotFoundError):  # A writer's temporary file.
+            found.append((file, (stat := file.stat()).st_size, stat.st_mtime_ns))
+    return found
 
 
 def _is_data(name: str) -> bool:
@@ -49,21 +69,34 @@ def _is_data(name: str) -> bool:
 
 
 def list_day(logs: Logs, day: Period) -> Listing:
-    return list_files(logs.path.replace(DAY, day[:10]).replace(HOUR, day[11:]))
+    return list_files(_filled_in(logs.path, day))
+
+
+def day_folder(logs: Logs, day: Period) -> Location:
+    """The first file or folder on the path that is this period's alone."""
+    return locate(_filled_in(_own_part(logs), day))
+
+
+def _filled_in(path: str, day: Period) -> str:
+    return path.replace(DAY, day[:10]).replace(HOUR, day[11:])
+
+
+def _own_part(logs: Logs) -> str:
+    last = max(logs.path.rfind(DAY), logs.path.rfind(HOUR))
+    return logs.path[:last] + logs.path[last:].partition("/")[0]
 
 
 def days_on_disk(logs: Logs) -> list[Period]:
     """The periods for which a path with {day} finds something."""
-    last = max(logs.path.rfind(DAY), logs.path.rfind(HOUR))
-    template = logs.path[:last] + logs.path[last:].partition("/")[0]
+    template = _own_part(logs)
     regex = re.escape(template).replace(r"\*", "[^/]*?").replace(r"\?", ".")
     for name, digits in (("day", r"\d{4}-\d\d-\d\d"), ("hour", r"\d\d")):
         marker = re.escape(f"{{{name}}}")
         regex = regex.replace(marker, f"(?P<{name}>{digits})", 1).replace(marker, f"(?P={name})")
     periods = set()
     for pattern in {template, glob.escape(template)}:
-        for found in glob.glob(pattern.replace(DAY, "????-??-??").replace(HOUR, "??")):  # noqa: PTH207
-            if match := re.fullmatch(regex, found):
+        for found in _matches(pattern.replace(DAY, "????-??-??").replace(HOUR, "??")):
+            if match := re.fullmatch(regex, str(found)):
                 with suppress(InputError):
                     periods.add(parse_period(f"{match['day']}T{match['hour']}" if logs.hourly else match["day"]))
     return sorted(periods)
@@ -93,13 +126,13 @@ def has_arrived(logs: Logs, day: Period, now: datetime) -> bool:
     return any((folder / "_SUCCESS").exists() for folder in own) or listing.modified <= (now - QUIET_TIME).timestamp()
 
 
-def _is_own(folder: Path, logs: Logs) -> bool:
+def _is_own(folder: Location, logs: Logs) -> bool:
     parts = Path(logs.path).parts
     return len(folder.parts) > max(at for at, part in enumerate(parts) if DAY in part or HOUR in part)
 
 
-def format_by_name(file: Path) -> str | None:
-    return next((_FORMATS[suffix] for suffix in map(str.lower, reversed(file.suffixes)) if suffix in _FORMATS), None)
+def format_by_name(file: Location) -> str | None:
+    return next((_FORMATS[suffix] for suffix in reversed(Path(file.name.lower()).suffixes) if suffix in _FORMATS), None)
 
 
 def format_of(table: Table, listing: Listing) -> str:

@@ -42,7 +42,10 @@ class Section(BaseModel):
 
 
 class Table(Section):
-    path: Text = Field(description="A file, folder or glob, relative to the spec. May use ${VAR} or ${VAR:-default}.")
+    path: Text = Field(
+        description="A file, folder or glob: relative to the spec, or at hdfs:// or s3://. "
+        "May use ${VAR} or ${VAR:-default}."
+    )
     format: Literal["parquet", "csv", "jsonl"] | None = Field(
         None, description="Taken from the file names if left out."
     )
@@ -180,6 +183,8 @@ class Train(Section):
     batch_size: Count | None = Field(None, description="Follows the number of rows if left out.")
     keep_negatives: float = Field(1, ge=0.001, le=1, description="The share of rows with no positive label to learn.")
     full_every: Days | None = Field(None, description="Start from nothing this often: 7d.")
+    require_gpu: bool = Field(False, description="Fail where there is no GPU, instead of training on the CPU.")
+    mixed_precision: bool = Field(False, description="Train the network in bfloat16. Weights and serving stay float32.")
 
 
 class Holdout(Section):

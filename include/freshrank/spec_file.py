@@ -15,6 +15,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from freshrank.errors import InputError, gist
+from freshrank.remote import Remote, is_url
 from freshrank.spec import Spec, Table
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
@@ -126,6 +127,9 @@ def _locate(table: Table, spec_path: Path) -> str:
         return found
 
     path = _VARIABLE.sub(value, table.path)
-    if "://" in path:
-        raise InputError(f"{spec_path}: logs are read from local or mounted disks, not URLs. Give a file path.")
+    if is_url(path):
+        try:
+            return str(Remote.parse(path))
+        except ValueError as error:
+            raise InputError(f"{spec_path}: a path is a URL that freshrank cannot read; {error}.") from None
     return os.path.normpath(spec_path.resolve().parent / os.path.expanduser(path))  # noqa: PTH111

@@ -6,16 +6,20 @@ from pathlib import Path
 from filelock import FileLock
 
 from freshrank.periods import Period
+from freshrank.remote import Remote
 from freshrank.settings import Settings
 
 
 @dataclass(frozen=True)
 class Workspace:
     root: Path
+    bulk: Remote | None = None  # for new records, checkpoints and exports
 
     @classmethod
     def of(cls, settings: Settings, name: str) -> "Workspace":
-        return cls(settings.storage / name)
+        return cls(
+            settings.storage / name, Remote.parse(settings.bulk_storage) / name if settings.bulk_storage else None
+        )
 
     @property
     def records(self) -> Path:
@@ -52,6 +56,14 @@ class Workspace:
     @property
     def windows(self) -> Path:
         return self.root / "windows"
+
+    @property
+    def claims(self) -> Path:
+        return self.root / "claims"
+
+    @property
+    def meetings(self) -> Path:
+        return self.root / "meetings"
 
     def day(self, day: Period) -> Path:
         return self.records / day

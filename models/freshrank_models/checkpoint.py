@@ -16,6 +16,7 @@ from freshrank.storage import Document
 from freshrank_models.device_table import FloatTable, Int8Table
 from freshrank_models.disk_table import DiskTable
 from freshrank_models.ranker import Ranker
+from freshrank_models.team import Team
 from freshrank_models.trainer import Trainer
 
 COUNTS = "counts.parquet"
@@ -43,10 +44,10 @@ def load(folder: Path, precision: Precision = "float32") -> Ranker:
     return ranker
 
 
-def resume(folder: Path) -> tuple[Trainer, DiskTable]:
+def resume(folder: Path, mixed_precision: bool = False, team: Team = Team()) -> tuple[Trainer, DiskTable]:
     with _reading(folder):
-        ranker, table = _open(folder)
-        trainer = Trainer(ranker)
+        ranker, table = _open(folder, mixed_precision)
+        trainer = Trainer(ranker, team)
         _assign(trainer.adam_state, folder / "adam.npz")
     return trainer, table
 
@@ -56,9 +57,10 @@ def load_counts(folder: Path) -> KeyCounts:
         return KeyCounts.read(folder / COUNTS)
 
 
-def _open(folder: Path) -> tuple[Ranker, DiskTable]:
+def _open(folder: Path, mixed_precision: bool = False) -> tuple[Ranker, DiskTable]:
     description = Description.read(folder / "model.json")
-    ranker, table = Ranker(description.columns, description.model), DiskTable.open(folder, description.columns.fields)
+    ranker = Ranker(description.columns, description.model, mixed_precision)
+    table = DiskTable.open(folder, description.columns.fields)
     _assign(ranker.dense_state, folder / "dense.npz")
     table.read(np.array(range(table.key_map.rows)[-1:], np.int64))  # Fails if a file is cut short.
     return ranker, table

@@ -24,47 +24,50 @@ THREADS = min(os.cpu_count() or 1, 16)
 class InputPipeline:
     """Tracing its graph takes a second, and then it serves any slices and key map. So get it from `input_pipeline`."""
 
-    def __init__(self, schema: Schema, size: int, keep_negatives: float | None, breakdowns: int) -> None:
-        self._schema, self._size, self._keep_negatives, self._breakdowns = schema, size, keep_negatives, breakdowns
+    def __init__(self, schema: Schema, keep_negatives: float | None, breakdowns: int) -> None:
+        self._schema, self._keep_negatives, self._breakdowns = schema, keep_negatives, breakdowns
         files = tf.RaggedTensorSpec([None, None], tf.string)
-        given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource)]
+        given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.int32)]
         self._from_files = tf.function(self._read, given, autograph=False)
 
-    def batches(self, records: Path, slices: Sequence[Slice], key_map: KeyMap) -> tf.data.Dataset:
-        """Each row of `slices` once, oldest slice first, in full batches and one smaller batch at the end."""
-        files = [[str(part.path(records, shard.records)) for shard in part.shards] for part in slices]
+    def batches(self, records: Path, slices: Sequence[Slice], key_map: KeyMap, size: int) -> tf.data.Dataset:
+        """Each row of `slices` once, oldest first, in full batches and a smaller one at the end. `records` is local."""
+        names = [str(part.path(records, shard.records)) for part in slices for shard in part.shards]
         count = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
         with tf.device("CPU"):
-            return _untuned(self._from_files(tf.ragged.constant(files), count, key_map.hash_table().resource_handle))
+            lengths = tf.constant([len(part.shards) for part in slices], tf.int64)
+            files = tf.RaggedTensor.from_row_lengths(tf.constant(names, tf.string), lengths, validate=False)
+            return _untuned(self._from_files(files, count, key_map.hash_table().resource_handle, size))
 
-    def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap) -> tf.data.Dataset:
+    def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap, size: int) -> tf.data.Dataset:
         """The same from `count` records, wherever they come from."""
-        return _untuned(self._decode(serialised, tf.constant(count, tf.int64), key_map.hash_table().resource_handle))
+        table = key_map.hash_table().resource_handle
+        return _untuned(self._decode(serialised, tf.constant(count, tf.int64), table, tf.constant(size)))
 
-    def _read(self, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor) -> tf.data.Dataset:
-        return self._decode(tf.data.Dataset.from_tensor_slices(files).flat_map(_read_slice), count, table)
+    def _read(self, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
+        return self._decode(tf.data.Dataset.from_tensor_slices(files).flat_map(_read_slice), count, table, size)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def _decode(self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor) -> tf.data.Dataset:
+    def _decode(
+        self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
+    ) -> tf.data.Dataset:
         # A shard cut short between two records reads without an error.
         whole = serialised.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
         blocks = whole.map(lambda record: self._sample(decode(record, self._schema, table, self._breakdowns)), THREADS)
-        return _resize(blocks, self._size, count).map(Block.as_batch, THREADS).prefetch(4)
+        return _resize(blocks, size, count).map(Block.as_batch, THREADS).prefetch(4)
 
     def _sample(self, block: Block) -> Block:
         return block if self._keep_negatives is None else hide_some_keys(thin_negatives(block, self._keep_negatives))
 
 
-def input_pipeline(
-    schema: Schema, size: int, keep_negatives: float | None = None, breakdowns: int = 0
-) -> InputPipeline:
+def input_pipeline(schema: Schema, keep_negatives: float | None = None, breakdowns: int = 0) -> InputPipeline:
     """With `keep_negatives` it is for training, and samples. Without, it gives the rows as they are."""
-    return _cached(schema.model_dump_json(), size, keep_negatives, breakdowns)
+    return _cached(schema.model_dump_json(), keep_negatives, breakdowns)
 
 
 @lru_cache(8)
-def _cached(schema: str, size: int, keep_negatives: float | None, breakdowns: int) -> InputPipeline:
-    return InputPipeline(Schema.model_validate_json(schema), size, keep_negatives, breakdowns)
+def _cached(schema: str, keep_negatives: float | None, breakdowns: int) -> InputPipeline:
+    return InputPipeline(Schema.model_validate_json(schema), keep_negatives, breakdowns)
 
 
 @contextmanager
@@ -97,7 +100,7 @@ def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def _resize(blocks: tf.data.Dataset, size: int, total: tf.Tensor) -> tf.data.Dataset:
+def _resize(blocks: tf.data.Dataset, size: tf.Tensor, total: tf.Tensor) -> tf.data.Dataset:
     """`Dataset.rebatch` for `total` blocks that hold lists: what is left of one block is carried to the next.
 
     A block of just the right size passes as it is, ahead of what is being carried.
@@ -117,7 +120,9 @@ def _resize(blocks: tf.data.Dataset, size: int, total: tf.Tensor) -> tf.data.Dat
         return (left, seen + 1), ready
 
     def split(block: Block) -> tf.data.Dataset:
-        starts = tf.data.Dataset.range(0, tf.size(block.row_ids, tf.int64), size, output_type=tf.int32)
+        starts = tf.data.Dataset.range(
+            0, tf.size(block.row_ids, tf.int64), tf.cast(size, tf.int64), output_type=tf.int32
+        )
         return starts.map(lambda start: block.cut(start, start + size))
 
     nothing = Block(*(tf.zeros([0, *spec.shape[1:]], spec.dtype) for spec in blocks.element_spec))

@@ -3,22 +3,30 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
+from freshrank.records.cache import fetched
 from freshrank.records.manifest import Slice
 from freshrank_models.disk_table import DiskTable, RowNumbers, Rows
 from freshrank_models.input_pipeline import input_pipeline, naming_damage
-from freshrank_models.pass_cutting import cut_passes
+from freshrank_models.pass_cutting import Limits, cut_passes
 from freshrank_models.trainer import Progress, Trainer
+
+# Called between two passes. What it returns is called once the table on disk has caught up, while training goes on.
+BetweenPasses = Callable[[Progress], Callable[[], None] | None]
 
 
 @dataclass(frozen=True)
 class _Prepared:
     batches: tf.data.Iterator
+    downloads: ExitStack
+    hand: list[Slice]
+    reaches: int
     rows: RowNumbers
     content: Rows  # as on disk, which is out of date for the rows that the pass before uses too
     shared: RowNumbers  # where those are in `content`
@@ -37,41 +45,57 @@ def learn(
     slices: Sequence[Slice],
     *,
     batch_size: int,
-    budget_bytes: int,
+    limits: Limits,
     keep_negatives: float = 1,
+    resumed: Progress = Progress(),
     report: Callable[[Progress], None] = lambda _: None,
+    between_passes: BetweenPasses = lambda _: None,
 ) -> Progress:
     """Changes `table` and the trainer's dense weights. Time between passes counts as waiting; time before them, not."""
-    started, passes = time.perf_counter(), cut_passes(records, slices, table, budget_bytes)
+    started, team = time.perf_counter() - resumed.seconds, trainer.team
+    passes = cut_passes(records, slices, table, limits, team.size, resumed.shards)
     rows, positives = sum(part.rows for part in slices), sum(part.positives() for part in slices)
     expected_steps = (positives + keep_negatives * (rows - positives)) / batch_size
 
-    pipeline = input_pipeline(trainer.ranker.schema, batch_size, keep_negatives)
+    pipeline = input_pipeline(trainer.ranker.schema, keep_negatives)
 
     def prepare(before: RowNumbers) -> _Prepared | None:
         if (upcoming := next(passes, None)) is None:
             return None
-        dataset = pipeline.batches(records, upcoming.slices, upcoming.key_map)
+        hand, downloads = upcoming.hands[team.rank], cache.enter_context(ExitStack())
+        folder = downloads.enter_context(fetched(records, hand))
+        dataset = pipeline.batches(folder, hand, upcoming.key_map, upcoming.batch_size(team.rank, batch_size))
         _, here, there = np.intersect1d(upcoming.rows, before, assume_unique=True, return_indices=True)
-        return _Prepared(iter(dataset), upcoming.rows, table.read(upcoming.rows), here, there)
+        return _Prepared(
+            iter(dataset), downloads, hand, upcoming.reaches, upcoming.rows, table.read(upcoming.rows), here, there
+        )
 
     def until_now(done: Progress) -> Progress:
         return replace(done, seconds=time.perf_counter() - started)
 
-    done, learnt, writes = Progress(), trainer.unload(), list[Future[None]]()
+    def once_written(job: Callable[[], None], earlier: list[Future[None]]) -> None:
+        for write in earlier:
+            write.result()
+        job()
+
+    done, learnt, writes = resumed, trainer.unload(), list[Future[None]]()
     # One thread, so that a pass is on disk before the next but one is read.
-    with naming_damage(records, slices), ThreadPoolExecutor(1) as disk:
+    with ExitStack() as cache, ThreadPoolExecutor(1) as disk:
         ready = prepare(np.empty(0, np.int64))
         while ready:
-            batches, table_rows = ready.batches, ready.rows
+            batches, downloads, hand = ready.batches, ready.downloads, ready.hand
+            reaches, table_rows = ready.reaches, ready.rows
             trainer.load(ready.brought_up_to_date(learnt))
             del ready, learnt  # Each is as large as the budget.
             following = disk.submit(prepare, table_rows)
-            pause = until_now(done).seconds - done.seconds if done.passes else 0
-            resumed = replace(until_now(done), waited=done.waited + pause)
-            done, learnt = trainer.learn(batches, expected_steps, resumed, report), trainer.unload()
+            pause = until_now(done).seconds - done.seconds if done.passes > resumed.passes else 0
+            so_far = replace(until_now(done), waited=done.waited + pause)
+            with downloads, naming_damage(records, hand):
+                done = replace(trainer.learn(batches, expected_steps, so_far, report), shards=reaches)
+            learnt = trainer.unload()
             writes.append(disk.submit(table.write, table_rows, learnt))
-            ready = following.result()
+            if (ready := following.result()) and (job := between_passes(done)):
+                writes.append(disk.submit(once_written, job, writes.copy()))
         for write in writes:
             write.result()
     return until_now(done)

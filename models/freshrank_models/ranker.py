@@ -21,7 +21,7 @@ CLIP_DEVIATIONS = 6.0
 class Ranker(tf.Module):  # type: ignore[misc]
     """Made with an empty table. Training fills it anew for each pass, and `checkpoint.load` once, for scoring."""
 
-    def __init__(self, schema: Schema, model: Model) -> None:
+    def __init__(self, schema: Schema, model: Model, mixed_precision: bool = False) -> None:
         super().__init__()
         keras.utils.set_random_seed(SEED)
         self.schema, self.model = schema, model
@@ -38,9 +38,12 @@ class Ranker(tf.Module):  # type: ignore[misc]
         self.deviation = tf.Variable(tf.ones([schema.numbers]), trainable=False, name="deviation")
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
         self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
+        # bfloat16 has the range of float32, so the loss needs no scaling.
+        keras.config.set_dtype_policy("mixed_bfloat16" if mixed_precision else "float32")
         self.network = build_network(model, labels)
         if self.network is not None:
             _build(self.network, tf.zeros([2, schema.fields, model.vector_width]), tf.zeros([2, scaled]), labels)
+        keras.config.set_dtype_policy("float32")
 
     @property
     def dense_trainable(self) -> list[tf.Variable]:
@@ -62,7 +65,7 @@ class Ranker(tf.Module):  # type: ignore[misc]
         linear = self.wide_gain * tf.reduce_sum(_by_field(wide, inputs), 1) + numbers @ self.slopes + self.bias
         if self.network is None:
             return linear
-        return linear + self.network(_by_field(vectors, inputs), numbers, training=training)
+        return linear + tf.cast(self.network(_by_field(vectors, inputs), numbers, training=training), tf.float32)
 
     def _held(self, inputs: Inputs) -> Inputs:
         features = self.schema.features

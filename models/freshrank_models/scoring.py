@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from freshrank.metrics import Scored
+from freshrank.records.cache import streamed
 from freshrank.records.manifest import Slice
+from freshrank.settings import CACHE_BYTES
 from freshrank_models.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.ranker import Ranker
 
@@ -15,14 +17,18 @@ SCORING_BATCH = 4096
 
 
 class Scorer:
-    def __init__(self, ranker: Ranker, records: Path) -> None:
-        self._ranker, self._records = ranker, records
+    def __init__(self, ranker: Ranker, records: Path, cache_bytes: int = CACHE_BYTES) -> None:
+        self._ranker, self._records, self._cache_bytes = ranker, records, cache_bytes
         self._scores = tf.function(ranker.scores, autograph=False)
 
     def batches(self, slices: Sequence[Slice]) -> Iterator[Scored]:
         """The order of rows is the same for every model."""
-        pipeline = input_pipeline(self._ranker.schema, SCORING_BATCH, breakdowns=1 + len(slices[0].shards[0].segments))
-        dataset = pipeline.batches(self._records, slices, self._ranker.key_map)
+        for folder, stretch in streamed(self._records, slices, self._cache_bytes):
+            yield from self._scored(folder, stretch)
+
+    def _scored(self, folder: Path, slices: Sequence[Slice]) -> Iterator[Scored]:
+        pipeline = input_pipeline(self._ranker.schema, breakdowns=1 + len(slices[0].shards[0].segments))
+        dataset = pipeline.batches(folder, slices, self._ranker.key_map, SCORING_BATCH)
         scores = self._scores.get_concrete_function(dataset.element_spec.inputs)
         with naming_damage(self._records, slices):
             for batch in dataset:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from freshrank.errors import InputError
+from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.keys import value_keys
 from freshrank.records.manifest import Slice
@@ -19,34 +20,41 @@ from freshrank_models.admission import admit
 from freshrank_models.disk_table import DiskTable, RowNumbers, Rows
 from freshrank_models.key_map import KeyMap
 from freshrank_models.ranker import SEED, Ranker
+from freshrank_models.team import Team
 from freshrank_models.trainer import Trainer
 
 INITIAL_SPREAD = 0.01
 
 
 def start(
-    folder: Path, records: Path, slices: Sequence[Slice], spec: Spec, parent: Path | None = None
+    folder: Path, records: Path, slices: Sequence[Slice], spec: Spec, parent: Path | None = None, team: Team = Team()
 ) -> tuple[Trainer, DiskTable]:
     """Begins a checkpoint in `folder`, with its table and key counts. `parent` is another, and is only read."""
     inherited = [checkpoint.load_counts(parent)] if parent else []
-    fresh = (KeyCounts.read(part.path(records, shard.key_counts)) for part in slices for shard in part.shards)
+    fresh = key_counts(records, slices)
     key_map, counts = admit(Schema.of(spec).fields, merge_counts(chain(inherited, fresh)), spec.table)
     _require_constants(spec.features, key_map)
-    begun = _warm(folder, key_map, counts, parent) if parent else cold(folder, key_map, slices, spec)
+    if parent:
+        trainer, theirs = checkpoint.resume(parent, spec.train.mixed_precision, team)
+        begun = trainer, _rearranged(folder, key_map, counts, trainer, theirs)
+    else:
+        begun = cold(folder, key_map, slices, spec, team)
     counts.write(folder / checkpoint.COUNTS)
     return begun
 
 
-def cold(folder: Path, key_map: KeyMap, slices: Sequence[Slice], spec: Spec) -> tuple[Trainer, DiskTable]:
+def cold(
+    folder: Path, key_map: KeyMap, slices: Sequence[Slice], spec: Spec, team: Team = Team()
+) -> tuple[Trainer, DiskTable]:
     """A model that scores every row at about its label's rate."""
     shards = [shard for part in slices for shard in part.shards]
     rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
     mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
-    ranker = Ranker(Schema.of(spec), spec.model)
+    ranker = Ranker(Schema.of(spec), spec.model, spec.train.mixed_precision)
     ranker.mean.assign(mean)
     ranker.deviation.assign(deviation)
     ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
-    trainer, rng = Trainer(ranker), np.random.default_rng(SEED)
+    trainer, rng = Trainer(ranker, team), np.random.default_rng(SEED)
 
     def fill(rows: RowNumbers) -> Rows:
         values = rng.random((len(rows), ranker.row_width), np.float32)
@@ -67,9 +75,8 @@ def _require_constants(features: Features, key_map: KeyMap) -> None:
             )
 
 
-def _warm(folder: Path, key_map: KeyMap, counts: KeyCounts, parent: Path) -> tuple[Trainer, DiskTable]:
+def _rearranged(folder: Path, key_map: KeyMap, counts: KeyCounts, trainer: Trainer, theirs: DiskTable) -> DiskTable:
     """A new key starts as a copy of its fallback row, so that until it is learnt it scores as it did when unseen."""
-    trainer, theirs = checkpoint.resume(parent)
     fields = counts.fields[np.searchsorted(counts.keys, key_map.keys)]
     sources = np.concatenate([np.arange(key_map.fields), theirs.key_map.find(key_map.keys, fields)])
 
@@ -78,4 +85,4 @@ def _warm(folder: Path, key_map: KeyMap, counts: KeyCounts, parent: Path) -> tup
         copied.accumulators[(sources[rows] < key_map.fields) & (rows >= key_map.fields)] = trainer.initial_accumulators
         return copied
 
-    return trainer, DiskTable.create(folder, key_map, trainer.ranker.row_width, fill)
+    return DiskTable.create(folder, key_map, trainer.ranker.row_width, fill)

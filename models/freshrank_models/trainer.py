@@ -13,6 +13,7 @@ from freshrank.errors import PermanentError
 from freshrank_models.batch import Batch
 from freshrank_models.disk_table import Rows
 from freshrank_models.ranker import Ranker
+from freshrank_models.team import Team
 
 # The loss is summed, not averaged, so a key's step does not shrink as the batch grows.
 TABLE_RATE = 0.05
@@ -29,6 +30,7 @@ class Progress:
     rows: int = 0
     steps: int = 0
     passes: int = 0
+    shards: int = 0  # in the passes that have ended
     summed_loss: float = 0
     seconds: float = 0
     waited: float = 0  # the part of `seconds` in which no batch was ready
@@ -45,11 +47,20 @@ class _Tally(NamedTuple):
     loss: tf.Tensor
     waited: tf.Tensor
     upcoming: tf.experimental.Optional
+    more: tf.Tensor  # whether any worker has a batch left
+
+
+class _Gradients(NamedTuple):
+    rows: tf.Tensor
+    table: tf.Tensor  # for each of `rows`
+    dense: list[tf.Tensor]
+    loss: tf.Tensor
+    samples: tf.Tensor
 
 
 class Trainer:
-    def __init__(self, ranker: Ranker) -> None:
-        self.ranker = ranker
+    def __init__(self, ranker: Ranker, team: Team = Team()) -> None:
+        self.ranker, self.team = ranker, team
         self.initial_accumulators = np.repeat(
             np.array([VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR * ranker.wide_gain**2], np.float32),
             [ranker.model.vector_width, len(ranker.schema.labels)],
@@ -58,7 +69,8 @@ class Trainer:
         self._pace = tf.Variable(1.0)
         self.moments = [[tf.Variable(tf.zeros_like(weight)) for _ in BETAS] for weight in ranker.dense_trainable]
         self.beta_powers = tf.Variable(BETAS)
-        self._steps = tf.function(self._take_steps, autograph=False)
+        self._steps_alone = tf.function(self._take_steps, autograph=False)
+        self._step_together = tf.function(self._take_step_together, autograph=False)
 
     @property
     def device(self) -> str:
@@ -90,16 +102,17 @@ class Trainer:
         started = time.perf_counter()
         iterator = iter(batches)
         upcoming = iterator.get_next_as_optional()
-        done = replace(before, waited=before.waited + time.perf_counter() - started)
+        done = replace(before, passes=before.passes + 1, waited=before.waited + time.perf_counter() - started)
+        steps_at_once = STEPS_BETWEEN_CHECKS if self.team.size == 1 else 1
         while True:
             # Slowing down over the second half leaves the model calibrated to the run, not to its last few batches.
-            left = 1 - (done.steps + STEPS_BETWEEN_CHECKS / 2) / max(expected_steps, 1)
+            left = 1 - (done.steps + steps_at_once / 2) / max(expected_steps, 1)
             self._pace.assign(min(max(2 * left, FINAL_PACE), 1))
-            new = self._steps(iterator, upcoming)
-            done = Progress(
+            new = (self._steps_alone if self.team.size == 1 else self._step_together)(iterator, upcoming)
+            done = replace(
+                done,
                 rows=done.rows + int(new.rows),
                 steps=done.steps + int(new.steps),
-                passes=before.passes + 1,
                 summed_loss=done.summed_loss + float(new.loss),
                 seconds=before.seconds + time.perf_counter() - started,
                 waited=done.waited + float(new.waited),
@@ -108,52 +121,79 @@ class Trainer:
                 raise PermanentError(
                     f"Training diverged by step {done.steps}: the loss is {done.summed_loss}. Nothing was exported."
                 )
-            if not (upcoming := new.upcoming).has_value():
+            if not new.more:
                 return done
+            upcoming = new.upcoming
             report(done)
 
     def step(self, batch: Batch) -> tf.Tensor:
-        ranker = self.ranker
-        looked_up = ranker.table.look_up(batch.inputs.rows)
+        looked_up = self.ranker.table.look_up(batch.inputs.rows)
+        found = self._gradients(batch, looked_up)
+        self._update_table(found.rows, tf.concat(looked_up, 1), found.table)
+        self._update_dense(found.dense, found.samples)
+        return found.loss
+
+    def _gradients(self, batch: Batch, looked_up: tuple[tf.Tensor, tf.Tensor]) -> _Gradients:
+        ranker, rows = self.ranker, batch.inputs.rows
         with tf.GradientTape() as tape:
             tape.watch(looked_up)
             logits = ranker.logits(batch.inputs, *looked_up, training=True)
             losses = tf.nn.sigmoid_cross_entropy_with_logits(batch.labels, logits)
             loss = tf.reduce_sum(losses * batch.weights[:, None])
             # Keras adds regularisers to a mean loss, and this one is a sum.
-            loss += sum(getattr(ranker.network, "losses", ())) * tf.reduce_sum(batch.weights)
+            penalties = (tf.cast(each, tf.float32) for each in getattr(ranker.network, "losses", ()))
+            loss += sum(penalties) * tf.reduce_sum(batch.weights)
         sparse, dense = tape.gradient(
             loss, (looked_up, ranker.dense_trainable), unconnected_gradients=tf.UnconnectedGradients.ZERO
         )
-        self._update_table(batch.inputs.rows, looked_up, sparse)
-        self._update_dense(dense, tf.cast(tf.size(batch.weights), tf.float32))
-        return loss
+        table = tf.concat([_summed_by_row(part, tf.size(rows)) for part in sparse], 1)
+        samples = tf.cast(tf.size(batch.weights), tf.float32)
+        return _Gradients(rows, table, list(map(tf.convert_to_tensor, dense)), loss, samples)
 
     def _take_steps(self, iterator: tf.data.Iterator, first: tf.experimental.Optional) -> _Tally:
         def advance(tally: _Tally) -> tuple[_Tally]:
             # Nothing in the step depends on this, so the next batch is handed over while the step runs.
             upcoming, batch = iterator.get_next_as_optional(), tally.upcoming.get_value()
             loss = self.step(batch)
-            with tf.control_dependencies([self.beta_powers.read_value(), loss]):
-                idle = tf.timestamp()
-            with tf.control_dependencies([idle, upcoming.has_value()]):
-                waited = tally.waited + tf.timestamp() - idle
-            return (_Tally(tally.rows + tf.size(batch.row_ids), tally.steps + 1, tally.loss + loss, waited, upcoming),)
+            waited = tally.waited + _wait_for(upcoming, [self.beta_powers.read_value(), loss])
+            rows = tally.rows + tf.size(batch.row_ids)
+            return (_Tally(rows, tally.steps + 1, tally.loss + loss, waited, upcoming, upcoming.has_value()),)
 
         def more(tally: _Tally) -> tf.Tensor:
-            return (tally.steps < STEPS_BETWEEN_CHECKS) & tally.upcoming.has_value()
+            return (tally.steps < STEPS_BETWEEN_CHECKS) & tally.more
 
-        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), first)
+        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), first, first.has_value())
         tally: _Tally = tf.while_loop(more, advance, (nothing,), parallel_iterations=1)[0]
         return tally
 
-    def _update_table(
-        self, rows: tf.Tensor, values: tuple[tf.Tensor, ...], gradients: tuple[tf.IndexedSlices, ...]
-    ) -> None:
+    def _take_step_together(self, iterator: tf.data.Iterator, current: tf.experimental.Optional) -> _Tally:
+        """One at a call, because in a loop a collective must keep its shape. A worker with no rows left adds zeros."""
+        ranker, upcoming = self.ranker, iterator.get_next_as_optional()
+
+        def of_batch() -> _Gradients:
+            batch = current.get_value()
+            return self._gradients(batch, ranker.table.look_up(batch.inputs.rows))
+
+        def of_nothing() -> _Gradients:
+            dense = [tf.zeros(weight.shape) for weight in ranker.dense_trainable]
+            return _Gradients(tf.zeros([0], tf.int32), tf.zeros([0, ranker.row_width]), dense, 0.0, 0.0)
+
+        own = tf.cond(current.has_value(), of_batch, of_nothing)
+        waited = _wait_for(upcoming, [own.table])
+        # Each row's number travels as one more column, which spares a round of messages.
+        everyones = self.team.gathered(tf.concat([own.table, tf.bitcast(own.rows, tf.float32)[:, None]], 1))
+        flag = tf.cast(upcoming.has_value(), tf.float32)
+        *dense, loss, samples, more = self.team.summed([*own.dense, own.loss, own.samples, flag])
+        rows, at = tf.unique(tf.bitcast(everyones[:, -1], tf.int32))
+        gradient = _summed_by_row(tf.IndexedSlices(everyones[:, :-1], at), tf.size(rows))
+        self._update_table(rows, tf.gather(ranker.table.values, rows), gradient)
+        self._update_dense(dense, samples)
+        return _Tally(tf.cast(samples, tf.int32), 1, loss, waited, upcoming, more > 0)
+
+    def _update_table(self, rows: tf.Tensor, values: tf.Tensor, gradient: tf.Tensor) -> None:
         # Keras's optimisers would touch every row, and TensorFlow's sparse Adagrad kernel takes twice as long.
-        gradient = tf.concat([_summed_by_row(part, tf.size(rows)) for part in gradients], 1)
         squares = tf.gather(self._accumulators, rows) + tf.square(gradient)
-        learnt = tf.concat(values, 1) - TABLE_RATE * gradient * tf.math.rsqrt(squares)
+        learnt = values - TABLE_RATE * gradient * tf.math.rsqrt(squares)
         for variable, new in ((self._accumulators, squares), (self.ranker.table.values, learnt)):
             tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=new)
 
@@ -175,6 +215,14 @@ class Trainer:
                 grad=gradient,
             )
         self.beta_powers.assign(powers * BETAS)
+
+
+def _wait_for(batch: tf.experimental.Optional, work: list[tf.Tensor]) -> tf.Tensor:
+    """The seconds from when the work is done until the batch is there."""
+    with tf.control_dependencies(work):
+        idle = tf.timestamp()
+    with tf.control_dependencies([idle, batch.has_value()]):
+        return tf.timestamp() - idle
 
 
 def _summed_by_row(gradient: tf.IndexedSlices | tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -17,7 +17,7 @@ def attempt_stage(
 ) -> str | None:
     """Do `work` and return what was published. A stage's process ends the entry itself, unless it is killed."""
     workspace = pipeline.workspace
-    attempt = Attempt.begin(workspace, log_day(context, pipeline.spec.logs), stage, source)
+    attempt = Attempt.begin(workspace, log_day(context, pipeline.spec.logs), stage, source, context["dag_run"].run_id)
     try:
         with guarding(pipeline, context, stage, source):
             published = work(attempt)

@@ -6,6 +6,7 @@ from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOpe
 from airflow.sdk import BaseHook, Context
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from freshrank.bulk import files_of
 from freshrank.errors import PermanentError
 from freshrank.journal import Attempt
 from freshrank.pipelines import Pipeline
@@ -45,6 +46,8 @@ class ExtractOperator(SparkSubmitOperator):
             ) from None
         if master == "local" or master.startswith("local["):
             self.conf, self.env_vars = spark.conf(delivery.size), dict(spark.ENVIRONMENT)
+        else:
+            self.conf, self.env_vars = dict(spark.CLUSTER_CONF), dict(spark.CLUSTER_ENVIRONMENT)
         self.application_args = stage_arguments(self.pipeline, attempt)
         super().execute(context)
         return None
@@ -78,7 +81,7 @@ class CheckOperator(StageOperator):
         window = Window.read(workspace.window(published or ""))
         records = workspace.revision(window.day, window.revisions[window.day])
         event = context["outlet_events"][assets.features(self.pipeline.spec)]
-        event.extra = {"day": window.day, "records": str(records)}
+        event.extra = {"day": window.day, "records": str(files_of(records))}
         return published
 
 

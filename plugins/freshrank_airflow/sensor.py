@@ -6,12 +6,13 @@ from typing import Any
 from airflow.sdk import BaseSensorOperator, Context
 
 from freshrank.deadlines import scheduled_before
-from freshrank.errors import InputError
+from freshrank.errors import InputError, PermanentError
 from freshrank.journal import Attempt
 from freshrank.ledger import Ledger
 from freshrank.periods import Period
 from freshrank.pipelines import Pipeline
-from freshrank.sources import has_arrived, list_day, require_day
+from freshrank.remote import Remote
+from freshrank.sources import day_folder, has_arrived, list_day, require_day
 from freshrank_airflow.attempts import attempt_stage
 from freshrank_airflow.run_params import is_attended, log_day
 from freshrank_airflow.window import deadline_for, note_waiting
@@ -29,7 +30,7 @@ class LogsSensor(BaseSensorOperator):
     def poke(self, context: Context) -> bool:
         spec, now = self.pipeline.spec, datetime.now(UTC)
         day = log_day(context, spec.logs)
-        arrived = is_attended(context) or has_arrived(spec.logs, day, now)
+        arrived = is_attended(context) or (self._is_marked(context, day) and has_arrived(spec.logs, day, now))
         if deadline := deadline_for(self.pipeline, context):
             note_waiting(self.pipeline, deadline, arrived)
         if not arrived:
@@ -42,6 +43,25 @@ class LogsSensor(BaseSensorOperator):
             return False
         attempt_stage(self.pipeline, "wait", context, None, lambda _: require_day(spec.logs, day).path)
         return True
+
+    def _is_marked(self, context: Context, day: Period) -> bool:
+        """With a WebHDFS connection, a day on HDFS needs its `_SUCCESS`, however long it has been quiet."""
+        logs, connection = self.pipeline.spec.logs, self.pipeline.settings.webhdfs_conn_id
+        folder = day_folder(logs, day) if connection and logs.by_day else None
+        if not (isinstance(folder, Remote) and folder.scheme == "hdfs"):
+            return True
+        try:
+            from airflow.providers.apache.hdfs.sensors.web_hdfs import WebHdfsSensor
+        except ImportError:
+            raise PermanentError(
+                "FRESHRANK_WEBHDFS_CONN_ID needs Airflow's provider. Install freshrank[hdfs]."
+            ) from None
+        folders = folder.matches()
+        if any(each in each.files() for each in folders):
+            raise InputError(f"{folder} is a file, so it can hold no _SUCCESS. Unset FRESHRANK_WEBHDFS_CONN_ID.")
+        markers = ((each / "_SUCCESS").path for each in folders or [folder])
+        sensors = (WebHdfsSensor(task_id=self.task_id, filepath=path, webhdfs_conn_id=connection) for path in markers)
+        return all(sensor.poke(context) for sensor in sensors)
 
     def _follows_a_running_day(self, context: Context, day: Period) -> bool:
         """A backfill starts many days at once. Those that could go live would all but one face the wrong rival."""

@@ -61,7 +61,7 @@ def test_paths_take_variables_and_their_defaults(tmp_path, monkeypatch):
         (SPEC.replace("/dt={day}", ""), "put {day} in the path, or name the time column"),
         (SPEC.replace("  joins", "  timezone: Mars/Olympus\n  joins"), ":4: logs.timezone: 'Mars/Olympus' is not"),
         (SPEC.replace("logs/dt", "${NOT_SET_ANYWHERE}/dt"), "needs the variable NOT_SET_ANYWHERE"),
-        (SPEC.replace("logs/dt", "ftp://user:secret@host/dt"), "not URLs"),
+        (SPEC.replace("logs/dt", "ftp://user:secret@host/dt"), "a URL that freshrank cannot read"),
         (SPEC + "model: {kind: dcn, rank: 4}\n", "`rank` has no effect on the kind dcn"),
         (SPEC + "model: {kind: custom}\n", "needs `network`"),
         (SPEC + "  training_only: {position: 1}\n", "add the training-only 'position' to"),

@@ -60,7 +60,7 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
     workspace, ranker = context.workspace, checkpoint.load(context.run().checkpoint)
     window = run_stage("extract", Context(services, spec, "2020-01-01"))
     (fresh,) = Window.read(workspace.window(window)).manifests(workspace)
-    (batch,) = input_pipeline(ranker.schema, 1000).batches(workspace.records, fresh.slices, ranker.key_map)
+    (batch,) = input_pipeline(ranker.schema).batches(workspace.records, fresh.slices, ranker.key_map, 1000)
     expected = ranker.scores(batch.inputs).numpy()[np.argsort(batch.inputs.numbers[:, 0])]
 
     for folder in (context.run().checkpoint, context.run().export, workspace.records):

@@ -38,7 +38,7 @@ def test_every_row_comes_once_with_its_own_values_whatever_the_batch_size(tmp_pa
     }
 
     got, sizes = [], []
-    dataset = input_pipeline(SCHEMA, size).batches(tmp_path, slices, KeyMap(SCHEMA.fields, np.array(admitted)))
+    dataset = input_pipeline(SCHEMA).batches(tmp_path, slices, KeyMap(SCHEMA.fields, np.array(admitted)), size)
     for inputs, labels, _, row_ids, _ in dataset.as_numpy_iterator():
         assert len(set(inputs.rows)) == len(inputs.rows)
         lists = np.split(inputs.rows[inputs.list_items], np.cumsum(inputs.list_lengths))[:-1]
@@ -80,7 +80,7 @@ def test_an_index_out_of_range_is_an_error_before_it_reaches_any_device(tmp_path
     example = tfrecord.example({key: values.tobytes() for key, values in record.items()})
     part.path(tmp_path, part.shards[0].records).write_bytes(gzip.compress(tfrecord.frame(example)))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"beyond its field|is not in"):
-        list(input_pipeline(SCHEMA, 10).batches(tmp_path, [part], KeyMap(SCHEMA.fields, np.empty(0, np.int64))))
+        list(input_pipeline(SCHEMA).batches(tmp_path, [part], KeyMap(SCHEMA.fields, np.empty(0, np.int64)), 10))
 
 
 def test_thinning_keeps_every_positive_and_the_same_negatives_each_time_with_their_own_lists(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_thinning_keeps_every_positive_and_the_same_negatives_each_time_with_the
     monkeypatch.setattr("freshrank_models.input_pipeline.hide_some_keys", lambda block: block)
 
     def kept(size):
-        dataset = input_pipeline(SCHEMA, size, 0.25).batches(tmp_path, [part], KeyMap(3, keys))
+        dataset = input_pipeline(SCHEMA, 0.25).batches(tmp_path, [part], KeyMap(3, keys), size)
         found = {}
         for inputs, _, weights, row_ids, _ in dataset.as_numpy_iterator():
             lists = np.split(keys[inputs.rows[inputs.list_items] - 3], np.cumsum(inputs.list_lengths))

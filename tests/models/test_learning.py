@@ -9,6 +9,7 @@ from freshrank.errors import InputError, PermanentError
 from freshrank.records.schema import Schema
 from freshrank_models import checkpoint, pass_cutting
 from freshrank_models.input_pipeline import input_pipeline
+from freshrank_models.pass_cutting import Limits
 from tests.builders import Student, make_spec, write_slice
 
 SPEC = make_spec(features={"categorical": ["user", "item"], "multi": {"tags": {}}}, table={"min_count": 1})
@@ -60,8 +61,8 @@ def test_a_slice_is_cut_between_its_shards(tmp_path):
 def test_the_first_passes_are_short_so_that_training_starts_at_once(tmp_path, slices, monkeypatch):
     monkeypatch.setattr(pass_cutting, "FIRST_PASS_SAMPLES", 300)
     monkeypatch.setattr(pass_cutting, "GROWTH", 2)
-    passes = pass_cutting.cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, 1 << 30)
-    assert [len(one.slices) for one in passes] == [1, 2, 4, 1]
+    passes = pass_cutting.cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, Limits(1 << 30))
+    assert [len(one.hands[0]) for one in passes] == [1, 2, 5]
 
 
 def test_a_budget_that_no_shard_fits_names_the_setting(tmp_path, slices):
@@ -77,7 +78,7 @@ def test_time_spent_waiting_for_a_batch_is_counted(tmp_path, slices):
             return batch._replace(weights=tf.identity(batch.weights))
 
     student.trainer.load(student.rows())
-    dataset = input_pipeline(SCHEMA, 512).batches(tmp_path, slices, student.table.key_map).map(late)
+    dataset = input_pipeline(SCHEMA).batches(tmp_path, slices, student.table.key_map, 512).map(late)
     done = student.trainer.learn(dataset, 5)
     # Each batch but the first is on its way while a step runs.
     assert done.steps * 0.12 <= done.waited < done.seconds
@@ -99,3 +100,20 @@ def test_int8_vectors_are_within_half_a_step_and_wide_weights_are_exact(tmp_path
     np.testing.assert_array_equal(wide, exact[:, 4:])
     error = np.abs(vectors - exact[:, :4]).max(1) / np.abs(exact[:, :4]).max(1)
     assert 0.4 / 127 < error.max() < 0.501 / 127
+
+
+def test_shards_are_dealt_by_lookups_so_that_long_lists_make_small_batches(tmp_path):
+    def shard(items):
+        tags = ["|".join(map(str, range(items)))] * 100
+        return pa.table({"user": range(100), "item": [1] * 100, "tags": tags, "_label_click": [0, 1] * 50})
+
+    slices = [write_slice(tmp_path, SCHEMA, [shard(items)], index=at) for at, items in enumerate([10, 1, 1, 1, 1])]
+    (only,) = pass_cutting.cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, Limits(1 << 30), 2)
+    assert [[part.index for part in hand] for hand in only.hands] == [[0], [1, 2, 3, 4]]
+    assert [only.batch_size(rank, 50) for rank in (0, 1)] == [10, 40]
+
+
+def test_no_pass_gives_a_worker_more_than_half_its_cache(tmp_path, slices):
+    limits = Limits(1 << 30, 5 * slices[0].shards[0].records.size)
+    passes = pass_cutting.cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, limits, 2, skipped=1)
+    assert [([len(hand) for hand in one.hands], one.reaches) for one in passes] == [([2, 2], 5), ([2, 1], 8)]

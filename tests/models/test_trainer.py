@@ -54,7 +54,7 @@ def test_one_pass_finds_the_signal_and_a_checkpoint_scores_alike(tmp_path):
 
 def test_a_step_changes_the_rows_of_its_batch_and_no_others(tmp_path):
     student = begin(tmp_path, shop_rows(2000))
-    dataset = input_pipeline(SCHEMA, 16).batches(tmp_path, student.slices, student.table.key_map).take(1)
+    dataset = input_pipeline(SCHEMA).batches(tmp_path, student.slices, student.table.key_map, 16).take(1)
     student.trainer.load(student.rows())
     student.trainer.learn(dataset, 1)
     for old, new in zip(student.rows(), student.trainer.unload(), strict=True):

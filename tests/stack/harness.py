@@ -1,7 +1,6 @@
 """`freshrank up`, and pipelines to run on it."""
 
 import re
-import time
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
@@ -16,6 +15,7 @@ from freshrank.workspace import Workspace
 from freshrank_jobs.local.scheduler import Scheduler
 from tests.builders import make_spec, publish_day, shop_rows
 from tests.terminal import Terminal
+from tests.waiting import until
 
 # It is about noon there, so that no test sees the day change.
 ZONE = f"Etc/GMT{datetime.now(UTC).hour - 12:+}"
@@ -29,14 +29,6 @@ def task_policy(task):
     if (task.dag_id, task.task_id) == ("retrain_slow", "check"):
         task.execution_timeout = timedelta(seconds=3)
 """
-
-
-def until(found, seconds=300):
-    give_up = time.monotonic() + seconds
-    while not (result := found()):
-        assert time.monotonic() < give_up, "It never happened."
-        time.sleep(1)
-    return result
 
 
 def cron_at(moment):

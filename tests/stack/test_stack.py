@@ -20,8 +20,9 @@ from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
 from freshrank_jobs.local.stack_record import recorded_stack
 from tests.builders import shop_rows, with_column
-from tests.stack.harness import YESTERDAY, ZONE, Shop, until
+from tests.stack.harness import YESTERDAY, ZONE, Shop
 from tests.terminal import Terminal
+from tests.waiting import command_of, until
 
 pytestmark = pytest.mark.stack
 
@@ -74,12 +75,12 @@ def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack, growing)
         stack.api("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"day": growing.first_day}})
 
         def checking():
-            return [p for p in processes(stack)["scheduler"] if {"check", str(killed.file)} <= set(_command(p))]
+            return [p for p in processes(stack)["scheduler"] if {"check", str(killed.file)} <= set(command_of(p))]
 
         for _ in range(2):
             (stage,) = until(checking)
             stage.parent().kill()
-            until(lambda stage=stage: not _command(stage), 30)
+            until(lambda stage=stage: not command_of(stage), 30)
         until(lambda: all(stack.pager.about(shop.name) for shop in shops))
         assert stack.tasks(hung, "check")[0]["state"] == "running"
         stack.api("PATCH", hung.dag, {"is_paused": True})
@@ -91,13 +92,6 @@ def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack, growing)
         assert (page["type"], stack.pager.offered.count(page)) == ("failure", 2)
         assert cause in page["message"]
         assert f"Stage: check\nRun: {stack.links['Airflow']}{shop.dag}/runs/scheduled__" in page["message"]
-
-
-def _command(process):
-    try:
-        return process.cmdline()
-    except psutil.Error:
-        return []
 
 
 def test_a_run_that_an_asset_starts_reads_its_day_and_tells_other_dags_and_nobody_else(stack, growing):
@@ -245,4 +239,4 @@ def test_the_watchdog_notices_a_paused_dag_then_a_dead_scheduler_and_down_leaves
     until(lambda: "not healthy: scheduler" in stack.freshrank("watchdog", expect=1).stdout)
     assert stack.pager.taken[-1]["title"].endswith("airflow down")
     assert stack.freshrank("down").stdout == "Stopped.\n"
-    assert not [process for process in everything if _command(process) and process.is_running()]
+    assert not [process for process in everything if command_of(process) and process.is_running()]

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from freshrank.records.keys import Keys
+from freshrank.remote import Location
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class KeyCounts:
         pq.write_table(pa.table(vars(self)), path, use_dictionary=["fields", "counts", "last_seen"])
 
     @classmethod
-    def read(cls, path: Path) -> "KeyCounts":
-        table = pq.ParquetFile(path).read()
+    def read(cls, path: Location) -> "KeyCounts":
+        table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read()
         return cls(**{name: table[name].to_numpy() for name in table.column_names})
 
 

@@ -1,14 +1,17 @@
 """What one revision of one day holds, and the check that its files are still those."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from isal import isal_zlib
 
+from freshrank.bulk import files_of
 from freshrank.errors import PermanentError
 from freshrank.periods import Period
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
+from freshrank.remote import Location, Remote
 from freshrank.storage import Document, Value
 
 MANIFEST = "manifest.json"
@@ -22,12 +25,12 @@ class File(Value):
     crc32: int
 
     @classmethod
-    def of(cls, path: Path) -> "File":
-        crc = 0
+    def of(cls, path: Location) -> "File":
+        size, crc = 0, 0
         with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                crc = isal_zlib.crc32(chunk, crc)
-        return cls(name=path.name, size=path.stat().st_size, crc32=crc)
+            while chunk := file.read(4 << 20):
+                size, crc = size + len(chunk), isal_zlib.crc32(chunk, crc)
+        return cls(name=path.name, size=size, crc32=crc)
 
 
 class Shard(Value):
@@ -35,6 +38,7 @@ class Shard(Value):
     key_counts: File
     sample: File
     rows: int
+    lookups: int  # of table rows, by all its samples
     positives: list[int]
     moments: Moments
     missing: list[int]  # rows without a value, for each categorical feature and then each list
@@ -60,31 +64,56 @@ class Slice(Value):
     def positives(self, label: int = 0) -> int:
         return sum(shard.positives[label] for shard in self.shards)
 
-    def path(self, records: Path, file: File) -> Path:
-        return records / self.day / self.revision / file.name
+    def path(self, records: Path, file: File) -> Location:
+        return files_of(self._folder(records)) / file.name
 
     def only(self, shard: Shard) -> "Slice":
         return self.model_copy(update={"shards": [shard]})
 
     def verify(self, records: Path) -> None:
-        """Raise, naming the file, unless every file is as it was published."""
-        files = {self.path(records, f): f for s in self.shards for f in (s.records, s.key_counts, s.sample)}
-        missing = [path for path in files if not path.is_file()]
-        if missing:
-            found = len(files) - len(missing)
-            raise self._damaged(missing[0], f"is missing (slice {self.index} has {found} of its {len(files)} files)")
-        for path, published in files.items():
-            actual = File.of(path)
-            if actual.size != published.size:
-                raise self._damaged(path, f"has {actual.size:,} bytes where {published.size:,} were written")
-            if actual.crc32 != published.crc32:
-                raise self._damaged(path, "does not match its checksum")
-
-    def _damaged(self, path: Path, problem: str) -> PermanentError:
-        return PermanentError(
-            f"The records of {self.day} are damaged: {path.name} {problem}. "
-            f"Delete {path.parent} and run again, which extracts that day anew."
+        """Raise, naming the file, unless all are as published. Remote records are summed as they are downloaded."""
+        files, place = (
+            [f for s in self.shards for f in (s.records, s.key_counts, s.sample)],
+            files_of(self._folder(records)),
         )
+        if isinstance(place, Remote):
+            sizes = {path.name: entry.size for path, entry in place.files().items()}
+        else:
+            sizes = {file.name: (place / file.name).stat().st_size for file in files if (place / file.name).is_file()}
+        if missing := [file for file in files if file.name not in sizes]:
+            count = f"slice {self.index} has {len(files) - len(missing)} of its {len(files)} files"
+            raise self._damaged(records, missing[0], f"is missing ({count})")
+        for file in files:
+            listed = file.model_copy(update={"size": sizes[file.name]})
+            self._compare(records, file, listed if isinstance(place, Remote) else File.of(place / file.name))
+
+    def download(self, records: Path, file: File, target: Path) -> None:
+        try:
+            Remote.parse(str(self.path(records, file))).download(target)
+        except FileNotFoundError:
+            raise self._damaged(records, file, "is missing") from None
+        self._compare(records, file, File.of(target))
+
+    def _folder(self, records: Path) -> Path:
+        return records / self.day / self.revision
+
+    def _compare(self, records: Path, published: File, actual: File) -> None:
+        if actual.size != published.size:
+            raise self._damaged(records, published, f"has {actual.size:,} bytes where {published.size:,} were written")
+        if actual.crc32 != published.crc32:
+            raise self._damaged(records, published, "does not match its checksum")
+
+    def _damaged(self, records: Path, file: File, problem: str) -> PermanentError:
+        return PermanentError(
+            f"The records of {self.day} are damaged: {file.name} {problem}. "
+            f"Delete {self._folder(records)} and run again, which extracts that day anew."
+        )
+
+
+def joined(pieces: Iterable[Slice]) -> list[Slice]:
+    """Neighbouring pieces of one slice, put back together."""
+    runs = (list(run) for _, run in groupby(pieces, lambda piece: (piece.id, piece.revision)))
+    return [run[0].model_copy(update={"shards": [shard for piece in run for shard in piece.shards]}) for run in runs]
 
 
 def some_shards(slices: Sequence[Slice], most: int) -> list[Slice]:

@@ -12,7 +12,7 @@ from isal import igzip
 from freshrank.periods import Period, day_number
 from freshrank.records import tfrecord
 from freshrank.records.key_counts import KeyCounts
-from freshrank.records.manifest import File, Shard
+from freshrank.records.manifest import File, Shard, Slice
 from freshrank.records.moments import Moments
 from freshrank.records.packing import Packer, segment_columns
 from freshrank.records.schema import Schema
@@ -44,11 +44,17 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path, first_r
         key_counts=File.of(counts),
         sample=File.of(sample),
         rows=rows.num_rows,
+        lookups=int(packer.counts.sum()),
         positives=packer.labels.sum(1, dtype=np.int64).tolist(),
         moments=Moments.merge(moments),
         missing=packer.missing,
         segments=[_commonest(column) for column in segment_columns(rows)],
     )
+
+
+def read_sample(records: Path, part: Slice) -> pa.Table:
+    """The first rows of the slice's first shard, as a caller would send them."""
+    return pq.ParquetFile(pa.BufferReader(part.path(records, part.shards[0].sample).read_bytes())).read()
 
 
 def _commonest(values: pa.ChunkedArray) -> dict[str, int]:

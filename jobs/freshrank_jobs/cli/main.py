@@ -194,6 +194,15 @@ def watchdog(
 
 
 @app.command()
+def worker() -> None:
+    """Lend this machine to each training that needs another host, until interrupted."""
+    from freshrank_jobs.stages.train.launcher import help_out
+
+    logging.basicConfig(format="%(message)s")
+    help_out(load_settings())
+
+
+@app.command()
 def simulate(
     folder: Annotated[Path, typer.Argument(help="A new folder for the logs and their spec.")],
     day: Day = "2026-01-01",

@@ -37,6 +37,7 @@ class LocalAirflow:
     def __init__(self, settings: Settings, spec_file: Path, serving_url: str | None = None) -> None:
         self._home = settings.home / "airflow"
         self._home.mkdir(parents=True, exist_ok=True)
+        self._slots = str(settings.train_slots)
         self._marker = self._home / f".ready-{version('apache-airflow')}"
         self.log_file = settings.log_file("airflow")
         # The user's own Airflow settings are left out: they could point these runs at a production database.
@@ -73,17 +74,19 @@ class LocalAirflow:
 
     @property
     def is_ready(self) -> bool:
-        return self._marker.exists() and (self._home / "airflow.db").exists()
+        return (
+            self._marker.exists() and self._marker.read_text() == self._slots and (self._home / "airflow.db").exists()
+        )
 
     def prepare(self) -> None:
-        """Create or upgrade the database, once for each version of Airflow."""
+        """Create or upgrade the database, once for each version of Airflow and number of workers."""
         with FileLock(self._home / ".lock"):
             if self.is_ready:
                 return
-            for arguments in (["db", "migrate"], ["pools", "set", GPU_POOL, "1", "One slot for each GPU"]):
+            for arguments in (["db", "migrate"], ["pools", "set", GPU_POOL, self._slots, "One slot for each GPU"]):
                 if self._call(airflow_command(*arguments)):
                     raise FreshrankError(f"`airflow {' '.join(arguments[:2])}` failed. See {self.log_file}.")
-            self._marker.touch()
+            self._marker.write_text(self._slots)
 
     def run_day(self, pipeline: str, day: Period, full_retrain: bool, tick: Callable[[], None]) -> None:
         """Run the DAG to its end. The journal tells how it went."""

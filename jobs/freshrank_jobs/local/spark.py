@@ -8,6 +8,9 @@ from pathlib import Path
 from freshrank.errors import PermanentError
 
 ENVIRONMENT = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable, "PYSPARK_DRIVER_PYTHON": sys.executable}
+# On a cluster, executors run the Python at the driver's path, unless spark.pyspark.python names another.
+CLUSTER_CONF = {"spark.pyspark.driver.python": sys.executable}
+CLUSTER_ENVIRONMENT = {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}
 SMALL_JOB_BYTES = 32 << 20
 
 

@@ -27,7 +27,7 @@ from freshrank_jobs.stages.evaluate import as_served, evaluate
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.gate import gate
 from freshrank_jobs.stages.plan import plan_run
-from freshrank_jobs.stages.train import learn_plan
+from freshrank_jobs.stages.train.learning import learn_plan
 from freshrank_models import scoring
 
 
@@ -56,7 +56,7 @@ def backtest(
     """Needs a Spark session in this process."""
     settings.storage.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".replay-", dir=settings.storage) as scratch:
-        apart = settings.model_copy(update={"storage": Path(scratch)})
+        apart = settings.model_copy(update={"storage": Path(scratch), "bulk_storage": None})
         context = Context(apart, spec, shifted(days[0], -1), full_retrain=full_retrain)
         # People's decisions only: what the live pipeline found out later, a replay must find out for itself.
         for decision in decisions(Workspace.of(settings, spec.name)):

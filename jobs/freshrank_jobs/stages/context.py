@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from freshrank.errors import PermanentError
+from freshrank.journal import Attempt
 from freshrank.periods import Period
 from freshrank.registry import Registry
 from freshrank.runs import Run
@@ -21,6 +22,7 @@ class Context:
     source: str = ""  # what the stage before published
     full_retrain: bool = False
     due: datetime | None = None  # the end of the run's window
+    attempt: Attempt | None = None
 
     @property
     def workspace(self) -> Workspace:

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from freshrank.bulk import on_disk
 from freshrank.evaluation import ANCHOR, CANDIDATE, Evaluation, Opponent, Probe, Role, measure
 from freshrank.plan import Plan, Rival
 from freshrank.planner import may_have_seen
 from freshrank.records.keys import value_keys
 from freshrank.records.manifest import some_shards
 from freshrank.records.schema import SEGMENT
-from freshrank.records.shards import SEGMENT_VALUES
+from freshrank.records.shards import SEGMENT_VALUES, read_sample
 from freshrank.runs import Run
 from freshrank.scoreboard import scoreboard
 from freshrank_jobs.stages.context import Context
@@ -29,17 +29,18 @@ PROBED_SHARDS = 5
 def evaluate(context: Context) -> str:
     run = context.run()
     if not run.evaluation_file.exists():
-        _evaluate(run).write(run.evaluation_file)
+        _evaluate(run, context.settings.cache_size).write(run.evaluation_file)
     return run.name
 
 
 def as_served(run: Run) -> "Ranker":
     from freshrank_models import checkpoint
 
-    return checkpoint.load(run.checkpoint, run.plan.spec.table.serve_as)
+    with on_disk(run.checkpoint) as folder:
+        return checkpoint.load(folder, run.plan.spec.table.serve_as)
 
 
-def _evaluate(run: Run) -> Evaluation:
+def _evaluate(run: Run, cache_bytes: int) -> Evaluation:
     from freshrank_models.scoring import Scorer
 
     plan, records, segments = run.plan, run.workspace.records, _segment_values(run.plan)
@@ -47,7 +48,7 @@ def _evaluate(run: Run) -> Evaluation:
     opponents: dict[Role, Opponent] = {}
     keys = [value_keys(SEGMENT, pa.array(values)).tolist() for values in segments.values()]
     with scoreboard(run.folder, keys) as board:
-        scorer = Scorer(as_served(run), records)
+        scorer = Scorer(as_served(run), records, cache_bytes)
         board.add(CANDIDATE, scorer.batches(plan.holdout))
         _probe(run, scorer).write(run.probe_file)
         del scorer  # It holds the table.
@@ -56,7 +57,7 @@ def _evaluate(run: Run) -> Evaluation:
                 theirs = Run(run.workspace, which.run)
                 why, own_auc = _why_not_compared(role, theirs, plan), math.nan
                 if not why:
-                    board.add(role, Scorer(as_served(theirs), records).batches(plan.holdout))
+                    board.add(role, Scorer(as_served(theirs), records, cache_bytes).batches(plan.holdout))
                     if (theirs.plan.spec.labels, theirs.plan.spec.weight) == (plan.spec.labels, plan.spec.weight):
                         own_auc = Evaluation.read(theirs.evaluation_file).main[CANDIDATE].auc
                 opponents[role] = Opponent(version=which.version, not_compared=why, own_auc=own_auc)
@@ -88,7 +89,7 @@ def _probe(run: Run, scorer: "Scorer") -> Probe:
     """A shard's sample is its first rows."""
     schema, samples, scores = run.plan.columns, [], []
     for part in some_shards(run.plan.holdout, PROBED_SHARDS):
-        samples.append(pq.ParquetFile(part.path(run.workspace.records, part.shards[0].sample)).read())
+        samples.append(read_sample(run.workspace.records, part))
         scores.append(next(scorer.batches([part])).scores[: len(samples[-1])])
     return Probe(
         inputs={

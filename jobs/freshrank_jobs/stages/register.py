@@ -1,5 +1,6 @@
 """Makes the run a version in MLflow, whatever its verdict, with all that is needed to compare it with others."""
 
+from freshrank.bulk import on_disk
 from freshrank.evaluation import CANDIDATE, RIVAL, Evaluation
 from freshrank.gate import Verdict
 from freshrank.plan import Plan
@@ -20,8 +21,13 @@ def register(context: Context) -> str:
         "outcome": "passed" if verdict.passed else "refused",
         "reason": verdict.reason,
     }
-    with run.workspace.lock("register"):
-        version = registry.register(run.export, run.probe_file, tags, _parameters(run.plan), _metrics(run))
+    training = Training.read(run.training_file)
+    parameters = _parameters(run.plan) | {
+        "trained_on.device": training.device,
+        "trained_on.workers": str(training.workers),
+    }
+    with run.workspace.lock("register"), on_disk(run.export) as export:
+        version = registry.register(export, run.probe_file, tags, parameters, _metrics(run, training))
     Registration(version=version, page=registry.page_of(version)).write(run.registration_file)
     return run.name
 
@@ -41,8 +47,8 @@ def _parameters(plan: Plan) -> dict[str, str]:
     return plan.spec.as_parameters() | {key: str(value) for key, value in values.items()}
 
 
-def _metrics(run: Run) -> dict[str, float]:
-    plan, evaluation, training = run.plan, Evaluation.read(run.evaluation_file), Training.read(run.training_file)
+def _metrics(run: Run, training: Training) -> dict[str, float]:
+    plan, evaluation = run.plan, Evaluation.read(run.evaluation_file)
     values = {
         "auc": evaluation.main[CANDIDATE].auc,
         "rows.read": plan.rows_read,

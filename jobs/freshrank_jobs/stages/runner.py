@@ -24,10 +24,10 @@ STAGES = journal.STAGES[1:]
 log = logging.getLogger("freshrank")
 
 
-def run_stage(stage: str, context: Context, attempt: Attempt | None = None) -> str:
+def run_stage(stage: str, context: Context) -> str:
     """Run a stage and write how it ended to the journal."""
     workspace = context.workspace
-    attempt = attempt or Attempt.begin(workspace, context.day, stage, context.source or None)
+    attempt = context.attempt or Attempt.begin(workspace, context.day, stage, context.source or None)
     try:
         with readings(resident_bytes) as memory:
             # Imported late, so that a stage loads only the framework that it needs.
@@ -75,8 +75,9 @@ def main() -> int:
     log.setLevel(logging.INFO)
     try:
         day, spec = parse_period(arguments.day), load_spec(arguments.spec)
-        context = Context(load_settings(), spec, day, arguments.source, arguments.full_retrain, arguments.due)
-        print(run_stage(arguments.stage, context, Attempt.read(arguments.attempt) if arguments.attempt else None))
+        attempt = Attempt.read(arguments.attempt) if arguments.attempt else None
+        context = Context(load_settings(), spec, day, arguments.source, arguments.full_retrain, arguments.due, attempt)
+        print(run_stage(arguments.stage, context))
     except FreshrankError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -9,5 +9,5 @@ def extract(context: Context) -> str:
     if not delivery.is_extracted(context.workspace):
         from freshrank_jobs.stages.extract.job import extract_window
 
-        extract_window(context, delivery).write(context.workspace.window(delivery.window_name))
+        extract_window(context, delivery)
     return delivery.window_name

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +14,7 @@ from freshrank.periods import Period
 from freshrank.records.keys import CROSS_MULTIPLIER, salt
 from freshrank_jobs.stages.extract.columns import TIME
 from freshrank_jobs.stages.extract.direct import Direct, DirectReader
-from freshrank_jobs.stages.extract.reading import BLOCK, PATH, POSITION
+from freshrank_jobs.stages.extract.reading import BLOCK, PATH, POSITION, from_spark
 from freshrank_jobs.stages.extract.survey import DAY, Place
 
 BLOCKS = "task int, shard int, rows binary"
@@ -54,7 +52,7 @@ class Dealer:
                 columns = {name: rows[name] for name in rows.column_names if name not in (TIME, POSITION)}
                 if layout.direct:
                     if reader is None or reading != (day, url):
-                        reader, reading = DirectReader(Path(unquote(urlsplit(url).path)), layout.direct), (day, url)
+                        reader, reading = DirectReader(from_spark(url), layout.direct), (day, url)
                     found = reader.take(position)
                     for name, kind in layout.direct.items():
                         # As in Spark, a column that one file lacks is null there.

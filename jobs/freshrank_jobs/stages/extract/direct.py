@@ -13,6 +13,7 @@ from pyspark.sql.types import DoubleType, FloatType, IntegralType, StringType
 from freshrank.errors import gist
 from freshrank.periods import Period
 from freshrank.records.manifest import File
+from freshrank.remote import Location
 from freshrank.spec import Features
 
 VALUES_A_READ = 2_000_000
@@ -21,7 +22,7 @@ VALUES_A_READ = 2_000_000
 Direct = Mapping[str, pa.DataType]
 
 
-def direct_columns(frame: DataFrame, file: Path, features: Features) -> Direct:
+def direct_columns(frame: DataFrame, file: Location, features: Features) -> Direct:
     """Those in which no value can be wrong, and which Arrow makes into the same keys and numbers as Spark."""
     kinds = {field.name: field.dataType for field in frame.schema}
     ids = {name: pa.int64() for name in features.categorical if isinstance(kinds.get(name), IntegralType)}
@@ -29,8 +30,14 @@ def direct_columns(frame: DataFrame, file: Path, features: Features) -> Direct:
     numbers = (name for name in features.numeric if isinstance(kinds.get(name), IntegralType | FloatType | DoubleType))
     wanted = ids | dict.fromkeys(texts, pa.string()) | dict.fromkeys(numbers, pa.float32())
     # What is a plain number or text to Spark may be a duration, say, or JSON to Arrow.
-    stored = {field.name: field.type for field in pq.read_schema(file)}
+    stored = {field.name: field.type for field in _parquet(file).schema_arrow}
     return {name: kind for name, kind in wanted.items() if name in stored and _carries(kind, stored[name])}
+
+
+def _parquet(file: Location) -> pq.ParquetFile:
+    if isinstance(file, Path):
+        return pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+    return pq.ParquetFile(file.open("rb"), buffer_size=1 << 20, pre_buffer=False)  # Each read is a round trip.
 
 
 def _carries(wanted: pa.DataType, stored: pa.DataType) -> bool:
@@ -40,7 +47,7 @@ def _carries(wanted: pa.DataType, stored: pa.DataType) -> bool:
     return bool(pa.types.is_integer(stored) or (pa.types.is_floating(stored) and wanted == pa.float32()))
 
 
-def file_checksums(spark: SparkSession, files: Mapping[Period, list[Path]]) -> dict[Period, list[str]]:
+def file_checksums(spark: SparkSession, files: Mapping[Period, list[Location]]) -> dict[Period, list[str]]:
     """Spark's digest of a day's rows does not cover direct columns, so the bytes of their files stand for them."""
     paths = [path for day in files.values() for path in day]
 
@@ -57,7 +64,7 @@ def file_checksums(spark: SparkSession, files: Mapping[Period, list[Path]]) -> d
 class DirectReader:
     """Reads one file forwards, holding no more of it than is asked for at a time."""
 
-    def __init__(self, path: Path, columns: Direct) -> None:
+    def __init__(self, path: Location, columns: Direct) -> None:
         self.path, self._columns = path, columns
         self._batches: Iterator[pa.RecordBatch] | None = None
         self._held, self._start = pa.record_batch({}), 0
@@ -82,7 +89,7 @@ class DirectReader:
             yield self._held.slice(wanted[0], count) if unbroken else self._held.take(wanted)
 
     def _open(self, row: int) -> Iterator[pa.RecordBatch]:
-        file = pq.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False)
+        file = _parquet(self.path)
         starts = np.cumsum([0, *(file.metadata.row_group(at).num_rows for at in range(file.num_row_groups))])
         first = int(np.searchsorted(starts, row, "right")) - 1
         self._held, self._start = pa.record_batch({}), int(starts[first])

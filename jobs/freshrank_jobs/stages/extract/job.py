@@ -11,6 +11,7 @@ from pathlib import Path
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from freshrank import bulk
 from freshrank.errors import FreshrankError, InputError
 from freshrank.periods import Period
 from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
@@ -21,6 +22,7 @@ from freshrank.storage import Document, digest, publish_folder
 from freshrank.window import Delivery, Window, extraction_settings, history_days
 from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.extract import reading
+from freshrank_jobs.stages.extract.cluster import still_wanted, supervised
 from freshrank_jobs.stages.extract.columns import TIME, prepare
 from freshrank_jobs.stages.extract.direct import Direct, direct_columns, file_checksums
 from freshrank_jobs.stages.extract.survey import DAY, Boundaries, DaySurvey, survey
@@ -37,11 +39,18 @@ class Receipt(Document):
     revision: str
 
 
-def extract_window(context: Context, delivery: Delivery) -> Window:
+def extract_window(context: Context, delivery: Delivery) -> None:
+    spark = SparkSession.builder.appName(f"freshrank {context.spec.name} {context.day}").getOrCreate()
+    with supervised(spark, context):
+        window = _extract(spark, context, delivery)
+    with still_wanted(context):
+        window.write(context.workspace.window(delivery.window_name))
+
+
+def _extract(spark: SparkSession, context: Context, delivery: Delivery) -> Window:
     spec, workspace = context.spec, context.workspace
     known = _already_extracted(context, delivery)
     unread = {day: listing for day, listing in delivery.logs.items() if day not in known}
-    spark = SparkSession.builder.appName(f"freshrank {spec.name} {context.day}").getOrCreate()
     reading.configure(spark, spec.logs)
     with reading.blaming("Cannot read the logs", "Repair or replace that file."):
         rows, direct = _read_days(spark, spec, unread, delivery.joins)
@@ -166,13 +175,16 @@ def _publish(
 ) -> None:
     workspace, schema = context.workspace, Schema.of(context.spec)
     attempt = workspace.records / f".attempt-{uuid.uuid4().hex[:12]}"
+    places = {day: bulk.claim(workspace, workspace.revision(day, revisions[day])) for day in days}
     layout = {
-        day: DayToWrite(content.kept, _boundaries(context, day, content), direct.get(day, {}))
+        day: DayToWrite(
+            content.kept, _boundaries(context, day, content), direct.get(day, {}), places[day] or attempt / day
+        )
         for day, content in days.items()
         if content.kept
     }
     try:
-        shards = write_shards(rows, schema, layout, attempt) if layout else {}
+        shards = write_shards(rows, schema, layout) if layout else {}
         for day, content in days.items():
             slices = _slices(day, revisions[day], shards)
             manifest = Manifest(
@@ -184,7 +196,11 @@ def _publish(
                     "while they were read. Run again once they are complete."
                 )
             manifest.write(attempt / day / MANIFEST)
-            publish_folder(attempt / day, workspace.revision(day, revisions[day]))
+            if place := places[day]:
+                (place / MANIFEST).upload(attempt / day / MANIFEST)
+                bulk.Pointer(url=str(place)).write(attempt / day / bulk.POINTER)
+            with still_wanted(context):
+                publish_folder(attempt / day, workspace.revision(day, revisions[day]))
     finally:
         shutil.rmtree(attempt, ignore_errors=True)
 

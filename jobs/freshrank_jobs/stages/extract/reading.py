@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 from pyspark.errors import PySparkException
@@ -13,7 +14,8 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql.types import DoubleType, FloatType, StringType, StructField, StructType
 
-from freshrank.errors import InputError, gist
+from freshrank.errors import FreshrankError, InputError, gist
+from freshrank.remote import Location, Remote
 from freshrank.sources import Listing, format_of, list_files
 from freshrank.spec import Join, Logs, Table
 from freshrank.spec_file import did_you_mean
@@ -22,6 +24,7 @@ MALFORMED, PATH, BLOCK, POSITION = "__malformed", "__path", "__block", "__positi
 SPLIT_BYTES = 32 << 20
 BROADCAST_BYTES = 10 << 20
 BOOKKEEPING = (MALFORMED, PATH, BLOCK, POSITION)
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}
 
 
 def configure(spark: SparkSession, logs: Logs) -> None:
@@ -71,7 +74,7 @@ def read(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
     """The table's columns (text, for CSV), where each row came from, and the line itself if it is malformed."""
     kind = format_of(table, listing)
     # Spark would read every file by the first one's header.
-    alike: dict[bytes, list[Path]] = defaultdict(list)
+    alike: dict[bytes, list[Location]] = defaultdict(list)
     for file in listing.files:
         alike[_first_line(file) if kind == "csv" and not table.columns else b""].append(file)
     with blaming(f"Cannot read {listing.path} as {kind}", "Check `format`, and that the files are whole."):
@@ -83,16 +86,27 @@ def read(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
     return reduce(DataFrame.unionByName, (f.select(*(column(n) for n in f.columns if n in shared)) for f in frames))
 
 
-def _first_line(file: Path) -> bytes:
+def _first_line(file: Location) -> bytes:
     try:
-        with pa.input_stream(file, compression="detect") as stream:
+        with file.open("rb") as raw, pa.input_stream(raw, compression=_CODECS.get(Path(file.name).suffix)) as stream:
             return bytes(stream.read(1 << 20)).partition(b"\n")[0]
     except OSError as error:
-        raise InputError(f"Cannot read {file}: {gist(error)}. Repair or replace it.") from None
+        raise _blame(f"Cannot read {file}: {gist(error)}. Repair or replace it.") from None
 
 
-def _read_alike(spark: SparkSession, table: Table, kind: str, files: list[Path]) -> DataFrame:
-    paths = [re.sub(r"([\[\]{}*?\\])", r"\\\1", str(file)) for file in files]
+def from_spark(url: str) -> Location:
+    return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else Remote.parse(unquote(url))
+
+
+def _for_spark(file: Location) -> str:
+    """Hadoop's name for S3, and nothing that it would take for a glob."""
+    return re.sub(
+        r"([\[\]{}*?\\])", r"\\\1", re.sub("^s3:", "s3a:", str(file) if isinstance(file, Remote) else f"file://{file}")
+    )
+
+
+def _read_alike(spark: SparkSession, table: Table, kind: str, files: list[Location]) -> DataFrame:
+    paths = [_for_spark(file) for file in files]
     options = {"columnNameOfCorruptRecord": MALFORMED}
     if kind == "csv":
         options |= {"sep": table.delimiter, "header": str(not table.columns), "escape": '"'}
@@ -161,4 +175,11 @@ def blaming(cause: str, remedy: str, only_files: bool = False) -> Iterator[None]
         if not complaint and (only_files or not isinstance(error, PySparkException)):
             raise
         text = complaint[2] if complaint else re.sub(r"^\[[\w.]+\] ", "", gist(error))
-        raise InputError(f"{cause}: {text.partition(' SQLSTATE')[0].strip().rstrip('.')}. {remedy}") from None
+        raise _blame(f"{cause}: {text.partition(' SQLSTATE')[0].strip().rstrip('.')}. {remedy}") from None
+
+
+def _blame(message: str) -> FreshrankError:
+    """Spark does not tell a broken file from a server that was away, so with a server it is worth another try."""
+    if re.search(r"\b(hdfs|s3a?)://", message):
+        return FreshrankError(f"{message} If it is sound, check its server.")
+    return InputError(message)

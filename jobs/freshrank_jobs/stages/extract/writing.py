@@ -4,17 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
+from freshrank.bulk import filling
 from freshrank.periods import Period
 from freshrank.records.keys import salt
 from freshrank.records.manifest import Shard
 from freshrank.records.schema import Schema
 from freshrank.records.shards import write_shard
+from freshrank.remote import Location
 from freshrank_jobs.stages.extract.columns import REJECTED
 from freshrank_jobs.stages.extract.dealing import BLOCKS, DayLayout, Dealer, gather
 from freshrank_jobs.stages.extract.direct import Direct
@@ -41,12 +42,11 @@ class DayToWrite:
     rows: int
     boundaries: Boundaries
     direct: Direct  # the columns that the frame lacks, for tasks to read
+    folder: Location
 
 
-def write_shards(
-    rows: DataFrame, schema: Schema, days: Mapping[Period, DayToWrite], folder: Path
-) -> dict[ShardName, Shard]:
-    """Write `folder/DAY/SLICE-PART.*`."""
+def write_shards(rows: DataFrame, schema: Schema, days: Mapping[Period, DayToWrite]) -> dict[ShardName, Shard]:
+    """Write `SLICE-PART.*` in each day's folder. A task that runs twice writes the same files, and is counted once."""
     width = schema.fields + schema.numbers
     names, sizes, layouts = list[ShardName](), list[float](), {}
     for day, content in days.items():
@@ -60,12 +60,13 @@ def write_shards(
     # Under any lower limit on a batch's bytes, Spark measures the whole batch after each row. So rows are the limit.
     rows.sparkSession.conf.set("spark.sql.execution.arrow.maxBytesPerBatch", 2**31 - 1)
     rows.sparkSession.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", max(VALUES_A_BATCH // width, 1))
+    folders = {day: content.folder for day, content in days.items()}
     written = (
         rows.where(sql.col(REJECTED).isNull() & sql.col(DAY).isin(*days))
         .drop(REJECTED)
         .mapInArrow(Dealer(layouts, schema.inputs, tasks, width).deal, BLOCKS)
         .repartitionById(tasks[-1] + 1, "task")
-        .mapInArrow(partial(_write, schema.model_dump_json(), names, folder), "number int, shard string")
+        .mapInArrow(partial(_write, schema.model_dump_json(), names, folders), "number int, shard string")
     )
     return {names[number]: Shard.model_validate_json(shard) for number, shard in written.collect()}
 
@@ -82,12 +83,13 @@ def _tasks(sizes: list[float], values_a_task: float) -> list[int]:
 
 
 def _write(
-    schema_json: str, names: list[ShardName], folder: Path, batches: Iterator[pa.RecordBatch]
+    schema_json: str, names: list[ShardName], folders: Mapping[Period, Location], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     schema = Schema.model_validate_json(schema_json)
     for number, rows in gather(batches):
         name = names[number]
         # 32 bits that name the shard, then 32 that count its rows.
         first_row_id = salt(name.day, name.stem) >> 32 << 32
-        shard = write_shard(rows, schema, name.day, folder / name.day / name.stem, first_row_id)
+        with filling(folders[name.day]) as folder:
+            shard = write_shard(rows, schema, name.day, folder / name.stem, first_row_id)
         yield pa.record_batch({"number": pa.array([number], pa.int32()), "shard": [shard.model_dump_json()]})

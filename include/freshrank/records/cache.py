@@ -1,0 +1,77 @@
+"""TensorFlow reads neither HDFS nor S3, so shards there are downloaded ahead of it, and dropped once they are read."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from freshrank.bulk import TRANSFERS_AT_ONCE
+from freshrank.records.key_counts import KeyCounts
+from freshrank.records.manifest import Slice, joined
+from freshrank.scratch import scratch
+
+
+@contextmanager
+def fetched(records: Path, slices: Sequence[Slice]) -> Iterator[Path]:
+    """A folder laid out like `records`, in which TensorFlow can read these slices."""
+    files = [(part, shard.records, part.path(records, shard.records)) for part in slices for shard in part.shards]
+    if all(isinstance(path, Path) for _, _, path in files):
+        yield records
+        return
+
+    def fetch(number: int) -> None:
+        part, file, source = files[number]
+        copy = cache / part.day / part.revision / file.name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(source, Path):
+            copy.symlink_to(source)
+        else:
+            part.download(records, file, copy)
+
+    with scratch() as cache:
+        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+            list(pool.map(fetch, range(len(files))))
+        yield cache
+
+
+def streamed(records: Path, slices: Sequence[Slice], cache_bytes: int) -> Iterator[tuple[Path, list[Slice]]]:
+    """The slices a stretch at a time, each with its folder. The next stretch is fetched while one is read."""
+    stretches = list(_stretches(slices, cache_bytes // 2))
+    held = [ExitStack() for _ in stretches]
+
+    def fetch(number: int) -> Path | None:
+        return held[number].enter_context(fetched(records, stretches[number])) if number < len(held) else None
+
+    with ExitStack() as everything:
+        for each in held:
+            everything.push(each)
+        ahead = everything.enter_context(ThreadPoolExecutor(1))
+        number, upcoming = 0, ahead.submit(fetch, 0)
+        while folder := upcoming.result():
+            upcoming = ahead.submit(fetch, number + 1)
+            yield folder, stretches[number]
+            held[number].close()
+            number += 1
+
+
+def key_counts(records: Path, slices: Sequence[Slice]) -> Iterator[KeyCounts]:
+    """Each shard's, in order, a few read at a time."""
+    files = [(part, shard.key_counts) for part in slices for shard in part.shards]
+    for start in range(0, len(files), TRANSFERS_AT_ONCE):
+        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+            paths = [part.path(records, file) for part, file in files[start : start + TRANSFERS_AT_ONCE]]
+            found = list(pool.map(KeyCounts.read, paths))
+        yield from found
+
+
+def _stretches(slices: Sequence[Slice], most_bytes: int) -> Iterator[list[Slice]]:
+    shards, size = list[Slice](), 0
+    for part in slices:
+        for shard in part.shards:
+            if shards and size + shard.records.size > most_bytes:
+                yield joined(shards)
+                shards, size = [], 0
+            shards.append(part.only(shard))
+            size += shard.records.size
+    if shards:
+        yield joined(shards)
