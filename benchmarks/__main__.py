@@ -16,18 +16,19 @@ from benchmarks import report
 from benchmarks.race import medians, run_suite
 from benchmarks.workload import Scale
 
-SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "whole_runs")
+SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "workers", "whole_runs")
+ON_REQUEST = ("big_day",)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=SUITES, help=f"some of {', '.join(SUITES)}")
+    parser.add_argument("suites", nargs="*", default=SUITES, help=f"some of {', '.join(SUITES + ON_REQUEST)}")
     parser.add_argument("--share", type=float, default=1, help="of the rows, for a quick look")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("bench"))
     given = parser.parse_args()
-    if unknown := set(given.suites) - set(SUITES):
-        parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
+    if unknown := set(given.suites) - set(SUITES + ON_REQUEST):
+        parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES + ON_REQUEST)}")
     given.out.mkdir(parents=True, exist_ok=True)
     machine, results = _machine(), {}
     for suite in given.suites:

@@ -21,7 +21,11 @@ def run(folder: Path, scale: Scale) -> Rounds:
     keep_freed_memory()
     rows = 2 * scale.batches(16)
     train, holdout = make_part(folder, 0, rows, 2), make_part(folder, 1, scale.batches(25))
-    inputs, stock, ours = Inputs(folder, train), _Stock(train, holdout), Ours(folder / "ours", folder, train, holdout)
+    inputs, stock, ours = (
+        Inputs(folder, train),
+        _Stock(train, holdout),
+        Ours(folder / "ours", folder, train.slices, holdout.slices),
+    )
 
     def rung(kind: str, dataset: tf.data.Dataset, learn: Callable[[], Figures]) -> Callable[[], Figures]:
         size = sum(path.stat().st_size for path in inputs.files[kind]) / rows

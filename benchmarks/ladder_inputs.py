@@ -31,7 +31,7 @@ class Inputs:
         self.files = {
             kind: [folder / f"{at}.{kind}" for at in range(len(part.slices))] for kind in ("csv", "plain", "gzip")
         }
-        self.files["packed"] = [piece.path(folder, piece.shards[0].records) for piece in part.slices]
+        self.files["packed"] = [Path(str(piece.path(folder, piece.shards[0].records))) for piece in part.slices]
         for at, piece in enumerate(part.slices):
             rows = part.rows.slice(at * part.slices[0].rows, piece.rows).select([*VALUES, *NUMERIC, "_label_click"])
             pyarrow.csv.write_csv(rows, self.files["csv"][at], pyarrow.csv.WriteOptions(include_header=False))
@@ -69,8 +69,8 @@ class Inputs:
         return as_written(tf.data.TFRecordDataset(files, compression).map(parse, THREADS).batch(BATCH_SIZE).prefetch(2))
 
     def production(self) -> tf.data.Dataset:
-        return input_pipeline(SCHEMA, BATCH_SIZE, keep_negatives=1).batches(
-            self._folder, self._part.slices, KeyMap(SCHEMA.fields, vocabulary()[0])
+        return input_pipeline(SCHEMA, keep_negatives=1).batches(
+            self._folder, self._part.slices, KeyMap(SCHEMA.fields, vocabulary()[0]), BATCH_SIZE
         )
 
     def packed(self) -> tf.data.Dataset:

@@ -3,30 +3,34 @@
 from pathlib import Path
 
 from benchmarks.race import Figures
-from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, vocabulary
+from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, vocabulary
+from freshrank.records.manifest import Slice
 from freshrank.scoreboard import auc
 from freshrank.settings import Settings
 from freshrank.spec import Precision
 from freshrank_models import checkpoint
 from freshrank_models.key_map import KeyMap
 from freshrank_models.learning import learn
+from freshrank_models.pass_cutting import Limits
 from freshrank_models.scoring import score
 from freshrank_models.starts import cold
+from freshrank_models.team import Team
 
 
 class Ours:
-    def __init__(self, folder: Path, records: Path, train: Part, holdout: Part) -> None:
+    def __init__(
+        self, folder: Path, records: Path, train: list[Slice], holdout: list[Slice], team: Team = Team()
+    ) -> None:
         self._records, self._train, self._holdout = records, train, holdout
-        self.trainer, self.table = cold(folder, KeyMap(SCHEMA.fields, vocabulary()[0]), train.slices, SPEC)
-        self.budget_bytes: int = Settings.model_fields["table_memory"].default
+        self.trainer, self.table = cold(folder, KeyMap(SCHEMA.fields, vocabulary()[0]), train, SPEC, team)
+        self.limits = Limits(Settings.model_fields["table_memory"].default)
 
     def learn(self) -> Figures:
         """From gzip files to the table on disk, with all the preparing of passes."""
-        slices, budget = self._train.slices, self.budget_bytes
-        done = learn(self.trainer, self.table, self._records, slices, batch_size=BATCH_SIZE, budget_bytes=budget)
+        done = learn(self.trainer, self.table, self._records, self._train, batch_size=BATCH_SIZE, limits=self.limits)
         return {"speed": done.rows / done.seconds, "waiting": done.waited / done.seconds, "passes": done.passes}
 
     def auc(self, precision: Precision = "float32") -> float:
         checkpoint.save(self.trainer, self.table.folder)
-        scored = score(checkpoint.load(self.table.folder, precision), self._records, self._holdout.slices)
+        scored = score(checkpoint.load(self.table.folder, precision), self._records, self._holdout)
         return auc(scored.labels[:, 0], scored.scores[:, 0])

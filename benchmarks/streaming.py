@@ -36,13 +36,13 @@ def run(folder: Path, scale: Scale) -> Rounds:
 
     def contender(name: str, tables: Callable[[], Iterator[pa.Table]] | None) -> Callable[[], Figures]:
         # With no key counts to plan passes from, a stream needs the whole table on the device. All get that.
-        ours = Ours(folder / name, folder, train, holdout)
+        ours = Ours(folder / name, folder, train.slices, holdout.slices)
         key_map, everything = ours.table.key_map, np.arange(ours.table.key_map.rows)
         ours.trainer.load(ours.table.read(everything))
         if tables:
-            dataset = input_pipeline(SCHEMA, BATCH_SIZE, 1).batches_of(_encoded(tables), rows // BATCH_SIZE, key_map)
+            dataset = input_pipeline(SCHEMA, 1).batches_of(_encoded(tables), rows // BATCH_SIZE, key_map, BATCH_SIZE)
         else:
-            dataset = input_pipeline(SCHEMA, BATCH_SIZE, 1).batches(folder, train.slices, key_map)
+            dataset = input_pipeline(SCHEMA, 1).batches(folder, train.slices, key_map, BATCH_SIZE)
 
         def learn() -> Figures:
             alone, done = input_alone(dataset, rows, scale), ours.trainer.learn(dataset, rows / BATCH_SIZE)

@@ -9,19 +9,19 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 import tensorflow as tf
 
 from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, per_second, race, with_first_auc
 from benchmarks.stock_keras import as_written, keep_freed_memory, stock_auc, stock_model
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, Scale, make_part
+from freshrank.records.shards import read_sample
 from freshrank.scoreboard import auc
 from freshrank.spec import Precision
 from freshrank_jobs.simulate.reference import VALUES
 from freshrank_models import checkpoint
 from freshrank_models.export import export
-from freshrank_models.pass_cutting import cut_passes
+from freshrank_models.pass_cutting import Limits, cut_passes
 
 # Names the Python of an environment that has PyTorch. Without it, that contender is left out.
 PEER_PYTHON = "PEER_PYTHON"
@@ -31,12 +31,10 @@ Contenders = dict[str, Callable[[], Figures]]
 def run(folder: Path, scale: Scale) -> Rounds:
     keep_freed_memory()
     train, holdout = make_part(folder, 0, scale.batches(320), 20), make_part(folder, 1, scale.batches(50))
-    whole, tiered = (Ours(folder / name, folder, train, holdout) for name in ("whole", "tiered"))
+    whole, tiered = (Ours(folder / name, folder, train.slices, holdout.slices) for name in ("whole", "tiered"))
     # A quarter of the rows that the day uses, which is far less than a quarter of the table.
-    used = np.unique(
-        np.concatenate([p.rows for p in cut_passes(folder, train.slices, whole.table, whole.budget_bytes)])
-    )
-    tiered.budget_bytes = len(used) * whole.table.row_bytes // 4
+    used = np.unique(np.concatenate([p.rows for p in cut_passes(folder, train.slices, whole.table, whole.limits)]))
+    tiered.limits = Limits(len(used) * whole.table.row_bytes // 4)
     exports: Rounds = {}
 
     def auc_and_exports() -> float:
@@ -59,7 +57,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
 def _exported(ours: Ours, precision: Precision, holdout: Part) -> dict[str, list[float]]:
     found, folder = ours.auc(precision), ours.table.folder / precision
     (part,) = holdout.slices
-    sample = pq.read_table(part.path(ours.table.folder.parent, part.shards[0].sample))
+    sample = read_sample(ours.table.folder.parent, part)
     export(checkpoint.load(ours.table.folder, precision), sample, folder)
     return {"auc": [found], "bytes": [sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())]}
 

@@ -36,14 +36,14 @@ def run(folder: Path, scale: Scale) -> Rounds:
     empty, yesterday, home = folder / "empty", folder / "yesterday", folder / "home"
     LocalAirflow(Settings(home=home), small).prepare()
     shutil.copytree(home, empty)
-    _run(home, small, DAY)
+    timed_run(home, small, DAY)
     shutil.copytree(home, yesterday)
 
     def contender(start: Path, spec: Path, day: str = DAY) -> Callable[[], Figures]:
         def timed() -> Figures:
             shutil.rmtree(home)
             shutil.copytree(start, home)
-            return _run(home, spec, day)
+            return timed_run(home, spec, day)
 
         return timed
 
@@ -63,7 +63,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
     return race(contenders, scale.rounds)
 
 
-def _run(home: Path, spec: Path, day: str) -> Figures:
+def timed_run(home: Path, spec: Path, day: str) -> Figures:
     command = [str(Path(sysconfig.get_path("scripts"), "freshrank")), "run", str(spec), "--day", day]
     own = {name: value for name, value in environ.items() if not name.startswith("FRESHRANK_")}
     started = time.perf_counter()
