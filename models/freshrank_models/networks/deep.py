@@ -40,6 +40,8 @@ class Deep(keras.layers.Layer):  # type: ignore[misc]
         self.stack(tf.zeros([1, fields_shape[1] * fields_shape[2] + numbers_shape[1]]))
 
     def call(self, fields: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
+        if 0 in (fields.shape[1], numbers.shape[1]):  # oneDNN aborts the process on a fused product of nothing.
+            return self.stack(side_by_side(fields, numbers))
         first, *others = self.stack.steps
         flat = _flat(fields)
         # In two products, which spares copying the inputs together and their gradients apart.
