@@ -107,7 +107,7 @@ def test_a_day_too_big_for_its_window_warns_early_goes_before_the_backfill_and_i
     pace = Training.read(Run(growing.workspace, first.run).training_file).rows_per_second
     later = sum(first.seconds[stage] for stage in ("evaluate", "gate", "register", "deploy"))
     for_training = 1.2 * (first.seconds["train"] + later) + 70
-    rows = shop_rows(int(4 * for_training * pace), seed=1)
+    rows = shop_rows(int(8 * for_training * pace), seed=1)
     growing.deliver(1, with_column(rows, "item", pc.binary_join_element_wise(rows["item"], "new", "")))
 
     stack.gpus(0)
@@ -131,9 +131,11 @@ def test_a_day_too_big_for_its_window_warns_early_goes_before_the_backfill_and_i
     spare = (due - datetime.fromisoformat(stack.runs(growing)[-1]["end_date"])).total_seconds()
     left = (due - work_done(growing.workspace, YESTERDAY, run.run)["train"].started).total_seconds()
     pace = Training.read(Run(growing.workspace, run.run).training_file).rows_per_second
-    print(f"All rows needed {(run.rows.trained + run.rows.left_out) / pace:.0f} s, with {left:.0f} s left.")
+    needed = (run.rows.trained + run.rows.left_out) / pace
+    print(f"All rows needed {needed:.0f} s, with {left:.0f} s left.")
     print(f"{run.rows}. It was live with {spare:.0f} s to spare.")
     assert (run.outcome, spare > 0) == ("promoted", True)
+    assert needed > 3 * left
     assert run.rows.left_out > 2 * run.rows.trained > 0
     assert [alert["type"] for alert in stack.pager.about("growing")] == ["warning", "success"]
     stack.last_deadline = due
@@ -201,7 +203,8 @@ def test_a_browser_logs_in_reads_the_pipelines_page_and_compares_versions_in_mlf
     assert all(part in text for part in ("<script>alert(1)</script>", "rolled back", "left out, to fit the window"))
     browser.save_screenshot(tmp_path / "incident.png")
     text = page("feed")
-    assert (f"Version 1, of {YESTERDAY}, is live." in text, text.count("archived")) == (True, 5)
+    assert f"Version 1, of {YESTERDAY}, is live." in text
+    assert all(f"{day} archived" in text for day in stack.days[:5])
     assert len(browser.find_elements(By.TAG_NAME, "circle")) == 6
     browser.save_screenshot(tmp_path / "pipeline.png")
 
