@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-cluster: .cluster/.ready
 	tests/isolated $(BIN)/pytest -m cluster -rP --show-capture=stdout $(ARGS)

@@ -13,7 +13,8 @@ from freshrank.records.keys import Keys, value_keys
 from freshrank.records.manifest import Slice
 from freshrank.records.schema import Schema, label_column
 from freshrank.records.shards import write_shard
-from freshrank.spec import Features, Logs, Spec
+from freshrank.spec import Features, Spec
+from freshrank.spec.logs import Logs
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
 
 DAY = "2026-01-01"

@@ -29,6 +29,11 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that neither of two workers is left to finish one alone."""
+    items.sort(key=lambda item: ("end_to_end" not in item.path.parts, "jobs" not in item.path.parts))
+
+
 @pytest.fixture
 def settings(tmp_path):
     return Settings(home=tmp_path / "home")

@@ -16,6 +16,7 @@ UNPLANNED_STAGES = STAGES[: STAGES.index("train")]
 
 class Rows(Value):
     read: int = 0
+    filtered: int = 0
     rejected: int = 0
     trained: int = 0
     held_out: int = 0
@@ -117,11 +118,13 @@ def _figures(run: Run) -> dict[str, object]:
         "rejected_by_reason": plan.rows_rejected,
         "rows": Rows(
             read=plan.rows_read,
+            filtered=plan.rows_filtered,
             rejected=rejected,
             trained=plan.train_rows if registration or run.checkpoint.exists() else 0,
             held_out=plan.holdout_rows,
             left_out=plan.rows_left_out,
-            learnt_before=plan.rows_read - rejected - plan.train_rows - plan.holdout_rows - plan.rows_left_out,
+            learnt_before=plan.rows_read
+            - sum((plan.rows_filtered, rejected, plan.train_rows, plan.holdout_rows, plan.rows_left_out)),
         ),
     }
 

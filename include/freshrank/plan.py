@@ -30,6 +30,7 @@ class Plan(Document):
     batch_size: int
     rows_read: int  # in the periods that `train` and `holdout` draw on
     rows_rejected: dict[str, int]
+    rows_filtered: int = 0
     rows_left_out: int = 0  # to fit the window
 
     def shortened(self, most_rows: float) -> "Plan | None":

@@ -69,6 +69,7 @@ def make_plan(
         coverage=inherited.plus(train, skipped),
         batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
         rows_read=sum(manifest.read_rows for manifest in used),
+        rows_filtered=sum(manifest.filtered for manifest in used),
         rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter()),
     )
 
@@ -101,9 +102,10 @@ def _meaning(spec: Spec, network_code: str | None) -> dict[str, object]:
         "the features": spec.features.model_dump_json(),
         "the weight": spec.weight,
         "the logs' columns or joins": (spec.logs.columns, [(join.key, join.columns) for join in spec.logs.joins]),
+        "the derived columns": list(spec.logs.derive.items()),
         "the model": spec.model,
         "the network's code": network_code,
-        "the logs' time settings": spec.logs.timing,
+        "the logs' time settings or query": spec.logs.timing,
     }
 
 

@@ -33,6 +33,7 @@ def tidy(workspace: Workspace, retention: timedelta, longest_task: timedelta, no
                     Retirement(at=now).write(run.retirement_file)
                 doomed += heavy
         doomed += _unneeded_records(workspace, recent, oldest)
+        doomed += [path for path in workspace.rejected.glob("[0-9]*") if path.stat().st_mtime < oldest]
         # Renamed first, so that nothing is ever seen half removed. The next run removes what a crash leaves.
         aside = [path.rename(path.with_name(f".attempt-{uuid.uuid4().hex[:12]}")) for path in doomed]
     for path in aside:

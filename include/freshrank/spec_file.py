@@ -15,8 +15,10 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from freshrank.errors import InputError, gist
+from freshrank.logs.limits import SPEC_BYTES, SPEC_VALUES
 from freshrank.remote import Remote, is_url
-from freshrank.spec import Spec, Table
+from freshrank.spec import Spec
+from freshrank.spec.logs import Table
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 Location = Sequence[int | str]
@@ -30,7 +32,9 @@ def load_spec(path: Path) -> Spec:
     except ValidationError as error:
         raise InputError("\n".join(_explain(path, tree, error.errors()))) from None
     joins = [join.model_copy(update={"path": _locate(join, path)}) for join in spec.logs.joins]
-    logs = spec.logs.model_copy(update={"path": _locate(spec.logs, path), "joins": joins})
+    tables = {name: table.model_copy(update={"path": _locate(table, path)}) for name, table in spec.logs.tables.items()}
+    located = {"path": spec.logs.path and _locate(spec.logs, path), "joins": joins, "tables": tables}
+    logs = spec.logs.model_copy(update=located)
     return spec.model_copy(update={"logs": logs})
 
 
@@ -47,7 +51,11 @@ def did_you_mean(wrong: str, choices: Sequence[str]) -> str:
 
 def _parse(path: Path) -> CommentedMap:
     try:
-        tree = YAML().load(path.read_bytes())
+        with path.open("rb") as file:
+            content = file.read(SPEC_BYTES + 1)
+        if len(content) > SPEC_BYTES:
+            raise InputError(f"{path} is over {SPEC_BYTES >> 10} KiB, too large for a spec. Give the YAML file.")
+        tree = YAML().load(content)
     except OSError as error:
         raise InputError(f"Cannot read the spec {path}: {error.strerror}. Give the path of a YAML file.") from None
     except MarkedYAMLError as error:
@@ -60,7 +68,20 @@ def _parse(path: Path) -> CommentedMap:
         raise InputError(f"{path} is not valid YAML: {gist(error)}. A spec is YAML text in UTF-8.") from None
     if not isinstance(tree, CommentedMap):
         raise InputError(f"{path} is not a spec. It needs the keys name, logs, labels and features.")
+    _require_small(path, tree)
     return tree
+
+
+def _require_small(path: Path, tree: object) -> None:
+    """Aliases let a few lines stand for billions of values."""
+    waiting, count = [tree], 0
+    while waiting:
+        node = waiting.pop()
+        children = list(node.values() if isinstance(node, dict) else node if isinstance(node, list) else ())
+        waiting += children
+        count += len(children)
+        if count > SPEC_VALUES:
+            raise InputError(f"{path} stands for over {SPEC_VALUES:,} values. Use fewer aliases.")
 
 
 def _explain(path: Path, tree: CommentedMap, problems: list[ErrorDetails]) -> list[str]:

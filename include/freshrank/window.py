@@ -1,17 +1,19 @@
 """The days that a run reads, each at one revision: what extraction hands to planning."""
 
+import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from freshrank.errors import InputError
-from freshrank.periods import Period, check_kind, day_number
+from freshrank.periods import Period, check_kind, day_number, shifted
 from freshrank.records.manifest import MANIFEST, Manifest
-from freshrank.sources import Listing, days_on_disk, list_day, list_files, require_day
+from freshrank.sources import Listing, days_on_disk, list_day, list_files, list_tables, require_day
 from freshrank.spec import Spec, days_in
 from freshrank.storage import FORMAT, Document, digest
 from freshrank.workspace import Workspace
 
 DEFAULT_HISTORY_BYTES = 4 << 30
+DEFAULT_QUERY_HISTORY = "7d"
 
 
 class Window(Document):
@@ -45,6 +47,7 @@ class Delivery:
 
     day: Period
     logs: dict[Period, Listing]  # a log without {day} has one entry, under `day`
+    tables: dict[Period, dict[str, Listing]]  # for each of `logs`, the query's other files
     joins: list[Listing]
     beyond_history: list[Period]
     window_name: str
@@ -52,22 +55,29 @@ class Delivery:
     @classmethod
     def find(cls, spec: Spec, day: Period) -> "Delivery":
         logs = {day: require_day(spec.logs, check_kind(day, spec.logs.hourly))}
-        earlier = [other for other in days_on_disk(spec.logs) if other < day] if spec.logs.by_day else []
-        in_reach = (other for other in earlier if _in_reach(spec, day, other))
-        logs |= {other: listing for other in in_reach if (listing := list_day(spec.logs, other)).files}
+        earlier = _earlier_days(spec, day)
+        in_reach = {other: list_day(spec.logs, other) for other in earlier if _in_reach(spec, day, other)}
+        logs |= {other: listing for other, listing in in_reach.items() if listing.files or not spec.logs.path}
         logs = {other: logs[other] for other in history_days(spec, day, {d: logs[d].size for d in logs})}
+        tables = {other: list_tables(spec.logs, other) for other in logs}
         joins = [list_files(join.path) for join in spec.logs.joins]
-        for listing in joins:
+        for listing in (*joins, *(listing for own in tables.values() for listing in own.values())):
             if not listing.files:
-                raise InputError(f"No data file is at {listing.path}. Check that path in logs.joins.")
-        prints = [listing.fingerprint for listing in (*logs.values(), *joins)]
-        name = f"{day}-{digest(extraction_settings(spec), spec.train.history, prints)}"
+                raise InputError(f"No data file is at {listing.path}. Check that path in the spec.")
         oldest = min(logs)
-        return cls(day, logs, joins, [other for other in earlier if other < oldest], name)
+        found = cls(day, logs, tables, joins, [other for other in earlier if other < oldest], "")
+        prints = [*map(found.fingerprint, logs), *(listing.fingerprint for listing in joins)]
+        # Nothing tells whether a catalog's table has changed, so the query is always run.
+        prints += [] if spec.logs.path else [uuid.uuid4().hex]
+        return replace(found, window_name=f"{day}-{digest(extraction_settings(spec), spec.train.history, prints)}")
 
     @property
     def size(self) -> int:
-        return sum(listing.size for listing in (*self.logs.values(), *self.joins))
+        others = (listing for own in self.tables.values() for listing in own.values())
+        return sum(listing.size for listing in (*self.logs.values(), *others, *self.joins))
+
+    def fingerprint(self, day: Period) -> str:
+        return digest([listing.fingerprint for listing in (self.logs[day], *self.tables[day].values())])
 
     def is_extracted(self, workspace: Workspace) -> bool:
         window = Window.read_if_present(workspace.window(self.window_name))
@@ -76,7 +86,8 @@ class Delivery:
 
 def extraction_settings(spec: Spec) -> str:
     """A digest of all in a spec that shapes records. Moving the logs does not."""
-    logs = spec.logs.model_dump(exclude={"path": True, "joins": {"__all__": {"path"}}}, exclude_defaults=True)
+    paths = {"__all__": {"path"}}
+    logs = spec.logs.model_dump(exclude={"path": True, "joins": paths, "tables": paths}, exclude_defaults=True)
     return digest(
         FORMAT,
         logs,
@@ -99,6 +110,12 @@ def history_days(spec: Spec, day: Period, sizes: Mapping[Period, float]) -> list
             break
         chosen.append(other)
     return chosen[::-1]
+
+
+def _earlier_days(spec: Spec, day: Period) -> list[Period]:
+    if spec.logs.sql and not spec.logs.in_day_files:
+        return [shifted(day, steps) for steps in range(1 - days_in(spec.train.history or DEFAULT_QUERY_HISTORY), 0)]
+    return [other for other in days_on_disk(spec.logs) if other < day]
 
 
 def _in_reach(spec: Spec, day: Period, other: Period) -> bool:

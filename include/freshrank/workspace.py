@@ -58,6 +58,10 @@ class Workspace:
         return self.root / "windows"
 
     @property
+    def rejected(self) -> Path:
+        return self.root / "rejected"
+
+    @property
     def claims(self) -> Path:
         return self.root / "claims"
 

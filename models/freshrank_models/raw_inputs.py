@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from freshrank.records.keys import CROSS_MULTIPLIER, salt
+from freshrank.records.keys import CROSS_MULTIPLIER, WHOLE_FLOAT, salt
 from freshrank.records.schema import Schema
 from freshrank_models.batch import Inputs
 from freshrank_models.key_map import SortedKeys
@@ -67,7 +67,7 @@ def encode(raw: Mapping[str, tf.Tensor], schema: Schema, keys: SortedKeys) -> In
 
 
 def _keys(texts: tf.Tensor, salts: int | list[int]) -> tf.Tensor:
-    hashes = tf.bitcast(tf.fingerprint(tf.reshape(texts, [-1])), tf.int64)
+    hashes = tf.bitcast(tf.fingerprint(tf.strings.regex_replace(tf.reshape(texts, [-1]), WHOLE_FLOAT, r"\1")), tf.int64)
     return tf.bitwise.bitwise_xor(tf.reshape(hashes, tf.shape(texts)), tf.constant(salts, tf.int64))
 
 

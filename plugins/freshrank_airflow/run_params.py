@@ -3,7 +3,7 @@
 from airflow.sdk import Context, Param
 
 from freshrank.periods import Period, check_kind, parse_period, period_before
-from freshrank.spec import Logs
+from freshrank.spec.logs import Logs
 
 PARAMS = {
     "day": Param(

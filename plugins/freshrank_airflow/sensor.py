@@ -47,7 +47,7 @@ class LogsSensor(BaseSensorOperator):
     def _is_marked(self, context: Context, day: Period) -> bool:
         """With a WebHDFS connection, a day on HDFS needs its `_SUCCESS`, however long it has been quiet."""
         logs, connection = self.pipeline.spec.logs, self.pipeline.settings.webhdfs_conn_id
-        folder = day_folder(logs, day) if connection and logs.by_day else None
+        folder = day_folder(logs, day) if connection and logs.in_day_files else None
         if not (isinstance(folder, Remote) and folder.scheme == "hdfs"):
             return True
         try:

@@ -13,7 +13,7 @@ from freshrank.retention import tidy
 from freshrank.runs import Training
 from freshrank.settings import Settings
 from freshrank.sources import days_on_disk, has_arrived, list_files
-from freshrank.spec import Logs
+from freshrank.spec.logs import Logs
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import make_spec, shop_rows
 from tests.cluster import outside

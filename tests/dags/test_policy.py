@@ -27,7 +27,7 @@ print(json.dumps({
     "heavy": [name for name in ("tensorflow", "pyspark", "mlflow") if name in sys.modules],
 }))
 """
-SPECS = ("movietweetings", "open_bandit")
+SPECS = ("avazu", "criteo", "late_clicks", "movietweetings", "open_bandit")
 
 
 @pytest.fixture(scope="module")

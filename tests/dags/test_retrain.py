@@ -11,7 +11,7 @@ from freshrank.errors import InputError
 from freshrank.history import history
 from freshrank.pipelines import find_pipelines
 from freshrank.settings import load_settings, shipped
-from freshrank.spec import Logs
+from freshrank.spec.logs import Logs
 from freshrank.workspace import Workspace
 from freshrank_airflow.assets import trigger
 from freshrank_airflow.attempts import attempt_stage

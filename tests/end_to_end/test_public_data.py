@@ -1,4 +1,5 @@
 import json
+import re
 import sqlite3
 from contextlib import closing
 
@@ -38,9 +39,23 @@ def test_movietweetings_is_promoted_served_and_not_promoted_twice(freshrank, pub
     assert states == [("success",), ("success",)]
 
 
-@pytest.mark.usefixtures("public_data")
-def test_open_bandit_is_refused_for_too_few_clicks(freshrank):
-    assert "too few positives" in freshrank("run", FASHION, "--day", "2019-11-30", expect=3).stdout
-    status = freshrank.status(FASHION)
+def drafted(freshrank, folder, *arguments):
+    """The spec, and the day that it says to run."""
+    (folder / "feed.yaml").write_text(text := freshrank("init", *arguments).stdout)
+    return folder / "feed.yaml", re.search(r"--day \S+", text)[0].replace(" ", "=")
+
+
+@pytest.mark.quality
+def test_movietweetings_is_promoted_from_a_drafted_spec(freshrank, public_data, tmp_path):
+    spec, day = drafted(freshrank, tmp_path, public_data / "movietweetings/ratings.dat", "--label", "c2 >= 8")
+    assert "promoted version 1" in freshrank("run", spec, day).stdout
+    assert freshrank.status(spec)["runs"][0]["auc"] > 0.74
+
+
+def test_open_bandit_is_refused_for_too_few_clicks(freshrank, public_data, tmp_path):
+    spec, day = drafted(freshrank, tmp_path, public_data / "open_bandit/all.csv", "--label", "click")
+    assert "Labels: click 0.38%" in freshrank("check", FASHION).stdout
+    assert "too few positives" in freshrank("run", spec, day, expect=3).stdout
+    status = freshrank.status(spec)
     assert (status["live"], [(run["outcome"], run["version"]) for run in status["runs"]]) == (None, [("refused", 1)])
     assert not (freshrank.home / "serving/models/open_bandit").exists()

@@ -6,7 +6,7 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.sources import days_on_disk, has_arrived, list_files, require_day
-from freshrank.spec import Logs
+from freshrank.spec.logs import Logs
 from freshrank.window import history_days
 from tests.builders import DAY, make_spec
 
@@ -44,6 +44,18 @@ def test_a_days_folder_has_arrived_once_it_is_marked_or_quiet(tmp_path, files, a
 def test_one_log_for_all_days_has_arrived_once_it_is_written_to_after_the_day(tmp_path, age, zone, arrived):
     put(tmp_path / "log.csv", age)
     assert has_arrived(Logs(path=str(tmp_path / "log.csv"), time="at", timezone=zone), DAY, NOW) is arrived
+
+
+@pytest.mark.parametrize(
+    ("delay", "age", "arrived"), [("30m", 29, True), ("30m", 31, False), ("30m", None, False), ("61m", 0, False)]
+)
+def test_a_day_waits_until_the_next_days_clicks_cover_the_delay(tmp_path, delay, age, arrived):
+    put(tmp_path / f"shown/{DAY}", 60)
+    put(tmp_path / f"clicks/{DAY}", 60)
+    if age is not None:
+        put(tmp_path / f"clicks/{shifted(DAY, 1)}", age)
+    query = {"sql": "SELECT 1", "time": "at", "tables": {"clicks": {"path": f"{tmp_path}/clicks/{{day}}"}}}
+    assert has_arrived(Logs(path=f"{tmp_path}/shown/{{day}}", label_delay=delay, **query), DAY, NOW) is arrived
 
 
 @pytest.mark.parametrize("layout", ["dt={day}/part", "{day}.csv", "a [b]/{day}/log-{day}.csv"])

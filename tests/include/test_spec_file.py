@@ -58,7 +58,16 @@ def test_paths_take_variables_and_their_defaults(tmp_path, monkeypatch):
         (SPEC + "  numeric: [user]\n", "'user' is listed 2 times"),
         (SPEC + "  numeric: [clicked]\n", "would give it away"),
         (SPEC + "  crosses: [[user, topic]]\n", "add it to `categorical`"),
-        (SPEC.replace("/dt={day}", ""), "put {day} in the path, or name the time column"),
+        (SPEC.replace("  joins", "  sql: SELECT 1\n  joins"), "name their time column in `time`"),
+        (SPEC.replace("  joins", "  tables: {a: {path: b}}\n  joins"), "`tables` are for the query"),
+        (SPEC.replace("  joins", "  encoding: klingon\n  joins"), ":4: logs.encoding: 'klingon' is not an encoding"),
+        (SPEC.replace("  joins", "  label_delay: 9999h\n  joins"), "at most 30 days"),
+        pytest.param(SPEC + "#" * 300_000, "too large for a spec", id="large"),
+        pytest.param(
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "Use fewer aliases",
+            id="aliases",
+        ),
         (SPEC.replace("  joins", "  timezone: Mars/Olympus\n  joins"), ":4: logs.timezone: 'Mars/Olympus' is not"),
         (SPEC.replace("logs/dt", "${NOT_SET_ANYWHERE}/dt"), "needs the variable NOT_SET_ANYWHERE"),
         (SPEC.replace("logs/dt", "ftp://user:secret@host/dt"), "a URL that freshrank cannot read"),
@@ -94,7 +103,7 @@ def test_the_published_schema_is_current_and_agrees_with_the_loader():
     published = (Path(__file__).parents[2] / "docs/spec.schema.json").read_text()
     assert published == json_schema(), "run `make schema`"
     specs = list(shipped("include/pipelines").glob("*.yaml"))
-    assert len(specs) == 2
+    assert len(specs) == 5
     for path in specs:
         assert load_spec(path).name == path.stem
         jsonschema.validate(YAML().load(path), json.loads(published))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from freshrank_jobs.stages.extract import dealing, direct
 from freshrank_jobs.stages.extract.columns import TIME
-from freshrank_jobs.stages.extract.reading import BLOCK, PATH, POSITION
+from freshrank_jobs.stages.extract.frames import BLOCK, PATH, POSITION
 from freshrank_jobs.stages.extract.survey import DAY
 
 PLACES = st.tuples(st.integers(0, 3), st.sampled_from("ab"), st.sampled_from([0, 64]), st.integers(0, 5))

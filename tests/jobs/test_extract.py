@@ -1,8 +1,6 @@
-import csv
 import gzip
-import json
 import math
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -12,44 +10,12 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank.window import Window
-from freshrank_jobs.stages.context import Context
-from freshrank_jobs.stages.extract import extract, job, reading, writing
-from tests.builders import DAY, make_spec
-from tests.stock_reader import key_of, read_rows
+from freshrank_jobs.stages.extract import days, text_files, writing
+from tests.builders import DAY
+from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
+from tests.stock_reader import key_of
 
 pytestmark = pytest.mark.usefixtures("spark")
-NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
-SIMPLE = {"features": {"categorical": ["user"], "numeric": ["n"]}}
-
-
-def write(path, rows):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(rows), path)
-    elif path.suffix == ".jsonl":
-        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
-    else:
-        with path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, rows[0])
-            writer.writeheader()
-            for row in rows:
-                writer.writerow({k: "|".join(i or "" for i in v) if isinstance(v, list) else v for k, v in row.items()})
-    return str(path)
-
-
-def run(settings, day=DAY, **sections):
-    context = Context(settings, make_spec(**sections), day)
-    return Window.read(context.workspace.window(extract(context))).manifests(context.workspace)
-
-
-def rows_of(settings, *slices):
-    records = settings.storage / "shop/records"
-    return read_rows(*(part.path(records, shard.records) for part in slices for shard in part.shards))
-
-
-def numbered(count, **columns):
-    return [{"user": f"u{n % 7}", "n": n, "clicked": int(n >= count / 2), **columns} for n in range(count)]
 
 
 @pytest.mark.parametrize("extension", ["parquet", "csv", "jsonl"])
@@ -192,6 +158,12 @@ def test_only_changed_days_get_a_new_revision_and_it_keeps_the_boundaries(settin
         ({"time": "user"}, {}, "user is not a time in 20"),
         ({"time_format": "qqqqqqq"}, {}, "not a Spark datetime pattern"),
         ({"delimiter": ";"}, {}, "Check `format` and `delimiter`"),
+        ({"where": "n < 0"}, {}, "keeps none of the 20 rows"),
+        ({"where": "n + 1"}, {}, r"logs.where .* Make it true or false"),
+        ({"derive": {"m": "nn * 2"}}, {}, r"derived column m \(nn \* 2\) does not work"),
+        ({"sql": "DROP VIEW logs"}, {}, "logs.sql does not work"),
+        ({"sql": "SELECT n, * FROM logs"}, {}, "two columns of one name"),
+        ({}, {"labels": {"click": "n % 3 - 1"}}, "0 in some rows of 2026-03-10 and -1 in others"),
         ({"format": "parquet"}, {}, "Cannot read .*log.csv as parquet"),
         ({"format": "jsonl"}, {}, "Found no columns"),
         ({"joins": [{"key": "user"}]}, {}, "rows whose user is 'u.', and a join would repeat"),
@@ -203,7 +175,7 @@ def test_wrong_input_is_explained_and_publishes_nothing(settings, tmp_path, logs
     with pytest.raises(InputError, match=message) as caught:
         run(settings, logs={"path": path, "time": "at", **logs, "joins": joins}, **SIMPLE | sections)
     assert "\n" not in str(caught.value)
-    assert not (settings.storage / "shop").exists()
+    assert not (settings.storage / "shop/records").exists()
 
 
 def test_a_file_that_arrives_late_moves_no_row_to_another_slice(settings, tmp_path):
@@ -272,7 +244,7 @@ def test_columns_that_tasks_read_directly_give_the_records_that_spark_would(sett
     folder.mkdir(parents=True)
     pq.write_table(AWKWARD.slice(0, 2000), folder / "a.parquet", row_group_size=300)
     pq.write_table(AWKWARD.slice(2000).drop_columns("small"), folder / "b.parquet")
-    monkeypatch.setattr(reading, "SPLIT_BYTES", 8000)
+    monkeypatch.setattr(text_files, "SPLIT_BYTES", 8000)
     joins = [{"path": write(tmp_path / "t.csv", [{"text": "007", "name": "Bond"}]), "key": "text"}] * joined
     features = {
         "categorical": ["big", "small", "unsigned", "text", *["name"] * joined],
@@ -287,21 +259,19 @@ def test_columns_that_tasks_read_directly_give_the_records_that_spark_would(sett
         return manifest.revision, rows_of(apart, *manifest.slices)
 
     direct = extracted("direct")
-    monkeypatch.setattr(job, "direct_columns", lambda *_: {})
+    monkeypatch.setattr(days, "direct_columns", lambda *_: {})
     through_spark = extracted("through")
     assert (direct[0] != through_spark[0], len(direct[1])) == (True, 2995)
     np.testing.assert_equal(direct[1], through_spark[1])
 
 
-def test_a_change_in_a_directly_read_column_makes_a_new_revision_and_a_new_type_is_refused(settings, tmp_path):
+def test_a_change_in_a_directly_read_column_makes_a_new_revision(settings, tmp_path):
     def deliver(user):
         write(tmp_path / f"{DAY}/b.parquet", numbered(20, user=user))
         return run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)[0].revision
 
     write(tmp_path / f"{DAY}/a.parquet", numbered(20, user=1))
     assert deliver(7) == deliver(7) != deliver(8)
-    with pytest.raises(InputError, match=r"b\.parquet: .*column 'user' holds string, unlike the day's first file"):
-        deliver("007")
 
 
 def test_joined_values_that_change_places_make_a_new_revision(settings, tmp_path):

@@ -18,7 +18,7 @@ from freshrank_models.input_pipeline import input_pipeline
 from tests.builders import DAY, make_spec
 
 USERS = [None, 0, -1, 42, 2**53 + 1, 2**53 + 2, 2**63 - 1, -(2**63)]
-ITEMS = [None, "", " ", "007", "7", "naïve", "日本語", "🙂", 'a"b\\c', "x\ny", "x" * 500]
+ITEMS = [None, "", " ", "007", "7", "7.0", "naïve", "日本語", "🙂", 'a"b\\c', "x\ny", "x" * 500]
 
 
 def logs(count, seed, users, items):
@@ -112,3 +112,12 @@ def test_with_nothing_live_it_says_so(services, tmp_path):
     (tmp_path / "rows.csv").write_text("user\n1\n")
     with pytest.raises(PermanentError, match="No model of shop is live"):
         list(predict_file(services, HEADERLESS, tmp_path / "rows.csv"))
+
+
+def test_an_id_is_one_key_in_any_type_and_derived_columns_are_worked_out(spark, tmp_path):
+    derive = {"twice": "price * 2", "more": "twice + 1", "unused": "clicked + 1"}
+    spec = make_spec(logs={"path": "/{day}", "derive": derive}, features={"categorical": ["user"], "numeric": ["more"]})
+    users = ["42", "42.0", '"42"', '"042"', str(2**63 - 1)]
+    (path := tmp_path / "rows").write_text("".join(f'{{"user": {user}, "price": 0.5}}\n' for user in users))
+    found = [tuple(row) for row in raw_inputs(spark, spec.logs, Schema.of(spec), path).collect()]
+    assert found == [(user, 2) for user in ("42", "42", "42", "042", "9223372036854775807")]

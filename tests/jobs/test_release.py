@@ -107,7 +107,7 @@ def test_divergence_exports_nothing(pipeline, monkeypatch):
     monkeypatch.setattr("freshrank_models.trainer.DENSE_RATE", 1e30)
     with pytest.raises(PermanentError, match="diverged by step 16"):
         pipeline.prepare(0)
-    assert [path.name for path in pipeline.workspace.runs.glob("*/*")] == ["plan.json"]
+    assert [path.name for path in pipeline.workspace.runs.glob("*/[!.]*")] == ["plan.json"]
 
 
 def test_a_day_run_again_with_its_first_spec_puts_its_first_version_back(pipeline):

@@ -3,12 +3,14 @@ import gzip
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
 from freshrank.errors import PermanentError
 from freshrank.records import tfrecord
 from freshrank.records.packing import Packer
 from freshrank.records.schema import Schema
-from freshrank_models.input_pipeline import input_pipeline
+from freshrank_models.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.key_map import KeyMap
 from tests.builders import Student, make_spec, shop_rows, write_slice
 from tests.stock_reader import read_rows
@@ -70,6 +72,35 @@ def test_a_shard_damaged_after_planning_is_named_when_it_is_read(tmp_path, damag
         student.score([part])
     with pytest.raises(PermanentError, match=r"0-1\.tfrecord\.gz"):
         student.learn(1000)
+
+
+@pytest.fixture(scope="module")
+def scored_shard(tmp_path_factory):
+    part = write_slice(records := tmp_path_factory.mktemp("records"), SCHEMA, [shop_rows(50)])
+    path, ranker = part.path(records, part.shards[0].records), Student(records, [part], SPEC).ranker()
+
+    def scores():
+        return np.concatenate(
+            [
+                ranker.scores(batch.inputs)
+                for batch in input_pipeline(SCHEMA).batches(records, [part], ranker.key_map, 50)
+            ]
+        )
+
+    return records, part, path, path.read_bytes(), scores, scores()
+
+
+@given(st.floats(0, 1), st.integers(0, 9), st.binary(max_size=4))
+def test_any_edit_of_a_shard_gives_its_rows_or_its_name(scored_shard, where, removed, inserted):
+    records, part, path, content, scores, expected = scored_shard
+    at = int(where * len(content))
+    path.write_bytes(content[:at] + inserted + content[at + removed :])
+    try:
+        with naming_damage(records, [part]):
+            sound = np.array_equal(scores(), expected)
+    except PermanentError as error:
+        sound = path.name in str(error)
+    assert sound
 
 
 @pytest.mark.parametrize("name", ["indices", "list_indices"])

@@ -1,6 +1,8 @@
 import grpc
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest, ModelVersionStatus
 from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
@@ -82,3 +84,17 @@ def test_limits(server, sizes, content, code):
     with pytest.raises(grpc.RpcError) as caught:
         call(server, PredictRequest(model_spec=M, inputs={"x": tensor}))
     assert caught.value.code().name == code
+
+
+@given(
+    st.sampled_from([1, 1, 1, 0, 7, 20, 21]),
+    st.lists(st.integers(-2, 3) | st.just(2**40), max_size=3),
+    st.binary(max_size=8),
+)
+def test_any_tensor_gets_an_answer_or_a_reason(server, dtype, sizes, content):
+    tensor = {"dtype": dtype, "tensor_shape": {"dim": [{"size": size} for size in sizes]}, "tensor_content": content}
+    try:
+        sound = "y" in call(server, PredictRequest(model_spec=M, inputs={"x": tensor})).outputs
+    except grpc.RpcError as error:
+        sound = error.code().name in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED") and error.details()
+    assert sound

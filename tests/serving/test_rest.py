@@ -3,6 +3,8 @@ import json
 import math
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 M = "/v1/models/m"
 
@@ -105,3 +107,19 @@ def test_floats_come_back_exactly_and_a_body_may_be_gzipped(http):
 def test_limits(http, body, encoding, status, says):
     reply = http.post(f"{M}:predict", content=body(), headers={"Content-Encoding": encoding})
     assert (reply.status_code, says in reply.json()["error"]) == (status, True)
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "YQ==", "pair", "\ud800"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["x", "s", "b64"]), inner),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from(["inputs", "instances"]), VALUES, st.sampled_from(["", "pair"]), st.sampled_from([None, None, -1])
+)
+def test_any_request_gets_an_answer_or_a_reason(http, key, value, signature, end):
+    reply = http.post(f"{M}:predict", content=json.dumps({key: value, "signature_name": signature})[:end])
+    assert (reply.status_code, *reply.json()) in {(200, "outputs"), (200, "predictions"), (400, "error")}

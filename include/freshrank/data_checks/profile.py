@@ -31,7 +31,7 @@ class Profile(Value):
 
     @property
     def rejected_share(self) -> float:
-        return 1 - self.rows / (self.rows + sum(self.rejected.values()))
+        return sum(self.rejected.values()) / max(self.rows + sum(self.rejected.values()), 1)
 
 
 def profile(records: Path, day: Manifest, before: Manifest | None) -> Profile:

@@ -11,6 +11,8 @@ Keys = NDArray[np.int64]
 
 # Odd, so that multiplying by it loses no bit.
 CROSS_MULTIPLIER = 0x9E3779B97F4A7C15
+# A whole number that was written as a float is the same id. Spark, Arrow and TensorFlow all read this pattern alike.
+WHOLE_FLOAT = r"\A(-?[0-9]+)\.0+\z"
 
 
 def salt(*columns: str) -> int:

@@ -128,6 +128,7 @@ class Manifest(Document):
     revision: str
     columns: Schema
     rejected: dict[str, int]  # by reason
+    filtered: int = 0  # by `logs.where`
     slices: list[Slice]  # oldest first
 
     @property
@@ -136,4 +137,4 @@ class Manifest(Document):
 
     @property
     def read_rows(self) -> int:
-        return self.kept + sum(self.rejected.values())
+        return self.kept + self.filtered + sum(self.rejected.values())

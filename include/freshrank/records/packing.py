@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.errors import InputError
+from freshrank.logs.limits import LIST_ITEMS
 from freshrank.records import tfrecord
-from freshrank.records.keys import Keys, cross_keys, value_keys
+from freshrank.records.keys import WHOLE_FLOAT, Keys, cross_keys, value_keys
 from freshrank.records.schema import ANONYMOUS, GROUP, SEGMENT, WEIGHT, Schema, label_column, segment_column
 from freshrank.spec import Multi
 
@@ -127,7 +129,11 @@ def _encode(name: str, values: pa.Array) -> tuple[Keys, Keys]:
     if not pa.types.is_integer(values.type):
         values = pc.fill_null(values.cast(pa.string()), "")
     encoded = pc.dictionary_encode(values, null_encoding="encode")
-    return value_keys(name, pc.fill_null(encoded.dictionary.cast(pa.string()), "")), encoded.indices.to_numpy()
+    texts, at = pc.fill_null(encoded.dictionary.cast(pa.string()), ""), encoded.indices.to_numpy()
+    if pa.types.is_integer(values.type) or not pc.any(pc.match_substring(texts, ".0")).as_py():
+        return value_keys(name, texts), at
+    merged = pc.dictionary_encode(pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1"))
+    return value_keys(name, merged.dictionary), merged.indices.to_numpy()[at]
 
 
 def _distinct(keys: Keys) -> tuple[Keys, Keys]:
@@ -144,6 +150,8 @@ def _encode_list(name: str, texts: pa.Array, multi: Multi) -> tuple[Keys, Keys, 
     if multi.max_length:
         early = np.arange(len(owners)) - np.searchsorted(owners, owners) < multi.max_length
         items, owners = items.filter(early), owners[early]
+    elif len(owners) and (longest := np.bincount(owners).max()) > LIST_ITEMS:
+        raise InputError(f"A list in {name} has {longest:,} items, and {LIST_ITEMS:,} is the most. Set its max_length.")
     return *_encode(name, items), owners
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from freshrank.errors import FreshrankError, InputError, gist
-from freshrank.periods import periods_between
+from freshrank.periods import parse_period, periods_between
 from freshrank.settings import Settings, load_settings
 from freshrank.spec_file import load_spec
 from freshrank.startup import start_lean
@@ -20,7 +20,7 @@ from freshrank_jobs.local.stack_record import Ports, recorded_stack
 from freshrank_jobs.simulate import Workload
 
 app = typer.Typer(
-    help="Retrains click and feed ranking models every day. Start with `freshrank demo`.",
+    help="Retrains click and feed ranking models every day. Start with `freshrank demo` or `freshrank init`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -56,6 +56,35 @@ def demo() -> None:
     from freshrank_jobs.cli.demo import run_demo
 
     raise typer.Exit(run_demo(_with_stack()))
+
+
+@app.command()
+def init(
+    logs: Annotated[str, typer.Argument(metavar="LOGS", help="A file, folder or glob, here or on HDFS or S3.")],
+    label: Annotated[str, typer.Option(metavar="EXPR", help="A column, or a condition such as 'rating >= 4'.")],
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="Each row's time, if it cannot be told.")] = None,
+    time_format: Annotated[str | None, typer.Option(metavar="PATTERN", help="Such as 'd/M/yyyy H:mm'.")] = None,
+    delimiter: Annotated[str | None, typer.Option(metavar="TEXT", help=r"Between fields. A tab is '\t'.")] = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B,C", help="Names, where there is no header.")] = None,
+    decimal: Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark: , or .")] = None,
+) -> None:
+    """Print a spec for these logs."""
+    from freshrank_jobs.cli.init import drafted_spec
+
+    names = [name.strip() for name in columns.split(",")] if columns else None
+    layout = {"delimiter": delimiter and delimiter.replace(r"\t", "\t"), "columns": names, "decimal": decimal}
+    print(drafted_spec(load_settings(), logs, label, {"time": time, "time_format": time_format, **layout}))
+
+
+@app.command()
+def check(
+    spec: SpecFile,
+    day: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="By default, the newest.")] = None,
+) -> None:
+    """Try the spec on the first rows of a day, and try each service. Trains nothing."""
+    from freshrank_jobs.cli.check import check_spec
+
+    check_spec(_with_stack(), load_spec(spec), day and parse_period(day))
 
 
 @app.command()

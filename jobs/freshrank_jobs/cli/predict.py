@@ -9,17 +9,24 @@ from pyspark.sql import DataFrame, SparkSession
 
 from freshrank.errors import InputError, PermanentError
 from freshrank.ledger import Ledger
+from freshrank.logs.formats import format_of
+from freshrank.logs.names import mentioned
+from freshrank.logs.text import TextFile
 from freshrank.records.schema import Schema
 from freshrank.runs import Run
 from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
-from freshrank.sources import format_by_name, list_files
-from freshrank.spec import Logs, Spec, Table
+from freshrank.sources import list_files
+from freshrank.spec import Spec
+from freshrank.spec.logs import Logs, Table
 from freshrank.workspace import Workspace
 from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.stages.extract import reading
 from freshrank_jobs.stages.extract.columns import REJECTED, first_problem, model_inputs
+from freshrank_jobs.stages.extract.frames import BLOCK, POSITION, blaming
+from freshrank_jobs.stages.extract.shaping import derived
+from freshrank_jobs.stages.extract.text_files import layout_of
 
 # Under the 1,000 rows that a batching server takes by default.
 ROWS_A_REQUEST = 500
@@ -34,14 +41,16 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
             f"No model of {spec.name} is live. `freshrank run` makes one; `status` tells of past runs."
         )
     # The spec may have been edited since: what counts is what the live model takes.
-    schema = Run(Workspace.of(settings, spec.name), champion.run).plan.columns
-    names = schema.served_inputs
+    plan = Run(Workspace.of(settings, spec.name), champion.run).plan
+    schema, names = plan.columns, plan.columns.served_inputs
     if not file.stat().st_size:
         return
     with model_server(settings) as url:
         server = ServingClient.each(url, spec.name)[0]
         spark = quiet_spark(settings, file.stat().st_size)
-        rows = raw_inputs(spark, spec.logs, schema, file).toLocalIterator()
+        rows = raw_inputs(
+            spark, spec.logs.model_copy(update={"derive": plan.spec.logs.derive}), schema, file
+        ).toLocalIterator()
         while chunk := list(islice(rows, ROWS_A_REQUEST)):
             columns = {name: schema.as_sent(column, (row[name] for row in chunk)) for column, name in names.items()}
             for scores in zip(*server.predict(columns, schema.labels).values(), strict=True):
@@ -51,14 +60,24 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
 def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> DataFrame:
     """The model's inputs for each row of the file, in order. Tables are joined for the columns that it lacks."""
     reading.configure(spark, logs)
-    frame = reading.read(spark, _layout(file, logs, schema), list_files(str(file.resolve())))
+    wanted = [*logs.mentioned_columns, *schema.served_inputs]
+    frame = reading.read(
+        spark, _layout(file, logs, list(schema.served_inputs)), list_files(str(file.resolve())), wanted
+    )
     for join in logs.joins:
         if join.key in frame.columns and not set(schema.served_inputs) <= set(frame.columns):
-            frame = reading.left_join(frame, reading.read_lookup(spark, join), join.key, str(file))
-    inputs, problems = model_inputs(frame, schema.features, schema.served_inputs, str(file))
-    place = [reading.BLOCK, reading.POSITION]
+            frame = reading.left_join(frame, reading.read_lookup(spark, join, wanted), join.key, str(file))
+    needed = set(schema.served_inputs) - set(frame.columns)
+    for name, expression in reversed(logs.derive.items()):
+        needed |= set(mentioned([expression])) - set(frame.columns) if name in needed else set()
+    for name in logs.derive:
+        # One that takes the place of a logged column is worked out from that, as it was in training.
+        if name in needed or (name in frame.columns and name in mentioned([logs.derive[name]])):
+            frame = derived(frame, logs, name, str(file))
+    inputs, problems = model_inputs(frame, schema.features, schema.served_inputs, logs, str(file))
+    place = [BLOCK, POSITION]
     frame = frame.select(*inputs, first_problem(problems).alias(REJECTED), *place).cache()
-    with reading.blaming(f"Cannot read {file}", "Check that the file is whole."):
+    with blaming(f"Cannot read {file}", "Check that the file is whole."):
         bad = frame.where(frame[REJECTED].isNotNull()).orderBy(*place).first()
     if bad:
         block, position = (frame[name] for name in place)
@@ -67,14 +86,11 @@ def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> D
     return frame.orderBy(*place).select(*schema.served_inputs.values())
 
 
-def _layout(file: Path, logs: Logs, schema: Schema) -> Table:
-    """As the logs are laid out, unless the file's name or its header says otherwise."""
-    kind = format_by_name(file) or logs.format
-    layout = {"path": str(file), "format": kind, "delimiter": logs.delimiter, "columns": logs.columns}
-    if kind == "csv":
-        with file.open(encoding="utf-8-sig", errors="replace") as text:
-            first = text.readline(1 << 20).strip()
-        for delimiter in (logs.delimiter, ","):
-            if {name.strip('"') for name in first.split(delimiter)} & set(schema.served_inputs):
-                return Table.model_validate(layout | {"delimiter": delimiter, "columns": None})
-    return Table.model_validate(layout)
+def _layout(file: Path, logs: Logs, wanted: list[str]) -> Table:
+    """By its own header if it has one, and else as the logs are laid out."""
+    own = Table(path=str(file), encoding=logs.encoding)
+    if format_of(file) == "csv":
+        for table in (own.model_copy(update={"delimiter": logs.delimiter}), own):
+            if set(layout_of(TextFile.of(file, logs.encoding), table, wanted).names) & set(wanted) - {""}:
+                return table
+    return own.model_copy(update={"delimiter": logs.delimiter, "columns": logs.columns})

@@ -47,7 +47,7 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
         remember(settings, spec_file)
         for day in days:
             summary = _run_day(runner, settings, name, day, full_retrain and day == days[0])
-            results.print(_sentence(summary))
+            results.print(_sentence(summary, Workspace.of(settings, name)))
     live = Ledger.read(Workspace.of(settings, name)).live
     if summary.outcome == "promoted" and live and live.version != summary.version:
         results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")
@@ -120,10 +120,11 @@ class _Follower:
                 progress.print(f"{line:<48}{attempt.seconds:6.1f} s{'  failed' if failed else ''}", style="dim")
 
 
-def _sentence(summary: RunSummary) -> str:
+def _sentence(summary: RunSummary, workspace: Workspace) -> str:
     version = f" version {summary.version}" if summary.version else ""
     text = f"{summary.day}: {summary.outcome}{version}. {summary.reason} {summary.start or ''}".rstrip()
     if summary.rows.rejected:
         reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in summary.rejected_by_reason.items())
         text += f" Of {summary.rows.read:,} rows read, {summary.rows.rejected:,} were unusable: {reasons}."
+        text += f" They are kept in {workspace.rejected}."
     return text

@@ -52,6 +52,7 @@ def _metrics(run: Run, training: Training) -> dict[str, float]:
     values = {
         "auc": evaluation.main[CANDIDATE].auc,
         "rows.read": plan.rows_read,
+        "rows.filtered": plan.rows_filtered,
         "rows.rejected": sum(plan.rows_rejected.values()),
         "rows.trained": training.rows,
         "rows.left_out": plan.rows_left_out,

@@ -14,7 +14,7 @@ from freshrank.periods import Period
 from freshrank.records.keys import CROSS_MULTIPLIER, salt
 from freshrank_jobs.stages.extract.columns import TIME
 from freshrank_jobs.stages.extract.direct import Direct, DirectReader
-from freshrank_jobs.stages.extract.reading import BLOCK, PATH, POSITION, from_spark
+from freshrank_jobs.stages.extract.frames import BLOCK, PATH, POSITION, from_url
 from freshrank_jobs.stages.extract.survey import DAY, Place
 
 BLOCKS = "task int, shard int, rows binary"
@@ -52,12 +52,9 @@ class Dealer:
                 columns = {name: rows[name] for name in rows.column_names if name not in (TIME, POSITION)}
                 if layout.direct:
                     if reader is None or reading != (day, url):
-                        reader, reading = DirectReader(from_spark(url), layout.direct), (day, url)
+                        reader, reading = DirectReader(from_url(url), layout.direct), (day, url)
                     found = reader.take(position)
-                    for name, kind in layout.direct.items():
-                        # As in Spark, a column that one file lacks is null there.
-                        lacking = found.schema.get_field_index(name) < 0
-                        columns[self.inputs[name]] = pa.nulls(len(rows), kind) if lacking else _narrowed(found[name])
+                    columns |= {self.inputs[name]: _narrowed(found[name]) for name in layout.direct}
                 yield from self._blocks(pa.table(columns | {ORDER: order}), shards)
 
     def _blocks(self, rows: pa.Table, shards: NDArray[np.int32]) -> Iterator[pa.RecordBatch]:

@@ -1,20 +1,18 @@
 """Parquet columns that need nothing from Spark. Tasks read them with Arrow, and they never pass through the JVM."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import DoubleType, FloatType, IntegralType, StringType
 
-from freshrank.errors import gist
 from freshrank.periods import Period
 from freshrank.records.manifest import File
 from freshrank.remote import Location
 from freshrank.spec import Features
+from freshrank_jobs.stages.extract.parquet_files import common_schema, naming, parquet_file
 
 VALUES_A_READ = 2_000_000
 
@@ -22,7 +20,7 @@ VALUES_A_READ = 2_000_000
 Direct = Mapping[str, pa.DataType]
 
 
-def direct_columns(frame: DataFrame, file: Location, features: Features) -> Direct:
+def direct_columns(frame: DataFrame, files: list[Location], features: Features) -> Direct:
     """Those in which no value can be wrong, and which Arrow makes into the same keys and numbers as Spark."""
     kinds = {field.name: field.dataType for field in frame.schema}
     ids = {name: pa.int64() for name in features.categorical if isinstance(kinds.get(name), IntegralType)}
@@ -30,14 +28,8 @@ def direct_columns(frame: DataFrame, file: Location, features: Features) -> Dire
     numbers = (name for name in features.numeric if isinstance(kinds.get(name), IntegralType | FloatType | DoubleType))
     wanted = ids | dict.fromkeys(texts, pa.string()) | dict.fromkeys(numbers, pa.float32())
     # What is a plain number or text to Spark may be a duration, say, or JSON to Arrow.
-    stored = {field.name: field.type for field in _parquet(file).schema_arrow}
+    stored = {field.name: field.type for field in common_schema(files)}
     return {name: kind for name, kind in wanted.items() if name in stored and _carries(kind, stored[name])}
-
-
-def _parquet(file: Location) -> pq.ParquetFile:
-    if isinstance(file, Path):
-        return pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-    return pq.ParquetFile(file.open("rb"), buffer_size=1 << 20, pre_buffer=False)  # Each read is a round trip.
 
 
 def _carries(wanted: pa.DataType, stored: pa.DataType) -> bool:
@@ -71,11 +63,8 @@ class DirectReader:
 
     def take(self, rows: NDArray[np.int64]) -> pa.Table:
         """These rows, given ascending. It is quickest when they follow those of the last call."""
-        try:
+        with naming(self.path):
             return pa.Table.from_batches(list(self._pieces(rows)))
-        except (pa.ArrowException, OSError, TypeError, StopIteration) as error:
-            # In Spark's form, because only the text of a task's error reaches the driver.
-            raise ValueError(f"[FAILED_READ_FILE] {self.path}: {gist(error)}") from None
 
     def _pieces(self, rows: NDArray[np.int64]) -> Iterator[pa.RecordBatch]:
         if self._batches is None or rows[0] < self._start:
@@ -89,7 +78,7 @@ class DirectReader:
             yield self._held.slice(wanted[0], count) if unbroken else self._held.take(wanted)
 
     def _open(self, row: int) -> Iterator[pa.RecordBatch]:
-        file = _parquet(self.path)
+        file = parquet_file(self.path)
         starts = np.cumsum([0, *(file.metadata.row_group(at).num_rows for at in range(file.num_row_groups))])
         first = int(np.searchsorted(starts, row, "right")) - 1
         self._held, self._start = pa.record_batch({}), int(starts[first])
@@ -98,7 +87,4 @@ class DirectReader:
         return map(self._carried, file.iter_batches(size, range(first, file.num_row_groups), names, use_threads=False))
 
     def _carried(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        for field in batch.schema:
-            if not (_carries(self._columns[field.name], field.type) or pa.types.is_null(field.type)):
-                raise TypeError(f"its column {field.name!r} holds {field.type}, unlike the day's first file")
         return batch.cast(pa.schema({name: self._columns[name] for name in batch.schema.names}), safe=False)

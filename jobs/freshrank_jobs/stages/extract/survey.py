@@ -9,8 +9,9 @@ from pyspark.sql import functions as sql
 from freshrank.periods import Period
 from freshrank.records.manifest import SLICES_A_CUT
 from freshrank.storage import Document
-from freshrank_jobs.stages.extract.columns import REJECTED, TIME
-from freshrank_jobs.stages.extract.reading import BLOCK, PATH, POSITION
+from freshrank_jobs.stages.extract.columns import AS_LOGGED, REJECTED, SIGNS, TIME
+from freshrank_jobs.stages.extract.frames import BLOCK, PATH, POSITION
+from freshrank_jobs.stages.extract.shaping import FILTERED
 
 DAY = "__day"
 SAMPLED_PLACES = 1024
@@ -41,6 +42,8 @@ class Boundaries(Document):
 class DaySurvey:
     kept: int = 0
     rejected: Counter[str] = field(default_factory=Counter)
+    filtered: int = 0
+    signs: int = 0  # of the labels, over all kept rows
     content: int = 0  # a digest of the rows that does not depend on their order
     places: list[Place] = field(default_factory=list)  # a sample
     end: Place = (0, "", 0, 0)
@@ -48,6 +51,7 @@ class DaySurvey:
 
     @property
     def rows(self) -> int:
+        """Those that passed the filter."""
         return self.kept + self.rejected.total()
 
     def boundaries(self, earlier: Boundaries | None) -> Boundaries:
@@ -73,7 +77,9 @@ class DaySurvey:
 
 def survey(rows: DataFrame, by_place: bool) -> dict[Period | None, DaySurvey]:
     """Rows that belong to no day are under None. With `by_place`, where a row lies is part of its content."""
-    values = [name for name in rows.columns if name not in (PATH, BLOCK, POSITION, DAY)] + [POSITION] * by_place
+    values = [name for name in rows.columns if name not in (PATH, BLOCK, POSITION, DAY, SIGNS, AS_LOGGED)] + [
+        POSITION
+    ] * by_place
     # Spark's hash skips nulls, so (null, "a") and ("a", null) need telling apart.
     row_hash = sql.xxhash64(*(part for name in values for part in (sql.col(name), sql.col(name).isNull())))
     draw = sql.xxhash64(TIME, BLOCK, POSITION)
@@ -82,6 +88,7 @@ def survey(rows: DataFrame, by_place: bool) -> dict[Period | None, DaySurvey]:
     by_split = rows.groupBy(DAY, REJECTED, bucket, PATH, BLOCK).agg(
         sql.count("*").alias("rows"),
         sql.sum(row_hash).alias("content"),
+        sql.bit_or(SIGNS).alias(SIGNS),
         sql.min(draw).alias("draw"),
         *(sql.min_by(name, draw).alias(name) for name in (TIME, POSITION)),
         *(sql.max(name).alias(f"last{name}") for name in (TIME, POSITION)),
@@ -94,16 +101,20 @@ def survey(rows: DataFrame, by_place: bool) -> dict[Period | None, DaySurvey]:
         sql.min_by(sql.struct(TIME, file, BLOCK, POSITION), sql.xxhash64("draw", file)).alias("place"),
         sql.max(sql.struct(f"last{TIME}", file, BLOCK, f"last{POSITION}")).alias("end"),
         sql.collect_set(file).alias("files"),
+        sql.bit_or(SIGNS).alias(SIGNS),
     )
     files = sql.array_distinct(sql.flatten(sql.collect_set("files")))
     totals = groups.groupBy(DAY, REJECTED).agg(
-        sql.sum("rows"), sql.sum("content"), sql.collect_list("place"), sql.max("end"), files
+        sql.sum("rows"), sql.sum("content"), sql.collect_list("place"), sql.max("end"), files, sql.bit_or(SIGNS)
     )
     days: dict[Period | None, DaySurvey] = defaultdict(DaySurvey)
-    for day, reason, count, content, places, end, names in totals.collect():
+    for day, reason, count, content, places, end, names, signs in totals.collect():
         if reason is None:
             days[day].kept, days[day].content, days[day].files = count, content, sorted(names)
             days[day].places, days[day].end = [tuple(place) for place in places], tuple(end)
+            days[day].signs = signs
+        elif reason == FILTERED:
+            days[day].filtered = count
         else:
             days[day].rejected[reason] = count
     return dict(days)

@@ -16,7 +16,7 @@ from freshrank.records.manifest import Shard
 from freshrank.records.schema import Schema
 from freshrank.records.shards import write_shard
 from freshrank.remote import Location
-from freshrank_jobs.stages.extract.columns import REJECTED
+from freshrank_jobs.stages.extract.columns import AS_LOGGED, REJECTED, SIGNS
 from freshrank_jobs.stages.extract.dealing import BLOCKS, DayLayout, Dealer, gather
 from freshrank_jobs.stages.extract.direct import Direct
 from freshrank_jobs.stages.extract.survey import DAY, Boundaries
@@ -63,7 +63,7 @@ def write_shards(rows: DataFrame, schema: Schema, days: Mapping[Period, DayToWri
     folders = {day: content.folder for day, content in days.items()}
     written = (
         rows.where(sql.col(REJECTED).isNull() & sql.col(DAY).isin(*days))
-        .drop(REJECTED)
+        .drop(REJECTED, SIGNS, AS_LOGGED)
         .mapInArrow(Dealer(layouts, schema.inputs, tasks, width).deal, BLOCKS)
         .repartitionById(tasks[-1] + 1, "task")
         .mapInArrow(partial(_write, schema.model_dump_json(), names, folders), "number int, shard string")

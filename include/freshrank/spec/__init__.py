@@ -4,15 +4,15 @@ import re
 from collections import Counter
 from datetime import timedelta
 from typing import Annotated, Literal, Self, get_args
-from zoneinfo import ZoneInfo
 
 from croniter import croniter
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-DAY, HOUR = "{day}", "{hour}"
+from freshrank.logs.limits import LIST_ITEMS
+from freshrank.logs.names import mentioned
+from freshrank.spec.common import SPAN, Count, Section, Text, length_of
+from freshrank.spec.logs import Logs
 
-Text = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(gt=0)]
 Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
 Precision = Literal["float32", "int8"]
 DataCheck = Literal["rejected", "volume", "label_rate", "missing", "unseen", "drift"]
@@ -37,67 +37,9 @@ def _as_logged(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Table(Section):
-    path: Text = Field(
-        description="A file, folder or glob: relative to the spec, or at hdfs:// or s3://. "
-        "May use ${VAR} or ${VAR:-default}."
-    )
-    format: Literal["parquet", "csv", "jsonl"] | None = Field(
-        None, description="Taken from the file names if left out."
-    )
-    delimiter: Text = Field(",", description="For CSV. May be several characters.")
-    columns: list[Text] | None = Field(None, min_length=1, description="Column names, for CSV without a header.")
-
-
-class Join(Table):
-    key: Text = Field(description="The column that the logs and this table share. Unique in this table.")
-
-
-class Logs(Table):
-    time: Text | None = Field(None, description="The column with each row's time: a timestamp, ISO text or an epoch.")
-    time_format: Text | None = Field(None, description="A Spark datetime pattern, such as dd/MM/yyyy HH:mm.")
-    timezone: str = Field("UTC", description="The zone of days, of the schedule, and of times that name none.")
-    joins: list[Join] = Field([], description="Tables to left-join, in order.")
-
-    @property
-    def by_day(self) -> bool:
-        """Whether each day has files of its own, as opposed to being cut from the time column."""
-        return DAY in self.path
-
-    @property
-    def hourly(self) -> bool:
-        return HOUR in self.path
-
-    @property
-    def timing(self) -> tuple[object, ...]:
-        """All that decides which slice of which period a row falls in."""
-        return self.time, self.time_format, self.timezone, self.by_day, self.hourly
-
-    @field_validator("timezone")
-    @classmethod
-    def _known_zone(cls, name: str) -> str:
-        try:
-            ZoneInfo(name)
-        except (KeyError, ValueError, OSError):
-            raise ValueError(f"{name!r} is not a time zone; use a name such as Europe/Paris") from None
-        return name
-
-    @model_validator(mode="after")
-    def _days_can_be_told(self) -> Self:
-        if self.hourly and not self.by_day:
-            raise ValueError("a path with {hour} needs {day} too")
-        if not self.by_day and self.time is None:
-            raise ValueError("days cannot be told apart: put {day} in the path, or name the time column in `time`")
-        return self
-
-
 class Multi(Section):
     separator: Text = Field("|", description="What stands between the items, in text logs and in requests.")
-    max_length: Count | None = Field(None, description="Only this many items count: the first.")
+    max_length: Count | None = Field(None, le=LIST_ITEMS, description="Only this many items count: the first.")
 
 
 class Features(Section):
@@ -207,11 +149,11 @@ class Schedule(Section):
     cron: str | None = Field(None, description="When to learn the period before, in the logs' time zone.")
     asset: Text | None = Field(None, description="The name of an Airflow asset whose events start runs instead.")
     asset_uri: Text | None = Field(None, description="That asset's URI, if it is not the same as its name.")
-    window: str = Field("5h", pattern=r"^[1-9]\d{0,5}[smh]$", description="The time a run has: 5h, 90m or 30s.")
+    window: str = Field("5h", pattern=SPAN, description="The time a run has: 5h, 90m or 30s.")
 
     @property
     def window_length(self) -> timedelta:
-        return timedelta(seconds=int(self.window[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.window[-1]])
+        return length_of(self.window)
 
     @field_validator("cron")
     @classmethod
@@ -257,6 +199,12 @@ class Spec(Section):
     def main_label(self) -> str:
         return next(iter(self.labels))
 
+    @property
+    def mentioned_columns(self) -> list[str]:
+        """All that the logs are asked for, among other words. The plain names come last, so their spelling wins."""
+        words = mentioned([*self.labels.values(), self.weight or ""])
+        return [*words, *self.logs.mentioned_columns, self.group or "", *self.segments, *self.features.columns]
+
     def as_parameters(self) -> dict[str, str]:
         """What shapes a model, flat, for comparing runs in MLflow."""
         sections = self.model_dump(include={"labels", "features", "model", "table", "train", "holdout", "gate"})
@@ -278,6 +226,12 @@ class Spec(Section):
     @classmethod
     def _each_once(cls, columns: list[str]) -> list[str]:
         return list(dict.fromkeys(columns))
+
+    @model_validator(mode="after")
+    def _history_has_an_end(self) -> Self:
+        if self.logs.sql and not self.logs.in_day_files and self.train.history == "all":
+            raise ValueError("a query cannot tell which days there are; give train.history in days, such as 30d")
+        return self
 
     @model_validator(mode="after")
     def _ignores_what_exists(self) -> Self:

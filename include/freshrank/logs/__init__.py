@@ -1,0 +1,1 @@
+"""Log files as they come: their compression, encoding, separators and spelling. Nothing here needs Spark."""

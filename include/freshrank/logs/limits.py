@@ -1,0 +1,9 @@
+"""Far above real use, and low enough that a wrong file is refused before it fills the memory."""
+
+LINE_BYTES = 4 << 20
+LINES_A_ROW = 1000
+LIST_ITEMS = 10_000
+COLUMNS = 10_000
+NESTING = 32
+SPEC_BYTES = 256 << 10
+SPEC_VALUES = 100_000

@@ -1,0 +1,27 @@
+"""Finds a spec's columns in a header that spells them otherwise."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+
+def folded(name: str) -> str:
+    """Without case, spaces, dots, hyphens and underscores."""
+    return re.sub(r"[\s._-]", "", name).casefold()
+
+
+def respelt(names: Sequence[str], wanted: Collection[str]) -> list[str]:
+    """Each name as the spec has it. Where two could be meant, neither is taken."""
+    present, counts = set(names), Counter(map(folded, names))
+    lacking = {folded(name): name for name in wanted if name not in present}
+    taken = set(wanted)
+    return [name if name in taken or counts[folded(name)] > 1 else lacking.get(folded(name), name) for name in names]
+
+
+def mentioned(expressions: Iterable[str]) -> list[str]:
+    """Every word of some SQL that could be a column, and more."""
+    found = []
+    for expression in expressions:
+        found += [expression, *(name.replace("``", "`") for name in re.findall(r"`((?:[^`]|``)+)`", expression))]
+        found += re.findall(r"[^\W\d]\w*", re.sub(r"'[^']*'|`[^`]*`", " ", expression))
+    return found

@@ -1,0 +1,113 @@
+"""Lines of separated values: which separator, which line is the header, and the fields of each row."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from freshrank.errors import InputError
+from freshrank.logs.limits import COLUMNS, LINE_BYTES, LINES_A_ROW
+from freshrank.logs.names import folded, respelt
+
+SEPARATORS = ("\t", "\x01", ";", ",", "|")
+LINES_ABOVE_A_HEADER = 30
+_STAND_IN = "\x1f"  # Python's reader takes separators of one character only.
+csv.field_size_limit(LINE_BYTES)
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str]
+    skipped_lines: int  # the header, and what is above it
+    has_line_breaks: bool  # within quotes
+
+    @classmethod
+    def of(
+        cls, head: Sequence[str], separator: str | None, columns: list[str] | None, wanted: Collection[str]
+    ) -> "Layout":
+        """`wanted` are names that the header is likely to have."""
+        known = set(map(folded, wanted)) - {""}
+        trials = [_Trial.of(head, each, columns, known) for each in ([separator] if separator else _candidates(head))]
+        best = max(trials, key=lambda trial: trial.merit)
+        names = list(columns) if columns else _distinct([cell.strip() for cell in best.header])
+        if len(names) > COLUMNS:
+            raise InputError(f"it has {len(names):,} columns, and {COLUMNS:,} is the most")
+        skipped = 0 if columns else best.header_line + 1
+        found = rows(head[skipped:], best.separator, len(names))
+        breaks = any("\n" in field for row in found if isinstance(row, list) for field in row)
+        return cls(best.separator, respelt(names, wanted), skipped, breaks)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    separator: str
+    header_line: int
+    header: list[str]
+    merit: tuple[int, bool, float]
+
+    @classmethod
+    def of(cls, head: Sequence[str], separator: str, columns: list[str] | None, known: set[str]) -> "_Trial":
+        found = [row for row in rows(head, separator, None) if isinstance(row, list)] or [[]]
+        width, alike = Counter(map(len, reversed(found))).most_common(1)[0]
+        top = [_fields(line, separator) or line.split(separator) for line in head[:LINES_ABOVE_A_HEADER]] or [[]]
+
+        def likeness(cells: list[str]) -> tuple[int, bool, bool]:
+            filled = sum(bool(cell.strip()) for cell in cells)
+            return len(known.intersection(map(folded, cells))), len(cells) == width and 2 * filled > width, filled > 0
+
+        line = max(range(len(top)), key=lambda at: likeness(top[at]))
+        fit = int(width == len(columns)) if columns else likeness(top[line])[0]
+        filled = sum(bool(cell) for row in found for cell in row) / len(found)
+        return cls(separator, line, top[line], (fit, width > 1 and alike >= 0.6 * len(found), filled))
+
+
+def rows(lines: Iterable[str], separator: str, width: int | None) -> Iterator[list[str] | str]:
+    """Each row's fields, or its line if it does not have `width` of them. A blank row is no row."""
+    lines, put_back = iter(lines), deque[str]()
+
+    def take() -> str | None:
+        return put_back.popleft() if put_back else next(lines, None)
+
+    while (line := take()) is not None:
+        fields = None
+        if '"' in line:
+            taken, fields = [line], _fields(line, separator)
+            while fields == [] and len(taken) < LINES_A_ROW and (more := take()) is not None:
+                taken.append(more)
+                fields = _fields("\n".join(taken), separator) if '"' in more else []
+            if not fields or width not in (None, len(fields)):
+                # A stray quote must not swallow the rows after it. It may be meant as it stands.
+                put_back.extendleft(reversed(taken[1:]))
+                fields = None
+        fields = fields or line.split(separator)
+        if any(map(str.strip, fields)):
+            yield fields if width in (None, len(fields)) else line
+
+
+def _fields(text: str, separator: str) -> list[str] | None:
+    """Empty if a quote is still open at the end, and None if quotes are misplaced."""
+    try:
+        if len(separator) == 1:
+            return next(csv.reader([text], delimiter=separator, strict=True), [])
+        found = next(csv.reader([text.replace(separator, _STAND_IN)], delimiter=_STAND_IN, strict=True), [])
+        return [field.replace(_STAND_IN, separator) for field in found]
+    except csv.Error as error:
+        return [] if "unexpected end" in str(error) else None
+
+
+def _candidates(head: Sequence[str]) -> list[str]:
+    """The usual ones, after the commonest run of marks, such as `::`, unless that is just empty fields."""
+    runs = Counter(run for line in head[:50] for run in re.findall(r"[:|~#@^*$%&!<>=]{2,5}", line))
+    return [*(run for run, _ in runs.most_common(1)), *SEPARATORS]
+
+
+def _distinct(cells: list[str]) -> list[str]:
+    names: dict[str, None] = {}
+    for at, cell in enumerate(cells):
+        name = cell or f"_c{at}"
+        while name in names:
+            name += f"_{at}"
+        names[name] = None
+    return list(names)

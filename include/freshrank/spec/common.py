@@ -1,0 +1,18 @@
+"""What the sections of a spec are made of."""
+
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(gt=0)]
+SPAN = r"^[1-9]\d{0,5}[smh]$"
+
+
+def length_of(span: str) -> timedelta:
+    return timedelta(seconds=int(span[:-1]) * {"s": 1, "m": 60, "h": 3600}[span[-1]])
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)

@@ -1,0 +1,53 @@
+"""`freshrank check`."""
+
+import json
+from datetime import UTC, datetime
+
+from rich.table import Table
+from rich.text import Text
+
+from freshrank.errors import FreshrankError
+from freshrank.periods import Period, period_before
+from freshrank.settings import Settings
+from freshrank.sources import days_on_disk
+from freshrank.spec import Spec
+from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.onboarding.preview import Preview
+from freshrank_jobs.onboarding.services import tried
+
+SHOWN_ROWS = 3
+
+
+def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
+    logs = spec.logs
+    found = days_on_disk(logs)
+    day = day or (found[-1] if found else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
+    with progress.status("Reading the first rows"):
+        preview = Preview.of(quiet_spark(settings, 0), spec, day)
+    days, tally = found or preview.days(), preview.tally
+    among = "" if found or preview.is_whole else " in the rows tried"
+    results.print(f"{'Hours' if logs.hourly else 'Days'}{among}: {len(days)}, from {days[0]} to {days[-1]}")
+    which = (
+        f"{'All' if preview.is_whole else 'The first'} {tally.rows + tally.filtered:,} rows"
+        + f" of {day}" * logs.by_day
+    )
+    results.print(f"{which}: {tally.kept:,} kept, {tally.filtered:,} filtered, {tally.rejected.total():,} unusable")
+    for reason, rows in tally.rejected.most_common():
+        example = next(each.example for each in preview.examples if each.reason == reason)
+        results.print(f"  {reason} in {rows:,}. For example, {example}")
+    results.print("Labels: " + ", ".join(f"{name} {rate:.2%}" for name, rate in preview.label_rates().items()) + "\n")
+    for row in preview.first_rows(SHOWN_ROWS):
+        results.print(json.dumps(row, ensure_ascii=False))
+    table = Table("feature", "kind", "missing", "values", box=None, pad_edge=False)
+    for name, kind, missing, sketch in preview.features():
+        table.add_row(Text(name), kind, f"{missing:.1%}", Text(sketch))
+    results.print()
+    results.print(table)
+    results.print()
+    failed = []
+    for service, works, detail in tried(settings, spec.name):
+        results.print(f"{service:<14}{'' if works else 'FAILED: '}{detail}")
+        failed += [] if works else [service]
+    if failed:
+        raise FreshrankError(f"The spec fits the logs, but these do not work: {', '.join(failed)}.")

@@ -1,0 +1,31 @@
+"""`freshrank init`."""
+
+from pydantic import ValidationError
+
+from freshrank.errors import InputError
+from freshrank.settings import Settings
+from freshrank.spec.logs import Logs
+from freshrank_jobs.cli.console import progress
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.onboarding.draft import day_to_run, draft
+from freshrank_jobs.onboarding.paths import path_pattern
+from freshrank_jobs.onboarding.sampling import take_sample, with_layout
+
+
+def drafted_spec(settings: Settings, path: str, label: str, told: dict[str, object]) -> str:
+    """`told` has keys of the spec's `logs`, which are then not inferred."""
+    if not label.strip():
+        raise InputError("--label is empty. Give a column such as clicked, or a condition such as 'rating >= 4'.")
+    try:
+        logs = Logs.model_validate({"path": path_pattern(path)} | told)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = "".join(f"--{key}: ".replace("_", "-") for key in problem["loc"][:1])
+        raise InputError(f"{flag}{problem['msg'].removeprefix('Value error, ')}.") from None
+    logs = with_layout(logs, label)
+    with progress.status("Sampling the logs"):
+        sample = take_sample(quiet_spark(settings, 0), logs, label)
+        text = draft(sample, label)
+    advice = f"Save it as feed.yaml, say. Then: freshrank run feed.yaml --day {day_to_run(sample)}"
+    progress.print(advice)
+    return f"# {advice}\n{text}"

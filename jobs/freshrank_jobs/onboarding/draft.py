@@ -1,0 +1,138 @@
+"""The text of a first spec."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from datetime import date, timedelta
+
+from freshrank.errors import InputError
+from freshrank.logs.names import folded, mentioned
+from freshrank.spec.logs import Logs
+from freshrank_jobs.onboarding.roles import Role, role_of
+from freshrank_jobs.onboarding.sampling import Sample
+
+SMALL_DAY, LARGE_DAY = 10_000, 20_000_000
+_USER = re.compile(r"(user|member|customer|visitor|viewer|account|u)(id|key|hash)?|deviceid")
+_YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}
+
+
+def draft(sample: Sample, label: str) -> str:
+    roles = _roles(sample, label)
+    if not any(role.kind for role in roles.values()):
+        reasons = "; ".join(f"{name}: {role.why_not}" for name, role in list(roles.items())[:10])
+        raise InputError(f"No column of {sample.file} can be a feature ({reasons or 'there are no others'}). Log some.")
+    users = [name for name, role in roles.items() if role.kind == "categorical" and _USER.fullmatch(folded(name))]
+    is_name = re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", label) and _yaml(label) == label
+    lines = [
+        f"# Drafted from {len(sample.labels):,} rows, in {sample.labels.mean():.2%} of which the label is true.",
+        f"name: {_name(sample.logs.path)}",
+        *_logs(sample, roles),
+        "labels:",
+        f"  {label if is_name else 'label'}: {_yaml(label)}",
+        *([f"group: {_yaml(users[0])}  # for per-user AUC"] if users else []),
+        *_features(roles),
+        *_volume(sample),
+    ]
+    return "\n".join(lines)
+
+
+def day_to_run(sample: Sample) -> str:
+    return sample.last_day or (date.today() - timedelta(days=1)).isoformat()
+
+
+def _roles(sample: Sample, label: str) -> dict[str, Role]:
+    used, roles = set(mentioned([label])), {}
+    for name, values in sample.columns.items():
+        if name in used or name == sample.logs.time:
+            continue
+        if values is not None:
+            roles[name] = role_of(name, values, sample.labels)
+        elif not any(other.startswith(f"{name}.") for other in sample.columns):
+            roles[name] = Role(None, "it is neither a value nor a list of values")
+    return roles
+
+
+def _name(path: str) -> str:
+    names = [re.sub(r"\w*=?\{\w+\}", "", part).partition(".")[0] for part in reversed(path.split("/"))]
+    plain = (re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:64] for name in names)
+    return _yaml(next((name for name in plain if name[:1].isalpha() and name not in ("logs", "data", "all")), "feed"))
+
+
+def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
+    logs: Logs = sample.logs
+    yield "logs:"
+    yield f"  path: {_yaml(logs.path)}" + (
+        "" if logs.time or logs.in_day_files else "  # with no times, it is the day that is run"
+    )
+    for key in ("format", "delimiter", "columns", "time", "time_format"):
+        if value := getattr(logs, key):
+            yield _wrapped(key, value) if isinstance(value, list) else f"  {key}: {_yaml(value)}"
+    commas = [(name, role.comma) for name, role in roles.items() if role.comma]
+    marks = [
+        logs.decimal,
+        *(_decimal_mark(text) for _, text in commas),
+        "," if commas and logs.delimiter == ";" else None,
+    ]
+    if mark := next(filter(None, marks), None):
+        yield f"  decimal: {_yaml(mark)}"
+    elif commas:
+        raise InputError(
+            f"In {sample.file}, the column {commas[0][0]!r} has numbers such as {commas[0][1]!r}, whose comma may be "
+            "a decimal mark or may group thousands. Give the decimal mark: --decimal , or --decimal ."
+        )
+
+
+def _decimal_mark(number: str) -> str | None:
+    if "." in number:
+        return number[max(number.rfind("."), number.rfind(","))]
+    return "." if number.count(",") > 1 else None if re.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*", number) else ","
+
+
+def _features(roles: Mapping[str, Role]) -> Iterator[str]:
+    yield "features:"
+    for kind in ("categorical", "numeric"):
+        if names := [name for name, role in roles.items() if role.kind == kind]:
+            yield _wrapped(kind, names)
+    for kind in ("multi", "vectors"):
+        if own := {name: role.options for name, role in roles.items() if role.kind == kind}:
+            yield f"  {kind}:"
+            yield from (f"    {_yaml(name)}: {json.dumps(options)}" for name, options in own.items())
+    reasons = dict.fromkeys(role.why_not for role in roles.values() if not role.kind)
+    for reason in reasons:
+        names = [_yaml(name) for name, role in roles.items() if role.why_not == reason]
+        text = f"Left out, because {reason}: {', '.join(names)}"
+        yield from textwrap.wrap(text, 116, initial_indent="  # ", subsequent_indent="  #   ", break_on_hyphens=False)
+
+
+def _volume(sample: Sample) -> Iterator[str]:
+    rows, period = sample.rows_a_day, "an hour" if sample.logs.hourly else "a day"
+    about = f"# About {float(f'{rows:.2g}'):,.0f} rows {period}"
+    if rows < SMALL_DAY and sample.days > 1:
+        yield f"{about}: too few to forget any, or to judge a model on one period's."
+        yield "train: {history: all}"
+        yield f"holdout: {{min_rows: {int(min(max(round(rows * sample.days / 20, -3), 1000), 5000))}}}"
+    elif rows > LARGE_DAY:
+        yield f"{about}: two days are enough to start from, and two million rows to judge on."
+        yield "train: {history: 2d}"
+        yield f"holdout: {{fraction: {max(round(2e6 / rows, 3), 0.001)}}}"
+    else:
+        yield f"{about}, which the default history and holdout suit."
+
+
+def _wrapped(key: str, names: list[str]) -> str:
+    lines = [f"  {key}: ["]
+    for at, name in enumerate(map(_yaml, names)):
+        if at and len(lines[-1]) + len(name) > 114:
+            lines[-1] = lines[-1].rstrip()
+            lines.append("    ")
+        lines[-1] += f"{name}, "
+    return "\n".join(lines).removesuffix(", ") + "]"
+
+
+def _yaml(text: str) -> str:
+    """Bare where that is safe anywhere, and else quoted, with escapes for all that cannot be printed."""
+    if re.fullmatch(r"[A-Za-z_/][\w/.=-]*", text, re.ASCII) and text.lower() not in _YAML_WORDS:
+        return text
+    escaped = (c if c.isprintable() else "\\t" if c == "\t" else f"\\U{ord(c):08x}" for c in text.replace("\\", "\\\\"))
+    return '"' + "".join(escaped).replace('"', '\\"') + '"'

@@ -1,0 +1,61 @@
+"""Finds the days in the names of log files and their folders."""
+
+import os
+import re
+from pathlib import Path
+
+from freshrank.errors import InputError
+from freshrank.remote import Remote, is_url
+from freshrank.sources import list_files
+from freshrank.spec.logs import DAY, HOUR
+
+_DATE = re.compile(r"(?<!\d)(?:19|20)\d\d-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])(?!\d)")
+_HOUR_AFTER = re.compile(r"(?:/(?:h|hr|hour)=|[/T_-])([01]\d|2[0-3])(?=[/.]|$)", re.IGNORECASE)
+
+
+def path_pattern(given: str) -> str:
+    """An absolute path, with {day} and {hour} where the files below it have them."""
+    try:
+        path = str(Remote.parse(given)) if is_url(given) else os.path.normpath(Path(given).expanduser().absolute())
+    except ValueError as error:
+        raise InputError(f"That URL cannot be read; {error}.") from None
+    if DAY in path:
+        return path
+    files = [str(file) for file in list_files(path).files]
+    if not files:
+        raise InputError(f"No data file is at {path}. Give a file, a folder or a glob of logs.")
+    fixed = len(re.split(r"[*?\[]", path)[0]) if not files[0].startswith(path) else len(path)
+    dated = [found for file in files if (found := _with_markers(file, fixed))]
+    if 2 * len(dated) <= len(files):
+        return path
+    if not all(HOUR in each for each in dated):
+        dated = [_with_markers(file, fixed, hours=False) or "" for file in files]
+    return _covering([each for each in dated if each]) or path
+
+
+def _with_markers(file: str, fixed: int, hours: bool = True) -> str | None:
+    """Cut after the name that has the period in it."""
+    if not (day := _DATE.search(file, fixed)):
+        return None
+    start, rest = file[: day.start()] + DAY, file[day.end() :]
+    if (
+        hours
+        and (hour := _HOUR_AFTER.match(rest))
+        and ("=" in hour[0] or hour[0][0] == "T" or "/" in rest[hour.end() :])
+    ):
+        start, rest = start + rest[: hour.start(1)] + HOUR, rest[hour.end() :]
+    return start + rest.partition("/")[0]
+
+
+def _covering(paths: list[str]) -> str | None:
+    """One pattern for all of them, with a star where they differ."""
+    split = [re.split(r"(/|\{day\}|\{hour\})", path) for path in set(paths)]
+    if len(set(map(len, split))) > 1:
+        return None
+    pattern = "".join(map(_starred, zip(*split, strict=True)))
+    return pattern if DAY in pattern else None
+
+
+def _starred(names: tuple[str, ...]) -> str:
+    start = os.path.commonprefix(names)  # noqa: RUF071
+    return start if len(set(names)) == 1 else start.rstrip("0123456789") + "*"

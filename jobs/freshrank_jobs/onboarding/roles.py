@@ -1,0 +1,191 @@
+"""What each column is to a model, judged from a sample of it beside the label."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from freshrank.logs.limits import LIST_ITEMS
+from freshrank_jobs.onboarding.times import looks_like_time
+from freshrank_jobs.stages.extract.expressions import MISSING_NUMBERS
+
+Floats = NDArray[np.float64]
+LIST_SEPARATORS = ("|", ";", ",", "^", " ")
+# Shares of the label's variance that a column explains by itself: more than any honest one does, and more than noise.
+GIVES_AWAY, TELLS = 0.8, 0.003
+FEW_VALUES = 12
+_ID_WORDS = {"id", "ids", "uid", "uuid", "key", "code", "sku", "zip", "postcode", "type", "category", "cat", "hash"}
+_ID_WORDS |= {"user", "item", "movie", "product", "post", "campaign", "site", "device", "country", "city", "region"}
+_QUANTITY_WORDS = {"age", "amount", "avg", "cnt", "cost", "count", "days", "duration", "followers", "height", "hours"}
+_QUANTITY_WORDS |= {"length", "minutes", "n", "num", "price", "rate", "score", "seconds", "size", "total", "views"}
+
+
+@dataclass(frozen=True)
+class Role:
+    kind: Literal["categorical", "numeric", "multi", "vectors"] | None
+    why_not: str = ""
+    options: dict[str, str | int] | int | None = None  # of a list, or a vector's length
+    comma: str | None = None  # a number in it that has one
+
+
+def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_]) -> Role:
+    """`values` are text, or lists of text."""
+    listed = pa.types.is_list(values.type)
+    column = _Column(pc.binary_join(values.cast(pa.list_(pa.string())), "|") if listed else values, labels)
+    if len(column.distinct) == 1:
+        return Role(None, "it is always the same" if column.distinct[0] else "it is empty")
+    if column.only_on_positives:
+        return Role(None, "it is set only where the label is true, which gives the label away")
+    if max(column.skill_of_values, column.skill_of_size) > GIVES_AWAY:
+        return Role(None, "it gives the label away")
+    if listed:
+        return _vector(values) or _list(column, "|")
+    if looks_like_time(name, column.given):
+        return Role(None, "it is a time, and tomorrow's will be new")
+    return _number(name, column) if column.numbers is not None else _text(column)
+
+
+class _Column:
+    def __init__(self, values: pa.Array, labels: NDArray[np.bool_]) -> None:
+        encoded = pc.dictionary_encode(pc.fill_null(values, ""))
+        self.distinct: list[str] = encoded.dictionary.to_pylist()
+        self.codes, self._labels = encoded.indices.to_numpy(), labels
+        self.counts = np.bincount(self.codes)
+        self.is_given = np.array([text.strip().lower() not in MISSING_NUMBERS for text in self.distinct])
+        self.given = [text for text, given in zip(self.distinct, self.is_given, strict=True) if given]
+        self.rows = int(self.counts[self.is_given].sum())
+
+    @property
+    def is_unique(self) -> bool:
+        return len(self.given) > 0.98 * self.rows > 0.5 * len(self.codes)
+
+    @cached_property
+    def numbers(self) -> Floats | None:
+        """For each distinct value, if nearly all rows have a number or nothing."""
+        found = np.array(
+            [_parsed(text) if given else np.nan for text, given in zip(self.distinct, self.is_given, strict=True)]
+        )
+        return found if self.counts[~np.isnan(found)].sum() >= max(0.99 * self.rows, 1) else None
+
+    @property
+    def only_on_positives(self) -> bool:
+        usual = np.bincount(self.codes[~self._labels], minlength=1).argmax()
+        unusual = self._labels[self.codes != usual]
+        return bool(len(unusual) >= 8 and unusual.mean() > 0.99 and self._labels.mean() < 0.7)
+
+    @cached_property
+    def skill_of_values(self) -> float:
+        return self._skill(self.codes)
+
+    @cached_property
+    def skill_of_size(self) -> float:
+        """With the numbers in a few ranges. Missing ones sort last, and so get a range of their own."""
+        if self.numbers is None:
+            return 0
+        values = self.numbers[self.codes]
+        edges = np.unique(np.nanquantile(values, np.linspace(0, 1, 33), method="nearest"))
+        return self._skill(np.searchsorted(edges, values))
+
+    def _skill(self, groups: NDArray[np.integer]) -> float:
+        """Of each row's group's rate of the label, without that row and shrunk towards the overall rate."""
+        labels, rate = self._labels.astype(float), self._labels.mean()
+        others = np.bincount(groups, labels)[groups] - labels + 10 * rate
+        return float(1 - np.mean((labels - others / (np.bincount(groups)[groups] + 9)) ** 2) / labels.var())
+
+
+def _parsed(text: str) -> float:
+    if re.fullmatch(
+        r"\s*[-+]?(\d+(,\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+|\d*\.\d*)([eE][-+]?\d{1,2})?\s*",
+        text,
+        re.ASCII,
+    ):
+        point_last = "," in text and text.rfind(".") > text.rfind(",")
+        plain = text.replace(",", "") if point_last or text.count(",") > 1 else text.replace(".", "").replace(",", ".")
+        return (
+            float(plain if "," in text else text)
+            if re.search(r"\d", text.partition("e")[0].partition("E")[0])
+            else np.nan
+        )
+    return np.nan
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def _number(name: str, column: _Column) -> Role:
+    assert column.numbers is not None
+    known = ~np.isnan(column.numbers)
+    numbers, counts, words = column.numbers[known], column.counts[known], _words(name)
+    commas = sorted((text for text in column.given if "," in text), key=lambda text: bool(re.search(r",\d{3}$", text)))
+    if commas or (numbers % 1).any():
+        return Role("numeric", comma=commas[0] if commas else None)
+    padded = any(re.match(r"0\d", text) for text in column.given)
+    named_as_id = bool(words) and (
+        words[-1] in ("id", "ids") or (words[-1] in _ID_WORDS and not _QUANTITY_WORDS & set(words))
+    )
+    if not (padded or named_as_id) and _QUANTITY_WORDS & set(words):
+        return Role("numeric")
+    if column.is_unique:
+        counted_up = np.ptp(numbers) < 20 * len(numbers) or np.median(np.abs(numbers)) > 1e9
+        return (
+            Role(None, "it differs in every row, as a row's id does")
+            if padded or named_as_id or counted_up
+            else Role("numeric")
+        )
+    is_id = padded or named_as_id or len(numbers) <= FEW_VALUES or _behaves_as_id(column, numbers, counts)
+    return Role("categorical" if is_id else "numeric")
+
+
+def _behaves_as_id(column: _Column, numbers: Floats, counts: NDArray[np.int64]) -> bool:
+    """Neighbouring quantities are about as common as each other, and mean about the same. Neighbouring ids do not."""
+    if np.median(np.abs(numbers)) > 1e8 or column.skill_of_values > max(column.skill_of_size, 0) + TELLS:
+        return True
+    if column.skill_of_size > TELLS:
+        return False
+    ordered = counts[np.argsort(numbers)]
+    roughness = np.mean(np.diff(ordered) ** 2 / (ordered[1:] + ordered[:-1]))  # About 1 where only chance makes it.
+    thirds = [part.mean() for part in np.array_split(ordered, 3)]
+    return bool(roughness > 2 or (len(numbers) > 100 and max(thirds) < 1.3 * min(thirds) and ordered.mean() > 2))
+
+
+def _text(column: _Column) -> Role:
+    some = column.given[:5000]
+    for separator in LIST_SEPARATORS:
+        items = [item for text in some for item in text.split(separator) if item]
+        several = sum(separator in text for text in some) >= max(0.2 * len(some), 3)
+        prose = (
+            any(item != item.strip() for item in items)
+            if separator != " "
+            else not all(re.search(r"\d", i) for i in items)
+        )
+        if several and not prose and len(set(items)) < 0.5 * len(items):
+            return _vector(pa.array([text.strip("[]").split(separator) for text in some])) or _list(column, separator)
+    if (
+        some
+        and all(text.startswith("[") for text in some)
+        and (vector := _vector(pa.array([t.strip("[]").split(",") for t in some])))
+    ):
+        return vector
+    if some and np.mean([text.count(" ") for text in some]) >= 2.5 and len(column.given) > max(0.2 * column.rows, 50):
+        return Role(None, "it is free text")
+    return Role(None, "it differs in every row, as a row's id does") if column.is_unique else Role("categorical")
+
+
+def _list(column: _Column, separator: str) -> Role:
+    longest = max(text.count(separator) + 1 for text in column.distinct)
+    return Role("multi", options={"separator": separator} | ({"max_length": 1000} if longest > LIST_ITEMS / 10 else {}))
+
+
+def _vector(lists: pa.Array) -> Role | None:
+    """Lists of one length, with fractions in them."""
+    lengths = set(pc.list_value_length(lists).to_pylist()) - {None, 0}
+    numbers = np.array([_parsed(text or "") for text in pc.list_flatten(lists)[:5000].to_pylist()])
+    if len(lengths) == 1 and not np.isnan(numbers).any() and (numbers % 1).any():
+        return Role("vectors", options=lengths.pop())
+    return None

@@ -1,0 +1,84 @@
+"""Tells how times are written, from a sample of them."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+from freshrank.errors import InputError
+
+ENOUGH = 0.95
+_COMPACT = {
+    "yyyyMMddHHmmss": "%Y%m%d%H%M%S",
+    "yyyyMMddHHmm": "%Y%m%d%H%M",
+    "yyyyMMddHH": "%Y%m%d%H",
+    "yyyyMMdd": "%Y%m%d",
+    "yyMMddHH": "%y%m%d%H",
+}
+_DATES = {
+    pattern.replace("/", mark): code.replace("/", mark)
+    for mark in "/.-"
+    for pattern, code in {
+        "d/M/yyyy": "%d/%m/%Y",
+        "M/d/yyyy": "%m/%d/%Y",
+        "yyyy/M/d": "%Y/%m/%d",
+        "d/M/yy": "%d/%m/%y",
+        "M/d/yy": "%m/%d/%y",
+    }.items()
+} | {"d MMM yyyy": "%d %b %Y", "MMM d, yyyy": "%b %d, %Y", "d-MMM-yyyy": "%d-%b-%Y"}
+_CLOCKS = {"": "", " H:mm": " %H:%M", " H:mm:ss": " %H:%M:%S", " h:mm a": " %I:%M %p", " h:mm:ss a": " %I:%M:%S %p"}
+_SPELT = {date + clock: a + b for date, a in _DATES.items() for clock, b in _CLOCKS.items()}
+_SPELT["dd/MMM/yyyy:HH:mm:ss Z"] = "%d/%b/%Y:%H:%M:%S %z"
+_ISO = re.compile(r"\d{4}-\d\d?-\d\d?([T ].*)?")
+_NUMBER = re.compile(r"\d+(\.\d+)?([eE]\+?\d+)?")
+
+
+def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
+    """A Spark pattern, or None for ISO text and epochs, which need none."""
+    texts = list(dict.fromkeys(text.strip() for text in texts))
+    texts = texts[:: max(len(texts) // 300, 1)]
+    if not texts:
+        raise InputError(f"The column {column!r} of {file} is empty. Name the one with each row's time in --time.")
+    if _mostly([bool(_ISO.fullmatch(text)) for text in texts]):
+        return None
+    if _mostly([bool(_NUMBER.fullmatch(text)) for text in texts]):
+        fitting = (p for p, code in _COMPACT.items() if _mostly([len(t) == len(p) and _reads(t, code) for t in texts]))
+        return next(fitting, None)
+    found = [pattern for pattern, code in _SPELT.items() if _mostly([_reads(text, code) for text in texts])]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(
+            f"In {file}, the column {column!r} has times such as {texts[0]!r}, with either the day or the month first. "
+            f"Say which: {' or '.join(f'--time-format {pattern!r}' for pattern in found)}."
+        )
+    raise InputError(
+        f"In {file}, the column {column!r} has values such as {texts[0]!r:.60}, in no form of time that is known. "
+        "Give a Spark datetime pattern in --time-format, or another column in --time."
+    )
+
+
+def looks_like_time(name: str, texts: Sequence[str]) -> bool:
+    """Text that is a date, or an epoch under a name that says so."""
+    texts = texts[:100]
+    if texts and _mostly(
+        [bool(_ISO.fullmatch(text)) or any(_reads(text.split(" ")[0], c) for c in _DATES.values()) for text in texts]
+    ):
+        return True
+    named = re.search(r"time|date|epoch|hour|(^|[\W_])(ts|at|dt|day)$", name, re.IGNORECASE)
+    return bool(named and texts) and _mostly([bool(_NUMBER.fullmatch(text)) and _is_recent(text) for text in texts])
+
+
+def _is_recent(number: str) -> bool:
+    as_epoch = any(8e8 < float(number) / 1000**power < 3e9 for power in range(4))
+    return as_epoch or any(len(number) == len(pattern) and _reads(number, code) for pattern, code in _COMPACT.items())
+
+
+def _reads(text: str, code: str) -> bool:
+    try:
+        return 1995 <= datetime.strptime(text, code).year <= (datetime.now(UTC) + timedelta(days=366)).year
+    except ValueError:
+        return False
+
+
+def _mostly(truths: Sequence[bool]) -> bool:
+    return sum(truths) >= ENOUGH * len(truths)

@@ -1,0 +1,46 @@
+"""Writes logs, extracts them in this process, and reads the records back."""
+
+import csv
+import json
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from freshrank.window import Window
+from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.extract import extract
+from tests.builders import DAY, make_spec
+from tests.stock_reader import read_rows
+
+NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
+SIMPLE = {"features": {"categorical": ["user"], "numeric": ["n"]}}
+
+
+def write(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
+    else:
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0])
+            writer.writeheader()
+            for row in rows:
+                writer.writerow({k: "|".join(i or "" for i in v) if isinstance(v, list) else v for k, v in row.items()})
+    return str(path)
+
+
+def run(settings, day=DAY, **sections):
+    context = Context(settings, make_spec(**sections), day)
+    return Window.read(context.workspace.window(extract(context))).manifests(context.workspace)
+
+
+def rows_of(settings, *slices):
+    records = settings.storage / "shop/records"
+    return read_rows(*(part.path(records, shard.records) for part in slices for shard in part.shards))
+
+
+def numbered(count, **columns):
+    return [{"user": f"u{n % 7}", "n": n, "clicked": int(n >= count / 2), **columns} for n in range(count)]

@@ -1,0 +1,120 @@
+import json
+import re
+import socket
+from dataclasses import replace
+
+import pytest
+
+from freshrank.errors import FreshrankError, InputError
+from freshrank.history import history
+from freshrank.spec_file import load_spec
+from freshrank_jobs.cli.check import check_spec
+from freshrank_jobs.cli.init import drafted_spec
+from freshrank_jobs.onboarding.paths import path_pattern
+from freshrank_jobs.onboarding.services import tried
+from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.runner import STAGES, run_stage
+from tests.builders import DAY, make_spec
+from tests.jobs.extracting import SIMPLE, numbered, write
+from tests.strangers import SHAPES
+
+
+def init(settings, folder, path, label, **told):
+    (folder / "spec.yaml").write_text(text := drafted_spec(settings, path, label, told))
+    return load_spec(folder / "spec.yaml"), text
+
+
+@pytest.mark.usefixtures("spark")
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_drafted_spec_fits_the_logs_and_is_promoted_as_it_is(services, tmp_path, shape):
+    (folder := tmp_path / shape.__name__).mkdir()
+    stranger = shape(folder)
+    spec, text = init(services, tmp_path, stranger.path, stranger.label)
+    assert spec.logs.model_dump(include=set(stranger.logs)) == stranger.logs
+    assert spec.features.model_dump(exclude_defaults=True) == stranger.features
+    for name, reason in stranger.left_out.items():
+        assert re.search(rf"# Left out, because .*{reason}.*: {name}$", text, re.MULTILINE)
+
+    context = Context(services, spec, re.search(r"--day (\S+)", text)[1])
+    for stage in STAGES:
+        context = replace(context, source=run_stage(stage, context))
+    (run,) = history(context.workspace)
+    assert (run.outcome, run.rows.rejected, run.auc > 0.68) == ("promoted", 0, True)
+
+
+@pytest.mark.usefixtures("spark")
+def test_flags_settle_what_cannot_be_told(settings, tmp_path):
+    lines = (f"{n % 2} 0{n % 9 + 1}/03/2026 u{n % 7} 1,{n % 50:03}\n" for n in range(200))
+    (log := tmp_path / "log").write_text("".join(lines))
+    told = {"delimiter": " ", "columns": ["y", "on", "who", "cost"]}
+    with pytest.raises(InputError, match=r"log, the column 'on' .* '01/03/2026'.* --time-format 'd/M/yyyy' or"):
+        init(settings, tmp_path, str(log), "y", **told)
+    with pytest.raises(InputError, match=r"log, the column 'cost' .* '1,000'.* --decimal"):
+        init(settings, tmp_path, str(log), "y", time_format="d/M/yyyy", **told)
+    spec, text = init(settings, tmp_path, str(log), "y", time_format="d/M/yyyy", decimal=".", **told)
+    assert (spec.logs.time, spec.features.columns, spec.train.history) == ("on", ["who", "cost"], "all")
+    assert "--day 2026-03-09" in text
+
+
+@pytest.mark.usefixtures("spark")
+@pytest.mark.parametrize(
+    ("label", "told", "message"),
+    [
+        ("clickd", {}, "Did you mean 'clicked'"),
+        ("n", {}, "true or false in only 2 of the first 20 rows"),
+        ("n > 99", {}, "false in all of the first 20 rows"),
+        ("clicked", {"time": "user"}, "'user' has values such as 'u0'"),
+        ("clicked", {"decimal": ";"}, "--decimal: "),
+    ],
+)
+def test_init_explains_a_wrong_argument(settings, tmp_path, label, told, message):
+    with pytest.raises(InputError, match=message):
+        init(settings, tmp_path, write(tmp_path / "log.csv", numbered(20)), label, **told)
+
+
+@pytest.mark.parametrize(
+    ("files", "pattern"),
+    [
+        (["2026-01-01/hour=05/a", "2026-01-02/hour=06/b"], "/{day}/hour={hour}"),
+        (["feed-2026-01-01-part1.csv", "feed-2026-01-02-part2.csv"], "/feed-{day}-part*"),
+        (["eu/2026-01-01/a", "us/2026-01-01/a"], "/*/{day}"),
+        (["a.csv", "b.csv"], ""),
+    ],
+)
+def test_days_are_found_in_paths(tmp_path, files, pattern):
+    for file in files:
+        write(tmp_path / file, numbered(1))
+    assert path_pattern(str(tmp_path)) == f"{tmp_path}{pattern}"
+
+
+@pytest.mark.usefixtures("spark")
+def test_check_shows_days_rows_labels_and_features_and_stores_nothing(settings, tmp_path, capsys):
+    for day in ("2026-03-01", DAY):
+        write(tmp_path / f"{day}.csv", [*numbered(20), *numbered(1, n="[red]"), *numbered(5, n="", user="[b]")])
+    spec = make_spec(logs={"path": f"{tmp_path}/{{day}}.csv", "where": "user != 'u6'"}, **SIMPLE)
+    check_spec(settings, spec, None)
+    shown = " ".join(capsys.readouterr().out.split())
+    for part in (
+        f"Days: 2, from 2026-03-01 to {DAY}",
+        f"All 26 rows of {DAY}: 23 kept, 2 filtered, 1 unusable",
+        "has '[red]' in n",
+        "click 47.83%",
+        '{"user": "u0", "n": 0.0, "click": 0}',
+        "user categorical 0.0% 7 values, most often '[b]'",
+        "n numeric 21.7% least 0",
+    ):
+        assert part in shown
+    assert not (settings.storage / "shop/records").exists()
+    with pytest.raises(FreshrankError, match="do not work: storage"):
+        check_spec(settings.model_copy(update={"storage": tmp_path / f"{DAY}.csv"}), spec, None)
+
+
+def test_check_tries_each_service_that_is_set(services, monkeypatch):
+    assert ("model server", True, f"{services.serving_url} answers") in tried(services, "any")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setenv(f"AIRFLOW_CONN_{services.spark_conn_id.upper()}", json.dumps({"host": "spark" + url[4:]}))
+        down = services.model_copy(update={"serving_url": url, "airflow_url": url, "mlflow_uri": url})
+        failed = [name for name, works, _ in tried(down, "any") if not works]
+    assert failed == ["Spark master", "MLflow", "model server", "Airflow"]
