@@ -20,7 +20,7 @@ test: lint
 	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-cluster: .cluster/.ready
-	tests/isolated $(BIN)/pytest -m cluster -rP --show-capture=stdout $(ARGS)
+	tests/isolated $(BIN)/pytest -m "cluster and not faults" -rP --show-capture=stdout $(ARGS)
 
 # The servers that those tests start. Airflow's HDFS provider comes without its Kerberos bindings, which need compiling.
 .cluster/.ready: tests/cluster/pom.xml $(READY)
@@ -32,8 +32,9 @@ test-cluster: .cluster/.ready
 		apache-airflow-providers-apache-hdfs hdfs docopt
 	touch $@
 
-faults: $(READY)
-	$(BIN)/pytest -m faults -n 2 --dist loadfile
+faults: .cluster/.ready
+	$(BIN)/pytest -m "faults and not cluster" -n 2 --dist loadfile --no-loadscope-reorder
+	tests/isolated $(BIN)/pytest -m "faults and cluster"
 
 stack: $(READY)
 	$(BIN)/pytest -m stack -rP --show-capture=stdout

@@ -77,10 +77,9 @@ def shards_written(context):
     return [url for url in found if url.endswith(".tfrecord.gz") and "/.attempt-" not in url]
 
 
-def tasks(spark_conf):
+def events(spark_conf, kind):
     (log,) = spark_conf.glob("app-*")
-    events = map(json.loads, log.read_text().splitlines()[:-1])
-    return [event for event in events if event["Event"] == "SparkListenerTaskEnd"]
+    return [event for event in map(json.loads, log.read_text().splitlines()[:-1]) if event["Event"].endswith(kind)]
 
 
 def in_mid_write(context, act):
@@ -98,8 +97,9 @@ def test_parquet_and_compressed_csv_on_s3(driver, s3, tmp_path):
         assert_each_row_once(context, run_stage("extract", context))
 
 
+@pytest.mark.faults
 def test_a_frozen_task_is_run_again_elsewhere_and_adds_no_rows(driver, servers, spark_conf, hdfs, tmp_path):
-    context, before = deliver(f"{hdfs}/frozen", tmp_path), len(tasks(spark_conf))
+    context, before = deliver(f"{hdfs}/frozen", tmp_path), len(events(spark_conf, "TaskEnd"))
     pythons = []
 
     def freeze():
@@ -112,10 +112,11 @@ def test_a_frozen_task_is_run_again_elsewhere_and_adds_no_rows(driver, servers, 
     finally:
         for process in filter(lambda process: process.is_running(), pythons):
             process.resume()
-    assert any(task["Task Info"]["Speculative"] for task in tasks(spark_conf)[before:])
+    assert any(task["Task Info"]["Speculative"] for task in events(spark_conf, "TaskEnd")[before:])
     assert_each_row_once(context, window)
 
 
+@pytest.mark.faults
 def test_a_driver_whose_task_was_given_up_publishes_nothing(driver, hdfs, tmp_path):
     context = deliver(f"{hdfs}/orphan", tmp_path)
 
@@ -135,9 +136,10 @@ def test_executors_without_the_package_are_named(driver, hdfs, tmp_path, monkeyp
         run_stage("extract", deliver(f"{hdfs}/bare", tmp_path))
 
 
+@pytest.mark.faults
 def test_a_killed_worker_loses_no_rows_and_adds_none(driver, servers, spark_conf, hdfs, tmp_path):
-    context, before = deliver(f"{hdfs}/killed", tmp_path), len(tasks(spark_conf))
+    context, before = deliver(f"{hdfs}/killed", tmp_path), events(spark_conf, "ExecutorRemoved")
     window = in_mid_write(context, lambda: servers.kill("worker3"))
     servers.start("worker3")
-    assert "ExecutorLostFailure" in {task["Task End Reason"]["Reason"] for task in tasks(spark_conf)[before:]}
+    assert len(events(spark_conf, "ExecutorRemoved")) == len(before) + 1
     assert_each_row_once(context, window)

@@ -102,6 +102,7 @@ def test_two_workers_learn_as_well_as_one(plan, undisturbed):
     assert aucs[0] > 0.6
 
 
+@pytest.mark.faults
 def test_after_a_killed_trainer_and_a_restarted_datanode_the_retry_gives_the_same_model(
     plan, undisturbed, servers, capfd
 ):
@@ -131,6 +132,7 @@ def test_after_a_killed_trainer_and_a_restarted_datanode_the_retry_gives_the_sam
     np.testing.assert_array_equal(weights(run.checkpoint), weights(undisturbed.checkpoint))
 
 
+@pytest.mark.faults
 def test_a_second_host_joins_by_command_and_one_that_leaves_is_missed(plan, undisturbed, servers):
     context = plan(train_workers=1, train_hosts=2, train_address="127.0.0.2", cache_size=700_000)
     variables = {"FRESHRANK_STORAGE": str(context.settings.storage), "FRESHRANK_TRAIN_ADDRESS": "127.0.0.3"}
@@ -147,6 +149,7 @@ def test_a_second_host_joins_by_command_and_one_that_leaves_is_missed(plan, undi
     np.testing.assert_array_equal(weights(context.run().checkpoint), weights(undisturbed.checkpoint))
 
 
+@pytest.mark.faults
 def test_what_keeps_workers_from_training_is_named(plan, monkeypatch):
     with pytest.raises(InputError, match="needs FRESHRANK_TRAIN_ADDRESS"):
         run_stage("train", plan(train_hosts=2))

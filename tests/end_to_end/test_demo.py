@@ -83,17 +83,20 @@ def test_a_missing_day_exits_2_and_is_on_record(freshrank, spec):
     assert (last["day"], last["outcome"], last["reason"]) == ("2026-02-01", "failed", message)
 
 
+@pytest.mark.faults
 def test_a_missing_column_exits_2(freshrank, spec):
     wrong = spec.with_name("column.yaml")
     wrong.write_text(spec.read_text().replace("device]", "devise]"))
     assert "Did you mean 'device'?" in freshrank("run", wrong, "--day", "2026-01-01", expect=2).stderr
 
 
+@pytest.mark.faults
 def test_no_java_exits_1(freshrank, spec, tmp_path):
     failed = freshrank("run", spec, "--day", "2026-01-04", expect=1, JAVA_HOME=str(tmp_path))
     assert failed.stderr.splitlines()[-1].startswith("Spark needs Java 17")
 
 
+@pytest.mark.faults
 def test_a_damaged_shard_exits_1_before_training(freshrank, spec):
     shard = next((freshrank.home / "storage/demo/records/2026-01-03").glob("*/03-*.tfrecord.gz"))
     whole = shard.read_bytes()
@@ -104,6 +107,7 @@ def test_a_damaged_shard_exits_1_before_training(freshrank, spec):
     assert "training" not in failed.stderr
 
 
+@pytest.mark.faults
 def test_an_excluded_hour_is_refused_until_it_is_readmitted_and_a_full_retrain_says_so(freshrank, tmp_path):
     first, second = "2026-01-01T23", "2026-01-02T00"
     for seed, hour in enumerate((first, second)):

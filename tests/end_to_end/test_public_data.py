@@ -52,6 +52,7 @@ def test_movietweetings_is_promoted_from_a_drafted_spec(freshrank, public_data, 
     assert freshrank.status(spec)["runs"][0]["auc"] > 0.74
 
 
+@pytest.mark.quality
 def test_open_bandit_is_refused_for_too_few_clicks(freshrank, public_data, tmp_path):
     spec, day = drafted(freshrank, tmp_path, public_data / "open_bandit/all.csv", "--label", "click")
     assert "Labels: click 0.38%" in freshrank("check", FASHION).stdout

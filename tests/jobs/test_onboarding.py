@@ -111,6 +111,7 @@ def test_check_shows_days_rows_labels_and_features_and_stores_nothing(settings, 
 
 def test_check_tries_each_service_that_is_set(services, monkeypatch):
     assert ("model server", True, f"{services.serving_url} answers") in tried(services, "any")
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}"

@@ -60,6 +60,7 @@ def test_a_refused_version_that_is_promoted_is_the_next_parent(pipeline):
     assert (pipeline.live(), plan.parent.version, plan.anchor) == (2, 2, None)
 
 
+@pytest.mark.faults
 def test_a_rollback_goes_ahead_with_a_server_and_mlflow_down_and_the_next_run_tells_mlflow(pipeline, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     services = pipeline.settings
@@ -87,6 +88,7 @@ def test_storage_that_knows_of_no_release_leaves_the_server_and_the_alias_alone(
         Ledger.read(pipeline.workspace).update(Registry(pipeline.settings, "empty"))
 
 
+@pytest.mark.faults
 def test_a_release_gives_way_to_a_rollback_and_the_next_plan_mends_one_that_was_killed(pipeline, monkeypatch):
     pipeline.run(0)
     context = pipeline.prepare(1)

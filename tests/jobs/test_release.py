@@ -79,6 +79,7 @@ def test_a_run_goes_on_from_the_champion_without_touching_it_and_skips_an_exclud
     assert [path.read_bytes() for path in files] == before
 
 
+@pytest.mark.faults
 def test_a_day_that_keeps_making_candidates_worse_is_quarantined_and_the_next_is_promoted(pipeline):
     pipeline.run(0)
     poison = shop_rows(40_000, 1)
@@ -156,6 +157,7 @@ def test_a_run_whose_rival_was_replaced_meanwhile_is_not_released(pipeline):
     assert (pipeline.live(), history(pipeline.workspace)[0].outcome) == (2, "failed")
 
 
+@pytest.mark.faults
 def test_deployment_needs_only_the_registry_and_is_undone_if_the_alias_cannot_move(pipeline, monkeypatch):
     def down(*_):
         raise FreshrankError("MLflow is down")
@@ -187,6 +189,7 @@ def test_two_pipelines_release_to_one_server_at_once(services):
     assert [(pipeline.live(), len(Ledger.read(pipeline.workspace).changes)) for pipeline in both] == [(1, 1)] * 2
 
 
+@pytest.mark.faults
 def test_a_version_that_cannot_load_changes_nothing_live_and_a_retry_completes(pipeline, monkeypatch):
     pipeline.run(0)
     context, download = pipeline.prepare(1), Registry.download

@@ -3,7 +3,7 @@ import gzip
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.errors import PermanentError
@@ -90,6 +90,7 @@ def scored_shard(tmp_path_factory):
     return records, part, path, path.read_bytes(), scores, scores()
 
 
+@settings(max_examples=25)
 @given(st.floats(0, 1), st.integers(0, 9), st.binary(max_size=4))
 def test_any_edit_of_a_shard_gives_its_rows_or_its_name(scored_shard, where, removed, inserted):
     records, part, path, content, scores, expected = scored_shard

@@ -79,6 +79,7 @@ def _spark(settings: Settings, name: str) -> str | None:
 def _mlflow(settings: Settings, name: str) -> str:
     if not settings.mlflow_uri:
         return "embedded"
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # Somebody is waiting.
     return f"answers, with {len(Registry(settings, name).versions())} versions of {name}"
 
 
