@@ -57,3 +57,9 @@ def test_a_stray_quote_costs_no_other_row():
 
 def test_a_name_is_respelt_only_where_one_column_can_be_meant():
     assert respelt(["User ID", "a b", "a.b", "X", "x"], ["user_id", "a_b", "x"]) == ["user_id", "a b", "a.b", "X", "x"]
+
+
+def test_a_space_after_each_separator_is_part_of_it():
+    assert Layout.of(["a, b", '1, "x, y"'], None, None, ["a"]).separator == ", "
+    assert Layout.of(["a,b", "1, x"], None, None, ["a"]).separator == ","
+    assert Layout.of(["a\tb", "1\tx, y"], None, None, ["a"]).separator == "\t"

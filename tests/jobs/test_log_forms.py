@@ -91,6 +91,9 @@ def nested(row):
 FORMS = {
     "csv.csv": text(),
     "json lines with optional keys.jsonl": json_lines(),
+    "nan for what is missing.jsonl": json_lines(
+        [{name: np.nan if value is None else value for name, value in row.items()} for row in ROWS]
+    ),
     "nested json.jsonl": json_lines(map(nested, ROWS)),
     "gzip parquet.parquet": parquet(compression="gzip"),
     "zstd parquet.parquet": parquet(compression="zstd"),
@@ -203,9 +206,10 @@ def test_a_feature_that_was_added_is_missing_before_and_a_type_may_change_within
     assert "lack n, which is read as missing there" in caplog.text
 
 
-def test_one_ambiguous_number_stops_the_day_and_names_its_place_and_the_setting(settings, tmp_path):
-    write(tmp_path / f"{DAY}.csv", [*numbered(200), *numbered(1, n="1,250")])
-    with pytest.raises(InputError, match=rf"{DAY}\.csv has '1,250' in n\. Set logs\.decimal"):
+@pytest.mark.parametrize("number", ["1,250", "1.250,5"])
+def test_one_ambiguous_number_stops_the_day_and_names_its_place_and_the_setting(settings, tmp_path, number):
+    write(tmp_path / f"{DAY}.csv", [*numbered(200), *numbered(1, n=number)])
+    with pytest.raises(InputError, match=rf"{DAY}\.csv has '{number}' in n\. Set logs\.decimal"):
         run(settings, logs={"path": f"{tmp_path}/{{day}}.csv"}, **SIMPLE)
 
 

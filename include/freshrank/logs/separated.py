@@ -100,7 +100,9 @@ def _fields(text: str, separator: str) -> list[str] | None:
 def _candidates(head: Sequence[str]) -> list[str]:
     """The usual ones, after the commonest run of marks, such as `::`, unless that is just empty fields."""
     runs = Counter(run for line in head[:50] for run in re.findall(r"[:|~#@^*$%&!<>=]{2,5}", line))
-    return [*(run for run, _ in runs.most_common(1)), *SEPARATORS]
+    text = "\n".join(head)
+    spaced = [f"{mark} " for mark in ",;" if text.count(f"{mark} ") == text.count(mark) > 0]
+    return [*(run for run, _ in runs.most_common(1)), *spaced, *SEPARATORS]
 
 
 def _distinct(cells: list[str]) -> list[str]:

@@ -13,8 +13,8 @@ from freshrank_jobs.stages.extract.frames import blaming, column, own_columns, r
 
 TYPING_SAMPLE_ROWS = 1000
 MISSING_NUMBERS = ["", "na", "n/a", "nan", "null", "none", r"\n"]
-# Either a thousand and more, or one and a bit.
-AMBIGUOUS_COMMA = r"^\s*[-+]?[1-9]\d{0,2},\d{3}\s*$"
+# 1,250 is either a thousand and more, or one and a bit. And where there is 1.250,5, so is 1.250.
+AMBIGUOUS_COMMA = r"^(?=.*,)\s*[-+]?[1-9]\d{0,2}([.,]\d{3})+([.,]\d+)?\s*$"
 _COMPUTES = re.compile(
     r"[-+*/%<>=]|\b(not|and|or|in|between|when|if|abs|ceil|exp|floor|greatest|least|ln|log\w*|pow|round|sqrt)\b",
     re.IGNORECASE,

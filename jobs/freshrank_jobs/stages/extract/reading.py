@@ -68,7 +68,7 @@ def read(
             frames = [_flat(each, wanted, listing.path) for each in found]
             frame, headers = _united(frames), [each.columns for each in frames]
     if kind == "jsonl":
-        frame = text_files.without_exponents(frame, wanted)
+        frame = text_files.with_plain_numbers(frame, wanted)
     if lacking := set(wanted).intersection(frame.columns) - set(frame.columns).intersection(*headers):
         log.warning(
             "Some files of %s lack %s, which is read as missing there", listing.path, ", ".join(sorted(lacking))

@@ -79,12 +79,14 @@ def read_json(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
     return lines.select(sql.inline(sql.array(parsed)), PATH, BLOCK, POSITION)
 
 
-def without_exponents(frame: DataFrame, wanted: Collection[str]) -> DataFrame:
-    """Spark's JSON reader rewrites 12345678.0 as 1.2345678E7, which would be another id."""
+def with_plain_numbers(frame: DataFrame, wanted: Collection[str]) -> DataFrame:
+    """Spark's JSON reader rewrites 12345678.0 as 1.2345678E7, which would be another id, and NaN in quotes."""
 
     def plain(text: Column) -> Column:
         is_whole = text.contains("E") & text.rlike(r"\A-?\d\.\d+E\d\d?\z") & (text.cast("double") % 1 == 0)
-        return sql.when(is_whole, text.cast("decimal(38,0)").cast("string")).otherwise(text)
+        whole = sql.when(is_whole, text.cast("decimal(38,0)").cast("string"))
+        infinite = text.isin('"Infinity"', '"-Infinity"')
+        return whole.when(infinite, sql.btrim(text, sql.lit('"'))).when(text != '"NaN"', text)
 
     kinds = {field.name: field.dataType for field in frame.schema if field.name in wanted}
     singles = {name: plain(column(name)) for name, kind in kinds.items() if kind == StringType()}
