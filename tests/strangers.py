@@ -22,6 +22,7 @@ class Stranger:
     logs: dict
     features: dict
     left_out: dict
+    rejected: int = 0
 
 
 def _day(day):
@@ -72,10 +73,10 @@ def spreadsheet(folder):
             "Gekauft": np.where(clicked, "yes", "no"),
         }
         text += _lines(columns, ";", header=day == DAYS[0])
-    (file := folder / "export.csv").write_text(text, encoding="latin-1", newline="\r\n")
+    (file := folder / "export.csv").write_text(text + "Ende des Berichts\n", encoding="latin-1", newline="\r\n")
     logs = {"path": str(file), "delimiter": ";", "time": "Zeit", "time_format": "d.M.yyyy H:mm", "decimal": ","}
     features = {"categorical": ["Artikel-Nr.", "Größe"], "numeric": ["Preis netto"]}
-    return Stranger(str(file), "Gekauft", logs, features, {"Titel": "free text"})
+    return Stranger(str(file), "Gekauft", logs, features, {"Titel": "free text"}, rejected=1)
 
 
 def events(folder):

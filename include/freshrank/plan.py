@@ -28,7 +28,7 @@ class Plan(Document):
     holdout: list[Slice]
     coverage: Coverage  # once `train` is learnt
     batch_size: int
-    rows_read: int  # in the periods that `train` and `holdout` draw on
+    rows_read: int  # in the periods that `train` and `holdout` draw on, and those of no period
     rows_rejected: dict[str, int]
     rows_filtered: int = 0
     rows_left_out: int = 0  # to fit the window

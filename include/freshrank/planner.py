@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from freshrank.coverage import Coverage, SkipReason
 from freshrank.errors import RefusedError
@@ -23,6 +23,7 @@ def make_plan(
     lineage: Lineage,
     *,
     beyond_history: Collection[Period] = (),
+    undated: Mapping[str, int] = {},
     quarantined: Collection[Period] = (),
     network_code: str | None = None,
     full_retrain: bool = False,
@@ -68,9 +69,9 @@ def make_plan(
         holdout=holdout,
         coverage=inherited.plus(train, skipped),
         batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
-        rows_read=sum(manifest.read_rows for manifest in used),
+        rows_read=sum(manifest.read_rows for manifest in used) + sum(undated.values()),
         rows_filtered=sum(manifest.filtered for manifest in used),
-        rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter()),
+        rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter(undated)),
     )
 
 

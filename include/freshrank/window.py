@@ -23,7 +23,7 @@ class Window(Document):
     sizes: dict[Period, float]  # bytes of logs, for each of `revisions`
     beyond_history: list[Period] = []
     bytes_read: int = 0  # of the logs, by the job that made this window
-    undated_rows: int = 0  # rows of a log without {day} whose time is unreadable, so that they belong to no day
+    undated: dict[str, int] = {}  # by reason, the rows of a log without {day} that cannot be put in any day
 
     def until(self, spec: Spec, day: Period) -> "Window":
         """The window that a run for an earlier day would have had."""

@@ -39,7 +39,7 @@ def test_a_drafted_spec_fits_the_logs_and_is_promoted_as_it_is(services, tmp_pat
     for stage in STAGES:
         context = replace(context, source=run_stage(stage, context))
     (run,) = history(context.workspace)
-    assert (run.outcome, run.rows.rejected, run.auc > 0.68) == ("promoted", 0, True)
+    assert (run.outcome, run.rows.rejected, run.auc > 0.68) == ("promoted", stranger.rejected, True)
 
 
 @pytest.mark.usefixtures("spark")

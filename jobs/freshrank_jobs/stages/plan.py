@@ -40,6 +40,7 @@ def plan_run(context: Context, window: Window, versions: Sequence[Version]) -> R
         manifests,
         lineage,
         beyond_history=window.beyond_history,
+        undated=window.undated,
         quarantined=excluded,
         network_code=_network_code(context.spec.model),
         full_retrain=context.full_retrain,

@@ -88,7 +88,7 @@ def prepare(frame: DataFrame, spec: Spec, where: str, left_out: Collection[str] 
     inputs += [as_text(frame, spec.group).alias(GROUP)] if spec.group else []
     inputs += [as_text(frame, name).alias(segment_column(number)) for number, name in enumerate(spec.segments)]
     time, used = micros(frame, spec.logs), set(spec.mentioned_columns)
-    problems.append((time.isNull(), f"{spec.logs.time} is not a time"))
+    problems.append(((time if spec.logs.by_day else day_of(time)).isNull(), f"{spec.logs.time} is not a time"))
     as_logged = sql.to_json(sql.struct(*(column(name) for name in own_columns(frame) if name in used)))
 
     sources = {f"__label_{name}": (f"The label {name}", source) for name, source in spec.labels.items()}

@@ -77,7 +77,7 @@ def _extract(spark: SparkSession, context: Context, delivery: Delivery) -> Windo
         sizes={day: sizes[day] for day in known | revisions},
         beyond_history=delivery.beyond_history + sorted(day for day in dated if day < history[0]),
         bytes_read=sum(listing.size for listing in unread.values()),
-        undated_rows=found.get(None, DaySurvey()).rows,
+        undated=found.get(None, DaySurvey()).rejected,
     )
 
 
@@ -108,8 +108,6 @@ def _check_usable(context: Context, delivery: Delivery, rows: DataFrame, found: 
         log.warning("Unusable rows are kept, with their reasons, in %s", path)
     undated, total = found.get(None, DaySurvey()), sum(content.rows for content in found.values())
     rejects.require_fit(undated, total, rejects.MAX_UNDATED_SHARE, f"rows of {listing.path}", aside)
-    if undated.rows:
-        log.warning("%s rows of %s have no readable time, and belong to no day", undated.rows, listing.path)
     if day not in dated:
         remedy = "It is empty"
         if dated and not spec.logs.by_day:
