@@ -1,34 +1,65 @@
-"""Fifty million reference rows in one day, through `freshrank run`. Once, since it takes long."""
+"""Fifty million reference rows in one day through `freshrank run`, beside what two smaller days predict. Once each."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from benchmarks.race import Figures, Rounds, race
-from benchmarks.whole_runs import timed_run
-from benchmarks.workload import DAY, Scale
+from benchmarks.race import Figures, Rounds, medians, race
+from benchmarks.whole_runs import newest_run, timed_run
+from benchmarks.workload import DAY, SCHEMA, Scale
+from freshrank.records.cache import key_counts
+from freshrank.records.key_counts import merge_counts
+from freshrank.runs import Run, Training
+from freshrank.settings import Settings
+from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.meters import readings
+from freshrank_models.disk_table import DiskTable
+from freshrank_models.pass_cutting import Limits, cut_passes
+
+ROWS = {"a hundredth": 500_000, "a tenth": 5_000_000, "the day": 50_000_000}
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
-    rows = scale.rows(50_000_000)
-    spec = simulate(folder / "logs", Workload.REFERENCE, "reference", [DAY], rows, 0)
+    results = race({name: partial(_day, folder / str(rows), scale.rows(rows)) for name, rows in ROWS.items()}, 1)
+    small, larger, big = medians(results).values()
+    reach = (big["rows"] - small["rows"]) / (larger["rows"] - small["rows"])
+    fitted = [name for name in big if name.endswith(("seconds", "logs_bytes", "records_bytes"))]
+    predicted = {name: [small[name] + reach * (larger[name] - small[name])] for name in fitted}
+    return results | {"the day, predicted": predicted}
 
-    def day() -> Figures:
-        with readings(lambda: sum(_resident())) as memory:
-            figures = timed_run(folder / "home", spec, DAY)
-        stored = folder / "home/storage/reference"
-        sizes = {"logs": spec.parent, "records": stored / "records", "model": stored / "runs"}
-        figures |= {
-            f"{name}_bytes": sum(file.stat().st_size for file in place.rglob("*")) for name, place in sizes.items()
-        }
-        return figures | {"rows": rows, "all_mb": max(memory) / 1e6}
 
-    return race({"one day": day}, 1)
+def _day(folder: Path, rows: int) -> Figures:
+    spec, home = simulate(folder / "logs", Workload.REFERENCE, "reference", [DAY], rows, 0), folder / "home"
+    LocalAirflow(Settings(home=home), spec).prepare()
+    with readings(lambda: sum(_resident())) as memory:
+        figures = timed_run(home, spec, DAY)
+    run = newest_run(home, spec)
+    for name, place in {"logs": spec.parent, "records": run.workspace.records, "checkpoint": run.checkpoint}.items():
+        figures[f"{name}_bytes"] = sum(file.stat().st_size for file in place.rglob("*"))
+    return {"rows": rows, "all_mb": max(memory) / 1e6} | figures | _within_training(run)
+
+
+def _within_training(run: Run) -> Figures:
+    """The steps, which workers share, and the work that each of them does whole, done again alone to time it."""
+    records, slices, training = run.workspace.records, run.plan.train, Training.read(run.training_file)
+    table, limits = DiskTable.open(run.checkpoint, SCHEMA.fields), Limits(Settings.model_fields["table_memory"].default)
+    started = time.perf_counter()
+    merge_counts(key_counts(records, slices))
+    counted = time.perf_counter()
+    passes = sum(1 for _ in cut_passes(records, slices, table, limits))
+    return {
+        "counting_seconds": counted - started,
+        "cutting_seconds": time.perf_counter() - counted,
+        "steps_seconds": training.rows / training.rows_per_second,
+        "passes": passes,
+        "keys": training.keys,
+    }
 
 
 def _resident() -> Iterator[int]:

@@ -44,7 +44,7 @@ def targets(found: Medians) -> Iterator[Target]:
             "two workers / one, on a core each", teams["two workers"]["speed"] / teams["one worker"]["speed"], 1.6
         )
     if big := found.get("big_day"):
-        yield Target("a big day: peak memory, MB", big["one day"]["all_mb"], at_most=12_000)
+        yield Target("a big day: peak memory, MB", big["the day"]["all_mb"], at_most=12_000)
     if runs := found.get("whole_runs"):
         yield from _whole_runs(runs)
 

@@ -71,13 +71,17 @@ def timed_run(home: Path, spec: Path, day: str) -> Figures:
     figures = {"seconds": time.perf_counter() - started}
     if done.returncode:
         raise RuntimeError(done.stdout + done.stderr)
-    workspace = Workspace(home / "storage" / load_spec(spec).name)
-    run = Run(workspace, history(workspace)[-1].run or "")
+    run = newest_run(home, spec)
     figures["waiting"] = Training.read(run.training_file).input_wait
-    for stage, attempt in work_done(workspace, day, run.name).items():
+    for stage, attempt in work_done(run.workspace, day, run.name).items():
         if attempt.peak_bytes:
             figures |= {f"{stage}_seconds": attempt.seconds or 0, f"{stage}_mb": attempt.peak_bytes / 1e6}
     return figures
+
+
+def newest_run(home: Path, spec: Path) -> Run:
+    workspace = Workspace(home / "storage" / load_spec(spec).name)
+    return Run(workspace, history(workspace)[-1].run or "")
 
 
 def _deliver(folder: Path, spec: Spec, tables: Iterable[pa.Table]) -> Path:
