@@ -25,9 +25,9 @@ class Ours:
         self.trainer, self.table = cold(folder, KeyMap(SCHEMA.fields, vocabulary()[0]), train, SPEC, team)
         self.limits = Limits(Settings.model_fields["table_memory"].default)
 
-    def learn(self) -> Figures:
+    def learn(self, batch_size: int = BATCH_SIZE) -> Figures:
         """From gzip files to the table on disk, with all the preparing of passes."""
-        done = learn(self.trainer, self.table, self._records, self._train, batch_size=BATCH_SIZE, limits=self.limits)
+        done = learn(self.trainer, self.table, self._records, self._train, batch_size=batch_size, limits=self.limits)
         return {"speed": done.rows / done.seconds, "waiting": done.waited / done.seconds, "passes": done.passes}
 
     def auc(self, precision: Precision = "float32") -> float:

@@ -1,4 +1,4 @@
-"""One training worker on one core, beside two on a core each, at the same global batch."""
+"""One training worker on one core, beside two on a core each, at the same global batch and at twice that."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.race import Figures, Rounds, race, with_first_auc
-from benchmarks.workload import DAY, SCHEMA, Scale, make_part
+from benchmarks.workload import BATCH_SIZE, DAY, SCHEMA, Scale, make_part
 from freshrank.records.manifest import Manifest
 
 Process = subprocess.Popen[str]
@@ -22,8 +22,10 @@ def run(folder: Path, scale: Scale) -> Rounds:
     ):
         Manifest(day=DAY, revision="", columns=SCHEMA, rejected={}, slices=part.slices).write(folder / f"{name}.json")
     teams = {"one worker": _start(folder, 1), "two workers": _start(folder, 2)}
+    contenders = {name: _contender(team) for name, team in teams.items()}
+    contenders["two workers, twice the batch"] = lambda: _ask(teams["two workers"], "learn in double batches")
     try:
-        return race({name: _contender(team) for name, team in teams.items()}, scale.rounds)
+        return race(contenders, scale.rounds)
     finally:
         for process in (process for team in teams.values() for process in team):
             process.kill()
@@ -59,7 +61,12 @@ def _work(folder: Path, rank: int, addresses: list[str]) -> None:
     team = Team.join(addresses, rank) if len(addresses) > 1 else Team()
     train, holdout = (Manifest.read(folder / f"{name}.json").slices for name in ("train", "holdout"))
     ours = Ours(folder / f"{team.size}-{rank}", folder, train, holdout, team)
-    answers: dict[str, Callable[[], Figures]] = {"ready": dict, "learn": ours.learn, "auc": lambda: {"auc": ours.auc()}}
+    answers: dict[str, Callable[[], Figures]] = {
+        "ready": dict,
+        "learn": ours.learn,
+        "learn in double batches": lambda: ours.learn(2 * BATCH_SIZE),
+        "auc": lambda: {"auc": ours.auc()},
+    }
     for question in sys.stdin:
         print(json.dumps(answers[question.strip()]()), flush=True)
 

@@ -13,6 +13,9 @@ import psutil
 import tensorflow as tf
 from numpy.typing import NDArray
 
+_OWN_KEYS = 1 << 30  # The strategy counts its keys up from nothing.
+_BLOCK_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Team:
@@ -38,22 +41,40 @@ class Team:
             _keep_to_loopback(int(addresses[rank].rpartition(":")[2]))
         return team
 
-    def summed(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Floats of fixed shapes, sent as one."""
-        if self.strategy is None:
-            return list(tensors)
-        total = self.strategy.reduce("SUM", tf.concat([tf.reshape(each, [-1]) for each in tensors], 0), axis=None)
-        pieces = tf.split(total, [each.shape.num_elements() for each in tensors])
-        return [tf.reshape(piece, each.shape) for piece, each in zip(pieces, tensors, strict=True)]
-
-    def gathered(self, rows: tf.Tensor) -> tf.Tensor:
-        """Everyone's, in order of rank. They may be of different lengths."""
-        return rows if self.strategy is None else self.strategy.gather(tf.identity(rows), axis=0)
+    def exchange(
+        self, dense: Sequence[tf.Tensor], rows: tf.Tensor, sparse: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+        """`dense` summed, and everyone's `rows` and `sparse` gathered, padded with zeros. `dense` has fixed shapes."""
+        count = tf.size(rows)
+        flat = [tf.reshape(each, [-1]) for each in dense]
+        counts = tf.one_hot(self.rank, self.size, tf.cast(count, tf.float32))
+        total = tf.raw_ops.CollectiveReduceV2(
+            input=tf.concat([*flat, counts], 0), merge_op="Add", final_op="Id", **self._meeting(0)
+        )
+        *pieces, counts = tf.split(total, [*(each.shape.num_elements() for each in dense), self.size])
+        blocks = tf.cast(tf.reduce_max(counts), tf.int32) // _BLOCK_ROWS + 1
+        # Each row's number travels as one more column, which spares a round of messages.
+        own = tf.concat([sparse, tf.bitcast(rows, tf.float32)[:, None]], 1)
+        padded = tf.concat([own, tf.zeros([blocks * _BLOCK_ROWS - count, own.shape[1]])], 0)
+        everyones = tf.raw_ops.CollectiveGatherV2(input=padded, **self._meeting(blocks))
+        summed = [tf.reshape(piece, each.shape) for piece, each in zip(pieces, dense, strict=True)]
+        return summed, tf.bitcast(everyones[:, -1], tf.int32), everyones[:, :-1]
 
     def each(self, numbers: Sequence[int]) -> NDArray[np.int64]:
         """[workers, numbers]."""
         with tf.device("CPU"):
-            return np.asarray(self.gathered(tf.constant([numbers], tf.int64)))
+            own = tf.constant([numbers], tf.int64)
+            return np.asarray(own if self.strategy is None else self.strategy.gather(tf.identity(own), axis=0))
+
+    def _meeting(self, number: tf.Tensor | int) -> dict[str, object]:
+        """A key stands for one shape. The strategy's own methods take a new key at each call, which the workers must
+        first agree on and then remember; and in a loop they take only one, so that the shape cannot change."""
+        return {
+            "group_size": self.size,
+            "group_key": _OWN_KEYS,
+            "instance_key": _OWN_KEYS + number,
+            "ordering_token": [],
+        }
 
 
 def _keep_to_loopback(port: int) -> None:

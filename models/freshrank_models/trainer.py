@@ -69,8 +69,7 @@ class Trainer:
         self._pace = tf.Variable(1.0)
         self.moments = [[tf.Variable(tf.zeros_like(weight)) for _ in BETAS] for weight in ranker.dense_trainable]
         self.beta_powers = tf.Variable(BETAS)
-        self._steps_alone = tf.function(self._take_steps, autograph=False)
-        self._step_together = tf.function(self._take_step_together, autograph=False)
+        self._steps = tf.function(self._take_steps, autograph=False)
 
     @property
     def device(self) -> str:
@@ -103,12 +102,11 @@ class Trainer:
         iterator = iter(batches)
         upcoming = iterator.get_next_as_optional()
         done = replace(before, passes=before.passes + 1, waited=before.waited + time.perf_counter() - started)
-        steps_at_once = STEPS_BETWEEN_CHECKS if self.team.size == 1 else 1
         while True:
             # Slowing down over the second half leaves the model calibrated to the run, not to its last few batches.
-            left = 1 - (done.steps + steps_at_once / 2) / max(expected_steps, 1)
+            left = 1 - (done.steps + STEPS_BETWEEN_CHECKS / 2) / max(expected_steps, 1)
             self._pace.assign(min(max(2 * left, FINAL_PACE), 1))
-            new = (self._steps_alone if self.team.size == 1 else self._step_together)(iterator, upcoming)
+            new = self._steps(iterator, upcoming)
             done = replace(
                 done,
                 rows=done.rows + int(new.rows),
@@ -153,22 +151,28 @@ class Trainer:
     def _take_steps(self, iterator: tf.data.Iterator, first: tf.experimental.Optional) -> _Tally:
         def advance(tally: _Tally) -> tuple[_Tally]:
             # Nothing in the step depends on this, so the next batch is handed over while the step runs.
-            upcoming, batch = iterator.get_next_as_optional(), tally.upcoming.get_value()
-            loss = self.step(batch)
-            waited = tally.waited + _wait_for(upcoming, [self.beta_powers.read_value(), loss])
-            rows = tally.rows + tf.size(batch.row_ids)
-            return (_Tally(rows, tally.steps + 1, tally.loss + loss, waited, upcoming, upcoming.has_value()),)
+            upcoming = iterator.get_next_as_optional()
+            if self.team.size == 1:
+                batch = tally.upcoming.get_value()
+                loss, rows, going_on = self.step(batch), tf.size(batch.row_ids), upcoming.has_value()
+                # Asking a variable's shape comes after its update, and copies nothing.
+                changed = [self.ranker.table.values, self._accumulators, *self.ranker.dense_trainable]
+                waited = _wait_for(upcoming, [tf.raw_ops.VariableShape(input=each.handle) for each in changed])
+            else:
+                loss, rows, going_on, waited = self._step_together(tally.upcoming, upcoming)
+            sums = tally.rows + rows, tally.steps + 1, tally.loss + loss, tally.waited + waited
+            return (_Tally(*sums, upcoming, going_on),)
 
         def more(tally: _Tally) -> tf.Tensor:
             return (tally.steps < STEPS_BETWEEN_CHECKS) & tally.more
 
-        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), first, first.has_value())
+        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), first, first.has_value() | (self.team.size > 1))
         tally: _Tally = tf.while_loop(more, advance, (nothing,), parallel_iterations=1)[0]
         return tally
 
-    def _take_step_together(self, iterator: tf.data.Iterator, current: tf.experimental.Optional) -> _Tally:
-        """One at a call, because in a loop a collective must keep its shape. A worker with no rows left adds zeros."""
-        ranker, upcoming = self.ranker, iterator.get_next_as_optional()
+    def _step_together(self, current: tf.experimental.Optional, upcoming: tf.experimental.Optional) -> list[tf.Tensor]:
+        """Everyone's loss and rows, whether any has more, and our wait. A worker with no rows left adds zeros."""
+        ranker = self.ranker
 
         def of_batch() -> _Gradients:
             batch = current.get_value()
@@ -179,16 +183,16 @@ class Trainer:
             return _Gradients(tf.zeros([0], tf.int32), tf.zeros([0, ranker.row_width]), dense, 0.0, 0.0)
 
         own = tf.cond(current.has_value(), of_batch, of_nothing)
-        waited = _wait_for(upcoming, [own.table])
-        # Each row's number travels as one more column, which spares a round of messages.
-        everyones = self.team.gathered(tf.concat([own.table, tf.bitcast(own.rows, tf.float32)[:, None]], 1))
+        waited = _wait_for(upcoming, [own.table, *own.dense])
         flag = tf.cast(upcoming.has_value(), tf.float32)
-        *dense, loss, samples, more = self.team.summed([*own.dense, own.loss, own.samples, flag])
-        rows, at = tf.unique(tf.bitcast(everyones[:, -1], tf.int32))
-        gradient = _summed_by_row(tf.IndexedSlices(everyones[:, :-1], at), tf.size(rows))
-        self._update_table(rows, tf.gather(ranker.table.values, rows), gradient)
+        summed, listed, sparse = self.team.exchange([*own.dense, own.loss, own.samples, flag], own.rows, own.table)
+        *dense, loss, samples, more = summed
+        if ranker.schema.fields:
+            rows, at = tf.unique(listed)
+            gradient = _summed_by_row(tf.IndexedSlices(sparse, at), tf.size(rows))
+            self._update_table(rows, tf.gather(ranker.table.values, rows), gradient)
         self._update_dense(dense, samples)
-        return _Tally(tf.cast(samples, tf.int32), 1, loss, waited, upcoming, more > 0)
+        return [loss, tf.cast(samples, tf.int32), more > 0, waited]
 
     def _update_table(self, rows: tf.Tensor, values: tf.Tensor, gradient: tf.Tensor) -> None:
         # Keras's optimisers would touch every row, and TensorFlow's sparse Adagrad kernel takes twice as long.

@@ -16,6 +16,10 @@ from freshrank_models.team import Team
 from tests.builders import make_spec
 
 
+def spec_of(case):
+    return make_spec(features={"numeric": ["price"]}) if case == "numbers" else make_spec()
+
+
 def main(folder, rank):
     team = Team.join(["127.0.0.1:2220", "127.0.0.1:2221"], rank)
     for found in psutil.Process().net_connections():
@@ -26,7 +30,7 @@ def main(folder, rank):
             )
     for case in sorted(folder.glob("*.json")):
         slices, own = Manifest.read(case).slices, folder / f"{case.stem}-{rank}"
-        trainer, table = start(own, folder, slices, make_spec(), team=team)
+        trainer, table = start(own, folder, slices, spec_of(case.stem), team=team)
         done = learn(trainer, table, folder, slices, batch_size=64, limits=Limits(1 << 30))
         checkpoint.save(trainer, own)
         print(case.stem, done.rows, flush=True)

@@ -21,6 +21,7 @@ from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.stages.train import launcher, resumption
 from freshrank_models.scoring import score
 from tests.builders import DAY, Student, make_spec, shop_rows, write_slice
+from tests.cluster.pair import spec_of
 from tests.cluster.runs import planned, weights
 from tests.terminal import Terminal
 from tests.waiting import command_of, until
@@ -61,10 +62,11 @@ def own_workers():
 
 
 def test_both_end_with_the_same_weights_and_every_row_however_uneven_the_shards(servers, tmp_path):
-    spec, rows = make_spec(), shop_rows(3000)
-    cases = {"halves": [32, 32], "lone": [500], "uneven": [2000, 7, 1, 900, 92]}
+    rows = shop_rows(3000)
+    cases = {"halves": [32, 32], "lone": [500], "numbers": [99, 50], "uneven": [2000, 7, 1, 900, 92]}
     for index, (name, sizes) in enumerate(cases.items()):
         shards = [rows.slice(sum(sizes[:at]), size) for at, size in enumerate(sizes)]
+        spec = spec_of(name)
         cases[name] = slices = [write_slice(tmp_path, Schema.of(spec), shards, index=index)]
         Manifest(day=DAY, revision="r1", columns=Schema.of(spec), rejected={}, slices=slices).write(
             tmp_path / f"{name}.json"
@@ -73,14 +75,15 @@ def test_both_end_with_the_same_weights_and_every_row_however_uneven_the_shards(
     pair = [subprocess.Popen(c, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) for c in commands]
     try:
         for process in pair:
-            assert process.communicate(timeout=200)[0] == "listens on lo\nhalves 64\nlone 500\nuneven 3000\n"
+            said = process.communicate(timeout=200)[0]
+            assert said == "listens on lo\nhalves 64\nlone 500\nnumbers 149\nuneven 3000\n"
     finally:
         for process in pair:
             process.kill()
     for name in cases:
         np.testing.assert_array_equal(weights(tmp_path / f"{name}-0"), weights(tmp_path / f"{name}-1"))
     # A step of two workers is a step of one on both their halves. The table's rate does not depend on the pace.
-    alone = Student(tmp_path, cases["halves"], spec)
+    alone = Student(tmp_path, cases["halves"], spec_of("halves"))
     alone.learn(64)
     np.testing.assert_allclose(np.load(tmp_path / "halves-0/table.npy"), alone.rows().values, atol=1e-6)
     for ours, theirs in zip(

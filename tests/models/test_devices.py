@@ -45,10 +45,10 @@ def test_every_op_of_the_step_has_a_gpu_kernel(tmp_path, kind, mixed):
     trainer = own.trainer
     batches = iter(input_pipeline(trainer.ranker.schema, 1).batches(tmp_path, own.slices, own.table.key_map, 16))
     first = batches.get_next_as_optional()
-    nodes = nodes_of(trainer._steps_alone, batches, first)
+    nodes = nodes_of(trainer._steps, batches, first)
     trainer.team = Team(size=2)
-    nodes += nodes_of(trainer._step_together, batches, first)
-    assert {"ResourceApplyAdam", "ResourceScatterUpdate", "Unique"} <= {node.op for node in nodes}
+    nodes += nodes_of(tf.function(trainer._take_steps, autograph=False), batches, first)
+    assert {"ResourceApplyAdam", "ResourceScatterUpdate", "Unique", "CollectiveGatherV2"} <= {node.op for node in nodes}
     assert {
         (node.op, str(node.attr.get("T", "")))
         for node in nodes
