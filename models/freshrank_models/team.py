@@ -45,18 +45,24 @@ class Team:
         self, dense: Sequence[tf.Tensor], rows: tf.Tensor, sparse: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """`dense` summed, and everyone's `rows` and `sparse` gathered, padded with zeros. `dense` has fixed shapes."""
-        count = tf.size(rows)
-        flat = [tf.reshape(each, [-1]) for each in dense]
-        counts = tf.one_hot(self.rank, self.size, tf.cast(count, tf.float32))
+        count, sizes, width = tf.size(rows), [each.shape.num_elements() for each in dense], sparse.shape[1]
+        # A pair of keys stands for one shape, so each is used again whenever that shape is. The strategy's own methods
+        # take a new key at each call, which the workers must first agree on, and cannot change shape within a loop.
+        key = _OWN_KEYS + hash((sum(sizes), width)) % _OWN_KEYS
+        group = {"group_size": self.size, "group_key": key, "ordering_token": []}
+        flat = [
+            *(tf.reshape(each, [-1]) for each in dense),
+            tf.one_hot(self.rank, self.size, tf.cast(count, tf.float32)),
+        ]
         total = tf.raw_ops.CollectiveReduceV2(
-            input=tf.concat([*flat, counts], 0), merge_op="Add", final_op="Id", **self._meeting(0)
+            input=tf.concat(flat, 0), merge_op="Add", final_op="Id", instance_key=_OWN_KEYS, **group
         )
-        *pieces, counts = tf.split(total, [*(each.shape.num_elements() for each in dense), self.size])
+        *pieces, counts = tf.split(total, [*sizes, self.size])
         blocks = tf.cast(tf.reduce_max(counts), tf.int32) // _BLOCK_ROWS + 1
         # Each row's number travels as one more column, which spares a round of messages.
         own = tf.concat([sparse, tf.bitcast(rows, tf.float32)[:, None]], 1)
-        padded = tf.concat([own, tf.zeros([blocks * _BLOCK_ROWS - count, own.shape[1]])], 0)
-        everyones = tf.raw_ops.CollectiveGatherV2(input=padded, **self._meeting(blocks))
+        padded = tf.concat([own, tf.zeros([blocks * _BLOCK_ROWS - count, width + 1])], 0)
+        everyones = tf.raw_ops.CollectiveGatherV2(input=padded, instance_key=_OWN_KEYS + blocks, **group)
         summed = [tf.reshape(piece, each.shape) for piece, each in zip(pieces, dense, strict=True)]
         return summed, tf.bitcast(everyones[:, -1], tf.int32), everyones[:, :-1]
 
@@ -65,16 +71,6 @@ class Team:
         with tf.device("CPU"):
             own = tf.constant([numbers], tf.int64)
             return np.asarray(own if self.strategy is None else self.strategy.gather(tf.identity(own), axis=0))
-
-    def _meeting(self, number: tf.Tensor | int) -> dict[str, object]:
-        """A key stands for one shape. The strategy's own methods take a new key at each call, which the workers must
-        first agree on and then remember; and in a loop they take only one, so that the shape cannot change."""
-        return {
-            "group_size": self.size,
-            "group_key": _OWN_KEYS,
-            "instance_key": _OWN_KEYS + number,
-            "ordering_token": [],
-        }
 
 
 def _keep_to_loopback(port: int) -> None:
