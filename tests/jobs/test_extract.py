@@ -10,7 +10,7 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank_jobs.stages.extract import days, text_files, writing
+from freshrank_jobs.stages.extract import days, survey, text_files, writing
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
 from tests.stock_reader import key_of
@@ -176,6 +176,16 @@ def test_wrong_input_is_explained_and_publishes_nothing(settings, tmp_path, logs
         run(settings, logs={"path": path, "time": "at", **logs, "joins": joins}, **SIMPLE | sections)
     assert "\n" not in str(caught.value)
     assert not (settings.storage / "shop/records").exists()
+
+
+def test_a_huge_day_has_more_slices_so_that_less_can_be_held_out(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "LARGE_SLICE_ROWS", 100)
+    monkeypatch.setattr(survey, "MAX_SLICES", 30)
+    write(tmp_path / f"{DAY}/a.csv", numbered(4000))
+    (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)
+    slices = [sorted(row["numbers"][0] for row in rows_of(settings, part)) for part in manifest.slices]
+    assert len(slices) == 30
+    assert [n for part in slices for n in part] == list(range(4000))
 
 
 def test_a_file_that_arrives_late_moves_no_row_to_another_slice(settings, tmp_path):

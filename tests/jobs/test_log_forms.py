@@ -149,7 +149,7 @@ def contents(settings, manifest):
 def three_slices():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(survey, "MIN_SLICE_ROWS", COUNT // 10)
-        patch.setattr(survey, "MAX_SLICES", 3)
+        patch.setattr(survey, "SLICES", 3)
         yield
 
 

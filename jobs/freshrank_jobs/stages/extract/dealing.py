@@ -15,14 +15,14 @@ from freshrank.records.keys import CROSS_MULTIPLIER, salt
 from freshrank_jobs.stages.extract.columns import TIME
 from freshrank_jobs.stages.extract.direct import Direct, DirectReader
 from freshrank_jobs.stages.extract.frames import BLOCK, PATH, POSITION, from_url
-from freshrank_jobs.stages.extract.survey import DAY, Place
+from freshrank_jobs.stages.extract.survey import DAY, SLICES, Place
 
 BLOCKS = "task int, shard int, rows binary"
 ORDER = "__order"
 VALUES_DEALT_AT_ONCE = 4_000_000
 VALUES_A_BLOCK = 500_000
-# Rows dealt at once go to one shard of each slice for so many of them. Spread wider, they would be a few to a block.
-ROWS_A_SHARD_DEALT_TO = 6400
+# Rows dealt at once go to one shard for so many of them. Spread wider, they would be a few to a block.
+ROWS_A_SHARD_DEALT_TO = 320
 BLOCKS_JOINED_AT_ONCE = 32
 
 
@@ -134,7 +134,8 @@ def _shards(
         tied = position >= start[3] if (file, block) == start[1:3] else (file, block) > start[1:3]
         slices += (time > start[0]) | ((time == start[0]) & tied)
     seed = salt(file, str(block))
-    order, spread = _mixed(position ^ seed ^ _mixed(time).view(np.int64)), max(stretch // ROWS_A_SHARD_DEALT_TO, 1)
+    order = _mixed(position ^ seed ^ _mixed(time).view(np.int64))
+    spread = max(stretch // (ROWS_A_SHARD_DEALT_TO * max(len(layout.starts) + 1, SLICES)), 1)
     first = seed % layout.parts + position // stretch * spread
     parts = (first + (order % min(layout.parts, spread)).astype(np.int64)) % layout.parts
     # The low bits chose the part, and sorting goes by the high ones.

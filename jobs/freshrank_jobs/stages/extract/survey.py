@@ -16,7 +16,9 @@ from freshrank_jobs.stages.extract.shaping import FILTERED
 DAY = "__day"
 SAMPLED_PLACES = 1024
 MIN_SLICE_ROWS = 100
-MAX_SLICES = 20
+SLICES = 20
+# A slice is the least that can be held out, so a huge day has more of them.
+LARGE_SLICE_ROWS, MAX_SLICES = 5_000_000, 200
 MAX_TIED_SHARE = 0.05
 _LAST_NAME = "\U0010ffff"
 
@@ -67,7 +69,8 @@ class DaySurvey:
         if earlier and self.end <= earlier.end:
             return earlier.model_copy(update={"files": self.files})
         # A small day is one slice, or a holdout of a few days would be a few hundred files.
-        count = 1 if self.kept < 10 * MIN_SLICE_ROWS else min(self.kept // MIN_SLICE_ROWS, MAX_SLICES)
+        count = 1 if self.kept < 10 * MIN_SLICE_ROWS else min(self.kept // MIN_SLICE_ROWS, SLICES)
+        count = max(count, min(self.kept // LARGE_SLICE_ROWS, MAX_SLICES))
         places = sorted(place for place in self.places if earlier is None or place > earlier.end)
         count = count * len(places) // len(self.places)
         kept = [*earlier.starts, (*earlier.end[:3], earlier.end[3] + 1)] if earlier else []
