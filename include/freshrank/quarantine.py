@@ -10,9 +10,12 @@ from pydantic import Field
 
 from freshrank.coverage import Coverage
 from freshrank.errors import RefusedError
+from freshrank.ledger import Ledger
 from freshrank.lineage import Lineage
-from freshrank.periods import Period
+from freshrank.periods import Period, shifted
 from freshrank.plan import Plan
+from freshrank.registry import Version
+from freshrank.runs import Run
 from freshrank.storage import Document
 from freshrank.window import Window, extraction_settings
 from freshrank.workspace import Workspace
@@ -38,6 +41,21 @@ class Decision(Document):
 def decisions(workspace: Workspace) -> list[Decision]:
     """Oldest first."""
     return [Decision.read(path) for path in sorted(workspace.quarantine.glob("[0-9]*.json"))]
+
+
+def after_rollbacks(ledger: Ledger, made: Sequence[Decision]) -> list[Decision]:
+    """The exclusions that the next run will record. Until then, promoting the version again spares its days."""
+    workspace, outcomes = ledger.workspace, ledger.outcomes()
+    versions = [
+        Version(change.version, change.day, run, outcomes[run][0], mlflow_run="")
+        for run, change in {change.run: change for change in ledger.made}.items()
+        if Run(workspace, run).verdict_file.exists()
+    ]
+    if not versions:
+        return []
+    next_day = shifted(max(version.day for version in versions), 1)
+    lineage = Lineage.before(next_day, versions, lambda version: Run(workspace, version.run).as_past(version))
+    return [due.model_copy(update={"at": ledger.made[-1].at}) for due in not_yet_made(suspects_of(lineage), made)]
 
 
 def in_force(made: Sequence[Decision], revisions: Mapping[Period, str]) -> dict[Period, Decision]:

@@ -10,7 +10,8 @@ from freshrank.periods import shifted
 from freshrank.quarantine import decisions
 from freshrank.registry import Registry
 from freshrank.workspace import Workspace
-from freshrank_jobs.cli.status import read_status
+from freshrank_jobs.cli.quarantine import decide, show_suspects
+from freshrank_jobs.cli.status import read_status, show_status
 from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.release.overrides import promote, roll_back
 from freshrank_jobs.release.rollout import Rollout
@@ -48,6 +49,27 @@ def test_a_rolled_back_version_stays_out_and_an_older_one_comes_back_from_the_re
     with model_server(settings.model_copy(update={"serving_url": None})) as restarted:
         pipeline.settings = settings.model_copy(update={"serving_url": restarted})
         assert pipeline.live() == 1
+
+
+def test_the_day_of_a_rolled_back_version_is_shown_and_can_be_readmitted_before_the_next_run(pipeline, capsys):
+    settings, spec, day = pipeline.settings, pipeline.spec, shifted(DAY, 1)
+    pipeline.run(0)
+    pipeline.run(1)
+    roll_back(settings, spec, None, "on-call", "a slip")
+    promote(settings, spec, 2, "on-call", "it was sound")
+    assert read_status(settings, pipeline.name).quarantine == []
+
+    roll_back(settings, spec, None, "on-call", "a bug in the app")
+    show_suspects(settings, spec)
+    show_status(status := read_status(settings, pipeline.name))
+    assert ([decision.day for decision in status.quarantine], status.rolled_back) == ([day], [2])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert f"Later runs leave out {day}." in shown
+    assert f"{day} rolled back 2" in shown
+
+    decide(settings, spec, "readmit", (day, day), "the data was fine")
+    assert day in pipeline.prepare(2, stages=["plan"]).run().plan.coverage.learnt
+    assert [decision.action for decision in read_status(settings, pipeline.name).quarantine] == ["exclude", "readmit"]
 
 
 def test_a_refused_version_that_is_promoted_is_the_next_parent(pipeline):

@@ -123,10 +123,13 @@ def rollback(
     reason: Reason = "no reason given",
 ) -> None:
     """Put back a version that was live before. Later runs go on from that one."""
+    from freshrank_jobs.cli.quarantine import show_suspects
     from freshrank_jobs.release.overrides import roll_back
 
-    change = roll_back(_with_stack(), load_spec(spec), to, by, reason)
+    settings, loaded = _with_stack(), load_spec(spec)
+    change = roll_back(settings, loaded, to, by, reason)
     results.print(f"Rolled back: version {change.version}, of {change.day}, is live.")
+    show_suspects(settings, loaded)
 
 
 @app.command()

@@ -6,14 +6,14 @@ from rich.text import Text
 from freshrank.history import RunSummary, history
 from freshrank.ledger import Change, Ledger
 from freshrank.periods import Period
-from freshrank.quarantine import Decision, decisions
+from freshrank.quarantine import Decision, after_rollbacks, decisions
 from freshrank.runs import Run
 from freshrank.settings import Settings
 from freshrank.storage import Value
 from freshrank.workspace import Workspace
 from freshrank_jobs.cli.console import results
 
-_COLOURS = {"promoted": "green", "refused": "yellow", "archived": "dim", "failed": "red"}
+_COLOURS = {"promoted": "green", "refused": "yellow", "rolled back": "yellow", "archived": "dim", "failed": "red"}
 
 
 class Live(Value):
@@ -28,6 +28,7 @@ class Status(Value):
     runs: list[RunSummary]
     quarantine: list[Decision]  # every exclusion and readmission, oldest first
     overrides: list[Change]  # every rollback and promotion by a person, oldest first
+    rolled_back: list[int]
 
 
 def read_status(settings: Settings, name: str) -> Status:
@@ -38,7 +39,15 @@ def read_status(settings: Settings, name: str) -> Status:
         learnt_through = max(run.plan.coverage.learnt) if run.plan_file.exists() else None
         live = Live(version=champion.version, day=champion.day, learnt_through=learnt_through)
     overrides = [change for change in ledger.made if change.action != "release"]
-    return Status(name=name, live=live, runs=history(workspace), quarantine=decisions(workspace), overrides=overrides)
+    made, outcomes = decisions(workspace), ledger.outcomes()
+    return Status(
+        name=name,
+        live=live,
+        runs=history(workspace),
+        quarantine=[*made, *after_rollbacks(ledger, made)],
+        overrides=overrides,
+        rolled_back=sorted({change.version for change in ledger.made if outcomes[change.run][0] == "rolled_back"}),
+    )
 
 
 def show_status(status: Status) -> None:
@@ -62,7 +71,8 @@ def show_status(status: Status) -> None:
     for run in status.runs:
         aucs = (f"{auc:.4f}" if auc is not None else "" for auc in (run.auc, run.rival_auc))
         counts = (f"{count:,.0f}" for count in (run.rows.trained, run.rows.held_out, sum(run.seconds.values())))
-        table.add_row(str(run.day), Text(run.outcome, _COLOURS[run.outcome]), str(run.version or ""), *aucs, *counts)
+        outcome = "rolled back" if run.version in status.rolled_back else run.outcome
+        table.add_row(str(run.day), Text(outcome, _COLOURS[outcome]), str(run.version or ""), *aucs, *counts)
     results.print(table)
     for run in status.runs:
         if run.outcome != "promoted":
