@@ -57,6 +57,19 @@ def test_flags_settle_what_cannot_be_told(settings, tmp_path):
 
 
 @pytest.mark.usefixtures("spark")
+def test_init_reads_days_of_hourly_logs_and_says_what_it_guessed(settings, tmp_path):
+    for hour in range(10):
+        rows = [{"Was Clicked?": n % 2, "Kunde": n % 19, "user_id": n % 17, "Slot Pos": n % 5 + 1} for n in range(60)]
+        write(tmp_path / f"logs/{DAY}/hour={hour:02}/a.csv", rows)
+    spec, text = init(settings, tmp_path, str(tmp_path / "logs"), "Was Clicked?")
+    assert "Drafted from 600 rows" in text
+    assert re.search(r"# Check these guesses.*: Kunde$", text, re.MULTILINE)
+    assert (list(spec.labels), spec.features.training_only) == (["Was_Clicked"], {})
+    (tmp_path / "spec.yaml").write_text(text.replace("# training_only", "training_only"))
+    assert load_spec(tmp_path / "spec.yaml").features.training_only == {"Slot Pos": 1}
+
+
+@pytest.mark.usefixtures("spark")
 @pytest.mark.parametrize(
     ("label", "told", "message"),
     [
@@ -100,11 +113,14 @@ def test_check_shows_days_rows_labels_and_features_and_stores_nothing(settings, 
         "has '[red]' in n",
         "click 47.83%",
         '{"user": "u0", "n": 0.0, "click": 0}',
+        '{"instances": [{"user": "u0", "n": 0.0}]}',
         "user categorical 0.0% 7 values, most often '[b]'",
         "n numeric 21.7% least 0",
     ):
         assert part in shown
     assert not (settings.storage / "shop/records").exists()
+    with pytest.raises(InputError, match=r"No day of logs is at .*/typo/\{day\}"):
+        check_spec(settings, make_spec(logs={"path": f"{tmp_path}/typo/{{day}}"}, **SIMPLE), None)
     with pytest.raises(FreshrankError, match="do not work: storage"):
         check_spec(settings.model_copy(update={"storage": tmp_path / f"{DAY}.csv"}), spec, None)
 

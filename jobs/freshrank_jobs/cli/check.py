@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from rich.table import Table
 from rich.text import Text
 
-from freshrank.errors import FreshrankError
+from freshrank.errors import FreshrankError, InputError
 from freshrank.periods import Period, period_before
 from freshrank.settings import Settings
 from freshrank.sources import days_on_disk
@@ -22,6 +22,8 @@ SHOWN_ROWS = 3
 def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     logs = spec.logs
     found = days_on_disk(logs)
+    if logs.in_day_files and not (found or day):
+        raise InputError(f"No day of logs is at {logs.path}. Check logs.path.")
     day = day or (found[-1] if found else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
     with progress.status("Reading the first rows"):
         preview = Preview.of(quiet_spark(settings, 0), spec, day)
@@ -39,6 +41,7 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     results.print("Labels: " + ", ".join(f"{name} {rate:.2%}" for name, rate in preview.label_rates().items()) + "\n")
     for row in preview.first_rows(SHOWN_ROWS):
         results.print(json.dumps(row, ensure_ascii=False))
+    results.print(f"\nThe first as a request to the model server:\n{json.dumps(preview.request(), ensure_ascii=False)}")
     table = Table("feature", "kind", "missing", "values", box=None, pad_edge=False)
     for name, kind, missing, sketch in preview.features():
         table.add_row(Text(name), kind, f"{missing:.1%}", Text(sketch))

@@ -125,6 +125,6 @@ def _sentence(summary: RunSummary, workspace: Workspace) -> str:
     text = f"{summary.day}: {summary.outcome}{version}. {summary.reason} {summary.start or ''}".rstrip()
     if summary.rows.rejected:
         reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in summary.rejected_by_reason.items())
-        text += f" Of {summary.rows.read:,} rows read, {summary.rows.rejected:,} were unusable: {reasons}."
+        text += f"\nOf {summary.rows.read:,} rows read, {summary.rows.rejected:,} were unusable: {reasons}."
         text += f" They are kept in {workspace.rejected}."
     return text

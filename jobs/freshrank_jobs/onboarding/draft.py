@@ -23,13 +23,13 @@ def draft(sample: Sample, label: str) -> str:
         reasons = "; ".join(f"{name}: {role.why_not}" for name, role in list(roles.items())[:10])
         raise InputError(f"No column of {sample.file} can be a feature ({reasons or 'there are no others'}). Log some.")
     users = [name for name, role in roles.items() if role.kind == "categorical" and _USER.fullmatch(folded(name))]
-    is_name = re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", label) and _yaml(label) == label
+    label_name = _plain(label) if folded(label) in map(folded, sample.columns) else ""
     lines = [
         f"# Drafted from {len(sample.labels):,} rows, in {sample.labels.mean():.2%} of which the label is true.",
-        f"name: {_name(sample.logs.path)}",
+        f"name: {_name(sample.logs.path)}  # of the DAG and the served model; change it before the first run",
         *_logs(sample, roles),
         "labels:",
-        f"  {label if is_name else 'label'}: {_yaml(label)}",
+        f"  {_yaml(label_name or 'label')}: {_yaml(label)}",
         *([f"group: {_yaml(users[0])}  # for per-user AUC"] if users else []),
         *_features(roles),
         *_volume(sample),
@@ -55,8 +55,13 @@ def _roles(sample: Sample, label: str) -> dict[str, Role]:
 
 def _name(path: str) -> str:
     names = [re.sub(r"\w*=?\{\w+\}", "", part).partition(".")[0] for part in reversed(path.split("/"))]
-    plain = (re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:64] for name in names)
-    return _yaml(next((name for name in plain if name[:1].isalpha() and name not in ("logs", "data", "all")), "feed"))
+    return _yaml(next((name for name in map(_plain, names) if name not in ("", "logs", "data", "all")), "feed"))
+
+
+def _plain(text: str) -> str:
+    """A name for a pipeline or a label, or nothing."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:64]
+    return name if name[:1].isalpha() else ""
 
 
 def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
@@ -98,11 +103,19 @@ def _features(roles: Mapping[str, Role]) -> Iterator[str]:
         if own := {name: role.options for name, role in roles.items() if role.kind == kind}:
             yield f"  {kind}:"
             yield from (f"    {_yaml(name)}: {json.dumps(options)}" for name, options in own.items())
+    if guessed := [_yaml(name) for name, role in roles.items() if role.guessed]:
+        yield from _comment(f"Check these guesses; an id is categorical, a quantity numeric: {', '.join(guessed)}")
+    positions = [f"{_yaml(name)}: {role.top_position}" for name, role in roles.items() if role.top_position is not None]
+    if positions:
+        yield f"  # training_only: {{{', '.join(positions)}}}  # if it is settled only after the items are scored"
     reasons = dict.fromkeys(role.why_not for role in roles.values() if not role.kind)
     for reason in reasons:
         names = [_yaml(name) for name, role in roles.items() if role.why_not == reason]
-        text = f"Left out, because {reason}: {', '.join(names)}"
-        yield from textwrap.wrap(text, 116, initial_indent="  # ", subsequent_indent="  #   ", break_on_hyphens=False)
+        yield from _comment(f"Left out, because {reason}: {', '.join(names)}")
+
+
+def _comment(text: str) -> list[str]:
+    return textwrap.wrap(text, 116, initial_indent="  # ", subsequent_indent="  #   ", break_on_hyphens=False)
 
 
 def _volume(sample: Sample) -> Iterator[str]:

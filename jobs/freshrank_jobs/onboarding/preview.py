@@ -59,10 +59,13 @@ class Preview:
     def first_rows(self, count: int) -> Iterator[dict[str, object]]:
         names = Schema.of(self.spec).inputs | {name: label_column(name) for name in self.spec.labels}
         for row in self.kept.slice(0, count).to_pylist():
-            yield {
-                name: float(f"{row[own]:.7g}") if isinstance(row[own], float) else row[own]
-                for name, own in names.items()
-            }
+            yield {name: _rounded(row[own]) for name, own in names.items()}
+
+    def request(self) -> dict[str, object]:
+        """The body of a REST request for the first row."""
+        schema, row = Schema.of(self.spec), self.kept.slice(0, 1).to_pylist()[0]
+        sent = {own: _rounded(schema.as_sent(name, [row[own]])[0]) for name, own in schema.served_inputs.items()}
+        return {"instances": [sent]}
 
     def label_rates(self) -> dict[str, float]:
         return {name: pc.mean(self.kept[label_column(name)]).as_py() for name in self.spec.labels}
@@ -89,3 +92,10 @@ class Preview:
                 top = ", ".join(f"{value!r:.20}" for value, _ in counts.most_common(3))
                 kind, sketch = "list" if multi else "categorical", f"{len(counts):,} values, most often {top}"
             yield name, kind, 1 - len(values) / len(self.kept), sketch
+
+
+def _rounded(value: object) -> object:
+    """To the digits that a float32 has."""
+    if isinstance(value, list):
+        return [_rounded(entry) for entry in value]
+    return float(f"{value:.7g}") if isinstance(value, float) else value

@@ -23,6 +23,7 @@ _ID_WORDS = {"id", "ids", "uid", "uuid", "key", "code", "sku", "zip", "postcode"
 _ID_WORDS |= {"user", "item", "movie", "product", "post", "campaign", "site", "device", "country", "city", "region"}
 _QUANTITY_WORDS = {"age", "amount", "avg", "cnt", "cost", "count", "days", "duration", "followers", "height", "hours"}
 _QUANTITY_WORDS |= {"length", "minutes", "n", "num", "price", "rate", "score", "seconds", "size", "total", "views"}
+_POSITION_WORDS = {"position", "pos", "rank", "slot"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Role:
     why_not: str = ""
     options: dict[str, str | int] | int | None = None  # of a list, or a vector's length
     comma: str | None = None  # a number in it that has one
+    guessed: bool = False  # integers whose name does not say whether they are ids or quantities
+    top_position: int | None = None  # if it seems to be the place at which the item was shown
 
 
 def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_]) -> Role:
@@ -136,10 +139,14 @@ def _number(name: str, column: _Column) -> Role:
         return (
             Role(None, "it differs in every row, as a row's id does")
             if padded or named_as_id or counted_up
-            else Role("numeric")
+            else Role("numeric", guessed=True)
         )
-    is_id = padded or named_as_id or len(numbers) <= FEW_VALUES or _behaves_as_id(column, numbers, counts)
-    return Role("categorical" if is_id else "numeric")
+    is_plain = padded or named_as_id or len(numbers) <= FEW_VALUES
+    return Role(
+        "categorical" if is_plain or _behaves_as_id(column, numbers, counts) else "numeric",
+        guessed=not is_plain,
+        top_position=int(numbers.min()) if words and words[-1] in _POSITION_WORDS else None,
+    )
 
 
 def _behaves_as_id(column: _Column, numbers: Floats, counts: NDArray[np.int64]) -> bool:

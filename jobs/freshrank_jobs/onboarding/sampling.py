@@ -75,7 +75,7 @@ def take_sample(spark: SparkSession, logs: Logs, label: str) -> Sample:
 
 def _newest(logs: Logs) -> Listing:
     """The newest days, or the last files, up to a size."""
-    days = days_on_disk(logs)[-3:]
+    days = days_on_disk(logs)[-3 * (24 if logs.hourly else 1) :]
     whole = list_files(*(list_day(logs, day).path for day in days)) if logs.in_day_files else list_files(logs.path)
     if not whole.files:
         raise InputError(f"No data file is at {logs.path}. Give a file, a folder or a glob of logs.")
