@@ -57,6 +57,15 @@ def test_flags_settle_what_cannot_be_told(settings, tmp_path):
 
 
 @pytest.mark.usefixtures("spark")
+def test_epochs_are_found_without_a_header_and_hashes_are_not_taken_for_them(settings, tmp_path):
+    lines = (f"{n % 2}::{10**9 + n % 23 * 30_000_000}::{1365033600 + n * 864}\n" for n in range(200))
+    (log := tmp_path / "log").write_text("".join(lines))
+    spec, text = init(settings, tmp_path, str(log), "c0")
+    assert (spec.logs.time, spec.features.categorical) == ("c2", ["c1"])
+    assert "--day 2013-04-05" in text
+
+
+@pytest.mark.usefixtures("spark")
 def test_init_reads_days_of_hourly_logs_and_says_what_it_guessed(settings, tmp_path):
     for hour in range(10):
         rows = [{"Was Clicked?": n % 2, "Kunde": n % 19, "user_id": n % 17, "Slot Pos": n % 5 + 1} for n in range(60)]

@@ -68,7 +68,7 @@ def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
     logs: Logs = sample.logs
     yield "logs:"
     yield f"  path: {_yaml(logs.path)}" + (
-        "" if logs.time or logs.in_day_files else "  # with no times, it is the day that is run"
+        "" if logs.time or logs.in_day_files else "  # no time was found (see --time), so it is the day that is run"
     )
     for key in ("format", "delimiter", "columns", "time", "time_format"):
         if value := getattr(logs, key):

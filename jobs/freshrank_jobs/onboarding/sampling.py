@@ -17,7 +17,7 @@ from freshrank.logs.text import TextFile
 from freshrank.remote import Location
 from freshrank.sources import Listing, days_on_disk, list_day, list_files
 from freshrank.spec.logs import Logs
-from freshrank_jobs.onboarding.times import looks_like_time, time_format
+from freshrank_jobs.onboarding.times import could_be_epochs, looks_like_time, time_format
 from freshrank_jobs.stages.extract import reading
 from freshrank_jobs.stages.extract.columns import day_of, label_number, micros
 from freshrank_jobs.stages.extract.expressions import evaluated
@@ -116,11 +116,9 @@ def _with_time(logs: Logs, frame: DataFrame, columns: dict[str, pa.Array | None]
     texts = {
         n: v.drop_null().unique().to_pylist() for n, v in columns.items() if v is not None and v.type == pa.string()
     }
-    times = (
-        [logs.time]
-        if logs.time
-        else [name for name, own in texts.items() if len(own) > 1 and looks_like_time(name, own)]
-    )
+    varied = {name: own for name, own in texts.items() if len(own) > 1}
+    times = [logs.time] if logs.time else [name for name, own in varied.items() if looks_like_time(name, own)]
+    times = times or [name for name, own in varied.items() if re.fullmatch(r"c\d+", name) and could_be_epochs(own)]
     if len(times) > 1:
         raise InputError(f"In {file}, {' and '.join(map(repr, times))} all hold times. Name each row's own in --time.")
     if not times:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from freshrank.errors import InputError
 
 ENOUGH = 0.95
+_LONGEST_LOG = timedelta(days=3650).total_seconds()
 _COMPACT = {
     "yyyyMMddHHmmss": "%Y%m%d%H%M%S",
     "yyyyMMddHHmm": "%Y%m%d%H%M",
@@ -66,6 +67,17 @@ def looks_like_time(name: str, texts: Sequence[str]) -> bool:
         return True
     named = re.search(r"time|date|epoch|hour|(^|[\W_])(ts|at|dt|day)$", name, re.IGNORECASE)
     return bool(named and texts) and _mostly([bool(_NUMBER.fullmatch(text)) and _is_recent(text) for text in texts])
+
+
+def could_be_epochs(texts: Sequence[str]) -> bool:
+    """For a column with no name to go by: all are in the past, and closer together than hashes or random ids are."""
+    texts = texts[:: max(len(texts) // 300, 1)]
+    numbers = [float(text) for text in texts if _NUMBER.fullmatch(text)]
+    if not numbers or len(numbers) < ENOUGH * len(texts):
+        return False
+    spans = ((min(numbers) / 1000**power, max(numbers) / 1000**power) for power in range(4))
+    now = datetime.now(UTC).timestamp()
+    return any(max(8e8, last - _LONGEST_LOG) < first and last < now + 86400 for first, last in spans)
 
 
 def _is_recent(number: str) -> bool:
