@@ -46,6 +46,8 @@ def decisions(workspace: Workspace) -> list[Decision]:
 def after_rollbacks(ledger: Ledger, made: Sequence[Decision]) -> list[Decision]:
     """The exclusions that the next run will record. Until then, promoting the version again spares its days."""
     workspace, outcomes = ledger.workspace, ledger.outcomes()
+    if all(outcome != "rolled_back" for outcome, _ in outcomes.values()):
+        return []
     versions = [
         Version(change.version, change.day, run, outcomes[run][0], mlflow_run="")
         for run, change in {change.run: change for change in ledger.made}.items()
@@ -56,6 +58,14 @@ def after_rollbacks(ledger: Ledger, made: Sequence[Decision]) -> list[Decision]:
     next_day = shifted(max(version.day for version in versions), 1)
     lineage = Lineage.before(next_day, versions, lambda version: Run(workspace, version.run).as_past(version))
     return [due.model_copy(update={"at": ledger.made[-1].at}) for due in not_yet_made(suspects_of(lineage), made)]
+
+
+def record_early(ledger: Ledger, days: Sequence[Period]) -> None:
+    """Puts on record what rollbacks call for on these days, so that they can be readmitted before the next run."""
+    with ledger.workspace.lock("quarantine"):
+        for due in after_rollbacks(ledger, decisions(ledger.workspace)):
+            if due.day in days:
+                due.model_copy(update={"at": datetime.now(UTC)}).record(ledger.workspace)
 
 
 def in_force(made: Sequence[Decision], revisions: Mapping[Period, str]) -> dict[Period, Decision]:

@@ -1,13 +1,12 @@
 """`freshrank exclude` and `freshrank readmit`, and the days that a rollback excludes."""
 
 import getpass
-from datetime import UTC, datetime
 from typing import Literal
 
 from freshrank.errors import InputError
 from freshrank.ledger import Ledger
 from freshrank.periods import periods_between
-from freshrank.quarantine import Decision, after_rollbacks, decisions, in_force
+from freshrank.quarantine import Decision, after_rollbacks, decisions, in_force, record_early
 from freshrank.runs import Run
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -21,9 +20,7 @@ def decide(
     workspace, days = Workspace.of(settings, spec.name), periods_between(*span, spec.logs.hourly)
     ledger = Ledger.read(workspace)
     if action == "readmit":
-        for due in after_rollbacks(ledger, decisions(workspace)):
-            if due.day in days:
-                due.model_copy(update={"at": datetime.now(UTC)}).record(workspace)
+        record_early(ledger, days)
         excluded = in_force(decisions(workspace), {})
         if not (days := [day for day in days if day in excluded]):
             raise InputError(f"Nothing from {span[0]} to {span[1]} is excluded. `freshrank status` lists what is.")
