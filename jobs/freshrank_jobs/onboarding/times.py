@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from freshrank.errors import InputError
 
 ENOUGH = 0.95
+_EARLIEST_EPOCH = 8e8  # in 1995
 _LONGEST_LOG = timedelta(days=3650).total_seconds()
 _COMPACT = {
     "yyyyMMddHHmmss": "%Y%m%d%H%M%S",
@@ -35,8 +36,7 @@ _NUMBER = re.compile(r"\d+(\.\d+)?([eE]\+?\d+)?")
 
 def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
     """A Spark pattern, or None for ISO text and epochs, which need none."""
-    texts = list(dict.fromkeys(text.strip() for text in texts))
-    texts = texts[:: max(len(texts) // 300, 1)]
+    texts = _thinned(list(dict.fromkeys(text.strip() for text in texts)))
     if not texts:
         raise InputError(f"The column {column!r} of {file} is empty. Name the one with each row's time in --time.")
     if _mostly([bool(_ISO.fullmatch(text)) for text in texts]):
@@ -71,17 +71,21 @@ def looks_like_time(name: str, texts: Sequence[str]) -> bool:
 
 def could_be_epochs(texts: Sequence[str]) -> bool:
     """For a column with no name to go by: all are in the past, and closer together than hashes or random ids are."""
-    texts = texts[:: max(len(texts) // 300, 1)]
+    texts = _thinned(texts)
     numbers = [float(text) for text in texts if _NUMBER.fullmatch(text)]
     if not numbers or len(numbers) < ENOUGH * len(texts):
         return False
     spans = ((min(numbers) / 1000**power, max(numbers) / 1000**power) for power in range(4))
     now = datetime.now(UTC).timestamp()
-    return any(max(8e8, last - _LONGEST_LOG) < first and last < now + 86400 for first, last in spans)
+    return any(max(_EARLIEST_EPOCH, last - _LONGEST_LOG) < first and last < now + 86400 for first, last in spans)
+
+
+def _thinned(texts: Sequence[str]) -> Sequence[str]:
+    return texts[:: max(len(texts) // 300, 1)]
 
 
 def _is_recent(number: str) -> bool:
-    as_epoch = any(8e8 < float(number) / 1000**power < 3e9 for power in range(4))
+    as_epoch = any(_EARLIEST_EPOCH < float(number) / 1000**power < 3e9 for power in range(4))
     return as_epoch or any(len(number) == len(pattern) and _reads(number, code) for pattern, code in _COMPACT.items())
 
 
