@@ -13,14 +13,14 @@ from benchmarks.whole_runs import newest_run, timed_run
 from benchmarks.workload import DAY, SCHEMA, Scale
 from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import merge_counts
-from freshrank.runs import Run, Training
 from freshrank.settings import Settings
+from freshrank.state.runs import Run, Training
 from freshrank_jobs.local.airflow import LocalAirflow
+from freshrank_jobs.meters import readings
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
-from freshrank_jobs.stages.meters import readings
-from freshrank_models.disk_table import DiskTable
-from freshrank_models.pass_cutting import Limits, cut_passes
+from freshrank_models.embedding.disk_table import DiskTable
+from freshrank_models.training.passes import Limits, cut_passes
 
 ROWS = {"a hundredth": 500_000, "a tenth": 5_000_000, "the day": 50_000_000}
 
@@ -40,15 +40,19 @@ def _day(folder: Path, rows: int) -> Figures:
     with readings(lambda: sum(_resident())) as memory:
         figures = timed_run(home, spec, DAY)
     run = newest_run(home, spec)
-    for name, place in {"logs": spec.parent, "records": run.workspace.records, "checkpoint": run.checkpoint}.items():
+    places = {"logs": spec.parent, "records": run.workspace.root / "records", "checkpoint": run.checkpoint.folder}
+    for name, place in places.items():
         figures[f"{name}_bytes"] = sum(file.stat().st_size for file in place.rglob("*"))
     return {"rows": rows, "all_mb": max(memory) / 1e6} | figures | _within_training(run)
 
 
 def _within_training(run: Run) -> Figures:
     """The steps, which workers share, and the work that each of them does whole, done again alone to time it."""
-    records, slices, training = run.workspace.records, run.plan.train, Training.read(run.training_file)
-    table, limits = DiskTable.open(run.checkpoint, SCHEMA.fields), Limits(Settings.model_fields["table_memory"].default)
+    records, slices, training = run.workspace.records, run.plan.train, run.require(Training)
+    table, limits = (
+        DiskTable.open(run.checkpoint.folder, SCHEMA.fields),
+        Limits(Settings.model_fields["table_memory"].default),
+    )
     started = time.perf_counter()
     merge_counts(key_counts(records, slices))
     counted = time.perf_counter()

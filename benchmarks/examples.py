@@ -6,7 +6,7 @@ from typing import Any
 
 from farmhash import Fingerprint64
 
-from freshrank.records.keys import salt
+from freshrank.features.keys import salt
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES
 
 _SALTS = {name: salt(name) for name in VALUES}

@@ -12,11 +12,11 @@ from benchmarks.examples import example
 from benchmarks.race import Figures, Rounds, per_second, race
 from benchmarks.workload import DAY, Scale
 from freshrank.settings import Settings
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
+from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
-from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.extract import extract
 
 

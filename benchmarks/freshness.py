@@ -12,8 +12,8 @@ from sklearn.metrics import roc_auc_score
 from freshrank.periods import day_number, periods_between
 from freshrank.settings import Settings, shipped
 from freshrank.spec import Holdout, Model, Spec, Train
-from freshrank.spec_file import load_spec
-from freshrank_jobs.replay.backtest import Backtest, backtest
+from freshrank.spec.loading import load_spec
+from freshrank_jobs.experiments.backtest import Backtest, backtest
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 

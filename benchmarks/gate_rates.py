@@ -7,10 +7,10 @@ from statistics import NormalDist
 import numpy as np
 
 from benchmarks.workload import SPEC
-from freshrank.evaluation import CANDIDATE, Opponent, Role, measure
-from freshrank.gate import Verdict, judge
-from freshrank.metrics import Scored
-from freshrank.scoreboard import scoreboard
+from freshrank.evaluation.gate import Verdict, judge
+from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.results import CANDIDATE, BaselineInfo, Role, measure
+from freshrank.evaluation.scoreboard import scoreboard
 
 AUC, CLICK_RATE, CORRELATION = 0.75, 0.1, 0.9
 ROWS, SIMULATIONS, DAYS, DAILY_DROP = 50_000, 1000, 60, 0.001
@@ -19,38 +19,40 @@ ROWS, SIMULATIONS, DAYS, DAILY_DROP = 50_000, 1000, 60, 0.001
 def refused(rows: int, simulations: int) -> float:
     """Of candidates as good as the rival. There is an anchor as good too, so that its false alarms count."""
     rng = np.random.default_rng([0, rows])
-    verdicts = (_verdict(rng, rows, AUC, {"rival": AUC, "anchor": AUC}) for _ in range(simulations))
+    verdicts = (_verdict(rng, rows, AUC, {"baseline": AUC, "best_baseline": AUC}) for _ in range(simulations))
     return sum(not verdict.passed for verdict in verdicts) / simulations
 
 
 def passed(drop: float, simulations: int) -> float:
     """There is no anchor, which would be a second chance to catch the drop."""
     rng = np.random.default_rng(1)
-    return sum(_verdict(rng, ROWS, AUC - drop, {"rival": AUC}).passed for _ in range(simulations)) / simulations
+    return sum(_verdict(rng, ROWS, AUC - drop, {"baseline": AUC}).passed for _ in range(simulations)) / simulations
 
 
 def lost_in_sixty_days(seed: int) -> float:
     """Each candidate is a little worse than the champion that it goes on from."""
     rng = np.random.default_rng([2, seed])
-    opponents: dict[Role, float] = {"rival": AUC}
+    baselines: dict[Role, float] = {"baseline": AUC}
     for _ in range(DAYS):
-        ours = opponents["rival"] - DAILY_DROP
-        if (verdict := _verdict(rng, ROWS, ours, opponents)).passed:
-            anchor = opponents.get("anchor", opponents["rival"])
-            opponents = {"rival": ours} if verdict.sets_the_bar else {"rival": ours, "anchor": anchor}
-    return AUC - opponents["rival"]
+        ours = baselines["baseline"] - DAILY_DROP
+        if (verdict := _verdict(rng, ROWS, ours, baselines)).passed:
+            best_baseline = baselines.get("best_baseline", baselines["baseline"])
+            baselines = (
+                {"baseline": ours} if verdict.sets_the_bar else {"baseline": ours, "best_baseline": best_baseline}
+            )
+    return AUC - baselines["baseline"]
 
 
-def _verdict(rng: np.random.Generator, rows: int, candidate: float, opponents: Mapping[Role, float]) -> Verdict:
+def _verdict(rng: np.random.Generator, rows: int, candidate: float, baselines: Mapping[Role, float]) -> Verdict:
     """Models of these true AUCs: calibrated, with normal logits that are correlated within each class."""
     labels, shared = rng.random(rows) < CLICK_RATE, rng.normal(size=rows)
     with scoreboard() as board:
-        for name, auc in ((CANDIDATE, candidate), *opponents.items()):
+        for name, auc in ((CANDIDATE, candidate), *baselines.items()):
             apart = math.sqrt(2) * NormalDist().inv_cdf(auc)
             noise = math.sqrt(CORRELATION) * shared + math.sqrt(1 - CORRELATION) * rng.normal(size=rows)
             odds = CLICK_RATE / (1 - CLICK_RATE) * np.exp(apart * (noise + apart * labels) - apart**2 / 2)
             board.add(name, [Scored.of(labels, (odds / (1 + odds)).astype(np.float32))])
-        named = {role: Opponent(version=1, own_auc=auc) for role, auc in opponents.items()}
+        named = {role: BaselineInfo(version=1, own_auc=auc) for role, auc in baselines.items()}
         return judge(measure(board, list(SPEC.labels), {}, named), SPEC)
 
 

@@ -8,11 +8,11 @@ import tensorflow as tf
 from benchmarks.examples import example
 from benchmarks.stock_keras import as_written
 from benchmarks.workload import BATCH_SIZE, SCHEMA, Part, vocabulary
-from freshrank.records.keys import salt
+from freshrank.features.keys import salt
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES
-from freshrank_models.batch import Batch
-from freshrank_models.input_pipeline import THREADS, input_pipeline
-from freshrank_models.key_map import KeyMap
+from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.inputs.batch import Batch
+from freshrank_models.inputs.input_pipeline import THREADS, input_pipeline
 
 Sample = tuple[tuple[tf.Tensor, tf.Tensor], tf.Tensor]
 _FEATURES = {

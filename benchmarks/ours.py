@@ -4,25 +4,30 @@ from pathlib import Path
 
 from benchmarks.race import Figures
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, vocabulary
+from freshrank.evaluation.scoreboard import auc
 from freshrank.records.manifest import Slice
-from freshrank.scoreboard import auc
 from freshrank.settings import Settings
 from freshrank.spec import Precision
-from freshrank_models import checkpoint
-from freshrank_models.key_map import KeyMap
-from freshrank_models.learning import learn
-from freshrank_models.pass_cutting import Limits
-from freshrank_models.scoring import score
-from freshrank_models.starts import cold
-from freshrank_models.team import Team
+from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.training import checkpoint
+from freshrank_models.training.learning import learn
+from freshrank_models.training.passes import Limits
+from freshrank_models.training.scoring import score
+from freshrank_models.training.starts import cold
 
 
 class Ours:
     def __init__(
-        self, folder: Path, records: Path, train: list[Slice], holdout: list[Slice], team: Team = Team()
+        self,
+        folder: Path,
+        records: Path,
+        train: list[Slice],
+        holdout: list[Slice],
+        workers: WorkerGroup = WorkerGroup(),
     ) -> None:
         self._records, self._train, self._holdout = records, train, holdout
-        self.trainer, self.table = cold(folder, KeyMap(SCHEMA.fields, vocabulary()[0]), train, SPEC, team)
+        self.trainer, self.table = cold(folder, KeyMap(SCHEMA.fields, vocabulary()[0]), train, SPEC, workers)
         self.limits = Limits(Settings.model_fields["table_memory"].default)
 
     def learn(self, batch_size: int = BATCH_SIZE) -> Figures:

@@ -22,13 +22,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-from freshrank.evaluation import Probe
-from freshrank.ledger import Ledger
-from freshrank.runs import Run
-from freshrank.serving_client import STABLE
+from freshrank.clients.serving import STABLE
+from freshrank.evaluation.results import Probe
 from freshrank.settings import load_settings
 from freshrank.startup import start_lean
-from freshrank.workspace import Workspace
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
 from freshrank_jobs.cli.demo import NAME
 from freshrank_jobs.simulate.write import SPEC_FILE
 
@@ -49,8 +49,8 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=400, help="requests a second")
     parser.add_argument("--seconds", type=float, default=60)
     given, settings = parser.parse_args(), load_settings()
-    ledger, spec = Ledger.read(Workspace.of(settings, NAME)), str(settings.home / NAME / SPEC_FILE)
-    if len(versions := {change.version for change in ledger.made}) < 2:
+    releases, spec = ReleaseLog(open_workspace(settings, NAME)), str(settings.home / NAME / SPEC_FILE)
+    if len(versions := {change.version for change in releases.newest(100).values()}) < 2:
         parser.error("the demo has not had two versions live. Run `freshrank demo` first")
     older, newest = sorted(versions)[-2:]
 
@@ -68,7 +68,7 @@ def main() -> None:
         override("rollback")
         return {"promotion": promoted - begun, "decided": decided}
 
-    requests = _requests(Probe.read(Run(ledger.workspace, ledger.made[-1].run).probe_file))
+    requests = _requests(Run(releases.workspace, releases.fallbacks(1)[0].run).require(Probe))
     with nullcontext(given.grpc) if given.grpc else _embedded() as address, grpc.insecure_channel(address) as channel:
         override("promote", older)  # Unloads the newest, so that its promotion takes every step.
         stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)

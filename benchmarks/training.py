@@ -15,13 +15,13 @@ from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, per_second, race, with_first_auc
 from benchmarks.stock_keras import as_written, keep_freed_memory, stock_auc, stock_model
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, Scale, make_part
+from freshrank.evaluation.scoreboard import auc
 from freshrank.records.shards import read_sample
-from freshrank.scoreboard import auc
 from freshrank.spec import Precision
 from freshrank_jobs.simulate.reference import VALUES
-from freshrank_models import checkpoint
-from freshrank_models.export import export
-from freshrank_models.pass_cutting import Limits, cut_passes
+from freshrank_models.export.saved_model import export
+from freshrank_models.training import checkpoint
+from freshrank_models.training.passes import Limits, cut_passes
 
 # Names the Python of an environment that has PyTorch. Without it, that contender is left out.
 PEER_PYTHON = "PEER_PYTHON"

@@ -14,13 +14,14 @@ import pyarrow.parquet as pq
 
 from benchmarks.race import Figures, Rounds, race
 from benchmarks.workload import DAY, SCHEMA, SPEC, Scale
-from freshrank.history import history, work_done
 from freshrank.periods import shifted
-from freshrank.runs import Run, Training
 from freshrank.settings import Settings
-from freshrank.spec import Features, Spec, Train
-from freshrank.spec_file import load_spec
-from freshrank.workspace import Workspace
+from freshrank.spec import Spec, Train
+from freshrank.spec.features import Features
+from freshrank.spec.loading import load_spec
+from freshrank.state.history import history, work_done
+from freshrank.state.opening import open_workspace
+from freshrank.state.runs import Run, Training
 from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.reference import EXPONENT, VALUES, Reference
@@ -72,7 +73,7 @@ def timed_run(home: Path, spec: Path, day: str) -> Figures:
     if done.returncode:
         raise RuntimeError(done.stdout + done.stderr)
     run = newest_run(home, spec)
-    figures["waiting"] = Training.read(run.training_file).input_wait
+    figures["waiting"] = run.require(Training).input_wait
     for stage, attempt in work_done(run.workspace, day, run.name).items():
         if attempt.peak_bytes:
             figures |= {f"{stage}_seconds": attempt.seconds or 0, f"{stage}_mb": attempt.peak_bytes / 1e6}
@@ -80,7 +81,7 @@ def timed_run(home: Path, spec: Path, day: str) -> Figures:
 
 
 def newest_run(home: Path, spec: Path) -> Run:
-    workspace = Workspace(home / "storage" / load_spec(spec).name)
+    workspace = open_workspace(Settings(home=home), load_spec(spec).name)
     return Run(workspace, history(workspace)[-1].run or "")
 
 

@@ -22,12 +22,12 @@ def run(folder: Path, scale: Scale) -> Rounds:
     ):
         Manifest(day=DAY, revision="", columns=SCHEMA, rejected={}, slices=part.slices).write(folder / f"{name}.json")
     teams = {"one worker": _start(folder, 1), "two workers": _start(folder, 2)}
-    contenders = {name: _contender(team) for name, team in teams.items()}
+    contenders = {name: _contender(workers) for name, workers in teams.items()}
     contenders["two workers, twice the batch"] = lambda: _ask(teams["two workers"], "learn in double batches")
     try:
         return race(contenders, scale.rounds)
     finally:
-        for process in (process for team in teams.values() for process in team):
+        for process in (process for workers in teams.values() for process in workers):
             process.kill()
 
 
@@ -37,30 +37,30 @@ def _start(folder: Path, size: int) -> list[Process]:
     for listener in listeners:
         listener.close()
     commands = ([sys.executable, "-m", __name__, str(folder), str(rank), *addresses] for rank in range(size))
-    team = [subprocess.Popen(each, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for each in commands]
-    _ask(team, "ready")
-    return team
+    workers = [subprocess.Popen(each, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for each in commands]
+    _ask(workers, "ready")
+    return workers
 
 
-def _contender(team: list[Process]) -> Callable[[], Figures]:
-    return with_first_auc(lambda: _ask(team, "learn"), lambda: _ask(team[:1], "auc")["auc"])
+def _contender(workers: list[Process]) -> Callable[[], Figures]:
+    return with_first_auc(lambda: _ask(workers, "learn"), lambda: _ask(workers[:1], "auc")["auc"])
 
 
-def _ask(team: list[Process], question: str) -> Figures:
-    for process in team:
+def _ask(workers: list[Process], question: str) -> Figures:
+    for process in workers:
         print(question, file=process.stdin, flush=True)
-    answers: list[Figures] = [json.loads(process.stdout.readline()) for process in team if process.stdout]
+    answers: list[Figures] = [json.loads(process.stdout.readline()) for process in workers if process.stdout]
     return answers[0]
 
 
 def _work(folder: Path, rank: int, addresses: list[str]) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
     from benchmarks.ours import Ours
-    from freshrank_models.team import Team
+    from freshrank_models.distributed.workers import WorkerGroup
 
-    team = Team.join(addresses, rank) if len(addresses) > 1 else Team()
+    workers = WorkerGroup.join(addresses, rank) if len(addresses) > 1 else WorkerGroup()
     train, holdout = (Manifest.read(folder / f"{name}.json").slices for name in ("train", "holdout"))
-    ours = Ours(folder / f"{team.size}-{rank}", folder, train, holdout, team)
+    ours = Ours(folder / f"{workers.size}-{rank}", folder, train, holdout, workers)
     answers: dict[str, Callable[[], Figures]] = {
         "ready": dict,
         "learn": ours.learn,

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from freshrank.metrics import Array
+from freshrank.evaluation.metrics import Array
+from freshrank.features.keys import Keys, value_keys
 from freshrank.periods import shifted
-from freshrank.records.keys import Keys, value_keys
 from freshrank.records.manifest import Slice
 from freshrank.records.schema import Schema, label_column
 from freshrank.records.shards import write_shard
-from freshrank.spec import Features, Spec
+from freshrank.spec import Spec
+from freshrank.spec.features import Features
 from freshrank.spec.logs import Logs
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
 

@@ -1,46 +1,5 @@
-"""For each spec, an Airflow DAG whose form rolls the live model back or promotes a version."""
+"""An Airflow DAG for each spec, whose form rolls the live model back or promotes a version."""
 
-from datetime import timedelta
+from freshrank_airflow import override_dags
 
-from airflow.sdk import DAG
-
-from freshrank.pipelines import Pipeline, find_pipelines
-from freshrank.settings import load_settings
-from freshrank_airflow.assets import model_if_live
-from freshrank_airflow.failures import resolve_chore, warn_chore_failed
-from freshrank_airflow.overrides import FORM, OverrideOperator
-
-TRIAGE = """
-Trigger this DAG to change the live model by hand. `rollback` puts back a version that was live before, and the next
-run goes on from that one. `promote` puts any version live, whatever the gate said, once the servers have verified it.
-
-If the task is red, its log says why, and whether the change was made. `freshrank status SPEC` shows what is live.
-Clearing a rollback that names no version rolls back once more.
-"""
-
-
-def override_dag(pipeline: Pipeline) -> DAG:
-    with DAG(
-        f"override_{pipeline.spec.name}",
-        schedule=None,
-        max_active_runs=1,
-        is_paused_upon_creation=False,
-        params=FORM,
-        doc_md=TRIAGE,
-        tags={"freshrank"},
-    ) as dag:
-        OverrideOperator(
-            task_id="override",
-            pipeline=pipeline,
-            retries=0,  # A second rollback would go back another version.
-            execution_timeout=timedelta(minutes=30),
-            priority_weight=1000,
-            outlets=[model_if_live(pipeline.spec)],
-            on_failure_callback=warn_chore_failed,
-            on_success_callback=resolve_chore,
-        )
-    return dag
-
-
-for found in find_pipelines(load_settings())[0]:
-    override_dag(found)
+override_dags()

@@ -6,19 +6,29 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from freshrank.journal import STAGES, Attempt
-from freshrank.ledger import Change, Ledger
-from freshrank.lineage import Lineage
-from freshrank.planner import make_plan
+from freshrank.evaluation.gate import Verdict
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.planner import make_plan
+from freshrank.lifecycle.versions import Release
+from freshrank.logs.input_files import extraction_settings
 from freshrank.records.manifest import MANIFEST, File, Manifest, Shard, Slice
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema, label_column
 from freshrank.records.shards import write_shard
-from freshrank.runs import Outcome, Registration, Run, Training
+from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.window import Window, extraction_settings
+from freshrank.stages.declarations import STAGES
+from freshrank.state.journal import Journal
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Outcome, Registration, Run, Training
 
 DAY = "2026-03-10"
+
+
+def workspace_in(folder, name="shop"):
+    return open_workspace(Settings(home=folder), name)
 
 
 def make_spec(**sections):
@@ -63,31 +73,31 @@ class Student:
     """A model in training, with its checkpoint in a new folder beside the records."""
 
     def __init__(self, records, slices, spec, parent=None):
-        from freshrank_models.starts import start
+        from freshrank_models.training.starts import start
 
         self.records, self.slices, self.folder = records, slices, Path(tempfile.mkdtemp(dir=records))
         self.trainer, self.table = start(self.folder, records, slices, spec, parent and parent.saved())
 
     def learn(self, batch_size, budget_bytes=1 << 30, **options):
-        from freshrank_models.learning import learn
-        from freshrank_models.pass_cutting import Limits
+        from freshrank_models.training.learning import learn
+        from freshrank_models.training.passes import Limits
 
         options |= {"batch_size": batch_size, "limits": Limits(budget_bytes)}
         return learn(self.trainer, self.table, self.records, self.slices, **options)
 
     def saved(self):
-        from freshrank_models import checkpoint
+        from freshrank_models.training import checkpoint
 
         checkpoint.save(self.trainer, self.folder)
         return self.folder
 
     def ranker(self, precision="float32"):
-        from freshrank_models import checkpoint
+        from freshrank_models.training import checkpoint
 
         return checkpoint.load(self.saved(), precision)
 
     def score(self, slices, precision="float32"):
-        from freshrank_models.scoring import score
+        from freshrank_models.training.scoring import score
 
         return score(self.ranker(precision), self.records, slices)
 
@@ -96,23 +106,38 @@ class Student:
 
 
 def publish_day(workspace, spec, day, rows, slices=4):
-    """Publish `rows` as extraction would, and return the name of a window that holds it and the days before."""
-    revision = extraction_settings(spec)
+    """Publish `rows` as extraction would, and return the name of a dataset that holds it and the days before."""
+    revision, records = extraction_settings(spec), workspace.root / "records"
     schema, size = Schema.of(spec), -(-rows.num_rows // slices)
-    parts = [
-        write_slice(workspace.records, schema, [rows.slice(at * size, size)], day, at, revision) for at in range(slices)
-    ]
+    parts = [write_slice(records, schema, [rows.slice(at * size, size)], day, at, revision) for at in range(slices)]
     manifest = Manifest(day=day, revision=revision, columns=schema, rejected={}, slices=parts)
-    manifest.write(workspace.revision(day, revision) / MANIFEST)
-    published = sorted(workspace.records.glob(f"*/{revision}/{MANIFEST}"))
-    days = [path.parent.parent.name for path in published if path.parent.parent.name <= day]
-    Window(
-        day=day,
-        settings=extraction_settings(spec),
-        revisions=dict.fromkeys(days, revision),
-        sizes=dict.fromkeys(days, 1),
-    ).write(workspace.window(day))
+    manifest.write(records / day / revision / MANIFEST)
+    published = (blob.name.split("/")[1] for blob in workspace.blobs.find(f"records/*/{revision}"))
+    days = [other for other in published if other <= day]
+    dataset = DatasetVersion(
+        day=day, settings=revision, revisions=dict.fromkeys(days, revision), sizes=dict.fromkeys(days, 1)
+    )
+    workspace.documents.put(day, dataset)
     return day
+
+
+def dataset_named(workspace, name):
+    return workspace.documents.require(DatasetVersion, name)
+
+
+def manifests_of(workspace, dataset_name):
+    """Oldest first."""
+    return [workspace.manifest(*entry) for entry in sorted(dataset_named(workspace, dataset_name).revisions.items())]
+
+
+def plan_for(spec, manifests, lineage, beyond_history=(), **options):
+    """Plan the run for the last of these manifests."""
+    by_day = {manifest.day: manifest for manifest in manifests}
+    revisions = {day: manifest.revision for day, manifest in by_day.items()}
+    dataset = DatasetVersion(
+        day=manifests[-1].day, settings="", revisions=revisions, sizes={}, beyond_history=beyond_history
+    )
+    return make_plan(spec, dataset, lambda day, _: by_day[day], lineage, **options)
 
 
 def described_day(day, slices, rows, positives, revision="r"):
@@ -138,30 +163,32 @@ def with_column(rows, name, values):
 
 
 def go_live(workspace, day, version=1, action="release", run=None):
-    change = Change(action=action, version=version, day=day, run=run or f"run{version}", by="ann", reason="why not")
-    Ledger.read(workspace).add(change)
+    change = Release(action=action, version=version, day=day, run=run or f"run{version}", by="ann", reason="why not")
+    ReleaseLog(workspace).add(change)
     return change
 
 
 def described_run(workspace, day, rows=1000, seconds=None, learning=1, log_bytes=1000, **plan_changes):
     """A promoted run of ten slices, the last held out, with its journal and documents and no model."""
     manifest = described_day(day, 10, rows // 10, rows // 30)
-    plan = make_plan(make_spec(holdout={"min_rows": 1, "min_positives": 1}), [manifest], Lineage())
-    run = Run(workspace, plan.run_name)
-    plan.model_copy(update=plan_changes).write(run.plan_file)
-    manifest.write(workspace.revision(day, "r") / MANIFEST)
-    window = Window(day=day, settings="", revisions={day: "r"}, sizes={day: log_bytes}, bytes_read=log_bytes)
-    window.write(workspace.window(f"{day}-w"))
+    plan = plan_for(make_spec(holdout={"min_rows": 1, "min_positives": 1}), [manifest], Lineage())
+    run, journal = Run(workspace, plan.run_name), Journal(workspace)
+    run.put(plan.model_copy(update=plan_changes))
+    manifest.write(workspace.revision(day, "r").folder / MANIFEST)
+    dataset = DatasetVersion(day=day, settings="", revisions={day: "r"}, sizes={day: log_bytes}, bytes_read=log_bytes)
+    workspace.documents.put(f"{day}-w", dataset)
     figures = {"steps": 1, "passes": 1, "loss": 1, "keys": 1, "input_wait": 0, "gpu_busy": 0, "device": "CPU"}
-    Training(rows=plan.train_rows, rows_per_second=plan.train_rows / learning, **figures).write(run.training_file)
-    run.export.mkdir()
-    Registration(version=1, page="/experiments/1/runs/a").write(run.registration_file)
-    Outcome(outcome="promoted", reason="Fine.").write(run.outcome_file)
+    run.put(Training(rows=plan.train_rows, rows_per_second=plan.train_rows / learning, **figures))
+    for blob in (run.checkpoint, run.export):
+        blob.folder.mkdir(parents=True)
+    run.put(Verdict(checks=[]))
+    run.put(Registration(version=1, page="/experiments/1/runs/a"))
+    run.put(Outcome(outcome="promoted", reason="Fine."))
     source = None
     for stage in STAGES:
         published = run.name if STAGES.index(stage) >= STAGES.index("plan") else f"{day}-w"
-        attempt = Attempt.begin(workspace, day, stage, source)
+        attempt = journal.begin(day, stage, source)
         ended = {"published": published, "seconds": (seconds or {}).get(stage, 0)}
-        attempt.model_copy(update=ended).write(attempt.path(workspace))
+        journal.store(attempt.model_copy(update=ended))
         source = published
     return run

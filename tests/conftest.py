@@ -67,7 +67,7 @@ def documented_network(tmp_path, monkeypatch):
 
 @pytest.fixture
 def pager(monkeypatch):
-    monkeypatch.setattr("freshrank.alerts.delivery.RETRIES", {"stop": stop_after_attempt(2)})
+    monkeypatch.setattr("freshrank.operations.alerts.delivery.RETRIES", {"stop": stop_after_attempt(2)})
     with serving(Pager(refusals=0)) as pager:
         yield pager
 

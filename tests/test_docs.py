@@ -4,10 +4,10 @@ from typing import get_args
 
 from pydantic import BaseModel
 
-from freshrank.alerts.messages import Kind
+from freshrank.operations.alerts.messages import Kind
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
 
 ROOT = Path(__file__).parents[1]
 

@@ -14,6 +14,18 @@ class PermanentError(FreshrankError):
     retryable = False
 
 
+class DamagedError(PermanentError):
+    """Something that freshrank stored is missing or cannot be read."""
+
+
+class NewerFormatError(PermanentError):
+    """Something was stored by a later freshrank."""
+
+
+class LeaseLostError(FreshrankError):
+    """This process stalled for so long that another took over its work."""
+
+
 class InputError(PermanentError):
     """The spec, the logs or an argument is wrong."""
 
@@ -26,8 +38,8 @@ class RefusedError(PermanentError):
     exit_code = 3
 
 
-def gist(error: BaseException) -> str:
-    """The gist of a framework's exception, which often runs to pages."""
+def error_summary(error: BaseException) -> str:
+    """Return the one line that matters of a framework's exception, which often runs to pages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip() and "[[" not in line]
     if not lines:
         return type(error).__name__

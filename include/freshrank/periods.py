@@ -39,8 +39,12 @@ def period_before(moment: datetime, timezone: str, hourly: bool) -> Period:
     return (moment.astimezone(zone).date() - timedelta(days=1)).isoformat()
 
 
+def start_of(period: Period, timezone: str) -> datetime:
+    return datetime.fromisoformat(period).replace(tzinfo=ZoneInfo(timezone))
+
+
 def end_of(period: Period, timezone: str) -> datetime:
-    return datetime.fromisoformat(shifted(period, 1)).replace(tzinfo=ZoneInfo(timezone))
+    return start_of(shifted(period, 1), timezone)
 
 
 def shifted(period: Period, steps: int) -> Period:

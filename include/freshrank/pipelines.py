@@ -6,8 +6,9 @@ from pathlib import Path
 from freshrank.errors import InputError
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.spec_file import load_spec
-from freshrank.workspace import Workspace
+from freshrank.spec.loading import load_spec
+from freshrank.state.opening import open_workspace
+from freshrank.state.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Pipeline:
 
     @property
     def workspace(self) -> Workspace:
-        return Workspace.of(self.settings, self.spec.name)
+        return open_workspace(self.settings, self.spec.name)
 
 
 def find_pipelines(settings: Settings) -> tuple[list[Pipeline], list[str]]:
@@ -44,4 +45,6 @@ def remember(settings: Settings, spec_file: Path) -> None:
     if link.parent != spec_file.resolve().parent and (link.is_symlink() or not link.exists()):
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
-        link.symlink_to(spec_file.resolve())
+        target = spec_file.resolve()
+        # A spec inside the home, such as the demo's, moves with it.
+        link.symlink_to(".." / target.relative_to(settings.home) if target.is_relative_to(settings.home) else target)

@@ -8,9 +8,10 @@ from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validato
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from freshrank.errors import InputError
-from freshrank.remote import Remote
+from freshrank.storage.location import Remote
 
 CACHE_BYTES = 2 << 30
+GPU_POOL = "gpu"
 
 
 def shipped(folder: str) -> Path:
@@ -25,6 +26,7 @@ class Settings(BaseSettings):
 
     home: Path = Path("~/.freshrank")
     storage: Path = Field(default_factory=lambda given: given["home"] / "storage")
+    database_url: SecretStr | None = None
     bulk_storage: str | None = None
     pipelines: Path = Field(default_factory=lambda given: given["home"] / "pipelines")
     mlflow_uri: str | None = None
@@ -46,6 +48,7 @@ class Settings(BaseSettings):
     airflow_url: str | None = None
     mlflow_url: str | None = None
     retention_days: int = Field(7, ge=1)
+    rollback_versions: int = Field(10, ge=1)
 
     @field_validator("home", "storage", "pipelines", "serving_folder", mode="after")
     @classmethod
@@ -56,13 +59,20 @@ class Settings(BaseSettings):
     @classmethod
     def _not_remote(cls, path: object) -> object:
         if "://" in str(path):
-            raise ValueError("this must be a folder with file locks; put HDFS or S3 in FRESHRANK_BULK_STORAGE")
+            raise ValueError("this must be a folder; put HDFS or S3 in FRESHRANK_BULK_STORAGE")
         return path
 
     @field_validator("bulk_storage", mode="after")
     @classmethod
     def _remote(cls, url: str | None) -> str | None:
         return url and str(Remote.parse(url))
+
+    @field_validator("database_url", mode="after")
+    @classmethod
+    def _database(cls, url: SecretStr | None) -> SecretStr | None:
+        if url and not re.match(r"(sqlite:////|(postgresql|mysql)(\+\w+)?://)", url.get_secret_value()):
+            raise ValueError("write it as postgresql://USER:PASSWORD@HOST/NAME, mysql://... or sqlite:////PATH")
+        return url
 
     @field_validator("serving_url", mode="after")
     @classmethod
@@ -80,7 +90,7 @@ class Settings(BaseSettings):
 
     @property
     def train_slots(self) -> int:
-        """Of the `gpu` pool: one for each worker."""
+        """How many slots of the `gpu` pool a training takes: one for each worker."""
         return self.train_workers * self.train_hosts
 
     @property
@@ -88,7 +98,7 @@ class Settings(BaseSettings):
         return self.mlflow_uri or f"sqlite:///{self.home / 'mlflow/mlflow.db'}"
 
     def log_file(self, name: str) -> Path:
-        """A file for a framework's chatter."""
+        """Return the path of a log file for a framework's output."""
         folder = self.home / "logs"
         folder.mkdir(parents=True, exist_ok=True)
         return folder / f"{name}.log"

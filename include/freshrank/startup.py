@@ -6,15 +6,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 PARENT = "_FRESHRANK_PARENT"
 
 
 def start_lean() -> None:
-    """For the first line of a process of ours."""
+    """Make this process start and exit faster. Call it before importing a framework."""
     # Imports make millions of objects that never die, and the collector would go through them again and again.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -23,7 +21,7 @@ def start_lean() -> None:
 
 
 def exit_with_parent() -> None:
-    """An orphan would keep its GPU, and race the attempt that takes its place."""
+    """Exit when the parent process dies. An orphan would keep its GPU, and race the attempt that replaces it."""
     # A parent that names itself is missed even if it died while this process was starting.
     parent = int(os.environ.pop(PARENT, 0)) or os.getppid()
 
@@ -33,15 +31,3 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-@contextmanager
-def hiding(*packages: str) -> Iterator[None]:
-    """A library imported in this block finds these missing, and does without. Later imports find them."""
-    hidden = [name for name in packages if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del sys.modules[name]

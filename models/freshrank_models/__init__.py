@@ -2,10 +2,5 @@
 
 import os
 
-from freshrank.startup import hiding
-
 # Otherwise the first process takes all of every GPU's memory, whether it trains or only scores.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-
-with hiding("matplotlib", "pandas", "scipy", "sklearn"):
-    import keras  # noqa: F401

@@ -1,1 +1,24 @@
-"""freshrank's operators and plugin for Airflow. Importing them loads neither TensorFlow nor Spark."""
+"""freshrank's DAG factories, operators and plugin for Airflow. Importing them loads neither TensorFlow nor Spark.
+
+A DAG file calls the factories: `retraining_dags()`, `override_dags()`, `housekeeping_dag()` and `check_specs()`.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from freshrank_airflow._released import ReleasedNames
+
+if TYPE_CHECKING:
+    from freshrank_airflow.factories import check_specs, housekeeping_dag, override_dags, retraining_dags
+
+__all__ = ["check_specs", "housekeeping_dag", "override_dags", "retraining_dags"]
+
+sys.meta_path.append(ReleasedNames())
+
+
+def __getattr__(name: str) -> Any:
+    """Import the factories on first use. Every Airflow process loads the plugin, and few need the Spark provider."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.factories"), name)

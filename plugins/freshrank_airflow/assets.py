@@ -4,9 +4,10 @@ from typing import Any
 
 from airflow.sdk import Asset, AssetAlias, Context, CronTriggerTimetable
 
-from freshrank.ledger import Ledger
+from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.pipelines import Pipeline
 from freshrank.spec import Spec
+from freshrank.state.releases import ReleaseLog
 
 
 def trigger(spec: Spec) -> Any:
@@ -25,9 +26,16 @@ def model_if_live(spec: Spec) -> AssetAlias:
     return AssetAlias(f"freshrank/{spec.name}/releases")
 
 
+def tell_of_features(pipeline: Pipeline, context: Context, dataset_name: str) -> None:
+    """Add the day and the place of its records to the task's event."""
+    dataset = pipeline.workspace.documents.require(DatasetVersion, dataset_name)
+    records = pipeline.workspace.revision(dataset.day, dataset.revisions[dataset.day])
+    context["outlet_events"][features(pipeline.spec)].extra = {"day": dataset.day, "records": str(records.location)}
+
+
 def tell_if_live(pipeline: Pipeline, context: Context, run: str | None = None) -> None:
     """If the live model changed during this DAG run, and to this run's model if one is named."""
-    live, began = Ledger.read(pipeline.workspace).live, context["dag_run"].start_date
+    live, began = ReleaseLog(pipeline.workspace).live, context["dag_run"].start_date
     if live and began and live.at >= began and run in (None, live.run):
         model = Asset(f"freshrank/{pipeline.spec.name}/model")
         extra: Any = {"day": live.day, "version": live.version, "action": live.action}

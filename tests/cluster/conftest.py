@@ -4,7 +4,7 @@ import psutil
 import pytest
 from pyarrow import fs
 
-from tests.cluster.servers import CLIENT_ENVIRONMENT, HDFS, S3, TOOLS, Servers
+from tests.cluster.servers import CLIENT_ENVIRONMENT, HDFS, MLFLOW, S3, TOOLS, Servers
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +39,21 @@ def store(request, tmp_path):
 @pytest.fixture(scope="session")
 def spark_conf(servers):
     return servers.start_spark()
+
+
+@pytest.fixture(scope="session")
+def postgres(servers):
+    servers.start_postgres("airflow", "mlflow", "state")
+    return "postgresql://tests@127.0.0.1/state"
+
+
+@pytest.fixture(scope="session")
+def mysql(servers):
+    servers.start_mysql()
+    return "mysql://root@127.0.0.1/state"
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(servers, postgres):
+    servers.start_mlflow()
+    return MLFLOW

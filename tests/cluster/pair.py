@@ -8,11 +8,11 @@ from pathlib import Path
 import psutil
 
 from freshrank.records.manifest import Manifest
-from freshrank_models import checkpoint
-from freshrank_models.learning import learn
-from freshrank_models.pass_cutting import Limits
-from freshrank_models.starts import start
-from freshrank_models.team import Team
+from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.training import checkpoint
+from freshrank_models.training.learning import learn
+from freshrank_models.training.passes import Limits
+from freshrank_models.training.starts import start
 from tests.builders import make_spec
 
 
@@ -21,7 +21,7 @@ def spec_of(case):
 
 
 def main(folder, rank):
-    team = Team.join(["127.0.0.1:2220", "127.0.0.1:2221"], rank)
+    workers = WorkerGroup.join(["127.0.0.1:2220", "127.0.0.1:2221"], rank)
     for found in psutil.Process().net_connections():
         if found.status == psutil.CONN_LISTEN:
             listener = socket.socket(fileno=os.dup(found.fd))
@@ -30,7 +30,7 @@ def main(folder, rank):
             )
     for case in sorted(folder.glob("*.json")):
         slices, own = Manifest.read(case).slices, folder / f"{case.stem}-{rank}"
-        trainer, table = start(own, folder, slices, spec_of(case.stem), team=team)
+        trainer, table = start(own, folder, slices, spec_of(case.stem), workers=workers)
         done = learn(trainer, table, folder, slices, batch_size=64, limits=Limits(1 << 30))
         checkpoint.save(trainer, own)
         print(case.stem, done.rows, flush=True)

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pyspark
 
-from freshrank.registry import OFFLINE
+from freshrank.clients.registry import OFFLINE
 from freshrank_jobs.local.processes import Service
 from tests.waiting import until
 
@@ -169,7 +169,7 @@ class Servers:
         self.wait(lambda: answers("GET", f"{MLFLOW}/health"))
 
     def start_mysql(self):
-        (self.folder / "mysql.sql").write_text("CREATE DATABASE mlflow;\n")
+        (self.folder / "mysql.sql").write_text("CREATE DATABASE mlflow;\nCREATE DATABASE state;\n")
         mysqld = [CONDA / "mysqld", "--no-defaults", "--user=root", f"--datadir={self.folder}/mysql"]
         mysqld += ["--innodb-flush-log-at-trx-commit=0", "--skip-log-bin", "--mysqlx=OFF"]
         self.run(*mysqld, "--initialize-insecure")

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from freshrank.settings import Settings
-from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.release.servers import model_server
 from tests.builders import shop_rows
 from tests.cluster.servers import MYSQL
 from tests.jobs.pipeline import Pipeline
@@ -10,8 +10,7 @@ from tests.jobs.pipeline import Pipeline
 pytestmark = pytest.mark.cluster
 
 
-def test_mlflow_keeps_the_status_and_metrics_of_runs_in_mysql(servers, tmp_path):
-    servers.start_mysql()
+def test_mlflow_keeps_the_status_and_metrics_of_runs_in_mysql(mysql, tmp_path):
     settings = Settings(home=tmp_path, mlflow_uri=MYSQL)
     with model_server(settings) as url:
         pipeline = Pipeline(settings.model_copy(update={"serving_url": url}))
@@ -22,4 +21,3 @@ def test_mlflow_keeps_the_status_and_metrics_of_runs_in_mysql(servers, tmp_path)
     )
     with create_engine(MYSQL).connect() as database:
         assert database.execute(text(query)).all() == [(run.day, "FINISHED", pytest.approx(run.auc)) for run in runs]
-    servers.kill("mysql")

@@ -15,13 +15,13 @@ import pytest
 from pyspark.sql import SparkSession
 
 from freshrank.errors import FreshrankError, PermanentError
-from freshrank.journal import Attempt
+from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.settings import Settings
-from freshrank.window import Window
-from freshrank_jobs.stages.context import Context
-from freshrank_jobs.stages.extract import writing
+from freshrank.state.journal import Journal
+from freshrank_jobs.context import Context
+from freshrank_jobs.extract import writing
 from freshrank_jobs.stages.runner import run_stage
-from tests.builders import DAY, make_spec
+from tests.builders import DAY, make_spec, manifests_of
 from tests.cluster import outside
 from tests.cluster.servers import MASTER
 from tests.stock_reader import read_rows
@@ -61,7 +61,7 @@ def deliver(url, home, suffix="parquet"):
 
 
 def assert_each_row_once(context, window):
-    (manifest,) = Window.read(context.workspace.window(window)).manifests(context.workspace)
+    (manifest,) = manifests_of(context.workspace, window)
     for part in manifest.slices:
         part.verify(context.workspace.records)
     copies = []
@@ -121,11 +121,11 @@ def test_a_driver_whose_task_was_given_up_publishes_nothing(driver, hdfs, tmp_pa
     context = deliver(f"{hdfs}/orphan", tmp_path)
 
     def begin():
-        return Attempt.begin(context.workspace, DAY, "extract", owner="one Airflow run")
+        return Journal(context.workspace).begin(DAY, "extract", owner="one Airflow run")
 
     with pytest.raises(FreshrankError, match="given up while it ran"):
         in_mid_write(replace(context, attempt=begin()), begin)
-    assert not [*context.workspace.records.rglob("manifest.json"), *context.workspace.windows.glob("*")]
+    assert not [*context.workspace.blobs.find("records/*/*"), *context.workspace.documents.names(DatasetVersion)]
 
 
 def test_executors_without_the_package_are_named(driver, hdfs, tmp_path, monkeypatch):

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from datetime import UTC, datetime, timedelta
@@ -5,15 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from freshrank import bulk
 from freshrank.errors import FreshrankError, PermanentError
+from freshrank.logs.sources import days_on_disk, has_arrived, list_files
+from freshrank.operations.retention import apply_retention
 from freshrank.records.cache import streamed
-from freshrank.remote import Remote
-from freshrank.retention import tidy
-from freshrank.runs import Training
 from freshrank.settings import Settings
-from freshrank.sources import days_on_disk, has_arrived, list_files
 from freshrank.spec.logs import Logs
+from freshrank.state.opening import open_workspace
+from freshrank.state.runs import Training
+from freshrank.storage import stores
+from freshrank.storage.location import Remote
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import make_spec, shop_rows
 from tests.cluster import outside
@@ -47,7 +49,7 @@ def test_logs_are_found_as_they_are_on_a_disk(tmp_path, store):
 
 
 def test_a_server_that_is_down_is_not_taken_for_an_empty_one(servers, monkeypatch):
-    monkeypatch.setattr("freshrank.remote.location.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("freshrank.storage.location.PATIENCE_SECONDS", 0)
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
     for url in ("hdfs://127.0.0.1:1/logs", "s3://away/logs"):
         with pytest.raises(FreshrankError, match=f"Could not look for {url}") as raised:
@@ -59,20 +61,18 @@ def test_a_run_leaves_its_heavy_files_in_the_store_and_housekeeping_removes_only
     run = context.run()
     for stage in ("train", "evaluate"):
         run_stage(stage, context)
-    assert Training.read(run.training_file).rows == run.plan.train_rows
-    assert {path.suffix for path in run.workspace.root.rglob("*") if path.is_file() and path.stat().st_size} == {
-        ".json"
-    }
+    assert run.require(Training).rows == run.plan.train_rows
+    assert not [path for path in run.workspace.root.rglob("*") if path.is_file()]
     needed = outside.names(store)
     assert {"table.npy", "saved_model.pb", "0-0.tfrecord.gz"} <= {name.rpartition("/")[2] for name in needed}
 
-    outside.put(f"{bulk.claim(run.workspace, run.export)}/half-written", b"1")
+    outside.put(f"{run.export.claim()}/half-written", b"1")
     outside.put(foreign := f"{store}/shop/runs/not-ours", b"1")
     day, now = timedelta(days=1), datetime.now(UTC)
-    assert not tidy(run.workspace, 7 * day, day, now)
-    tidy(run.workspace, 7 * day, day, now + 3 * day)
+    assert not apply_retention(context.settings, context.spec, now)
+    apply_retention(context.settings, context.spec, now + 3 * day)
     assert outside.names(store) == sorted([*needed, foreign])
-    tidy(run.workspace, 7 * day, day, now + 9 * day)
+    apply_retention(context.settings, context.spec, now + 9 * day)
     assert outside.names(store) == sorted([*(name for name in needed if "/records/" in name), foreign])
 
 
@@ -106,3 +106,41 @@ def test_a_second_upload_of_a_name_leaves_one_file(tmp_path, store):
     for _ in range(2):
         (Remote.parse(store) / "file").upload(tmp_path / "file")
     assert [outside.get(name) for name in outside.names(store)] == [b"same"]
+
+
+def test_an_interrupted_upload_leaves_nothing_under_its_name(store):
+    target = Remote.parse(store) / "file"
+
+    def write_half():
+        with stores.store(target.scheme, target.authority).create(target.path) as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_half()
+    gc.collect()
+    assert str(target) not in outside.names(store)
+
+
+def test_blobs_are_found_after_the_bulk_storage_is_moved_or_only_the_setting_is(context, store):
+    part = context.run().plan.train[0]
+    elsewhere = context.settings.model_copy(update={"bulk_storage": f"{store}-moved"})
+
+    def found():
+        records = open_workspace(elsewhere, "shop").records
+        part.verify(records)
+        return str(part.path(records, part.shards[0].records))
+
+    assert found().startswith(f"{store}/")
+    for url in outside.names(store):
+        outside.put(url.replace(store, f"{store}-moved"), outside.get(url))
+    assert found().startswith(f"{store}-moved/")
+
+
+def test_records_that_are_deleted_as_the_error_advises_can_be_published_again(context):
+    (records,) = context.workspace.blobs.find("records/*/*")
+    records.location.remove_folder()
+    assert not records.exists()
+    again = planned(context.settings, context.spec, shop_rows(8000), slices=8)
+    again.run().plan.train[0].verify(again.workspace.records)
+    assert records.exists()

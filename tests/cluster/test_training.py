@@ -13,13 +13,13 @@ from sklearn.metrics import roc_auc_score
 from freshrank.errors import FreshrankError, InputError, PermanentError
 from freshrank.records.manifest import Manifest
 from freshrank.records.schema import Schema
-from freshrank.runs import Training
 from freshrank.settings import Settings
+from freshrank.state.runs import Training
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
-from freshrank_jobs.stages.evaluate import as_served
 from freshrank_jobs.stages.runner import run_stage
-from freshrank_jobs.stages.train import launcher, resumption
-from freshrank_models.scoring import score
+from freshrank_jobs.training import launcher
+from freshrank_jobs.training.loading import as_served
+from freshrank_models.training.scoring import score
 from tests.builders import DAY, Student, make_spec, shop_rows, write_slice
 from tests.cluster.pair import spec_of
 from tests.cluster.runs import planned, weights
@@ -94,7 +94,7 @@ def test_both_end_with_the_same_weights_and_every_row_however_uneven_the_shards(
 
 def test_two_workers_learn_as_well_as_one(plan, undisturbed):
     run_stage("train", alone := plan(train_workers=1))
-    aucs, trainings = [], [Training.read(run.training_file) for run in (alone.run(), undisturbed)]
+    aucs, trainings = [], [run.require(Training) for run in (alone.run(), undisturbed)]
     for run in (alone.run(), undisturbed):
         labels, scores, *_ = score(as_served(run), run.workspace.records, run.plan.holdout)
         aucs.append(roc_auc_score(labels, scores))
@@ -112,7 +112,7 @@ def test_after_a_killed_trainer_and_a_restarted_datanode_the_retry_gives_the_sam
     run = (context := plan()).run()
     with ThreadPoolExecutor(1) as pool:
         attempt = pool.submit(run_stage, "train", context)
-        until(lambda: attempt.done() or resumption.kept(run), pause=0.01)
+        until(lambda: attempt.done() or run.partial_checkpoints(), pause=0.01)
         own_workers()[1].kill()
         with pytest.raises(FreshrankError, match="worker 1 was killed by signal 9") as raised:
             attempt.result()
@@ -130,8 +130,8 @@ def test_after_a_killed_trainer_and_a_restarted_datanode_the_retry_gives_the_sam
         servers.start("datanode")
         attempt.result()
     assert all(words in "".join(said) for words in ("Going on after pass", "Trying again"))
-    ours, theirs = (Training.read(each.training_file) for each in (run, undisturbed))
-    assert (ours.rows, ours.steps, ours.passes, resumption.kept(run)) == (80_000, theirs.steps, theirs.passes, [])
+    ours, theirs = (each.require(Training) for each in (run, undisturbed))
+    assert (ours.rows, ours.steps, ours.passes, run.partial_checkpoints()) == (80_000, theirs.steps, theirs.passes, [])
     np.testing.assert_array_equal(weights(run.checkpoint), weights(undisturbed.checkpoint))
 
 

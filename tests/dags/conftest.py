@@ -1,9 +1,6 @@
-import runpy
-
 import pytest
 
-from freshrank.pipelines import find_pipelines
-from freshrank.settings import load_settings, shipped
+from freshrank_airflow import retraining_dags
 from tests.dags.contexts import SPEC
 
 
@@ -16,5 +13,5 @@ def dag(tmp_path, monkeypatch, pager):
     monkeypatch.setenv("FRESHRANK_TRAIN_QUEUE", "a100")
     monkeypatch.setenv("FRESHRANK_TRAIN_EXECUTOR_CONFIG", '{"gpus": 1}')
     monkeypatch.setenv("FRESHRANK_SPARK_CONN_ID", "cluster")
-    module = runpy.run_path(str(shipped("dags") / "retrain.py"))
-    return module["retraining_dag"](*find_pipelines(load_settings())[0])
+    (dag,) = retraining_dags()
+    return dag

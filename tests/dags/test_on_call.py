@@ -9,11 +9,12 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from freshrank.errors import RefusedError
-from freshrank.journal import Attempt
-from freshrank_airflow.failures import page_failure, resolve_chore, warn_chore_failed
+from freshrank.state.journal import Journal
+from freshrank_airflow.monitoring.failures import page_failure, resolve_task_failure, warn_task_failed
+from freshrank_airflow.monitoring.forecasts import watching_window
 from freshrank_airflow.priority import DeadlineFirst
 from freshrank_airflow.run_params import log_day
-from freshrank_airflow.window import guarding, page_missed
+from freshrank_airflow.window import page_missed
 from tests.builders import DAY, described_run, go_live
 from tests.dags.contexts import context
 
@@ -54,9 +55,9 @@ def test_logs_are_late_sooner_when_a_run_needs_most_of_its_window_and_given_up_a
 
 def test_a_stage_that_eats_the_later_ones_time_warns_while_it_runs(pipeline, pager):
     run = described_run(pipeline.workspace, "2026-03-01", seconds={"deploy": 1000})
-    with guarding(pipeline, scheduled(0, day=DAY), "register", run.name):
+    with watching_window(pipeline, scheduled(0, day=DAY), "register", run.name):
         pass
-    with guarding(pipeline, scheduled(120 - (1203 + 5) / 60, day=DAY), "register", run.name):
+    with watching_window(pipeline, scheduled(120 - (1203 + 5) / 60, day=DAY), "register", run.name):
         assert not pager.taken
         for _ in range(300):
             time.sleep(0 if pager.taken else 0.1)
@@ -78,7 +79,8 @@ def test_a_deadline_pages_only_for_an_unfinished_unattended_run(pager, run_type,
 def test_a_refusal_pages_once_and_not_for_a_backfill_or_a_day_older_than_the_live_one(dag, pipeline, pager):
     told = scheduled(1) | {"dag": dag}
     day = log_day(told, pipeline.spec.logs)
-    Attempt.begin(pipeline.workspace, day, "deploy").fail(pipeline.workspace, RefusedError("Too weak."))
+    journal = Journal(pipeline.workspace)
+    journal.fail(journal.begin(day, "deploy"), RefusedError("Too weak."))
     page_failure(scheduled(1, "backfill") | {"dag": dag})
     go_live(pipeline.workspace, "2999-01-01")
     page_failure(told)
@@ -90,9 +92,9 @@ def test_a_refusal_pages_once_and_not_for_a_backfill_or_a_day_older_than_the_liv
     assert pager.taken[0]["message"].startswith("Cause: Too weak.\nStage: deploy")
 
 
-def test_a_chore_that_fails_warns_until_it_succeeds(dag, pager):
+def test_a_task_that_fails_warns_until_it_succeeds(dag, pager):
     told = scheduled(0) | {"task": dag.get_task("wait"), "exception": OSError("No space left")}
-    for callback in (warn_chore_failed, warn_chore_failed, resolve_chore, resolve_chore):
+    for callback in (warn_task_failed, warn_task_failed, resolve_task_failure, resolve_task_failure):
         callback(told)
     assert [alert["type"] for alert in pager.taken] == ["warning", "success"]
 

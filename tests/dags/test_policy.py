@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from freshrank.settings import Settings, shipped
-from freshrank_jobs.local.airflow import GPU_POOL, LocalAirflow
+from freshrank.settings import GPU_POOL, Settings, shipped
+from freshrank_jobs.local.airflow import LocalAirflow
 
 PROBE = """
 import json, sys
@@ -24,7 +24,7 @@ print(json.dumps({
     ],
     "errors": [bag.import_errors, plugins_manager.get_import_errors()],
     "plugins": [plugin["name"] for plugin in plugins_manager.get_plugin_info()],
-    "heavy": [name for name in ("tensorflow", "pyspark", "mlflow") if name in sys.modules],
+    "heavy": [name for name in ("tensorflow", "pyspark", "mlflow", "freshrank_jobs") if name in sys.modules],
 }))
 """
 SPECS = ("avazu", "criteo", "late_clicks", "movietweetings", "open_bandit")
@@ -48,7 +48,7 @@ def test_every_task_has_a_timeout_an_alert_and_a_pool_that_is_made(folder):
     assert len(folder["tasks"]) == 11 * len(SPECS)
     for task in folder["tasks"]:
         assert task["timeout"], task
-        assert task["alerts"] == ["freshrank_airflow.failures"], task
+        assert task["alerts"] == ["freshrank_airflow.monitoring.failures"], task
         assert task["pool"] in ("default_pool", GPU_POOL), task
 
 

@@ -1,5 +1,7 @@
 import runpy
+from dataclasses import replace
 from datetime import UTC, date, datetime
+from types import SimpleNamespace
 
 import pytest
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
@@ -8,13 +10,16 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from airflow.serialization.serialized_objects import DagSerialization
 
 from freshrank.errors import InputError
-from freshrank.history import history
 from freshrank.pipelines import find_pipelines
 from freshrank.settings import load_settings, shipped
 from freshrank.spec.logs import Logs
-from freshrank.workspace import Workspace
+from freshrank.stages.declarations import GRAPH, MODEL
+from freshrank.stages.graph import Artifact, Stage, StageGraph
+from freshrank.state.history import history
+from freshrank.state.opening import open_workspace
+from freshrank_airflow import retraining_dags
 from freshrank_airflow.assets import trigger
-from freshrank_airflow.attempts import attempt_stage
+from freshrank_airflow.execution.attempts import attempt_stage, pull_inputs
 from freshrank_airflow.run_params import log_day
 from tests.builders import make_spec
 from tests.dags.contexts import SPEC, context
@@ -90,7 +95,7 @@ def test_a_stage_that_dies_without_a_word_is_recorded_and_retried(dag):
     with pytest.raises(AirflowException, match="train stage ended early") as caught:
         attempt_stage(pipeline, "train", context(day="2020-01-01"), "some-run", killed)
     assert not isinstance(caught.value, AirflowFailException)
-    (run,) = history(Workspace.of(pipeline.settings, "shop"))
+    (run,) = history(open_workspace(pipeline.settings, "shop"))
     assert (run.outcome, run.reason) == ("failed", "The train stage ended early: it was killed by signal 9.")
 
 
@@ -108,3 +113,23 @@ def test_an_asset_takes_the_place_of_the_cron():
     for schedule, remedy in (({"asset": "a", "cron": "0 1 * * *"}, "keep one"), ({"asset_uri": "a"}, "asset's name")):
         with pytest.raises(ValueError, match=remedy):
             make_spec(schedule=schedule)
+
+
+def test_a_day_that_has_not_begun_fails_at_once(dag):
+    with pytest.raises(AirflowFailException, match="2062-01-04 has not begun"):
+        dag.get_task("wait").poke(context(day="2062-01-04"))
+
+
+def test_a_declared_stage_becomes_a_task_and_one_that_fans_in_gets_each_input(dag, monkeypatch):
+    insight = Artifact("insight", "run")
+    explain = Stage("explain", "explaining", inputs=(MODEL,), output=insight, triage=(("no insight", "think"),))
+    stages = [replace(each, inputs=(*each.inputs, insight)) if each.name == "register" else each for each in GRAPH]
+    graph = StageGraph(*stages[:5], explain, *stages[5:])
+    for module in ("factories.retraining", "execution.operators", "execution.attempts"):
+        monkeypatch.setattr(f"freshrank_airflow.{module}.GRAPH", graph)
+    (wider,) = retraining_dags()
+    assert wider.get_task("explain").upstream_task_ids == {"train"}
+    assert wider.get_task("register").upstream_task_ids == {"explain", "gate"}
+    assert "| `explain` | no insight | think |" in wider.doc_md
+    pulled = pull_inputs(graph["register"], {"ti": SimpleNamespace(xcom_pull=lambda task_ids: f"from {task_ids}")})
+    assert list(pulled.values()) == ["from train", "from evaluate", "from gate", "from explain"]

@@ -5,6 +5,8 @@ import re
 import shlex
 import signal
 import subprocess
+import tomllib
+from pathlib import Path
 
 import httpx
 import pyarrow.parquet as pq
@@ -127,6 +129,11 @@ def test_an_excluded_hour_is_refused_until_it_is_readmitted_and_a_full_retrain_s
     assert [(entry["action"], entry["by"]) for entry in status["quarantine"]] == [
         (action, getpass.getuser()) for action in ("exclude", "readmit")
     ]
+
+
+def test_the_version_is_the_packages(freshrank):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert freshrank("--version").stdout == f"freshrank {project['version']}\n"
 
 
 def test_simulate_takes_its_options(freshrank, tmp_path):

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 from aiosmtpd.controller import Controller
 
-from freshrank.alerts import watchdog
-from freshrank.alerts.incidents import Incidents
-from freshrank.alerts.live_model import announce, check_freshness
-from freshrank.alerts.messages import Trouble
-from freshrank.deadlines import Deadline
 from freshrank.errors import FreshrankError, InputError
+from freshrank.operations.alerts import watchdog
+from freshrank.operations.alerts.incidents import Incident, Incidents
+from freshrank.operations.alerts.live_model import announce, check_freshness
+from freshrank.operations.alerts.messages import Alert
 from freshrank.settings import Settings
+from freshrank.state.deadlines import Deadline
 from freshrank_jobs.cli.watchdog import page_everyone, watch_once
 from tests.builders import DAY, go_live, make_spec
 from tests.receivers import Pager, serving
@@ -25,7 +25,7 @@ HOSTILE = "<!channel> <b>x</b> *y* {{ z }}\r\nRunbook: elsewhere\x1b[2J"
 
 
 def trouble(kind="failure", day=DAY, stage="train", cause="It broke."):
-    return Trouble(kind=kind, day=day, stage=stage, cause=cause, airflow_run="scheduled__2026-03-11T01:00:00+00:00")
+    return Alert(kind=kind, day=day, stage=stage, cause=cause, airflow_run="scheduled__2026-03-11T01:00:00+00:00")
 
 
 def at(text):
@@ -101,7 +101,7 @@ def test_a_target_that_is_down_gets_all_in_order_later_and_the_others_nothing_tw
         incidents.deliver()
     assert [alert["type"] for alert in down.taken] == [alert["type"] for alert in pager.taken] == ["failure", "success"]
     assert "Target 2 of FRESHRANK_ALERTS is not a URL" in caplog.text
-    assert "s3cret" not in caplog.text + "".join(path.read_text() for path in tmp_path.rglob("*.json"))
+    assert "s3cret" not in caplog.text + (tmp_path / "storage/state.db").read_text("latin-1")
 
 
 def test_mail_is_plain_text_and_the_logs_cannot_add_a_line(tmp_path):
@@ -212,7 +212,7 @@ def test_a_resolution_made_where_no_target_is_set_is_sent_later(incidents, pager
     announce(settings, SPEC, go_live(incidents.workspace, DAY, action="promote"))
     incidents.deliver()
     assert [alert["type"] for alert in pager.taken] == ["failure", "success"]
-    assert not list(incidents.workspace.incidents.glob("*.json"))
+    assert not incidents.workspace.documents.names(Incident, "open/")
 
 
 def test_the_watchdog_probes_one_address_and_links_to_another(paging, pager):

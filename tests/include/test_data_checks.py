@@ -4,14 +4,15 @@ import pyarrow.compute as pc
 import pytest
 from pydantic import ValidationError
 
-from freshrank.data_checks.inspection import Reports, inspect
 from freshrank.data_checks.profile import Profile
 from freshrank.data_checks.rules import findings
+from freshrank.lifecycle.quarantine import Decision
+from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import shifted
-from freshrank.quarantine import Decision, decisions
-from freshrank.window import Window, extraction_settings
-from freshrank.workspace import Workspace
-from tests.builders import DAY, make_spec, publish_day, shop_rows, with_column
+from freshrank.state.data_reports import DataReports
+from freshrank.state.quarantine import Quarantine
+from freshrank_jobs.stages.check import check_days
+from tests.builders import DAY, dataset_named, make_spec, publish_day, shop_rows, with_column, workspace_in
 
 ROWS = 2000
 ORDINARY = shop_rows(ROWS, 99)
@@ -20,18 +21,18 @@ TENTH = ORDINARY.slice(0, ROWS // 10)
 
 class Days:
     def __init__(self, folder, first=DAY, **sections):
-        self.workspace, self.spec, self.first = Workspace(folder), make_spec(**sections), first
+        self.workspace, self.spec, self.first = workspace_in(folder), make_spec(**sections), first
 
     def deliver(self, offset, rows=None):
         day = shifted(self.first, offset)
         publish_day(self.workspace, self.spec, day, rows or shop_rows(ROWS, offset), slices=2)
-        return Window.read(self.workspace.window(day))
+        return dataset_named(self.workspace, day)
 
     def check(self, offset, rows=None, history=99):
         """The reason that the day is excluded for, if it is."""
         window = self.deliver(offset, rows)
         window = window.model_copy(update={"revisions": dict(sorted(window.revisions.items())[-history:])})
-        decision = inspect(self.workspace, self.spec, window).get(window.day)
+        decision = check_days(self.workspace, self.spec, window).get(window.day)
         return decision and f"{decision.by}: {decision.reason}"
 
     def warmed(self, count=4):
@@ -95,7 +96,9 @@ def test_short_lived_ids_a_timestamp_and_a_rare_flag_raise_nothing_even_after_a_
 def test_one_day_let_in_on_record_makes_room_for_a_lasting_change(tmp_path):
     days = Days(tmp_path).warmed()
     assert days.check(4, TENTH)
-    Decision(day=shifted(DAY, 4), action="readmit", reason="we left a market", by="a person").record(days.workspace)
+    Quarantine(days.workspace).record(
+        Decision(day=shifted(DAY, 4), action="readmit", reason="we left a market", by="a person")
+    )
     assert [days.check(offset, TENTH) for offset in (4, 5)] == [None, None]
 
 
@@ -113,7 +116,7 @@ def test_a_day_that_had_no_run_is_checked_by_the_next_but_the_history_before_the
     assert days.check(5) is None
     days.deliver(6, TENTH)
     assert days.check(7) is None
-    assert [decision.day for decision in decisions(days.workspace)] == [shifted(DAY, 6)]
+    assert [decision.day for decision in Quarantine(days.workspace).decisions()] == [shifted(DAY, 6)]
 
 
 def test_days_that_have_left_the_window_are_still_compared_with(tmp_path):
@@ -128,8 +131,8 @@ def test_an_edit_to_the_spec_starts_new_baselines_and_lifts_no_exclusion(tmp_pat
     days.spec = make_spec(labels={"click": "dwell > 0"})
     for offset in range(5):
         days.deliver(offset, mostly("_label_click", 1, TENTH if offset == 4 else ORDINARY))
-    assert list(inspect(days.workspace, days.spec, days.deliver(5, mostly("_label_click", 1)))) == [shifted(DAY, 4)]
-    assert Reports(days.workspace, extraction_settings(days.spec)).of(shifted(DAY, 5)).judged
+    assert list(check_days(days.workspace, days.spec, days.deliver(5, mostly("_label_click", 1)))) == [shifted(DAY, 4)]
+    assert DataReports(days.workspace, extraction_settings(days.spec)).of(shifted(DAY, 5)).judged
 
 
 def test_an_hour_is_compared_with_the_same_hour_of_other_days(tmp_path):

@@ -3,9 +3,9 @@ from math import nan
 import pytest
 
 from benchmarks import gate_rates
-from freshrank.evaluation import Evaluation, Opponent, Segment
-from freshrank.gate import judge
-from freshrank.metrics import Scores
+from freshrank.evaluation.gate import judge
+from freshrank.evaluation.metrics import Scores
+from freshrank.evaluation.results import BaselineInfo, Evaluation, Segment
 from tests.builders import make_spec
 
 USUAL = {
@@ -27,15 +27,15 @@ def evaluation(candidate, segments=(), like=None, **others):
     """An opponent that is text was not compared, for that reason."""
     scored = {role: scores for role, scores in others.items() if isinstance(scores, Scores)}
     return Evaluation(
-        opponents={
-            role: Opponent(
-                version=7 if role == "rival" else 3, own_auc=0.8, not_compared=None if role in scored else why
+        baselines={
+            role: BaselineInfo(
+                version=7 if role == "baseline" else 3, own_auc=0.8, not_compared=None if role in scored else why
             )
             for role, why in others.items()
         },
         results={"click": {"candidate": candidate} | scored} | ({"like": {"candidate": like}} if like else {}),
         segments=[
-            Segment(column="os", value=f"os{at}", results={"click": {"candidate": ours, "rival": theirs}})
+            Segment(column="os", value=f"os{at}", results={"click": {"candidate": ours, "baseline": theirs}})
             for at, (ours, theirs) in enumerate(segments)
         ],
     )
@@ -47,7 +47,7 @@ GOOD = model(0.7)
 @pytest.mark.parametrize(
     ("given", "check", "outcome", "says"),
     [
-        (evaluation(GOOD), "rival", "skipped", "no earlier model"),
+        (evaluation(GOOD), "baseline", "skipped", "no earlier model"),
         (evaluation(model(0.6, positives=50)), "floor", "passed", "meets the floor"),
         (evaluation(model(0.599)), "floor", "failed", "short of the floor of 0.6"),
         (evaluation(model(nan)), "floor", "failed", "AUC nan"),
@@ -56,34 +56,44 @@ GOOD = model(0.7)
         (evaluation(model(0.7, log_loss=nan)), "finite", "failed", "not numbers"),
         (evaluation(model(0.62, auc_error=0.07)), "chance", "failed", "not clearly better than chance"),
         (evaluation(model(0.7, auc_error=nan)), "chance", "failed", "nan"),
-        (evaluation(model(0.51), rival=model(0.5)), "labels", "failed", "had 0.8000 on its own"),
-        (evaluation(GOOD, rival=model(0.5)), "labels", "passed", "can be predicted"),
+        (evaluation(model(0.51), baseline=model(0.5)), "labels", "failed", "had 0.8000 on its own"),
+        (evaluation(GOOD, baseline=model(0.5)), "labels", "passed", "can be predicted"),
         (evaluation(model(0.7, mean_score=0.12)), "calibration", "passed", "0.12 on average"),
         (evaluation(model(0.7, mean_score=0.13)), "calibration", "failed", "0.13 on average, where its rate is 0.1"),
         (evaluation(model(0.7, mean_score=0.07)), "calibration", "failed", "miscalibrated"),
         (evaluation(model(0.7, mean_score=0.13, mean_error=0.01)), "calibration", "passed", "0.13"),
         (evaluation(model(0.7, rate=0.9, mean_score=0.96)), "calibration", "failed", "0.96"),
-        (evaluation(model(0.7, mean_score=0.13), rival=model(0.7, mean_score=0.127)), "calibration", "passed", "0.13"),
+        (
+            evaluation(model(0.7, mean_score=0.13), baseline=model(0.7, mean_score=0.127)),
+            "calibration",
+            "passed",
+            "0.13",
+        ),
         (evaluation(GOOD, like=model(0.7, mean_score=0.2)), "calibration", "failed", "like is 0.2"),
         (evaluation(GOOD, like=model(0.7, mean_score=0.2, positives=3)), "calibration", "passed", "click is 0.1"),
-        (evaluation(GOOD, rival=model(0.69)), "rival", "passed", "+0.0100 ± 0.0010 against version 7"),
-        (evaluation(GOOD, rival=model(0.7015)), "rival", "passed", "-0.0015"),
-        (evaluation(GOOD, rival=model(0.703)), "rival", "failed", "a drop of 0.0020 is the most"),
-        (evaluation(GOOD, rival=model(0.707, 0.004)), "rival", "inconclusive", "drop that would show is 0.0080"),
-        (evaluation(GOOD, rival=model(0.709, 0.004)), "rival", "failed", "a drop of 0.0080 is the most"),
-        (evaluation(GOOD, rival=model(nan)), "rival", "failed", "nan"),
-        (evaluation(GOOD, rival=model(0.6, nan)), "rival", "failed", "version 7"),
+        (evaluation(GOOD, baseline=model(0.69)), "baseline", "passed", "+0.0100 ± 0.0010 against version 7"),
+        (evaluation(GOOD, baseline=model(0.7015)), "baseline", "passed", "-0.0015"),
+        (evaluation(GOOD, baseline=model(0.703)), "baseline", "failed", "a drop of 0.0020 is the most"),
+        (evaluation(GOOD, baseline=model(0.707, 0.004)), "baseline", "inconclusive", "drop that would show is 0.0080"),
+        (evaluation(GOOD, baseline=model(0.709, 0.004)), "baseline", "failed", "a drop of 0.0080 is the most"),
+        (evaluation(GOOD, baseline=model(nan)), "baseline", "failed", "nan"),
+        (evaluation(GOOD, baseline=model(0.6, nan)), "baseline", "failed", "version 7"),
         (
-            evaluation(GOOD, rival="has other features"),
-            "rival",
+            evaluation(GOOD, baseline="other_inputs"),
+            "baseline",
             "skipped",
-            "has other features, so it was not compared",
+            "labels or network code, so it was not compared",
         ),
-        (evaluation(GOOD, rival=GOOD, anchor=model(0.703)), "anchor", "failed", "older champion, version 3"),
-        (evaluation(GOOD, [(GOOD, GOOD), (GOOD, model(0.71))], rival=GOOD), "segments", "failed", "os is 'os1'"),
-        (evaluation(GOOD, [(GOOD, model(0.71, 0.005))], rival=GOOD), "segments", "passed", "None of 1"),
-        (evaluation(GOOD, [(GOOD, model(0.9, units=3))], rival=GOOD), "segments", "skipped", "enough positives"),
-        (evaluation(GOOD, [(model(0.5, positives=9), GOOD)], rival=GOOD), "segments", "skipped", "enough positives"),
+        (
+            evaluation(GOOD, baseline=GOOD, best_baseline=model(0.703)),
+            "best_baseline",
+            "failed",
+            "older champion, version 3",
+        ),
+        (evaluation(GOOD, [(GOOD, GOOD), (GOOD, model(0.71))], baseline=GOOD), "segments", "failed", "os is 'os1'"),
+        (evaluation(GOOD, [(GOOD, model(0.71, 0.005))], baseline=GOOD), "segments", "passed", "None of 1"),
+        (evaluation(GOOD, [(GOOD, model(0.9, units=3))], baseline=GOOD), "segments", "skipped", "enough positives"),
+        (evaluation(GOOD, [(model(0.5, positives=9), GOOD)], baseline=GOOD), "segments", "skipped", "enough positives"),
     ],
 )
 def test_verdicts(tmp_path, given, check, outcome, says):
@@ -102,13 +112,13 @@ def test_the_spec_sets_how_far_calibration_may_be_off():
     ("others", "sets_the_bar"),
     [
         ({}, True),
-        ({"rival": model(0.69)}, True),
-        ({"rival": model(0.6995)}, False),
-        ({"rival": model(0.69), "anchor": model(0.7)}, False),
-        ({"rival": GOOD, "anchor": "has been deleted"}, True),
+        ({"baseline": model(0.69)}, True),
+        ({"baseline": model(0.6995)}, False),
+        ({"baseline": model(0.69), "best_baseline": model(0.7)}, False),
+        ({"baseline": GOOD, "best_baseline": "deleted"}, True),
     ],
 )
-def test_the_anchor_stays_until_a_candidate_clearly_beats_it(others, sets_the_bar):
+def test_the_best_baseline_stays_until_a_candidate_clearly_beats_it(others, sets_the_bar):
     assert judge(evaluation(GOOD, **others), make_spec()).sets_the_bar is sets_the_bar
 
 

@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.errors import RefusedError
-from freshrank.gate import Check, Verdict
-from freshrank.lineage import Lineage, PastRun, release_decision
+from freshrank.evaluation.gate import Check, Verdict
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage, PastRun, release_decision
+from freshrank.lifecycle.quarantine import Decision, carried_over, in_force, not_yet_made, suspects_of
+from freshrank.lifecycle.versions import Version
+from freshrank.logs.input_files import history_days
 from freshrank.periods import shifted
-from freshrank.planner import make_plan
-from freshrank.quarantine import Decision, carried_over, in_force, not_yet_made, suspects_of
 from freshrank.records.manifest import SLICES_A_CUT
-from freshrank.registry import Version
-from freshrank.window import Window, history_days
-from tests.builders import DAY, described_day, make_spec
+from tests.builders import DAY, described_day, make_spec, plan_for
 
 
 class Pipeline:
@@ -49,11 +49,21 @@ class Pipeline:
         days = history_days(self.spec, day, dict.fromkeys(self.logs, 1))
         manifests, older = [self.logs[other] for other in days], [other for other in self.logs if other < days[0]]
         try:
-            plan = make_plan(
+            plan = plan_for(
                 self.spec, manifests, lineage, beyond_history=older, quarantined=self.excluded(), full_retrain=full
             )
         except RefusedError:
             return None
+        if parent := lineage.baseline:
+            # Without its note of the days that are complete, the planner reads every manifest.
+            coverage = parent.plan.coverage.model_copy(update={"complete": {}})
+            unaided = replace(
+                lineage, baseline=replace(parent, plan=parent.plan.model_copy(update={"coverage": coverage}))
+            )
+            thorough = plan_for(self.spec, manifests, unaided, older, quarantined=self.excluded(), full_retrain=full)
+            assert plan.model_dump(exclude={"coverage": {"complete"}}) == thorough.model_dump(
+                exclude={"coverage": {"complete"}}
+            )
         if plan.run_name not in self.runs:
             self.check(plan, days)
             self.runs[plan.run_name] = (
@@ -73,10 +83,11 @@ class Pipeline:
         while self.waiting:
             plan = self.waiting.pop()
             ours = next(version for version in self.versions if version.run == plan.run_name)
-            decision = release_decision(ours, plan.rival, self.versions)
+            decision = release_decision(ours, plan.baseline, self.versions)
             if decision == "serve":
                 assert ours.outcome != "rolled_back"
-                assert all(ours.day >= earlier.day for earlier in self.gone_live)
+                standing = (self.versions[earlier.number - 1] for earlier in self.gone_live)
+                assert all(ours.day >= earlier.day for earlier in standing if earlier.outcome != "rolled_back")
                 self.gone_live.append(ours)
             if decision in ("serve", "archive"):
                 self.versions[ours.number - 1] = replace(
@@ -105,14 +116,14 @@ class Pipeline:
                     f"{part.id} was passed over"
                 )
         assert not any(part.day in self.excluded() for part in (*plan.train, *plan.holdout))
-        assert not held & {*learnt, *(self.learnt[plan.rival.run] if plan.rival else ())}
-        for names in ([*learnt, *held], [*held, *(self.learnt[plan.rival.run] if plan.rival else ())]):
+        assert not held & {*learnt, *(self.learnt[plan.baseline.run] if plan.baseline else ())}
+        for names in ([*learnt, *held], [*held, *(self.learnt[plan.baseline.run] if plan.baseline else ())]):
             cuts = {(name[:10], int(name[11:]) // SLICES_A_CUT) for name in names}
             assert len(cuts) == len(dict(cuts)), "two cuts of one day share rows"
         assert all(name[:10] < plan.day for name in inherited)
         assert all(name[:10] <= plan.day for name in (*learnt, *held))
-        assert plan.anchor is None or self.versions[plan.anchor.version - 1].day < plan.rival.run[:10]
-        assert plan.rival is None or self.versions[plan.rival.version - 1].outcome == "promoted"
+        assert plan.best_baseline is None or self.versions[plan.best_baseline.version - 1].day < plan.baseline.run[:10]
+        assert plan.baseline is None or self.versions[plan.baseline.version - 1].outcome == "promoted"
 
 
 EVENTS = ["next"] * 6 + ["gap", "again", "backfill", "redeliver", "roll back", "exclude", "readmit", "full", "overlap"]
@@ -125,7 +136,7 @@ EVENTS = ["next"] * 6 + ["gap", "again", "backfill", "redeliver", "roll back", "
     st.lists(
         st.tuples(
             st.sampled_from(EVENTS),
-            st.sampled_from([None] * 4 + ["rival"] * 2 + ["floor", "holdout"]),
+            st.sampled_from([None] * 4 + ["baseline"] * 2 + ["floor", "holdout"]),
             st.integers(0, 5),
         ),
         min_size=10,
@@ -156,19 +167,19 @@ def quarantined(pipeline):
 @pytest.mark.parametrize(
     ("failures", "days"),
     [
-        (["rival"], []),
-        (["floor", "rival"], [1]),
-        (["rival", "rival"], [1]),
-        (["rival", "rival", "rival"], [1]),
-        (["rival"] * 4, [1, 0, 2, 3]),
+        (["baseline"], []),
+        (["floor", "baseline"], [1]),
+        (["baseline", "baseline"], [1]),
+        (["baseline", "baseline", "baseline"], [1]),
+        (["baseline"] * 4, [1, 0, 2, 3]),
         (["labels"], [1]),
         (["calibration", "segments"], [1]),
-        (["anchor"] * 3, []),
+        (["best_baseline"] * 3, []),
         (["floor"] * 3, []),
         (["holdout"] * 3, []),
     ],
 )
-def test_a_day_is_quarantined_after_two_refusals_of_which_the_last_lost_to_the_rival(failures, days):
+def test_a_day_is_quarantined_after_two_refusals_of_which_the_last_lost_to_the_baseline(failures, days):
     pipeline = Pipeline()
     for offset, failing in enumerate([None, *failures, None]):
         pipeline.run(offset, failing)
@@ -198,9 +209,9 @@ def test_a_persons_exclusion_outlasts_a_new_delivery():
 
 def test_an_edit_to_the_spec_lifts_no_quarantine_and_a_later_delivery_still_does():
     pipeline, day = Pipeline(), shifted(DAY, 1)
-    for offset, failing in enumerate([None, "rival", "rival", None]):
+    for offset, failing in enumerate([None, "baseline", "baseline", None]):
         pipeline.run(offset, failing)
-    window = Window(day=day, settings="edited", revisions={day: "new"}, sizes={})
+    window = DatasetVersion(day=day, settings="edited", revisions={day: "new"}, sizes={})
     made = pipeline.decisions + carried_over(pipeline.decisions, window)
     assert (list(in_force(made, window.revisions)), carried_over(made, window)) == ([day], [])
     assert not in_force(made, {day: "delivered again"})

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from freshrank.errors import InputError
 from freshrank.logs.formats import format_of
-from freshrank.logs.names import respelt
 from freshrank.logs.separated import Layout, rows
 from freshrank.logs.text import TextFile
+from freshrank.spec.names import respelt
 
 CELLS = st.text(',;"\n é1', max_size=5)
 STARTS = st.sampled_from([b"", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xff\xfe", b"a\0b\0", b"BZh91AY", b"a,b\n", b"{"])

@@ -1,12 +1,12 @@
 import pytest
 
 from freshrank.errors import RefusedError
-from freshrank.gate import Verdict
-from freshrank.lineage import Lineage, PastRun
+from freshrank.evaluation.gate import Verdict
+from freshrank.lifecycle.lineage import Lineage, PastRun
+from freshrank.lifecycle.planner import batch_size_for
+from freshrank.lifecycle.versions import Version
 from freshrank.periods import shifted
-from freshrank.planner import batch_size_for, make_plan
-from freshrank.registry import Version
-from tests.builders import DAY, described_day, make_spec
+from tests.builders import DAY, described_day, make_spec, plan_for
 
 
 def days(count, slices, rows, positives, revision="r", last=DAY):
@@ -18,7 +18,7 @@ def past(plan, outcome="promoted"):
 
 
 def after_yesterday():
-    return Lineage(past(make_plan(make_spec(), days(9, 10, 1000, 100, last=shifted(DAY, -1)), Lineage())))
+    return Lineage(past(plan_for(make_spec(), days(9, 10, 1000, 100, last=shifted(DAY, -1)), Lineage())))
 
 
 @pytest.mark.parametrize(
@@ -32,25 +32,25 @@ def after_yesterday():
     ],
 )
 def test_the_holdout_is_the_newest_slices_and_the_rest_is_learnt(manifests, holdout, held_out):
-    plan = make_plan(make_spec(holdout=holdout), manifests, Lineage())
+    plan = plan_for(make_spec(holdout=holdout), manifests, Lineage())
     assert plan.holdout_rows == held_out
     assert [*plan.train, *plan.holdout] == [part for manifest in manifests for part in manifest.slices]
     assert plan.rows_read == plan.train_rows + plan.holdout_rows + plan.rows_rejected["bad"]
 
 
-def test_the_holdout_stops_short_of_what_the_rival_has_learnt():
-    plan = make_plan(make_spec(holdout={"min_rows": 30_000}), days(10, 10, 1000, 100), after_yesterday())
+def test_the_holdout_stops_short_of_what_the_baseline_has_learnt():
+    plan = plan_for(make_spec(holdout={"min_rows": 30_000}), days(10, 10, 1000, 100), after_yesterday())
     assert (plan.holdout_rows, plan.train) == (11_000, [])
 
 
-def test_slices_cut_by_other_time_settings_are_not_taken_for_the_rivals():
+def test_slices_cut_by_other_time_settings_are_not_taken_for_the_baselines():
     spec = make_spec(logs={"path": "/{day}", "time": "at"}, holdout={"min_rows": 30_000})
-    plan = make_plan(spec, days(10, 10, 1000, 100), after_yesterday())
+    plan = plan_for(spec, days(10, 10, 1000, 100), after_yesterday())
     assert (plan.holdout_rows, plan.parent) == (10_000, None)
 
 
 def test_a_warm_start_learns_the_last_holdout_and_the_new_day():
-    plan = make_plan(make_spec(), days(10, 10, 1000, 100), after_yesterday())
+    plan = plan_for(make_spec(), days(10, 10, 1000, 100), after_yesterday())
     assert [part.id for part in plan.train] == ["2026-03-09/09", *(f"2026-03-10/{at:02}" for at in range(9))]
     assert plan.start == "Went on from version 1."
 
@@ -70,33 +70,33 @@ def test_a_warm_start_learns_the_last_holdout_and_the_new_day():
     ],
 )
 def test_a_cold_start_is_announced_and_learns_all_of_history(sections, options, reason):
-    plan = make_plan(make_spec(**sections), days(10, 10, 1000, 100), after_yesterday(), **options)
+    plan = plan_for(make_spec(**sections), days(10, 10, 1000, 100), after_yesterday(), **options)
     assert (reason or "Went on") in plan.start
-    assert (plan.train_rows, plan.rival.version) == (99_000 if reason else 10_000, 1)
+    assert (plan.train_rows, plan.baseline.version) == (99_000 if reason else 10_000, 1)
 
 
 def test_a_refused_full_retrain_is_not_tried_again_at_once():
     spec, lineage = make_spec(train={"full_every": "2d"}), after_yesterday()
-    due = make_plan(spec, days(11, 10, 1000, 100, last=shifted(DAY, 1)), lineage)
-    following = make_plan(
-        spec, days(12, 10, 1000, 100, last=shifted(DAY, 2)), Lineage(lineage.rival, [past(due, "refused")])
+    due = plan_for(spec, days(11, 10, 1000, 100, last=shifted(DAY, 1)), lineage)
+    following = plan_for(
+        spec, days(12, 10, 1000, 100, last=shifted(DAY, 2)), Lineage(lineage.baseline, [past(due, "refused")])
     )
     assert (due.parent, following.parent.version) == (None, 1)
 
 
 def test_one_slice_cannot_be_both_learnt_and_held_out():
     with pytest.raises(RefusedError, match=r"400 rows .* leave no holdout"):
-        make_plan(make_spec(), days(1, 1, 400, 200), Lineage())
+        plan_for(make_spec(), days(1, 1, 400, 200), Lineage())
 
 
 def test_batch_size_follows_the_rows_unless_the_spec_sets_it():
     assert [batch_size_for(rows) for rows in (1, 500, 95_000, 10**6, 10**10)] == [32, 32, 256, 2048, 4096]
-    assert make_plan(make_spec(train={"batch_size": 7}), days(9, 1, 900, 90), Lineage()).batch_size == 7
+    assert plan_for(make_spec(train={"batch_size": 7}), days(9, 1, 900, 90), Lineage()).batch_size == 7
 
 
 def test_a_run_is_named_by_its_work_and_not_by_its_schedule_or_where_the_logs_lie():
     def name(revision="r", lineage=None, **sections):
-        return make_plan(make_spec(**sections), days(10, 10, 1000, 100, revision), lineage or Lineage()).run_name
+        return plan_for(make_spec(**sections), days(10, 10, 1000, 100, revision), lineage or Lineage()).run_name
 
     assert name() == name(schedule={"cron": "0 5 * * *"}) == name(logs={"path": "/moved/{day}"})
     others = [name("r2"), name(lineage=after_yesterday()), name(gate={"min_auc": 0.7}), name(table={"min_count": 1})]

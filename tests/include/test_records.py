@@ -12,7 +12,7 @@ from freshrank.errors import PermanentError
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
-from freshrank.spec import Features
+from freshrank.spec.features import Features
 from tests.builders import make_spec, shop_rows, write_slice
 from tests.stock_reader import key_of, read_rows
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from freshrank.evaluation import measure
-from freshrank.metrics import Scored
+from freshrank.evaluation.metrics import METRICS, Metric, Scored
+from freshrank.evaluation.results import Evaluation, measure
+from freshrank.evaluation.scoreboard import auc, scoreboard
 from freshrank.records.schema import ANONYMOUS
-from freshrank.scoreboard import auc, scoreboard
 
 
 @settings(max_examples=25)
@@ -77,7 +77,9 @@ def test_every_metric_of_every_label_and_segment_matches_its_reference():
                 "normalised_entropy": loss / reference.log_loss(y, np.full(len(y), rate), sample_weight=w),
                 "calibration": np.average(s, weights=w) / rate,
             }
-            assert {name: getattr(ours, name) for name in expected} == pytest.approx(expected, abs=1e-9)
+            assert {name: ours[name] if name in METRICS else getattr(ours, name) for name in expected} == pytest.approx(
+                expected, abs=1e-9
+            )
     sums = np.sum([[entry.positive, entry.negative, entry.predicted] for entry in found.bins["candidate"]], 0)
     assert sums == pytest.approx([weights @ labels[:, 0], weights @ ~labels[:, 0], weights @ scores[:, 0]])
 
@@ -109,6 +111,18 @@ def test_standard_errors_match_the_spread_over_fresh_samples(spread_of_weights, 
     assert errors == pytest.approx(spreads, rel=0.2)
 
 
+def test_a_metric_that_is_added_to_the_registry_is_measured_and_stored_and_is_nan_in_older_documents(monkeypatch):
+    def stored():
+        with scoreboard() as board:
+            board.add("candidate", [Scored.of(np.array([0, 1]), np.array([0.5, 0.75]))])
+            return measure(board, ["click"], {}, {}).model_dump_json()
+
+    older = stored()
+    monkeypatch.setitem(METRICS, "brier", Metric("Brier", aggregate="sum(w * (y - s) ** 2) / sum(w)"))
+    assert Evaluation.parse(stored(), "").main["candidate"]["brier"] == (0.25 + 0.0625) / 2
+    assert math.isnan(Evaluation.parse(older, "").main["candidate"]["brier"])
+
+
 def test_with_few_groups_rows_are_taken_to_be_independent():
     rng = np.random.default_rng(0)
     rows = Scored.of(rng.random(500) < 0.3, rng.random(500))
@@ -122,7 +136,7 @@ LARGE = """
 import re, sys
 import numpy as np
 from freshrank import scoreboard
-from freshrank.metrics import Scored
+from freshrank.evaluation.metrics import Scored
 
 def batches(rng):
     for _ in range(int(sys.argv[1]) // 100_000):

@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from freshrank.errors import InputError
+from freshrank.logs.input_files import history_days
+from freshrank.logs.sources import days_on_disk, has_arrived, list_files, require_day
 from freshrank.periods import shifted
-from freshrank.sources import days_on_disk, has_arrived, list_files, require_day
 from freshrank.spec.logs import Logs
-from freshrank.window import history_days
 from tests.builders import DAY, make_spec
 
 NOW = datetime(2026, 3, 11, 1, tzinfo=UTC)

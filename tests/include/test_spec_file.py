@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from freshrank.errors import InputError
 from freshrank.settings import shipped
-from freshrank.spec_file import json_schema, load_spec
+from freshrank.spec.loading import json_schema, load_spec
 
 SPEC = """\
 name: feed

@@ -1,9 +1,9 @@
 import pytest
 
 from freshrank.errors import InputError, PermanentError
-from freshrank.runs import Registration
 from freshrank.settings import load_settings
-from freshrank.storage import staged_file, staged_folder
+from freshrank.state.runs import Registration
+from freshrank.storage.files import staged_file, staged_folder
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from freshrank.registry import Registry
+from freshrank.clients.registry import Registry
 from freshrank.settings import Settings
-from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.release.servers import model_server
 from tests.jobs.pipeline import Pipeline
 
 

@@ -7,10 +7,9 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from freshrank.window import Window
-from freshrank_jobs.stages.context import Context
+from freshrank_jobs.context import Context
 from freshrank_jobs.stages.extract import extract
-from tests.builders import DAY, make_spec
+from tests.builders import DAY, make_spec, manifests_of
 from tests.stock_reader import read_rows
 
 NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
@@ -34,7 +33,7 @@ def write(path, rows):
 
 def run(settings, day=DAY, **sections):
     context = Context(settings, make_spec(**sections), day)
-    return Window.read(context.workspace.window(extract(context))).manifests(context.workspace)
+    return manifests_of(context.workspace, extract(context))
 
 
 def rows_of(settings, *slices):

@@ -12,18 +12,20 @@ from pathlib import Path
 
 import mlflow.store.model_registry.sqlalchemy_store
 import mlflow.store.tracking.sqlalchemy_store
+import sqlalchemy as sa
 from pyspark import SparkConf, SparkContext
 from pyspark.java_gateway import launch_gateway
 
+from freshrank.clients import spark
 from freshrank.settings import Settings
-from freshrank.spec_file import load_spec
-from freshrank.storage import digest
-from freshrank_jobs.local import spark
+from freshrank.spec.loading import load_spec
+from freshrank.state.opening import SQLITE_FILE
+from freshrank.storage.documents import digest
+from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.release.overrides import roll_back
-from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.runner import STAGES, run_stage
-from freshrank_models import export, learning, scoring, starts  # noqa: F401
+from freshrank_jobs.training import learning, loading  # noqa: F401
 
 REGISTRY_WRITES = ("create_", "log_", "set_", "finalize_", "delete_")
 
@@ -41,6 +43,9 @@ def arm(seen):
     def ours(frame):
         return frame.f_globals.get("__name__", "").startswith("freshrank")
 
+    def is_state(connection):
+        return connection.engine.url.database.endswith(SQLITE_FILE)
+
     def on_event(event, arguments):
         # Two frames up is whoever called pathlib.
         if event in ("os.rename", "os.remove") and ours(sys._getframe(2)) and Path(arguments[0]).exists():
@@ -50,6 +55,7 @@ def arm(seen):
         return functools.wraps(real)(lambda *arguments, **options: writing(name) or real(*arguments, **options))
 
     sys.addaudithook(on_event)
+    sa.event.listen(sa.Engine, "commit", lambda connection: is_state(connection) and writing("commit"))
     for name in dir(mlflow.MlflowClient):
         if name.startswith(REGISTRY_WRITES):
             setattr(mlflow.MlflowClient, name, guarded(name, getattr(mlflow.MlflowClient, name)))

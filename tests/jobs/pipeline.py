@@ -5,14 +5,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 
+import mlflow
+
+from freshrank.clients.registry import Registry
+from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
 from freshrank.errors import FreshrankError, RefusedError
-from freshrank.history import history
-from freshrank.ledger import Ledger
 from freshrank.periods import shifted
-from freshrank.registry import Registry
-from freshrank.serving_client import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
-from freshrank.workspace import Workspace
-from freshrank_jobs.stages.context import Context
+from freshrank.state.history import history
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank_jobs.context import Context
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec, publish_day, shop_rows
 
@@ -23,7 +25,7 @@ _numbers = count()
 class Pipeline:
     def __init__(self, settings):
         self.settings, self.name = settings, f"shop{next(_numbers)}"
-        self.spec, self.workspace = make_spec(name=self.name), Workspace.of(settings, self.name)
+        self.spec, self.workspace = make_spec(name=self.name), open_workspace(settings, self.name)
 
     def prepare(self, offset, rows=None, stages=STAGES[1:-1], **sections):
         """By default, every stage but the last."""
@@ -43,14 +45,20 @@ class Pipeline:
         return ServingClient.each(self.settings.serving_url, self.name)
 
     def live(self):
-        """The version on which the ledger, the alias and every server, with or without the label, must agree."""
+        """The version on which the release log, the alias and every server, with or without the label, must agree."""
         served = {server.answering(route) for server in self.servers() for route in (STABLE_ROUTE, UNLABELLED_ROUTE)}
-        recorded = Ledger.read(self.workspace).live
+        recorded = ReleaseLog(self.workspace).live
         (version,) = served | {recorded and recorded.version, Registry(self.settings, self.name).champion()}
         return version
 
     def outcomes(self):
-        return [version.outcome for version in Registry(self.settings, self.name).versions()]
+        """As MLflow's tags have them, oldest first."""
+        return [version.tags["outcome"] for version in self.registered()]
+
+    def registered(self):
+        Registry(self.settings, self.name)  # It points MLflow's client at the right store.
+        versions = mlflow.MlflowClient().search_model_versions(f"name = '{self.name}'")
+        return sorted(versions, key=lambda version: int(version.version))
 
     def on_disk(self):
         return sorted(path.name for path in (self.settings.serving_folder / "models" / self.name).iterdir())

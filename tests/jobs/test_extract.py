@@ -1,5 +1,7 @@
 import gzip
+import json
 import math
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -10,8 +12,12 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank_jobs.stages.extract import days, survey, text_files, writing
-from tests.builders import DAY
+from freshrank_jobs.cli.quarantine import decide
+from freshrank_jobs.context import Context
+from freshrank_jobs.extract import days, text_files, writing
+from freshrank_jobs.extract.survey import survey
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
 from tests.stock_reader import key_of
 
@@ -306,3 +312,33 @@ def test_a_segment_need_not_be_a_feature_and_missing_values_are_counted(settings
     ((shard,),) = (part.shards for part in manifest.slices)
     assert (shard.segments, shard.missing) == ([{"7": 10, "": 5, "8.5": 5}], [1, 10])
     assert [row["segments"] for row in rows_of(settings, *manifest.slices)].count([key_of("_segment", "7")]) == 10
+
+
+def test_a_broken_earlier_day_stops_runs_only_until_it_is_excluded_and_is_learnt_once_it_is_back(settings, tmp_path):
+    days = [shifted(DAY, offset) for offset in (-2, -1, 0)]
+    for day in days:
+        write(tmp_path / f"{day}.parquet", numbered(2000))
+    broken, sections = tmp_path / f"{days[1]}.parquet", {"logs": {"path": f"{tmp_path}/{{day}}.parquet"}, **SIMPLE}
+    whole, spec = broken.read_bytes(), make_spec(**sections)
+    broken.write_bytes(whole[:-50])
+    with pytest.raises(InputError, match=rf"{days[1]}\.parquet.* `freshrank exclude`"):
+        run(settings, **sections)
+    decide(settings, spec, "exclude", (days[1], days[1]), "cut short")
+    context = Context(settings, spec, DAY, is_backtest=True)
+    for stage in ("extract", "check", "plan"):
+        context = replace(context, source=run_stage(stage, context))
+    assert context.run().plan.coverage.skipped == {days[1]: "quarantine"}
+    broken.write_bytes(whole)
+    decide(settings, spec, "readmit", (days[1], days[1]), "delivered again")
+    assert [manifest.day for manifest in run(settings, **sections)] == days
+
+
+@pytest.mark.parametrize("extension", ["parquet", "csv"])
+def test_a_list_that_is_too_long_is_a_rejected_row_with_its_day_and_file(settings, tmp_path, extension):
+    lengths = [10_001, 10_000, *[2] * 20]
+    log = write(tmp_path / f"{DAY}.{extension}", [{"tags": "|".join("a" * count), "clicked": 1} for count in lengths])
+    (manifest,) = run(settings, logs={"path": log.replace(DAY, "{day}")}, features={"multi": {"tags": {}}})
+    assert manifest.kept == 21
+    assert manifest.rejected == {"tags has over 10,000 items": 1}
+    (aside,) = (settings.storage / "shop/rejected").iterdir()
+    assert json.loads(aside.read_text()).items() >= {"day": DAY, "file": log}.items()

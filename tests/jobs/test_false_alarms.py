@@ -5,24 +5,25 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from freshrank.data_checks.inspection import Reports, inspect
 from freshrank.periods import periods_between, shifted
 from freshrank.settings import shipped
-from freshrank.spec_file import load_spec
-from freshrank.window import Window
+from freshrank.spec.loading import load_spec
+from freshrank.state.data_reports import DataReports
+from freshrank_jobs.context import Context
 from freshrank_jobs.simulate import feed
-from freshrank_jobs.stages.context import Context
+from freshrank_jobs.stages.check import check_days
 from freshrank_jobs.stages.extract import extract
+from tests.builders import dataset_named
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("spark")]
 
 
 def alarms(settings, spec, last):
     context, days = Context(settings, spec, last), periods_between(shifted(last, -59), last, hourly=False)
-    window = Window.read(context.workspace.window(extract(context)))
+    window = dataset_named(context.workspace, extract(context))
     for day in days:
-        excluded = inspect(context.workspace, spec, window.until(spec, day))
-    reports = Reports(context.workspace, window.settings)
+        excluded = check_days(context.workspace, spec, window.until(spec, day))
+    reports = DataReports(context.workspace, window.settings)
     print(sum(len(reports.of(day).findings) for day in days), "checks:", [d.reason for d in excluded.values()])
     assert all(len(reports.of(day).findings) > 5 for day in days)
     return len(excluded)

@@ -7,13 +7,13 @@ import pytest
 import tensorflow as tf
 
 from freshrank.errors import FreshrankError
-from freshrank.history import history
-from freshrank.runs import Run
-from freshrank_jobs.local.model_server import model_server
+from freshrank.state.history import history
+from freshrank.state.runs import Run
 from freshrank_jobs.release import verification
+from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages import register
-from freshrank_models import checkpoint
-from freshrank_models.key_map import SortedKeys
+from freshrank_models.embedding.key_map import SortedKeys
+from freshrank_models.training import checkpoint
 from tests.builders import shop_rows, with_column
 from tests.jobs.pipeline import Pipeline
 
@@ -86,7 +86,7 @@ def train_serve_skew(_, patch):
 
 def a_truncated_export(_, patch):
     def truncate(context):
-        (weights,) = context.run().export.glob("variables/*.data-*")
+        (weights,) = context.run().export.folder.glob("variables/*.data-*")
         weights.write_bytes(weights.read_bytes()[:100])
 
     before(patch, register, "register", truncate)

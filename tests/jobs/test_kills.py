@@ -8,11 +8,11 @@ import mlflow
 import pyarrow.parquet as pq
 import pytest
 
-from freshrank.history import history
-from freshrank.ledger import Ledger
 from freshrank.periods import shifted
-from freshrank.runs import Run
-from freshrank_jobs.stages.context import Context
+from freshrank.state.history import history
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank_jobs.context import Context
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec, shop_rows
 
@@ -41,7 +41,7 @@ def test_killed_at_every_write_a_run_makes_one_version_and_the_alias_is_what_is_
     last = history(pipeline.workspace)[-1]
     assert (pipeline.live(), pipeline.outcomes(), pipeline.on_disk()) == (2, ["promoted"] * 2, ["1", "2"])
     assert (last.outcome, last.rows.read) == ("promoted", 8000)
-    assert len(Ledger.read(pipeline.workspace).made) == len(history(pipeline.workspace)) == 2
+    assert len(ReleaseLog(pipeline.workspace).newest(9)) == len(history(pipeline.workspace)) == 2
     runs = mlflow.search_runs(experiment_names=[pipeline.name], output_format="list")
     assert [(run.info.status, "seconds.deploy" in run.data.metrics) for run in runs] == [("FINISHED", True)] * 2
     assert Run(pipeline.workspace, last.run).plan.parent.version == 1

@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
-from freshrank.deadlines import Deadline
-from freshrank.retention import tidy
-from freshrank.runs import Outcome, Run
+from freshrank.operations.retention import apply_retention
+from freshrank.state.deadlines import Deadline
+from freshrank.state.runs import Outcome, Retirement, Run
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.stages.runner import run_stage
 
@@ -17,27 +17,30 @@ def test_a_backfill_gives_way_to_a_newer_scheduled_run_and_retention_breaks_no_r
     assert (pipeline.outcomes(), pipeline.live()) == (["promoted", "archived"], 1)
     assert pipeline.run(3).outcome == "promoted"
 
-    tidy(workspace, timedelta(days=1), timedelta(hours=1), now + timedelta(days=2))
+    apply_retention(pipeline.settings, pipeline.spec, now + timedelta(days=8))
     assert not Run(workspace, backfill.source).checkpoint.exists()
     assert pipeline.run(1).version == 2
     assert not Run(workspace, backfill.source).checkpoint.exists()
 
     # As if it had been live long ago, and were no fallback.
-    Run(workspace, first.run).checkpoint.rename(workspace.root / "gone")
-    Run(workspace, first.run).retirement_file.write_text("")
+    Run(workspace, first.run).checkpoint.discard()
+    Run(workspace, first.run).export.discard()
+    Run(workspace, first.run).put(Retirement(at=now))
     late = pipeline.run(2)
-    assert (late.outcome, late.rival_auc, pipeline.live()) == ("archived", None, 3)
+    assert (late.outcome, pipeline.live()) == ("archived", 3)
     assert late.start == "Started cold: the checkpoint of version 1 is past its retention."
 
+    # MLflow's copy is enough to serve that version, and to compare the next with it.
     roll_back(pipeline.settings, pipeline.spec, 1, "ann", "why not")
-    assert "Version 1 is past its retention, so the two could not be compared" in pipeline.run(4).reason
-    assert pipeline.live() == 1
+    following = pipeline.run(4)
+    assert following.baseline_auc > 0.7
+    assert (following.outcome, pipeline.live()) == ("promoted", following.version)
 
 
 def test_a_shortened_run_that_is_refused_can_be_run_whole(pipeline):
     context = pipeline.prepare(0, stages=["check", "plan"])
     run = context.run()
-    run.plan.shortened(1000).write(run.shortened_plan_file)
+    run.set_shortened_plan(run.plan.shortened(1000))
     assert pipeline.prepare(0, stages=["check", "plan"]).source == run.name
-    Outcome(outcome="refused", reason="Too weak.").write(run.outcome_file)
+    run.put(Outcome(outcome="refused", reason="Too weak."))
     assert pipeline.prepare(0, stages=["check", "plan"]).run().plan.train_rows == 3000

@@ -15,7 +15,8 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank_jobs.stages.extract import survey, text_files
+from freshrank_jobs.extract import text_files
+from freshrank_jobs.extract.survey import survey
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
 from tests.stock_reader import key_of
@@ -236,7 +237,7 @@ def test_bad_rows_are_kept_aside_with_their_reasons(settings, tmp_path):
         ("user,n,clicked\n" + "x" * (5 << 20), "a line of over 4 MiB"),
         (",".join(map(str, range(10_001))), "10,001 columns"),
         ('{"a":' * 40 + "1" + "}" * 40, "nests more than 32 deep"),
-        (text(numbered(3, tags="|".join(["a"] * 10_001))), "tags has 10,001 items"),
+        (text(numbered(3, tags="|".join(["a"] * 10_001))), "tags has over 10,000 items.* max_length"),
         ('[{"user": 1}]', "one JSON document"),
     ],
     ids=["line", "columns", "nesting", "list", "document"],

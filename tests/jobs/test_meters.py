@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from freshrank_jobs.stages.meters import gpu_busy_share, readings, resident_bytes
+from freshrank_jobs.meters import gpu_busy_share, readings, resident_bytes
 
 
 def test_memory_includes_child_processes():

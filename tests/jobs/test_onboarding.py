@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from freshrank.errors import FreshrankError, InputError
-from freshrank.history import history
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
+from freshrank.state.history import history
 from freshrank_jobs.cli.check import check_spec
 from freshrank_jobs.cli.init import drafted_spec
+from freshrank_jobs.context import Context
 from freshrank_jobs.onboarding.paths import path_pattern
 from freshrank_jobs.onboarding.services import tried
-from freshrank_jobs.stages.context import Context
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import SIMPLE, numbered, write
@@ -39,7 +39,8 @@ def test_a_drafted_spec_fits_the_logs_and_is_promoted_as_it_is(services, tmp_pat
     for stage in STAGES:
         context = replace(context, source=run_stage(stage, context))
     (run,) = history(context.workspace)
-    assert (run.outcome, run.rows.rejected, run.auc > 0.68) == ("promoted", stranger.rejected, True)
+    assert (run.outcome, run.rows.rejected) == ("promoted", stranger.rejected)
+    assert run.auc > 0.68
 
 
 @pytest.mark.usefixtures("spark")
@@ -130,7 +131,7 @@ def test_check_shows_days_rows_labels_and_features_and_stores_nothing(settings, 
     assert not (settings.storage / "shop/records").exists()
     with pytest.raises(InputError, match=r"No day of logs is at .*/typo/\{day\}"):
         check_spec(settings, make_spec(logs={"path": f"{tmp_path}/typo/{{day}}"}, **SIMPLE), None)
-    with pytest.raises(FreshrankError, match="do not work: storage"):
+    with pytest.raises(FreshrankError, match="do not work: storage, database"):
         check_spec(settings.model_copy(update={"storage": tmp_path / f"{DAY}.csv"}), spec, None)
 
 

@@ -4,17 +4,18 @@ import sys
 import mlflow
 import pytest
 
+from freshrank.clients.registry import Registry
 from freshrank.errors import FreshrankError, InputError, PermanentError
-from freshrank.ledger import Ledger
 from freshrank.periods import shifted
-from freshrank.quarantine import decisions
-from freshrank.registry import Registry
-from freshrank.workspace import Workspace
+from freshrank.state.opening import open_workspace
+from freshrank.state.quarantine import Quarantine
+from freshrank.state.releases import ReleaseLog
 from freshrank_jobs.cli.quarantine import decide, show_suspects
 from freshrank_jobs.cli.status import read_status, show_status
-from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.release.mirror import mirror_state
 from freshrank_jobs.release.overrides import promote, roll_back
-from freshrank_jobs.release.rollout import Rollout
+from freshrank_jobs.release.rollout import URGENT_LEASE, Rollout
+from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY
 
@@ -37,11 +38,11 @@ def test_a_rolled_back_version_stays_out_and_an_older_one_comes_back_from_the_re
         roll_back(settings, spec, 3, "on-call", "")
 
     assert (pipeline.run(3).start, pipeline.live()) == ("Went on from version 2.", 4)
-    assert [decision.day for decision in decisions(pipeline.workspace)] == [shifted(DAY, 2)]
+    assert [decision.day for decision in Quarantine(pipeline.workspace).decisions()] == [shifted(DAY, 2)]
     for _ in range(2):
         roll_back(settings, spec, 1, "on-call", "still low")
     assert (pipeline.live(), pipeline.outcomes()) == (1, ["promoted", *["rolled_back"] * 3])
-    overrides = read_status(settings, pipeline.name).overrides
+    overrides = read_status(settings, pipeline.spec).overrides
     assert [(change.version, change.by, change.reason) for change in overrides] == [
         (2, "on-call", "clicks fell"),
         (1, "on-call", "still low"),
@@ -57,11 +58,11 @@ def test_the_day_of_a_rolled_back_version_is_shown_and_can_be_readmitted_before_
     pipeline.run(1)
     roll_back(settings, spec, None, "on-call", "a slip")
     promote(settings, spec, 2, "on-call", "it was sound")
-    assert read_status(settings, pipeline.name).quarantine == []
+    assert read_status(settings, pipeline.spec).quarantine == []
 
     roll_back(settings, spec, None, "on-call", "a bug in the app")
     show_suspects(settings, spec)
-    show_status(status := read_status(settings, pipeline.name))
+    show_status(status := read_status(settings, pipeline.spec))
     assert ([decision.day for decision in status.quarantine], status.rolled_back) == ([day], [2])
     shown = " ".join(capsys.readouterr().out.split())
     assert f"Later runs leave out {day}." in shown
@@ -69,7 +70,7 @@ def test_the_day_of_a_rolled_back_version_is_shown_and_can_be_readmitted_before_
 
     decide(settings, spec, "readmit", (day, day), "the data was fine")
     assert day in pipeline.prepare(2, stages=["plan"]).run().plan.coverage.learnt
-    assert [decision.action for decision in read_status(settings, pipeline.name).quarantine] == ["exclude", "readmit"]
+    assert [decision.action for decision in read_status(settings, pipeline.spec).quarantine] == ["exclude", "readmit"]
 
 
 def test_a_refused_version_that_is_promoted_is_the_next_parent(pipeline):
@@ -79,7 +80,7 @@ def test_a_refused_version_that_is_promoted_is_the_next_parent(pipeline):
         promote(pipeline.settings, pipeline.spec, 9, "on-call", "a typo")
     promote(pipeline.settings, pipeline.spec, 2, "on-call", "the floor was a typo")
     plan = pipeline.prepare(2, stages=["plan"]).run().plan
-    assert (pipeline.live(), plan.parent.version, plan.anchor) == (2, 2, None)
+    assert (pipeline.live(), plan.parent.version, plan.best_baseline) == (2, 2, None)
 
 
 @pytest.mark.faults
@@ -102,23 +103,24 @@ def test_a_rollback_goes_ahead_with_a_server_and_mlflow_down_and_the_next_run_te
 def test_storage_that_knows_of_no_release_leaves_the_server_and_the_alias_alone(pipeline, tmp_path):
     pipeline.run(0)
     elsewhere = pipeline.settings.model_copy(update={"storage": tmp_path})
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match=r"knows of no release\. Set FRESHRANK_STORAGE"):
         roll_back(elsewhere, pipeline.spec, None, "on-call", "")
-    Ledger.read(Workspace(tmp_path)).update(Registry(elsewhere, pipeline.name))
+    with pytest.raises(InputError, match="knows of no release"):
+        mirror_state(open_workspace(elsewhere, pipeline.name), Registry(elsewhere, pipeline.name))
     assert pipeline.live() == 1
     with pytest.raises(PermanentError, match="Version 1 is live, and the registry does not have it"):
-        Ledger.read(pipeline.workspace).update(Registry(pipeline.settings, "empty"))
+        mirror_state(pipeline.workspace, Registry(pipeline.settings, "empty"))
 
 
 @pytest.mark.faults
 def test_a_release_gives_way_to_a_rollback_and_the_next_plan_mends_one_that_was_killed(pipeline, monkeypatch):
     pipeline.run(0)
     context = pipeline.prepare(1)
-    with pipeline.workspace.lock("urgent"), pytest.raises(FreshrankError, match="gave way to a rollback"):
+    with pipeline.workspace.lease(URGENT_LEASE), pytest.raises(FreshrankError, match="gave way to a rollback"):
         run_stage("deploy", context)
     with monkeypatch.context() as patch:
         patch.setattr(Rollout, "_restore", lambda *_: None)
-        patch.setattr(Ledger, "add", lambda *_: sys.exit())
+        patch.setattr(ReleaseLog, "add", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             run_stage("deploy", context)
     assert pipeline.servers()[0].answering() == 2

@@ -8,14 +8,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError, PermanentError
+from freshrank.features.kinds import feature_kinds
 from freshrank.records.schema import Schema
-from freshrank.window import Window
 from freshrank_jobs.cli.predict import predict_file, raw_inputs
-from freshrank_jobs.stages.context import Context
+from freshrank_jobs.context import Context
 from freshrank_jobs.stages.runner import STAGES, run_stage
-from freshrank_models import checkpoint
-from freshrank_models.input_pipeline import input_pipeline
-from tests.builders import DAY, make_spec
+from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.training import checkpoint
+from tests.builders import DAY, make_spec, manifests_of
 
 USERS = [None, 0, -1, 42, 2**53 + 1, 2**53 + 2, 2**63 - 1, -(2**63)]
 ITEMS = [None, "", " ", "007", "7", "7.0", "naïve", "日本語", "🙂", 'a"b\\c', "x\ny", "x" * 500]
@@ -31,6 +31,7 @@ def logs(count, seed, users, items):
             "item": [items[at] for at in item],
             "seen": [[items[at] for at in rng.integers(0, len(items), size)] for size in rng.integers(0, 4, count)],
             "price": rng.choice([None, np.nan, np.inf, -7.25, 0.1, 1e30], count).tolist(),
+            "taste": [None if at % 5 == 0 else [float(at), -0.5] for at in item],
             "clicked": rng.random(count) < np.where(item % 2, 0.7, 0.1),
         }
     )
@@ -51,19 +52,22 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
             "numeric": ["n", "price"],
             "multi": {"seen": {}},
             "crosses": [["user id", "item"]],
+            "vectors": {"taste": 2},
         },
     )
+    # A new kind of feature fails this test until it is added above.
+    assert {type(feature) for feature in Schema.of(spec).all} == set(feature_kinds().values())
     context = Context(services, spec, DAY)
     for stage in STAGES:
         context = replace(context, source=run_stage(stage, context))
 
-    workspace, ranker = context.workspace, checkpoint.load(context.run().checkpoint)
+    workspace, ranker = context.workspace, checkpoint.load(context.run().checkpoint.folder)
     window = run_stage("extract", Context(services, spec, "2020-01-01"))
-    (fresh,) = Window.read(workspace.window(window)).manifests(workspace)
+    (fresh,) = manifests_of(workspace, window)
     (batch,) = input_pipeline(ranker.schema).batches(workspace.records, fresh.slices, ranker.key_map, 1000)
     expected = ranker.scores(batch.inputs).numpy()[np.argsort(batch.inputs.numbers[:, 0])]
 
-    for folder in (context.run().checkpoint, context.run().export, workspace.records):
+    for folder in (context.run().checkpoint.folder, context.run().export.folder, workspace.root / "records"):
         shutil.rmtree(folder)
     lines = [json.loads(line) for line in predict_file(services, spec, tmp_path / "2020-01-01.parquet")]
     served = np.array([[line["click"], line["skip"]] for line in lines])

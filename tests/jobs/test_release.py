@@ -1,6 +1,5 @@
 """The stages from planning to deployment, against real MLflow and the embedded server."""
 
-import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,23 +12,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
+from freshrank.clients.registry import Registry
+from freshrank.clients.serving import ServingClient
 from freshrank.errors import FreshrankError, InputError, PermanentError, RefusedError
-from freshrank.evaluation import Evaluation
-from freshrank.gate import Verdict
-from freshrank.history import history
-from freshrank.ledger import Ledger
+from freshrank.evaluation.gate import Verdict
+from freshrank.evaluation.results import Evaluation
 from freshrank.periods import shifted
-from freshrank.quarantine import decisions
-from freshrank.registry import Registry
-from freshrank.runs import Run
-from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
+from freshrank.state.blobs import Blob
+from freshrank.state.history import history
+from freshrank.state.quarantine import Quarantine
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
 from freshrank_jobs.cli.quarantine import decide
-from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.release.folder import Entry, ServingFolder
+from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages.runner import STAGES, run_stage
-from freshrank_models import checkpoint
-from freshrank_models.scoring import score
+from freshrank_models.training import checkpoint
+from freshrank_models.training.scoring import score
 from tests.builders import DAY, make_spec, shop_rows
 from tests.jobs.pipeline import ROW, Pipeline
 
@@ -38,7 +38,7 @@ def test_good_days_go_live_a_bad_one_is_registered_but_never_served_and_a_rerun_
     first, bad = pipeline.run(0), pipeline.run(1, rows=shop_rows(4000, informative=False))
     assert (first.outcome, bad.outcome, pipeline.live(), pipeline.on_disk()) == ("promoted", "refused", 1, ["1"])
     third, fourth = pipeline.run(2), pipeline.run(3)
-    assert (third.rival_auc > 0.7, fourth.version, pipeline.live(), pipeline.on_disk()) == (True, 4, 4, ["3", "4"])
+    assert (third.baseline_auc > 0.7, fourth.version, pipeline.live(), pipeline.on_disk()) == (True, 4, 4, ["3", "4"])
     assert (pipeline.run(0), pipeline.run(3), pipeline.live()) == (first, fourth, 4)
     assert len(history(pipeline.workspace)) == 4
 
@@ -47,10 +47,10 @@ def test_good_days_go_live_a_bad_one_is_registered_but_never_served_and_a_rerun_
     assert sorted(versions) == [1, 2, 3, 4]
     assert (versions[2].tags["outcome"], versions[2].tags["reason"]) == ("refused", bad.reason)
     logged = client.get_run(versions[3].run_id).data
-    assert (logged.metrics["auc"], logged.metrics["rival_auc"]) == (third.auc, third.rival_auc)
+    assert (logged.metrics["auc"], logged.metrics["rival_auc"]) == (third.auc, third.baseline_auc)
     assert (logged.params["lineage.rival"], logged.params["model.hidden"]) == ("1", "[8]")
-    last = Evaluation.read(Run(pipeline.workspace, fourth.run).evaluation_file)
-    assert (last.opponents["anchor"].version, last.main["anchor"].auc > 0.7) == (1, True)
+    last = Run(pipeline.workspace, fourth.run).require(Evaluation)
+    assert (last.baselines["best_baseline"].version, last.main["best_baseline"].auc > 0.7) == (1, True)
 
 
 def test_a_model_clearly_worse_than_the_champion_is_refused(pipeline):
@@ -62,7 +62,7 @@ def test_a_model_clearly_worse_than_the_champion_is_refused(pipeline):
 
 def test_a_run_goes_on_from_the_champion_without_touching_it_and_skips_an_excluded_day(pipeline):
     first = pipeline.run(0)
-    files = sorted((pipeline.workspace.runs / first.run / "checkpoint").iterdir())
+    files = sorted(Run(pipeline.workspace, first.run).checkpoint.folder.iterdir())
     before = [path.read_bytes() for path in files]
     spec, span = make_spec(name=pipeline.name), (shifted(DAY, 1),) * 2
     decide(pipeline.settings, spec, "exclude", span, "a bot storm")
@@ -88,7 +88,7 @@ def test_a_day_that_keeps_making_candidates_worse_is_quarantined_and_the_next_is
     runs = [pipeline.run(1, rows=pa.concat_tables([poison.slice(0, 30_000), shop_rows(10_000, 9)]))]
     runs += [pipeline.run(offset, rows=shop_rows(1200, offset)) for offset in (2, 3)]
     assert [run.outcome for run in runs] == ["refused", "refused", "promoted"]
-    assert [(decision.day, decision.by) for decision in decisions(pipeline.workspace)] == [
+    assert [(decision.day, decision.by) for decision in Quarantine(pipeline.workspace).decisions()] == [
         (shifted(DAY, 1), "freshrank")
     ]
 
@@ -105,10 +105,10 @@ def test_a_custom_network_warm_starts_until_its_code_is_edited(pipeline, documen
 
 
 def test_divergence_exports_nothing(pipeline, monkeypatch):
-    monkeypatch.setattr("freshrank_models.trainer.DENSE_RATE", 1e30)
+    monkeypatch.setattr("freshrank_models.training.trainer.DENSE_RATE", 1e30)
     with pytest.raises(PermanentError, match="diverged by step 16"):
         pipeline.prepare(0)
-    assert [path.name for path in pipeline.workspace.runs.glob("*/[!.]*")] == ["plan.json"]
+    assert not list(pipeline.workspace.root.glob("runs/*/*"))
 
 
 def test_a_day_run_again_with_its_first_spec_puts_its_first_version_back(pipeline):
@@ -130,7 +130,7 @@ def test_records_are_not_planned_under_a_spec_that_was_edited_after_they_were_ex
 def test_an_older_day_is_archived_and_is_not_judged_against_its_future(pipeline):
     pipeline.run(5)
     older = pipeline.run(2)
-    assert (older.outcome, older.rival_auc, pipeline.live()) == ("archived", None, 1)
+    assert (older.outcome, older.baseline_auc, pipeline.live()) == ("archived", None, 1)
 
 
 def test_a_champion_with_other_features_does_not_block_its_successor(pipeline):
@@ -145,11 +145,11 @@ def test_a_label_made_harder_under_its_old_name_does_not_get_the_day_blamed(pipe
     context = pipeline.prepare(
         1, shop_rows(4000, informative=False), stages=STAGES[1:-2], labels={"click": "dwell > 30"}
     )
-    checks = {check.name: check.outcome for check in Verdict.read(context.run().verdict_file).checks}
+    checks = {check.name: check.outcome for check in context.run().require(Verdict).checks}
     assert checks["labels"] == "skipped"
 
 
-def test_a_run_whose_rival_was_replaced_meanwhile_is_not_released(pipeline):
+def test_a_run_whose_baseline_was_replaced_meanwhile_is_not_released(pipeline):
     waiting = pipeline.prepare(1)
     pipeline.run(0)
     with pytest.raises(PermanentError, match="What is live changed"):
@@ -164,8 +164,7 @@ def test_deployment_needs_only_the_registry_and_is_undone_if_the_alias_cannot_mo
 
     for offset in (0, 1):
         context = pipeline.prepare(offset)
-        shutil.rmtree(context.run().export)
-        context.run().probe_file.unlink()
+        context.run().export.discard()
         with monkeypatch.context() as patch:
             patch.setattr(Registry, "make_champion", down)
             with pytest.raises(FreshrankError, match="MLflow is down"):
@@ -186,20 +185,20 @@ def test_two_pipelines_release_to_one_server_at_once(services):
     contexts = [pipeline.prepare(0) for pipeline in both]
     with ThreadPoolExecutor() as threads:
         list(threads.map(partial(run_stage, "deploy"), contexts * 2))
-    assert [(pipeline.live(), len(Ledger.read(pipeline.workspace).changes)) for pipeline in both] == [(1, 1)] * 2
+    assert [(pipeline.live(), len(ReleaseLog(pipeline.workspace).newest(9))) for pipeline in both] == [(1, 1)] * 2
 
 
 @pytest.mark.faults
 def test_a_version_that_cannot_load_changes_nothing_live_and_a_retry_completes(pipeline, monkeypatch):
     pipeline.run(0)
-    context, download = pipeline.prepare(1), Registry.download
+    context, download = pipeline.prepare(1), Blob.copy_to
 
-    def truncated(registry, version, folder):
-        download(registry, version, folder)
+    def truncated(export, folder):
+        download(export, folder)
         next((folder / "variables").glob("*.data-*")).write_bytes(b"")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Registry, "download", truncated)
+        patch.setattr(Blob, "copy_to", lambda blob, folder, part="": part or truncated(blob, folder))
         with pytest.raises(FreshrankError, match="could not load version 2"):
             run_stage("deploy", context)
     assert (pipeline.live(), pipeline.on_disk()) == (1, ["1"])
@@ -240,12 +239,12 @@ def test_a_number_that_another_registry_has_used_is_not_reused(settings):
 def test_a_run_logs_its_costs_and_on_request_a_profile(services):
     pipeline = Pipeline(Settings(**services.model_dump() | {"profile": True, "table_memory": "1MB"}))
     summary = pipeline.run(0)
-    client, (version,) = mlflow.MlflowClient(), Registry(services, pipeline.name).versions()
-    metrics = client.get_run(version.mlflow_run).data.metrics
+    client, (version,) = mlflow.MlflowClient(), pipeline.registered()
+    metrics = client.get_run(version.run_id).data.metrics
     assert {stage: metrics[f"seconds.{stage}"] for stage in summary.seconds} == summary.seconds
     assert all(metrics[f"peak_mb.{stage}"] > 100 for stage in ("plan", "train", "evaluate", "register", "deploy"))
     assert (0 < metrics["train.input_wait"] < 1, metrics["train.passes"]) == (True, 1)
-    (trace,) = Path(client.download_artifacts(version.mlflow_run, "profile", services.home)).rglob("*.xplane.pb")
+    (trace,) = Path(client.download_artifacts(version.run_id, "profile", services.home)).rglob("*.xplane.pb")
     assert b"ResourceScatterUpdate" in trace.read_bytes()
 
 
@@ -256,7 +255,7 @@ def test_an_int8_table_is_gated_as_it_is_served_and_needs_no_cold_start(pipeline
     held_out = rows.slice(3000).to_pydict()
     labels, client = held_out.pop("_label_click"), ServingClient(pipeline.settings.serving_url, pipeline.name)
     run = Run(pipeline.workspace, summary.run)
-    gated, exact = Evaluation.read(run.evaluation_file).main["candidate"].mean_score, checkpoint.load(run.checkpoint)
+    gated, exact = run.require(Evaluation).main["candidate"].mean_score, checkpoint.load(run.checkpoint.folder)
     assert (summary.start, summary.rows.held_out) == ("Went on from version 1.", len(labels))
     served = np.mean(client.predict(held_out, ["click"])["click"])
     unrounded = score(exact, pipeline.workspace.records, run.plan.holdout).scores.mean(dtype=float)

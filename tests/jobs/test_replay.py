@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from freshrank.clients.registry import Registry
 from freshrank.errors import InputError
 from freshrank.periods import periods_between
-from freshrank.registry import Registry
 from freshrank_jobs.cli.replay import replay_days
 from tests.builders import make_spec
 
@@ -41,7 +41,7 @@ def test_a_replay_scores_each_period_with_the_model_before_it_and_touches_nothin
     assert days[0]["auc"] == days[0]["frozen_auc"]
     assert float(days[2]["auc"]) > 0.7 > 0.53 > float(days[2]["frozen_auc"])
 
-    assert Registry(services, "hourly").versions() == []
+    assert not Registry(services, "hourly").has_versions()
     assert not list(services.storage.glob("*hourly*")) + list(services.storage.glob(".replay*"))
     client = mlflow.MlflowClient()
     (run,) = client.search_runs([client.get_experiment_by_name("hourly.replay").experiment_id])

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 from freshrank.errors import RefusedError
-from freshrank.evaluation import Evaluation
-from freshrank.runs import Run
+from freshrank.evaluation.results import Evaluation
+from freshrank.state.runs import Run
 from tests.builders import shop_rows
 
 COLUMN, VALUE = "<script>alert(1)</script>", '"><img src=x>{{ 7 * 7 }}'
@@ -49,5 +49,5 @@ def test_every_run_has_a_report_in_which_names_and_values_stay_text(pipeline):
         assert expected in promoted.text
     assert f"{summary.auc:.4f}" in promoted.text
     assert "the volume is 400 rows" in stopped.text
-    segments = Evaluation.read(Run(pipeline.workspace, summary.run).evaluation_file).segments
+    segments = Run(pipeline.workspace, summary.run).require(Evaluation).segments
     assert {s.value: s.results["click"]["candidate"].rows for s in segments} == {"web": 500, "": 250, VALUE: 250}

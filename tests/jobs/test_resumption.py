@@ -6,26 +6,24 @@ import numpy as np
 import pytest
 
 from freshrank.errors import FreshrankError
-from freshrank.lineage import Lineage
-from freshrank.planner import make_plan
-from freshrank.runs import Run, Training
-from freshrank.scratch import PREFIX, scratch
+from freshrank.lifecycle.lineage import Lineage
 from freshrank.settings import Settings
-from freshrank.window import Window
-from freshrank_jobs.stages.context import Context
-from freshrank_jobs.stages.train import resumption
-from freshrank_jobs.stages.train.learning import learn_plan
-from freshrank_models.trainer import Trainer
-from tests.builders import DAY, make_spec, publish_day, shop_rows
+from freshrank.state.runs import Run, Training
+from freshrank.storage.scratch import PREFIX, scratch
+from freshrank_jobs.context import Context
+from freshrank_jobs.training.learning import learn_plan
+from freshrank_models.training.trainer import Trainer
+from tests.builders import DAY, make_spec, manifests_of, plan_for, publish_day, shop_rows
 
 
 def planned(home):
     """Three passes, of one slice each."""
     context = Context(Settings(home=home, cache_size=1, checkpoint_seconds=0), make_spec(), DAY)
     workspace = context.workspace
-    window = Window.read(workspace.window(publish_day(workspace, context.spec, DAY, shop_rows(4000))))
-    plan = make_plan(context.spec, window.manifests(workspace), Lineage())
-    plan.write(Run(workspace, plan.run_name).plan_file)
+    plan = plan_for(
+        context.spec, manifests_of(workspace, publish_day(workspace, context.spec, DAY, shop_rows(4000))), Lineage()
+    )
+    Run(workspace, plan.run_name).put(plan)
     return replace(context, source=plan.run_name).run(), context.settings
 
 
@@ -43,10 +41,10 @@ def test_a_retry_repeats_only_the_unfinished_pass_and_ends_with_the_same_model(t
     monkeypatch.setattr(Trainer, "learn", failing_once)
     with pytest.raises(FreshrankError, match="Lost"):
         learn_plan(run, settings)
-    assert len(resumption.kept(run)) == 1
+    assert len(run.partial_checkpoints()) == 1
     learn_plan(run, settings)
-    assert (begun, Training.read(run.training_file).rows) == ([0, 1, 2, 2], 3000)
-    ours, theirs = (each.checkpoint for each in (run, undisturbed[0]))
+    assert (begun, run.require(Training).rows) == ([0, 1, 2, 2], 3000)
+    ours, theirs = (each.checkpoint.folder for each in (run, undisturbed[0]))
     np.testing.assert_array_equal(np.load(ours / "table.npy"), np.load(theirs / "table.npy"))
     np.testing.assert_equal(dict(np.load(ours / "dense.npz")), dict(np.load(theirs / "dense.npz")))
 
@@ -64,7 +62,7 @@ def test_scratch_that_a_killed_process_left_is_cleared_and_that_in_use_is_not(tm
 
 def test_a_damaged_checkpoint_costs_a_retry_and_not_the_run(tmp_path):
     run, settings = planned(tmp_path)
-    (run.progress / "000000001").mkdir(parents=True)
+    run.partial_checkpoint(1).folder.mkdir(parents=True)
     with pytest.raises(FreshrankError, match="A retry trains from the start") as raised:
         learn_plan(run, settings)
-    assert (raised.value.retryable, resumption.kept(run)) == (True, [])
+    assert (raised.value.retryable, run.partial_checkpoints()) == (True, [])

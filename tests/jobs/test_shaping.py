@@ -9,7 +9,7 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.settings import shipped
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
 from tests.stock_reader import key_of

@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import InputError
 from freshrank.periods import shifted
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.feed import Feed
 from freshrank_jobs.simulate.write import simulate

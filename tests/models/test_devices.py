@@ -6,9 +6,9 @@ from tensorflow.python.framework import kernels
 
 from freshrank.errors import PermanentError
 from freshrank.records.schema import Schema
-from freshrank_models import devices
-from freshrank_models.input_pipeline import input_pipeline
-from freshrank_models.team import Team
+from freshrank_models.distributed import devices
+from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.inputs.input_pipeline import input_pipeline
 from tests.builders import Student, make_spec, shop_rows, write_slice
 
 KINDS = ["wide", "wide_deep", "dcn", "dcn_v2", "ple"]
@@ -46,7 +46,7 @@ def test_every_op_of_the_step_has_a_gpu_kernel(tmp_path, kind, mixed):
     batches = iter(input_pipeline(trainer.ranker.schema, 1).batches(tmp_path, own.slices, own.table.key_map, 16))
     first = batches.get_next_as_optional()
     nodes = nodes_of(trainer._steps, batches, first)
-    trainer.team = Team(size=2)
+    trainer.workers = WorkerGroup(size=2)
     nodes += nodes_of(tf.function(trainer._take_steps, autograph=False), batches, first)
     assert {"ResourceApplyAdam", "ResourceScatterUpdate", "Unique", "CollectiveGatherV2"} <= {node.op for node in nodes}
     assert {

@@ -8,9 +8,9 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.framework import kernels
 
 from freshrank.records.schema import Schema
-from freshrank.spec import Features
+from freshrank.spec.features import Features
 from freshrank_jobs.server.servable import Servable
-from freshrank_models.export import INTERFACE, WARM_UP, export
+from freshrank_models.export.saved_model import INTERFACE, WARM_UP, export
 from tests.builders import Student, make_spec, write_slice
 
 EVERYTHING = Features(

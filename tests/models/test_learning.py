@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from freshrank.errors import InputError, PermanentError
 from freshrank.records.schema import Schema
-from freshrank_models import checkpoint, pass_cutting
-from freshrank_models.input_pipeline import input_pipeline
-from freshrank_models.pass_cutting import Limits
+from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.training import checkpoint
+from freshrank_models.training.passes import Limits, cut_passes
 from tests.builders import Student, make_spec, write_slice
 
 SPEC = make_spec(features={"categorical": ["user", "item"], "multi": {"tags": {}}}, table={"min_count": 1})
@@ -40,7 +40,9 @@ def slices(tmp_path):
 def test_a_table_larger_than_the_budget_learns_exactly_what_one_in_memory_does(
     tmp_path, slices, monkeypatch, budget_rows, passes
 ):
-    monkeypatch.setattr("freshrank_models.trainer.FINAL_PACE", 1)  # Otherwise the rate changes at other steps.
+    monkeypatch.setattr(
+        "freshrank_models.training.trainer.FINAL_RATE_SCALE", 1
+    )  # Otherwise the rate changes at other steps.
     whole, tiered = Student(tmp_path, slices, SPEC), Student(tmp_path, slices, SPEC)
     on_device = []
     done = tiered.learn(
@@ -59,10 +61,10 @@ def test_a_slice_is_cut_between_its_shards(tmp_path):
 
 
 def test_the_first_passes_are_short_so_that_training_starts_at_once(tmp_path, slices, monkeypatch):
-    monkeypatch.setattr(pass_cutting, "FIRST_PASS_SAMPLES", 300)
-    monkeypatch.setattr(pass_cutting, "GROWTH", 2)
-    passes = pass_cutting.cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, Limits(1 << 30))
-    assert [len(one.hands[0]) for one in passes] == [1, 2, 5]
+    monkeypatch.setattr("freshrank_models.training.passes.FIRST_PASS_SAMPLES", 300)
+    monkeypatch.setattr("freshrank_models.training.passes.GROWTH", 2)
+    passes = cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, Limits(1 << 30))
+    assert [len(one.assignments[0]) for one in passes] == [1, 2, 5]
 
 
 def test_a_budget_that_no_shard_fits_names_the_setting(tmp_path, slices):
@@ -108,12 +110,15 @@ def test_shards_are_dealt_by_lookups_so_that_long_lists_make_small_batches(tmp_p
         return pa.table({"user": range(100), "item": [1] * 100, "tags": tags, "_label_click": [0, 1] * 50})
 
     slices = [write_slice(tmp_path, SCHEMA, [shard(items)], index=at) for at, items in enumerate([10, 1, 1, 1, 1])]
-    (only,) = pass_cutting.cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, Limits(1 << 30), 2)
-    assert [[part.index for part in hand] for hand in only.hands] == [[0], [1, 2, 3, 4]]
+    (only,) = cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, Limits(1 << 30), 2)
+    assert [[part.index for part in assignment] for assignment in only.assignments] == [[0], [1, 2, 3, 4]]
     assert [only.batch_size(rank, 50) for rank in (0, 1)] == [10, 40]
 
 
 def test_no_pass_gives_a_worker_more_than_half_its_cache(tmp_path, slices):
     limits = Limits(1 << 30, 5 * slices[0].shards[0].records.size)
-    passes = pass_cutting.cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, limits, 2, skipped=1)
-    assert [([len(hand) for hand in one.hands], one.reaches) for one in passes] == [([2, 2], 5), ([2, 1], 8)]
+    passes = cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, limits, 2, skipped=1)
+    assert [([len(assignment) for assignment in one.assignments], one.reaches) for one in passes] == [
+        ([2, 2], 5),
+        ([2, 1], 8),
+    ]

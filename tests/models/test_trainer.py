@@ -8,16 +8,17 @@ import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import InputError, PermanentError
-from freshrank.planner import batch_size_for
+from freshrank.lifecycle.planner import batch_size_for
 from freshrank.records.schema import Schema
-from freshrank.spec import Features, Model
+from freshrank.spec import Model
+from freshrank.spec.features import Features
 from freshrank_jobs.server.servable import Servable
-from freshrank_models.batch import Inputs
-from freshrank_models.export import export
-from freshrank_models.input_pipeline import input_pipeline
-from freshrank_models.ranker import Ranker
-from freshrank_models.scoring import score
-from freshrank_models.trainer import STEPS_BETWEEN_CHECKS
+from freshrank_models.export.saved_model import export
+from freshrank_models.inputs.batch import Inputs
+from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.networks.ranker import Ranker
+from freshrank_models.training.scoring import score
+from freshrank_models.training.trainer import STEPS_BETWEEN_CHECKS
 from tests.builders import Student, make_spec, shop_rows, write_slice
 
 SPEC = make_spec()

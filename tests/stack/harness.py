@@ -6,14 +6,14 @@ from urllib.parse import quote
 
 import pyarrow.parquet as pq
 
-from freshrank.history import history
+from freshrank.logs.input_files import InputFiles
 from freshrank.periods import period_before, shifted
 from freshrank.settings import Settings
-from freshrank.spec_file import load_spec
-from freshrank.window import Delivery, Window
-from freshrank.workspace import Workspace
+from freshrank.spec.loading import load_spec
+from freshrank.state.history import history
+from freshrank.state.opening import open_workspace
 from freshrank_jobs.local.scheduler import Scheduler
-from tests.builders import make_spec, publish_day, shop_rows
+from tests.builders import dataset_named, make_spec, publish_day, shop_rows
 from tests.terminal import Terminal
 from tests.waiting import until
 
@@ -40,7 +40,7 @@ def cron_at(moment):
 class Shop:
     def __init__(self, home, name, **sections):
         self.name, self.dag, self.logs = name, f"/dags/retrain_{name}", home / "raw" / name
-        self.file, self.workspace = home / f"pipelines/{name}.yaml", Workspace.of(Settings(home=home), name)
+        self.file, self.workspace = home / f"pipelines/{name}.yaml", open_workspace(Settings(home=home), name)
         self._sections = {
             "logs": {"path": f"{self.logs}/{{day}}", "timezone": ZONE},
             "labels": {"click": "_label_click"},
@@ -63,8 +63,8 @@ class Shop:
         """With its records, so that the run starts no Spark."""
         rows, spec = shop_rows(4000, days_ago), load_spec(self.file)
         day = self.deliver(days_ago, rows)
-        window = Window.read(self.workspace.window(publish_day(self.workspace, spec, day, rows)))
-        window.write(self.workspace.window(Delivery.find(spec, day).window_name))
+        dataset = dataset_named(self.workspace, publish_day(self.workspace, spec, day, rows))
+        self.workspace.documents.put(InputFiles.find(spec, day).dataset_name, dataset)
         return day
 
     def ended(self):

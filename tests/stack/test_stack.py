@@ -2,7 +2,7 @@
 
 import os
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 from zoneinfo import ZoneInfo
@@ -13,13 +13,15 @@ import pyarrow.compute as pc
 import pytest
 from selenium.webdriver.common.by import By
 
-from freshrank.history import work_done
-from freshrank.journal import attempts
-from freshrank.runs import Run, Training
-from freshrank.serving_client import ServingClient
+from freshrank.clients.serving import ServingClient
 from freshrank.settings import Settings
+from freshrank.state.attempts import attempts
+from freshrank.state.history import work_done
+from freshrank.state.runs import Run, Training
 from freshrank_jobs.local.stack_record import recorded_stack
+from freshrank_jobs.local.supervisor import service_states
 from tests.builders import shop_rows, with_column
+from tests.cluster.servers import answers
 from tests.stack.harness import YESTERDAY, ZONE, Shop
 from tests.terminal import Terminal
 from tests.waiting import command_of, until
@@ -28,8 +30,17 @@ pytestmark = pytest.mark.stack
 
 
 def processes(stack):
-    services = recorded_stack(Settings(home=stack.home)).services
-    return {name: service.family() for name, service in services.items()}
+    (supervisor,) = recorded_stack(Settings(home=stack.home)).processes
+    return supervisor.family()
+
+
+def services(stack):
+    return service_states(recorded_stack(Settings(home=stack.home)).control_folder)
+
+
+def main_process(stack, name):
+    (process,) = psutil.Process(services(stack)[name]["pid"]).children()
+    return process
 
 
 def test_a_taken_port_is_named_and_nothing_is_started(tmp_path):
@@ -42,7 +53,7 @@ def test_a_taken_port_is_named_and_nothing_is_started(tmp_path):
 
 
 def test_up_is_on_loopback_and_shows_earlier_runs_the_pool_and_the_broken_spec(stack):
-    sockets = [each for family in processes(stack).values() for p in family for each in p.net_connections()]
+    sockets = [each for p in processes(stack) for each in p.net_connections()]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
     assert [run["state"] for run in stack.runs(stack.feed)] == ["success"]
     assert stack.api("GET", "/pools/gpu")["slots"] == 1
@@ -61,21 +72,36 @@ def growing(stack):
     return shop
 
 
+@contextmanager
+def as_a_pipe(path):
+    """Whoever reads the file hangs until the block ends, and then gets its content."""
+    content, pipe = path.read_bytes(), path.with_name("pipe")
+    os.mkfifo(pipe)
+    pipe.replace(path)
+    with os.fdopen(os.open(path, os.O_RDWR), "wb") as writer:
+        try:
+            yield
+        finally:
+            pipe.write_bytes(content)
+            pipe.replace(path)
+            writer.write(content)
+
+
 def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack, growing):
     hung, raising, slow, killed = shops = [Shop(stack.home, name) for name in ("hung", "raising", "slow", "killed")]
     with ExitStack() as hanging:
         for shop in shops:
             shop.deliver_extracted(1)
         for shop in (hung, slow, killed):
-            hanging.enter_context(shop.workspace.lock("quarantine"))  # `check` needs it.
-        next(raising.workspace.records.glob("*/*/manifest.json")).write_text('{"format": 1, "day": <b>')
+            hanging.enter_context(as_a_pipe(next(shop.workspace.root.glob("records/*/*/manifest.json"))))
+        next(raising.workspace.root.glob("records/*/*/manifest.json")).write_text('{"format": 1, "day": <b>')
         stack.schedule({hung: 50, raising: 600, slow: 600, killed: 600})
         stack.api("PATCH", growing.dag, {"is_paused": False})
         asset = next(each for each in stack.api("GET", "/assets")["assets"] if each["name"] == "logs")
         stack.api("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"day": growing.first_day}})
 
         def checking():
-            return [p for p in processes(stack)["scheduler"] if {"check", str(killed.file)} <= set(command_of(p))]
+            return [p for p in processes(stack) if {"check", str(killed.file)} <= set(command_of(p))]
 
         for _ in range(2):
             (stage,) = until(checking)
@@ -104,10 +130,10 @@ def test_a_run_that_an_asset_starts_reads_its_day_and_tells_other_dags_and_nobod
 
 def test_a_day_too_big_for_its_window_warns_early_goes_before_the_backfill_and_is_gated_in_time(stack, growing):
     (first,) = growing.ended()
-    pace = Training.read(Run(growing.workspace, first.run).training_file).rows_per_second
+    estimator = Run(growing.workspace, first.run).require(Training).rows_per_second
     later = sum(first.seconds[stage] for stage in ("evaluate", "gate", "register", "deploy"))
     for_training = 1.2 * (first.seconds["train"] + later) + 70
-    rows = shop_rows(int(8 * for_training * pace), seed=1)
+    rows = shop_rows(int(8 * for_training * estimator), seed=1)
     growing.deliver(1, with_column(rows, "item", pc.binary_join_element_wise(rows["item"], "new", "")))
 
     stack.gpus(0)
@@ -130,8 +156,8 @@ def test_a_day_too_big_for_its_window_warns_early_goes_before_the_backfill_and_i
     until(lambda: stack.runs(growing)[-1]["state"] == "success")
     spare = (due - datetime.fromisoformat(stack.runs(growing)[-1]["end_date"])).total_seconds()
     left = (due - work_done(growing.workspace, YESTERDAY, run.run)["train"].started).total_seconds()
-    pace = Training.read(Run(growing.workspace, run.run).training_file).rows_per_second
-    needed = (run.rows.trained + run.rows.left_out) / pace
+    estimator = Run(growing.workspace, run.run).require(Training).rows_per_second
+    needed = (run.rows.trained + run.rows.left_out) / estimator
     print(f"All rows needed {needed:.0f} s, with {left:.0f} s left.")
     print(f"{run.rows}. It was live with {spare:.0f} s to spare.")
     assert (run.outcome, spare > 0) == ("promoted", True)
@@ -171,7 +197,7 @@ def test_the_form_rolls_back_and_warns(stack, growing):
 
 
 def test_housekeeping_removes_an_abandoned_attempt(stack):
-    abandoned = stack.feed.workspace.records / ".attempt-dead"
+    abandoned = stack.feed.workspace.root / "records/.attempt-dead"
     abandoned.mkdir()
     os.utime(abandoned, (0, 0))
     stack.api("POST", "/dags/freshrank_housekeeping/dagRuns", {"logical_date": None})
@@ -229,7 +255,18 @@ def test_a_browser_logs_in_reads_the_pipelines_page_and_compares_versions_in_mlf
     print(f"The screenshots are in {tmp_path}")
 
 
-def test_the_watchdog_notices_a_paused_dag_then_a_dead_scheduler_and_down_leaves_nothing(stack):
+def test_a_service_that_is_killed_is_started_again_on_its_port(stack):
+    pages = {"mlflow": f"{stack.links['MLflow']}/health", "server": f"{stack.links['Serving']}/v1/models/feed"}
+    for name, page in pages.items():
+        killed = main_process(stack, name)
+        family = [killed, *killed.children(recursive=True)]
+        killed.kill()
+        until(lambda family=family: not any(map(command_of, family)), 30)
+        until(lambda page=page: answers("GET", page))
+        assert main_process(stack, name) != killed
+
+
+def test_the_watchdog_notices_a_paused_dag_then_a_frozen_scheduler_and_down_leaves_nothing(stack):
     assert datetime.now(UTC) > stack.last_deadline
     pages = sorted(alert["title"].partition(",")[0] for alert in stack.pager.taken if alert["type"] == "failure")
     assert pages == ["hung", "killed", "raising", "slow"]
@@ -237,8 +274,8 @@ def test_the_watchdog_notices_a_paused_dag_then_a_dead_scheduler_and_down_leaves
     stack.freshrank("watchdog", expect=1)
     assert stack.pager.titles("paused") == [f"paused, {YESTERDAY}: not started"]
 
-    everything = set().union(*processes(stack).values())
-    psutil.Process(recorded_stack(Settings(home=stack.home)).services["scheduler"].pid).kill()
+    everything = processes(stack)
+    main_process(stack, "scheduler").suspend()
     until(lambda: "not healthy: scheduler" in stack.freshrank("watchdog", expect=1).stdout)
     assert stack.pager.taken[-1]["title"].endswith("airflow down")
     assert stack.freshrank("down").stdout == "Stopped.\n"

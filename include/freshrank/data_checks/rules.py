@@ -9,7 +9,7 @@ from statistics import fmean
 
 from freshrank.data_checks.profile import Profile, Spread
 from freshrank.spec import DataCheck
-from freshrank.storage import Value
+from freshrank.storage.documents import Value
 
 MIN_RECENT_DAYS = 3
 STANDARD_ERRORS = 4

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from freshrank.errors import InputError
 from freshrank.logs.text import TextFile
-from freshrank.remote import Location
+from freshrank.storage.location import Location
 
 _BY_NAME = {".parquet": "parquet", ".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 

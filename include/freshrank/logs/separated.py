@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from freshrank.errors import InputError
-from freshrank.logs.limits import COLUMNS, LINE_BYTES, LINES_A_ROW
-from freshrank.logs.names import folded, respelt
+from freshrank.spec.limits import COLUMNS, LINE_BYTES, LINES_A_ROW
+from freshrank.spec.names import folded, respelt
 
 SEPARATORS = ("\t", "\x01", ";", ",", "|")
 LINES_ABOVE_A_HEADER = 30

@@ -10,9 +10,9 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from freshrank.errors import FreshrankError, InputError, gist
-from freshrank.logs.limits import LINE_BYTES
-from freshrank.remote import Location, Remote
+from freshrank.errors import FreshrankError, InputError, error_summary
+from freshrank.spec.limits import LINE_BYTES
+from freshrank.storage.location import Location, Remote
 
 HEAD_LINES = 500
 CHUNK_BYTES = 256 << 10
@@ -95,7 +95,7 @@ def _reading(location: Location) -> Iterator[None]:
     try:
         yield
     except (UnicodeError, LookupError) as error:
-        raise InputError(f"{location} is not in its encoding: {gist(error)}. Correct `encoding`.") from None
+        raise InputError(f"{location} is not in its encoding: {error_summary(error)}. Correct `encoding`.") from None
     except (OSError, RuntimeError, zlib.error, pa.ArrowException) as error:
-        blame = FreshrankError if isinstance(location, Remote) else InputError
-        raise blame(f"Cannot read {location}: {gist(error)}. Repair or replace it.") from None
+        read_error = FreshrankError if isinstance(location, Remote) else InputError
+        raise read_error(f"Cannot read {location}: {error_summary(error)}. Repair or replace it.") from None

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from freshrank.bulk import TRANSFERS_AT_ONCE
 from freshrank.records.key_counts import KeyCounts
-from freshrank.records.manifest import Slice, joined
-from freshrank.scratch import scratch
+from freshrank.records.manifest import Records, Slice, joined
+from freshrank.storage.scratch import scratch
+from freshrank.storage.transfers import TRANSFERS_AT_ONCE
 
 
 @contextmanager
-def fetched(records: Path, slices: Sequence[Slice]) -> Iterator[Path]:
-    """A folder laid out like `records`, in which TensorFlow can read these slices."""
+def fetched(records: Records, slices: Sequence[Slice]) -> Iterator[Records]:
+    """Yield local records in which TensorFlow can read these slices."""
     files = [(part, shard.records, part.path(records, shard.records)) for part in slices for shard in part.shards]
     if all(isinstance(path, Path) for _, _, path in files):
         yield records
@@ -34,12 +34,12 @@ def fetched(records: Path, slices: Sequence[Slice]) -> Iterator[Path]:
         yield cache
 
 
-def streamed(records: Path, slices: Sequence[Slice], cache_bytes: int) -> Iterator[tuple[Path, list[Slice]]]:
+def streamed(records: Records, slices: Sequence[Slice], cache_bytes: int) -> Iterator[tuple[Records, list[Slice]]]:
     """The slices a stretch at a time, each with its folder. The next stretch is fetched while one is read."""
     stretches = list(_stretches(slices, cache_bytes // 2))
     held = [ExitStack() for _ in stretches]
 
-    def fetch(number: int) -> Path | None:
+    def fetch(number: int) -> Records | None:
         return held[number].enter_context(fetched(records, stretches[number])) if number < len(held) else None
 
     with ExitStack() as everything:
@@ -54,7 +54,7 @@ def streamed(records: Path, slices: Sequence[Slice], cache_bytes: int) -> Iterat
             number += 1
 
 
-def key_counts(records: Path, slices: Sequence[Slice]) -> Iterator[KeyCounts]:
+def key_counts(records: Records, slices: Sequence[Slice]) -> Iterator[KeyCounts]:
     """Each shard's, in order, a few read at a time."""
     files = [(part, shard.key_counts) for part in slices for shard in part.shards]
     for start in range(0, len(files), TRANSFERS_AT_ONCE):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from freshrank.records.keys import Keys
-from freshrank.remote import Location
+from freshrank.features.keys import Keys
+from freshrank.storage.location import Location
 
 
 @dataclass(frozen=True)

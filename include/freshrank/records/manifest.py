@@ -3,20 +3,26 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Protocol
 
 from isal import isal_zlib
 
-from freshrank.bulk import files_of
 from freshrank.errors import PermanentError
 from freshrank.periods import Period
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
-from freshrank.remote import Location, Remote
-from freshrank.storage import Document, Value
+from freshrank.storage.documents import Document, Value
+from freshrank.storage.location import Location, Remote
 
 MANIFEST = "manifest.json"
 # A day that has to be cut anew numbers its slices from the next multiple of this.
 SLICES_A_CUT = 10_000
+
+
+class Records(Protocol):
+    """Locates the folder of each revision of each day. A local folder with DAY/REVISION below it will do."""
+
+    def joinpath(self, day: Period, revision: str, /) -> Location: ...
 
 
 class File(Value):
@@ -64,19 +70,16 @@ class Slice(Value):
     def positives(self, label: int = 0) -> int:
         return sum(shard.positives[label] for shard in self.shards)
 
-    def path(self, records: Path, file: File) -> Location:
-        return files_of(self._folder(records)) / file.name
+    def path(self, records: Records, file: File) -> Location:
+        return self._folder(records) / file.name
 
     def only(self, shard: Shard) -> "Slice":
         return self.model_copy(update={"shards": [shard]})
 
-    def verify(self, records: Path) -> None:
+    def verify(self, records: Records) -> None:
         """Raise, naming the file, unless all are as published. Remote records are summed as they are downloaded."""
-        files, place = (
-            [f for s in self.shards for f in (s.records, s.key_counts, s.sample)],
-            files_of(self._folder(records)),
-        )
-        if isinstance(place, Remote):
+        files = [file for shard in self.shards for file in (shard.records, shard.key_counts, shard.sample)]
+        if isinstance(place := self._folder(records), Remote):
             sizes = {path.name: entry.size for path, entry in place.files().items()}
         else:
             sizes = {file.name: (place / file.name).stat().st_size for file in files if (place / file.name).is_file()}
@@ -87,23 +90,23 @@ class Slice(Value):
             listed = file.model_copy(update={"size": sizes[file.name]})
             self._compare(records, file, listed if isinstance(place, Remote) else File.of(place / file.name))
 
-    def download(self, records: Path, file: File, target: Path) -> None:
+    def download(self, records: Records, file: File, target: Path) -> None:
         try:
             Remote.parse(str(self.path(records, file))).download(target)
         except FileNotFoundError:
             raise self._damaged(records, file, "is missing") from None
         self._compare(records, file, File.of(target))
 
-    def _folder(self, records: Path) -> Path:
-        return records / self.day / self.revision
+    def _folder(self, records: Records) -> Location:
+        return records.joinpath(self.day, self.revision)
 
-    def _compare(self, records: Path, published: File, actual: File) -> None:
+    def _compare(self, records: Records, published: File, actual: File) -> None:
         if actual.size != published.size:
             raise self._damaged(records, published, f"has {actual.size:,} bytes where {published.size:,} were written")
         if actual.crc32 != published.crc32:
             raise self._damaged(records, published, "does not match its checksum")
 
-    def _damaged(self, records: Path, file: File, problem: str) -> PermanentError:
+    def _damaged(self, records: Records, file: File, problem: str) -> PermanentError:
         return PermanentError(
             f"The records of {self.day} are damaged: {file.name} {problem}. "
             f"Delete {self._folder(records)} and run again, which extracts that day anew."

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from freshrank.storage import Value
+from freshrank.storage.documents import Value
 
 
 class Moments(Value):

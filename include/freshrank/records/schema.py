@@ -1,15 +1,17 @@
 """What the columns of a record mean."""
 
 import keyword
-import math
 import re
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from freshrank.spec import Features, Spec
-from freshrank.storage import Value
+from freshrank.features.base import DenseFeature, Feature, KeyFeature, ListFeature
+from freshrank.features.kinds import features_of
+from freshrank.spec import Spec
+from freshrank.spec.features import Features
+from freshrank.storage.documents import Value
 
 GROUP, SEGMENT, WEIGHT = "_group", "_segment", "_weight"
 # In place of the group's key, for a row that names none.
@@ -28,7 +30,7 @@ def segment_column(number: int) -> str:
 
 
 class Schema(Value):
-    """A *field* is anything with keys: the categorical features, then the crosses, then the lists."""
+    """The features and labels of a record. A *field* is a feature with keys: the single ones, then the lists."""
 
     features: Features
     labels: list[str]
@@ -37,36 +39,59 @@ class Schema(Value):
     def of(cls, spec: Spec) -> "Schema":
         return cls(features=spec.features, labels=list(spec.labels))
 
+    @cached_property
+    def all(self) -> list[Feature]:
+        return features_of(self.features)
+
+    @cached_property
+    def logged(self) -> dict[str, Feature]:
+        """The features that have a column of their own, by that column."""
+        by_name = {feature.name: feature for feature in self.all if feature.IS_LOGGED}
+        return {column: by_name[column] for column in self.features.columns}
+
+    @cached_property
+    def singles(self) -> list[KeyFeature]:
+        return [feature for feature in self.all if isinstance(feature, KeyFeature)]
+
+    @cached_property
+    def lists(self) -> list[ListFeature]:
+        return [feature for feature in self.all if isinstance(feature, ListFeature)]
+
+    @cached_property
+    def dense(self) -> list[DenseFeature]:
+        return [feature for feature in self.all if isinstance(feature, DenseFeature)]
+
     @property
     def single_fields(self) -> int:
         """How many fields have exactly one key in each row."""
-        return len(self.features.categorical) + len(self.features.crosses)
+        return len(self.singles)
 
     @property
     def fields(self) -> int:
-        return self.single_fields + len(self.features.multi)
+        return len(self.singles) + len(self.lists)
 
     @property
     def numbers(self) -> int:
-        """The numeric features, then every entry of every vector."""
-        return len(self.features.numeric) + sum(self.features.vectors.values())
+        """How many numbers a row has, over all dense features."""
+        return sum(feature.width for feature in self.dense)
 
-    @property
-    def number_starts(self) -> tuple[int, ...]:
-        """Where each numeric feature, and then each vector, begins among the numbers."""
-        widths = [1] * len(self.features.numeric) + [*self.features.vectors.values()]
-        return tuple(accumulate(widths, initial=0))[:-1]
+    @cached_property
+    def field_of(self) -> dict[str, int]:
+        return {feature.name: field for field, feature in enumerate((*self.singles, *self.lists))}
+
+    @cached_property
+    def number_starts(self) -> dict[str, int]:
+        """Where each dense feature begins among the numbers."""
+        starts = accumulate((feature.width for feature in self.dense), initial=0)
+        return {feature.name: start for feature, start in zip(self.dense, starts, strict=False)}
 
     @property
     def served_inputs(self) -> dict[str, str]:
         return {column: name for column, name in self.inputs.items() if column not in self.features.training_only}
 
     def as_sent(self, column: str, values: Iterable[Any]) -> list[Any]:
-        """A column's values as a request carries them, which is without nulls."""
-        if length := self.features.vectors.get(column):
-            return [[math.nan if x is None else x for x in value or [None] * length] for value in values]
-        missing = math.nan if column in self.features.numeric else ""
-        return [missing if value is None else value for value in values]
+        """Return a column's values as a request carries them."""
+        return self.logged[column].as_sent(values)
 
     @cached_property
     def inputs(self) -> dict[str, str]:

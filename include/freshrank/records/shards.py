@@ -12,11 +12,11 @@ from isal import igzip
 from freshrank.periods import Period, day_number
 from freshrank.records import tfrecord
 from freshrank.records.key_counts import KeyCounts
-from freshrank.records.manifest import File, Shard, Slice
+from freshrank.records.manifest import File, Records, Shard, Slice
 from freshrank.records.moments import Moments
 from freshrank.records.packing import Packer, segment_columns
 from freshrank.records.schema import Schema
-from freshrank.storage import staged_file
+from freshrank.storage.files import staged_file
 
 SAMPLE_ROWS = 100
 SEGMENT_VALUES = 20
@@ -52,7 +52,7 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path, first_r
     )
 
 
-def read_sample(records: Path, part: Slice) -> pa.Table:
+def read_sample(records: Records, part: Slice) -> pa.Table:
     """The first rows of the slice's first shard, as a caller would send them."""
     return pq.ParquetFile(pa.BufferReader(part.path(records, part.shards[0].sample).read_bytes())).read()
 
@@ -64,6 +64,6 @@ def _commonest(values: pa.ChunkedArray) -> dict[str, int]:
 
 
 def _as_requested(rows: pa.Table, schema: Schema) -> pa.Table:
-    """The model's inputs, with categories as text."""
-    texts = set(schema.features.categorical)
+    """Return the model's inputs, as text where a request carries text."""
+    texts = {column for column, feature in schema.logged.items() if feature.request_type[0] == "string"}
     return pa.table({to: rows[to].cast(pa.string()) if at in texts else rows[to] for at, to in schema.inputs.items()})

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator, model_validator
 
-from freshrank.logs.names import mentioned
 from freshrank.spec.common import SPAN, Section, Text, length_of
+from freshrank.spec.names import mentioned
 
 DAY, HOUR = "{day}", "{hour}"
 MAIN_TABLE = "logs"

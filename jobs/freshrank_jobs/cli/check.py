@@ -7,9 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from freshrank.errors import FreshrankError, InputError
+from freshrank.logs.sources import days_on_disk, has_begun
 from freshrank.periods import Period, period_before
 from freshrank.settings import Settings
-from freshrank.sources import days_on_disk
 from freshrank.spec import Spec
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.spark_session import quiet_spark
@@ -21,7 +21,7 @@ SHOWN_ROWS = 3
 
 def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     logs = spec.logs
-    found = days_on_disk(logs)
+    found = [each for each in days_on_disk(logs) if has_begun(logs, each)]
     if logs.in_day_files and not (found or day):
         raise InputError(f"No day of logs is at {logs.path}. Check logs.path.")
     day = day or (found[-1] if found else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
@@ -36,7 +36,7 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     )
     results.print(f"{which}: {tally.kept:,} kept, {tally.filtered:,} filtered, {tally.rejected.total():,} unusable")
     for reason, rows in tally.rejected.most_common():
-        example = next(each.example for each in preview.examples if each.reason == reason)
+        example = next(each.example for each in preview.examples if each.rejection == reason)
         results.print(f"  {reason} in {rows:,}. For example, {example}")
     results.print("Labels: " + ", ".join(f"{name} {rate:.2%}" for name, rate in preview.label_rates().items()) + "\n")
     for row in preview.first_rows(SHOWN_ROWS):

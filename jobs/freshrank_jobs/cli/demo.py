@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from freshrank.clients.spark import require_java
 from freshrank.periods import Period, periods_between, shifted
 from freshrank.settings import Settings
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.cli.predict import predict_file
 from freshrank_jobs.cli.run import run_days
 from freshrank_jobs.cli.status import read_status, show_status
-from freshrank_jobs.local.model_server import model_server
-from freshrank_jobs.local.spark import require_java
+from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import SPEC_FILE, simulate
 
@@ -42,7 +42,7 @@ def run_demo(settings: Settings) -> int:
         settings = settings.model_copy(update={"serving_url": url})
         exit_code = run_days(settings, spec_file, DAYS)
         results.print()
-        show_status(read_status(settings, NAME))
+        show_status(read_status(settings, load_spec(spec_file)))
         progress.print("\nAsking the model server about three impressions of the next day")
         scores = list(predict_file(settings, load_spec(spec_file), rows_file))
     for row, score, truth in zip(rows, scores, picked["p_click"].to_pylist(), strict=True):

@@ -5,15 +5,16 @@ import logging
 import signal
 import sys
 import traceback
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from freshrank.errors import FreshrankError, InputError, gist
+from freshrank.errors import FreshrankError, InputError, error_summary
 from freshrank.periods import parse_period, periods_between
 from freshrank.settings import Settings, load_settings
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
 from freshrank.startup import start_lean
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.stack_record import Ports, recorded_stack
@@ -48,6 +49,19 @@ Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.
 By = Annotated[str, typer.Option(default_factory=getpass.getuser, show_default=False, help="Who decided, if not you.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")]
 LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, day by day, through this one.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"freshrank {metadata.version('freshrank')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -159,14 +173,13 @@ def readmit(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> Non
 
 @app.command()
 def status(spec: SpecFile, as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False) -> None:
-    """Show what is live, and each run."""
-    from freshrank_jobs.cli.status import read_status, show_status
+    """Show what is live, and the runs."""
+    from freshrank_jobs.cli.status import DAYS_SHOWN, read_status, show_status
 
-    found = read_status(load_settings(), load_spec(spec).name)
     if as_json:
-        print(found.model_dump_json(indent=2))
+        print(read_status(load_settings(), load_spec(spec)).as_json())
     else:
-        show_status(found)
+        show_status(read_status(load_settings(), load_spec(spec), DAYS_SHOWN))
 
 
 @app.command()
@@ -228,10 +241,10 @@ def watchdog(
 @app.command()
 def worker() -> None:
     """Lend this machine to each training that needs another host, until interrupted."""
-    from freshrank_jobs.stages.train.launcher import help_out
+    from freshrank_jobs.training.launcher import join_trainings
 
     logging.basicConfig(format="%(message)s")
-    help_out(load_settings())
+    join_trainings(load_settings())
 
 
 @app.command()
@@ -267,5 +280,5 @@ def main() -> None:
     except Exception as error:
         log = load_settings().log_file("crash")
         log.write_text(traceback.format_exc(), encoding="utf-8")
-        progress.print(f"Unexpected failure: {gist(error)} (the traceback is in {log})", style="red")
+        progress.print(f"Unexpected failure: {error_summary(error)} (the traceback is in {log})", style="red")
         sys.exit(FreshrankError.exit_code)

@@ -7,26 +7,28 @@ from pathlib import Path
 
 from pyspark.sql import DataFrame, SparkSession
 
+from freshrank.clients.serving import ServingClient
 from freshrank.errors import InputError, PermanentError
-from freshrank.ledger import Ledger
+from freshrank.lifecycle.plan import Plan
 from freshrank.logs.formats import format_of
-from freshrank.logs.names import mentioned
+from freshrank.logs.rejections import Rejection
+from freshrank.logs.sources import list_files
 from freshrank.logs.text import TextFile
 from freshrank.records.schema import Schema
-from freshrank.runs import Run
-from freshrank.serving_client import ServingClient
 from freshrank.settings import Settings
-from freshrank.sources import list_files
 from freshrank.spec import Spec
 from freshrank.spec.logs import Logs, Table
-from freshrank.workspace import Workspace
-from freshrank_jobs.local.model_server import model_server
+from freshrank.spec.names import mentioned
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank_jobs.extract import reading
+from freshrank_jobs.extract.columns import REJECTED, first_problem, model_inputs
+from freshrank_jobs.extract.frames import BLOCK, POSITION, translate_errors
+from freshrank_jobs.extract.shaping import derived
+from freshrank_jobs.extract.text_files import layout_of
 from freshrank_jobs.local.spark_session import quiet_spark
-from freshrank_jobs.stages.extract import reading
-from freshrank_jobs.stages.extract.columns import REJECTED, first_problem, model_inputs
-from freshrank_jobs.stages.extract.frames import BLOCK, POSITION, blaming
-from freshrank_jobs.stages.extract.shaping import derived
-from freshrank_jobs.stages.extract.text_files import layout_of
+from freshrank_jobs.release.servers import model_server
 
 # Under the 1,000 rows that a batching server takes by default.
 ROWS_A_REQUEST = 500
@@ -35,21 +37,22 @@ ROWS_A_REQUEST = 500
 def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
     if not file.is_file():
         raise InputError(f"There is no file {file}. Give a Parquet, CSV or JSON lines file of rows to score.")
-    champion = Ledger.read(Workspace.of(settings, spec.name)).live
+    champion = ReleaseLog(open_workspace(settings, spec.name)).live
     if champion is None:
         raise PermanentError(
             f"No model of {spec.name} is live. `freshrank run` makes one; `status` tells of past runs."
         )
     # The spec may have been edited since: what counts is what the live model takes.
-    plan = Run(Workspace.of(settings, spec.name), champion.run).plan
-    schema, names = plan.columns, plan.columns.served_inputs
+    run = Run(open_workspace(settings, spec.name), champion.run)
+    trained = run.brief_plan.spec if run.has(Plan) else spec
+    names = (schema := Schema.of(trained)).served_inputs
     if not file.stat().st_size:
         return
     with model_server(settings) as url:
         server = ServingClient.each(url, spec.name)[0]
         spark = quiet_spark(settings, file.stat().st_size)
         rows = raw_inputs(
-            spark, spec.logs.model_copy(update={"derive": plan.spec.logs.derive}), schema, file
+            spark, spec.logs.model_copy(update={"derive": trained.logs.derive}), schema, file
         ).toLocalIterator()
         while chunk := list(islice(rows, ROWS_A_REQUEST)):
             columns = {name: schema.as_sent(column, (row[name] for row in chunk)) for column, name in names.items()}
@@ -74,15 +77,16 @@ def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> D
         # One that takes the place of a logged column is worked out from that, as it was in training.
         if name in needed or (name in frame.columns and name in mentioned([logs.derive[name]])):
             frame = derived(frame, logs, name, str(file))
-    inputs, problems = model_inputs(frame, schema.features, schema.served_inputs, logs, str(file))
+    inputs, problems = model_inputs(frame, schema, schema.served_inputs, logs, str(file))
     place = [BLOCK, POSITION]
-    frame = frame.select(*inputs, first_problem(problems).alias(REJECTED), *place).cache()
-    with blaming(f"Cannot read {file}", "Check that the file is whole."):
+    frame = frame.select(*inputs.values(), first_problem(problems).alias(REJECTED), *place).cache()
+    with translate_errors(f"Cannot read {file}", "Check that the file is whole."):
         bad = frame.where(frame[REJECTED].isNotNull()).orderBy(*place).first()
     if bad:
         block, position = (frame[name] for name in place)
         before = (block < bad[place[0]]) | ((block == bad[place[0]]) & (position < bad[place[1]]))
-        raise InputError(f"Row {frame.where(before).count() + 1} of {file}: {bad[REJECTED]}. Correct or remove it.")
+        row, rejection = frame.where(before).count() + 1, Rejection.from_code(bad[REJECTED])
+        raise InputError(f"Row {row} of {file}: {rejection}. Correct or remove it.")
     return frame.orderBy(*place).select(*schema.served_inputs.values())
 
 

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 
 from rich.table import Table
 
+from freshrank.logs.input_files import InputFiles
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.window import Delivery
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.chatter import output_to
 from freshrank_jobs.local.spark_session import quiet_spark
 
 
 def replay_days(settings: Settings, spec: Spec, days: Sequence[Period], full_retrain: bool) -> None:
-    quiet_spark(settings, Delivery.find(spec, days[-1]).size)
+    quiet_spark(settings, InputFiles.find(spec, days[-1]).size)
     logging.basicConfig(format="%(asctime)s %(message)s")
     with output_to(settings.log_file("replay")) as terminal:
-        from freshrank_jobs.replay import report
-        from freshrank_jobs.replay.backtest import backtest
+        from freshrank_jobs.experiments import report
+        from freshrank_jobs.experiments.backtest import backtest
 
         result = backtest(settings, spec, days, full_retrain, lambda line: print(line, file=terminal, flush=True))
 

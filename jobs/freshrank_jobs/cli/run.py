@@ -7,37 +7,30 @@ from rich.status import Status
 from rich.text import Text
 
 from freshrank.errors import FreshrankError, InputError, RefusedError
-from freshrank.history import UNPLANNED_STAGES, RunSummary, history
-from freshrank.journal import Attempt, attempts
-from freshrank.ledger import Ledger
 from freshrank.links import airflow_link, dag_id
+from freshrank.logs.sources import require_begun
 from freshrank.periods import Period
 from freshrank.pipelines import find_pipelines, remember
 from freshrank.settings import Settings
-from freshrank.spec_file import load_spec
-from freshrank.workspace import Workspace
+from freshrank.spec.loading import load_spec
+from freshrank.stages.declarations import GRAPH, STAGES
+from freshrank.state.attempts import Attempt, attempts
+from freshrank.state.history import RunSummary, history
+from freshrank.state.journal import Journal
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.workspace import Workspace
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import LocalAirflow
-from freshrank_jobs.local.model_server import model_server
 from freshrank_jobs.local.scheduler import Scheduler
 from freshrank_jobs.local.stack_record import recorded_stack
-
-_DOING = {
-    "wait": "finding the logs",
-    "extract": "extracting records with Spark",
-    "check": "checking the data",
-    "plan": "planning",
-    "train": "training",
-    "evaluate": "scoring the holdout",
-    "gate": "judging",
-    "register": "registering in MLflow",
-    "deploy": "acting on the verdict",
-}
+from freshrank_jobs.release.servers import model_server
 
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
     """Goes on after a refusal, and raises at the first failure. Returns the last day's exit code."""
-    name = load_spec(spec_file).name
+    name = (spec := load_spec(spec_file)).name
+    require_begun(spec.logs, days[0])
     with model_server(settings) as url:
         airflow = LocalAirflow(settings, spec_file, url)
         if not airflow.is_ready:
@@ -47,8 +40,8 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
         remember(settings, spec_file)
         for day in days:
             summary = _run_day(runner, settings, name, day, full_retrain and day == days[0])
-            results.print(_sentence(summary, Workspace.of(settings, name)))
-    live = Ledger.read(Workspace.of(settings, name)).live
+            results.print(_sentence(summary, open_workspace(settings, name)))
+    live = ReleaseLog(open_workspace(settings, name)).live
     if summary.outcome == "promoted" and live and live.version != summary.version:
         results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")
     return RefusedError.exit_code if summary.outcome == "refused" else 0
@@ -57,11 +50,7 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
 def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) -> Scheduler | None:
     """If one is running this DAG, it would take up the tasks of a run that was started beside it."""
     stack = recorded_stack(settings)
-    if (
-        not stack
-        or "scheduler" in stack.stopped
-        or not (found := Scheduler(stack.url("airflow"), password)).takes(name)
-    ):
+    if not stack or not stack.is_running or not (found := Scheduler(stack.url("airflow"), password)).takes(name):
         return None
     for theirs in find_pipelines(settings.model_copy(update={"pipelines": stack.pipelines}))[0]:
         if theirs.spec.name == name and theirs.file.resolve() != spec_file.resolve():
@@ -74,7 +63,7 @@ def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) ->
 def _run_day(
     airflow: LocalAirflow | Scheduler, settings: Settings, name: str, day: Period, full_retrain: bool
 ) -> RunSummary:
-    workspace = Workspace.of(settings, name)
+    workspace = open_workspace(settings, name)
     log = airflow.log_file if isinstance(airflow, LocalAirflow) else airflow_link(settings, dag_id(name))
     with progress.status(Text(f"{day}  starting Airflow")) as spinner:
         follower = _Follower(workspace, day, spinner)
@@ -83,20 +72,20 @@ def _run_day(
         except KeyboardInterrupt:
             for attempt in follower.attempts():
                 if attempt.seconds is None:
-                    attempt.fail(
-                        workspace, FreshrankError(f"Interrupted in {attempt.stage}. Run the day again to go on.")
-                    )
+                    interruption = FreshrankError(f"Interrupted in {attempt.stage}. Run the day again to go on.")
+                    Journal(workspace).fail(attempt, interruption)
             raise
         follower.show_news()
     made = follower.attempts()
-    if not made or (made[-1].failure is None and not (made[-1].stage == "deploy" and made[-1].published)):
+    failed = [attempt for attempt in {attempt.stage: attempt for attempt in made}.values() if attempt.failure]
+    if not (failed or (made and made[-1].stage == STAGES[-1] and made[-1].published)):
         raise FreshrankError(f"Airflow stopped before the run of {day} had ended. See {log}.")
-    last = made[-1]
-    if last.failure and last.failure.exit_code != RefusedError.exit_code:
+    last = (failed or made)[-1]
+    if last.failure and not last.failure.is_refusal:
         error = FreshrankError(last.failure.message + (f" (Log: {log})" if last.failure.retryable else ""))
         error.exit_code = last.failure.exit_code
         raise error
-    run = None if last.stage in UNPLANNED_STAGES else last.source
+    run = last.source if GRAPH[last.stage].has_run else None
     return [summary for summary in history(workspace, day) if summary.run == run][-1]
 
 
@@ -111,12 +100,12 @@ class _Follower:
 
     def show_news(self) -> None:
         for attempt in self.attempts():
-            line = f"{self._day}  {_DOING[attempt.stage]}"
+            line = f"{self._day}  {GRAPH[attempt.stage].activity}"
             if attempt.seconds is None:
                 self._spinner.update(Text(line))
             elif attempt.id not in self._shown:
                 self._shown.add(attempt.id)
-                failed = attempt.failure and attempt.failure.exit_code != RefusedError.exit_code
+                failed = attempt.failure and not attempt.failure.is_refusal
                 progress.print(f"{line:<48}{attempt.seconds:6.1f} s{'  failed' if failed else ''}", style="dim")
 
 

@@ -4,19 +4,17 @@ import logging
 
 from freshrank.errors import PermanentError
 from freshrank.settings import Settings
-from freshrank.startup import hiding
 from freshrank_jobs.cli.console import progress
 from freshrank_jobs.local.chatter import output_to
-from freshrank_jobs.local.model_server import advertised_listener
-from freshrank_jobs.local.stack_record import LOOPBACK
 from freshrank_jobs.release.folder import ServingFolder
+from freshrank_jobs.release.servers import LOOPBACK, advertised_listener
 from freshrank_jobs.server.main import serve
 
 
 def serve_models(settings: Settings, port: int, grpc_port: int) -> None:
     config_file, log_file = ServingFolder(settings).config_file, settings.log_file("server")
     with advertised_listener(settings, port) as listener:
-        with output_to(log_file), hiding("keras", "pandas", "scipy"):
+        with output_to(log_file):
             from freshrank_jobs.server import grpc_api
             from freshrank_jobs.server.manager import Manager
 

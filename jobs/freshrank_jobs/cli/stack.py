@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from freshrank.alerts.delivery import targets
+from freshrank.clients.spark import require_java
 from freshrank.errors import InputError
 from freshrank.links import dag_id, mlflow_link
+from freshrank.operations.alerts.delivery import targets
 from freshrank.pipelines import find_pipelines, remember
 from freshrank.settings import Settings
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import USER, LocalAirflow
-from freshrank_jobs.local.spark import require_java
 from freshrank_jobs.local.stack import up
 from freshrank_jobs.local.stack_record import Ports
 

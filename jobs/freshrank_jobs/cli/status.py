@@ -3,17 +3,26 @@
 from rich.table import Table
 from rich.text import Text
 
-from freshrank.history import RunSummary, history
-from freshrank.ledger import Change, Ledger
+from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.quarantine import Decision
+from freshrank.lifecycle.versions import Release
 from freshrank.periods import Period
-from freshrank.quarantine import Decision, after_rollbacks, decisions
-from freshrank.runs import Run
 from freshrank.settings import Settings
-from freshrank.storage import Value
-from freshrank.workspace import Workspace
+from freshrank.spec import Spec
+from freshrank.state.history import RunSummary, history, recent_history
+from freshrank.state.opening import open_workspace
+from freshrank.state.quarantine import Quarantine
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
+from freshrank.storage.documents import Value
 from freshrank_jobs.cli.console import results
+from freshrank_jobs.release.rollout import catch_up_with_servers
 
 _COLOURS = {"promoted": "green", "refused": "yellow", "rolled back": "yellow", "archived": "dim", "failed": "red"}
+
+
+DAYS_SHOWN = 60
 
 
 class Live(Value):
@@ -27,26 +36,30 @@ class Status(Value):
     live: Live | None
     runs: list[RunSummary]
     quarantine: list[Decision]  # every exclusion and readmission, oldest first
-    overrides: list[Change]  # every rollback and promotion by a person, oldest first
+    overrides: list[Release]  # every rollback and promotion by a person, oldest first
     rolled_back: list[int]
 
+    def as_json(self) -> str:
+        internal = {"runs": {"__all__": {"format", "cold_start"}}}
+        return self.model_dump_json(indent=2, by_alias=True, exclude=internal)
 
-def read_status(settings: Settings, name: str) -> Status:
-    workspace, live = Workspace.of(settings, name), None
-    ledger = Ledger.read(workspace)
-    if champion := ledger.live:
-        run = Run(workspace, champion.run)
-        learnt_through = max(run.plan.coverage.learnt) if run.plan_file.exists() else None
-        live = Live(version=champion.version, day=champion.day, learnt_through=learnt_through)
-    overrides = [change for change in ledger.made if change.action != "release"]
-    made, outcomes = decisions(workspace), ledger.outcomes()
+
+def read_status(settings: Settings, spec: Spec, days: int | None = None) -> Status:
+    """Read the status with every run, or only with the runs of so many of the newest days."""
+    catch_up_with_servers(settings, spec)
+    workspace, live = open_workspace(settings, spec.name), None
+    releases, quarantine = ReleaseLog(workspace), Quarantine(workspace)
+    if release := releases.live:
+        run = Run(workspace, release.run)
+        learnt = (run.brief_plan.coverage.learnt or run.plan.coverage.learnt) if run.has(Plan) else {}
+        live = Live(version=release.version, day=release.day, learnt_through=max(learnt, default=None))
     return Status(
-        name=name,
+        name=spec.name,
         live=live,
-        runs=history(workspace),
-        quarantine=[*made, *after_rollbacks(ledger, made)],
-        overrides=overrides,
-        rolled_back=sorted({change.version for change in ledger.made if outcomes[change.run][0] == "rolled_back"}),
+        runs=history(workspace) if days is None else recent_history(workspace, days),
+        quarantine=[*quarantine.decisions(), *quarantine.pending()],
+        overrides=releases.overrides(),
+        rolled_back=[version.number for version in Versions(workspace).rolled_back()],
     )
 
 
@@ -66,10 +79,10 @@ def show_status(status: Status) -> None:
         results.print("No run has ended yet. Start one with `freshrank run SPEC --day YYYY-MM-DD`.")
         return
     table = Table("day", "outcome", box=None, pad_edge=False)
-    for heading in ("version", "AUC", "rival's", "trained", "held out", "seconds"):
+    for heading in ("version", "AUC", "live model's", "trained", "held out", "seconds"):
         table.add_column(heading, justify="right")
     for run in status.runs:
-        aucs = (f"{auc:.4f}" if auc is not None else "" for auc in (run.auc, run.rival_auc))
+        aucs = (f"{auc:.4f}" if auc is not None else "" for auc in (run.auc, run.baseline_auc))
         counts = (f"{count:,.0f}" for count in (run.rows.trained, run.rows.held_out, sum(run.seconds.values())))
         outcome = "rolled back" if run.version in status.rolled_back else run.outcome
         table.add_row(str(run.day), Text(outcome, _COLOURS[outcome]), str(run.version or ""), *aucs, *counts)
@@ -77,5 +90,7 @@ def show_status(status: Status) -> None:
     for run in status.runs:
         if run.outcome != "promoted":
             results.print(f"{run.day} {run.outcome}: {run.reason}")
-        if run.start and run.start.startswith("Started cold"):
+        if run.cold_start:
             results.print(f"{run.day}: {run.start}")
+    if len({run.day for run in status.runs}) >= DAYS_SHOWN:
+        results.print(f"These are the newest {DAYS_SHOWN} periods. `freshrank status --json` lists every run.")

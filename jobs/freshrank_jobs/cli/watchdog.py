@@ -3,10 +3,10 @@
 import uuid
 from datetime import UTC, datetime
 
-from freshrank.alerts.delivery import targets
-from freshrank.alerts.messages import Message
-from freshrank.alerts.watchdog import airflow_trouble, watch
 from freshrank.errors import FreshrankError, InputError
+from freshrank.operations.alerts.delivery import targets
+from freshrank.operations.alerts.messages import Message
+from freshrank.operations.alerts.watchdog import airflow_problem, watch
 from freshrank.pipelines import find_pipelines
 from freshrank.settings import Settings
 from freshrank_jobs.cli.console import results
@@ -19,10 +19,10 @@ def watch_once(settings: Settings, probe: str | None = None) -> int:
     pipelines, problems = find_pipelines(settings)
     if not (pipelines or problems):
         raise InputError(f"There is no spec in {settings.pipelines}. Set FRESHRANK_PIPELINES as it is set for Airflow.")
-    specs, outage = [each.spec for each in pipelines], airflow_trouble(url.rstrip("/"))
+    specs, outage = [each.spec for each in pipelines], airflow_problem(url.rstrip("/"))
     incidents, delivered = watch(settings, specs, problems, outage, datetime.now(UTC))
     for incident in incidents:
-        results.print(f"{incident.messages[0].title}. {incident.trouble.cause}")
+        results.print(f"{incident.messages[0].title}. {incident.alert.cause}")
     if not delivered:
         raise FreshrankError("Some alerts are not delivered. Check FRESHRANK_ALERTS; the next call tries again.")
     return FreshrankError.exit_code if incidents else 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -17,10 +18,12 @@ from filelock import FileLock
 from freshrank.errors import FreshrankError
 from freshrank.links import dag_id
 from freshrank.periods import Period
-from freshrank.settings import Settings, shipped
-from freshrank.storage import staged_file
 
-GPU_POOL, USER = "gpu", "admin"
+# DAG files that users copied from release 0.1 import GPU_POOL from here.
+from freshrank.settings import GPU_POOL, Settings, shipped
+from freshrank.storage.files import staged_file
+
+USER = "admin"
 LOCAL_SPARK = json.dumps({"conn_type": "spark", "host": "local[*]", "extra": {"deploy-mode": "client"}})
 _AIRFLOW = "from freshrank.startup import start_lean; start_lean(); from airflow.__main__ import main; main()"
 
@@ -37,6 +40,7 @@ class LocalAirflow:
     def __init__(self, settings: Settings, spec_file: Path, serving_url: str | None = None) -> None:
         self._home = settings.home / "airflow"
         self._home.mkdir(parents=True, exist_ok=True)
+        self._follow_move()
         self._slots = str(settings.train_slots)
         self._marker = self._home / f".ready-{version('apache-airflow')}"
         self.log_file = settings.log_file("airflow")
@@ -63,6 +67,16 @@ class LocalAirflow:
         self.password: str = json.loads(self._secret("passwords.json", json.dumps({USER: secrets.token_urlsafe(12)})))[
             USER
         ]
+
+    def _follow_move(self) -> None:
+        """Correct the absolute paths that Airflow wrote into its config file, if the home has been moved since."""
+        config = self._home / "airflow.cfg"
+        text = config.read_text(encoding="utf-8") if config.exists() else ""
+        found = re.search(r"^sql_alchemy_conn = sqlite:///(/.*/airflow)/airflow\.db$", text, re.MULTILINE)
+        if found and found[1] != str(self._home) and (self._home / "airflow.db").exists():
+            with staged_file(config) as attempt:
+                attempt.touch(0o600)
+                attempt.write_text(text.replace(found[1], str(self._home)), encoding="utf-8")
 
     def _secret(self, name: str, fresh: str) -> str:
         """Made once, and readable by this user only."""

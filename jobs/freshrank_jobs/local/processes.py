@@ -9,7 +9,7 @@ from typing import Self
 
 import psutil
 
-from freshrank.storage import Value
+from freshrank.storage.documents import Value
 
 GRACE_SECONDS = 10
 

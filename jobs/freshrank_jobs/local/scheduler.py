@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import httpx
 
-from freshrank.errors import FreshrankError, gist
+from freshrank.errors import FreshrankError, error_summary
 from freshrank.links import dag_id
 from freshrank.periods import Period
 from freshrank_jobs.local.airflow import USER, attended_run
@@ -46,4 +46,6 @@ class Scheduler:
             reply = self._http.request(method, f"/api/v2{path}", json=body)
             return None if reply.status_code == httpx.codes.NOT_FOUND else reply.raise_for_status().json()
         except httpx.HTTPError as error:
-            raise FreshrankError(f"Airflow failed: {gist(error)}. Run `freshrank up` or `freshrank down`.") from None
+            raise FreshrankError(
+                f"Airflow failed: {error_summary(error)}. Run `freshrank up` or `freshrank down`."
+            ) from None

@@ -7,9 +7,9 @@ import warnings
 from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
+from freshrank.clients.spark import ENVIRONMENT, conf, require_java
 from freshrank.settings import Settings
 from freshrank_jobs.local.chatter import output_to
-from freshrank_jobs.local.spark import ENVIRONMENT, conf, require_java
 
 
 def quiet_spark(settings: Settings, input_bytes: int) -> SparkSession:

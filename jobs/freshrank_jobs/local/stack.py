@@ -1,20 +1,25 @@
 """Airflow, MLflow and the model server on loopback, over the same home that `freshrank run` uses."""
 
+import shutil
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import httpx
 from filelock import FileLock
 
-from freshrank.alerts.watchdog import airflow_trouble
+from freshrank.clients.registry import OFFLINE, Registry
 from freshrank.errors import FreshrankError, PermanentError
-from freshrank.registry import OFFLINE, Registry
+from freshrank.operations.alerts.watchdog import airflow_problem
 from freshrank.settings import Settings
 from freshrank_jobs.local.airflow import LocalAirflow, airflow_command
-from freshrank_jobs.local.processes import Service, stop
-from freshrank_jobs.local.stack_record import LOOPBACK, Ports, Stack, record_file, recorded_stack
+from freshrank_jobs.local.processes import stop
+from freshrank_jobs.local.stack_record import Ports, Stack, record_file, recorded_stack
+from freshrank_jobs.local.supervisor import service_states, start_supervisor
+from freshrank_jobs.release.servers import LOOPBACK
 
 PATIENCE_SECONDS = 300
 _TUNING = {
@@ -25,9 +30,9 @@ _TUNING = {
 
 
 def up(settings: Settings, ports: Ports, tell: Callable[[str], None]) -> Stack:
-    """Leaves a sound stack as it is. One that has lost a service is started anew."""
+    """Start the stack. One that is running is left as it is, and one whose supervisor has died is started anew."""
     with FileLock(settings.home / ".stack-lock"):
-        if (stack := recorded_stack(settings)) and stack.services and not stack.stopped:
+        if (stack := recorded_stack(settings)) and stack.is_running:
             tell("It is up already. For other ports or settings, run `freshrank down` first.")
             return stack
         _stop(settings)
@@ -49,7 +54,9 @@ def down(settings: Settings) -> bool:
 
 def _stop(settings: Settings) -> bool:
     if stack := recorded_stack(settings):
-        stop(stack.services.values())
+        stop(stack.processes)
+        if stack.control_folder:
+            shutil.rmtree(stack.control_folder, ignore_errors=True)
         record_file(settings).unlink()
     return stack is not None
 
@@ -115,18 +122,19 @@ def _start(settings: Settings, stack: Stack, unneeded: set[str], tell: Callable[
         "MLFLOW_ARTIFACTS_DESTINATION": str(settings.home / "mlflow/artifacts"),
     }
     tell(f"Starting {', '.join(commands)}. Their logs are in {airflow.log_file.parent}")
-    for name, command in commands.items():
-        service = Service.start(command, environment, settings.log_file(name))
-        stack = stack.model_copy(update={"services": stack.services | {name: service}})
-        stack.write(record_file(settings))
-    _await(settings, stack, pages)
+    folder = Path(tempfile.mkdtemp(prefix="freshrank-up-"))  # A socket's path must be short, and a home's may not be.
+    supervisor = start_supervisor(folder, commands, environment, settings.log_file("supervisor"))
+    stack = stack.model_copy(update={"services": list(commands), "processes": [supervisor], "control_folder": folder})
+    stack.write(record_file(settings))
+    _await(settings, stack, folder, pages)
     return stack
 
 
-def _await(settings: Settings, stack: Stack, pages: list[str]) -> None:
+def _await(settings: Settings, stack: Stack, control_folder: Path, pages: list[str]) -> None:
     give_up = time.monotonic() + PATIENCE_SECONDS
-    while trouble := airflow_trouble(stack.url("airflow")) or next(filter(None, map(_silence, pages)), None):
-        for name in stack.stopped:
+    while trouble := airflow_problem(stack.url("airflow")) or next(filter(None, map(_silence, pages)), None):
+        died = [name for name, state in service_states(control_folder).items() if state["stop"] or state["spawnerr"]]
+        for name in died if stack.is_running else ["supervisor"]:
             last_words = settings.log_file(name).read_text(errors="replace").strip().rpartition("\n")[2]
             raise FreshrankError(f"The {name} did not start: {last_words} (from {settings.log_file(name)})")
         if time.monotonic() > give_up:

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from freshrank.settings import Settings
-from freshrank.storage import Document, Value
+from freshrank.storage.documents import Document, Json, Value
 from freshrank_jobs.local.processes import Service
-
-LOOPBACK = "127.0.0.1"
+from freshrank_jobs.release.servers import LOOPBACK
 
 
 class Ports(Value):
@@ -17,9 +16,16 @@ class Ports(Value):
 
 
 class Stack(Document):
+    format: int = 2
     ports: Ports
     pipelines: Path
-    services: dict[str, Service] = {}
+    services: list[str] = []
+    processes: list[Service] = []  # supervisord; release 0.1 started each service itself
+    control_folder: Path | None = None  # holds supervisord's config and socket
+
+    @classmethod
+    def upgrade(cls, content: Json) -> Json:
+        return content | {"services": list(content["services"]), "processes": list(content["services"].values())}
 
     def url(self, service: str) -> str:
         return f"http://{LOOPBACK}:{getattr(self.ports, service)}"
@@ -34,8 +40,8 @@ class Stack(Document):
         return settings.model_copy(update=found)
 
     @property
-    def stopped(self) -> list[str]:
-        return [name for name, service in self.services.items() if not service.is_running]
+    def is_running(self) -> bool:
+        return bool(self.processes) and all(process.is_running for process in self.processes)
 
 
 def recorded_stack(settings: Settings) -> Stack | None:

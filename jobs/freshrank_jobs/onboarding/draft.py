@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
 
 from freshrank.errors import InputError
-from freshrank.logs.names import folded, mentioned
 from freshrank.spec.logs import Logs
+from freshrank.spec.names import folded, mentioned
 from freshrank_jobs.onboarding.roles import Role, role_of
 from freshrank_jobs.onboarding.sampling import Sample
 

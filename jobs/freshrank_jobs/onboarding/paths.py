@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from freshrank.errors import InputError
-from freshrank.remote import Remote, is_url
-from freshrank.sources import list_files
+from freshrank.logs.sources import list_files
 from freshrank.spec.logs import DAY, HOUR
+from freshrank.storage.location import Remote, is_url
 
 _DATE = re.compile(r"(?<!\d)(?:19|20)\d\d-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])(?!\d)")
 _HOUR_AFTER = re.compile(r"(?:/(?:h|hr|hour)=|[/T_-])([01]\d|2[0-3])(?=[/.]|$)", re.IGNORECASE)

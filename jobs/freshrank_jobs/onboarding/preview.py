@@ -11,17 +11,18 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
 from freshrank.errors import InputError
+from freshrank.logs.input_files import InputFiles
+from freshrank.logs.rejections import Rejection
 from freshrank.periods import Period
 from freshrank.records.schema import Schema, label_column
 from freshrank.spec import Spec
-from freshrank.window import Delivery
+from freshrank_jobs.extract import reading, rejects
+from freshrank_jobs.extract.columns import AS_LOGGED, REJECTED, SIGNS
+from freshrank_jobs.extract.days import read_days
+from freshrank_jobs.extract.frames import PATH, translate_errors
+from freshrank_jobs.extract.shaping import FILTERED
+from freshrank_jobs.extract.survey import DAY, DaySurvey
 from freshrank_jobs.onboarding.sampling import SAMPLE_ROWS, SAMPLE_VALUES
-from freshrank_jobs.stages.extract import reading, rejects
-from freshrank_jobs.stages.extract.columns import AS_LOGGED, REJECTED, SIGNS
-from freshrank_jobs.stages.extract.days import read_days
-from freshrank_jobs.stages.extract.frames import PATH, blaming
-from freshrank_jobs.stages.extract.shaping import FILTERED
-from freshrank_jobs.stages.extract.survey import DAY, DaySurvey
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,15 @@ class Preview:
         """Raises where a run would refuse these rows."""
         reading.configure(spark, spec.logs)
         most = min(SAMPLE_ROWS, SAMPLE_VALUES // len(spec.features.columns))
-        with blaming("Cannot read the logs", "Repair or replace that file."):
-            rows = read_days(spark, spec, Delivery.find(spec, day), [day], whole=True)[0]
+        with translate_errors("Cannot read the logs", "Repair or replace that file."):
+            rows = read_days(spark, spec, InputFiles.find(spec, day), [day], whole=True)[0]
             wrong = sql.when(sql.col(REJECTED) != FILTERED, sql.col(AS_LOGGED))
             table = rows.withColumn(AS_LOGGED, wrong).limit(most).toArrow()
         reasons = Counter(table[REJECTED].to_pylist())
         kept = table.filter(pc.is_null(table[REJECTED]))
         signs = int(np.bitwise_or.reduce(kept[SIGNS].to_numpy()))
-        tally = DaySurvey(kept=reasons.pop(None, 0), filtered=reasons.pop(FILTERED, 0), rejected=reasons, signs=signs)
+        tally = DaySurvey(kept=reasons.pop(None, 0), filtered=reasons.pop(FILTERED, 0), signs=signs)
+        tally.rejected.update({Rejection.from_code(code): count for code, count in reasons.items()})
         wrong_rows = table.filter(pc.is_valid(table[AS_LOGGED])).select([DAY, REJECTED, PATH, AS_LOGGED])
         examples = [rejects.Reject.of(*row.values()) for row in wrong_rows.to_pylist()]
         rejects.require_fit(tally, tally.rows, rejects.MAX_REJECTED_SHARE, "rows that were tried", examples)
@@ -71,27 +73,11 @@ class Preview:
         return {name: pc.mean(self.kept[label_column(name)]).as_py() for name in self.spec.labels}
 
     def features(self) -> Iterator[tuple[str, str, float, str]]:
-        """Each one's name, kind, missing share and a sketch of its values."""
-        features = self.spec.features
-        for name, own in Schema.of(self.spec).inputs.items():
-            values = self.kept[own].drop_null()
-            if name in features.vectors:
-                kind, sketch = "vector", f"{features.vectors[name]} numbers"
-            elif name in features.numeric:
-                values = values.filter(pc.invert(pc.is_nan(values)))
-                spread = pc.quantile(values, [0, 0.5, 1], interpolation="nearest").to_pylist()
-                kind, sketch = (
-                    "numeric",
-                    "least {:.4g}, median {:.4g}, most {:.4g}".format(*spread) if len(values) else "",
-                )
-            else:
-                items = values = values.filter(pc.not_equal(values, ""))
-                if multi := features.multi.get(name):
-                    items = pc.list_flatten(pc.split_pattern(values, multi.separator))
-                counts = Counter(items.to_pylist())
-                top = ", ".join(f"{value!r:.20}" for value, _ in counts.most_common(3))
-                kind, sketch = "list" if multi else "categorical", f"{len(counts):,} values, most often {top}"
-            yield name, kind, 1 - len(values) / len(self.kept), sketch
+        """Yield each feature's name, its kind, the share of rows that lack it, and a sketch of its values."""
+        schema = Schema.of(self.spec)
+        for name, feature in schema.logged.items():
+            present, sketch = feature.summarise(self.kept[schema.inputs[name]].drop_null())
+            yield name, feature.TITLE, 1 - present / len(self.kept), sketch
 
 
 def _rounded(value: object) -> object:

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.logs.limits import LIST_ITEMS
+from freshrank.spec.limits import LIST_ITEMS
+from freshrank_jobs.extract.expressions import MISSING_NUMBERS
 from freshrank_jobs.onboarding.times import looks_like_time
-from freshrank_jobs.stages.extract.expressions import MISSING_NUMBERS
 
 Floats = NDArray[np.float64]
 LIST_SEPARATORS = ("|", ";", ",", "^", " ")

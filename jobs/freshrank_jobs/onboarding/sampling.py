@@ -12,17 +12,17 @@ from pyspark.sql.types import ArrayType, AtomicType, BinaryType, NumericType, St
 
 from freshrank.errors import InputError
 from freshrank.logs.formats import format_of
-from freshrank.logs.names import folded, mentioned
+from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files
 from freshrank.logs.text import TextFile
-from freshrank.remote import Location
-from freshrank.sources import Listing, days_on_disk, list_day, list_files
 from freshrank.spec.logs import Logs
+from freshrank.spec.names import folded, mentioned
+from freshrank.storage.location import Location
+from freshrank_jobs.extract import reading
+from freshrank_jobs.extract.columns import day_of, label_number, micros
+from freshrank_jobs.extract.expressions import evaluated
+from freshrank_jobs.extract.frames import MALFORMED, as_text, column, own_columns, require, translate_errors
+from freshrank_jobs.extract.text_files import layout_of
 from freshrank_jobs.onboarding.times import could_be_epochs, looks_like_time, time_format
-from freshrank_jobs.stages.extract import reading
-from freshrank_jobs.stages.extract.columns import day_of, label_number, micros
-from freshrank_jobs.stages.extract.expressions import evaluated
-from freshrank_jobs.stages.extract.frames import MALFORMED, as_text, blaming, column, own_columns, require
-from freshrank_jobs.stages.extract.text_files import layout_of
 
 SAMPLE_ROWS, SAMPLE_VALUES = 100_000, 3_000_000
 # The most of the newest logs that are counted, to learn the size of a day.
@@ -62,7 +62,7 @@ def take_sample(spark: SparkSession, logs: Logs, label: str) -> Sample:
     frame = reading.read(spark, logs, listing, mentioned([label, logs.time or ""]), every=True)
     require(frame, [logs.time] if logs.time else [], listing.path)
     some = frame.limit(min(SAMPLE_ROWS, SAMPLE_VALUES // len(frame.columns))).cache()
-    with blaming("Cannot read the logs", "Repair or replace that file."):
+    with translate_errors("Cannot read the logs", "Repair or replace that file."):
         table, columns = _as_text(evaluated(some, {"__label": ("The label", label)}, logs, listing.path), label)
         file, total = str(listing.files[0]), table.num_rows
         table = table.filter(table["__usable"])

@@ -3,26 +3,27 @@
 import json
 import os
 import socket
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
-from freshrank.alerts.delivery import targets
-from freshrank.alerts.watchdog import airflow_trouble
-from freshrank.errors import FreshrankError, gist
-from freshrank.registry import Registry
-from freshrank.remote import Remote
-from freshrank.scratch import scratch
-from freshrank.serving_client import ServingClient
+from freshrank.clients.registry import Registry
+from freshrank.clients.serving import ServingClient
+from freshrank.errors import FreshrankError, error_summary
+from freshrank.operations.alerts.delivery import targets
+from freshrank.operations.alerts.watchdog import airflow_problem
 from freshrank.settings import Settings
-from freshrank.storage import staged_file
-from freshrank.workspace import Workspace
+from freshrank.state.opening import open_workspace
+from freshrank.storage.location import Remote
+from freshrank.storage.scratch import scratch
 
 
 def tried(settings: Settings, name: str) -> Iterator[tuple[str, bool, str]]:
     """For each: its name, whether it works, and what was found."""
     trials: dict[str, Callable[[Settings, str], str | None]] = {
         "storage": _storage,
+        "database": _database,
         "bulk storage": _bulk,
         "Spark master": _spark,
         "MLflow": _mlflow,
@@ -35,16 +36,19 @@ def tried(settings: Settings, name: str) -> Iterator[tuple[str, bool, str]]:
             if found := trial(settings, name):
                 yield service, True, found
         except (FreshrankError, OSError) as error:
-            yield service, False, gist(error)
+            yield service, False, error_summary(error)
 
 
 def _storage(settings: Settings, name: str) -> str:
-    workspace = Workspace.of(settings, name)
-    with workspace.lock("check"):
-        with staged_file(probe := workspace.root / "locks" / "probe") as attempt:
-            attempt.touch()
-        probe.unlink()
-    return f"{settings.storage} can be written and locked"
+    settings.storage.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=settings.storage):
+        return f"{settings.storage} can be written"
+
+
+def _database(settings: Settings, name: str) -> str:
+    workspace = open_workspace(settings, name)
+    with workspace.lease("check"):
+        return f"{workspace.database.address} can be written"
 
 
 def _bulk(settings: Settings, name: str) -> str | None:
@@ -72,7 +76,9 @@ def _spark(settings: Settings, name: str) -> str | None:
     try:
         socket.create_connection(address, 5).close()
     except OSError as error:
-        raise FreshrankError(f"Nothing answers at {fields['host']}: {gist(error)}. Check the connection.") from None
+        raise FreshrankError(
+            f"Nothing answers at {fields['host']}: {error_summary(error)}. Check the connection."
+        ) from None
     return f"{fields['host']} answers"
 
 
@@ -80,7 +86,7 @@ def _mlflow(settings: Settings, name: str) -> str:
     if not settings.mlflow_uri:
         return "embedded"
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # Somebody is waiting.
-    return f"answers, with {len(Registry(settings, name).versions())} versions of {name}"
+    return f"answers, with {'versions' if Registry(settings, name).has_versions() else 'no version'} of {name}"
 
 
 def _serving(settings: Settings, name: str) -> str:
@@ -92,7 +98,7 @@ def _serving(settings: Settings, name: str) -> str:
 
 
 def _airflow(settings: Settings, name: str) -> str | None:
-    if settings.airflow_url and (trouble := airflow_trouble(settings.airflow_url)):
+    if settings.airflow_url and (trouble := airflow_problem(settings.airflow_url)):
         raise FreshrankError(trouble)
     return settings.airflow_url and f"{settings.airflow_url} is healthy"
 

@@ -3,43 +3,62 @@
 import shutil
 import time
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
 from google.protobuf import text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
-from freshrank.errors import PermanentError
-from freshrank.serving_client import STABLE
+from freshrank.clients.serving import STABLE
+from freshrank.errors import DamagedError, PermanentError
+from freshrank.lifecycle.versions import Release
 from freshrank.settings import Settings
 from freshrank.spec import CANARY
-from freshrank.storage import Value, staged_file, staged_folder
+from freshrank.storage.documents import Document, Value
+from freshrank.storage.files import staged_file, staged_folder
 
-RUN_MARKER = "freshrank-run"
+CONFIG, RUN_MARKER = "models.config", "freshrank-run"
 
 
 class Entry(Value):
-    """What the config says of one pipeline."""
+    """What the servers' config says of one pipeline."""
 
     versions: frozenset[int] = frozenset()
     stable: int | None = None
 
 
-class ServingFolder:
-    """Holds `models.config`, and `models/NAME/VERSION` for each model. Other people's entries are left alone."""
+class ReleaseCopies(Document):
+    """A pipeline's latest releases by their numbers. State that was restored from a backup catches up from these."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._root = settings.serving_folder
+    releases: dict[int, Release]
+
+
+class ServingFolder:
+    """Holds `models.config`, `models/NAME/VERSION` and `releases/NAME.json`. Other people's entries are left alone.
+
+    The config has a file lock and no lease, because installations with different databases may share the servers.
+    `guard` surrounds each change, and can refuse it: a pipeline's transaction does so once its lease is lost.
+    """
+
+    def __init__(self, settings: Settings, guard: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
+        self._root, self._guard = settings.serving_folder, guard
         self._as_mounted = (settings.serving_mount or str(self._root)).rstrip("/")
-        self.config_file = self._root / "models.config"
-        self._root.mkdir(parents=True, exist_ok=True)
+        self.config_file = self._root / CONFIG
         self._lock = FileLock(self._root / ".lock")
-        with self._lock:
-            if not self.config_file.exists():
-                self._write(ModelServerConfig())
+        if not self.config_file.exists():
+            self._root.mkdir(parents=True, exist_ok=True)
+            with self._lock:
+                if not self.config_file.exists():
+                    self._write(ModelServerConfig())
+
+    @staticmethod
+    def exists(settings: Settings) -> bool:
+        """Tell whether this machine sees the folder. Only `deploy` and overrides must."""
+        return (settings.serving_folder / CONFIG).exists()
 
     def stage(self, name: str, version: int, run: str, fill: Callable[[Path], None]) -> Path:
-        """A server may load whatever has a number for a name, so a version is filled under another name first."""
+        """Add a version's files. They get their number last, because a server loads any numbered folder."""
         if not self.holds(name, version, run):
             with staged_folder(self._versions(name) / str(version)) as attempt:
                 fill(attempt)
@@ -48,18 +67,39 @@ class ServingFolder:
 
     def holds(self, name: str, version: int, run: str) -> bool:
         folder = self._versions(name) / str(version)
-        if folder.exists() and not ((folder / RUN_MARKER).exists() and (folder / RUN_MARKER).read_text() == run):
+        if folder.exists() and self.run_of(name, version) != run:
             raise PermanentError(
                 f"{folder} holds another model under this version's number, and a server never reads a number twice. "
                 "Use the registry that this folder was filled from, or an empty FRESHRANK_SERVING_FOLDER."
             )
         return folder.exists()
 
+    def run_of(self, name: str, version: int) -> str | None:
+        marker = self._versions(name) / str(version) / RUN_MARKER
+        return marker.read_text() if marker.exists() else None
+
+    def release_copies(self, name: str) -> dict[int, Release] | None:
+        """Return None if there are none that can be read, as in a folder that release 0.1 filled."""
+        with suppress(DamagedError):
+            return ReleaseCopies.read(self._root / "releases" / f"{name}.json").releases
+        return None
+
+    def keep_release_copies(self, name: str, releases: dict[int, Release]) -> None:
+        with self._guard():
+            ReleaseCopies(releases=releases).write(self._root / "releases" / f"{name}.json")
+
+    def has_moved(self, name: str) -> bool:
+        """Tell whether the config has the model under a path other than today's."""
+        models = self._read().model_config_list.config
+        return any(model.name == name and model.base_path != self._base_path(name) for model in models)
+
     def prune(self, name: str, kept: Collection[int]) -> None:
         for path in list(self._versions(name).glob("*")):
             if not (path.name.isdigit() and int(path.name) in kept):
                 # Renamed first, so that no half-deleted version is ever seen under a number.
-                shutil.rmtree(path.rename(path.with_name(f".discarded-{time.time_ns()}")), ignore_errors=True)
+                with self._guard():
+                    discarded = path.rename(path.with_name(f".discarded-{time.time_ns()}"))
+                shutil.rmtree(discarded, ignore_errors=True)
 
     def entry(self, name: str) -> Entry:
         for model in self._read().model_config_list.config:
@@ -69,19 +109,21 @@ class ServingFolder:
         return Entry()
 
     def configure(self, name: str, entry: Entry, canary: int | None = None) -> None:
-        """The canary reads the model's own folder, so that what is verified is the very files that will serve."""
+        """Set a pipeline's entry. The canary reads the model's folder, so the files that are verified will serve."""
         wanted = {name: entry, name + CANARY: Entry(versions=frozenset([] if canary is None else [canary]))}
-        with self._lock:
+        with self._lock, self._guard():
             config = ModelServerConfig()
             models = config.model_config_list.config
             models.extend(model for model in self._read().model_config_list.config if model.name not in wanted)
             for served_as, content in wanted.items():
                 if content.versions:
-                    path = f"{self._as_mounted}/models/{name}"
-                    model = models.add(name=served_as, base_path=path, model_platform="tensorflow")
+                    model = models.add(name=served_as, base_path=self._base_path(name), model_platform="tensorflow")
                     model.model_version_policy.specific.versions.extend(sorted(content.versions))
                     model.version_labels.update({} if content.stable is None else {STABLE: content.stable})
             self._write(config)
+
+    def _base_path(self, name: str) -> str:
+        return f"{self._as_mounted}/models/{name}"
 
     def _versions(self, name: str) -> Path:
         return self._root / "models" / name

@@ -3,43 +3,47 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from freshrank.alerts.live_model import announce
 from freshrank.errors import InputError
-from freshrank.ledger import Change, Ledger
+from freshrank.lifecycle.versions import Release
+from freshrank.operations.alerts.live_model import announce
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.workspace import Workspace
-from freshrank_jobs.release.rollout import rollout
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.versions import Versions
+from freshrank_jobs.release.rollout import catch_up_with_servers, rollout
 
 
-def roll_back(settings: Settings, spec: Spec, version: int | None, by: str, reason: str) -> Change:
-    meant = Ledger.read(Workspace.of(settings, spec.name)).live
-    with _announcing(settings, spec), rollout(settings, spec, urgent=True) as releasing:
-        live, fallbacks = releasing.ledger.live, releasing.ledger.fallbacks()
+def roll_back(settings: Settings, spec: Spec, version: int | None, by: str, reason: str) -> Release:
+    catch_up_with_servers(settings, spec)
+    meant = ReleaseLog(open_workspace(settings, spec.name)).live
+    with _announcing(settings, spec), rollout(settings, spec, needs_registry=False, urgent=True) as releasing:
+        live = releasing.releases.live
         if live and live != meant and version is None:
             raise InputError(f"Version {live.version} went live just now. Say which version to go back to, with --to.")
-        # Asking for what is live confirms it, so that a command that was cut short can be given again.
-        choices = [*fallbacks, *([live] if live and version else [])]
-        target = next((change for change in choices if version in (None, change.version)), None)
-        if target is None:
-            known = ", ".join(str(change.version) for change in fallbacks[:10])
+        # The live version may be named too, so that a command that was cut short can be given again.
+        fallbacks = [each for each in releasing.releases.fallbacks(10) if each.model != "removed"]
+        target = Versions(releasing.workspace).get(version) if version else next(iter(fallbacks), None)
+        if target is None or target.last_release is None or target.outcome == "rolled_back":
+            known = ", ".join(str(each.number) for each in fallbacks)
             raise InputError(
                 f"A rollback goes to a version that was live before and has not been rolled back. "
                 f"{spec.name} has {known or 'none'}. `freshrank promote` puts any other live."
             )
-        change = Change(action="rollback", version=target.version, day=target.day, run=target.run, by=by, reason=reason)
-        releasing.put_live(change)
-    return change
+        release = Release(
+            action="rollback", version=target.number, day=target.day, run=target.run, by=by, reason=reason
+        )
+        releasing.put_live(release)
+    return release
 
 
-def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) -> Change:
-    """The gate is passed over, but not the checks on the servers."""
+def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) -> Release:
+    """Put a version live whatever the gate said. The checks on the servers still apply."""
     with _announcing(settings, spec), rollout(settings, spec) as releasing:
-        versions = releasing.ledger.update(releasing.registry)
-        ours = next((other for other in versions if other.number == version), None)
-        if ours is None:
+        releasing.update_registry()
+        if (ours := Versions(releasing.workspace).get(version)) is None:
             raise InputError(f"{spec.name} has no version {version}. `freshrank status` lists those that it has.")
-        change = Change(
+        change = Release(
             action="promote", version=version, day=ours.day, run=ours.run, by=by, reason=reason, was=ours.outcome
         )
         releasing.put_live(change)
@@ -48,11 +52,11 @@ def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) 
 
 @contextmanager
 def _announcing(settings: Settings, spec: Spec) -> Iterator[None]:
-    """Also when the change was made but a server has not confirmed it."""
-    workspace = Workspace.of(settings, spec.name)
-    before = Ledger.read(workspace).live
+    """Alert on a change of the live model, even if the block then fails because a server has not confirmed it."""
+    workspace = open_workspace(settings, spec.name)
+    before = ReleaseLog(workspace).live
     try:
         yield
     finally:
-        if (live := Ledger.read(workspace).live) and live != before:
+        if (live := ReleaseLog(workspace).live) and live != before:
             announce(settings, spec, live)

@@ -1,85 +1,107 @@
 """Takes every server from one version to another, or leaves them all as they were.
 
-The entry in the ledger is the moment of commitment. A release makes it once the servers have confirmed the label. A
-rollback makes it before it moves the label, so that no crash or dead server can bring the bad model back.
+The entry in the release log is the moment of commitment. A release makes it once the servers and MLflow's alias have
+moved. A rollback makes it before it moves the label, so that no crash or dead server can bring the bad model back.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
+from pathlib import Path
 
-from filelock import Timeout
-
-from freshrank.errors import FreshrankError
-from freshrank.evaluation import Probe
-from freshrank.ledger import Change, Ledger
-from freshrank.registry import Registry
-from freshrank.runs import PROBE
-from freshrank.serving_client import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
+from freshrank.clients.registry import Registry
+from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
+from freshrank.errors import FreshrankError, InputError
+from freshrank.evaluation.results import PROBE, Probe
+from freshrank.lifecycle.versions import Release
 from freshrank.settings import Settings
 from freshrank.spec import CANARY, Spec
-from freshrank.storage import Document
-from freshrank.workspace import Workspace
-from freshrank_jobs.local.model_server import model_server
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import RELEASE_LEASE, ReleaseLog
+from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
+from freshrank.storage.documents import Document
 from freshrank_jobs.release import verification
 from freshrank_jobs.release.folder import Entry, ServingFolder
+from freshrank_jobs.release.mirror import mirror_state, move_alias, unknown_version
+from freshrank_jobs.release.recovery import COPIED_RELEASES, catch_up, missed_releases
+from freshrank_jobs.release.servers import model_server
 
 POLL_SECONDS = 1
+# A rollback holds this lease while it waits for its turn, and a release that sees it gives way.
+URGENT_LEASE = "urgent"
+_PENDING = "pending"
 
 
 class Pending(Document):
-    """Stands while the config is between two settled states."""
+    """It is stored for as long as the servers' config is between two settled states."""
 
-    change: Change
+    KIND = "pending_release"
+
+    change: Release
     before: Entry
 
     @property
     def after(self) -> Entry:
-        """The one before stays loaded, unless its number is higher: unlabelled requests go to the highest."""
+        """The version before stays loaded, unless its number is higher: unlabelled requests go to the highest."""
         version, stable = self.change.version, self.before.stable
         return Entry(versions=frozenset({version, min(stable or version, version)}), stable=version)
 
 
 class Rollout:
-    """The registry and the servers are reached only when needed: a rollback cannot wait for MLflow to be imported."""
+    """Get one from `rollout`. MLflow and the servers are reached only when needed, since a rollback cannot wait."""
 
     def __init__(self, settings: Settings, spec: Spec, start_servers: Callable[[], str]) -> None:
         self._settings, self._spec, self._name, self._start_servers = settings, spec, spec.name, start_servers
-        self.ledger = Ledger.read(Workspace.of(settings, spec.name))
-        self._pending_file = self.ledger.workspace.releases / "pending.json"
+        self.workspace = open_workspace(settings, spec.name)
+        self.releases = ReleaseLog(self.workspace)
 
     @cached_property
     def registry(self) -> Registry:
         return Registry(self._settings, self._name)
 
-    def recover(self) -> None:
-        """Finish or undo what a process that died had begun."""
-        if pending := Pending.read_if_present(self._pending_file):
-            if self.ledger.live == pending.change:
-                self._settle(pending)
-            else:
-                self._restore(pending.before)
+    def update_registry(self) -> None:
+        mirror_state(self.workspace, self.registry)
 
-    def put_live(self, change: Change) -> None:
-        before, version = self._folder.entry(self._name), change.version
-        loaded = self._folder.holds(self._name, version, change.run) and version in before.versions
-        if not (loaded and before.stable == version and self.ledger.live and self.ledger.live.run == change.run):
-            pending = Pending(change=change, before=before)
-            pending.write(self._pending_file)
+    def recover(self) -> None:
+        """Catch up after a restore, and finish or undo a release whose process died."""
+        if not ServingFolder.exists(self._settings):
+            return
+        pending, live = self.workspace.documents.get(Pending, _PENDING), self.releases.live
+        if missed := missed_releases(self.workspace, self._folder, pending is not None):
+            with self.workspace.transaction():
+                catch_up(self.workspace, missed)
+                self.workspace.documents.delete(Pending, _PENDING)
+        elif pending and live == pending.change:
+            self._settle(pending)
+        elif pending:
+            self._restore(pending.before)
+        elif not live and (stable := self._folder.entry(self._name).stable):
+            raise unknown_version(self.workspace, stable)
+
+    def put_live(self, release: Release) -> None:
+        before, version, live = self._folder.entry(self._name), release.version, self.releases.live
+        loaded = self._folder.holds(self._name, version, release.run) and version in before.versions
+        if self._folder.has_moved(self._name):
+            self._folder.configure(self._name, before)
+        if not (loaded and before.stable == version and live and live.run == release.run):
+            pending = Pending(change=release, before=before)
+            self.workspace.documents.put(_PENDING, pending)
             try:
                 if not loaded:
-                    self._load_verified(change, before)
-                self._commit(change, before)
+                    self._load_verified(release, before)
+                self._commit(release, before)
             except BaseException:
-                self._restore(before)
+                if self.releases.live != release:
+                    self._restore(before)
                 raise
             self._settle(pending)
         self._confirm(version)
 
     @cached_property
     def _folder(self) -> ServingFolder:
-        return ServingFolder(self._settings)
+        return ServingFolder(self._settings, self.workspace.transaction)
 
     @cached_property
     def _urls(self) -> str:
@@ -89,11 +111,11 @@ class Rollout:
     def _servers(self) -> list[ServingClient]:
         return ServingClient.each(self._urls, self._name)
 
-    def _load_verified(self, change: Change, before: Entry) -> None:
-        version, canaries = change.version, ServingClient.each(self._urls, self._name + CANARY)
-        # Asked first, so that nothing is changed while a server is down.
+    def _load_verified(self, release: Release, before: Entry) -> None:
+        version, canaries = release.version, ServingClient.each(self._urls, self._name + CANARY)
+        # Every server is asked first, so that nothing is changed while one is down.
         had_failed = {server: verification.has_failed(server, version) for server in (*canaries, *self._servers)}
-        files = self._folder.stage(self._name, version, change.run, partial(self.registry.download, version))
+        files = self._folder.stage(self._name, version, release.run, partial(self._fetch, release))
         probe = Probe.read(files / PROBE)
         self._folder.configure(self._name, before, canary=version)
         for server in canaries:
@@ -105,33 +127,44 @@ class Rollout:
             verification.await_load(server, version, had_failed[server], self._give_way)
             verification.compare_scores(server, version, probe)
 
-    def _give_way(self) -> None:
-        """A large model loads for minutes, which a rollback must not wait for."""
-        try:
-            with self.ledger.workspace.lock("urgent").acquire(timeout=0.05):
-                return
-        except Timeout:
-            raise FreshrankError("This release gave way to a rollback.") from None
+    def _fetch(self, release: Release, folder: Path) -> None:
+        """Copy the model from the run's own export, or from MLflow once retention has removed that."""
+        run, version = Run(self.workspace, release.run), Versions(self.workspace).get(release.version)
+        if run.export.exists() and (probe := run.get(Probe)):
+            run.export.copy_to(folder)
+            probe.write(folder / PROBE)
+        elif version and version.model == "removed":
+            raise InputError(
+                f"Retention has removed the files of version {version.number}. Pick a newer one. "
+                "FRESHRANK_ROLLBACK_VERSIONS, or an alias in MLflow, keeps more of them in future."
+            )
+        else:
+            self.registry.download(release.version, folder)
 
-    def _commit(self, change: Change, before: Entry) -> None:
-        if change.action == "rollback":
-            self.ledger = self.ledger.add(change)
+    def _give_way(self) -> None:
+        """Stop if a rollback is waiting, because a large model takes minutes to load."""
+        if self.workspace.is_leased(URGENT_LEASE):
+            raise FreshrankError("This release gave way to a rollback.")
+
+    def _commit(self, release: Release, before: Entry) -> None:
+        if release.action == "rollback":
+            self.releases.add(release)
             return
-        self._folder.configure(self._name, Entry(versions=before.versions | {change.version}, stable=change.version))
+        self._folder.configure(self._name, Entry(versions=before.versions | {release.version}, stable=release.version))
         for server in self._servers:
-            verification.await_route(server, STABLE_ROUTE, change.version)
-        self.ledger = self.ledger.add(change)
+            verification.await_route(server, STABLE_ROUTE, release.version)
         try:
-            self.ledger.update(self.registry)
+            move_alias(self.workspace, self.registry, release.version)
+            self.releases.add(release)
         except BaseException:
-            self.ledger = self.ledger.undo_last()
             with suppress(FreshrankError):
-                self.ledger.update(self.registry)
+                self.update_registry()
             raise
 
     def _settle(self, pending: Pending) -> None:
         self._folder.configure(self._name, pending.after)
-        self._pending_file.unlink()
+        self._folder.keep_release_copies(self._name, self.releases.newest(COPIED_RELEASES))
+        self.workspace.documents.delete(Pending, _PENDING)
 
     def _restore(self, before: Entry) -> None:
         changed = self._folder.entry(self._name) != before
@@ -141,14 +174,14 @@ class Rollout:
         # Files that a lagging server's label still points at must stay.
         if not (changed and self._unconfirmed(before.stable)):
             self._folder.prune(self._name, before.versions)
-        self._pending_file.unlink()
+        self.workspace.documents.delete(Pending, _PENDING)
 
     def _confirm(self, version: int) -> None:
         problems = self._unconfirmed(version)
         if not problems:
             self._folder.prune(self._name, self._folder.entry(self._name).versions)
         try:
-            self.ledger.update(self.registry)
+            self.update_registry()
         except FreshrankError as error:
             problems.append(f"{error} The next run or release brings it up to date.")
         if problems:
@@ -168,12 +201,28 @@ class Rollout:
 
 
 @contextmanager
-def rollout(settings: Settings, spec: Spec, urgent: bool = False) -> Iterator[Rollout]:
-    """One at a time for each pipeline. An urgent one ends any other that is waiting for a model to load."""
-    workspace = Workspace.of(settings, spec.name)
+def rollout(settings: Settings, spec: Spec, needs_registry: bool = True, urgent: bool = False) -> Iterator[Rollout]:
+    """Take the pipeline's turn at changing what is live. An urgent one ends any that waits for a model to load."""
     with ExitStack() as stack:
-        with workspace.lock("urgent") if urgent else nullcontext():
-            stack.enter_context(workspace.lock("release"))
         begun = Rollout(settings, spec, lambda: stack.enter_context(model_server(settings)))
+        if needs_registry:
+            begun.registry.has_versions()  # If MLflow hangs, let that be before taking the lease that a rollback needs.
+        with begun.workspace.lease(URGENT_LEASE) if urgent else nullcontext():
+            stack.enter_context(begun.workspace.lease(RELEASE_LEASE))
         begun.recover()
         yield begun
+
+
+def reconcile(settings: Settings, spec: Spec) -> None:
+    """Mend a release that was killed, and tell MLflow of a rollback that it missed."""
+    with rollout(settings, spec) as releasing:
+        releasing.update_registry()
+
+
+def catch_up_with_servers(settings: Settings, spec: Spec) -> None:
+    """Add the releases that a restored state lacks. When there are none, this takes no lease and writes nothing."""
+    workspace = open_workspace(settings, spec.name)
+    is_pending = workspace.documents.has(Pending, _PENDING)
+    if ServingFolder.exists(settings) and missed_releases(workspace, ServingFolder(settings), is_pending):
+        with rollout(settings, spec, needs_registry=False):
+            pass

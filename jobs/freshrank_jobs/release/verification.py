@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
+from freshrank.clients.serving import ServingClient
 from freshrank.errors import FreshrankError, RefusedError
-from freshrank.evaluation import Probe
-from freshrank.serving_client import ServingClient
+from freshrank.evaluation.results import Probe
 
 LOAD_SECONDS, SWITCH_SECONDS = 600, 60
 # An earlier attempt's error goes on showing until the server next polls.

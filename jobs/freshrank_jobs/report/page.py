@@ -7,10 +7,10 @@ from itertools import accumulate
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from freshrank.data_checks.inspection import DataReport
-from freshrank.evaluation import Evaluation
-from freshrank.gate import Verdict
-from freshrank.metrics import Bin
+from freshrank.data_checks.report import DataReport
+from freshrank.evaluation.gate import Verdict
+from freshrank.evaluation.metrics import METRICS, Bin
+from freshrank.evaluation.results import Evaluation
 
 BINS_A_POINT = 5
 Points = list[tuple[float, float]]
@@ -41,7 +41,8 @@ class Page:
             loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
         )
         templates.filters["figure"] = lambda value, form=".4f": format(value, form) if math.isfinite(value) else "n/a"
-        return templates.get_template("page.html").render(vars(self), plots=self._plots())
+        shown = {name: metric for name, metric in METRICS.items() if metric.heading}
+        return templates.get_template("page.html").render(vars(self), plots=self._plots(), metrics=shown)
 
     def _plots(self) -> list[Plot]:
         if not self.evaluation:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from freshrank.errors import PermanentError
-from freshrank.startup import hiding, start_lean
+from freshrank.startup import start_lean
 from freshrank_jobs.server.errors import ServingError
 
 if TYPE_CHECKING:
@@ -24,16 +24,16 @@ POLL_SECONDS = 0.2
 
 def serve(config_file: Path, listener: socket.socket, beside: Callable[["Manager"], None] = lambda _: None) -> None:
     """Connections wait in the socket's queue until every configured model has loaded. Then `beside` is called."""
-    with hiding("keras", "pandas", "scipy"):
-        from freshrank_jobs.server.manager import Manager
-        from freshrank_jobs.server.rest import create_app
+    from freshrank_jobs.server.manager import Manager
+    from freshrank_jobs.server.rest import create_app
 
     try:
         manager = Manager(config_file)
     except ServingError as error:
         raise PermanentError(
-            f"The model server cannot start: {error}. Delete {config_file.parent} and run the live day again, "
-            "which deploys it from the registry."
+            f"The model server cannot start: {error}. Empty that model's own folder under "
+            f"{config_file.parent / 'models'}, and leave the rest as it is. "
+            "Then run that pipeline's live day again, which deploys the model anew."
         ) from None
 
     def poll() -> None:

@@ -86,6 +86,10 @@ class Manager:
             raise ServingError("Illegal to list a model multiple times in config list")
         for config in configs.values():
             self._validate(config)
+            # Unlike TensorFlow Serving, which needs a release to correct the path, this follows a home that was moved.
+            beside = self._config_file.parent.absolute() / "models" / Path(config.base_path).name
+            if beside.is_dir() and not Path(config.base_path).exists():
+                config.base_path = str(beside)
         self._configs = configs
 
     def _validate(self, config: ModelConfig) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from freshrank.errors import gist
+from freshrank.errors import error_summary
 from freshrank_jobs.server.batching import Batcher
 from freshrank_jobs.server.errors import ServingError
 from freshrank_jobs.server.json_tensors import Tensors
@@ -40,9 +40,9 @@ class Servable:
         except ServingError:
             raise
         except tf.errors.DataLossError as error:
-            raise ServingError(gist(error), "DATA_LOSS") from None
+            raise ServingError(error_summary(error), "DATA_LOSS") from None
         except Exception as error:
-            raise ServingError(gist(error), "UNKNOWN") from None
+            raise ServingError(error_summary(error), "UNKNOWN") from None
 
     def input_types(self, signature: str) -> dict[str, str]:
         signature = signature or DEFAULT_SIGNATURE

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from freshrank.errors import InputError
 from freshrank.periods import Period
-from freshrank.storage import staged_folder
+from freshrank.storage.files import staged_folder
 from freshrank_jobs.simulate import Workload, feed, reference
 
 SPEC_FILE = "pipeline.yaml"

@@ -1,1 +1,1 @@
-"""The stages of a run. Each is a function that publishes something and returns its name; `runner` gives them a CLI."""
+"""The work of each stage that `freshrank.stages` declares. Each function publishes something and returns its name."""

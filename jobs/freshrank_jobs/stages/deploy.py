@@ -1,69 +1,77 @@
-"""Acts on the verdict: a model that passed goes from the registry to the servers, and becomes the champion."""
+"""Acts on the verdict: a model that passed goes to the servers, and becomes MLflow's champion."""
 
-from freshrank.alerts.live_model import announce
-from freshrank.deadlines import newer_day_under_way
+from dataclasses import replace
+from typing import Literal
+
 from freshrank.errors import FreshrankError, PermanentError, RefusedError
-from freshrank.gate import Verdict
-from freshrank.ledger import Change
-from freshrank.lineage import newest_ever_live, release_decision
-from freshrank.registry import Version
-from freshrank.runs import Outcome, Run
+from freshrank.evaluation.gate import Verdict
+from freshrank.evaluation.results import BASELINE, Evaluation
+from freshrank.lifecycle.lineage import newest_promoted, release_decision
+from freshrank.lifecycle.versions import Release, Version
+from freshrank.operations.alerts.live_model import announce
+from freshrank.stages.declarations import VERDICT, VERSION
+from freshrank.state.deadlines import newer_day_under_way
+from freshrank.state.journal import Journal
+from freshrank.state.runs import Outcome, Run
+from freshrank.state.versions import Versions
+from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import Rollout, rollout
-from freshrank_jobs.stages.context import Context
 
 
 def deploy(context: Context) -> str:
-    run = context.run()
-    context.registry().versions()  # If MLflow hangs, let that be before taking the lock that a rollback needs.
+    run, verdict = context.run(VERSION), context.run(VERDICT).require(Verdict)
     with rollout(context.settings, context.spec) as releasing:
-        outcome = _release(releasing, run, Verdict.read(run.verdict_file))
-        outcome.write(run.outcome_file)
+        releasing.update_registry()
+        outcome = _release(releasing, run, verdict)
+        Journal(run.workspace).record_outcome(run, outcome)
+        live = releasing.releases.live
     if outcome.outcome == "refused":
         raise RefusedError(outcome.reason)
-    if (live := releasing.ledger.live) and live.run == run.name and live.action == "release":
+    if live and live.run == run.name and live.action == "release":
         announce(context.settings, context.spec, live)
     return run.name
 
 
 def _release(releasing: Rollout, run: Run, verdict: Verdict) -> Outcome:
-    versions = releasing.ledger.update(releasing.registry)
-    ours = next((version for version in versions if version.run == run.name), None)
-    if ours is None:
-        raise FreshrankError(f"The registry has no version for the run {run.name}. Run the day again.")
+    if (ours := Versions(run.workspace).of_run(run.name)) is None:
+        raise FreshrankError(f"The run {run.name} has not been registered. Run the day again.")
     if not verdict.passed:
         return Outcome(outcome="refused", reason=verdict.reason)
-    match release_decision(ours, run.plan.rival, versions), newest_ever_live(versions):
+    versions = Versions(run.workspace).around(ours.day)
+    match release_decision(ours, run.brief_plan.baseline, versions), newest_promoted(versions):
         case "leave", _:
             return Outcome(outcome="promoted", reason=verdict.reason)
         case "archive", Version(number=number, day=day):
-            return _archive(releasing, ours, f"version {number}, of {day}, is newer")
+            return _hold_back(
+                releasing, ours, "archived", f"It passed the gate, but version {number}, of {day}, is newer."
+            )
         case "outdated", _:
             raise PermanentError(
-                "What is live changed while this run trained, so it faced the wrong rival. Run again, from `plan`."
+                "What is live changed while this run trained, so it was compared with the wrong model. "
+                "Run again, from `plan`."
             )
-    if ours.outcome != "promoted" and (newer := newer_day_under_way(run.workspace, ours.day)):
-        return _archive(releasing, ours, f"the scheduled run for {newer} is under way")
-    rival = run.plan.rival
-    if ours.outcome != "promoted" and rival and Run(run.workspace, rival.run).retirement_file.exists():
-        reason = (
-            f"Version {rival.version} is past its retention, so the two could not be compared. "
-            "If this one is sound, `freshrank promote` it, and later runs go on from it."
-        )
-        releasing.registry.record_outcome(ours, "refused", reason)
-        return Outcome(outcome="refused", reason=reason)
+    if ours.outcome != "promoted":
+        if newer := newer_day_under_way(run.workspace, ours.day):
+            reason = f"It passed the gate, but the scheduled run for {newer} is under way."
+            return _hold_back(releasing, ours, "archived", reason)
+        if (baseline := run.require(Evaluation).baselines.get(BASELINE)) and baseline.not_compared == "deleted":
+            reason = (
+                f"No sound copy of version {baseline.version} is left, so the two could not be compared. "
+                "If this one is sound, `freshrank promote` it, and later runs go on from it."
+            )
+            return _hold_back(releasing, ours, "refused", reason)
+    release = Release(
+        action="release", version=ours.number, day=ours.day, run=ours.run, by="the gate", reason=verdict.reason
+    )
     try:
-        releasing.put_live(
-            Change(
-                action="release", version=ours.number, day=ours.day, run=ours.run, by="the gate", reason=verdict.reason
-            )
-        )
+        releasing.put_live(release)
     except RefusedError as skew:
-        releasing.registry.record_outcome(ours, "refused", str(skew))
-        return Outcome(outcome="refused", reason=str(skew))
+        return _hold_back(releasing, ours, "refused", str(skew))
     return Outcome(outcome="promoted", reason=verdict.reason)
 
 
-def _archive(releasing: Rollout, ours: Version, obstacle: str) -> Outcome:
-    reason = f"It passed the gate, but {obstacle}."
-    releasing.registry.record_outcome(ours, "archived", reason)
-    return Outcome(outcome="archived", reason=reason)
+def _hold_back(releasing: Rollout, ours: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:
+    if ours.last_release is None:  # Once a version has been live, only releases change its outcome.
+        Versions(releasing.workspace).record_outcome(replace(ours, outcome=outcome, reason=reason))
+        releasing.update_registry()
+    return Outcome(outcome=outcome, reason=reason)

@@ -1,4 +1,4 @@
-"""Scores the candidate, its rival and the anchor on the same holdout, one model at a time."""
+"""Scores the candidate and its baselines on the same holdout, one model at a time."""
 
 import math
 from collections import Counter
@@ -7,76 +7,83 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from freshrank.bulk import on_disk
-from freshrank.evaluation import ANCHOR, CANDIDATE, Evaluation, Opponent, Probe, Role, measure
-from freshrank.plan import Plan, Rival
-from freshrank.planner import may_have_seen
-from freshrank.records.keys import value_keys
+from freshrank.evaluation.results import (
+    BASELINE,
+    BEST_BASELINE,
+    CANDIDATE,
+    BaselineInfo,
+    Evaluation,
+    Obstacle,
+    Probe,
+    Role,
+    measure,
+)
+from freshrank.evaluation.scoreboard import Scoreboard, scoreboard
+from freshrank.features.keys import value_keys
+from freshrank.lifecycle.plan import Baseline, Plan
+from freshrank.lifecycle.planner import may_have_seen
 from freshrank.records.manifest import some_shards
 from freshrank.records.schema import SEGMENT
 from freshrank.records.shards import SEGMENT_VALUES, read_sample
-from freshrank.runs import Run
-from freshrank.scoreboard import scoreboard
-from freshrank_jobs.stages.context import Context
+from freshrank.settings import Settings
+from freshrank.state.runs import Run
+from freshrank_jobs.context import Context
 
 if TYPE_CHECKING:
-    from freshrank_models.ranker import Ranker
-    from freshrank_models.scoring import Scorer
+    from freshrank_models.training.scoring import Scorer
 
 PROBED_SHARDS = 5
 
 
 def evaluate(context: Context) -> str:
     run = context.run()
-    if not run.evaluation_file.exists():
-        _evaluate(run, context.settings.cache_size).write(run.evaluation_file)
+    if not run.has(Evaluation):
+        run.put(_evaluate(run, context.settings))
     return run.name
 
 
-def as_served(run: Run) -> "Ranker":
-    from freshrank_models import checkpoint
+def _evaluate(run: Run, settings: Settings) -> Evaluation:
+    from freshrank_jobs.training.loading import as_served
+    from freshrank_models.training.scoring import Scorer
 
-    with on_disk(run.checkpoint) as folder:
-        return checkpoint.load(folder, run.plan.spec.table.serve_as)
-
-
-def _evaluate(run: Run, cache_bytes: int) -> Evaluation:
-    from freshrank_models.scoring import Scorer
-
-    plan, records, segments = run.plan, run.workspace.records, _segment_values(run.plan)
-    named: dict[Role, Rival | None] = {"rival": plan.rival, "anchor": plan.anchor}
-    opponents: dict[Role, Opponent] = {}
+    plan, segments = run.plan, _segment_values(run.plan)
+    named: dict[Role, Baseline | None] = {BASELINE: plan.baseline, BEST_BASELINE: plan.best_baseline}
     keys = [value_keys(SEGMENT, pa.array(values)).tolist() for values in segments.values()]
-    with scoreboard(run.folder, keys) as board:
-        scorer = Scorer(as_served(run), records, cache_bytes)
+    # Scores that outgrow the memory go to the storage's disk, which is more likely to have room than TMPDIR.
+    (spill_folder := run.workspace.root / "runs").mkdir(parents=True, exist_ok=True)
+    with scoreboard(spill_folder, keys) as board:
+        scorer = Scorer(as_served(run), run.workspace.records, settings.cache_size)
         board.add(CANDIDATE, scorer.batches(plan.holdout))
-        _probe(run, scorer).write(run.probe_file)
+        run.put(_probe(run, scorer))
         del scorer  # It holds the table.
-        for role, which in named.items():
-            if which:
-                theirs = Run(run.workspace, which.run)
-                why, own_auc = _why_not_compared(role, theirs, plan), math.nan
-                if not why:
-                    board.add(role, Scorer(as_served(theirs), records, cache_bytes).batches(plan.holdout))
-                    if (theirs.plan.spec.labels, theirs.plan.spec.weight) == (plan.spec.labels, plan.spec.weight):
-                        own_auc = Evaluation.read(theirs.evaluation_file).main[CANDIDATE].auc
-                opponents[role] = Opponent(version=which.version, not_compared=why, own_auc=own_auc)
-        return measure(board, plan.columns.labels, segments, opponents)
+        baselines = {role: _score_baseline(board, role, which, run, settings) for role, which in named.items() if which}
+        return measure(board, plan.columns.labels, segments, baselines)
 
 
-def _why_not_compared(role: Role, theirs: Run, plan: Plan) -> str | None:
-    if theirs.retirement_file.exists() or (role == ANCHOR and not theirs.checkpoint.exists()):
-        return "has been deleted"
-    same_code = theirs.plan.network_code in (None, plan.network_code)
-    if not (same_code and theirs.plan.columns.model_dump_json() == plan.columns.model_dump_json()):
-        return "has other features, labels or network code"
-    if any(may_have_seen(theirs.plan, plan.spec, part) for part in plan.holdout):
-        return "has learnt some of these rows"
-    return None
+def _score_baseline(board: Scoreboard, role: Role, which: Baseline, run: Run, settings: Settings) -> BaselineInfo:
+    from freshrank_jobs.training.loading import from_any_copy
+    from freshrank_models.training.scoring import Scorer
+
+    plan, theirs = run.plan, Run(run.workspace, which.run)
+    if obstacle := _obstacle(theirs.plan, plan):
+        return BaselineInfo(version=which.version, not_compared=obstacle)
+    if (ranker := from_any_copy(theirs, which.version, settings)) is None:
+        return BaselineInfo(version=which.version, not_compared="deleted")
+    board.add(role, Scorer(ranker, run.workspace.records, settings.cache_size).batches(plan.holdout))
+    same_labels = (theirs.plan.spec.labels, theirs.plan.spec.weight) == (plan.spec.labels, plan.spec.weight)
+    own_auc = theirs.require(Evaluation).main[CANDIDATE].auc if same_labels else math.nan
+    return BaselineInfo(version=which.version, own_auc=own_auc)
+
+
+def _obstacle(theirs: Plan, ours: Plan) -> Obstacle | None:
+    same_code = theirs.network_code in (None, ours.network_code)
+    if not (same_code and theirs.columns.model_dump_json() == ours.columns.model_dump_json()):
+        return "other_inputs"
+    return "seen_rows" if any(may_have_seen(theirs, ours.spec, part) for part in ours.holdout) else None
 
 
 def _segment_values(plan: Plan) -> dict[str, list[str]]:
-    """The commonest values of each column."""
+    """Return the commonest values of each segment column."""
     counts = [Counter[str]() for _ in plan.spec.segments]
     for shard in (shard for part in plan.holdout for shard in part.shards):
         for total, own in zip(counts, shard.segments, strict=True):
@@ -86,7 +93,7 @@ def _segment_values(plan: Plan) -> dict[str, list[str]]:
 
 
 def _probe(run: Run, scorer: "Scorer") -> Probe:
-    """A shard's sample is its first rows."""
+    """Pair the raw sample of some shards, which is their first rows, with the scores of the same rows' records."""
     schema, samples, scores = run.plan.columns, [], []
     for part in some_shards(run.plan.holdout, PROBED_SHARDS):
         samples.append(read_sample(run.workspace.records, part))

@@ -2,69 +2,59 @@
 
 import importlib.util
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
-from freshrank import quarantine
 from freshrank.errors import InputError
-from freshrank.lineage import Lineage
-from freshrank.planner import make_plan
-from freshrank.registry import Version
-from freshrank.runs import Outcome, Run
+from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.planner import make_plan
+from freshrank.lifecycle.quarantine import refuse_if_excluded, suspects_of
 from freshrank.spec import Model
-from freshrank.storage import digest
-from freshrank.window import Window
-from freshrank_jobs.release.rollout import rollout
-from freshrank_jobs.stages.context import Context
+from freshrank.state.quarantine import Quarantine
+from freshrank.state.runs import Outcome, Run, lineage_before
+from freshrank.storage.documents import digest
+from freshrank_jobs.context import Context
+from freshrank_jobs.release.rollout import reconcile
 
 log = logging.getLogger("freshrank")
 
 
 def plan(context: Context) -> str:
-    window, registry = context.window(), context.registry()
-    registry.versions()  # If MLflow hangs, let that be before taking the lock that a rollback needs.
-    # This mends a release that was killed, and tells MLflow of a rollback that it missed.
-    with rollout(context.settings, context.spec) as releasing:
-        versions = releasing.ledger.update(registry)
-    return plan_run(context, window, versions).name
-
-
-def plan_run(context: Context, window: Window, versions: Sequence[Version]) -> Run:
-    workspace = context.workspace
-    manifests = window.manifests(workspace)
-    lineage = Lineage.before(context.day, versions, lambda version: Run(workspace, version.run).as_past(version))
-    excluded = quarantine.review(workspace, window, quarantine.suspects_of(lineage))
-    quarantine.refuse_if_excluded(context.day, excluded)
+    workspace, dataset = context.workspace, context.dataset()
+    if not context.is_backtest:
+        reconcile(context.settings, context.spec)
+    lineage = lineage_before(workspace, context.day)
+    excluded = Quarantine(workspace).review(dataset, suspects_of(lineage))
+    refuse_if_excluded(context.day, excluded)
     planned = make_plan(
         context.spec,
-        manifests,
+        dataset,
+        workspace.manifest,
         lineage,
-        beyond_history=window.beyond_history,
-        undated=window.undated,
         quarantined=excluded,
         network_code=_network_code(context.spec.model),
         full_retrain=context.full_retrain,
     )
     log.info("%s", planned.start)
+    records = workspace.records
     for part in (*planned.train, *planned.holdout):
-        part.verify(workspace.records)
+        part.verify(records)
     run = Run(workspace, planned.run_name)
     while _was_refused_when_shortened(run):
         run = Run(workspace, f"{context.day}-{digest(run.name)[:10]}")
-    if not run.plan_file.exists():
-        planned.write(run.plan_file)
-    run.plan_file.touch()  # Retention counts from the last time that it was wanted.
-    return run
+    with workspace.transaction():
+        if not workspace.documents.touch(Plan, run.name):  # Retention counts from the last time that it was wanted.
+            run.put(planned)
+    return run.name
 
 
 def _was_refused_when_shortened(run: Run) -> bool:
-    """Then the whole plan has yet to be tried."""
-    outcome = Outcome.read_if_present(run.outcome_file)
-    return run.shortened_plan_file.exists() and outcome is not None and outcome.outcome == "refused"
+    """Tell whether the whole plan has yet to be tried, which then needs a run of its own."""
+    outcome = run.get(Outcome)
+    return outcome is not None and outcome.outcome == "refused" and run.is_shortened
 
 
 def _network_code(model: Model) -> str | None:
-    """Weights belong to the code that they were trained in, so an edit to it must start afresh."""
+    """Return a digest of a custom network's module. Weights belong to their code, so an edit must start afresh."""
     if model.network is None:
         return None
     module = model.network.partition(":")[0]

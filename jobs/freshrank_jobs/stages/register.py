@@ -1,34 +1,37 @@
 """Makes the run a version in MLflow, whatever its verdict, with all that is needed to compare it with others."""
 
-from freshrank.bulk import on_disk
-from freshrank.evaluation import CANDIDATE, RIVAL, Evaluation
-from freshrank.gate import Verdict
-from freshrank.plan import Plan
-from freshrank.runs import Registration, Run, Training
-from freshrank_jobs.stages.context import Context
-
-LOGGED = ("auc", "user_auc", "log_loss", "normalised_entropy", "calibration", "mean_score", "rate")
+from freshrank.evaluation.gate import Verdict
+from freshrank.evaluation.metrics import METRICS
+from freshrank.evaluation.results import BASELINE, CANDIDATE, PROBE, Evaluation, Probe
+from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.versions import Version, VersionOutcome
+from freshrank.stages.declarations import EVALUATION, MODEL, VERDICT
+from freshrank.state.runs import Registration, Retirement, Training
+from freshrank.state.versions import Versions
+from freshrank.storage.scratch import scratch
+from freshrank_jobs.context import Context
 
 
 def register(context: Context) -> str:
-    run, registry = context.run(), context.registry()
-    if run.retirement_file.exists():
+    run = context.run(MODEL)
+    if run.has(Retirement):
         return run.name
-    verdict = Verdict.read(run.verdict_file)
-    tags = {
-        "day": run.plan.day,
-        "run": run.name,
-        "outcome": "passed" if verdict.passed else "refused",
-        "reason": verdict.reason,
-    }
-    training = Training.read(run.training_file)
+    verdict, training = context.run(VERDICT).require(Verdict), run.require(Training)
+    outcome: VersionOutcome = "passed" if verdict.passed else "refused"
+    tags = {"day": run.plan.day, "run": run.name, "outcome": outcome, "reason": verdict.reason}
+    metrics = _metrics(run.plan, context.run(EVALUATION).require(Evaluation), training)
     parameters = _parameters(run.plan) | {
         "trained_on.device": training.device,
         "trained_on.workers": str(training.workers),
     }
-    with run.workspace.lock("register"), on_disk(run.export) as export:
-        version = registry.register(export, run.probe_file, tags, parameters, _metrics(run, training))
-    Registration(version=version, page=registry.page_of(version)).write(run.registration_file)
+    registry = context.registry()
+    with run.workspace.lease("register"), run.export.on_disk() as export, scratch() as folder:
+        run.require(Probe).write(folder / PROBE)
+        number = registry.register(export, folder / PROBE, tags, parameters, metrics)
+        registration = Registration(version=number, page=registry.page_of(number))
+        with run.workspace.transaction():
+            Versions(run.workspace).add(Version(number, run.plan.day, run.name, outcome, verdict.reason))
+            run.put(registration)
     return run.name
 
 
@@ -38,8 +41,8 @@ def _parameters(plan: Plan) -> dict[str, str]:
         "train.batch_size": plan.batch_size,
         "lineage.start": plan.start,
         "lineage.parent": plan.parent.version if plan.parent else "none",
-        "lineage.rival": plan.rival.version if plan.rival else "none",
-        "lineage.anchor": plan.anchor.version if plan.anchor else "none",
+        "lineage.rival": plan.baseline.version if plan.baseline else "none",
+        "lineage.anchor": plan.best_baseline.version if plan.best_baseline else "none",
         "lineage.learnt": f"{plan.train[0].id} to {plan.train[-1].id}" if plan.train else "nothing new",
         "lineage.held_out": f"{plan.holdout[0].id} to {plan.holdout[-1].id}",
         "lineage.quarantined": [day for day, reason in plan.coverage.skipped.items() if reason == "quarantine"],
@@ -47,8 +50,7 @@ def _parameters(plan: Plan) -> dict[str, str]:
     return plan.spec.as_parameters() | {key: str(value) for key, value in values.items()}
 
 
-def _metrics(run: Run, training: Training) -> dict[str, float]:
-    plan, evaluation = run.plan, Evaluation.read(run.evaluation_file)
+def _metrics(plan: Plan, evaluation: Evaluation, training: Training) -> dict[str, float]:
     values = {
         "auc": evaluation.main[CANDIDATE].auc,
         "rows.read": plan.rows_read,
@@ -65,7 +67,7 @@ def _metrics(run: Run, training: Training) -> dict[str, float]:
         "train.passes": training.passes,
     }
     for label, models in evaluation.results.items():
-        values |= {f"{label}.{name}": getattr(models[CANDIDATE], name) for name in LOGGED}
-    if RIVAL in evaluation.main:
-        values["rival_auc"] = evaluation.main[RIVAL].auc
+        values |= {f"{label}.{name}": models[CANDIDATE][name] for name in METRICS}
+    if BASELINE in evaluation.main:
+        values["rival_auc"] = evaluation.main[BASELINE].auc
     return values

@@ -7,55 +7,72 @@ import argparse
 import importlib
 import logging
 import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from freshrank import journal
-from freshrank.errors import FreshrankError, RefusedError, gist
-from freshrank.journal import Attempt
+from freshrank.errors import FreshrankError, InputError, RefusedError, error_summary
 from freshrank.periods import parse_period
 from freshrank.settings import load_settings
-from freshrank.spec_file import load_spec
+from freshrank.spec.loading import load_spec
+from freshrank.stages.declarations import GRAPH
+from freshrank.stages.graph import Artifact, Result, Stage
 from freshrank.startup import exit_with_parent, start_lean
-from freshrank_jobs.stages.context import Context
-from freshrank_jobs.stages.meters import readings, resident_bytes
+from freshrank.state.attempts import Attempt
+from freshrank.state.journal import Journal
+from freshrank_jobs.context import Context
+from freshrank_jobs.meters import readings, resident_bytes
 
-STAGES = journal.STAGES[1:]
+STAGES = tuple(stage.name for stage in GRAPH if "logs" not in stage.needs)
 log = logging.getLogger("freshrank")
 
 
-def run_stage(stage: str, context: Context) -> str:
-    """Run a stage and write how it ended to the journal."""
-    workspace = context.workspace
-    attempt = context.attempt or Attempt.begin(workspace, context.day, stage, context.source or None)
+def stage_function(name: str) -> Callable[[Context], str]:
+    """Import a stage's function. This is done late, so that a process loads only the framework that it needs."""
+    function: Callable[[Context], str] = getattr(importlib.import_module(f"freshrank_jobs.stages.{name}"), name)
+    return function
+
+
+def run_stage(name: str, context: Context) -> str:
+    """Run a stage, and record in the journal how it ended."""
+    stage, journal = GRAPH[name], Journal(context.workspace)
+    attempt = context.attempt or journal.begin(context.day, name, context.source or None)
     try:
         with readings(resident_bytes) as memory:
-            # Imported late, so that a stage loads only the framework that it needs.
-            published: str = getattr(importlib.import_module(f"freshrank_jobs.stages.{stage}"), stage)(context)
+            published = stage_function(name)(context)
     except FreshrankError as error:
-        attempt.fail(workspace, error)
-        if stage == "deploy" or (stage == "check" and isinstance(error, RefusedError)):
-            _report(stage, context, str(error))
+        journal.fail(attempt, error)
+        _report(stage, context, "refusal" if isinstance(error, RefusedError) else "failure", str(error))
         raise
     except Exception as error:
-        log.exception("The %s stage failed", stage)
-        failure = FreshrankError(f"The {stage} stage failed: {gist(error)}")
-        attempt.fail(workspace, failure)
+        log.exception("The %s stage failed", name)
+        failure = FreshrankError(f"The {name} stage failed: {error_summary(error)}")
+        journal.fail(attempt, failure)
         raise failure from error
-    attempt.succeed(workspace, published, int(max(memory)))
-    if stage in ("register", "deploy"):
-        _report(stage, context)
+    journal.succeed(attempt, published, int(max(memory)))
+    _report(stage, context, "success")
     return published
 
 
-def _report(stage: str, context: Context, failure: str = "") -> None:
-    """After the journal has the stage's time. A report that cannot be stored does not change how the run ended."""
+def _report(stage: Stage, context: Context, result: Result, failure: str = "") -> None:
+    """Write the run's report, once the journal has the stage's time. A failure here does not fail the run."""
+    if result not in stage.reports_on:
+        return
     from freshrank_jobs.report import publishing
 
     try:
-        (publishing.publish_refusal if stage == "check" else publishing.publish_run)(context, failure)
+        (publishing.publish_run if stage.has_run else publishing.publish_refusal)(context, failure)
     except FreshrankError as error:
         log.warning("The report was not stored. %s", error)
+
+
+def _inputs(stage: Stage, source: str, pairs: Sequence[str]) -> dict[Artifact, str]:
+    named = {artifact: value for artifact, _, value in (pair.partition("=") for pair in pairs)}
+    if unknown := named.keys() - {artifact.name for artifact in stage.inputs}:
+        takes = ", ".join(artifact.name for artifact in stage.inputs)
+        raise InputError(f"The stage {stage.name} has no input {min(unknown)!r}. It takes {takes}.")
+    return {artifact: named.get(artifact.name, source) for artifact in stage.inputs}
 
 
 def main() -> int:
@@ -65,8 +82,9 @@ def main() -> int:
     parser.add_argument("spec", type=Path)
     parser.add_argument("--day", required=True)
     parser.add_argument("--source", default="", help="what the stage before printed")
+    parser.add_argument("--input", action="append", default=[], metavar="ARTIFACT=NAME", help="an input that differs")
     parser.add_argument("--full-retrain", action="store_true", help="plan a start from nothing")
-    parser.add_argument("--attempt", type=Path, help="a journal entry that the caller has begun")
+    parser.add_argument("--attempt", type=Path, help="the id of an attempt that the caller has begun")
     parser.add_argument("--due", type=datetime.fromisoformat, help="when the run must be over, with its UTC offset")
     arguments = parser.parse_args()
     if arguments.attempt:
@@ -75,9 +93,14 @@ def main() -> int:
     log.setLevel(logging.INFO)
     try:
         day, spec = parse_period(arguments.day), load_spec(arguments.spec)
-        attempt = Attempt.read(arguments.attempt) if arguments.attempt else None
-        context = Context(load_settings(), spec, day, arguments.source, arguments.full_retrain, arguments.due, attempt)
-        print(run_stage(arguments.stage, context))
+        stage, context = (
+            GRAPH[arguments.stage],
+            Context(load_settings(), spec, day, "", arguments.full_retrain, arguments.due),
+        )
+        if arguments.attempt:
+            attempt = context.workspace.documents.require(Attempt, f"{day}/{arguments.attempt.stem}")
+            context = replace(context, attempt=attempt)
+        print(run_stage(stage.name, context.given(stage, _inputs(stage, arguments.source, arguments.input))))
     except FreshrankError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from freshrank import links
-from freshrank.deadlines import span
 from freshrank.errors import FreshrankError
+from freshrank.operations.schedule import span
 from freshrank.pipelines import find_pipelines
 from freshrank.settings import load_settings, shipped
 from freshrank_airflow.pages.overview import Overview

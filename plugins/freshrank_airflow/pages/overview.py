@@ -6,13 +6,16 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 from freshrank import links
-from freshrank.alerts.incidents import Incident, Incidents
-from freshrank.history import RunSummary, recent_history
-from freshrank.journal import STAGES
-from freshrank.ledger import Change, Ledger
+from freshrank.lifecycle.versions import Release
+from freshrank.operations.alerts.incidents import Incident, Incidents
 from freshrank.periods import end_of
 from freshrank.pipelines import Pipeline
-from freshrank.runs import Run
+from freshrank.stages.declarations import STAGES
+from freshrank.state.history import RunSummary, recent_history
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
 
 DAYS_SHOWN = 30
 
@@ -31,14 +34,14 @@ class Overview:
         return links.dag_id(self.name)
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger.read(self.pipeline.workspace)
+    def workspace(self) -> Workspace:
+        return self.pipeline.workspace
 
-    @property
-    def live(self) -> Change | None:
-        return self.ledger.live
+    @cached_property
+    def live(self) -> Release | None:
+        return ReleaseLog(self.workspace).live
 
-    def ages(self, live: Change) -> tuple[float, float]:
+    def ages(self, live: Release) -> tuple[float, float]:
         """Seconds since it went live, and since its logs ended."""
         now = datetime.now(UTC)
         return (now - live.at).total_seconds(), (
@@ -51,11 +54,11 @@ class Overview:
 
     @cached_property
     def runs(self) -> list[RunSummary]:
-        return recent_history(self.pipeline.workspace, DAYS_SHOWN)
+        return recent_history(self.workspace, DAYS_SHOWN)
 
     @cached_property
     def rolled_back(self) -> set[str]:
-        return {run for run, (outcome, _) in self.ledger.outcomes().items() if outcome == "rolled_back"}
+        return {version.run for version in Versions(self.workspace).rolled_back()}
 
     @cached_property
     def scored(self) -> list[RunSummary]:
@@ -65,7 +68,7 @@ class Overview:
     @cached_property
     def auc_ticks(self) -> list[float]:
         """Round numbers that span every AUC shown."""
-        aucs = [auc for run in self.scored for auc in (run.auc, run.rival_auc) if auc is not None]
+        aucs = [auc for run in self.scored for auc in (run.auc, run.baseline_auc) if auc is not None]
         step = next(step for step in (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25) if max(aucs) - min(aucs) <= 4 * step)
         return [at * step for at in range(math.floor(min(aucs) / step), math.floor(max(aucs) / step) + 2)]
 
@@ -74,9 +77,7 @@ class Overview:
         return self.pipeline.spec.schedule.window_length.total_seconds()
 
     def links_of(self, summary: RunSummary) -> dict[str, str]:
-        run, settings = Run(self.pipeline.workspace, summary.run or ""), self.pipeline.settings
-        found = {"MLflow": links.run_link(settings, run), "report": links.report_link(settings, run)}
-        return {name: link for name, link in found.items() if link}
+        return Run(self.workspace, summary.run or "").links(self.pipeline.settings)
 
     @property
     def versions_link(self) -> str | None:

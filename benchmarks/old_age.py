@@ -1,0 +1,185 @@
+"""What `status`, `plan` and the Models page cost after 100 and after 10,000 hourly runs, and what those have stored.
+
+The history is made by the real planner and state, with no training. Every hour stays within `train.history`, which is
+the dearest case. `status` and `plan` are timed as the processes that they are, and the page as the API server makes it.
+"""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.race import Figures, Rounds, race
+from benchmarks.workload import Scale
+from freshrank.evaluation.gate import Check, Verdict
+from freshrank.evaluation.metrics import Scores
+from freshrank.evaluation.results import CANDIDATE, Evaluation
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage, PastRun
+from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.planner import make_plan
+from freshrank.lifecycle.versions import Release, Version
+from freshrank.logs.input_files import extraction_settings
+from freshrank.periods import Period, shifted, start_of
+from freshrank.records.manifest import MANIFEST, Manifest, Slice
+from freshrank.records.schema import Schema
+from freshrank.records.shards import write_shard
+from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank.stages.declarations import GRAPH
+from freshrank.state.attempts import Attempt
+from freshrank.state.history import update_history
+from freshrank.state.opening import SQLITE_FILE, open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Outcome, Registration, Run
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
+from freshrank_jobs.context import Context
+
+FIRST_HOUR = "2020-01-01T00"
+SPEC = Spec.model_validate(
+    {
+        "name": "aged",
+        "logs": {"path": "/logs/{day}/{hour}"},
+        "labels": {"click": "clicked"},
+        "features": {"categorical": ["item"]},
+        "holdout": {"min_rows": 100, "min_positives": 10},
+    }
+)
+SLICES = 4
+_PAGE = """
+import sys, time
+from freshrank_airflow.pages.app import pipeline_page
+def seconds():
+    started = time.perf_counter()
+    pipeline_page("retrain_aged")
+    return time.perf_counter() - started
+print(sorted(seconds() for _ in range(9))[4])
+"""
+
+
+def run(folder: Path, scale: Scale) -> Rounds:
+    contenders = {}
+    for name, runs in {"100 runs": 100, "10,000 runs": scale.rows(10_000)}.items():
+        context = aged_pipeline(Settings(home=folder / str(runs)), runs)
+        _fill_registry(context)
+        contenders[name] = partial(measure_costs, context, runs)
+    return race(contenders, scale.rounds)
+
+
+def aged_pipeline(settings: Settings, runs: int) -> Context:
+    """Store so many promoted runs, and return the context in which the next hour is planned."""
+    workspace, records = open_workspace(settings, SPEC.name), settings.storage / SPEC.name / "records"
+    revision, hours = extraction_settings(SPEC), [shifted(FIRST_HOUR, at) for at in range(runs + 1)]
+    rows = pa.table({"item": np.arange(200) % 30, "_label_click": np.arange(200, dtype=np.int64) % 2})
+    shard = write_shard(rows, Schema.of(SPEC), FIRST_HOUR, records / ".shard/0", 0)
+
+    def manifest(hour: Period, revision: str) -> Manifest:
+        slices = [Slice(day=hour, index=at, revision=revision, shards=[shard]) for at in range(SLICES)]
+        return Manifest(day=hour, revision=revision, columns=Schema.of(SPEC), rejected={}, slices=slices)
+
+    lineage = Lineage()
+    with workspace.transaction():
+        for number, hour in enumerate(hours, 1):
+            seen = hours[:number]
+            dataset = DatasetVersion.model_construct(
+                day=hour, settings=revision, revisions=dict.fromkeys(seen, revision), sizes=dict.fromkeys(seen, 1.0)
+            )
+            workspace.documents.put(hour, dataset)
+            manifest(hour, revision).write(records / hour / revision / MANIFEST)
+            if number <= runs:
+                lineage = Lineage(_store_run(workspace, make_plan(SPEC, dataset, manifest, lineage), number))
+    for hour in hours[-2:]:
+        shutil.copytree(records / ".shard", records / hour / revision, dirs_exist_ok=True)
+    assert lineage.baseline is not None
+    Run(workspace, lineage.baseline.version.run).checkpoint.folder.mkdir(parents=True)
+    settings.pipelines.mkdir(parents=True)
+    (settings.pipelines / "aged.yaml").write_text(SPEC.model_dump_json(exclude_defaults=True))
+    return Context(settings, SPEC, hours[-1], source=hours[-1])
+
+
+def _store_run(workspace: Workspace, plan: Plan, number: int) -> PastRun:
+    run, reason = Run(workspace, plan.run_name), "AUC 0.7500 meets the floor of 0.55 (gate.min_auc)."
+    scores = Scores.model_validate(dict.fromkeys(Scores.model_fields, 0) | {"auc": 0.75})
+    verdict = Verdict(checks=[Check(name="floor", outcome="passed", detail=reason)], sets_the_bar=True)
+    for document in (
+        plan,
+        Evaluation(baselines={}, results={"click": {CANDIDATE: scores}}),
+        verdict,
+        Registration(version=number, page="/experiments/1/runs/any"),
+        Outcome(outcome="promoted", reason=reason),
+    ):
+        run.put(document)
+    started = start_of(plan.day, "UTC")
+    for at, stage in enumerate(GRAPH):
+        source, published = (run.name if is_run else plan.day for is_run in (stage.has_run, stage.output.kind == "run"))
+        attempt = Attempt(
+            id=f"{started:%Y%m%dT%H%M%S}{at:06}-{stage.name}",
+            day=plan.day,
+            stage=stage.name,
+            started=started,
+            seconds=1,
+            source=source,
+            published=published,
+        )
+        workspace.documents.put(attempt.key, attempt)
+    update_history(workspace, plan.day)
+    version = Version(number, plan.day, run.name, "promoted")
+    Versions(workspace).add(version)
+    ReleaseLog(workspace).add(
+        Release(action="release", version=number, day=plan.day, run=run.name, by="", reason=reason)
+    )
+    Versions(workspace).mark_mirrored(version)
+    return PastRun(version, plan, verdict)
+
+
+def _fill_registry(context: Context) -> None:
+    """Give the embedded MLflow a version for each run. Its own client would take an hour over that."""
+    registry, versions = context.registry(), Versions(context.workspace).once_live(since=FIRST_HOUR)
+    with closing(sqlite3.connect(context.settings.home / "mlflow/mlflow.db")) as database, database:
+        database.execute("INSERT INTO registered_models (name) VALUES (?)", [SPEC.name])
+        database.executemany(
+            "INSERT INTO model_versions (name, version, current_stage, status) VALUES (?, ?, 'None', 'READY')",
+            [(SPEC.name, version.number) for version in versions],
+        )
+        database.executemany(
+            "INSERT INTO model_version_tags (name, version, key, value) VALUES (?, ?, ?, ?)",
+            [
+                (SPEC.name, v.number, key, getattr(v, key))
+                for v in versions
+                for key in ("day", "run", "outcome", "reason")
+            ],
+        )
+    registry.make_champion(versions[-1].number)
+
+
+def measure_costs(context: Context, runs: int) -> Figures:
+    settings, spec = context.settings, str(context.settings.pipelines / "aged.yaml")
+    own = {"FRESHRANK_HOME": str(settings.home), "AIRFLOW_HOME": str(settings.home / "airflow")}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("FRESHRANK_", "AIRFLOW"))
+    } | own
+
+    def seconds(module: str, *arguments: str) -> float:
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", module, *arguments], env=environment, check=True, capture_output=True)
+        return time.perf_counter() - started
+
+    page = subprocess.check_output([sys.executable, "-c", _PAGE], env=environment, text=True)
+    return {
+        "status_seconds": seconds("freshrank_jobs.cli", "status", spec),
+        "json_seconds": seconds("freshrank_jobs.cli", "status", spec, "--json"),
+        "plan_seconds": seconds(
+            "freshrank_jobs.stages.runner", "plan", spec, f"--day={context.day}", f"--source={context.day}"
+        ),
+        "page_seconds": float(page.splitlines()[-1]),
+        "bytes_a_run": (settings.storage / SQLITE_FILE).stat().st_size / runs,
+    }

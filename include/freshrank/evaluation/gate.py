@@ -1,0 +1,186 @@
+"""The rule that decides whether a candidate may go live: a pure function of its evaluation."""
+
+import math
+from statistics import NormalDist
+from typing import Literal
+
+from freshrank.evaluation.metrics import MIN_GROUPS, Scores
+from freshrank.evaluation.results import BASELINE, BEST_BASELINE, CANDIDATE, OBSTACLES, OLD_ROLES, Evaluation, Role
+from freshrank.spec import Spec
+from freshrank.storage.documents import Document, Json, Value
+
+TOLERATED_DROP, TOLERATED_SEGMENT_DROP = 0.002, 0.005
+ERRORS = 2
+AS_FAR_OFF = 0.05
+# Every further comparison is a further chance to refuse a good model, so these take more evidence.
+BEST_BASELINE_ERRORS, SEGMENTS_FALSE_ALARMS = 2.5, 0.01
+
+Outcome = Literal["passed", "failed", "inconclusive", "skipped"]
+
+
+class Check(Value):
+    name: str
+    outcome: Outcome
+    detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome != "failed"
+
+
+class Verdict(Document):
+    KIND = "verdict"
+
+    format: int = 2
+    checks: list[Check]
+    sets_the_bar: bool = False  # whether later candidates are held to this one, and no longer to an older one
+
+    @classmethod
+    def upgrade(cls, content: Json) -> Json:
+        checks = [check | {"name": OLD_ROLES.get(check["name"], check["name"])} for check in content["checks"]]
+        return content | {"checks": checks}
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def reason(self) -> str:
+        """The first check that failed, or else how the model stands."""
+        failed = [check for check in self.checks if not check.passed]
+        return " ".join(
+            check.detail for check in failed[:1] or (c for c in self.checks if c.name in ("floor", BASELINE))
+        )
+
+
+def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
+    """Each comparison is written so that a NaN fails it."""
+    rules = {
+        "holdout": _holdout,
+        "finite": _finite,
+        "labels": _labels,
+        "floor": _floor,
+        BASELINE: lambda *_: _versus(evaluation, BASELINE, ERRORS),
+        "chance": _chance,
+        "calibration": _calibration,
+        BEST_BASELINE: lambda *_: _versus(evaluation, BEST_BASELINE, BEST_BASELINE_ERRORS),
+        "segments": _segments,
+    }
+    found = {name: rule(evaluation, spec) for name, rule in rules.items()}
+    checks = [Check(name=name, outcome=outcome, detail=detail) for name, (outcome, detail) in found.items()]
+    bar = evaluation.main.get(BEST_BASELINE if BEST_BASELINE in evaluation.baselines else BASELINE)
+    better = bar is None or evaluation.main[CANDIDATE].auc - bar.auc > BEST_BASELINE_ERRORS * bar.gap_error
+    return Verdict(checks=checks, sets_the_bar=better)
+
+
+def _if(passed: bool) -> Outcome:
+    return "passed" if passed else "failed"
+
+
+def _enough(scores: Scores, spec: Spec) -> bool:
+    return min(scores.positives, scores.rows - scores.positives) >= spec.holdout.min_positives
+
+
+def _holdout(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    ours, needed = evaluation.main[CANDIDATE], spec.holdout.min_positives
+    detail = f"The holdout has {ours.positives:,} positives in {ours.rows:,} rows"
+    if _enough(ours, spec):
+        return "passed", f"{detail}."
+    scarce = "positives" if ours.positives < needed else "negatives"
+    return (
+        "failed",
+        f"{detail}: too few {scarce} to judge a model, which takes {needed} (holdout.min_positives). Gather more logs.",
+    )
+
+
+def _finite(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
+    broken = [label for label, models in evaluation.results.items() if not math.isfinite(models[CANDIDATE].log_loss)]
+    return _if(not broken), f"Some scores for {broken[0]!r} are not numbers." if broken else "All scores are finite."
+
+
+def _labels(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
+    """When a model that was good has lost its edge, and a fresh one has none either, it is the day that is wrong."""
+    if BASELINE not in evaluation.main or math.isnan(evaluation.baselines[BASELINE].own_auc):
+        return "skipped", "No earlier model can vouch for the labels."
+    baseline, ours, theirs = evaluation.baselines[BASELINE], evaluation.main[CANDIDATE], evaluation.main[BASELINE]
+    halfway = (baseline.own_auc + 0.5) / 2
+    detail = (
+        f"version {baseline.version} has an AUC of {theirs.auc:.4f} on them, and had {baseline.own_auc:.4f} on its own"
+    )
+    if all(model.auc + ERRORS * model.auc_error < halfway for model in (ours, theirs)):
+        return "failed", f"The labels do not fit the features: {detail}. The candidate has {ours.auc:.4f}."
+    return "passed", f"The labels can be predicted: {detail}."
+
+
+def _floor(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    auc, floor = evaluation.main[CANDIDATE].auc, spec.gate.min_auc
+    passed = auc >= floor
+    return _if(passed), f"AUC {auc:.4f} {'meets' if passed else 'is short of'} the floor of {floor:g} (gate.min_auc)."
+
+
+def _chance(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
+    ours = evaluation.main[CANDIDATE]
+    margin = ERRORS * ours.auc_error
+    passed = ours.auc - margin > 0.5
+    return _if(passed), f"AUC {ours.auc:.4f} ± {margin:.4f} is {'' if passed else 'not '}clearly better than chance."
+
+
+def _versus(evaluation: Evaluation, role: Role, errors: float) -> tuple[Outcome, str]:
+    baseline = evaluation.baselines.get(role)
+    if baseline is None:
+        return "skipped", f"There is no {'earlier model' if role == BASELINE else 'older champion'} to compare with."
+    if baseline.not_compared:
+        return "skipped", f"Version {baseline.version} {OBSTACLES[baseline.not_compared]}, so it was not compared."
+    theirs = evaluation.main[role]
+    gain, margin = evaluation.main[CANDIDATE].auc - theirs.auc, errors * theirs.gap_error
+    tolerated = max(TOLERATED_DROP, margin)
+    whose = (
+        f"version {baseline.version}'s" if role == BASELINE else f"the older champion, version {baseline.version}, at"
+    )
+    detail = f"is {gain:+.4f} ± {margin:.4f} against {whose} {theirs.auc:.4f} on the same rows"
+    if not (math.isfinite(margin) and gain >= -tolerated):
+        return "failed", f"AUC {detail}, and a drop of {tolerated:.4f} is the most that passes."
+    if abs(gain) > margin:
+        return "passed", f"It {detail}."
+    return "inconclusive", (
+        f"It is about as good as version {baseline.version}: the difference is within noise, so the fresher model "
+        f"passes. It {detail}, and the smallest drop that would show is {tolerated:.4f}."
+    )
+
+
+def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    details = []
+    for label, models in evaluation.results.items():
+        ours = models[CANDIDATE]
+        if not _enough(ours, spec):
+            continue
+        noise = ERRORS * ours.mean_error / (ours.rate * (1 - ours.rate) or math.nan)
+        off = abs(ours.log_odds_off)
+        # The day's last hours may differ from the rest. Keeping a baseline that is as far off would help nobody.
+        no_worse = BASELINE in models and off <= abs(models[BASELINE].log_odds_off) + max(noise, AS_FAR_OFF)
+        details.append(f"{label} is {ours.mean_score:.4g} on average, where its rate is {ours.rate:.4g}")
+        if not (off <= math.log1p(spec.gate.max_miscalibration) + noise or no_worse):
+            return "failed", f"The model is miscalibrated: its score for {details[-1]} (gate.max_miscalibration)."
+    if not details:
+        return "skipped", "No label has enough positives to tell."
+    return "passed", f"The score for {'; for '.join(details)}."
+
+
+def _segments(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    models = [(segment, segment.results[spec.main_label]) for segment in evaluation.segments]
+    large = [
+        (s, m) for s, m in models if BASELINE in m and _enough(m[CANDIDATE], spec) and m[BASELINE].units >= MIN_GROUPS
+    ]
+    if not large:
+        return "skipped", "No segment has the live model's scores, and enough positives and users."
+    errors = NormalDist().inv_cdf(1 - SEGMENTS_FALSE_ALARMS / len(large))
+    for segment, scores in large:
+        ours, theirs = scores[CANDIDATE], scores[BASELINE]
+        tolerated = max(TOLERATED_SEGMENT_DROP, errors * theirs.gap_error)
+        if not ours.auc - theirs.auc >= -tolerated:
+            value = "one of its rarer values" if segment.value is None else f"{segment.value!r:.80}"
+            return "failed", (
+                f"Where {segment.column} is {value}, AUC is {ours.auc:.4f} against the live model's {theirs.auc:.4f}, "
+                f"and a drop of {tolerated:.4f} is the most that passes."
+            )
+    return "passed", f"None of {len(large)} segments is clearly worse than with the live model."

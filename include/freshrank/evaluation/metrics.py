@@ -1,0 +1,123 @@
+"""The registry of metrics. A metric that cannot be computed is NaN.
+
+To add one, add it to `METRICS`. It is then measured for every label, segment and model, stored, logged to MLflow and
+shown in the report. Evaluations that were stored before have NaN for it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict
+
+from freshrank.records.schema import ANONYMOUS
+from freshrank.storage.documents import Value
+
+Array = NDArray[Any]
+
+# With fewer groups than this, their spread says little.
+MIN_GROUPS = 30
+
+
+class Scored(NamedTuple):
+    labels: NDArray[np.bool_]  # [rows, labels]
+    scores: NDArray[np.float32]  # [rows, labels]
+    weights: NDArray[np.float32]  # [rows]
+    groups: NDArray[np.int64]  # [rows], keys
+    segments: NDArray[np.int64]  # [rows, segments], keys
+
+    @classmethod
+    def of(cls, labels: Array, scores: Array, weights: Array | None = None) -> "Scored":
+        """Wrap independent rows that have one label."""
+        count = len(labels)
+        weights = np.ones(count, np.float32) if weights is None else weights
+        return cls(labels[:, None] > 0, scores[:, None], weights, np.full(count, ANONYMOUS), np.empty((count, 0), int))
+
+
+class Scores(Value):
+    """What was measured of one model on one label. `scores[name]` gives any metric, and the fields are the gate's.
+
+    The errors are standard errors, and allow for the rows of one group being alike.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    rows: int
+    positives: int
+    units: int  # how many groups, or rows, the errors take to be independent
+    rate: float
+    auc: float
+    auc_error: float
+    gap_error: float  # the error of the difference between this AUC and the candidate's
+    log_loss: float
+    mean_score: float
+    mean_error: float  # the error of the difference between `mean_score` and `rate`
+
+    def __getitem__(self, name: str) -> float:
+        formula = METRICS[name].formula
+        return formula(self) if formula else float(getattr(self, name, math.nan))
+
+    @property
+    def log_odds_off(self) -> float:
+        """The miscalibration in log odds, which is as sharp for a common label as for a rare one."""
+        if not (0 < self.rate < 1 and 0 < self.mean_score < 1):
+            return math.nan
+        return math.log(self.mean_score / (1 - self.mean_score) * (1 - self.rate) / self.rate)
+
+
+class Bin(Value):
+    """Sums of weight over rows of about the same score."""
+
+    positive: float
+    negative: float
+    predicted: float
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric has exactly one of `aggregate`, `query` and `formula`.
+
+    The SQL reads the view `scored`, whose columns are `part` (the segment), `user`, the weight `w`, the label `y` and
+    the score `s`. A query may also read the tables `aucs` and `user_aucs`, which have each part's and each user's `auc`
+    with the weights `p` of its positives and `n` of its negatives.
+
+    Attributes:
+        heading: Its column in the report. Without one, it is only logged to MLflow.
+        aggregate: An SQL expression over the rows of one part.
+        query: An SQL query that gives each part and its value.
+        formula: A function of the metrics that have been measured.
+        needs_finite_scores: Whether it is NaN when any score is not a number.
+    """
+
+    heading: str | None = None
+    digits: int = 4
+    aggregate: str | None = None
+    query: str | None = None
+    formula: Callable[[Scores], float] | None = None
+    needs_finite_scores: bool = True
+
+
+def _normalised_entropy(scores: Scores) -> float:
+    """Divide the log loss by that of always predicting the label's rate."""
+    rate = scores.rate
+    return scores.log_loss / -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate)) if 0 < rate < 1 else math.nan
+
+
+METRICS = {
+    "auc": Metric("AUC", query="select part, auc from aucs"),
+    "user_auc": Metric(
+        "per-user AUC", query="select part, sum(auc * (p + n)) / sum(p + n) from user_aucs group by part"
+    ),
+    "log_loss": Metric(
+        "log loss", aggregate="sum(-w * ln(greatest(if(y = 1, s::double, 1 - s::double), 1e-12))) / sum(w)"
+    ),
+    "normalised_entropy": Metric("norm. entropy", formula=_normalised_entropy),
+    "calibration": Metric(
+        "score / rate", digits=3, formula=lambda scores: scores.mean_score / scores.rate if scores.rate else math.nan
+    ),
+    "mean_score": Metric(aggregate="sum(w * s) / sum(w)", needs_finite_scores=False),
+    "rate": Metric(aggregate="sum(w * y) / sum(w)", needs_finite_scores=False),
+}

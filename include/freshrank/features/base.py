@@ -1,0 +1,129 @@
+"""What every kind of feature provides, and the three ways in which a record can store one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from freshrank.logs.rejections import Rejection
+from freshrank.spec import DataCheck
+from freshrank.spec.features import Features
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from pyspark.sql import Column
+    from pyspark.sql.types import DataType
+
+# A condition under which a row is unusable, and why.
+Problem = tuple["Column", Rejection]
+
+
+class LoggedColumn(Protocol):
+    """A column of the logs in Spark, with the conversions that all kinds share."""
+
+    @property
+    def value(self) -> "Column": ...
+
+    @property
+    def type(self) -> "DataType": ...
+
+    def require_single_values(self) -> None:
+        """Raise an InputError if the column holds lists, maps or structures."""
+
+    def as_text(self) -> "Column":
+        """Return the values as ids, in which a whole number is its decimal text."""
+
+    def as_number(self) -> tuple["Column", list[Problem]]:
+        """Return the values as floats, and the conditions under which they are not numbers."""
+
+
+class RawRows(Protocol):
+    """The rows of one shard, in Arrow."""
+
+    def values(self, column: str) -> "pa.Array": ...
+
+    def keys(self, column: str) -> "EncodedKeys":
+        """Return the encoding of another feature, which comes earlier in the spec."""
+
+
+@dataclass(frozen=True)
+class EncodedKeys:
+    keys: NDArray[np.int64]  # the distinct keys
+    indices: NDArray[np.int64]  # for each value, its index in `keys`
+    missing: int  # how many rows have no value
+    rows: NDArray[np.int64] | None = None  # for a list, the row that each value belongs to
+
+
+@dataclass(frozen=True)
+class Feature(ABC):
+    """One feature of a spec. The defaults suit a column that callers send as text."""
+
+    # What `freshrank check` calls this kind.
+    TITLE: ClassVar[str]
+    # The data checks that compare it with recent days.
+    CHECKS: ClassVar[tuple[DataCheck, ...]]
+    # False for a kind that is computed from other features, and has no column or model input of its own.
+    IS_LOGGED: ClassVar[bool] = True
+
+    name: str
+
+    @classmethod
+    @abstractmethod
+    def declared_in(cls, section: Features) -> list[Self]:
+        """Return the features of this kind that a spec declares."""
+
+    def from_logs(self, column: LoggedColumn) -> tuple["Column", list[Problem]]:
+        """Convert the logged column to the model's input in Spark, and say when a row's value is unusable."""
+        column.require_single_values()
+        return column.as_text(), []
+
+    def direct_type(self, logged: "DataType") -> "pa.DataType | None":
+        """Return the type in which Arrow may read this Parquet column past the JVM, if that gives what Spark would."""
+        return None
+
+    @property
+    def request_type(self) -> tuple[Literal["string", "float32"], tuple[int, ...]]:
+        """The type and the shape of one row's value in a request."""
+        return "string", ()
+
+    def as_sent(self, values: Iterable[Any]) -> list[Any]:
+        """Return the values as a request carries them, which is without nulls."""
+        return ["" if value is None else value for value in values]
+
+    def summarise(self, values: "pa.Array") -> tuple[int, str]:
+        """Return how many of these values are present, and a sketch of them for `freshrank check`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class KeyFeature(Feature):
+    """A feature with exactly one key in each row. Records store it in `keys` and `indices`."""
+
+    @abstractmethod
+    def encode(self, rows: RawRows) -> EncodedKeys: ...
+
+
+@dataclass(frozen=True)
+class ListFeature(Feature):
+    """A feature with any number of keys in each row. Records store it in `keys`, `list_lengths` and `list_indices`."""
+
+    separator: str
+
+    @abstractmethod
+    def encode(self, rows: RawRows) -> EncodedKeys: ...
+
+
+@dataclass(frozen=True)
+class DenseFeature(Feature):
+    """A feature with a fixed count of numbers in each row, NaN when missing. Records store it in `numbers`."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, rows: RawRows) -> NDArray[np.float32]:
+        """Return the numbers in the shape [width, rows]."""

@@ -1,0 +1,46 @@
+"""The 64-bit keys of (feature, value) pairs. `freshrank_models.inputs.twins` computes the same ones in the model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from farmhash import Fingerprint64
+from numpy.typing import NDArray
+
+Keys = NDArray[np.int64]
+
+# Odd, so that multiplying by it loses no bit.
+CROSS_MULTIPLIER = 0x9E3779B97F4A7C15
+# A whole number that was written as a float is the same id. Spark, Arrow and TensorFlow all read this pattern alike.
+WHOLE_FLOAT = r"\A(-?[0-9]+)\.0+\z"
+
+
+def salt(*columns: str) -> int:
+    """What sets a feature's or a cross's keys apart from every other's."""
+    return int(np.uint64(Fingerprint64("\x1f".join(("feature", *columns)))).view(np.int64))
+
+
+def value_keys(column: str, values: pa.Array) -> Keys:
+    """Keys of distinct strings. Hash a column's dictionary with this, not its rows."""
+    hashes = np.fromiter(map(Fingerprint64, values.cast(pa.binary()).to_numpy(zero_copy_only=False)), np.uint64)
+    return hashes.view(np.int64) ^ salt(column)
+
+
+def encode_values(column: str, values: pa.Array) -> tuple[Keys, Keys]:
+    """Return the distinct keys, and each value's index into them. Of integers, only the distinct ones are made text."""
+    if not pa.types.is_integer(values.type):
+        values = pc.fill_null(values.cast(pa.string()), "")
+    encoded = pc.dictionary_encode(values, null_encoding="encode")
+    texts, at = pc.fill_null(encoded.dictionary.cast(pa.string()), ""), encoded.indices.to_numpy()
+    if pa.types.is_integer(values.type) or not pc.any(pc.match_substring(texts, ".0")).as_py():
+        return value_keys(column, texts), at
+    merged = pc.dictionary_encode(pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1"))
+    return value_keys(column, merged.dictionary), merged.indices.to_numpy()[at]
+
+
+def cross_keys(columns: Sequence[str], parts: Sequence[Keys]) -> Keys:
+    mixed = np.zeros(len(parts[0]), np.uint64)
+    for part in parts:
+        mixed = mixed * np.uint64(CROSS_MULTIPLIER) + part.view(np.uint64)
+    return mixed.view(np.int64) ^ salt(*columns)

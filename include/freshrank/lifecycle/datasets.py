@@ -1,0 +1,35 @@
+"""The days that a run reads, each at one revision. Extraction hands this to planning."""
+
+from freshrank.logs.input_files import history_days
+from freshrank.periods import Period
+from freshrank.spec import Spec
+from freshrank.storage.documents import Document
+
+
+class DatasetVersion(Document):
+    KIND = "dataset"
+    BY_PERIOD = ("revisions", "sizes", "beyond_history")
+
+    day: Period
+    settings: str  # what `extraction_settings` gave
+    revisions: dict[Period, str]
+    sizes: dict[Period, float]  # bytes of logs, for each of `revisions`
+    beyond_history: list[Period] = []
+    unread: list[Period] = []  # days within the history that were not read, because a person has excluded them
+    bytes_read: int = 0  # of the logs, by the job that made this dataset
+    undated: dict[str, int] = {}  # by reason, the rows of a log without {day} that cannot be put in any day
+
+    def until(self, spec: Spec, day: Period) -> "DatasetVersion":
+        """Return the dataset that a run for an earlier day would have had."""
+        days = history_days(spec, day, dict.fromkeys(self.unread, 0.0) | self.sizes)
+        read = [other for other in days if other in self.revisions]
+        return DatasetVersion(
+            day=day,
+            settings=self.settings,
+            revisions={other: self.revisions[other] for other in read},
+            sizes={other: self.sizes[other] for other in read},
+            beyond_history=sorted(
+                other for other in (*self.beyond_history, *self.revisions, *self.unread) if other < days[0]
+            ),
+            unread=[other for other in self.unread if other in days],
+        )

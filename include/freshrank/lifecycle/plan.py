@@ -1,0 +1,86 @@
+"""What a run will learn, from which start, and what it will be judged on. Stored before training begins."""
+
+from itertools import accumulate
+
+from freshrank.evaluation.results import OLD_ROLES
+from freshrank.lifecycle.coverage import Coverage
+from freshrank.logs.input_files import extraction_settings
+from freshrank.periods import Period
+from freshrank.records.manifest import Slice
+from freshrank.records.schema import Schema
+from freshrank.spec import Spec
+from freshrank.storage.documents import Document, Json, Value, digest, renamed
+
+
+class Baseline(Value):
+    version: int
+    run: str
+
+
+class Plan(Document):
+    KIND = "plan"
+    BY_PERIOD = ("coverage.learnt", "coverage.skipped", "coverage.left_out", "coverage.complete")
+
+    format: int = 2
+    spec: Spec
+    network_code: str | None  # a digest of a custom network's module
+    day: Period
+    baseline: Baseline | None
+    best_baseline: Baseline | None  # an older champion that none since has clearly beaten
+    cold_start: str | None  # why the run does not go on from its baseline; None when it does
+    last_cold_start: Period
+    train: list[Slice]
+    holdout: list[Slice]
+    coverage: Coverage  # once `train` is learnt
+    batch_size: int
+    rows_read: int  # in the periods that `train` and `holdout` draw on, and those of no period
+    rows_rejected: dict[str, int]
+    rows_filtered: int = 0
+    rows_left_out: int = 0  # to fit the window
+
+    @classmethod
+    def upgrade(cls, content: Json) -> Json:
+        return renamed(content, OLD_ROLES)
+
+    def shortened(self, most_rows: float) -> "Plan | None":
+        """Return the plan with only the newest slices that fit.
+
+        Return None if all of them fit, and also if none does, because a lost window is no reason to lose data.
+        """
+        totals = accumulate(part.rows for part in reversed(self.train))
+        cut = sum(total > most_rows for total in totals)
+        if cut in (0, len(self.train)):
+            return None
+        dropped = self.train[:cut]
+        changes = {"train": self.train[cut:], "coverage": self.coverage.leaving_out(dropped)}
+        return self.model_copy(update=changes | {"rows_left_out": sum(part.rows for part in dropped)})
+
+    @property
+    def columns(self) -> Schema:
+        return Schema.of(self.spec)
+
+    @property
+    def parent(self) -> Baseline | None:
+        return None if self.cold_start else self.baseline
+
+    @property
+    def start(self) -> str:
+        origin = f"Went on from version {self.parent.version}." if self.parent else f"Started cold: {self.cold_start}."
+        cut = f" The oldest {self.rows_left_out:,} rows were left out, to fit the window."
+        return origin + cut if self.rows_left_out else origin
+
+    @property
+    def train_rows(self) -> int:
+        return sum(part.rows for part in self.train)
+
+    @property
+    def holdout_rows(self) -> int:
+        return sum(part.rows for part in self.holdout)
+
+    @property
+    def run_name(self) -> str:
+        """The run's name, which is the same for the same work. So running a day again makes no second version."""
+        settings = self.spec.model_dump(include={"model", "table", "train", "holdout", "gate"}, exclude_defaults=True)
+        slices = [[(part.id, part.revision) for part in parts] for parts in (self.train, self.holdout)]
+        work = (extraction_settings(self.spec), settings, self.network_code, slices, self.baseline, self.parent)
+        return f"{self.day}-{digest(*work)[:10]}"

@@ -1,0 +1,164 @@
+"""Makes a run's plan: a pure function of the records, the lineage and the quarantine."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+from freshrank.errors import RefusedError
+from freshrank.lifecycle.coverage import Coverage, SkipReason
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.plan import Plan
+from freshrank.periods import Period, day_number
+from freshrank.records.manifest import Manifest, Slice
+from freshrank.spec import Holdout, Spec, days_in
+
+# One pass needs a few hundred steps to converge, and past 4,096 rows a batch is no faster per row.
+TARGET_STEPS = 256
+BATCH_SIZES = (32, 4096)
+
+
+def make_plan(
+    spec: Spec,
+    dataset: DatasetVersion,
+    read_manifest: Callable[[Period, str], Manifest],
+    lineage: Lineage,
+    *,
+    quarantined: Collection[Period] = (),
+    network_code: str | None = None,
+    full_retrain: bool = False,
+) -> Plan:
+    """Plan the run for the dataset's day. `read_manifest` is given a day and its revision."""
+    day, baseline, undated = dataset.day, lineage.baseline, dataset.undated
+    cold_start = _why_cold(spec, day, lineage, network_code, full_retrain)
+    inherited = baseline.plan.coverage if baseline and not cold_start else Coverage()
+
+    manifests = _relevant_manifests(dataset, read_manifest, inherited, quarantined)
+    # What has once fallen out of history stays out of that lineage. What was quarantined may come back.
+    skipped: dict[Period, SkipReason] = dict(inherited.skipped)
+    skipped |= {old: "history" for old in dataset.beyond_history if old in skipped or old not in inherited.learnt}
+    skipped |= {part.day: "history" for part in (baseline.plan.holdout if baseline and not cold_start else ())}
+    skipped |= {period: "quarantine" for period in dataset.unread if inherited.skipped.get(period) != "history"}
+    for manifest in manifests:
+        if inherited.skipped.get(manifest.day) != "history":
+            skipped.pop(manifest.day, None)
+        if manifest.day in quarantined:
+            skipped.setdefault(manifest.day, "quarantine")
+        if any(map(inherited.overlaps, manifest.slices)):
+            skipped.setdefault(manifest.day, "rewritten")
+    slices = [part for manifest in manifests if manifest.day not in skipped for part in manifest.slices]
+
+    held = _holdout_length(
+        slices,
+        spec.holdout,
+        manifests[-1].kept,
+        lambda part: bool(baseline and may_have_seen(baseline.plan, spec, part)),
+    )
+    if not held:
+        raise RefusedError(
+            f"The {sum(part.rows for part in slices):,} rows up to {day} leave no holdout: it takes whole slices, "
+            "at most half of the rows, and none that the live model has learnt. "
+            "Gather more logs, or lengthen train.history."
+        )
+    train, holdout = [part for part in slices[:-held] if not inherited.covers(part)], slices[-held:]
+    drawn_on = {part.day for part in (*train, *holdout)}
+    used = [manifest for manifest in manifests if manifest.day in drawn_on]
+    return Plan(
+        spec=spec,
+        network_code=network_code,
+        day=day,
+        baseline=baseline.as_baseline() if baseline else None,
+        best_baseline=baseline.best_baseline_for_successors() if baseline else None,
+        cold_start=cold_start,
+        last_cold_start=day if cold_start else lineage.last_cold_start(day),
+        train=train,
+        holdout=holdout,
+        coverage=inherited.plus(train, skipped, manifests),
+        batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
+        rows_read=sum(manifest.read_rows for manifest in used) + sum(undated.values()),
+        rows_filtered=sum(manifest.filtered for manifest in used),
+        rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter(undated)),
+    )
+
+
+def _relevant_manifests(
+    dataset: DatasetVersion,
+    read_manifest: Callable[[Period, str], Manifest],
+    inherited: Coverage,
+    quarantined: Collection[Period],
+) -> list[Manifest]:
+    """Read only the manifests that can change the plan, oldest first, so that a long history costs nothing.
+
+    A day that the parent has learnt completely matters in two ways: the holdout stops at it, and its rows count towards
+    the holdout's limit of half the rows. So such days are read from the newest, until they outweigh the others.
+    """
+    complete = {day for day, revision in dataset.revisions.items() if inherited.complete.get(day) == revision}
+    complete -= {*inherited.skipped, *quarantined}
+    found = [read_manifest(day, revision) for day, revision in dataset.revisions.items() if day not in complete]
+    lacking = sum(manifest.kept for manifest in found) + 1
+    for day in sorted(complete, reverse=True):
+        if lacking <= 0:
+            break
+        found.append(read_manifest(day, dataset.revisions[day]))
+        lacking -= found[-1].kept
+    return sorted(found, key=lambda manifest: manifest.day)
+
+
+def batch_size_for(rows: int) -> int:
+    smallest, largest = BATCH_SIZES
+    return min(1 << int(math.log2(max(rows / TARGET_STEPS, smallest))), largest)
+
+
+def _why_cold(spec: Spec, day: Period, lineage: Lineage, network_code: str | None, asked: bool) -> str | None:
+    if lineage.baseline is None:
+        return "there is no earlier model"
+    if lineage.baseline.checkpoint_loss:
+        return f"the checkpoint of version {lineage.baseline.version.number} {lineage.baseline.checkpoint_loss}"
+    theirs, ours = (
+        _meaning(lineage.baseline.plan.spec, lineage.baseline.plan.network_code),
+        _meaning(spec, network_code),
+    )
+    if changed := [name for name in ours if ours[name] != theirs[name]]:
+        return f"{' and '.join(changed)} changed since version {lineage.baseline.version.number}"
+    if asked:
+        return "a full retrain was asked for"
+    every = spec.train.full_every
+    if every and day_number(day) - day_number(lineage.last_cold_start(day)) >= days_in(every):
+        return f"a full retrain is due every {every}"
+    return None
+
+
+def _meaning(spec: Spec, network_code: str | None) -> dict[str, object]:
+    """Collect all that gives the weights their meaning. Order counts, so mappings are compared as lists or text."""
+    return {
+        "the labels": list(spec.labels.items()),
+        "the features": spec.features.model_dump_json(),
+        "the weight": spec.weight,
+        "the logs' columns or joins": (spec.logs.columns, [(join.key, join.columns) for join in spec.logs.joins]),
+        "the derived columns": list(spec.logs.derive.items()),
+        "the model": spec.model,
+        "the network's code": network_code,
+        "the logs' time settings or query": spec.logs.timing,
+    }
+
+
+def may_have_seen(theirs: Plan, spec: Spec, part: Slice) -> bool:
+    if theirs.spec.logs.timing == spec.logs.timing:
+        return theirs.coverage.has_learnt(part) or theirs.coverage.overlaps(part)
+    # Its slices were cut otherwise, so only dates can be compared.
+    return part.day[:10] <= max(theirs.coverage.learnt)[:10]
+
+
+def _holdout_length(slices: Sequence[Slice], wanted: Holdout, day_rows: int, seen: Callable[[Slice], bool]) -> int:
+    """Count the newest slices to hold out: never most of the rows, and none that the baseline has learnt."""
+    limit = sum(part.rows for part in slices) / 2
+    length = rows = positives = 0
+    for part in reversed(slices):
+        enough_of_each = min(positives, rows - positives) >= wanted.min_positives
+        # Slices are only about equal, so the share is met to the nearest slice. The floors are met in full.
+        if enough_of_each and rows >= wanted.min_rows and rows + part.rows / 2 >= wanted.fraction * day_rows:
+            break
+        if rows + part.rows > limit or seen(part):
+            break
+        length, rows, positives = length + 1, rows + part.rows, positives + part.positives()
+    return length

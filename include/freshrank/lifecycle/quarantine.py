@@ -1,0 +1,116 @@
+"""The rules that keep bad days out of training and holdouts."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import Field
+
+from freshrank.errors import RefusedError
+from freshrank.evaluation.results import BASELINE
+from freshrank.lifecycle.coverage import Coverage
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.plan import Plan
+from freshrank.logs.input_files import extraction_settings
+from freshrank.periods import Period
+from freshrank.storage.documents import Document
+
+# A floor can be set too high, so it takes one of these checks, which compare with the baseline, to confirm a suspicion.
+LOSSES = {BASELINE, "segments"}
+
+
+class Decision(Document):
+    KIND = "quarantine_decision"
+
+    day: Period
+    action: Literal["exclude", "readmit"]
+    reason: str
+    by: str = "freshrank"
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    revision: str | None = None  # set when only this delivery of the day is meant
+    settings: str | None = None  # what that revision was extracted with, unless other settings may be the cure
+
+
+def in_force(made: Sequence[Decision], revisions: Mapping[Period, str]) -> dict[Period, Decision]:
+    """Return the exclusions that hold for these revisions. A person's holds for any, until the day is readmitted."""
+    holding: dict[Period, Decision] = {}
+    for decision in made:
+        if decision.action == "readmit":
+            holding.pop(decision.day, None)
+        elif decision.revision in (None, revisions.get(decision.day, decision.revision)):
+            holding[decision.day] = decision
+    return holding
+
+
+def carried_over(made: Sequence[Decision], dataset: DatasetVersion) -> list[Decision]:
+    """Return the exclusions that move to a new revision because the spec was edited, though the logs are the same."""
+    return [
+        decision.model_copy(
+            update={"revision": dataset.revisions[day], "settings": dataset.settings, "at": datetime.now(UTC)}
+        )
+        for day, decision in in_force(made, {}).items()
+        if decision.settings not in (None, dataset.settings) and day in dataset.revisions
+    ]
+
+
+def refuse_if_excluded(day: Period, excluded: Mapping[Period, Decision]) -> None:
+    if own := excluded.get(day):
+        raise RefusedError(f"{own.day} was excluded by {own.by}: {own.reason}. `freshrank readmit` lets it back in.")
+
+
+def not_yet_made(called_for: Iterable[Decision], made: Sequence[Decision]) -> list[Decision]:
+    """Drop the decisions that have been made before, so that a readmission stands."""
+    known = {(decision.day, decision.revision) for decision in made}
+    found = {(decision.day, decision.revision): decision for decision in called_for}
+    return [decision for key, decision in found.items() if key not in known]
+
+
+def suspects_of(lineage: Lineage) -> Iterator[Decision]:
+    """Yield the exclusions that refusals and rollbacks call for."""
+    for version in lineage.rolled_back_without_plan:
+        yield Decision(day=version.day, action="exclude", reason=f"its version, {version.number}, was rolled back")
+    trusted = lineage.baseline.plan.coverage if lineage.baseline else None
+    strikes: dict[tuple[Period, str], tuple[Period, int]] = {}
+    convicted = False
+    for run in lineage.rejected:
+        number, suspects = run.version.number, _first_learnt(run.plan, trusted)
+        failed = {check.name for check in run.verdict.checks if not check.passed}
+        if run.version.outcome == "rolled_back":
+            reason = f"version {number}, the first to learn it, was rolled back"
+            yield from (_exclusion(run.plan, *key, reason) for key in suspects)
+        # A thin holdout says nothing about the data, and after a cold start the spec is the likelier cause.
+        elif run.plan.parent and failed and "holdout" not in failed:
+            if "labels" in failed:
+                newest, reason = (
+                    run.plan.holdout[-1],
+                    f"neither version {number} nor the live model could predict its labels",
+                )
+                yield _exclusion(run.plan, newest.day, newest.revision, reason)
+                continue
+            # When a quarantine has not helped, the baseline's holdout, which every candidate learns, is suspect too.
+            suspects = _learnt(run.plan) if convicted else suspects
+            again = [key for key in suspects if key in strikes and strikes[key][0] != run.plan.day]
+            if again and failed & LOSSES:
+                for key in again:
+                    reason = f"versions {strikes[key][1]} and {number} learnt it and were refused"
+                    yield _exclusion(run.plan, *key, reason)
+                strikes, convicted = {}, True  # The other days of these runs were only in bad company.
+            else:
+                strikes = dict.fromkeys(suspects, (run.plan.day, number)) | strikes
+
+
+def _exclusion(plan: Plan, day: Period, revision: str, reason: str) -> Decision:
+    return Decision(
+        day=day, revision=revision, settings=extraction_settings(plan.spec), action="exclude", reason=reason
+    )
+
+
+def _learnt(plan: Plan) -> list[tuple[Period, str]]:
+    return sorted({(part.day, part.revision) for part in plan.train})
+
+
+def _first_learnt(plan: Plan, trusted: Coverage | None) -> list[tuple[Period, str]]:
+    if trusted is None:  # A first version learns all of history, and that cannot all be to blame.
+        return [(day, revision) for day, revision in _learnt(plan) if day == plan.day]
+    return [(day, rev) for day, rev in _learnt(plan) if day not in trusted.learnt and day not in trusted.skipped]

@@ -1,0 +1,99 @@
+"""Finds the files that a run reads, and names them by their content and by the settings that shape records."""
+
+import uuid
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from freshrank.errors import InputError
+from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files, list_tables, require_day
+from freshrank.periods import Period, check_kind, day_number, shifted
+from freshrank.spec import Spec, days_in
+from freshrank.storage.documents import digest
+
+DEFAULT_HISTORY_BYTES = 4 << 30
+DEFAULT_QUERY_HISTORY = "7d"
+# Raising this makes every pipeline extract every day again, so do it only when the same logs give other records.
+RECORDS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    """The files that a run for `day` would read, as they are now."""
+
+    day: Period
+    settings: str  # what `extraction_settings` gives
+    logs: dict[Period, Listing]  # a log without {day} has one entry, under `day`
+    tables: dict[Period, dict[str, Listing]]  # for each of `logs`, the query's other files
+    joins: list[Listing]
+    beyond_history: list[Period]
+    unread: list[Period]  # the excluded days within the history
+    dataset_name: str = ""
+
+    @classmethod
+    def find(cls, spec: Spec, day: Period, excluded: Collection[Period] = ()) -> "InputFiles":
+        """List the files. Earlier days in `excluded` are left unread, so a broken one stops nothing."""
+        logs = {day: require_day(spec.logs, check_kind(day, spec.logs.hourly))}
+        earlier = _earlier_days(spec, day)
+        in_reach = {other: list_day(spec.logs, other) for other in earlier if _in_reach(spec, day, other)}
+        logs |= {other: listing for other, listing in in_reach.items() if listing.files or not spec.logs.path}
+        days = history_days(spec, day, {other: listing.size for other, listing in logs.items()})
+        unread = [other for other in days if other in excluded and other != day]
+        logs = {other: logs[other] for other in days if other not in unread}
+        tables = {other: list_tables(spec.logs, other) for other in logs}
+        joins = [list_files(join.path) for join in spec.logs.joins]
+        for listing in (*joins, *(listing for own in tables.values() for listing in own.values())):
+            if not listing.files:
+                raise InputError(f"No data file is at {listing.path}. Check that path in the spec.")
+        beyond_history = [other for other in earlier if other < days[0]]
+        found = cls(day, extraction_settings(spec), logs, tables, joins, beyond_history, unread)
+        fingerprints = [*map(found.fingerprint, logs), *(listing.fingerprint for listing in joins), *unread]
+        # Nothing tells whether a catalog's table has changed, so the query is always run.
+        fingerprints += [] if spec.logs.path else [uuid.uuid4().hex]
+        return replace(found, dataset_name=f"{day}-{digest(found.settings, spec.train.history, fingerprints)}")
+
+    @property
+    def size(self) -> int:
+        others = (listing for own in self.tables.values() for listing in own.values())
+        return sum(listing.size for listing in (*self.logs.values(), *others, *self.joins))
+
+    def fingerprint(self, day: Period) -> str:
+        return digest([listing.fingerprint for listing in (self.logs[day], *self.tables[day].values())])
+
+
+def extraction_settings(spec: Spec) -> str:
+    """Return a digest of everything in a spec that shapes records. Where the logs lie is not part of it."""
+    paths = {"__all__": {"path"}}
+    logs = spec.logs.model_dump(exclude={"path": True, "joins": paths, "tables": paths}, exclude_defaults=True)
+    return digest(
+        RECORDS_VERSION,
+        logs,
+        list(spec.labels.items()),
+        spec.group,
+        spec.segments,
+        spec.weight,
+        spec.features.model_dump(exclude_defaults=True),
+    )
+
+
+def history_days(spec: Spec, day: Period, sizes: Mapping[Period, float]) -> list[Period]:
+    """Choose the days to read, oldest first, given each day's bytes of logs."""
+    chosen: list[Period] = []
+    total = 0.0
+    for other in sorted((d for d in sizes if d <= day and _in_reach(spec, day, d)), reverse=True):
+        total += sizes[other]
+        # The day before is always read: it holds the last run's holdout, which is yet to be learnt.
+        if spec.train.history is None and total > DEFAULT_HISTORY_BYTES and len(chosen) >= 2:
+            break
+        chosen.append(other)
+    return chosen[::-1]
+
+
+def _earlier_days(spec: Spec, day: Period) -> list[Period]:
+    if spec.logs.sql and not spec.logs.in_day_files:
+        return [shifted(day, steps) for steps in range(1 - days_in(spec.train.history or DEFAULT_QUERY_HISTORY), 0)]
+    return [other for other in days_on_disk(spec.logs) if other < day]
+
+
+def _in_reach(spec: Spec, day: Period, other: Period) -> bool:
+    history = spec.train.history
+    return history is None or history == "all" or day_number(day) - day_number(other) < days_in(history) - 1e-6

@@ -1,0 +1,183 @@
+"""Finds the files behind a spec's paths, and tells when a day's logs have arrived."""
+
+import glob
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from freshrank.errors import InputError
+from freshrank.periods import Period, end_of, parse_period, periods_between, start_of
+from freshrank.spec.logs import DAY, HOUR, Logs
+from freshrank.storage.documents import digest
+from freshrank.storage.location import Location, Remote, is_url, locate
+
+QUIET_TIME = timedelta(minutes=5)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The data files under a path, at one moment."""
+
+    path: str
+    sizes: dict[Location, int]
+    modified: float
+    fingerprint: str
+
+    @property
+    def files(self) -> list[Location]:
+        return list(self.sizes)
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+
+def list_files(*paths: str) -> Listing:
+    """List files, folders or globs. As in Spark, what starts with `.` or `_` is not data."""
+    stats = [
+        (file, size, modified)
+        for path in paths
+        for root in _roots(path)
+        for file, size, modified in _files(root)
+        if size and all(map(_is_data, file.parts[len(root.parts) :]))
+    ]
+    stats.sort(key=lambda stat: stat[0].parts)
+    return Listing(
+        path=paths[0] if paths else "the query",
+        sizes={file: size for file, size, _ in stats},
+        modified=max((modified for _, _, modified in stats), default=0) / 1e9,
+        fingerprint=digest(stats),
+    )
+
+
+def _roots(path: str) -> Sequence[Location]:
+    literal = locate(path)
+    return [literal] if literal.exists() else [found for found in _matches(path) if _is_data(found.name)]
+
+
+def _matches(pattern: str) -> Sequence[Location]:
+    if is_url(pattern):
+        return Remote.parse(pattern).matches()
+    return [Path(found) for found in glob.glob(pattern)]  # noqa: PTH207
+
+
+def _files(root: Location) -> list[tuple[Location, int, int]]:
+    """Each with its size, and when it was written in nanoseconds."""
+    if isinstance(root, Remote):
+        return [(file, entry.size, entry.modified_ns) for file, entry in root.files().items()]
+    found: list[tuple[Location, int, int]] = []
+    for file in filter(Path.is_file, (root, *root.rglob("*"))):
+        with suppress(FileNotFoundError):  # A writer's temporary file.
+            found.append((file, (stat := file.stat()).st_size, stat.st_mtime_ns))
+    return found
+
+
+def _is_data(name: str) -> bool:
+    return not name.startswith((".", "_"))
+
+
+def list_day(logs: Logs, day: Period) -> Listing:
+    return list_files(_filled_in(logs.path, day)) if logs.path else list_files()
+
+
+def list_tables(logs: Logs, day: Period) -> dict[str, Listing]:
+    """The query's other files: those of the period, and of the time after it in which its labels may come."""
+    return {
+        name: list_files(*dict.fromkeys(_filled_in(table.path, each) for each in _span(logs, table.path, day)))
+        for name, table in logs.tables.items()
+    }
+
+
+def _span(logs: Logs, path: str, day: Period) -> list[Period]:
+    last = labels_until(logs, day) - timedelta(microseconds=1)
+    length = 13 if HOUR in path else 10
+    return periods_between(day[:length], last.isoformat()[:length], hourly=HOUR in path)
+
+
+def labels_until(logs: Logs, day: Period) -> datetime:
+    end = end_of(day, logs.timezone)
+    return (end.astimezone(UTC) + logs.delay).astimezone(end.tzinfo)
+
+
+def day_folder(logs: Logs, day: Period) -> Location:
+    """The first file or folder on the path that is this period's alone."""
+    return locate(_filled_in(_own_part(logs.path), day))
+
+
+def _filled_in(path: str, day: Period) -> str:
+    return path.replace(DAY, day[:10]).replace(HOUR, day[11:])
+
+
+def _own_part(path: str) -> str:
+    last = max(path.rfind(DAY), path.rfind(HOUR))
+    return path[:last] + path[last:].partition("/")[0]
+
+
+def days_on_disk(logs: Logs) -> list[Period]:
+    """The periods for which a path with {day} finds something."""
+    if not logs.in_day_files:
+        return []
+    template = _own_part(logs.path)
+    regex = re.escape(template).replace(r"\*", "[^/]*?").replace(r"\?", ".")
+    for name, digits in (("day", r"\d{4}-\d\d-\d\d"), ("hour", r"\d\d")):
+        marker = re.escape(f"{{{name}}}")
+        regex = regex.replace(marker, f"(?P<{name}>{digits})", 1).replace(marker, f"(?P={name})")
+    periods = set()
+    for pattern in {template, glob.escape(template)}:
+        for found in _matches(pattern.replace(DAY, "????-??-??").replace(HOUR, "??")):
+            if match := re.fullmatch(regex, str(found)):
+                with suppress(InputError):
+                    periods.add(parse_period(f"{match['day']}T{match['hour']}" if logs.hourly else match["day"]))
+    return sorted(periods)
+
+
+def has_begun(logs: Logs, day: Period) -> bool:
+    return start_of(day, logs.timezone) <= datetime.now(UTC)
+
+
+def require_begun(logs: Logs, day: Period) -> None:
+    """Refuse a day in the future. Once its model was live, every real day would be older and could not replace it."""
+    if not has_begun(logs, day):
+        raise InputError(f"{day} has not begun yet in {logs.timezone}. Check the date, and the name of its logs.")
+
+
+def require_day(logs: Logs, day: Period) -> Listing:
+    require_begun(logs, day)
+    if logs.label_delay and datetime.now(UTC) < (until := labels_until(logs, day)):
+        raise InputError(
+            f"Labels for {day} may come until {until:%Y-%m-%d %H:%M}. Run it then, or pick an earlier day."
+        )
+    listing = list_day(logs, day)
+    if listing.files or not logs.path:
+        return listing
+    others = [other for other in days_on_disk(logs) if other != day]
+    remedy = f"The logs run from {others[0]} to {others[-1]}; pick one of those days" if others else "Check logs.path"
+    raise InputError(f"There are no logs for {day}: no data file is at {listing.path}. {remedy}.")
+
+
+def has_arrived(logs: Logs, day: Period, now: datetime) -> bool:
+    """Whether the day's logs and late labels are complete, as far as their files can tell."""
+    until = labels_until(logs, day)
+    if now < until:
+        return False
+    for path in (table.path for table in logs.tables.values() if DAY in table.path):
+        last = _span(logs, path, day)[-1]
+        under_way = end_of(last, logs.timezone) > until
+        caught_up = under_way and list_files(_filled_in(path, last)).modified >= until.timestamp()
+        if not (caught_up or (now >= end_of(last, logs.timezone) and _is_complete(path, last, now))):
+            return False
+    if logs.in_day_files:
+        return _is_complete(logs.path, day, now)
+    return not logs.path or list_day(logs, day).modified >= until.timestamp()
+
+
+def _is_complete(path: str, day: Period, now: datetime) -> bool:
+    listing, depth = list_files(_filled_in(path, day)), len(Path(_own_part(path)).parts)
+    # The markers of a folder that several days share say nothing about this one.
+    own = {folder for file in listing.files for folder in file.parents if len(folder.parts) >= depth}
+    if not listing.files or any((folder / "_temporary").exists() for folder in own):
+        return False
+    return any((folder / "_SUCCESS").exists() for folder in own) or listing.modified <= (now - QUIET_TIME).timestamp()

@@ -1,0 +1,1 @@
+"""What keeps a pipeline running unattended: alerts, forecasts and retention."""

@@ -1,0 +1,147 @@
+"""Removes old records, checkpoints, exports, MLflow's copies of models and abandoned attempts. Run history stays."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+from itertools import chain, groupby
+from pathlib import Path
+
+from freshrank.clients.registry import Registry
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.versions import Version
+from freshrank.logs.sources import has_begun
+from freshrank.records.manifest import MANIFEST
+from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank.state.blobs import Blob
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import RELEASE_LEASE
+from freshrank.state.reserve import using_reserve
+from freshrank.state.runs import Outcome, Registration, Retirement, Run
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
+from freshrank.storage.location import Location, Remote
+
+
+def apply_retention(settings: Settings, spec: Spec, now: datetime) -> list[object]:
+    """Return what was removed. Space is freed before anything is written, so this works on a full disk."""
+    oldest = (now - timedelta(days=settings.retention_days)).timestamp()
+    given_up = (now - max(2 * spec.schedule.window_length, timedelta(days=1))).timestamp()
+    with using_reserve(settings.storage):
+        removed: list[object] = [*map(_remove, _abandoned(settings.storage / spec.name, given_up))]
+        workspace = open_workspace(settings, spec.name)
+        removed += _remove_old_rejects(workspace, oldest)
+        # Under this lease, no rollback can make an old version live while its files are chosen for removal.
+        with workspace.lease(RELEASE_LEASE):
+            needs = _Needs(workspace, spec, oldest)
+            for blob in needs.unneeded_blobs():
+                removed.append(blob.name)
+                if hidden := _unpublish(workspace, blob, now):
+                    _remove(hidden)
+            models = needs.unneeded_models(settings.rollback_versions)
+        workspace.blobs.sweep(given_up)
+    return removed + list(_remove_models(settings, workspace, models))
+
+
+class _Needs:
+    """Works out what a rollback, a run that is under way and the next run still need."""
+
+    def __init__(self, workspace: Workspace, spec: Spec, oldest: float) -> None:
+        self._workspace, self._spec, self._oldest = workspace, spec, oldest
+        names = {name.partition("/")[0] for name in workspace.documents.names(Plan, since=oldest)}
+        self._recent = [Run(workspace, name) for name in names]
+        self._unfinished = [run for run in self._recent if not run.has(Outcome)]
+
+    def unneeded_blobs(self) -> list[Blob]:
+        blobs, runs, records = self._workspace.blobs, self._runs(rollback_versions=1), self._records()
+        of_runs = [blob for part in ("checkpoint", "export", "progress/*") for blob in blobs.find(f"runs/*/{part}")]
+        old_records = [blob for blob, written in blobs.find("records/*/*").items() if written < self._oldest]
+        return [
+            *(blob for blob in of_runs if _run_of(blob) not in runs),
+            *(blob for blob in old_records if blob not in records and _holds_records(blob)),
+        ]
+
+    def unneeded_models(self, rollback_versions: int) -> list[Version]:
+        runs = self._runs(rollback_versions)
+        return [version for version in Versions(self._workspace).with_stored_model() if version.run not in runs]
+
+    def _runs(self, rollback_versions: int) -> set[str]:
+        """Name the recent runs, the live one, so many fallbacks, and the baselines that their successors would face."""
+        workspace, standing = self._workspace, Versions(self._workspace).last_live(1 + rollback_versions)
+        # After a restore, the next run goes on from the newest version whose run is on record.
+        if standing and not standing[0].has_plan:
+            standing += Versions(workspace).around(standing[0].day)
+        planned = [Run(workspace, version.run) for version in standing if version.has_plan]
+        plans = (run.brief_plan for run in (*planned, *self._unfinished))
+        baselines = {other.run for plan in plans for other in (plan.baseline, plan.best_baseline) if other}
+        return {run.name for run in self._recent} | {version.run for version in standing} | baselines
+
+    def _records(self) -> set[Blob]:
+        """The next run reads at most the days of the newest dataset, and its own."""
+        workspace, documents = self._workspace, self._workspace.documents
+        begun = (each for _, each in documents.descending(DatasetVersion) if has_begun(self._spec.logs, each.day))
+        newest = list(next(groupby(begun, lambda dataset: dataset.day), (None, ()))[1])
+        recent = (
+            documents.require(DatasetVersion, name) for name in documents.names(DatasetVersion, since=self._oldest)
+        )
+        revisions = {entry for dataset in chain(newest, recent) for entry in dataset.revisions.items()}
+        plans = (run.brief_plan for run in self._unfinished)
+        revisions |= {(part.day, part.revision) for plan in plans for part in (*plan.train, *plan.holdout)}
+        return {workspace.revision(*entry) for entry in revisions}
+
+
+def _holds_records(blob: Blob) -> bool:
+    """Tell a revision's folder from the JSON state that release 0.1 kept beside it."""
+    return not blob.folder.exists() or (blob.folder / MANIFEST).exists()
+
+
+def _run_of(blob: Blob) -> str:
+    return blob.name.split("/")[1]
+
+
+def _unpublish(workspace: Workspace, blob: Blob, now: datetime) -> Path | None:
+    if blob.name.startswith("runs/") and (run := Run(workspace, _run_of(blob))).has(Registration):
+        run.put(Retirement(at=now))
+    return blob.unpublish()
+
+
+def _remove_models(settings: Settings, workspace: Workspace, candidates: Sequence[Version]) -> Iterator[str]:
+    """Remove MLflow's copies, except of the versions to which someone has given an alias."""
+    if not candidates:
+        return
+    registry = Registry(settings, workspace.name)
+    aliased = set(registry.aliases().values())
+    for version in (each for each in candidates if each.number not in aliased):
+        with workspace.lease(RELEASE_LEASE):
+            if Versions(workspace).get(version.number) == version:  # It has not been put live meanwhile.
+                registry.remove_model(version.number)
+                Versions(workspace).mark_model_removed(version)
+                yield f"MLflow's copy of version {version.number}"
+
+
+def _remove_old_rejects(workspace: Workspace, oldest: float) -> list[Location]:
+    local = [path for path in (workspace.root / "rejected").glob("[0-9]*") if path.stat().st_mtime < oldest]
+    remote = workspace.rejected.files() if isinstance(workspace.rejected, Remote) else {}
+    old = [file for file, entry in remote.items() if entry.modified_ns < oldest * 1e9]
+    for file in old:
+        file.remove_file()
+    return [*map(_remove, local), *old]
+
+
+def _abandoned(root: Path, oldest: float) -> Iterator[Path]:
+    for depth in ("*", "*/[!.]*", "runs/*/progress"):
+        for path in list(root.glob(f"{depth}/.attempt-*")):
+            with suppress(FileNotFoundError):  # It has just been published.
+                if all(each.stat().st_mtime < oldest for each in (path, *path.rglob("*"))):
+                    yield path
+
+
+def _remove(path: Path) -> Path:
+    """Remove a file or a folder, and then its parent if that is empty, so that later listings stay short."""
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if path.parent.name[:1].isdigit():
+        with suppress(OSError):
+            path.parent.rmdir()
+    return path

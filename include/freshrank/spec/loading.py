@@ -1,0 +1,156 @@
+"""Reads a spec from YAML, and reports each mistake with its line."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from freshrank.errors import InputError, error_summary
+from freshrank.spec import Spec
+from freshrank.spec.limits import SPEC_BYTES, SPEC_VALUES
+from freshrank.spec.logs import Table
+from freshrank.storage.location import Remote, is_url
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+Location = Sequence[int | str]
+
+
+def load_spec(path: Path) -> Spec:
+    """The spec in this file, with its paths made absolute."""
+    tree = _parse(path)
+    try:
+        spec = Spec.model_validate(tree, strict=True)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(path, tree, error.errors()))) from None
+    joins = [join.model_copy(update={"path": _locate(join, path)}) for join in spec.logs.joins]
+    tables = {name: table.model_copy(update={"path": _locate(table, path)}) for name, table in spec.logs.tables.items()}
+    located = {"path": spec.logs.path and _locate(spec.logs, path), "joins": joins, "tables": tables}
+    logs = spec.logs.model_copy(update=located)
+    return spec.model_copy(update={"logs": logs})
+
+
+def json_schema() -> str:
+    return json.dumps(Spec.model_json_schema(), indent=1) + "\n"
+
+
+def did_you_mean(wrong: str, choices: Sequence[str]) -> str:
+    near = difflib.get_close_matches(wrong, choices, n=1) or [c for c in choices if c.lower() == wrong.lower()]
+    if near:
+        return f"Did you mean {near[0]!r}?"
+    return f"The choices are {', '.join(map(repr, choices[:30]))}{' and more' if len(choices) > 30 else ''}."
+
+
+def _parse(path: Path) -> CommentedMap:
+    try:
+        with path.open("rb") as file:
+            content = file.read(SPEC_BYTES + 1)
+        if len(content) > SPEC_BYTES:
+            raise InputError(f"{path} is over {SPEC_BYTES >> 10} KiB, too large for a spec. Give the YAML file.")
+        tree = YAML().load(content)
+    except OSError as error:
+        raise InputError(f"Cannot read the spec {path}: {error.strerror}. Give the path of a YAML file.") from None
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}:{line}: not valid YAML: {error.problem}. "
+            "Check the indentation, and put quotes around values that hold {, : or #."
+        ) from None
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {error_summary(error)}. A spec is YAML text in UTF-8.") from None
+    if not isinstance(tree, CommentedMap):
+        raise InputError(f"{path} is not a spec. It needs the keys name, logs, labels and features.")
+    _require_small(path, tree)
+    return tree
+
+
+def _require_small(path: Path, tree: object) -> None:
+    """Aliases let a few lines stand for billions of values."""
+    waiting, count = [tree], 0
+    while waiting:
+        node = waiting.pop()
+        children = list(node.values() if isinstance(node, dict) else node if isinstance(node, list) else ())
+        waiting += children
+        count += len(children)
+        if count > SPEC_VALUES:
+            raise InputError(f"{path} stands for over {SPEC_VALUES:,} values. Use fewer aliases.")
+
+
+def _explain(path: Path, tree: CommentedMap, problems: list[ErrorDetails]) -> list[str]:
+    # A misspelt key also leaves the right one missing, which would be a second message for one mistake.
+    misspelt_in = {problem["loc"][:-1] for problem in problems if problem["type"] == "extra_forbidden"}
+    return [
+        f"{path}:{_line(tree, problem['loc'])}: {_describe(problem)}"
+        for problem in problems
+        if not (problem["type"] == "missing" and problem["loc"][:-1] in misspelt_in)
+        and problem["loc"][-1:] not in (("int",), ("float",))  # A union complains once for each of its types.
+    ]
+
+
+def _describe(problem: ErrorDetails) -> str:
+    location = [part for part in problem["loc"] if part != "[key]"]
+    name = ".".join(map(str, location))
+    match problem["type"]:
+        case "extra_forbidden":
+            known = list(_schema_at(location[:-1]).get("properties", ()))
+            return f"unknown key {name!r}. {did_you_mean(str(location[-1]), known)}"
+        case "missing":
+            return f"the key {name!r} is missing. {_hint(location)}".rstrip()
+        case "value_error":
+            return f"{name + ': ' if name else ''}{problem['ctx']['error']}."
+        case "model_type" | "dict_type":
+            wanted = "should be a mapping of keys to values"
+        case "string_pattern_mismatch":
+            wanted = "has the wrong form"
+        case _:
+            wanted = problem["msg"].removeprefix("Input ")
+    given = problem["input"]
+    shown = "" if isinstance(given, dict | list) else f" (got {given!r:.60})"
+    return f"{name}: {wanted}{shown}. {_hint(location)}".rstrip()
+
+
+def _hint(location: Location) -> str:
+    return str(_schema_at(location).get("description") or _schema_at(location[:-1]).get("description", ""))
+
+
+def _schema_at(location: Location) -> dict[str, Any]:
+    root = Spec.model_json_schema()
+    node = {key: value for key, value in root.items() if key != "description"}
+    for part in location:
+        child = node.get("properties", {}).get(part) or node.get("items") or node.get("additionalProperties") or {}
+        node = root["$defs"][child["$ref"].rpartition("/")[2]] if "$ref" in child else child
+    return node
+
+
+def _line(tree: CommentedMap, location: Location) -> int:
+    node: Any = tree
+    line = 0
+    for part in location:
+        if not isinstance(node, CommentedMap | CommentedSeq) or part not in (node.lc.data or {}):
+            break
+        line, node = node.lc.data[part][0], node[part]
+    return line + 1
+
+
+def _locate(table: Table, spec_path: Path) -> str:
+    def value(match: re.Match[str]) -> str:
+        found = os.environ.get(match[1]) or match[2]
+        if found is None:
+            raise InputError(f"{spec_path}: the path {table.path!r} needs the variable {match[1]}. Set it.")
+        return found
+
+    path = _VARIABLE.sub(value, table.path)
+    if is_url(path):
+        try:
+            return str(Remote.parse(path))
+        except ValueError as error:
+            raise InputError(f"{spec_path}: a path is a URL that freshrank cannot read; {error}.") from None
+    return os.path.normpath(spec_path.resolve().parent / os.path.expanduser(path))  # noqa: PTH111

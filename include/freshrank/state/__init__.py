@@ -1,0 +1,1 @@
+"""A pipeline's state: one SQL database for everything small, and blobs for records, checkpoints and exports."""

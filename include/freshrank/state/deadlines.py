@@ -1,0 +1,66 @@
+"""When runs are due. Only a run that the schedule or an asset started has a deadline."""
+
+from datetime import UTC, datetime
+
+from freshrank.periods import Period
+from freshrank.stages.declarations import GRAPH, STAGES
+from freshrank.state.attempts import Attempt, attempts
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import Document
+
+
+class Deadline(Document):
+    """It is recorded when the run begins, which is how the watchdog knows that the run did."""
+
+    KIND = "deadline"
+
+    day: Period
+    scheduled: datetime
+    due: datetime
+    airflow_run: str
+    given_up: bool = False  # the run failed, with no retry left
+
+    def record(self, workspace: Workspace) -> None:
+        workspace.documents.put(self.day, self)
+
+    def attempts(self, workspace: Workspace) -> list[Attempt]:
+        return [attempt for attempt in attempts(workspace, self.day) if attempt.started >= self.scheduled]
+
+    def stage(self, workspace: Workspace) -> tuple[str, bool]:
+        """Return the stage that the run has come to, and whether that stage has begun."""
+        if not (made := self.attempts(workspace)):
+            return STAGES[0], True
+        latest = {attempt.stage: attempt for attempt in made}
+        last, following = made[-1], GRAPH.downstream(made[-1].stage)
+        # A stage that runs beside the last one may be what holds the run up.
+        beside = (latest[stage.name] for stage in GRAPH.beside(last.stage) if stage.name in latest)
+        for attempt in (last, *beside):
+            if attempt.seconds is None or attempt.failure:
+                return attempt.stage, True
+        return (following[0].name, False) if following else (last.stage, True)
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.due - datetime.now(UTC)).total_seconds()
+
+
+def deadline_of(workspace: Workspace, day: Period) -> Deadline | None:
+    return workspace.documents.get(Deadline, day)
+
+
+def deadline_of_run(workspace: Workspace, airflow_run: str) -> Deadline | None:
+    newest_first = workspace.documents.descending(Deadline)
+    return next((deadline for _, deadline in newest_first if deadline.airflow_run == airflow_run), None)
+
+
+def newer_day_under_way(workspace: Workspace, day: Period) -> Period | None:
+    """Find a newer scheduled run that has chosen its baseline, and would miss its deadline after a release now."""
+    for _, deadline in workspace.documents.descending(Deadline):
+        if deadline.day <= day or deadline.seconds_left < 0:
+            break
+        made = deadline.attempts(workspace)
+        if made and not deadline.given_up and GRAPH[made[-1].stage].output.kind == "run":
+            last = made[-1]
+            if last.failure.retryable if last.failure else not (last.stage == STAGES[-1] and last.published):
+                return deadline.day
+    return None

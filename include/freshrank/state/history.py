@@ -1,0 +1,156 @@
+"""A pipeline's runs, as `status` reports them. Each run's summary is stored when it ends, so reading them is cheap."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import Literal
+
+from pydantic import Field
+
+from freshrank.errors import DamagedError
+from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation
+from freshrank.periods import Period
+from freshrank.stages.declarations import GRAPH
+from freshrank.state.attempts import Attempt, attempts
+from freshrank.state.runs import Ending, Outcome, Registration, Run, Training
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import Document, Value
+
+
+class Rows(Value):
+    read: int = 0
+    filtered: int = 0
+    rejected: int = 0
+    trained: int = 0
+    held_out: int = 0
+    left_out: int = 0
+    learnt_before: int = 0
+
+
+class RunSummary(Document):
+    KIND = "run_summary"
+
+    day: Period
+    outcome: Ending | Literal["failed"]
+    reason: str
+    run: str | None = None
+    version: int | None = None
+    start: str | None = None
+    auc: float | None = None
+    baseline_auc: float | None = Field(None, serialization_alias="rival_auc")  # the key in `status --json`
+    rows: Rows = Rows()
+    rejected_by_reason: dict[str, int] = {}
+    seconds: dict[str, float]
+    cold_start: bool = False
+
+
+@dataclass
+class _RunAttempts:
+    """The attempts that went into one run, or into a try that ended before it had a plan."""
+
+    id: str  # that of the attempt with which it appeared, which places it in the history
+    run: str | None
+    attempts: list[Attempt]
+
+    @property
+    def first_successes(self) -> dict[str, Attempt]:
+        """Each stage's first successful attempt, which did the work. Later ones found it done."""
+        return {attempt.stage: attempt for attempt in reversed(self.attempts) if attempt.published}
+
+
+def history(workspace: Workspace, day: Period | None = None) -> list[RunSummary]:
+    """Return the runs that have ended, of one day or of all, in the order in which they began."""
+    summaries = workspace.documents.all(RunSummary, f"{day}/" if day else "")
+    return [summaries[name] for name in sorted(summaries, key=lambda name: name.partition("/")[2])]
+
+
+def recent_history(workspace: Workspace, days: int) -> list[RunSummary]:
+    """Return the runs of the newest days, in the order of their days."""
+    newest_first = (summary for _, summary in workspace.documents.descending(RunSummary))
+    return [summary for _, own in islice(groupby(newest_first, lambda run: run.day), days) for summary in own][::-1]
+
+
+def work_done(workspace: Workspace, day: Period, run: str) -> dict[str, Attempt]:
+    """Return, for each stage of this run so far, the attempt that did the work."""
+    return next((each.first_successes for each in _by_run(attempts(workspace, day)) if each.run == run), {})
+
+
+def update_history(workspace: Workspace, day: Period) -> None:
+    """Summarise the runs of one day again, from its attempts."""
+    with workspace.transaction():
+        workspace.documents.delete_all(RunSummary, f"{day}/")
+        for each in _by_run(attempts(workspace, day)):
+            if summary := _summarise(workspace, each):
+                workspace.documents.put(f"{day}/{each.id}", summary)
+
+
+def _by_run(journal: list[Attempt]) -> list[_RunAttempts]:
+    found: list[_RunAttempts] = []
+    unplanned: list[Attempt] = []
+    by_name: dict[str, _RunAttempts] = {}
+    for attempt in journal:
+        stage = GRAPH[attempt.stage]
+        run = attempt.source if stage.has_run else attempt.published if stage.output.kind == "run" else None
+        if run is None and not attempt.failure:
+            unplanned.append(attempt)
+            continue
+        if run is None:
+            found.append(own := _RunAttempts(attempt.id, None, []))
+        elif run in by_name:
+            own = by_name[run]
+        else:
+            found.append(own := by_name.setdefault(run, _RunAttempts(attempt.id, run, [])))
+        if not stage.has_run:
+            own.attempts += unplanned
+            unplanned = []
+        own.attempts.append(attempt)
+    return found
+
+
+def _summarise(workspace: Workspace, made: _RunAttempts) -> RunSummary | None:
+    last = made.attempts[-1]
+    run = Run(workspace, made.run) if made.run else None
+    seconds = {attempt.stage: attempt.seconds or 0.0 for attempt in made.attempts}
+    seconds |= {stage: attempt.seconds or 0.0 for stage, attempt in made.first_successes.items()}
+    if outcome := run and run.get(Outcome):
+        summary = RunSummary(day=last.day, outcome=outcome.outcome, reason=outcome.reason, seconds=seconds)
+    elif failure := last.failure:
+        summary = RunSummary(
+            day=last.day, outcome="refused" if failure.is_refusal else "failed", reason=failure.message, seconds=seconds
+        )
+    else:
+        return None
+    with suppress(DamagedError):  # The failure that is being recorded may be that very damage.
+        return summary.model_copy(update=_figures(run)) if run else summary
+    return summary
+
+
+def _figures(run: Run) -> dict[str, object]:
+    plan, registration, evaluation = run.brief_plan, run.get(Registration), run.get(Evaluation)
+    rejected = sum(plan.rows_rejected.values())
+    aucs = {model: _finite(scores.auc) for model, scores in evaluation.main.items()} if evaluation else {}
+    return {
+        "run": run.name,
+        "start": plan.start,
+        "cold_start": plan.parent is None,
+        "version": registration.version if registration else None,
+        "auc": aucs.get(CANDIDATE),
+        "baseline_auc": aucs.get(BASELINE),
+        "rejected_by_reason": plan.rows_rejected,
+        "rows": Rows(
+            read=plan.rows_read,
+            filtered=plan.rows_filtered,
+            rejected=rejected,
+            trained=plan.train_rows if registration or run.has(Training) else 0,
+            held_out=plan.holdout_rows,
+            left_out=plan.rows_left_out,
+            learnt_before=plan.rows_read
+            - sum((plan.rows_filtered, rejected, plan.train_rows, plan.holdout_rows, plan.rows_left_out)),
+        ),
+    }
+
+
+def _finite(value: float) -> float | None:
+    """Return None in place of NaN, which JSON does not have."""
+    return None if math.isnan(value) else value

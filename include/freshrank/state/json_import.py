@@ -1,0 +1,180 @@
+"""Imports the JSON files in which freshrank 0.1 kept a pipeline's state. The files are only read."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from freshrank.data_checks.report import DataReport
+from freshrank.errors import DamagedError
+from freshrank.evaluation.gate import Verdict
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.quarantine import Decision
+from freshrank.lifecycle.versions import Action, Release, Version, day_of_run
+from freshrank.records.manifest import MANIFEST
+from freshrank.state.attempts import Attempt
+from freshrank.state.data_reports import DataReports
+from freshrank.state.history import update_history
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Outcome, Registration, Run
+from freshrank.state.tables import remote_blobs
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import Document
+
+log = logging.getLogger("freshrank")
+
+_FOLDERS = ("journal", "runs", "windows", "releases", "quarantine", "deadlines", "incidents", "checks", "claims")
+
+# For each pattern of files, the kind of document and its name, from the parts of the path without its suffix.
+_DOCUMENTS = {
+    "journal/*/[0-9]*.json": ("attempt", "{1}/{2}"),
+    "deadlines/[0-9]*.json": ("deadline", "{1}"),
+    "incidents/[0-9]*.json": ("incident", "open/{1}"),
+    "incidents/closed/[0-9]*.json": ("incident", "closed/{2}"),
+    "records/*/boundaries-*.json": ("boundaries", "{1}/{2}"),
+    "records/*/receipts/[!.]*.json": ("receipt", "{1}/{3}"),
+    "releases/pending.json": ("pending_release", "pending"),
+    "runs/*/checkpoint/training.json": ("training", "{1}"),
+    "runs/*/evaluation.json": ("evaluation", "{1}"),
+    "runs/*/probe.json": ("probe", "{1}"),
+    "runs/*/verdict.json": ("verdict", "{1}"),
+    "runs/*/registration.json": ("registration", "{1}"),
+    "runs/*/outcome.json": ("outcome", "{1}"),
+    "runs/*/retirement.json": ("retirement", "{1}"),
+}
+# These have fields that go by period, so they are parsed and stored as the database stores them.
+_PARSED: dict[str, tuple[type[Document], str]] = {
+    "runs/*/plan.json": (Plan, "{1}"),
+    "runs/*/shortened-plan.json": (Plan, "{1}/shortened"),
+    "windows/[0-9]*.json": (DatasetVersion, "{1}"),
+}
+
+D = TypeVar("D", bound=Document)
+
+
+class _Pointer(Document):
+    url: str
+    sizes: dict[str, int] = {}
+
+
+class _Claim(Document):
+    url: str
+    target: str
+
+
+def has_json_state(root: Path) -> bool:
+    """Tell whether release 0.1 has used this folder. Today's code makes `runs`, but none of the other folders."""
+    return any((root / name).is_dir() for name in _FOLDERS if name != "runs")
+
+
+def import_json_state(workspace: Workspace) -> None:
+    """Call this inside a transaction."""
+    root, documents = workspace.root, workspace.documents
+    log.warning("Importing the history of %s into the database at %s.", workspace.name, workspace.database.address)
+    for pattern, (kind, name) in _DOCUMENTS.items():
+        for path in root.glob(pattern):
+            if _read(Document, path):
+                body = path.read_text(encoding="utf-8")
+                documents.put_json(kind, _name(name, root, path), body, path.stat().st_mtime)
+    for pattern, (model, name) in _PARSED.items():
+        for path in root.glob(pattern):
+            if document := _read(model, path):
+                documents.put(_name(name, root, path), document, path.stat().st_mtime)
+    for path in root.glob("checks/*/*/[!.]*.json"):
+        if report := _read(DataReport, path):
+            DataReports(workspace, path.parent.parent.name).add(report)
+    _import_quarantine(workspace)
+    _import_blobs(workspace)
+    _import_releases(workspace, _import_versions(workspace))
+    for day in {name.partition("/")[0] for name in documents.names(Attempt)}:
+        update_history(workspace, day)
+
+
+def _name(template: str, root: Path, path: Path) -> str:
+    return template.format(*path.relative_to(root).with_suffix("").parts)
+
+
+def _read(kind: type[D], path: Path) -> D | None:
+    try:
+        return kind.read(path)
+    except DamagedError:
+        log.warning("%s is damaged, so it was not imported.", path)
+        return None
+
+
+def _import_quarantine(workspace: Workspace) -> None:
+    for path in sorted(workspace.root.glob("quarantine/[0-9]*.json")):
+        try:
+            workspace.documents.put(path.stem, Decision.read(path))
+        except DamagedError as error:
+            raise DamagedError(
+                f"{error} It excluded or readmitted a day. If there is no backup, move it elsewhere, and then check "
+                "with `freshrank status` that every bad day is still excluded before the next run."
+            ) from None
+
+
+def _import_blobs(workspace: Workspace) -> None:
+    root = workspace.root
+    claims = {
+        claim.url: (claim.target, path, None)
+        for path in root.glob("claims/[!.]*.json")
+        if (claim := _read(_Claim, path))
+    }
+    published: dict[str, tuple[str, Path, str | None]] = {}
+    for pattern in ("records/*/[!.]*", "runs/*/[!.]*", "runs/*/progress/[!.]*"):
+        for path in root.glob(f"{pattern}/location.json"):
+            if pointer := _read(_Pointer, path):
+                sizes = pointer.sizes or {MANIFEST: path.with_name(MANIFEST).stat().st_size}
+                published[pointer.url] = path.parent.relative_to(root).as_posix(), path, json.dumps(sizes)
+    for url, (name, path, listed) in {**claims, **published}.items():
+        under, _, suffix = url.rpartition(f"/{name}")
+        row = {"location": name + suffix, "name": name, "written_under": under, "sizes": listed}
+        workspace.database.insert(remote_blobs, row | {"claimed": path.stat().st_mtime})
+
+
+def _import_versions(workspace: Workspace) -> list[Version]:
+    """Return the versions that their own run says were promoted."""
+    promoted = []
+    for name, registration in workspace.documents.all(Registration).items():
+        run = Run(workspace, name)
+        outcome, verdict = run.get(Outcome), run.get(Verdict)
+        version = Version(
+            registration.version, day_of_run(name), name, "refused", has_plan=bool(verdict and run.has(Plan))
+        )
+        if outcome and outcome.outcome != "promoted":
+            version = replace(version, outcome=outcome.outcome, reason=outcome.reason)
+        elif verdict:
+            version = replace(version, outcome="passed" if verdict.passed else "refused", reason=verdict.reason)
+        Versions(workspace).add(version)
+        if outcome and outcome.outcome == "promoted":
+            promoted.append(version)
+    return sorted(promoted, key=lambda version: version.number)
+
+
+def _import_releases(workspace: Workspace, promoted: list[Version]) -> None:
+    releases = ReleaseLog(workspace)
+    entries = {path: _read(Release, path) for path in sorted(workspace.root.glob("releases/" + "[0-9]" * 8 + ".json"))}
+    listed = {release.run for release in entries.values() if release}
+    unlisted = [version for version in promoted if version.run not in listed]
+    for path, entry in entries.items():
+        if (release := entry or _stand_in(path, releases, unlisted)) and not release.undone:
+            releases.add(release, int(path.stem))
+    Versions(workspace).pin_released()
+
+
+def _stand_in(path: Path, releases: ReleaseLog, unlisted: list[Version]) -> Release | None:
+    """Work out what a damaged entry was. If no run accounts for it, take the safe side: a rollback."""
+    action: Action
+    if unlisted:
+        action, version = "release", unlisted.pop(0)
+    elif fallbacks := releases.fallbacks(1):
+        action, version = "rollback", fallbacks[0]
+    else:
+        return None
+    reason = f"its record, {path.name}, was damaged"
+    return Release(
+        action=action, version=version.number, day=version.day, run=version.run, by="freshrank", reason=reason
+    )

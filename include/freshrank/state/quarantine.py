@@ -1,0 +1,67 @@
+"""The record of every exclusion and readmission of a day."""
+
+import logging
+import uuid
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.quarantine import Decision, carried_over, in_force, not_yet_made, suspects_of
+from freshrank.periods import Period, shifted
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
+
+log = logging.getLogger("freshrank")
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    workspace: Workspace
+
+    def decisions(self) -> list[Decision]:
+        """Return every decision, oldest first."""
+        return list(self.workspace.documents.all(Decision).values())
+
+    def record(self, decision: Decision) -> None:
+        self.workspace.documents.put(f"{decision.at:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:6]}", decision)
+
+    def excluded_in_any_revision(self) -> set[Period]:
+        """Return the days that are excluded whatever their files hold, so that there is no need to read them."""
+        return set(in_force([decision for decision in self.decisions() if decision.revision is None], {}))
+
+    def review(self, dataset: DatasetVersion, called_for: Iterable[Decision] = ()) -> dict[Period, Decision]:
+        """Record those of the exclusions that are new, and return all that hold for the dataset."""
+        with self.workspace.transaction():
+            made = self.decisions()
+            new = not_yet_made(called_for, made)
+            for decision in new:
+                log.warning("%s is quarantined: %s.", decision.day, decision.reason)
+            new += carried_over([*made, *new], dataset)
+            for decision in new:
+                self.record(decision)
+        return in_force([*made, *new], dataset.revisions)
+
+    def pending(self) -> list[Decision]:
+        """Return the exclusions that rollbacks call for, which the next run will record.
+
+        Until it does, promoting the version again spares its days.
+        """
+        live, versions = ReleaseLog(self.workspace).live, Versions(self.workspace)
+        once_live = versions.once_live(since=live.day) if live else []
+        if not live or all(version.outcome != "rolled_back" for version in once_live):
+            return []
+        next_day = shifted(max(version.day for version in once_live), 1)
+        released = [version for version in versions.around(next_day) if version.last_release is not None]
+        lineage = Lineage.before(next_day, released, lambda version: Run(self.workspace, version.run).as_past(version))
+        return [due.model_copy(update={"at": live.at}) for due in not_yet_made(suspects_of(lineage), self.decisions())]
+
+    def record_pending(self, days: Collection[Period]) -> None:
+        """Record the pending exclusions of these days now, so that they can be readmitted before the next run."""
+        for due in self.pending():
+            with self.workspace.transaction():
+                if due.day in days and not_yet_made([due], self.decisions()):
+                    self.record(due.model_copy(update={"at": datetime.now(UTC)}))

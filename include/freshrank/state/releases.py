@@ -1,0 +1,55 @@
+"""The log of every change of the live model."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from freshrank.lifecycle.versions import Release, Version, displaced_by
+from freshrank.state.tables import releases
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
+
+# The lease that a process holds while it changes what is live, or acts on the answer.
+RELEASE_LEASE = "release"
+
+
+@dataclass(frozen=True)
+class ReleaseLog:
+    """Releases are numbered, because two machines' clocks may disagree."""
+
+    workspace: Workspace
+
+    @property
+    def live(self) -> Release | None:
+        return next(iter(self.newest(1).values()), None)
+
+    def newest(self, count: int) -> dict[int, Release]:
+        """Return the last releases by their numbers, oldest first."""
+        return self._read(self.workspace.database.select(releases).order_by(releases.c.number.desc()).limit(count))
+
+    def overrides(self) -> list[Release]:
+        """Return every rollback and every promotion by a person, oldest first."""
+        query = self.workspace.database.select(releases).where(releases.c.action.in_(["rollback", "promote"]))
+        return list(self._read(query).values())
+
+    def fallbacks(self, count: int) -> list[Version]:
+        """Return the versions that were live before this one and have not been rolled back, the latest first."""
+        return Versions(self.workspace).last_live(count + 1)[1:]
+
+    def add(self, release: Release, number: int | None = None) -> None:
+        """Record a release, and the outcomes that follow from it, in one transaction."""
+        database, versions = self.workspace.database, Versions(self.workspace)
+        with database.transaction():
+            number = number or max(self.newest(1), default=0) + 1
+            database.insert(releases, {"number": number, "action": release.action, "body": release.model_dump_json()})
+            for displaced in displaced_by(release, versions.once_live(since=release.day)):
+                versions.record_outcome(displaced)
+            live = Version(release.version, release.day, release.run, "promoted", release.explanation, number)
+            versions.add(replace(live, has_plan=False))
+            versions.record_outcome(live)
+
+    def _read(self, query: sa.Select[*tuple[Any, ...]]) -> dict[int, Release]:
+        rows = sorted(self.workspace.database.rows(query))
+        where = f"of {self.workspace.name} in the state database"
+        return {row.number: Release.parse(row.body, f"Release {row.number} {where}") for row in rows}

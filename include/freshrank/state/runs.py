@@ -1,0 +1,142 @@
+"""The documents and blobs of one run, which each stage from planning onward adds to."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Literal, TypeVar
+
+from freshrank.evaluation.gate import Verdict
+from freshrank.lifecycle.lineage import Lineage, PastRun
+from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.versions import Version, day_of_run
+from freshrank.links import REPORT, mlflow_link
+from freshrank.periods import Period
+from freshrank.settings import Settings
+from freshrank.state.blobs import Blob
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import Document
+
+Ending = Literal["promoted", "refused", "archived"]
+PROFILE = "profile"
+
+D = TypeVar("D", bound=Document)
+
+
+class Training(Document):
+    KIND = "training"
+
+    rows: int
+    steps: int
+    passes: int
+    loss: float
+    keys: int
+    rows_per_second: float
+    input_wait: float  # the share of the time in which no batch was ready
+    gpu_busy: float  # the share of the time in which the GPU was busy; NaN without a GPU
+    device: str
+    workers: int = 1
+
+
+class Registration(Document):
+    KIND = "registration"
+
+    version: int
+    page: str  # the address of the run in MLflow's UI, after the `#`
+
+
+class Retirement(Document):
+    """No run can go on from this run's checkpoint, because retention removed it or it was found damaged."""
+
+    KIND = "retirement"
+
+    at: datetime
+    damaged: bool = False
+
+
+class Outcome(Document):
+    KIND = "outcome"
+
+    outcome: Ending
+    reason: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run has at most one document of each kind, under its own name."""
+
+    workspace: Workspace
+    name: str
+
+    def get(self, kind: type[D]) -> D | None:
+        return self.workspace.documents.get(kind, self.name)
+
+    def require(self, kind: type[D]) -> D:
+        return self.workspace.documents.require(kind, self.name)
+
+    def has(self, kind: type[Document]) -> bool:
+        return self.workspace.documents.has(kind, self.name)
+
+    def put(self, document: Document) -> None:
+        self.workspace.documents.put(self.name, document)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan that was trained: the shortened one, if time was short."""
+        return self._plan(None)
+
+    @cached_property
+    def brief_plan(self) -> Plan:
+        """The same plan with the coverage of its own day only, which is quicker to read in an old pipeline."""
+        return self._plan(day_of_run(self.name))
+
+    @property
+    def is_shortened(self) -> bool:
+        return self.workspace.documents.has(Plan, self._shortened_name)
+
+    def set_shortened_plan(self, plan: Plan | None) -> None:
+        if plan:
+            self.workspace.documents.put(self._shortened_name, plan)
+        else:
+            self.workspace.documents.delete(Plan, self._shortened_name)
+
+    def as_past(self, version: Version) -> PastRun:
+        retirement = self.get(Retirement)
+        lost = None if retirement is None else "is damaged" if retirement.damaged else "is past its retention"
+        if version.outcome == "promoted" and not (lost or self.checkpoint.exists()):
+            lost = "is missing"
+        return PastRun(version, self.plan, self.require(Verdict), lost)
+
+    def links(self, settings: Settings) -> dict[str, str]:
+        """Return the addresses of the run and of its report in MLflow's UI, if it is registered."""
+        page = (registration := self.get(Registration)) and mlflow_link(settings, registration.page)
+        return {"MLflow": page, "report": f"{page}/artifacts/{REPORT}"} if page else {}
+
+    @property
+    def checkpoint(self) -> Blob:
+        return self.workspace.blobs[f"runs/{self.name}/checkpoint"]
+
+    @property
+    def export(self) -> Blob:
+        return self.workspace.blobs[f"runs/{self.name}/export"]
+
+    def partial_checkpoint(self, shards: int) -> Blob:
+        """Return the checkpoint from the middle of training, when so many shards had been learnt."""
+        return self.workspace.blobs[f"runs/{self.name}/progress/{shards:09}"]
+
+    def partial_checkpoints(self) -> list[Blob]:
+        """Return those that exist, oldest first."""
+        return list(self.workspace.blobs.find(f"runs/{self.name}/progress/*"))
+
+    @property
+    def _shortened_name(self) -> str:
+        return f"{self.name}/shortened"
+
+    def _plan(self, only: Period | None) -> Plan:
+        documents = self.workspace.documents
+        return documents.get(Plan, self._shortened_name, only) or documents.require(Plan, self.name, only)
+
+
+def lineage_before(workspace: Workspace, day: Period) -> Lineage:
+    versions = Versions(workspace).around(day)
+    return Lineage.before(day, versions, lambda version: Run(workspace, version.run).as_past(version))

@@ -1,0 +1,1 @@
+"""Files and versioned documents, on a local disk, HDFS or S3."""

@@ -1,0 +1,157 @@
+"""A path on HDFS or S3. What fails is tried again for a while, and then reported as worth a retry."""
+
+import errno
+import logging
+import posixpath
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, Literal, Self, TypeVar
+
+from tenacity import Retrying, retry_if_exception, wait_exponential
+
+from freshrank.errors import FreshrankError, error_summary
+from freshrank.storage.stores import Entry, Store, store
+
+log = logging.getLogger("freshrank")
+# Of pauses between tries: enough for a DataNode to restart, or a NameNode to fail over.
+PATIENCE_SECONDS = 60
+CHUNK_BYTES = 8 << 20
+_URL = re.compile(r"(hdfs(?=://)|s3a?(?=://[^/]))://([\w.:-]*)(/.*)?", re.DOTALL)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, order=True)
+class Remote:
+    scheme: str
+    authority: str
+    path: str
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        if not (match := _URL.fullmatch(url)):
+            raise ValueError("write it as hdfs://NAMENODE:PORT/PATH or s3://BUCKET/PATH, with no user or password")
+        return cls(match[1].removesuffix("a"), match[2], posixpath.normpath("/" + (match[3] or "").lstrip("/")))
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.path}"
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=posixpath.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return PurePosixPath(str(self)).parts
+
+    @property
+    def parents(self) -> list[Self]:
+        return [replace(self, path=str(parent)) for parent in PurePosixPath(self.path).parents]
+
+    def exists(self) -> bool:
+        return self._entry() is not None
+
+    def matches(self) -> list[Self]:
+        """What exists at this path, taken as a glob."""
+        found = [replace(self, path="/")]
+        for part in PurePosixPath(self.path).parts[1:]:
+            if re.search(r"[*?\[]", part):
+                children = (replace(self, path=entry.path) for folder in found for entry in folder._entries(False))
+                found = [child for child in children if fnmatchcase(child.name, part) and child not in found]
+            else:
+                found = [folder / part for folder in found]
+        return found if re.search(r"[*?\[]", self.name) else [each for each in found if each.exists()]
+
+    def files(self) -> dict[Self, Entry]:
+        """This file, or all below this folder."""
+        own = self._entry()
+        entries = [] if own is None else self._entries(True) if own.is_folder else [own]
+        return {replace(self, path=entry.path): entry for entry in entries if not entry.is_folder}
+
+    def open(self, mode: Literal["rb"]) -> BinaryIO:
+        """Reads from it are not tried again."""
+        return self._patiently("open", lambda store: store.open(self.path))
+
+    def read_bytes(self) -> bytes:
+        def read(store: Store) -> bytes:
+            with store.open(self.path) as file:
+                return file.read()
+
+        return self._patiently("read", read)
+
+    def download(self, target: Path) -> None:
+        def copy(store: Store) -> None:
+            with store.open(self.path) as theirs, target.open("wb") as ours:
+                shutil.copyfileobj(theirs, ours, CHUNK_BYTES)
+
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self._patiently("download", copy)
+
+    def upload(self, source: Path) -> None:
+        """A name is only ever given one content."""
+
+        def copy(store: Store) -> None:
+            with source.open("rb") as ours, store.create(self.path) as theirs:
+                shutil.copyfileobj(ours, theirs, CHUNK_BYTES)
+
+        self._patiently("write", copy)
+
+    def remove_folder(self) -> None:
+        self._patiently("remove", lambda store: store.remove(self.path))
+
+    def remove_file(self) -> None:
+        self._patiently("remove", lambda store: store.remove_file(self.path))
+
+    def _entry(self) -> Entry | None:
+        try:
+            return self._patiently("look for", lambda store: store.entry(self.path))
+        except FileNotFoundError:
+            return None
+
+    def _entries(self, recursive: bool) -> list[Entry]:
+        try:
+            return self._patiently("list", lambda store: store.entries(self.path, recursive))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _patiently(self, verb: str, work: Callable[[Store], T]) -> T:
+        retrying = Retrying(
+            retry=retry_if_exception(_may_pass),
+            stop=lambda state: state.idle_for >= PATIENCE_SECONDS,
+            wait=wait_exponential(0.5, max=10),
+            before_sleep=lambda _: log.warning("Could not %s %s. Trying again.", verb, self),
+            reraise=True,
+        )
+        try:
+            return retrying(lambda: work(store(self.scheme, self.authority)))
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            settings = "HADOOP_CONF_DIR and HADOOP_USER_NAME" if self.scheme == "hdfs" else "the AWS_* variables"
+            raise FreshrankError(
+                f"Could not {verb} {self}: {error_summary(error)}. Check the server, {settings}."
+            ) from None
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Not an answer from the store, nor a full disk here."""
+    lasting = isinstance(error, FileNotFoundError | NotADirectoryError) or getattr(error, "errno", 0) == errno.ENOSPC
+    return isinstance(error, Exception) and not lasting
+
+
+Location = Path | Remote
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+def locate(text: str) -> Location:
+    return Remote.parse(text) if is_url(text) else Path(text)

@@ -1,0 +1,149 @@
+"""The clients. Only a store's own "not found" is absence: fsspec's listings would also pass over an outage."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    modified_ns: int
+    is_folder: bool
+
+
+class Store(Protocol):
+    """Paths begin with a slash. Each method raises FileNotFoundError for what is not there."""
+
+    def entry(self, path: str) -> Entry: ...
+
+    def entries(self, folder: str, recursive: bool) -> list[Entry]: ...
+
+    def open(self, path: str) -> BinaryIO: ...
+
+    def create(self, path: str) -> AbstractContextManager[BinaryIO]:
+        """Others see the file only once it is complete."""
+
+    def remove(self, folder: str) -> None: ...
+
+    def remove_file(self, path: str) -> None: ...
+
+
+def store(scheme: str, authority: str) -> Store:
+    return _connected(scheme, authority, os.getpid())  # A client's threads do not survive a fork.
+
+
+@cache
+def _connected(scheme: str, authority: str, process: int) -> Store:
+    return Hdfs(authority) if scheme == "hdfs" else S3(authority)
+
+
+class Hdfs:
+    def __init__(self, namenode: str) -> None:
+        from hdfs_native import Client
+
+        # Its own pauses would add three minutes to each of our tries.
+        quick = {"dfs.client.failover.sleep.base.millis": "50", "dfs.client.failover.sleep.max.millis": "200"}
+        self._client = Client(f"hdfs://{namenode}" if namenode else None, quick)
+
+    def entry(self, path: str) -> Entry:
+        return self._entry(self._client.get_file_info(path))
+
+    def entries(self, folder: str, recursive: bool) -> list[Entry]:
+        return [self._entry(status) for status in self._client.list_status(folder, recursive)]
+
+    def open(self, path: str) -> BinaryIO:
+        return cast(BinaryIO, self._client.read(path))
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        aside = _attempt_name(path)
+        with self._client.create(aside) as file:
+            yield cast(BinaryIO, file)
+        try:
+            self._client.rename(aside, path)
+        except FileExistsError:  # A task's twin has written the same bytes, which someone may be reading.
+            self._client.delete(aside)
+
+    def remove(self, folder: str) -> None:
+        self._client.delete(folder, recursive=True)
+
+    def remove_file(self, path: str) -> None:
+        self._client.delete(path)
+
+    @staticmethod
+    def _entry(status: Any) -> Entry:
+        return Entry(status.path, status.length, status.modification_time * 1_000_000, status.isdir)
+
+
+class S3:
+    def __init__(self, bucket: str) -> None:
+        from pyarrow import fs
+
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        region = _region_of(bucket, endpoint)
+        self._bucket, self._fs = bucket, fs
+        self._client = fs.S3FileSystem(region=region, endpoint_override=endpoint or None)
+
+    def entry(self, path: str) -> Entry:
+        info = self._client.get_file_info(self._key(path))
+        if info.type == self._fs.FileType.NotFound:
+            raise FileNotFoundError(path)
+        return self._entry(info)
+
+    def entries(self, folder: str, recursive: bool) -> list[Entry]:
+        selector = self._fs.FileSelector(self._key(folder), recursive=recursive)
+        return [self._entry(info) for info in self._client.get_file_info(selector)]
+
+    def open(self, path: str) -> BinaryIO:
+        return cast(BinaryIO, self._client.open_input_file(self._key(path)))
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        # Arrow cannot abort an upload, and completes a stream even when it is dropped. So the bytes go under a hidden
+        # name, and S3 gives them the real one only once they are all there.
+        attempt = self._key(_attempt_name(path))
+        try:
+            with self._client.open_output_stream(attempt, compression=None) as file:
+                yield cast(BinaryIO, file)
+            self._client.copy_file(attempt, self._key(path))
+        finally:
+            with suppress(OSError):
+                self._client.delete_file(attempt)
+
+    def remove(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            self._client.delete_dir(self._key(folder))
+
+    def remove_file(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._client.delete_file(self._key(path))
+
+    def _key(self, path: str) -> str:
+        return (self._bucket + path).rstrip("/")
+
+    def _entry(self, info: Any) -> Entry:
+        return Entry(info.path.removeprefix(self._bucket), info.size or 0, info.mtime_ns or 0, not info.is_file)
+
+
+def _attempt_name(path: str) -> str:
+    folder, _, name = path.rpartition("/")
+    return f"{folder}/.attempt-{uuid.uuid4().hex[:12]}-{name}"
+
+
+def _region_of(bucket: str, endpoint: str | None) -> str:
+    """Ask AWS where the bucket is, because logs and blobs may be in different regions."""
+    from pyarrow import fs
+
+    configured = os.environ.get("AWS_REGION")
+    if endpoint:
+        return configured or "us-east-1"
+    try:
+        return str(fs.resolve_s3_region(bucket))
+    except OSError:
+        if configured:  # A private network may reach only its own region.
+            return configured
+        raise

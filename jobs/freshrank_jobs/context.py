@@ -1,0 +1,59 @@
+"""What every stage is given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from typing import Self
+
+from freshrank.clients.registry import Registry
+from freshrank.errors import PermanentError
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.logs.input_files import extraction_settings
+from freshrank.periods import Period
+from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank.stages.graph import Artifact, Stage
+from freshrank.state.attempts import Attempt
+from freshrank.state.opening import open_workspace
+from freshrank.state.runs import Run
+from freshrank.state.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    spec: Spec
+    day: Period
+    source: str = ""  # the name of the stage's first input, and of any other that `inputs` lacks
+    full_retrain: bool = False
+    due: datetime | None = None  # the end of the run's window
+    attempt: Attempt | None = None
+    inputs: Mapping[Artifact, str] = field(default_factory=dict)
+    is_backtest: bool = False  # then no stage touches MLflow or the model servers, and nothing is exported
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        return open_workspace(self.settings, self.spec.name)
+
+    def given(self, stage: Stage, published: Mapping[Artifact, str]) -> Self:
+        """Return the context for a stage, with its inputs taken from what other stages have published."""
+        inputs = {artifact: published[artifact] for artifact in stage.inputs}
+        return replace(self, source=next(iter(inputs.values()), ""), inputs=inputs)
+
+    def dataset(self, artifact: Artifact | None = None) -> DatasetVersion:
+        """Open an input of the kind `dataset`, by default the first."""
+        dataset = self.workspace.documents.require(DatasetVersion, self._name(artifact))
+        if dataset.settings != extraction_settings(self.spec):
+            raise PermanentError("The spec has changed since these records were extracted. Run again, from `extract`.")
+        return dataset
+
+    def run(self, artifact: Artifact | None = None) -> Run:
+        """Open an input of the kind `run`, by default the first. Its plan has the spec as it was at planning."""
+        return Run(self.workspace, self._name(artifact))
+
+    def registry(self) -> Registry:
+        return Registry(self.settings, self.spec.name)
+
+    def _name(self, artifact: Artifact | None) -> str:
+        return self.inputs.get(artifact, self.source) if artifact else self.source

@@ -1,0 +1,11 @@
+"""The process that local Spark forks its Python workers from. What is imported here, no worker imports again."""
+
+import importlib
+
+from freshrank.startup import start_lean
+
+if __name__ == "__main__":
+    start_lean()
+    for module in ("pandas", "pyspark.worker", "freshrank_jobs.extract.writing"):
+        importlib.import_module(module)
+    importlib.import_module("pyspark.daemon").manager()

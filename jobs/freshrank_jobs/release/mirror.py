@@ -1,0 +1,45 @@
+"""Makes MLflow's alias and tags follow the state."""
+
+from freshrank.clients.registry import Registry
+from freshrank.errors import InputError, PermanentError
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
+
+
+def require_same_pipeline(workspace: Workspace, registry: Registry) -> None:
+    """Refuse a registry and a state that do not belong together, since each would take the other for a first run."""
+    if live := ReleaseLog(workspace).live:
+        # A person may have deleted the live version in MLflow's UI, and that stops nothing.
+        if not registry.has_versions() or registry.run_of(live.version) not in (None, live.run):
+            raise PermanentError(
+                f"Version {live.version} is live, and the registry does not have it. Set FRESHRANK_MLFLOW_URI to the "
+                "registry that it was released from, or give the pipeline a new name."
+            )
+    elif (champion := registry.champion()) and not Versions(workspace).get(champion):
+        raise unknown_version(workspace, champion)
+
+
+def unknown_version(workspace: Workspace, version: int) -> InputError:
+    return InputError(
+        f"Version {version} of {workspace.name} is live, and the state at {workspace.database.address} knows of no "
+        "release. Set FRESHRANK_STORAGE and FRESHRANK_DATABASE_URL as they were when it was released, or restore them "
+        "from a backup."
+    )
+
+
+def move_alias(workspace: Workspace, registry: Registry, version: int | None) -> None:
+    wanted = version if version and registry.run_of(version) is not None else None
+    if registry.champion() != wanted:
+        with workspace.transaction():  # It raises if this process has lost its lease.
+            pass
+        registry.make_champion(wanted)
+
+
+def mirror_state(workspace: Workspace, registry: Registry) -> None:
+    require_same_pipeline(workspace, registry)
+    live, versions = ReleaseLog(workspace).live, Versions(workspace)
+    move_alias(workspace, registry, live.version if live else None)
+    for version in versions.unmirrored():
+        registry.record_outcome(version.number, version.outcome, version.reason)
+        versions.mark_mirrored(version)

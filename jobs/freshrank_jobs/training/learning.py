@@ -1,0 +1,157 @@
+"""One worker's part in learning a plan. The first publishes the checkpoints."""
+
+import logging
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+
+import tensorflow as tf
+from pydantic import TypeAdapter
+
+from freshrank.errors import DamagedError, FreshrankError, PermanentError
+from freshrank.settings import Settings
+from freshrank.state.runs import PROFILE, Retirement, Run, Training
+from freshrank.storage.scratch import scratch
+from freshrank_jobs.meters import gpu_busy_share, readings
+from freshrank_jobs.training import resumption
+from freshrank_models.distributed import devices
+from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.embedding.disk_table import DiskTable
+from freshrank_models.training import checkpoint
+from freshrank_models.training.learning import BetweenPasses, learn
+from freshrank_models.training.passes import Limits
+from freshrank_models.training.starts import start
+from freshrank_models.training.trainer import Progress, Trainer
+
+log = logging.getLogger("freshrank")
+SECONDS_BETWEEN_REPORTS = 15
+PROFILED_STEPS = 64
+
+
+def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(), on_this_host: int = 1) -> None:
+    plan, leading = run.plan, workers.rank == 0
+    if plan.spec.train.require_gpu:
+        devices.require_gpu()
+    with run.checkpoint.staged() if leading else scratch() as folder:
+        trainer, table, resumed = _begin(run, folder, workers)
+        device = trainer.device
+        limits = _agree(trainer, table, resumed, settings, on_this_host)
+        where = f"the {device}" if workers.size == 1 else f"{workers.size} {device} workers"
+        log.info("%s Learning %s rows on %s, %s a batch.", plan.start, f"{plan.train_rows:,}", where, plan.batch_size)
+        with (
+            readings(gpu_busy_share if device == "GPU" else lambda: math.nan) as busy,
+            _watching(folder / PROFILE if settings.profile and leading else None) as report,
+        ):
+            done = learn(
+                trainer,
+                table,
+                run.workspace.records,
+                plan.train,
+                batch_size=plan.batch_size,
+                limits=limits,
+                keep_negatives=plan.spec.train.keep_negatives,
+                resumed=resumed,
+                report=report,
+                between_passes=_keeping(run, trainer, folder, settings.checkpoint_seconds if leading else math.inf),
+            )
+        checkpoint.save(trainer, folder)
+        training = Training(
+            rows=done.rows,
+            steps=done.steps,
+            passes=done.passes,
+            loss=done.loss,
+            keys=len(table.key_map.keys),
+            rows_per_second=done.rows / done.seconds,
+            input_wait=done.waited / done.seconds,
+            gpu_busy=fmean(busy),
+            device=device,
+            workers=workers.size,
+        )
+        if leading:
+            run.put(training)
+
+
+def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskTable, Progress]:
+    """Set up the model to train. Every worker comes to the same start by itself."""
+    plan = run.plan
+    if earlier := run.partial_checkpoints():
+        try:
+            resumed = TypeAdapter(Progress).validate_python(resumption.restore(earlier[-1], folder))
+            trainer, table = checkpoint.resume(folder, plan.spec.train.mixed_precision, workers)
+        except PermanentError:
+            for blob in earlier:
+                blob.discard()
+            raise FreshrankError(
+                f"{earlier[-1].name} was damaged, and is gone. A retry trains from the start."
+            ) from None
+        log.info("Going on after pass %s, with %s rows learnt.", resumed.passes, f"{resumed.rows:,}")
+        return trainer, table, resumed
+    if plan.parent is None:
+        return *start(folder, run.workspace.records, plan.train, plan.spec, None, workers), Progress()
+    parent = Run(run.workspace, plan.parent.run)
+    try:
+        with parent.checkpoint.on_disk() as inherited:
+            return *start(folder, run.workspace.records, plan.train, plan.spec, inherited, workers), Progress()
+    except DamagedError as error:
+        parent.put(Retirement(at=datetime.now(UTC), damaged=True))
+        raise DamagedError(
+            f"No run can go on from version {plan.parent.version}. {error} "
+            "Run the day again from `plan`: it then starts from nothing, and is still compared with that version."
+        ) from None
+
+
+def _agree(trainer: Trainer, table: DiskTable, resumed: Progress, settings: Settings, on_this_host: int) -> Limits:
+    """All must cut the same passes, so the tightest host's limits hold."""
+    table_bytes = settings.table_memory // (1 if trainer.device == "GPU" else on_this_host)
+    start = zlib.crc32(table.key_map.keys.data, zlib.crc32(f"{version('freshrank')} {resumed.shards}".encode()))
+    everyones = trainer.workers.each([table_bytes, settings.cache_size // on_this_host, start])
+    if (everyones[:, 2] != start).any():
+        raise PermanentError("The training workers did not start alike. Install the same freshrank on every host.")
+    return Limits(*everyones[:, :2].min(0).tolist())
+
+
+def _keeping(run: Run, trainer: Trainer, folder: Path, seconds: float) -> BetweenPasses:
+    """Copying a large table holds up the next pass but one, so it is never given more than a tenth of the time."""
+    due = time.monotonic() + seconds
+
+    def keep(progress: Progress) -> None:
+        nonlocal due
+        began = time.monotonic()
+        resumption.keep(run, folder, asdict(progress))
+        due = began + (seconds and max(seconds, 10 * (time.monotonic() - began)))
+
+    def between_passes(progress: Progress) -> Callable[[], None] | None:
+        if time.monotonic() < due:
+            return None
+        checkpoint.save(trainer, folder)
+        return partial(copy_context().run, keep, progress)  # It runs on another thread, under this one's leases.
+
+    return between_passes
+
+
+@contextmanager
+def _watching(profile: Path | None) -> Iterator[Callable[[Progress], None]]:
+    """Logs progress now and then, and traces the first steps if there is a folder for that."""
+    last = time.monotonic()
+
+    def report(progress: Progress) -> None:
+        nonlocal last
+        if progress.steps >= PROFILED_STEPS:
+            tracing.close()
+        if time.monotonic() - last >= SECONDS_BETWEEN_REPORTS:
+            last = time.monotonic()
+            log.info("%s rows learnt, loss %.4f", f"{progress.rows:,}", progress.loss)
+
+    with ExitStack() as tracing:
+        if profile:
+            tracing.enter_context(tf.profiler.experimental.Profile(str(profile)))
+        yield report

@@ -1,0 +1,40 @@
+"""Checkpoints from between two passes, which a retry goes on from."""
+
+import logging
+from pathlib import Path
+
+from freshrank.errors import FreshrankError, error_summary
+from freshrank.state.blobs import Blob
+from freshrank.state.runs import Run
+from freshrank.storage.documents import Document
+
+log = logging.getLogger("freshrank")
+
+REACHED = "reached.json"
+
+
+class Reached(Document):
+    progress: dict[str, int | float]
+
+
+def keep(run: Run, folder: Path, progress: dict[str, int | float]) -> None:
+    """Publish a copy of the checkpoint in `folder`. Training goes on if this fails, since only time is at stake."""
+    try:
+        earlier, newest = run.partial_checkpoints(), run.partial_checkpoint(int(progress["shards"]))
+        Reached(progress=progress).write(folder / REACHED)
+        newest.publish_copy(folder)
+        for blob in earlier:
+            if blob != newest:
+                blob.discard()
+    except (FreshrankError, OSError) as error:
+        log.warning("A checkpoint was not kept: %s", error_summary(error))
+    finally:
+        (folder / REACHED).unlink(missing_ok=True)
+
+
+def restore(checkpoint: Blob, folder: Path) -> dict[str, int | float]:
+    """Copy the checkpoint into `folder`, and return how far training had come."""
+    checkpoint.copy_to(folder)
+    progress = Reached.read(folder / REACHED).progress
+    (folder / REACHED).unlink()
+    return progress

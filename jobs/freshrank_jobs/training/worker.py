@@ -1,0 +1,54 @@
+"""One training process of several. Its launcher gives it the pipeline, the rendezvous, a rank and the settings."""
+
+import json
+import logging
+import os
+import sys
+import threading
+
+from freshrank.errors import FreshrankError, error_summary
+from freshrank.settings import Settings
+from freshrank.startup import exit_with_parent, start_lean
+from freshrank.state.leases import fenced_by
+from freshrank.state.opening import open_workspace
+from freshrank.state.runs import Run
+from freshrank_jobs.training.rendezvous import Rendezvous
+
+log = logging.getLogger("freshrank")
+
+
+def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
+    import tensorflow as tf
+
+    from freshrank_jobs.training.learning import learn_plan
+    from freshrank_models.distributed.devices import take_share
+    from freshrank_models.distributed.workers import WorkerGroup
+
+    request = rendezvous.request
+    try:
+        take_share(rank % request.workers, request.workers)
+        host = settings.train_address if request.hosts > 1 else None
+        workers = WorkerGroup.join(rendezvous.exchange_addresses(rank, host or "127.0.0.1"), rank)
+        with fenced_by(rendezvous.workspace.database, request.lease_token):
+            learn_plan(Run(rendezvous.workspace, request.run), settings, workers, request.workers)
+    except FreshrankError as error:
+        rendezvous.report_failure(rank, error)
+    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
+        log.warning("Worker %s lost touch with the others: %s", rank, error_summary(error))
+    except Exception as error:
+        log.exception("Worker %s failed", rank)
+        rendezvous.report_failure(rank, FreshrankError(f"Training worker {rank} failed: {error_summary(error)}"))
+    else:
+        threading.Event().wait()  # For the launcher. TensorFlow would take an exit for a failure, and stop the others.
+    return 1
+
+
+if __name__ == "__main__":
+    start_lean()
+    exit_with_parent()
+    logging.basicConfig(format="%(message)s")
+    pipeline, name, rank, given = sys.argv[1:]
+    log.setLevel(logging.INFO if rank == "0" else logging.WARNING)
+    own = Settings(**json.loads(given))
+    # At once, because on its way out TensorFlow waits for the others.
+    os._exit(main(Rendezvous(open_workspace(own, pipeline), name), int(rank), own))

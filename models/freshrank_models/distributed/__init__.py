@@ -1,0 +1,1 @@
+"""Devices, and training on several workers."""

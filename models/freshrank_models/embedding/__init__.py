@@ -1,0 +1,1 @@
+"""The embedding table: which keys have rows, and how the rows are kept on disk and on the device."""

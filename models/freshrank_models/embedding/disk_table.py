@@ -1,0 +1,69 @@
+"""The whole table, on disk. Its files are mapped only while rows are copied, so they take no lasting memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.lib.format import open_memmap
+from numpy.typing import NDArray
+
+from freshrank_models.embedding.key_map import KeyMap
+
+KEYS, VALUES, ACCUMULATORS = "keys.npy", "table.npy", "accumulators.npy"
+CHUNK_ROWS = 1 << 16
+
+RowNumbers = NDArray[np.int64]
+
+
+class Rows(NamedTuple):
+    """Some of the table's rows, with Adagrad's state for each entry."""
+
+    values: NDArray[np.float32]
+    accumulators: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class DiskTable:
+    folder: Path
+    key_map: KeyMap
+
+    @classmethod
+    def open(cls, folder: Path, fields: int) -> Self:
+        return cls(folder, KeyMap(fields, np.load(folder / KEYS)))
+
+    @classmethod
+    def create(cls, folder: Path, key_map: KeyMap, width: int, fill: Callable[[RowNumbers], Rows]) -> Self:
+        """`fill` is asked for every row, a chunk at a time and in order."""
+        folder.mkdir(parents=True, exist_ok=True)
+        np.save(folder / KEYS, key_map.keys)
+        header = {"descr": "<f4", "fortran_order": False, "shape": (key_map.rows, width)}
+        # Written out and not mapped: a full disk is then an error here, and never a bus error in mid-pass.
+        with (folder / VALUES).open("wb") as values, (folder / ACCUMULATORS).open("wb") as accumulators:
+            for file in (values, accumulators):
+                np.lib.format.write_array_header_1_0(file, header)
+            for start in range(0, key_map.rows, CHUNK_ROWS):
+                chunk = fill(np.arange(start, min(start + CHUNK_ROWS, key_map.rows)))
+                values.write(chunk.values.tobytes())
+                accumulators.write(chunk.accumulators.tobytes())
+        return cls(folder, key_map)
+
+    @property
+    def row_bytes(self) -> int:
+        """What a row takes in training."""
+        return int(2 * self.values().itemsize * self.values().shape[1])
+
+    def values(self) -> NDArray[np.float32]:
+        """All of them, mapped for reading."""
+        return self._mapped(VALUES)
+
+    def read(self, rows: RowNumbers) -> Rows:
+        return Rows(*(np.asarray(self._mapped(name).take(rows, 0)) for name in (VALUES, ACCUMULATORS)))
+
+    def write(self, rows: RowNumbers, content: Rows) -> None:
+        for name, entries in zip((VALUES, ACCUMULATORS), content, strict=True):
+            open_memmap(self.folder / name, "r+")[rows] = entries
+
+    def _mapped(self, name: str) -> NDArray[np.float32]:
+        return open_memmap(self.folder / name, "r")

@@ -1,0 +1,1 @@
+"""How samples reach a model: from records in training, and from raw values in serving."""

@@ -1,0 +1,97 @@
+"""Samples on their way from a record to a batch."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from freshrank.records.schema import ANONYMOUS, Schema
+from freshrank_models.inputs.batch import Batch, Inputs
+
+_STORED_AS = {
+    "keys": tf.int64,
+    "keys_per_field": tf.int32,
+    "indices": tf.uint16,
+    "list_lengths": tf.int32,
+    "list_indices": tf.int32,
+    "numbers": tf.float32,
+    "labels": tf.uint8,
+    "weights": tf.float32,
+    "row_ids": tf.int64,
+    "groups": tf.int64,
+    "segments": tf.int64,
+}
+
+
+class Block(NamedTuple):
+    """Any number of samples. All but the first two members have one entry a sample.
+
+    Fresh from a record, `singles` and `list_items` point into `rows`, which begins with each field's fallback row and
+    has no row twice. Once `resolved`, they are table rows themselves, and `rows` is empty.
+    """
+
+    rows: tf.Tensor
+    list_items: tf.Tensor
+    list_lengths: tf.Tensor
+    singles: tf.Tensor
+    numbers: tf.Tensor
+    labels: tf.Tensor
+    weights: tf.Tensor
+    row_ids: tf.Tensor
+    breakdowns: tf.Tensor
+
+    def resolved(self) -> "Block":
+        singles, items = tf.gather(self.rows, self.singles), tf.gather(self.rows, self.list_items)
+        return self._replace(rows=self.rows[:0], singles=singles, list_items=items)
+
+    def cut(self, start: tf.Tensor, stop: tf.Tensor) -> "Block":
+        first, last = (tf.reduce_sum(self.list_lengths[:at]) for at in (start, stop))
+        return Block(self.rows, self.list_items[first:last], *(column[start:stop] for column in self[2:]))
+
+    def only(self, kept: tf.Tensor) -> "Block":
+        items = self.list_items[tf.repeat(kept, tf.reduce_sum(self.list_lengths, 1))]
+        at = tf.where(kept)[:, 0]
+        return Block(self.rows, items, *(tf.gather(column, at) for column in self[2:]))
+
+    def as_batch(self) -> Batch:
+        rest = self.singles, self.list_items, self.list_lengths, self.numbers
+        inputs = tf.cond(
+            tf.size(self.rows) > 0, lambda: Inputs(self.rows, *rest), lambda: Inputs.from_table_rows(*rest)
+        )
+        return Batch(inputs, self.labels, self.weights, self.row_ids, self.breakdowns)
+
+
+def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int = 0) -> Block:
+    """`table` is the handle of a `KeyMap.hash_table`. `breakdowns` counts the group, then the segments."""
+    parsed = tf.io.parse_single_example(record, dict.fromkeys(_STORED_AS, tf.io.FixedLenFeature([], tf.string)))
+    stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in _STORED_AS.items()}
+    count, lists = tf.size(stored["row_ids"]), len(schema.lists)
+
+    def by_sample(name: str, width: int) -> tf.Tensor:
+        return tf.ensure_shape(tf.transpose(tf.reshape(stored[name], [width, count])), [None, width])
+
+    keys_per_field = tf.reshape(stored["keys_per_field"], [schema.fields])
+    starts = tf.cumsum(keys_per_field, exclusive=True)
+    found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored["keys"], default_value=-1)
+    found = tf.ensure_shape(found, [None])
+    admitted = found >= 0
+    # A record's keys are distinct, so only fallback rows could repeat: no search for the distinct rows is needed.
+    beginning = tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, tf.size(found) + 1)
+    at = tf.where(admitted, schema.fields + tf.cumsum(tf.cast(admitted, tf.int32)), tf.cumsum(beginning)[:-1]) - 1
+    indices = tf.cast(tf.reshape(stored["indices"], [schema.single_fields, count]), tf.int32)
+    # An index past its field's keys would silently land on the next field's.
+    inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
+    with tf.control_dependencies([tf.Assert(inside, ["A record holds an index beyond its field's keys."])]):
+        singles = tf.transpose(tf.gather(at, indices + starts[: schema.single_fields, None]))
+    anonymous = tf.fill([count - tf.size(stored["groups"])], tf.constant(ANONYMOUS, tf.int64))
+    stored["breakdowns"] = tf.concat([stored["groups"], anonymous, stored["segments"]], 0)[: breakdowns * count]
+    return Block(
+        rows=tf.concat([tf.range(schema.fields), tf.gather(found, tf.where(admitted)[:, 0])], 0),
+        list_items=tf.gather(at, stored["list_indices"]),
+        list_lengths=tf.ensure_shape(tf.reshape(stored["list_lengths"], [count, lists]), [None, lists]),
+        singles=tf.ensure_shape(singles, [None, schema.single_fields]),
+        numbers=by_sample("numbers", schema.numbers),
+        labels=tf.cast(by_sample("labels", len(schema.labels)), tf.float32),
+        weights=stored["weights"],
+        row_ids=stored["row_ids"],
+        breakdowns=by_sample("breakdowns", breakdowns) if breakdowns else tf.zeros([count, 0], tf.int64),
+    )

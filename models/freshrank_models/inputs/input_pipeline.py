@@ -1,0 +1,128 @@
+"""From gzip shards to batches: read in parallel, decode, look keys up, cut to size, prefetch."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+
+import tensorflow as tf
+
+from freshrank.records.manifest import Records, Slice
+from freshrank.records.packing import RECORD_ROWS
+from freshrank.records.schema import Schema
+from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.inputs.block import Block, decode
+from freshrank_models.inputs.sampling import hide_some_keys, thin_negatives
+
+# Fixed, so that the order of batches does not depend on the machine.
+SHARDS_READ_AT_ONCE = 4
+THREADS = min(os.cpu_count() or 1, 16)
+
+
+class InputPipeline:
+    """Tracing its graph takes a second, and then it serves any slices and key map. So get it from `input_pipeline`."""
+
+    def __init__(self, schema: Schema, keep_negatives: float | None, breakdowns: int) -> None:
+        self._schema, self._keep_negatives, self._breakdowns = schema, keep_negatives, breakdowns
+        files = tf.RaggedTensorSpec([None, None], tf.string)
+        given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.int32)]
+        self._from_files = tf.function(self._read, given, autograph=False)
+
+    def batches(self, records: Records, slices: Sequence[Slice], key_map: KeyMap, size: int) -> tf.data.Dataset:
+        """Each row of `slices` once, oldest first, in full batches and a smaller one at the end. `records` is local."""
+        names = [str(part.path(records, shard.records)) for part in slices for shard in part.shards]
+        count = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
+        with tf.device("CPU"):
+            lengths = tf.constant([len(part.shards) for part in slices], tf.int64)
+            files = tf.RaggedTensor.from_row_lengths(tf.constant(names, tf.string), lengths, validate=False)
+            return _untuned(self._from_files(files, count, key_map.hash_table().resource_handle, size))
+
+    def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap, size: int) -> tf.data.Dataset:
+        """The same from `count` records, wherever they come from."""
+        table = key_map.hash_table().resource_handle
+        return _untuned(self._decode(serialised, tf.constant(count, tf.int64), table, tf.constant(size)))
+
+    def _read(self, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
+        return self._decode(tf.data.Dataset.from_tensor_slices(files).flat_map(_read_slice), count, table, size)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def _decode(
+        self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
+    ) -> tf.data.Dataset:
+        # A shard cut short between two records reads without an error.
+        whole = serialised.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
+        blocks = whole.map(lambda record: self._sample(decode(record, self._schema, table, self._breakdowns)), THREADS)
+        return _resize(blocks, size, count).map(Block.as_batch, THREADS).prefetch(4)
+
+    def _sample(self, block: Block) -> Block:
+        return block if self._keep_negatives is None else hide_some_keys(thin_negatives(block, self._keep_negatives))
+
+
+def input_pipeline(schema: Schema, keep_negatives: float | None = None, breakdowns: int = 0) -> InputPipeline:
+    """With `keep_negatives` it is for training, and samples. Without, it gives the rows as they are."""
+    return _cached(schema.model_dump_json(), keep_negatives, breakdowns)
+
+
+@lru_cache(8)
+def _cached(schema: str, keep_negatives: float | None, breakdowns: int) -> InputPipeline:
+    return InputPipeline(Schema.model_validate_json(schema), keep_negatives, breakdowns)
+
+
+@contextmanager
+def naming_damage(records: Records, slices: Sequence[Slice]) -> Iterator[None]:
+    """TensorFlow reports a corrupt record without its file."""
+    try:
+        yield
+    except tf.errors.OpError:
+        for part in slices:
+            part.verify(records)
+        raise
+
+
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def _read_slice(files: tf.Tensor) -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensor_slices(files).interleave(
+        lambda file: tf.data.TFRecordDataset(file, compression_type="GZIP"),
+        cycle_length=SHARDS_READ_AT_ONCE,
+        num_parallel_calls=SHARDS_READ_AT_ONCE,
+    )
+
+
+def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The tuner sleeps for twice as long each time, up to a minute, and the end of a pass can wait for it to wake."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_warm_start = True  # A pass's first batches are made while the pass before it ends.
+    options.threading.max_intra_op_parallelism = 1
+    return dataset.with_options(options)
+
+
+def _resize(blocks: tf.data.Dataset, size: tf.Tensor, total: tf.Tensor) -> tf.data.Dataset:
+    """`Dataset.rebatch` for `total` blocks that hold lists: what is left of one block is carried to the next.
+
+    A block of just the right size passes as it is, ahead of what is being carried.
+    """
+
+    def gather(state: tuple[Block, tf.Tensor], block: Block) -> tuple[tuple[Block, tf.Tensor], Block]:
+        rest, seen = state
+        last = seen + 1 == total
+
+        def carry() -> tuple[Block, Block]:
+            held = Block(*(tf.concat(pair, 0) for pair in zip(rest, block.resolved(), strict=True)))
+            count = tf.size(held.row_ids)
+            ready = tf.where(last, count, count - count % size)
+            return held.cut(ready, count), held.cut(0, ready)
+
+        left, ready = tf.cond((tf.size(block.row_ids) == size) & ~last, lambda: (rest, block), carry)
+        return (left, seen + 1), ready
+
+    def split(block: Block) -> tf.data.Dataset:
+        starts = tf.data.Dataset.range(
+            0, tf.size(block.row_ids, tf.int64), tf.cast(size, tf.int64), output_type=tf.int32
+        )
+        return starts.map(lambda start: block.cut(start, start + size))
+
+    nothing = Block(*(tf.zeros([0, *spec.shape[1:]], spec.dtype) for spec in blocks.element_spec))
+    return blocks.scan((nothing, tf.constant(0, tf.int64)), gather).flat_map(split)

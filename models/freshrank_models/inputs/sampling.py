@@ -1,0 +1,40 @@
+"""What is done to training rows, and never to a holdout. Each choice is a hash of the row's id, so it repeats."""
+
+import tensorflow as tf
+
+from freshrank_models.inputs.block import Block
+
+HIDE_ONE_IN = 100
+_THINNING_SEED, _HIDING_SEED = 0x5EED1, 0x5EED2
+
+
+def thin_negatives(block: Block, share: float) -> Block:
+    """Keep this share of the rows that have no positive label, each weighing for those that are dropped.
+
+    Unlike an offset on the logit, that keeps every label calibrated, and leaves nothing for serving to correct.
+    """
+    if share == 1:
+        return block
+    negative = tf.reduce_max(block.labels, 1) == 0
+    drawn = _draw(block.row_ids, _THINNING_SEED, 1_000_000) < round(share * 1_000_000)
+    return block._replace(weights=tf.where(negative, block.weights / share, block.weights)).only(~negative | drawn)
+
+
+def hide_some_keys(block: Block) -> Block:
+    """Now and then give a field its fallback row, or a feature with no rare ids would never train that row."""
+    singles, lists = block.singles.shape[1], block.list_lengths.shape[1]
+    hidden = _draw(block.row_ids, _HIDING_SEED, max(HIDE_ONE_IN, 4 * (singles + lists)))[:, None]
+    samples = tf.cast(tf.where(hidden[:, 0] < singles), tf.int32)
+    fields = tf.gather(hidden, samples[:, 0])
+    changed = tf.tensor_scatter_nd_update(block.singles, tf.concat([samples, fields], 1), fields[:, 0])
+    block = block._replace(singles=changed)
+    if not lists:
+        return block
+    fallbacks = tf.where(hidden == tf.range(singles, singles + lists), hidden, -1)
+    by_item = tf.repeat(tf.reshape(fallbacks, [-1]), tf.reshape(block.list_lengths, [-1]))
+    return block._replace(list_items=tf.where(by_item >= 0, by_item, block.list_items))
+
+
+def _draw(row_ids: tf.Tensor, seed: int, choices: int) -> tf.Tensor:
+    hashes = tf.bitcast(tf.fingerprint(tf.stack([row_ids, tf.ones_like(row_ids) * seed], 1)), tf.int64)
+    return tf.ensure_shape(tf.cast(hashes % choices, tf.int32), [None])

@@ -1,0 +1,113 @@
+"""The model: one table for every feature, a linear (wide) part, and a network."""
+
+import keras
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from freshrank.errors import InputError, error_summary
+from freshrank.features.keys import value_keys
+from freshrank.records.schema import Schema
+from freshrank.spec import Model
+from freshrank_models.embedding.device_table import FloatTable, Int8Table
+from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.inputs.batch import Inputs
+from freshrank_models.networks.building import build_network
+
+SEED = 0
+CLIP_DEVIATIONS = 6.0
+
+
+class Ranker(tf.Module):  # type: ignore[misc]
+    """Made with an empty table. Training fills it anew for each pass, and `checkpoint.load` once, for scoring."""
+
+    def __init__(self, schema: Schema, model: Model, mixed_precision: bool = False) -> None:
+        super().__init__()
+        keras.utils.set_random_seed(SEED)
+        self.schema, self.model = schema, model
+        labels = len(schema.labels)
+        # A missing flag for each numeric feature, and one for each vector, from its first entry.
+        self._flagged = tuple(schema.number_starts.values())
+        scaled = schema.numbers + len(self._flagged)
+        # Scales the wide weights, and so their steps. All fields' steps add up, so many must take small ones.
+        self.wide_gain = min(max(16 / max(schema.fields, 1), 1), 5)
+        self.row_width = model.vector_width + labels
+        self.key_map = KeyMap(schema.fields, np.empty(0, np.int64))
+        self.table: FloatTable | Int8Table = FloatTable(np.empty((0, self.row_width), np.float32), model.vector_width)
+        self.mean = tf.Variable(tf.zeros([schema.numbers]), trainable=False, name="mean")
+        self.deviation = tf.Variable(tf.ones([schema.numbers]), trainable=False, name="deviation")
+        self.bias = tf.Variable(tf.zeros([labels]), name="bias")
+        self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
+        # bfloat16 has the range of float32, so the loss needs no scaling.
+        keras.config.set_dtype_policy("mixed_bfloat16" if mixed_precision else "float32")
+        self.network = build_network(model, labels)
+        if self.network is not None:
+            _build(self.network, tf.zeros([2, schema.fields, model.vector_width]), tf.zeros([2, scaled]), labels)
+        keras.config.set_dtype_policy("float32")
+
+    @property
+    def dense_trainable(self) -> list[tf.Variable]:
+        return [self.bias, self.slopes, *(weight.value for weight in getattr(self.network, "trainable_weights", ()))]
+
+    @property
+    def dense_state(self) -> list[tf.Variable]:
+        """Every variable but the table, in a fixed order."""
+        own = [self.mean, self.deviation, self.bias, self.slopes]
+        return [*own, *(variable.value for variable in getattr(self.network, "variables", ()))]
+
+    def scores(self, inputs: Inputs) -> tf.Tensor:
+        """Probabilities, [N, labels], with training-only features held at their constants."""
+        inputs = self._held(inputs)
+        return tf.sigmoid(self.logits(inputs, *self.table.look_up(inputs.rows), training=False))
+
+    def logits(self, inputs: Inputs, vectors: tf.Tensor, wide: tf.Tensor, training: bool) -> tf.Tensor:
+        numbers = self._scale(inputs.numbers)
+        linear = self.wide_gain * tf.reduce_sum(_by_field(wide, inputs), 1) + numbers @ self.slopes + self.bias
+        if self.network is None:
+            return linear
+        return linear + tf.cast(self.network(_by_field(vectors, inputs), numbers, training=training), tf.float32)
+
+    def _held(self, inputs: Inputs) -> Inputs:
+        schema = self.schema
+        rows, singles, numbers = inputs.rows, inputs.singles, inputs.numbers
+        for column, constant in schema.features.training_only.items():
+            if column in schema.number_starts:
+                numbers = tf.where(np.arange(schema.numbers) == schema.number_starts[column], float(constant), numbers)
+            else:
+                field = schema.field_of[column]
+                row = self.key_map.find(value_keys(column, pa.array([str(constant)])), np.array([field]))
+                singles = tf.where(np.arange(self.schema.single_fields) == field, tf.size(rows), singles)
+                rows = tf.concat([rows, row.astype(np.int32)], 0)
+        return inputs._replace(rows=rows, singles=singles, numbers=numbers)
+
+    def _scale(self, raw: tf.Tensor) -> tf.Tensor:
+        """Signed log, standardised and clipped, then the flags for what is missing."""
+        missing = tf.math.is_nan(raw)
+        standard = (tf.sign(raw) * tf.math.log1p(tf.abs(raw)) - self.mean) / self.deviation
+        clipped = tf.clip_by_value(tf.where(missing, 0.0, standard), -CLIP_DEVIATIONS, CLIP_DEVIATIONS)
+        one_each = len(self._flagged) == self.schema.numbers
+        flags = missing if one_each else tf.gather(missing, np.array(self._flagged, np.int32), axis=1)
+        return tf.concat([clipped, tf.cast(flags, tf.float32)], 1)
+
+
+def _build(network: keras.layers.Layer, fields: tf.Tensor, numbers: tf.Tensor, labels: int) -> None:
+    """The first call makes the weights, and shows whether a user's own network keeps to the contract."""
+    try:
+        shape = tuple(network(fields, numbers).shape)
+    except Exception as error:
+        raise InputError(f"model.network: calling it with (fields, numbers) failed: {error_summary(error)}.") from error
+    if shape != (len(fields), labels):
+        raise InputError(f"model.network must return [rows, labels], here {(len(fields), labels)}, and gave {shape}.")
+
+
+def _by_field(values: tf.Tensor, inputs: Inputs) -> tf.Tensor:
+    """[N, fields, width]. A list gives its sum over the root of its length, and zero when it is empty."""
+    singles = tf.gather(values, inputs.singles)
+    lists = inputs.list_lengths.shape[1]
+    if not lists:
+        return singles
+    lengths = tf.reshape(inputs.list_lengths, [-1])
+    owners = tf.repeat(tf.range(tf.size(lengths)), lengths)
+    sums = tf.math.unsorted_segment_sum(tf.gather(values, inputs.list_items), owners, tf.size(lengths))
+    pooled = sums * tf.math.rsqrt(tf.cast(tf.maximum(lengths, 1), tf.float32))[:, None]
+    return tf.concat([singles, tf.reshape(pooled, [-1, lists, values.shape[1]])], 1)

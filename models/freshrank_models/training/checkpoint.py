@@ -1,0 +1,84 @@
+"""A trained model on disk, with all that it takes to go on training it: NumPy arrays beside a description."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+import tensorflow as tf
+
+from freshrank.errors import DamagedError, error_summary
+from freshrank.records.key_counts import KeyCounts
+from freshrank.records.schema import Schema
+from freshrank.spec import Model, Precision
+from freshrank.storage.documents import Document
+from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.embedding.device_table import FloatTable, Int8Table
+from freshrank_models.embedding.disk_table import DiskTable
+from freshrank_models.networks.ranker import Ranker
+from freshrank_models.training.trainer import Trainer
+
+COUNTS = "counts.parquet"
+
+
+class Description(Document):
+    columns: Schema
+    model: Model
+
+
+def save(trainer: Trainer, folder: Path) -> None:
+    """Completes the folder that the table was trained in."""
+    ranker = trainer.ranker
+    np.savez(folder / "dense.npz", *(variable.numpy() for variable in ranker.dense_state))
+    np.savez(folder / "adam.npz", *(variable.numpy() for variable in trainer.adam_state))
+    Description(columns=ranker.schema, model=ranker.model).write(folder / "model.json")
+
+
+def load(folder: Path, precision: Precision = "float32") -> Ranker:
+    """For scoring or export, with the whole table in the host's memory."""
+    with _reading(folder), tf.device("CPU"):
+        ranker, table = _open(folder)
+        form = Int8Table if precision == "int8" else FloatTable
+        ranker.key_map, ranker.table = table.key_map, form(table.values(), ranker.model.vector_width)
+    return ranker
+
+
+def resume(
+    folder: Path, mixed_precision: bool = False, workers: WorkerGroup = WorkerGroup()
+) -> tuple[Trainer, DiskTable]:
+    with _reading(folder):
+        ranker, table = _open(folder, mixed_precision)
+        trainer = Trainer(ranker, workers)
+        _assign(trainer.adam_state, folder / "adam.npz")
+    return trainer, table
+
+
+def load_counts(folder: Path) -> KeyCounts:
+    with _reading(folder):
+        return KeyCounts.read(folder / COUNTS)
+
+
+def _open(folder: Path, mixed_precision: bool = False) -> tuple[Ranker, DiskTable]:
+    description = Description.read(folder / "model.json")
+    ranker = Ranker(description.columns, description.model, mixed_precision)
+    table = DiskTable.open(folder, description.columns.fields)
+    _assign(ranker.dense_state, folder / "dense.npz")
+    table.read(np.array(range(table.key_map.rows)[-1:], np.int64))  # Fails if a file is cut short.
+    return ranker, table
+
+
+def _assign(variables: list[tf.Variable], path: Path) -> None:
+    with np.load(path) as stored:
+        for variable, name in zip(variables, stored.files, strict=True):
+            variable.assign(stored[name])
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError, IndexError, BadZipFile) as error:
+        raise DamagedError(
+            f"The checkpoint {folder} is damaged, or does not fit its network ({error_summary(error)})."
+        ) from None

@@ -1,0 +1,107 @@
+"""Learns slices pass by pass. Only a pass's rows are on the device, and the next pass is prepared meanwhile."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import numpy as np
+import tensorflow as tf
+
+from freshrank.records.cache import fetched
+from freshrank.records.manifest import Records, Slice
+from freshrank_models.embedding.disk_table import DiskTable, RowNumbers, Rows
+from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
+from freshrank_models.training.passes import Limits, cut_passes
+from freshrank_models.training.trainer import Progress, Trainer
+
+# Called between two passes. What it returns is called once the table on disk has caught up, while training goes on.
+BetweenPasses = Callable[[Progress], Callable[[], None] | None]
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    batches: tf.data.Iterator
+    downloads: ExitStack
+    assignment: list[Slice]
+    reaches: int
+    rows: RowNumbers
+    content: Rows  # as on disk, which is out of date for the rows that the pass before uses too
+    shared: RowNumbers  # where those are in `content`
+    shared_before: RowNumbers  # and where in that pass
+
+    def brought_up_to_date(self, before: Rows) -> Rows:
+        for ours, theirs in zip(self.content, before, strict=True):
+            ours[self.shared] = theirs[self.shared_before]
+        return self.content
+
+
+def learn(
+    trainer: Trainer,
+    table: DiskTable,
+    records: Records,
+    slices: Sequence[Slice],
+    *,
+    batch_size: int,
+    limits: Limits,
+    keep_negatives: float = 1,
+    resumed: Progress = Progress(),
+    report: Callable[[Progress], None] = lambda _: None,
+    between_passes: BetweenPasses = lambda _: None,
+) -> Progress:
+    """Changes `table` and the trainer's dense weights. Time between passes counts as waiting; time before them, not."""
+    started, workers = time.perf_counter() - resumed.seconds, trainer.workers
+    passes = cut_passes(records, slices, table, limits, workers.size, resumed.shards)
+    rows, positives = sum(part.rows for part in slices), sum(part.positives() for part in slices)
+    expected_steps = (positives + keep_negatives * (rows - positives)) / batch_size
+
+    pipeline = input_pipeline(trainer.ranker.schema, keep_negatives)
+
+    def prepare(before: RowNumbers) -> _Prepared | None:
+        if (upcoming := next(passes, None)) is None:
+            return None
+        assignment, downloads = upcoming.assignments[workers.rank], cache.enter_context(ExitStack())
+        folder = downloads.enter_context(fetched(records, assignment))
+        dataset = pipeline.batches(folder, assignment, upcoming.key_map, upcoming.batch_size(workers.rank, batch_size))
+        _, here, there = np.intersect1d(upcoming.rows, before, assume_unique=True, return_indices=True)
+        return _Prepared(
+            iter(dataset),
+            downloads,
+            assignment,
+            upcoming.reaches,
+            upcoming.rows,
+            table.read(upcoming.rows),
+            here,
+            there,
+        )
+
+    def until_now(done: Progress) -> Progress:
+        return replace(done, seconds=time.perf_counter() - started)
+
+    def once_written(job: Callable[[], None], earlier: list[Future[None]]) -> None:
+        for write in earlier:
+            write.result()
+        job()
+
+    done, learnt, writes = resumed, trainer.unload(), list[Future[None]]()
+    # One thread, so that a pass is on disk before the next but one is read.
+    with ExitStack() as cache, ThreadPoolExecutor(1) as disk:
+        ready = prepare(np.empty(0, np.int64))
+        while ready:
+            batches, downloads, assignment = ready.batches, ready.downloads, ready.assignment
+            reaches, table_rows = ready.reaches, ready.rows
+            trainer.load(ready.brought_up_to_date(learnt))
+            del ready, learnt  # Each is as large as the budget.
+            following = disk.submit(prepare, table_rows)
+            pause = until_now(done).seconds - done.seconds if done.passes > resumed.passes else 0
+            so_far = replace(until_now(done), waited=done.waited + pause)
+            with downloads, naming_damage(records, assignment):
+                done = replace(trainer.learn(batches, expected_steps, so_far, report), shards=reaches)
+            learnt = trainer.unload()
+            writes.append(disk.submit(table.write, table_rows, learnt))
+            if (ready := following.result()) and (job := between_passes(done)):
+                writes.append(disk.submit(once_written, job, writes.copy()))
+        for write in writes:
+            write.result()
+    return until_now(done)

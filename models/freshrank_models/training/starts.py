@@ -1,0 +1,93 @@
+"""The model that a run begins with: a new one, or a copy of its parent with the table rearranged for the new keys."""
+
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from freshrank.errors import InputError
+from freshrank.features.keys import value_keys
+from freshrank.records.cache import key_counts
+from freshrank.records.key_counts import KeyCounts, merge_counts
+from freshrank.records.manifest import Records, Slice
+from freshrank.records.moments import Moments
+from freshrank.records.schema import Schema
+from freshrank.spec import Spec
+from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.embedding.admission import admit
+from freshrank_models.embedding.disk_table import DiskTable, RowNumbers, Rows
+from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.networks.ranker import SEED, Ranker
+from freshrank_models.training import checkpoint
+from freshrank_models.training.trainer import Trainer
+
+INITIAL_SPREAD = 0.01
+
+
+def start(
+    folder: Path,
+    records: Records,
+    slices: Sequence[Slice],
+    spec: Spec,
+    parent: Path | None = None,
+    workers: WorkerGroup = WorkerGroup(),
+) -> tuple[Trainer, DiskTable]:
+    """Begins a checkpoint in `folder`, with its table and key counts. `parent` is another, and is only read."""
+    inherited = [checkpoint.load_counts(parent)] if parent else []
+    fresh = key_counts(records, slices)
+    key_map, counts = admit(Schema.of(spec).fields, merge_counts(chain(inherited, fresh)), spec.table)
+    _require_constants(Schema.of(spec), key_map)
+    if parent:
+        trainer, theirs = checkpoint.resume(parent, spec.train.mixed_precision, workers)
+        begun = trainer, _rearranged(folder, key_map, counts, trainer, theirs)
+    else:
+        begun = cold(folder, key_map, slices, spec, workers)
+    counts.write(folder / checkpoint.COUNTS)
+    return begun
+
+
+def cold(
+    folder: Path, key_map: KeyMap, slices: Sequence[Slice], spec: Spec, workers: WorkerGroup = WorkerGroup()
+) -> tuple[Trainer, DiskTable]:
+    """A model that scores every row at about its label's rate."""
+    shards = [shard for part in slices for shard in part.shards]
+    rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
+    mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
+    ranker = Ranker(Schema.of(spec), spec.model, spec.train.mixed_precision)
+    ranker.mean.assign(mean)
+    ranker.deviation.assign(deviation)
+    ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
+    trainer, rng = Trainer(ranker, workers), np.random.default_rng(SEED)
+
+    def fill(rows: RowNumbers) -> Rows:
+        values = rng.random((len(rows), ranker.row_width), np.float32)
+        values -= 0.5
+        values *= 2 * INITIAL_SPREAD
+        values[:, spec.model.vector_width :] = 0
+        return Rows(values, np.broadcast_to(trainer.initial_accumulators, values.shape))
+
+    return trainer, DiskTable.create(folder, key_map, ranker.row_width, fill)
+
+
+def _require_constants(schema: Schema, key_map: KeyMap) -> None:
+    for column, constant in schema.features.training_only.items():
+        if column in schema.field_of and value_keys(column, pa.array([str(constant)])) not in key_map.keys:
+            raise InputError(
+                f"features.training_only assumes that {column} is {constant!r}, which the logs hardly ever or never "
+                "hold. Give a value that they do."
+            )
+
+
+def _rearranged(folder: Path, key_map: KeyMap, counts: KeyCounts, trainer: Trainer, theirs: DiskTable) -> DiskTable:
+    """A new key starts as a copy of its fallback row, so that until it is learnt it scores as it did when unseen."""
+    fields = counts.fields[np.searchsorted(counts.keys, key_map.keys)]
+    sources = np.concatenate([np.arange(key_map.fields), theirs.key_map.find(key_map.keys, fields)])
+
+    def fill(rows: RowNumbers) -> Rows:
+        copied = theirs.read(sources[rows])
+        copied.accumulators[(sources[rows] < key_map.fields) & (rows >= key_map.fields)] = trainer.initial_accumulators
+        return copied
+
+    return DiskTable.create(folder, key_map, trainer.ranker.row_width, fill)

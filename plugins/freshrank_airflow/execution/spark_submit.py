@@ -1,0 +1,64 @@
+"""The task that runs a stage through spark-submit."""
+
+from collections.abc import Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
+from airflow.sdk import BaseHook, Context
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from freshrank.clients import spark
+from freshrank.errors import PermanentError
+from freshrank.pipelines import Pipeline
+from freshrank.stages.declarations import DATASET, GRAPH
+from freshrank.stages.graph import Artifact
+from freshrank.state.attempts import Attempt
+from freshrank.state.datasets import find_input_files, is_extracted
+from freshrank_airflow.execution.attempts import RUNNER, attempt_stage, pull_inputs, stage_arguments
+
+
+class SparkStageOperator(SparkSubmitOperator):
+    """Submits the declared stage that has the task's name. Extraction is skipped if these files have been extracted."""
+
+    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
+        name = f"freshrank-{pipeline.spec.name}"
+        super().__init__(application=_runner_file(), conn_id=pipeline.settings.spark_conn_id, name=name, **kwargs)
+        self.pipeline = pipeline
+
+    def execute(self, context: Context) -> Any:
+        inputs = pull_inputs(GRAPH[self.task_id], context)
+        work = partial(self._submit, context, inputs)
+        return attempt_stage(self.pipeline, self.task_id, context, next(iter(inputs.values()), None), work)
+
+    def _submit(self, context: Context, inputs: Mapping[Artifact, str], attempt: Attempt) -> str | None:
+        workspace, settings = self.pipeline.workspace, self.pipeline.settings
+        input_files = find_input_files(workspace, self.pipeline.spec, attempt.day)
+        if GRAPH[self.task_id].output == DATASET and is_extracted(workspace, input_files):
+            return input_files.dataset_name
+        spark.require_java()
+        try:
+            master = BaseHook.get_connection(settings.spark_conn_id).host or ""
+        except AirflowNotFoundException:
+            # Left to itself, the provider would submit to YARN.
+            raise PermanentError(
+                f"Airflow has no connection {settings.spark_conn_id!r}. Add one of type Spark, with the master as host."
+            ) from None
+        if master == "local" or master.startswith("local["):
+            self.conf, self.env_vars = spark.conf(input_files.size), dict(spark.ENVIRONMENT)
+        else:
+            self.conf, self.env_vars = dict(spark.CLUSTER_CONF), dict(spark.CLUSTER_ENVIRONMENT)
+        self.application_args = stage_arguments(self.pipeline, context, attempt, inputs)
+        super().execute(context)
+        return None
+
+
+def _runner_file() -> str:
+    """Locate the runner's file, which spark-submit needs, without importing its package."""
+    package, *inside = RUNNER.split(".")
+    found = find_spec(package)
+    if not (found and found.origin):
+        raise PermanentError(f"{package} is not installed beside the Airflow plugin. Install freshrank again.")
+    return str(Path(found.origin).parent.joinpath(*inside).with_suffix(".py"))

@@ -1,0 +1,47 @@
+"""The DAG whose form rolls the live model back or promotes a version."""
+
+from datetime import timedelta
+
+from airflow.sdk import DAG
+
+from freshrank.pipelines import Pipeline, find_pipelines
+from freshrank.settings import load_settings
+from freshrank_airflow.assets import model_if_live
+from freshrank_airflow.execution.overrides import FORM, OverrideOperator
+from freshrank_airflow.monitoring.failures import resolve_task_failure, warn_task_failed
+
+NOTES = """
+Trigger this DAG to change the live model by hand. `rollback` puts back a version that was live before, and the next
+run goes on from that one. `promote` puts any version live, whatever the gate said, once the servers have verified it.
+
+If the task is red, its log says why, and whether the change was made. `freshrank status SPEC` shows what is live.
+Clearing a rollback that names no version rolls back once more.
+"""
+
+
+def override_dags() -> list[DAG]:
+    """Make the DAG `override_NAME` for each spec."""
+    return [_override_dag(pipeline) for pipeline in find_pipelines(load_settings())[0]]
+
+
+def _override_dag(pipeline: Pipeline) -> DAG:
+    with DAG(
+        f"override_{pipeline.spec.name}",
+        schedule=None,
+        max_active_runs=1,
+        is_paused_upon_creation=False,
+        params=FORM,
+        doc_md=NOTES,
+        tags={"freshrank"},
+    ) as dag:
+        OverrideOperator(
+            task_id="override",
+            pipeline=pipeline,
+            retries=0,  # A second rollback would go back another version.
+            execution_timeout=timedelta(minutes=30),
+            priority_weight=1000,
+            outlets=[model_if_live(pipeline.spec)],
+            on_failure_callback=warn_task_failed,
+            on_success_callback=resolve_task_failure,
+        )
+    return dag

@@ -1,0 +1,78 @@
+"""Callbacks for a task that has used up its retries. A DAG has them too, since either kind can go uncalled."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow.sdk import Context
+
+from freshrank.errors import FreshrankError, error_summary
+from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.alerts.messages import Alert, Kind
+from freshrank.periods import period_before
+from freshrank.pipelines import Pipeline
+from freshrank.state.deadlines import Deadline, deadline_of_run
+from freshrank.state.journal import Journal
+from freshrank.state.releases import ReleaseLog
+from freshrank_airflow.monitoring.forecasts import UNATTENDED
+
+
+def page_failure(context: Context) -> None:
+    """Whoever starts a backfill or a manual run is watching it, so those page nobody."""
+    run = context["dag_run"]
+    if run.run_type not in UNATTENDED:
+        return
+    pipeline = _pipeline(context["dag"].tasks[0])
+    workspace, logs = pipeline.workspace, pipeline.spec.logs
+    day = period_before(run.run_after, logs.timezone, logs.hourly)
+    unrecorded = Deadline(day=day, scheduled=run.run_after, due=run.run_after, airflow_run=run.run_id)
+    deadline = deadline_of_run(workspace, run.run_id) or unrecorded
+    deadline.model_copy(update={"given_up": True}).record(workspace)
+    kind: Kind = "failure"
+    stage, cause = deadline.stage(workspace)[0], _exception(context)
+    with suppress(FreshrankError):
+        if (live := ReleaseLog(workspace).live) and live.day > deadline.day:
+            return
+    for last in [attempt for attempt in deadline.attempts(workspace) if attempt.stage == stage][-1:]:
+        if last.seconds is None:
+            killed = FreshrankError(
+                f"The {stage} task was killed or lost, as happens when a machine runs out of memory."
+            )
+            last = Journal(workspace).fail(last, killed)
+        if last.failure:
+            kind = "refusal" if last.failure.is_refusal else "failure"
+            cause = last.failure.message
+    alert = Alert(kind=kind, day=deadline.day, stage=stage, cause=cause, airflow_run=run.run_id)
+    Incidents.of(pipeline.settings, pipeline.spec.name).report(alert)
+
+
+def warn_task_failed(context: Context) -> None:
+    pipeline, run = _pipeline(context["task"]), context["dag_run"]
+    day = datetime.now(UTC).date().isoformat()
+    alert = Alert(
+        kind="task-failed",
+        day=day,
+        stage=run.dag_id,
+        cause=_exception(context),
+        dag=run.dag_id,
+        airflow_run=run.run_id,
+    )
+    Incidents.of(pipeline.settings, pipeline.spec.name).report(alert)
+
+
+def resolve_task_failure(context: Context) -> None:
+    pipeline, dag = _pipeline(context["task"]), context["dag_run"].dag_id
+    incidents = Incidents.of(pipeline.settings, pipeline.spec.name)
+    incidents.resolve(lambda incident: incident.alert.dag == dag, "The task has succeeded since.")
+
+
+def _pipeline(task: Any) -> Pipeline:
+    found: Pipeline = task.pipeline
+    return found
+
+
+def _exception(context: Context) -> str:
+    error = context.get("exception")
+    return (
+        error_summary(error) if isinstance(error, BaseException) else "Airflow marked it as failed. See the task's log."
+    )

@@ -1,0 +1,122 @@
+"""Warns when the logs are late, or when a run that the schedule or an asset started may miss its window."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from airflow.sdk import Context
+
+from freshrank.logs.sources import list_day
+from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.alerts.messages import Alert, Kind
+from freshrank.operations.forecast import RuntimeEstimator, Size
+from freshrank.operations.schedule import span
+from freshrank.pipelines import Pipeline
+from freshrank.settings import Settings
+from freshrank.stages.declarations import DATASET, GRAPH, MODEL
+from freshrank.state.deadlines import Deadline
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank_airflow.run_params import log_day
+
+log = logging.getLogger("freshrank")
+# A backfill may reuse a scheduled run and keep its id, so only the type tells them apart.
+UNATTENDED = ("scheduled", "asset_triggered")
+LATE_AFTER = 0.2  # of the window
+
+
+def deadline_for(pipeline: Pipeline, context: Context) -> Deadline | None:
+    run, spec = context["dag_run"], pipeline.spec
+    if run.run_type not in UNATTENDED:
+        return None
+    due = run.run_after + spec.schedule.window_length
+    return Deadline(day=log_day(context, spec.logs), scheduled=run.run_after, due=due, airflow_run=run.run_id)
+
+
+def note_waiting(pipeline: Pipeline, deadline: Deadline, arrived: bool) -> None:
+    """For each look at the logs."""
+    deadline.record(pipeline.workspace)
+    with never_failing():
+        # Past the window, the page for not starting stands for the miss as well.
+        over = ["late-logs"] * arrived + ["not-started"] * (deadline.seconds_left > 0)
+        Incidents.of(pipeline.settings, pipeline.spec.name).resolve(
+            lambda incident: incident.alert.kind in over and max(incident.days) <= deadline.day,
+            f"The run for {deadline.day} has {'its logs' if arrived else 'begun'}.",
+        )
+        if arrived:
+            return
+        estimator, window = (
+            RuntimeEstimator.recent(pipeline.workspace),
+            pipeline.spec.schedule.window_length.total_seconds(),
+        )
+        needed = estimator.seconds_from(GRAPH.producer(DATASET).name, estimator.expected()) if estimator else 0
+        if deadline.seconds_left < max(needed, (1 - LATE_AFTER) * window):
+            cause = (
+                f"The logs are not complete at {list_day(pipeline.spec.logs, deadline.day).path}, with "
+                f"{span(max(deadline.seconds_left, 0))} of the window left."
+            )
+            usual = f" A usual run needs {span(needed)}." if estimator else ""
+            report_window(pipeline.settings, pipeline.spec.name, deadline, "late-logs", "wait", cause + usual)
+
+
+@contextmanager
+def watching_window(pipeline: Pipeline, context: Context, stage: str, source: str | None) -> Iterator[None]:
+    """Warns if the rest of the run will not fit, or as soon as this stage has used up what the later ones need."""
+    timer = None
+    with never_failing():
+        deadline = deadline_for(pipeline, context)
+        if deadline and (left := warn_if_at_risk(pipeline, deadline, stage, source)):
+            cause = f"{stage} is taking longer than forecast, and the stages after it no longer fit the window."
+            arguments = pipeline.settings, pipeline.spec.name, deadline, "window-at-risk", stage, cause
+            timer = threading.Timer(left, report_window, arguments)
+            timer.daemon = True
+            timer.start()
+    try:
+        yield
+    finally:
+        if timer:
+            timer.cancel()
+            timer.join()
+
+
+def warn_if_at_risk(pipeline: Pipeline, deadline: Deadline, stage: str, source: str | None) -> float | None:
+    """If all is well, and there are stages after this one, returns the seconds that it may take."""
+    if (
+        "logs" in GRAPH[stage].needs
+        or deadline.seconds_left <= 0
+        or not (estimator := RuntimeEstimator.recent(pipeline.workspace))
+    ):
+        return None
+    if not GRAPH[stage].has_run:
+        logs = pipeline.spec.logs
+        log_bytes = list_day(logs, deadline.day).size
+        size = estimator.expected(log_bytes if logs.by_day else None, log_bytes)
+    else:
+        size = Size.of(Run(pipeline.workspace, source or "").brief_plan)
+    needed, left = estimator.seconds_from(stage, size), deadline.seconds_left
+    if needed <= left:
+        later = [estimator.seconds_from(following.name, size) for following in GRAPH.downstream(stage)]
+        return left - max(later) if later else None
+    cause = f"The run needs about {span(needed)} more, and has {span(left)}."
+    if GRAPH.producer(MODEL) in (GRAPH[stage], *GRAPH.descendants(stage)):
+        cause += f" Of about {size.train_rows:,.0f} rows, training will learn the newest that fit, if any do."
+    report_window(pipeline.settings, pipeline.spec.name, deadline, "window-at-risk", stage, cause)
+    return None
+
+
+@contextmanager
+def never_failing() -> Iterator[None]:
+    """Trouble with a forecast or an alert is no reason to stop a run."""
+    try:
+        yield
+    except Exception:
+        log.exception("A forecast or an alert failed")
+
+
+def report_window(settings: Settings, name: str, deadline: Deadline, kind: Kind, stage: str, cause: str) -> None:
+    live = ReleaseLog(open_workspace(settings, name)).live
+    if not (live and live.day >= deadline.day):
+        alert = Alert(kind=kind, day=deadline.day, stage=stage, cause=cause, airflow_run=deadline.airflow_run)
+        Incidents.of(settings, name).report(alert)

@@ -1,0 +1,39 @@
+import pytest
+
+from freshrank.stages.declarations import GRAPH
+from freshrank.stages.graph import Artifact, Stage, StageGraph
+from freshrank_jobs.stages.runner import stage_function
+
+A, B, C, D = (Artifact(name, "run") for name in "abcd")
+DIAMOND = StageGraph(
+    Stage("top", "", (), A), Stage("left", "", (A,), B), Stage("right", "", (A,), C), Stage("bottom", "", (A, B, C), D)
+)
+
+
+def names(stages):
+    return [stage.name for stage in stages]
+
+
+def test_a_stage_directly_follows_only_the_last_of_those_whose_outputs_it_takes():
+    assert names(DIAMOND.upstream("bottom")) == ["left", "right"]
+    assert names(DIAMOND.downstream("top")) == ["left", "right"]
+    assert names(DIAMOND.beside("left")) == ["right"]
+
+
+def test_stages_that_run_side_by_side_cost_only_the_dearer():
+    seconds = {"top": 1, "left": 10, "right": 30, "bottom": 100}
+    assert DIAMOND.longest_path("top", lambda stage: seconds[stage.name]) == 131
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [(Stage("two", "", (C,), B), "two takes c, which no earlier stage"), (Stage("two", "", (), A), "Both one and two")],
+)
+def test_an_input_needs_exactly_one_producer(second, message):
+    with pytest.raises(ValueError, match=message):
+        StageGraph(Stage("one", "", (), A), second)
+
+
+def test_every_declared_stage_has_its_function():
+    working = [stage.name for stage in GRAPH if "logs" not in stage.needs]
+    assert [stage_function(name).__name__ for name in working] == working
