@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-cluster faults stack quality lint bench lock schema
+.PHONY: install demo test test-upgrade test-cluster faults stack quality lint bench lock schema
 
 install: $(READY)
 
@@ -17,7 +17,10 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster" -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not upgrade" -n 2 --dist loadfile --no-loadscope-reorder
+
+test-upgrade: $(READY)
+	$(BIN)/pytest -m upgrade
 
 test-cluster: .cluster/.ready
 	tests/isolated $(BIN)/pytest -m "cluster and not faults" -rP --show-capture=stdout $(ARGS)
@@ -62,7 +65,7 @@ lock: $(READY)
 		--no-header --no-annotate --quiet --output-file requirements.txt
 
 schema: $(READY)
-	$(BIN)/python -c 'from freshrank.spec_file import json_schema; print(json_schema(), end="")' > docs/spec.schema.json
+	$(BIN)/python -c 'from freshrank.spec.loading import json_schema; print(json_schema(), end="")' > docs/spec.schema.json
 
 # The compose stack's passwords.
 .env:

@@ -17,7 +17,7 @@ from benchmarks.race import medians, run_suite
 from benchmarks.workload import Scale
 
 SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "workers", "whole_runs")
-ON_REQUEST = ("big_day",)
+ON_REQUEST = ("big_day", "old_age")
 
 
 def main() -> None:

@@ -7,6 +7,13 @@ from benchmarks.race import Figures
 
 # For each suite and contender.
 Medians = Mapping[str, Mapping[str, Figures]]
+_AGE_FIGURES = {
+    "status_seconds": "`status`",
+    "json_seconds": "`status --json`",
+    "plan_seconds": "`plan`",
+    "page_seconds": "the Models page",
+    "bytes_a_run": "bytes stored for each run",
+}
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,7 @@ class Target:
 
 
 def targets(found: Medians) -> Iterator[Target]:
-    """Those of the suites that were run."""
+    """Yield the targets of the suites that were run."""
     if training := found.get("training"):
         yield from _training(training)
     if sizes := found.get("table_size"):
@@ -39,10 +46,14 @@ def targets(found: Medians) -> Iterator[Target]:
         yield Target(
             "extraction / one Example a row", jobs["freshrank"]["speed"] / jobs["one Example a row"]["speed"], 40
         )
-    if teams := found.get("workers"):
+    if groups := found.get("workers"):
         yield Target(
-            "two workers / one, on a core each", teams["two workers"]["speed"] / teams["one worker"]["speed"], 1.6
+            "two workers / one, on a core each", groups["two workers"]["speed"] / groups["one worker"]["speed"], 1.6
         )
+    if ages := found.get("old_age"):
+        young, old = ages["100 runs"], ages["10,000 runs"]
+        for figure, what in _AGE_FIGURES.items():
+            yield Target(f"10,000 runs / 100: {what}", old[figure] / young[figure], at_most=2)
     if big := found.get("big_day"):
         yield Target("a big day: peak memory, MB", big["the day"]["all_mb"], at_most=12_000)
     if runs := found.get("whole_runs"):

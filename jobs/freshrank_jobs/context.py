@@ -1,4 +1,4 @@
-"""What every stage is given."""
+"""The context that every stage function is given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

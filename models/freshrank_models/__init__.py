@@ -1,4 +1,4 @@
-"""The TensorFlow side: input pipeline, embedding table, networks, training step and export."""
+"""The TensorFlow code: the input pipeline, the embedding table, the networks, the training step and the export."""
 
 import os
 

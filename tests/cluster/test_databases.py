@@ -66,7 +66,8 @@ def test_with_postgresql_and_s3_each_stage_may_start_in_an_empty_home(postgres, 
         "FRESHRANK_BULK_STORAGE": f"{s3}/apart",
         "FRESHRANK_MLFLOW_URI": mlflow_server,
         "PYSPARK_PYTHON": sys.executable,
-        "PYSPARK_SUBMIT_ARGS": "--master local[2] --conf spark.ui.enabled=false --conf spark.sql.shuffle.partitions=2 pyspark-shell",
+        "PYSPARK_SUBMIT_ARGS": "--master local[2] --conf spark.ui.enabled=false "
+        "--conf spark.sql.shuffle.partitions=2 pyspark-shell",
         "SPARK_LOCAL_IP": "127.0.0.1",
     }
     with model_server(serving) as url:

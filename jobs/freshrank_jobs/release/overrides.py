@@ -1,4 +1,4 @@
-"""What the on-call engineer may do in spite of the gate."""
+"""Rollback and promotion, by which a person overrides the gate."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

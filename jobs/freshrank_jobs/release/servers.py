@@ -18,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 
 @contextmanager
 def model_server(settings: Settings) -> Iterator[str]:
-    """The URLs of the configured servers, or else of `freshrank serve`, or else of one that lasts for this block."""
+    """Yield the URLs of the configured servers, or that of `freshrank serve`, or start one for this block."""
     if url := settings.serving_url or _advertised(settings):
         yield url
         return
@@ -35,13 +35,13 @@ def model_server(settings: Settings) -> Iterator[str]:
         except FreshrankError:
             if process.poll() is None:
                 raise
-            last_words = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise PermanentError(f"{last_words} (from {log_file})") from None
+            last_line = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise PermanentError(f"{last_line} (from {log_file})") from None
 
 
 @contextmanager
 def advertised_listener(settings: Settings, port: int) -> Iterator[socket.socket]:
-    """A loopback socket that other commands will find for as long as this process holds it."""
+    """Listen on loopback, and publish the address to other commands for as long as the block lasts."""
     if url := _advertised(settings):
         raise PermanentError(f"A model server for {settings.serving_folder} is already up, at {url}. Use that one.")
     try:

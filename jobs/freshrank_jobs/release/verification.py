@@ -1,4 +1,4 @@
-"""What a server must show before a release goes on."""
+"""Checks that a model server has loaded a version, scores it correctly and answers in time."""
 
 import statistics
 import time

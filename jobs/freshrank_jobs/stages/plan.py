@@ -1,4 +1,4 @@
-"""Settles what the run learns and is judged on, and checks those records before a GPU is taken."""
+"""Decides which rows the run trains and is evaluated on, and verifies those records before a GPU is taken."""
 
 import importlib.util
 import logging

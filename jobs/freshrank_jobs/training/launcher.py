@@ -29,11 +29,11 @@ def lead(run: Run, settings: Settings, lease_token: str) -> None:
     give_up = time.monotonic() + SECONDS_TO_JOIN
     with Rendezvous.open(run, settings, lease_token) as rendezvous, _launched(rendezvous, 0, settings) as workers:
         while True:
-            trouble = _death(workers) or _absence(rendezvous, time.monotonic() > give_up)
+            problem = _death(workers) or _absence(rendezvous, time.monotonic() > give_up)
             if run.checkpoint.exists():
                 return
-            if trouble:
-                raise rendezvous.failure() or FreshrankError(f"{trouble} A retry goes on from the last checkpoint.")
+            if problem:
+                raise rendezvous.failure() or FreshrankError(f"{problem} A retry goes on from the last checkpoint.")
             time.sleep(POLL_SECONDS)
 
 

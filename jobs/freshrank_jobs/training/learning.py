@@ -1,4 +1,4 @@
-"""One worker's part in learning a plan. The first publishes the checkpoints."""
+"""One worker's part in training a plan. The worker of rank 0 publishes the checkpoints."""
 
 import logging
 import math
@@ -110,7 +110,7 @@ def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskT
 
 
 def _agree(trainer: Trainer, table: DiskTable, resumed: Progress, settings: Settings, on_this_host: int) -> Limits:
-    """All must cut the same passes, so the tightest host's limits hold."""
+    """Check that all workers start alike, and return the tightest host's limits, so that all cut the same passes."""
     table_bytes = settings.table_memory // (1 if trainer.device == "GPU" else on_this_host)
     start = zlib.crc32(table.key_map.keys.data, zlib.crc32(f"{version('freshrank')} {resumed.shards}".encode()))
     everyones = trainer.workers.each([table_bytes, settings.cache_size // on_this_host, start])
@@ -120,7 +120,7 @@ def _agree(trainer: Trainer, table: DiskTable, resumed: Progress, settings: Sett
 
 
 def _keeping(run: Run, trainer: Trainer, folder: Path, seconds: float) -> BetweenPasses:
-    """Copying a large table holds up the next pass but one, so it is never given more than a tenth of the time."""
+    """Return the hook that keeps partial checkpoints. Copying stalls training, so it gets a tenth of the time."""
     due = time.monotonic() + seconds
 
     def keep(progress: Progress) -> None:
@@ -140,7 +140,7 @@ def _keeping(run: Run, trainer: Trainer, folder: Path, seconds: float) -> Betwee
 
 @contextmanager
 def _watching(profile: Path | None) -> Iterator[Callable[[Progress], None]]:
-    """Logs progress now and then, and traces the first steps if there is a folder for that."""
+    """Yield a callback that logs progress. If `profile` is a folder, trace the first steps into it."""
     last = time.monotonic()
 
     def report(progress: Progress) -> None:

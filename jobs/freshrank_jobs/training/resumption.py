@@ -1,4 +1,4 @@
-"""Checkpoints from between two passes, which a retry goes on from."""
+"""Keeps and restores partial checkpoints, which are taken between passes so that a retry can resume."""
 
 import logging
 from pathlib import Path

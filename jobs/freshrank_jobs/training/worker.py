@@ -39,7 +39,7 @@ def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
         log.exception("Worker %s failed", rank)
         rendezvous.report_failure(rank, FreshrankError(f"Training worker {rank} failed: {error_summary(error)}"))
     else:
-        threading.Event().wait()  # For the launcher. TensorFlow would take an exit for a failure, and stop the others.
+        threading.Event().wait()  # The launcher ends us. TensorFlow would take an exit for a worker's failure.
     return 1
 
 
@@ -50,5 +50,5 @@ if __name__ == "__main__":
     pipeline, name, rank, given = sys.argv[1:]
     log.setLevel(logging.INFO if rank == "0" else logging.WARNING)
     own = Settings(**json.loads(given))
-    # At once, because on its way out TensorFlow waits for the others.
+    # Exit without clean-up, because TensorFlow's would wait for the other workers.
     os._exit(main(Rendezvous(open_workspace(own, pipeline), name), int(rank), own))

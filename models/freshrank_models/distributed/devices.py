@@ -1,4 +1,4 @@
-"""Which device and how many threads this process trains with. Settled before TensorFlow's first operation."""
+"""Chooses the device and the thread count of this process. Call these before TensorFlow's first operation."""
 
 import os
 
@@ -16,7 +16,7 @@ def require_gpu() -> None:
 
 
 def take_share(number: int, workers: int) -> None:
-    """For worker `number` of so many on this machine: a GPU of its own if there are any, and its part of the cores."""
+    """Give one of this machine's workers a GPU of its own, if there are any, and an equal share of the cores."""
     if gpus := tf.config.list_physical_devices("GPU"):
         if len(gpus) < workers:
             raise PermanentError(

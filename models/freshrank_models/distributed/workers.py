@@ -1,4 +1,4 @@
-"""The processes that train one model in step. Each holds the whole model, and they exchange only gradients."""
+"""Synchronous data-parallel training. Each worker holds the whole model, and they exchange only gradients."""
 
 import ipaddress
 import os
@@ -13,13 +13,16 @@ import psutil
 import tensorflow as tf
 from numpy.typing import NDArray
 
-_OWN_KEYS = 1 << 30  # The strategy counts its keys up from nothing.
+_OWN_KEYS = 1 << 30  # The strategy numbers its own collectives from zero, so ours start far above.
 _BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """By default, one worker alone. All must call the same methods in the same order, and each waits for the others."""
+    """The workers that train one model, by default only this process.
+
+    The methods are collective: every worker must call them in the same order, and each call waits for all workers.
+    """
 
     rank: int = 0
     size: int = 1
@@ -27,7 +30,7 @@ class WorkerGroup:
 
     @classmethod
     def join(cls, addresses: Sequence[str], rank: int) -> Self:
-        """Each address is HOST:PORT. This must come before TensorFlow's first operation."""
+        """Connect to the workers at these HOST:PORT addresses. Call this before TensorFlow's first operation."""
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec({"worker": list(addresses)}),
             task_type="worker",
@@ -44,7 +47,10 @@ class WorkerGroup:
     def exchange(
         self, dense: Sequence[tf.Tensor], rows: tf.Tensor, sparse: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-        """`dense` summed, and everyone's `rows` and `sparse` gathered, padded with zeros. `dense` has fixed shapes."""
+        """Sum the dense gradients over all workers, and gather their table rows and sparse gradients.
+
+        The tensors of `dense` must have fixed shapes. The gathered tensors are padded with zeros.
+        """
         count, sizes, width = tf.size(rows), [each.shape.num_elements() for each in dense], sparse.shape[1]
         # A pair of keys stands for one shape, so each is used again whenever that shape is. The strategy's own methods
         # take a new key at each call, which the workers must first agree on, and cannot change shape within a loop.
@@ -67,14 +73,14 @@ class WorkerGroup:
         return summed, tf.bitcast(everyones[:, -1], tf.int32), everyones[:, :-1]
 
     def each(self, numbers: Sequence[int]) -> NDArray[np.int64]:
-        """[workers, numbers]."""
+        """Gather a few integers from every worker, into an array of shape [workers, numbers]."""
         with tf.device("CPU"):
             own = tf.constant([numbers], tf.int64)
             return np.asarray(own if self.strategy is None else self.strategy.gather(tf.identity(own), axis=0))
 
 
 def _keep_to_loopback(port: int) -> None:
-    """TensorFlow listens on every interface whatever its address, and runs any graph that it is sent."""
+    """Restrict a port to loopback. TensorFlow listens on every interface, and runs any graph that it is sent."""
     for found in psutil.Process().net_connections("tcp"):
         if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
             # Linux before 5.7 allows it to root only.

@@ -1,4 +1,4 @@
-"""Which keys get a row: settled from their counts before a pass starts."""
+"""Decides from their counts which keys get an embedding row, before training starts."""
 
 import numpy as np
 
@@ -11,7 +11,10 @@ HALF_LIFE_DAYS = 7
 
 
 def admit(fields: int, counts: KeyCounts, rules: KeyTable) -> tuple[KeyMap, KeyCounts]:
-    """The map for the pass, and the counts to carry on. Those include as many keys that wait as there may be rows."""
+    """Return the key map to train with, and the counts to store for the next run.
+
+    The counts cover the admitted keys, and up to `max_rows` more that may be admitted later.
+    """
     if not len(counts.keys):
         return KeyMap(fields, counts.keys), counts
     age = counts.last_seen.max() - counts.last_seen

@@ -1,4 +1,4 @@
-"""The table as a model holds it. A row is a key's vector followed by its wide weight for each label."""
+"""The embedding table in a model's memory. A row is a key's vector followed by its wide weight for each label."""
 
 import numpy as np
 import tensorflow as tf
@@ -13,17 +13,17 @@ class FloatTable(tf.Module):  # type: ignore[misc]
     def __init__(self, values: NDArray[np.float32], vector_width: int) -> None:
         super().__init__()
         self._vector_width = vector_width
-        # Of no fixed length, because each pass brings other rows.
+        # The length is left open, because each pass loads other rows.
         self.values = tf.Variable(values, shape=[None, values.shape[1]], name="table")
 
     def look_up(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The vectors and the wide weights of these rows."""
+        """Return the vectors and the wide weights of these rows."""
         found = tf.gather(self.values, rows)
         return found[:, : self._vector_width], found[:, self._vector_width :]
 
 
 class Int8Table(tf.Module):  # type: ignore[misc]
-    """Each vector in steps of 1/127 of its own largest entry. The wide weights stay as they are."""
+    """A quantised table. Each vector is kept in steps of 1/127 of its largest entry; wide weights stay float32."""
 
     def __init__(self, values: NDArray[np.float32], vector_width: int) -> None:
         super().__init__()

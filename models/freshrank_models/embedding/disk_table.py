@@ -1,4 +1,4 @@
-"""The whole table, on disk. Its files are mapped only while rows are copied, so they take no lasting memory."""
+"""The whole embedding table on disk. Its files are mapped only while rows are copied, so they hold no memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,11 +35,11 @@ class DiskTable:
 
     @classmethod
     def create(cls, folder: Path, key_map: KeyMap, width: int, fill: Callable[[RowNumbers], Rows]) -> Self:
-        """`fill` is asked for every row, a chunk at a time and in order."""
+        """Write a new table. `fill` gives the content of the rows, and is called for one chunk after another."""
         folder.mkdir(parents=True, exist_ok=True)
         np.save(folder / KEYS, key_map.keys)
         header = {"descr": "<f4", "fortran_order": False, "shape": (key_map.rows, width)}
-        # Written out and not mapped: a full disk is then an error here, and never a bus error in mid-pass.
+        # The files are written, not mapped, so that a full disk is an error here and not a bus error in training.
         with (folder / VALUES).open("wb") as values, (folder / ACCUMULATORS).open("wb") as accumulators:
             for file in (values, accumulators):
                 np.lib.format.write_array_header_1_0(file, header)
@@ -51,11 +51,11 @@ class DiskTable:
 
     @property
     def row_bytes(self) -> int:
-        """What a row takes in training."""
+        """The memory that one row takes in training, with its accumulators."""
         return int(2 * self.values().itemsize * self.values().shape[1])
 
     def values(self) -> NDArray[np.float32]:
-        """All of them, mapped for reading."""
+        """Map the values of all rows into memory, read-only."""
         return self._mapped(VALUES)
 
     def read(self, rows: RowNumbers) -> Rows:

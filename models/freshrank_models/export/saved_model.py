@@ -23,7 +23,7 @@ INTERFACE = "assets.extra/freshrank.json"
 
 
 class Interface(Document):
-    """For callers: the input that each column goes to, and how lists are joined."""
+    """Tells callers which input takes each column, how lists are joined, and what the outputs are."""
 
     inputs: dict[str, str]
     separators: dict[str, str]
@@ -31,7 +31,7 @@ class Interface(Document):
 
 
 def export(ranker: Ranker, sample: pa.Table, folder: Path) -> None:
-    """`sample` holds some raw rows, under the names of the model's inputs."""
+    """Write the SavedModel. `sample` holds raw rows for the warm-up, with columns named after the model's inputs."""
     schema, keys = ranker.schema, SortedKeys(ranker.key_map)
     specs = raw_inputs.signature(schema)
 

@@ -1,4 +1,4 @@
-"""What a model is given."""
+"""The typed batch that a model is given."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import tensorflow as tf
 
 
 class Inputs(NamedTuple):
-    """N samples. Each table row that they use appears once in `rows`, and the rest point into that."""
+    """The features of N samples. `rows` lists each table row that they use once, and the ids are indices into it."""
 
     rows: tf.Tensor  # [U]
     singles: tf.Tensor  # [N, single fields]

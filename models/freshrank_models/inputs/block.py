@@ -1,4 +1,4 @@
-"""Samples on their way from a record to a batch."""
+"""Decodes a record into a block of samples, which can be cut, filtered and turned into a batch."""
 
 from typing import NamedTuple
 
@@ -23,10 +23,10 @@ _STORED_AS = {
 
 
 class Block(NamedTuple):
-    """Any number of samples. All but the first two members have one entry a sample.
+    """Any number of samples. All members but `rows` and `list_items` have one entry for each sample.
 
-    Fresh from a record, `singles` and `list_items` point into `rows`, which begins with each field's fallback row and
-    has no row twice. Once `resolved`, they are table rows themselves, and `rows` is empty.
+    After decoding, `singles` and `list_items` are indices into `rows`, which begins with each field's fallback row and
+    has no duplicates. After `resolved`, they are row numbers of the table, and `rows` is empty.
     """
 
     rows: tf.Tensor
@@ -61,7 +61,10 @@ class Block(NamedTuple):
 
 
 def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int = 0) -> Block:
-    """`table` is the handle of a `KeyMap.hash_table`. `breakdowns` counts the group, then the segments."""
+    """Parse one record, and look up the table rows of its keys.
+
+    `table` is the handle of a `KeyMap.hash_table`. `breakdowns` is how many of the group and segment columns to keep.
+    """
     parsed = tf.io.parse_single_example(record, dict.fromkeys(_STORED_AS, tf.io.FixedLenFeature([], tf.string)))
     stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in _STORED_AS.items()}
     count, lists = tf.size(stored["row_ids"]), len(schema.lists)

@@ -1,4 +1,4 @@
-"""From gzip shards to batches: read in parallel, decode, look keys up, cut to size, prefetch."""
+"""The tf.data pipeline: it reads gzip shards in parallel, decodes them, looks keys up, batches and prefetches."""
 
 import math
 import os
@@ -15,13 +15,13 @@ from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.block import Block, decode
 from freshrank_models.inputs.sampling import hide_some_keys, thin_negatives
 
-# Fixed, so that the order of batches does not depend on the machine.
+# This is a constant, so that the order of batches does not depend on the machine.
 SHARDS_READ_AT_ONCE = 4
 THREADS = min(os.cpu_count() or 1, 16)
 
 
 class InputPipeline:
-    """Tracing its graph takes a second, and then it serves any slices and key map. So get it from `input_pipeline`."""
+    """A traced pipeline for any slices and key map. Tracing takes a second, so `input_pipeline` caches it."""
 
     def __init__(self, schema: Schema, keep_negatives: float | None, breakdowns: int) -> None:
         self._schema, self._keep_negatives, self._breakdowns = schema, keep_negatives, breakdowns
@@ -30,7 +30,7 @@ class InputPipeline:
         self._from_files = tf.function(self._read, given, autograph=False)
 
     def batches(self, records: Records, slices: Sequence[Slice], key_map: KeyMap, size: int) -> tf.data.Dataset:
-        """Each row of `slices` once, oldest first, in full batches and a smaller one at the end. `records` is local."""
+        """Yield each row of `slices` once, oldest first, in batches of `size`. `records` must be on this disk."""
         names = [str(part.path(records, shard.records)) for part in slices for shard in part.shards]
         count = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
         with tf.device("CPU"):
@@ -39,7 +39,7 @@ class InputPipeline:
             return _untuned(self._from_files(files, count, key_map.hash_table().resource_handle, size))
 
     def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap, size: int) -> tf.data.Dataset:
-        """The same from `count` records, wherever they come from."""
+        """Make the same batches from a dataset of `count` serialised records."""
         table = key_map.hash_table().resource_handle
         return _untuned(self._decode(serialised, tf.constant(count, tf.int64), table, tf.constant(size)))
 
@@ -60,7 +60,7 @@ class InputPipeline:
 
 
 def input_pipeline(schema: Schema, keep_negatives: float | None = None, breakdowns: int = 0) -> InputPipeline:
-    """With `keep_negatives` it is for training, and samples. Without, it gives the rows as they are."""
+    """Return a cached pipeline. With `keep_negatives` it samples rows for training; without, it keeps them all."""
     return _cached(schema.model_dump_json(), keep_negatives, breakdowns)
 
 
@@ -71,7 +71,7 @@ def _cached(schema: str, keep_negatives: float | None, breakdowns: int) -> Input
 
 @contextmanager
 def naming_damage(records: Records, slices: Sequence[Slice]) -> Iterator[None]:
-    """TensorFlow reports a corrupt record without its file."""
+    """Name the damaged shard if reading fails, because TensorFlow reports a corrupt record without its file."""
     try:
         yield
     except tf.errors.OpError:
@@ -90,7 +90,7 @@ def _read_slice(files: tf.Tensor) -> tf.data.Dataset:
 
 
 def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The tuner sleeps for twice as long each time, up to a minute, and the end of a pass can wait for it to wake."""
+    """Turn autotuning off. The tuner sleeps for up to a minute, and the end of a pass can wait for it to wake."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
@@ -100,9 +100,9 @@ def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _resize(blocks: tf.data.Dataset, size: tf.Tensor, total: tf.Tensor) -> tf.data.Dataset:
-    """`Dataset.rebatch` for `total` blocks that hold lists: what is left of one block is carried to the next.
+    """Regroup `total` blocks into blocks of `size` rows, like `Dataset.rebatch`, which cannot handle lists.
 
-    A block of just the right size passes as it is, ahead of what is being carried.
+    The rows left over from one block are carried to the next. A block of exactly `size` rows passes ahead of them.
     """
 
     def gather(state: tuple[Block, tf.Tensor], block: Block) -> tuple[tuple[Block, tf.Tensor], Block]:

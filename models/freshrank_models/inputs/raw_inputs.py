@@ -1,4 +1,4 @@
-"""From a request's raw values to a model's inputs, in TensorFlow ops. The twin of `freshrank.records.packing`."""
+"""Turns a request's raw values into a model's inputs, as `freshrank.records.packing` does for logged rows."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, groupby

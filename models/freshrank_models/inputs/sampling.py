@@ -1,4 +1,4 @@
-"""What is done to training rows, and never to a holdout. Each choice is a hash of the row's id, so it repeats."""
+"""Random changes to training rows, never to a holdout. Each draw is a hash of the row's id, so it is repeatable."""
 
 import tensorflow as tf
 
@@ -9,7 +9,7 @@ _THINNING_SEED, _HIDING_SEED = 0x5EED1, 0x5EED2
 
 
 def thin_negatives(block: Block, share: float) -> Block:
-    """Keep this share of the rows that have no positive label, each weighing for those that are dropped.
+    """Keep this share of the rows that have no positive label, and scale their weights up to make up for the rest.
 
     Unlike an offset on the logit, that keeps every label calibrated, and leaves nothing for serving to correct.
     """
@@ -21,7 +21,7 @@ def thin_negatives(block: Block, share: float) -> Block:
 
 
 def hide_some_keys(block: Block) -> Block:
-    """Now and then give a field its fallback row, or a feature with no rare ids would never train that row."""
+    """Replace a few ids by their field's fallback row. Otherwise a feature with no rare ids would never train it."""
     singles, lists = block.singles.shape[1], block.list_lengths.shape[1]
     hidden = _draw(block.row_ids, _HIDING_SEED, max(HIDE_ONE_IN, 4 * (singles + lists)))[:, None]
     samples = tf.cast(tf.where(hidden[:, 0] < singles), tf.int32)

@@ -12,7 +12,7 @@ from freshrank_models.networks.ple import ProgressiveLayeredExtraction
 
 
 def build_network(model: Model, labels: int) -> keras.layers.Layer | None:
-    """None for `wide`, which is the ranker's linear part alone."""
+    """Build the spec's network. Return None for `wide`, which is the ranker's linear part alone."""
     match model.kind:
         case "wide":
             return None

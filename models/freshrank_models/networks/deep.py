@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 def side_by_side(fields: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
-    """[N, fields * embedding_dim + D]."""
+    """Flatten the embeddings and append the numbers, which gives the shape [N, fields * embedding_dim + D]."""
     return tf.concat([_flat(fields), numbers], 1)
 
 
@@ -44,7 +44,7 @@ class Deep(keras.layers.Layer):  # type: ignore[misc]
             return self.stack(side_by_side(fields, numbers))
         first, *others = self.stack.steps
         flat = _flat(fields)
-        # In two products, which spares copying the inputs together and their gradients apart.
+        # Two separate products avoid concatenating the inputs and splitting their gradients.
         for_fields, for_numbers = tf.split(first.kernel, [flat.shape[1], numbers.shape[1]])
         values = tf.nn.relu(tf.nn.bias_add(tf.matmul(numbers, for_numbers), first.bias) + tf.matmul(flat, for_fields))
         for layer in others:

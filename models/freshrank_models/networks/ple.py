@@ -12,10 +12,10 @@ from freshrank_models.networks.deep import Stack, side_by_side
 
 
 class Extraction(keras.layers.Layer):  # type: ignore[misc]
-    """One level. Label k gets softmax(W(k) x(k)) over its own and the shared experts' outputs.
+    """One level of experts. Label k mixes its own and the shared experts' outputs by softmax(W(k) x(k)).
 
-    Takes an input for each label, then the shared one, and returns the same. The shared output mixes all experts;
-    the `last` level has no use for it.
+    It takes and returns one tensor for each label, then a shared one. The shared output mixes all experts, and
+    the `last` level leaves it out.
     """
 
     def __init__(self, width: int, experts: int, labels: int, last: bool) -> None:
@@ -39,7 +39,7 @@ class Extraction(keras.layers.Layer):  # type: ignore[misc]
 
 
 class ProgressiveLayeredExtraction(keras.layers.Layer):  # type: ignore[misc]
-    """A level for each hidden width but the last, which is each label's tower. A lone width is a level."""
+    """Each hidden width but the last makes a level, and the last makes each label's tower. One width is a level."""
 
     def __init__(self, hidden: Sequence[int], experts: int, labels: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The model: one table for every feature, a linear (wide) part, and a network."""
+"""The ranking model: one embedding table for all features, a linear (wide) part, and a network."""
 
 import keras
 import numpy as np
@@ -19,7 +19,7 @@ CLIP_DEVIATIONS = 6.0
 
 
 class Ranker(tf.Module):  # type: ignore[misc]
-    """Made with an empty table. Training fills it anew for each pass, and `checkpoint.load` once, for scoring."""
+    """A ranker starts with an empty table. Training loads rows for each pass, and `checkpoint.load` loads all."""
 
     def __init__(self, schema: Schema, model: Model, mixed_precision: bool = False) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Ranker(tf.Module):  # type: ignore[misc]
         # A missing flag for each numeric feature, and one for each vector, from its first entry.
         self._flagged = tuple(schema.number_starts.values())
         scaled = schema.numbers + len(self._flagged)
-        # Scales the wide weights, and so their steps. All fields' steps add up, so many must take small ones.
+        # This gain scales the wide weights' steps. All fields' steps add up, so with many fields they must be small.
         self.wide_gain = min(max(16 / max(schema.fields, 1), 1), 5)
         self.row_width = model.vector_width + labels
         self.key_map = KeyMap(schema.fields, np.empty(0, np.int64))
@@ -51,12 +51,12 @@ class Ranker(tf.Module):  # type: ignore[misc]
 
     @property
     def dense_state(self) -> list[tf.Variable]:
-        """Every variable but the table, in a fixed order."""
+        """All variables except the embedding table, in the order in which checkpoints store them."""
         own = [self.mean, self.deviation, self.bias, self.slopes]
         return [*own, *(variable.value for variable in getattr(self.network, "variables", ()))]
 
     def scores(self, inputs: Inputs) -> tf.Tensor:
-        """Probabilities, [N, labels], with training-only features held at their constants."""
+        """Return probabilities of shape [N, labels], with training-only features set to their constants."""
         inputs = self._held(inputs)
         return tf.sigmoid(self.logits(inputs, *self.table.look_up(inputs.rows), training=False))
 
@@ -81,7 +81,7 @@ class Ranker(tf.Module):  # type: ignore[misc]
         return inputs._replace(rows=rows, singles=singles, numbers=numbers)
 
     def _scale(self, raw: tf.Tensor) -> tf.Tensor:
-        """Signed log, standardised and clipped, then the flags for what is missing."""
+        """Take the signed logarithm of the numbers, standardise and clip it, and append flags for missing values."""
         missing = tf.math.is_nan(raw)
         standard = (tf.sign(raw) * tf.math.log1p(tf.abs(raw)) - self.mean) / self.deviation
         clipped = tf.clip_by_value(tf.where(missing, 0.0, standard), -CLIP_DEVIATIONS, CLIP_DEVIATIONS)
@@ -91,7 +91,7 @@ class Ranker(tf.Module):  # type: ignore[misc]
 
 
 def _build(network: keras.layers.Layer, fields: tf.Tensor, numbers: tf.Tensor, labels: int) -> None:
-    """The first call makes the weights, and shows whether a user's own network keeps to the contract."""
+    """Call the network once, to create its weights and to check that a custom one returns the right shape."""
     try:
         shape = tuple(network(fields, numbers).shape)
     except Exception as error:
@@ -101,7 +101,7 @@ def _build(network: keras.layers.Layer, fields: tf.Tensor, numbers: tf.Tensor, l
 
 
 def _by_field(values: tf.Tensor, inputs: Inputs) -> tf.Tensor:
-    """[N, fields, width]. A list gives its sum over the root of its length, and zero when it is empty."""
+    """Gather each field's embedding, as [N, fields, width]. A list is pooled as its sum over sqrt(length)."""
     singles = tf.gather(values, inputs.singles)
     lists = inputs.list_lengths.shape[1]
     if not lists:

@@ -1,4 +1,4 @@
-"""A trained model on disk, with all that it takes to go on training it: NumPy arrays beside a description."""
+"""Saves and loads checkpoints: the weights and the optimiser's state as NumPy arrays, with a JSON description."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class Description(Document):
 
 
 def save(trainer: Trainer, folder: Path) -> None:
-    """Completes the folder that the table was trained in."""
+    """Add the dense weights and Adam's state to the folder that already holds the trained table."""
     ranker = trainer.ranker
     np.savez(folder / "dense.npz", *(variable.numpy() for variable in ranker.dense_state))
     np.savez(folder / "adam.npz", *(variable.numpy() for variable in trainer.adam_state))
@@ -36,7 +36,7 @@ def save(trainer: Trainer, folder: Path) -> None:
 
 
 def load(folder: Path, precision: Precision = "float32") -> Ranker:
-    """For scoring or export, with the whole table in the host's memory."""
+    """Load a model for scoring or export, with the whole table in the host's memory."""
     with _reading(folder), tf.device("CPU"):
         ranker, table = _open(folder)
         form = Int8Table if precision == "int8" else FloatTable

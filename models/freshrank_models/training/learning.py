@@ -1,4 +1,4 @@
-"""Learns slices pass by pass. Only a pass's rows are on the device, and the next pass is prepared meanwhile."""
+"""Trains in passes. Only the current pass's table rows are on the device, and the next is prepared meanwhile."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.training.passes import Limits, cut_passes
 from freshrank_models.training.trainer import Progress, Trainer
 
-# Called between two passes. What it returns is called once the table on disk has caught up, while training goes on.
+# This hook runs between passes. It may return a job, which runs in the background once the table on disk is current.
 BetweenPasses = Callable[[Progress], Callable[[], None] | None]
 
 
@@ -27,9 +27,9 @@ class _Prepared:
     assignment: list[Slice]
     reaches: int
     rows: RowNumbers
-    content: Rows  # as on disk, which is out of date for the rows that the pass before uses too
-    shared: RowNumbers  # where those are in `content`
-    shared_before: RowNumbers  # and where in that pass
+    content: Rows  # as read from disk, so stale for the rows that the previous pass also uses
+    shared: RowNumbers  # the positions of those rows in `content`
+    shared_before: RowNumbers  # their positions in the previous pass
 
     def brought_up_to_date(self, before: Rows) -> Rows:
         for ours, theirs in zip(self.content, before, strict=True):
@@ -50,7 +50,10 @@ def learn(
     report: Callable[[Progress], None] = lambda _: None,
     between_passes: BetweenPasses = lambda _: None,
 ) -> Progress:
-    """Changes `table` and the trainer's dense weights. Time between passes counts as waiting; time before them, not."""
+    """Train on the slices, updating `table` and the trainer's dense weights in place.
+
+    The time between two passes counts as waiting for input. The time before the first does not.
+    """
     started, workers = time.perf_counter() - resumed.seconds, trainer.workers
     passes = cut_passes(records, slices, table, limits, workers.size, resumed.shards)
     rows, positives = sum(part.rows for part in slices), sum(part.positives() for part in slices)
@@ -85,14 +88,14 @@ def learn(
         job()
 
     done, learnt, writes = resumed, trainer.unload(), list[Future[None]]()
-    # One thread, so that a pass is on disk before the next but one is read.
+    # A single thread does all disk work, so pass N is written before pass N + 2 is read.
     with ExitStack() as cache, ThreadPoolExecutor(1) as disk:
         ready = prepare(np.empty(0, np.int64))
         while ready:
             batches, downloads, assignment = ready.batches, ready.downloads, ready.assignment
             reaches, table_rows = ready.reaches, ready.rows
             trainer.load(ready.brought_up_to_date(learnt))
-            del ready, learnt  # Each is as large as the budget.
+            del ready, learnt  # Each of them can be as large as FRESHRANK_TABLE_MEMORY.
             following = disk.submit(prepare, table_rows)
             pause = until_now(done).seconds - done.seconds if done.passes > resumed.passes else 0
             so_far = replace(until_now(done), waited=done.waited + pause)

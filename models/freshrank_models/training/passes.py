@@ -1,4 +1,4 @@
-"""Cuts a run's slices into passes that fit the device and the cache, and deals each pass out to the workers."""
+"""Cuts a run's slices into passes that fit the device and the cache, and assigns their shards to the workers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ FIRST_PASS_SAMPLES, GROWTH = 250_000, 8
 
 @dataclass(frozen=True)
 class Limits:
-    """For each worker."""
+    """The memory and the disk cache that one worker may use."""
 
     table_bytes: int
     cache_bytes: int = CACHE_BYTES  # for the records of two passes
@@ -31,10 +31,10 @@ class Pass:
     assignments: list[list[Slice]]  # each worker's shards, oldest first
     rows: RowNumbers  # of the whole table, ascending; the fallback rows are always among them
     key_map: KeyMap  # into `rows`
-    reaches: int  # how many of the run's shards are learnt once it is
+    reaches: int  # how many of the run's shards have been learnt when this pass ends
 
     def batch_size(self, rank: int, together: int) -> int:
-        """A worker's part of each batch, up to twice an even one, such that all run out of rows together."""
+        """Return a worker's share of the global batch, at most twice an even share, so that all finish together."""
         rows = [sum(part.rows for part in assignment) for assignment in self.assignments]
         return max(min(-(-together * rows[rank] // sum(rows)), 2 * together // len(rows)), 1)
 
@@ -49,7 +49,7 @@ class _Assignment:
 def cut_passes(
     records: Records, slices: Sequence[Slice], table: DiskTable, limits: Limits, workers: int = 1, skipped: int = 0
 ) -> Iterator[Pass]:
-    """Each pass takes as many of the next shards as fit, and the first few are kept short."""
+    """Yield passes of as many consecutive shards as fit. The first few are short, so that training starts soon."""
     whole, most = table.key_map, limits.table_bytes // table.row_bytes
     pieces = [part.only(shard) for part in slices for shard in part.shards]
     assignments, used, count = [_Assignment() for _ in range(workers)], np.zeros(whole.rows, np.bool_), 0

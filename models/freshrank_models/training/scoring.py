@@ -1,4 +1,4 @@
-"""Scores whole slices."""
+"""Scores the rows of slices with a trained model."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +21,7 @@ class Scorer:
         self._scores = tf.function(ranker.scores, autograph=False)
 
     def batches(self, slices: Sequence[Slice]) -> Iterator[Scored]:
-        """The order of rows is the same for every model."""
+        """Yield the scores batch by batch. The order of the rows is the same for every model."""
         for folder, stretch in streamed(self._records, slices, self._cache_bytes):
             yield from self._scored(folder, stretch)
 
@@ -36,5 +36,5 @@ class Scorer:
 
 
 def score(ranker: Ranker, records: Records, slices: Sequence[Slice]) -> Scored:
-    """All rows at once."""
+    """Score all rows of the slices, and return them in one piece."""
     return Scored(*map(np.concatenate, zip(*Scorer(ranker, records).batches(slices), strict=True)))

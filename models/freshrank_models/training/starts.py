@@ -1,4 +1,4 @@
-"""The model that a run begins with: a new one, or a copy of its parent with the table rearranged for the new keys."""
+"""Creates the model that a run starts from: a new one, or its parent with the table rearranged for new keys."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -34,7 +34,7 @@ def start(
     parent: Path | None = None,
     workers: WorkerGroup = WorkerGroup(),
 ) -> tuple[Trainer, DiskTable]:
-    """Begins a checkpoint in `folder`, with its table and key counts. `parent` is another, and is only read."""
+    """Write the starting table and key counts into `folder`. `parent` is a checkpoint to copy from, and only read."""
     inherited = [checkpoint.load_counts(parent)] if parent else []
     fresh = key_counts(records, slices)
     key_map, counts = admit(Schema.of(spec).fields, merge_counts(chain(inherited, fresh)), spec.table)
@@ -51,7 +51,7 @@ def start(
 def cold(
     folder: Path, key_map: KeyMap, slices: Sequence[Slice], spec: Spec, workers: WorkerGroup = WorkerGroup()
 ) -> tuple[Trainer, DiskTable]:
-    """A model that scores every row at about its label's rate."""
+    """Create an untrained model, whose bias makes it score every row at about the label's base rate."""
     shards = [shard for part in slices for shard in part.shards]
     rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
     mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
@@ -81,7 +81,7 @@ def _require_constants(schema: Schema, key_map: KeyMap) -> None:
 
 
 def _rearranged(folder: Path, key_map: KeyMap, counts: KeyCounts, trainer: Trainer, theirs: DiskTable) -> DiskTable:
-    """A new key starts as a copy of its fallback row, so that until it is learnt it scores as it did when unseen."""
+    """Copy the parent's table into the new key order. A new key starts from its fallback row, so its score holds."""
     fields = counts.fields[np.searchsorted(counts.keys, key_map.keys)]
     sources = np.concatenate([np.arange(key_map.fields), theirs.key_map.find(key_map.keys, fields)])
 

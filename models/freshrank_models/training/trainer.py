@@ -37,7 +37,7 @@ class Progress:
 
     @property
     def loss(self) -> float:
-        """A row, over all labels."""
+        """Mean loss per row, summed over labels."""
         return self.summed_loss / self.rows if self.rows else math.nan
 
 
@@ -80,12 +80,12 @@ class Trainer:
         return [self.beta_powers, *(moment for pair in self.moments for moment in pair)]
 
     def load(self, rows: Rows) -> None:
-        """Put on the device the table rows that the next batches point into."""
+        """Copy to the device the embedding rows that the next batches use."""
         self.ranker.table.values.assign(rows.values)
         self._accumulators.assign(rows.accumulators)
 
     def unload(self) -> Rows:
-        """Take them off it."""
+        """Copy the embedding rows to the host and free the device."""
         rows = Rows(self.ranker.table.values.numpy(), self._accumulators.numpy())
         self.load(Rows(rows.values[:0], rows.accumulators[:0]))
         return rows
@@ -97,7 +97,7 @@ class Trainer:
         before: Progress = Progress(),
         report: Callable[[Progress], None] = lambda _: None,
     ) -> Progress:
-        """One pass of a run of `expected_steps`. Stops within a few steps if the loss ceases to be a number."""
+        """Train one pass. `expected_steps` is the whole run's, and sets the rate schedule. A NaN loss stops it."""
         started = time.perf_counter()
         iterator = iter(batches)
         upcoming = iterator.get_next_as_optional()
@@ -150,7 +150,7 @@ class Trainer:
 
     def _take_steps(self, iterator: tf.data.Iterator, first: tf.experimental.Optional) -> _Tally:
         def advance(tally: _Tally) -> tuple[_Tally]:
-            # Nothing in the step depends on this, so the next batch is handed over while the step runs.
+            # Nothing in the step depends on this, so the next batch is fetched while the step runs.
             upcoming = iterator.get_next_as_optional()
             if self.workers.size == 1:
                 batch = tally.upcoming.get_value()
@@ -171,7 +171,10 @@ class Trainer:
         return tally
 
     def _step_together(self, current: tf.experimental.Optional, upcoming: tf.experimental.Optional) -> list[tf.Tensor]:
-        """Everyone's loss and rows, whether any has more, and our wait. A worker with no rows left adds zeros."""
+        """Take one synchronous step with the other workers. A worker that has no rows left contributes zeros.
+
+        Return the total loss, the total rows, whether any worker has another batch, and this worker's wait for input.
+        """
         ranker = self.ranker
 
         def of_batch() -> _Gradients:
@@ -222,7 +225,7 @@ class Trainer:
 
 
 def _wait_for(batch: tf.experimental.Optional, work: list[tf.Tensor]) -> tf.Tensor:
-    """The seconds from when the work is done until the batch is there."""
+    """Measure the seconds between the end of `work` and the arrival of the next batch."""
     with tf.control_dependencies(work):
         idle = tf.timestamp()
     with tf.control_dependencies([idle, batch.has_value()]):
@@ -230,11 +233,11 @@ def _wait_for(batch: tf.experimental.Optional, work: list[tf.Tensor]) -> tf.Tens
 
 
 def _summed_by_row(gradient: tf.IndexedSlices | tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """`unsorted_segment_sum` as a product with a sparse matrix of ones, which a CPU does five times as fast."""
+    """Sum the gradients of each row. A CPU does this sparse product five times as fast as `unsorted_segment_sum`."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     count = tf.size(gradient.indices, tf.int64)
-    # Pairs of (row, position), made in one 64-bit addition because `stack` copies them one by one.
+    # One 64-bit addition builds the (row, position) pairs, because `stack` would copy them one by one.
     pairs = tf.bitcast(tf.cast(gradient.indices, tf.int64) + tf.range(count) * (1 << 32), tf.int32)
     shape = tf.stack([tf.cast(rows, tf.int64), count])
     return tf.raw_ops.SparseTensorDenseMatMul(
