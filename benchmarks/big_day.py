@@ -1,4 +1,4 @@
-"""Fifty million reference rows in one day through `freshrank run`, beside what two smaller days predict. Once each."""
+"""Takes a day of fifty million rows through `freshrank run`, and compares it with what two smaller days predict."""
 
 import time
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def _day(folder: Path, rows: int) -> Figures:
 
 
 def _within_training(run: Run) -> Figures:
-    """The steps, which workers share, and the work that each of them does whole, done again alone to time it."""
+    """Split the training time into the steps, which workers share, and the work that each worker repeats."""
     records, slices, training = run.workspace.records, run.plan.train, run.require(Training)
     table, limits = (
         DiskTable.open(run.checkpoint.folder, SCHEMA.fields),
@@ -67,7 +67,7 @@ def _within_training(run: Run) -> Figures:
 
 
 def _resident() -> Iterator[int]:
-    """Airflow, Spark, the stage and the model server. Pages that they share count once for each."""
+    """Sum the memory of Airflow, Spark, the stage and the model server. Shared pages count once for each."""
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             yield process.memory_info().rss

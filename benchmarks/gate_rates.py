@@ -17,14 +17,14 @@ ROWS, SIMULATIONS, DAYS, DAILY_DROP = 50_000, 1000, 60, 0.001
 
 
 def refused(rows: int, simulations: int) -> float:
-    """Of candidates as good as the rival. There is an anchor as good too, so that its false alarms count."""
+    """Return the share of refusals among candidates that are as good as both baselines."""
     rng = np.random.default_rng([0, rows])
     verdicts = (_verdict(rng, rows, AUC, {"baseline": AUC, "best_baseline": AUC}) for _ in range(simulations))
     return sum(not verdict.passed for verdict in verdicts) / simulations
 
 
 def passed(drop: float, simulations: int) -> float:
-    """There is no anchor, which would be a second chance to catch the drop."""
+    """Return the share of worse candidates that pass, without a best baseline to give a second chance."""
     rng = np.random.default_rng(1)
     return sum(_verdict(rng, ROWS, AUC - drop, {"baseline": AUC}).passed for _ in range(simulations)) / simulations
 

@@ -1,4 +1,4 @@
-"""From raw logs on one thread to the production path, one change a rung."""
+"""Measures each step from reading raw logs on one thread to the production input pipeline."""
 
 import time
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
 
 
 def input_alone(dataset: tf.data.Dataset, rows: int, scale: Scale) -> float:
-    """Samples a second once the first batch has come, over all the rows and for some seconds at least."""
+    """Measure samples a second after the first batch, over all the rows and for at least a few seconds."""
     endless = iter(dataset.repeat())
     next(endless)
     started, done = time.perf_counter(), 0

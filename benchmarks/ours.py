@@ -31,7 +31,7 @@ class Ours:
         self.limits = Limits(Settings.model_fields["table_memory"].default)
 
     def learn(self, batch_size: int = BATCH_SIZE) -> Figures:
-        """From gzip files to the table on disk, with all the preparing of passes."""
+        """Train from gzip files to the table on disk, including the preparation of each pass."""
         done = learn(self.trainer, self.table, self._records, self._train, batch_size=batch_size, limits=self.limits)
         return {"speed": done.rows / done.seconds, "waiting": done.waited / done.seconds, "passes": done.passes}
 

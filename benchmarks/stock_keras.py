@@ -14,7 +14,7 @@ from freshrank_jobs.simulate.reference import NUMERIC, VALUES
 
 
 def stock_model(train: Part) -> keras.Model:
-    """Takes vocabulary indices and raw numbers."""
+    """The model takes vocabulary indices and raw numbers."""
     keras.utils.set_random_seed(0)
     ids, raw = keras.Input((len(VALUES),), dtype="int32"), keras.Input((len(NUMERIC),))
     logs = np.log1p(train.numbers())

@@ -38,7 +38,7 @@ class Scale:
         return round(in_full * self.share)
 
     def batches(self, in_full: int) -> int:
-        """The rows of so many whole batches."""
+        """Return the rows of this many whole batches."""
         return max(self.rows(in_full), 2) * BATCH_SIZE
 
 
@@ -52,7 +52,7 @@ class Part:
         return np.asarray(self.rows["clicked"].to_numpy(), np.float32)
 
     def ids(self) -> Array:
-        """[rows, features]: each value's index in its feature's vocabulary."""
+        """Return each value's index in its feature's vocabulary, in the shape [rows, features]."""
         return np.column_stack([self.rows[name].to_numpy().astype(np.int32) for name in VALUES])
 
     def numbers(self) -> Array:
@@ -74,7 +74,7 @@ def make_part(records: Path, number: int, rows: int, slices: int = 1) -> Part:
 
 @cache
 def vocabulary() -> tuple[Keys, Array]:
-    """Every value's key, sorted, and its index in its feature's vocabulary."""
+    """Return every value's key, sorted, and its index in its feature's vocabulary."""
     keys = np.concatenate([value_keys(name, pa.array(np.arange(n)).cast(pa.string())) for name, n in VALUES.items()])
     order = np.argsort(keys)
     return keys[order], np.concatenate([np.arange(size, dtype=np.int32) for size in VALUES.values()])[order]

@@ -32,7 +32,7 @@ def check_kind(period: Period, hourly: bool) -> Period:
 
 
 def period_before(moment: datetime, timezone: str, hourly: bool) -> Period:
-    """The last period that had ended at this moment."""
+    """Return the last period that had ended at this moment."""
     zone = ZoneInfo(timezone)
     if hourly:
         return _name((moment.astimezone(UTC) - timedelta(hours=1)).astimezone(zone), hourly)
@@ -53,12 +53,12 @@ def shifted(period: Period, steps: int) -> Period:
 
 
 def day_number(period: Period) -> float:
-    """Days since 1970, with hours as fractions."""
+    """Return the days since 1970, with hours as fractions."""
     return (datetime.fromisoformat(period) - datetime(1970, 1, 1)) / timedelta(days=1)
 
 
 def periods_between(first: str, last: str, hourly: bool) -> list[Period]:
-    """Both ends included. For hourly logs, a day stands for all its hours."""
+    """List the periods from `first` to `last`, both included. For hourly logs, a day stands for all its hours."""
     start, stop = parse_period(first), parse_period(last)
     if hourly:
         start, stop = start if is_hour(start) else f"{start}T00", stop if is_hour(stop) else f"{stop}T23"

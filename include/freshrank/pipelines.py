@@ -23,7 +23,7 @@ class Pipeline:
 
 
 def find_pipelines(settings: Settings) -> tuple[list[Pipeline], list[str]]:
-    """The usable ones, and what is wrong with each other. One broken spec must not take the rest with it."""
+    """Return the valid pipelines, and an error message for each invalid spec, which does not affect the others."""
     root, problems = settings.pipelines, []
     found: dict[str, Pipeline] = {}
     is_spec = root.is_file() or root.suffix in (".yaml", ".yml")

@@ -1,4 +1,4 @@
-"""Where things run. Read from FRESHRANK_* environment variables; a spec holds none of this."""
+"""The settings say where things run. They come from FRESHRANK_* environment variables, never from a spec."""
 
 import re
 from pathlib import Path
@@ -90,7 +90,7 @@ class Settings(BaseSettings):
 
     @property
     def train_slots(self) -> int:
-        """How many slots of the `gpu` pool a training takes: one for each worker."""
+        """Count the slots of the `gpu` pool that a training takes: one for each worker."""
         return self.train_workers * self.train_hosts
 
     @property

@@ -1,4 +1,4 @@
-"""A small run is a dozen processes, which spend most of their time importing libraries and shutting down."""
+"""Sets up the short-lived processes of a run, which spend most of their time importing and shutting down."""
 
 import atexit
 import gc

@@ -13,7 +13,7 @@ SECONDS_BETWEEN_READINGS = 0.5
 
 @contextmanager
 def readings(gauge: Callable[[], float]) -> Iterator[list[float]]:
-    """A list that grows while the block runs. It has at least a first and a last reading."""
+    """Yield a list of the gauge's readings, which grows while the block runs and has at least two at the end."""
     taken, done = [gauge()], threading.Event()
 
     def watch() -> None:
@@ -31,7 +31,7 @@ def readings(gauge: Callable[[], float]) -> Iterator[list[float]]:
 
 
 def resident_bytes() -> float:
-    """Of this process and all below it. Under `spark-submit` the JVM is the parent, so the count starts there."""
+    """Sum the memory of this process and its descendants, or under `spark-submit` of the parent JVM's."""
     root = psutil.Process()
     if (parent := root.parent()) and "PYSPARK_GATEWAY_PORT" in os.environ:
         root = parent
@@ -43,7 +43,7 @@ def resident_bytes() -> float:
 
 
 def gpu_busy_share() -> float:
-    """Of the first GPU that this process may see, or NaN if the driver does not tell."""
+    """Return the utilisation of the first visible GPU, or NaN if the driver does not report it."""
     import pynvml
 
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()

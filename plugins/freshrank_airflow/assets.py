@@ -22,7 +22,7 @@ def features(spec: Spec) -> Asset:
 
 
 def model_if_live(spec: Spec) -> AssetAlias:
-    """An outlet that is an asset has an event whenever its task succeeds. One that is an alias has it when told to."""
+    """Return the outlet for releases. It is an alias, since an asset would get an event whenever its task succeeds."""
     return AssetAlias(f"freshrank/{spec.name}/releases")
 
 
@@ -34,7 +34,7 @@ def tell_of_features(pipeline: Pipeline, context: Context, dataset_name: str) ->
 
 
 def tell_if_live(pipeline: Pipeline, context: Context, run: str | None = None) -> None:
-    """If the live model changed during this DAG run, and to this run's model if one is named."""
+    """Emit an event if the live model changed during this DAG run and, if `run` is given, to that run's model."""
     live, began = ReleaseLog(pipeline.workspace).live, context["dag_run"].start_date
     if live and began and live.at >= began and run in (None, live.run):
         model = Asset(f"freshrank/{pipeline.spec.name}/model")

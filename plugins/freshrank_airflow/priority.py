@@ -1,4 +1,4 @@
-"""Who gets the next free GPU. At equal weight Airflow takes the oldest date, which is the backfill."""
+"""Gives the next free GPU to the run that is due. By itself, Airflow would prefer a backfill's older dates."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -10,7 +10,7 @@ DUE, ASKED_FOR, BACKFILL = 100, 50, 1
 
 
 class DeadlineFirst(PriorityWeightStrategy):
-    """Airflow asks before a task is tied to its run, so the run's id is all that there is to go by."""
+    """Weighs a task by its run's id, because Airflow asks before the task is tied to its run."""
 
     def get_weight(self, ti: Any) -> int:
         run = ti.run_id or ""

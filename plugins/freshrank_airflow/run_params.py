@@ -1,4 +1,4 @@
-"""What a DAG run can be told, and which day of logs it reads."""
+"""Declares the parameters of a DAG run, and works out which day of logs it reads."""
 
 from airflow.sdk import Context, Param
 
@@ -21,7 +21,7 @@ PARAMS = {
 
 
 def log_day(context: Context, logs: Logs) -> Period:
-    """The same for a scheduled, a backfilled and a manual run. `ds` and the data interval are not: never use them."""
+    """Return the period that this run learns, however it was started. `ds` and the data interval vary with that."""
     if given := context["params"].get("day"):
         return check_kind(parse_period(given), logs.hourly)
     run = context["dag_run"]

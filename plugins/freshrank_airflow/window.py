@@ -18,7 +18,7 @@ from freshrank_airflow.monitoring.forecasts import UNATTENDED, report_window
 
 @deadline_reference()
 class ScheduledTime(BaseDeadlineReference):
-    """Airflow's own references page for every day of a backfill, or break Clear."""
+    """Starts the window at the scheduled time. Airflow's own references page during backfills, or break Clear."""
 
     required_kwargs = {"dag_id", "run_id"}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from freshrank_airflow import retraining_dags
+import freshrank_airflow  # Not its factories: Airflow, loaded this early, closes the streams of pytest.
 from tests.dags.contexts import SPEC
 
 
@@ -13,5 +13,5 @@ def dag(tmp_path, monkeypatch, pager):
     monkeypatch.setenv("FRESHRANK_TRAIN_QUEUE", "a100")
     monkeypatch.setenv("FRESHRANK_TRAIN_EXECUTOR_CONFIG", '{"gpus": 1}')
     monkeypatch.setenv("FRESHRANK_SPARK_CONN_ID", "cluster")
-    (dag,) = retraining_dags()
+    (dag,) = freshrank_airflow.retraining_dags()
     return dag

@@ -24,7 +24,7 @@ SPEC = make_spec()
 HOSTILE = "<!channel> <b>x</b> *y* {{ z }}\r\nRunbook: elsewhere\x1b[2J"
 
 
-def trouble(kind="failure", day=DAY, stage="train", cause="It broke."):
+def an_alert(kind="failure", day=DAY, stage="train", cause="It broke."):
     return Alert(kind=kind, day=day, stage=stage, cause=cause, airflow_run="scheduled__2026-03-11T01:00:00+00:00")
 
 
@@ -53,7 +53,7 @@ def posted(monkeypatch):
 
 def test_an_alert_says_what_where_what_is_live_and_what_to_do(incidents, pager):
     go_live(incidents.workspace, "2026-03-09", 7)
-    incidents.report(trouble())
+    incidents.report(an_alert())
     (alert,) = pager.taken
     assert (alert["type"], alert["title"]) == ("failure", "shop, 2026-03-10: failure")
     assert alert["message"].splitlines() == [
@@ -65,28 +65,28 @@ def test_an_alert_says_what_where_what_is_live_and_what_to_do(incidents, pager):
     ]
 
 
-def test_a_days_troubles_page_once_and_are_resolved_when_it_goes_live(incidents, pager):
-    incidents.report(trouble("window-at-risk", stage="extract"))
-    incidents.report(trouble("window-at-risk"))
+def test_a_days_problems_page_once_and_are_resolved_when_it_goes_live(incidents, pager):
+    incidents.report(an_alert("window-at-risk", stage="extract"))
+    incidents.report(an_alert("window-at-risk"))
     with ThreadPoolExecutor() as callbacks:
-        list(callbacks.map(incidents.report, [trouble("window-missed")] * 4))
-    incidents.report(trouble("failure"))
-    incidents.report(trouble("late-logs"))
+        list(callbacks.map(incidents.report, [an_alert("window-missed")] * 4))
+    incidents.report(an_alert("failure"))
+    incidents.report(an_alert("late-logs"))
     assert [alert["type"] for alert in pager.taken] == ["warning", "failure"]
     for _ in range(2):
         announce(incidents.settings, SPEC, go_live(incidents.workspace, DAY))
     assert [alert["type"] for alert in pager.taken[2:]] == ["success", "success"]
     assert [alert["incident"] for alert in pager.taken[2:]] == [alert["incident"] for alert in pager.taken[:2]]
-    incidents.report(trouble())
+    incidents.report(an_alert())
     assert len(pager.taken) == 5
 
 
-def test_the_same_trouble_on_later_days_is_one_incident_that_an_older_day_does_not_end(incidents, pager):
-    incidents.report(trouble())
-    incidents.report(trouble(day="2026-03-11"))
-    incidents.report(trouble("window-missed", day="2026-03-11"))
+def test_the_same_problem_on_later_days_is_one_incident_that_an_older_day_does_not_end(incidents, pager):
+    incidents.report(an_alert())
+    incidents.report(an_alert(day="2026-03-11"))
+    incidents.report(an_alert("window-missed", day="2026-03-11"))
     announce(incidents.settings, SPEC, go_live(incidents.workspace, DAY))
-    incidents.report(trouble("refusal", day="2026-03-12"))
+    incidents.report(an_alert("refusal", day="2026-03-12"))
     assert pager.titles() == ["shop, 2026-03-10: failure", "shop, 2026-03-12: refusal"]
 
 
@@ -95,7 +95,7 @@ def test_a_target_that_is_down_gets_all_in_order_later_and_the_others_nothing_tw
         incidents = Incidents.of(
             Settings(home=tmp_path, alerts=f"{down.url}/s3cret nonsense://s3cret {pager.url}"), "shop"
         )
-        incidents.report(trouble())
+        incidents.report(an_alert())
         incidents.resolve(lambda _: True, "Mended.")
         down.refusals = 0
         incidents.deliver()
@@ -118,7 +118,7 @@ def test_mail_is_plain_text_and_the_logs_cannot_add_a_line(tmp_path):
     server.start()
     try:
         url = f"mailto://127.0.0.1:{port}?from=ranker@example.com&to=oncall@example.com"
-        Incidents.of(Settings(home=tmp_path, alerts=url), "shop").report(trouble(cause=HOSTILE))
+        Incidents.of(Settings(home=tmp_path, alerts=url), "shop").report(an_alert(cause=HOSTILE))
     finally:
         server.stop()
     ((recipients, mail),) = mails
@@ -128,7 +128,7 @@ def test_mail_is_plain_text_and_the_logs_cannot_add_a_line(tmp_path):
 
 
 def test_slack_gets_no_mention_and_no_markup(tmp_path, posted):
-    Incidents.of(Settings(home=tmp_path, alerts="slack://T1/B2/c3"), "shop").report(trouble(cause=HOSTILE))
+    Incidents.of(Settings(home=tmp_path, alerts="slack://T1/B2/c3"), "shop").report(an_alert(cause=HOSTILE))
     (sent,) = posted
     assert "&lt;!channel&gt; &lt;b&gt;" in sent["attachments"][0]["text"]
     assert sent["mrkdwn"] is False
@@ -136,7 +136,7 @@ def test_slack_gets_no_mention_and_no_markup(tmp_path, posted):
 
 def test_pagerduty_gets_the_links_and_a_resolution_with_the_same_key(tmp_path, posted):
     incidents = Incidents.of(Settings(home=tmp_path, alerts="pagerduty://routing@key"), "shop")
-    incidents.report(trouble(cause="long " * 1000))
+    incidents.report(an_alert(cause="long " * 1000))
     incidents.resolve(lambda _: True, "Mended.")
     assert [sent["event_action"] for sent in posted] == ["trigger", "resolve"]
     assert posted[0]["dedup_key"] == posted[1]["dedup_key"]
@@ -208,7 +208,7 @@ def test_the_watchdog_says_what_it_lacks_and_can_try_the_pager(settings, paging,
 
 
 def test_a_resolution_made_where_no_target_is_set_is_sent_later(incidents, pager, settings):
-    incidents.report(trouble())
+    incidents.report(an_alert())
     announce(settings, SPEC, go_live(incidents.workspace, DAY, action="promote"))
     incidents.deliver()
     assert [alert["type"] for alert in pager.taken] == ["failure", "success"]

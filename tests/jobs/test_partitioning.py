@@ -14,7 +14,7 @@ from freshrank_jobs.extract.survey import DAY
 PLACES = st.tuples(st.integers(0, 3), st.sampled_from("ab"), st.sampled_from([0, 64]), st.integers(0, 5))
 
 
-def dealt(places, starts, parts, batch_size):
+def partitioned(places, starts, parts, batch_size):
     time, file, block, position = zip(*places, strict=True)
     columns = {DAY: ["d"] * len(places), TIME: time, PATH: [f"file:///logs/{name}" for name in file]}
     rows = pa.table(columns | {BLOCK: block, POSITION: position, "n": range(len(places))})
@@ -30,10 +30,10 @@ def dealt(places, starts, parts, batch_size):
 
 @given(st.lists(PLACES, min_size=1, unique=True), st.lists(PLACES, max_size=4).map(sorted), st.integers(1, 40))
 def test_each_row_lands_once_in_the_slice_of_its_place_however_the_rows_arrive(places, starts, parts):
-    shards = dealt(places, starts, parts, batch_size=1000)
+    shards = partitioned(places, starts, parts, batch_size=1000)
     found = sorted((n, shard // parts) for shard, rows in shards.items() for n in rows)
     assert found == [(n, sum(place >= start for start in starts)) for n, place in enumerate(places)]
-    assert dealt(places, starts, parts, batch_size=3) == shards
+    assert partitioned(places, starts, parts, batch_size=3) == shards
 
 
 def test_a_reader_gives_the_rows_asked_for_across_row_groups_and_backwards(tmp_path, monkeypatch):
@@ -45,6 +45,6 @@ def test_a_reader_gives_the_rows_asked_for_across_row_groups_and_backwards(tmp_p
 
 
 def test_many_small_blocks_fill_a_slices_shards_evenly():
-    shards = dealt([(0, "a", 0, position) for position in range(1200)], [], parts=3, batch_size=4)
+    shards = partitioned([(0, "a", 0, position) for position in range(1200)], [], parts=3, batch_size=4)
     assert [len(rows) for rows in shards.values()] == [400] * 3
     assert sorted(n for rows in shards.values() for n in rows) == list(range(1200))

@@ -104,7 +104,7 @@ def test_int8_vectors_are_within_half_a_step_and_wide_weights_are_exact(tmp_path
     assert 0.4 / 127 < error.max() < 0.501 / 127
 
 
-def test_shards_are_dealt_by_lookups_so_that_long_lists_make_small_batches(tmp_path):
+def test_shards_are_assigned_by_lookups_so_that_long_lists_make_small_batches(tmp_path):
     def shard(items):
         tags = ["|".join(map(str, range(items)))] * 100
         return pa.table({"user": range(100), "item": [1] * 100, "tags": tags, "_label_click": [0, 1] * 50})

@@ -27,7 +27,7 @@ _REFUSALS = {"INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIS
 
 
 class Registry:
-    """Any trouble with MLflow raises: an unreachable registry must never look like an empty one."""
+    """A client for one pipeline. Every failure raises, so that an unreachable registry never looks empty."""
 
     def __init__(self, settings: Settings, name: str) -> None:
         os.environ.update(OFFLINE)
@@ -42,7 +42,7 @@ class Registry:
         self._uri = settings.mlflow_store
         self._artifacts = None if self._uri.startswith("http") else (embedded / "artifacts" / name).as_uri()
         # The first client creates the database's tables, which two must not do at once.
-        with self._talking(), FileLock(embedded / "setup.lock"):
+        with self._translate_errors(), FileLock(embedded / "setup.lock"):
             if not settings.mlflow_uri:
                 follow_move(embedded)
             mlflow.set_tracking_uri(self._uri)
@@ -50,7 +50,7 @@ class Registry:
             self._client = mlflow.MlflowClient()
 
     def aliases(self) -> dict[str, int]:
-        with self._talking():
+        with self._translate_errors():
             found = self._client.get_registered_model(self._name).aliases if self.has_versions() else {}
         return {alias: int(number) for alias, number in found.items()}
 
@@ -58,12 +58,12 @@ class Registry:
         return self.aliases().get(CHAMPION)
 
     def has_versions(self) -> bool:
-        with self._talking():
+        with self._translate_errors():
             return bool(self._client.search_registered_models(f"name = '{self._name}'"))
 
     def run_of(self, version: int) -> str | None:
         """Return the name of the run that made this version, or None if the registry does not have the version."""
-        with self._talking(), self._tolerating_refusal():
+        with self._translate_errors(), self._tolerating_refusal():
             return str(self._version(version).tags.get("run", ""))
         return None
 
@@ -75,14 +75,14 @@ class Registry:
         params: Mapping[str, str],
         metrics: Mapping[str, float],
     ) -> int:
-        """Register the run named in `tags`, unless it is registered already. Returns its version."""
-        with self._talking():
+        """Register the run named in `tags`, unless it is registered already, and return its version."""
+        with self._translate_errors():
             if known := self._client.search_model_versions(f"name = '{self._name}' AND tags.run = '{tags['run']}'"):
                 return min(int(version.version) for version in known)
         from mlflow.entities import Metric, Param
 
         client = self._client
-        with self._talking():
+        with self._translate_errors():
             experiment = self._experiment()
             run = self._tagged_run(experiment, tags)
             run_id, now = run.info.run_id, run.info.start_time
@@ -103,7 +103,7 @@ class Registry:
 
     def page_of(self, version: int) -> str:
         """Return the address of the version's run in MLflow's UI, after the `#`."""
-        with self._talking():
+        with self._translate_errors():
             run_id = self._version(version).run_id
             return f"/experiments/{self._experiment()}/runs/{run_id}"
 
@@ -112,7 +112,7 @@ class Registry:
         from mlflow.entities import Metric
 
         client = self._client
-        with self._talking():
+        with self._translate_errors():
             run = client.get_run(self._version(version).run_id)
             run_id, now = run.info.run_id, run.info.start_time
             client.log_batch(run_id, [Metric(k, v, now, 0) for k, v in metrics.items() if k not in run.data.metrics])
@@ -122,7 +122,7 @@ class Registry:
 
     def log_stopped_run(self, tags: Mapping[str, str], report: str) -> None:
         """Log a run that ended before it had a model."""
-        with self._talking():
+        with self._translate_errors():
             run_id = self._tagged_run(self._experiment(), tags).info.run_id
             self._client.log_text(run_id, report, REPORT)
             self._client.set_terminated(run_id, "FAILED")
@@ -133,7 +133,7 @@ class Registry:
         """Log a run that makes no version. Each series is a metric, with a step for each value."""
         from mlflow.entities import Metric, Param
 
-        with self._talking():
+        with self._translate_errors():
             run = self._client.create_run(self._experiment(), run_name=title).info
             metrics = [
                 Metric(name, value, run.start_time, step)
@@ -148,7 +148,7 @@ class Registry:
     def download(self, version: int, folder: Path) -> None:
         from mlflow.artifacts import download_artifacts
 
-        with self._talking():
+        with self._translate_errors():
             source = self._client.get_model_version_download_uri(self._name, str(version))
             download_artifacts(f"{source.rstrip('/')}/", dst_path=str(folder))
         # MLflow reports no error when the files are missing.
@@ -162,14 +162,14 @@ class Registry:
         """Delete the version's files. The version itself stays, with its run, metrics and report."""
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-        with self._talking(), self._tolerating_refusal():
+        with self._translate_errors(), self._tolerating_refusal():
             source = self._client.get_model_version_download_uri(self._name, str(version))
             get_artifact_repository(source).delete_artifacts()
             self._client.set_model_version_tag(self._name, str(version), "files", "removed by retention")
 
     def record_outcome(self, version: int, outcome: str, reason: str) -> None:
         """Tag the version and its run. These only mirror the state, so MLflow's refusing a tag is no error."""
-        with self._talking(), self._tolerating_refusal():
+        with self._translate_errors(), self._tolerating_refusal():
             run_id = self._version(version).run_id
             for key, value in _short({"reason": reason, "outcome": outcome}).items():
                 with self._tolerating_refusal():
@@ -178,7 +178,7 @@ class Registry:
                     self._client.set_tag(run_id, key, value)
 
     def make_champion(self, version: int | None) -> None:
-        with self._talking():
+        with self._translate_errors():
             if version is None:
                 self._client.delete_registered_model_alias(self._name, CHAMPION)
             else:
@@ -210,7 +210,7 @@ class Registry:
             log.warning("MLflow refused a request, which stops nothing: %s", error_summary(error))
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except FreshrankError:

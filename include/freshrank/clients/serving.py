@@ -29,11 +29,11 @@ class ServingClient:
 
     @classmethod
     def each(cls, urls: str, model: str) -> list["ServingClient"]:
-        """From addresses joined by commas."""
+        """Make a client for each of these comma-separated addresses."""
         return [cls(url.strip(), model) for url in urls.split(",")]
 
     def state(self, version: int) -> VersionState | None:
-        """None until the server has noticed the version."""
+        """Return the version's state, or None until the server has noticed the version."""
         reply = self._send("GET", f"/versions/{version}")
         if reply.status_code == httpx.codes.NOT_FOUND:
             return None
@@ -42,7 +42,7 @@ class ServingClient:
         return VersionState(entry["state"], None if code == "OK" else entry["status"]["error_message"] or code)
 
     def answering(self, route: str = STABLE_ROUTE) -> int | None:
-        """The version that requests reach. Asked of the metadata route, because the status route ignores labels."""
+        """Return the version that requests reach. It asks for metadata, because the status route ignores labels."""
         reply = self._send("GET", f"{route}/metadata")
         if reply.status_code in (httpx.codes.BAD_REQUEST, httpx.codes.NOT_FOUND):
             return None

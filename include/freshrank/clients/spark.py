@@ -1,4 +1,4 @@
-"""How Spark is set up on this machine."""
+"""The settings with which Spark is started, on this machine and on a cluster."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""The figures of one day that the checks compare. Their cost does not grow with the day."""
+"""Computes the statistics of one day that the data checks compare. The cost does not grow with the day's size."""
 
 import math
 
@@ -15,7 +15,7 @@ ROWS_FOR_UNSEEN = 500_000
 
 
 class Spread(Value):
-    """Of a numeric feature's finite values, on the signed-log scale."""
+    """The count, mean and standard deviation of a numeric feature's finite values, on the signed-log scale."""
 
     count: float
     mean: float
@@ -72,7 +72,7 @@ def _unseen(records: Records, day: Manifest, before: Manifest) -> dict[str, floa
     new = np.bincount(ours.fields, ours.counts * ~np.isin(ours.keys, theirs.keys, assume_unique=True), schema.fields)
     values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (ours, theirs)))
     named = [(schema.field_of[name], name) for name in _checked(schema, "unseen")]
-    # What has one value all day, such as the month, is expected to change it.
+    # A column that has one value all day, such as the month, is expected to change it.
     return {name: new[at] / total[at] for at, name in named if total[at] and values[at] > 1}
 
 

@@ -1,4 +1,4 @@
-"""What the data checks found on one revision of one day."""
+"""Records what the data checks found on one revision of one day."""
 
 from datetime import UTC, datetime
 

@@ -1,6 +1,6 @@
-"""What makes a day suspect: a figure well outside the range of recent days, and by more than chance allows.
+"""A day is suspect when a figure lies well outside the range of recent days, and by more than chance allows.
 
-A range, unlike a mean, takes in weekends, and one day that is let in on record makes room for all that are like it.
+A range, unlike a mean, covers weekends. And once a person readmits an unusual day, days like it pass too.
 """
 
 import math
@@ -29,7 +29,7 @@ class Finding(Value):
 
 
 def findings(day: Profile, recent: Sequence[Profile], ignore: Collection[str] = ()) -> list[Finding]:
-    """With too few recent days, only the limit on rejected rows applies."""
+    """Run the checks that are not ignored. With too few recent days, only the limit on rejected rows applies."""
     recent = recent if len(recent) >= MIN_RECENT_DAYS else []
     rules = (_rejected, _volume, _label_rates, _missing, _unseen, _drift) if recent else (_rejected,)
     found = (finding for rule in rules for finding in rule(day, recent))
@@ -84,7 +84,7 @@ def _unseen(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
 def _drift(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
     for column, ours in day.numbers.items():
         usual = [other.numbers[column] for other in recent if column in other.numbers]
-        # What is the same all day, such as the weekday, has no spread to measure a change by.
+        # A column that is the same all day, such as the weekday, has no spread to measure a change by.
         if len(usual) < MIN_RECENT_DAYS or (deviation := fmean(other.deviation for other in usual)) < 1e-6:
             continue
         means, spreads = [other.mean for other in usual], [other.deviation for other in usual]
@@ -99,7 +99,10 @@ def _drift(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
 
 
 def _always_varies(usual: Sequence[Spread], rows: float) -> bool:
-    """Unlike a rare flag, which may well be 0 all day. Its mean is small beside its spread, and never negative."""
+    """Tell a column that varies every day from a rare flag, which may be 0 all day.
+
+    A rare flag's mean is small beside its spread, and is never negative.
+    """
     return rows >= ROWS_FOR_SPREAD and any(
         day.mean < 0 or rows * day.mean**2 > NONZERO_ROWS * (day.mean**2 + day.deviation**2) for day in usual
     )

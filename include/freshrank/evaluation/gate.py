@@ -46,7 +46,7 @@ class Verdict(Document):
 
     @property
     def reason(self) -> str:
-        """The first check that failed, or else how the model stands."""
+        """Explain the first check that failed or, if all passed, how the model compares with the live one."""
         failed = [check for check in self.checks if not check.passed]
         return " ".join(
             check.detail for check in failed[:1] or (c for c in self.checks if c.name in ("floor", BASELINE))
@@ -54,7 +54,7 @@ class Verdict(Document):
 
 
 def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
-    """Each comparison is written so that a NaN fails it."""
+    """Run every check of the gate. Each comparison is written so that a NaN fails it."""
     rules = {
         "holdout": _holdout,
         "finite": _finite,
@@ -99,7 +99,7 @@ def _finite(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
 
 
 def _labels(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
-    """When a model that was good has lost its edge, and a fresh one has none either, it is the day that is wrong."""
+    """Fail if neither the baseline nor the candidate can predict the labels, which means that the day is broken."""
     if BASELINE not in evaluation.main or math.isnan(evaluation.baselines[BASELINE].own_auc):
         return "skipped", "No earlier model can vouch for the labels."
     baseline, ours, theirs = evaluation.baselines[BASELINE], evaluation.main[CANDIDATE], evaluation.main[BASELINE]

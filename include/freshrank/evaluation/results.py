@@ -1,4 +1,4 @@
-"""What the gate is given: the candidate and its baselines, measured on the same rows."""
+"""Holds the gate's input: the metrics of the candidate and of its baselines, measured on the same rows."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ OBSTACLES: dict[Obstacle, str] = {
     "seen_rows": "has learnt some of these rows",
 }
 
-# For each label, and each model that scored the rows.
+# The keys are the label, and then the role of the model that scored the rows.
 Results = dict[str, dict[str, Scores]]
 
 
@@ -88,7 +88,7 @@ def measure(
     segments: Mapping[str, Sequence[str]],
     baselines: dict[Role, BaselineInfo],
 ) -> Evaluation:
-    """`segments` gives each column's values, in the order that the board has their keys."""
+    """Measure every label, overall and by segment. `segments` lists each column's values in the board's order."""
 
     def by_part(segment: int | None) -> dict[int, Results]:
         found: dict[int, Results] = {}

@@ -62,7 +62,7 @@ class Scoreboard:
             done += len(batch.weights)
 
     def measure(self, label: int, segment: int | None = None) -> dict[str, dict[int, Scores]]:
-        """For each model and part. Without a segment, all rows are part 0. Gaps are from the first model."""
+        """Return the metrics by model and part, with gaps from the first model. With no segment, all is part 0."""
         ((users,),) = self._run(f"select count(distinct user) from {self._table(self._models[0])}")
         found = {}
         for model in self._models:
@@ -143,7 +143,7 @@ def scoreboard(spill_folder: Path | None = None, segment_keys: Sequence[Sequence
 
 
 def auc(labels: Array, scores: Array, weights: Array | None = None) -> float:
-    """For rows that are in memory."""
+    """Compute the AUC of rows that are in memory."""
     with scoreboard() as board:
         board.add("", [Scored.of(labels, scores, weights)])
         return board.measure(0)[""][0].auc

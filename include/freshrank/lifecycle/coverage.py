@@ -1,4 +1,4 @@
-"""What a model and its ancestors have learnt, and what they have passed over."""
+"""Coverage records which slices a model and its ancestors have learnt, and which they have passed over."""
 
 from collections.abc import Iterable
 from typing import Literal

@@ -1,4 +1,4 @@
-"""The days that a run reads, each at one revision. Extraction hands this to planning."""
+"""A dataset version names the days that a run reads, each at one revision. Extraction publishes it."""
 
 from freshrank.logs.input_files import history_days
 from freshrank.periods import Period

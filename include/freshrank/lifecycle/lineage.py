@@ -1,4 +1,4 @@
-"""Which version a run descends from and must beat, and whether a version may replace what is live."""
+"""Decides which version a run descends from and must beat, and whether a version may replace the live one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a run will learn, from which start, and what it will be judged on. Stored before training begins."""
+"""A plan says what a run will learn, from which start, and what it is judged on. It is stored before training."""
 
 from itertools import accumulate
 

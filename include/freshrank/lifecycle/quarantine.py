@@ -95,7 +95,7 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
                 for key in again:
                     reason = f"versions {strikes[key][1]} and {number} learnt it and were refused"
                     yield _exclusion(run.plan, *key, reason)
-                strikes, convicted = {}, True  # The other days of these runs were only in bad company.
+                strikes, convicted = {}, True  # The other days that these runs learnt are cleared.
             else:
                 strikes = dict.fromkeys(suspects, (run.plan.day, number)) | strikes
 

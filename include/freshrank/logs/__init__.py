@@ -1,1 +1,1 @@
-"""Log files as they come: their compression, encoding, separators and spelling. Nothing here needs Spark."""
+"""Finds log files, and handles their compression, encoding and separators. Nothing here needs Spark."""

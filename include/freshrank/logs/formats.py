@@ -1,4 +1,4 @@
-"""Which of the three formats a table is in."""
+"""Tells whether a file is Parquet, CSV or JSON lines."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ _BY_NAME = {".parquet": "parquet", ".csv": "csv", ".tsv": "csv", ".jsonl": "json
 
 
 def format_of(file: Location) -> str:
-    """By its name if that tells, and else by how it begins."""
+    """Return the file's format, going by its extension or, failing that, by its first bytes."""
     for suffix in reversed(Path(file.name.lower()).suffixes):
         if suffix in _BY_NAME:
             return _BY_NAME[suffix]

@@ -1,4 +1,4 @@
-"""Why a row of the logs is unusable. Code goes by the reason, and people read its message."""
+"""The reasons for which a row of the logs is rejected. Code branches on the reason, and people read its message."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

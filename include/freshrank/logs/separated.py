@@ -1,4 +1,4 @@
-"""Lines of separated values: which separator, which line is the header, and the fields of each row."""
+"""Parses lines of separated values: it finds the separator and the header, and splits each row into fields."""
 
 import csv
 import re
@@ -27,7 +27,7 @@ class Layout:
     def of(
         cls, head: Sequence[str], separator: str | None, columns: list[str] | None, wanted: Collection[str]
     ) -> "Layout":
-        """`wanted` are names that the header is likely to have."""
+        """Infer the layout from a file's first lines. `wanted` holds names that the header is likely to have."""
         known = set(map(folded, wanted)) - {""}
         trials = [_Trial.of(head, each, columns, known) for each in ([separator] if separator else _candidates(head))]
         best = max(trials, key=lambda trial: trial.merit)
@@ -64,7 +64,7 @@ class _Trial:
 
 
 def rows(lines: Iterable[str], separator: str, width: int | None) -> Iterator[list[str] | str]:
-    """Each row's fields, or its line if it does not have `width` of them. A blank row is no row."""
+    """Yield each row's fields, or its raw line if it does not have `width` fields. Blank rows are skipped."""
     lines, put_back = iter(lines), deque[str]()
 
     def take() -> str | None:
@@ -87,7 +87,7 @@ def rows(lines: Iterable[str], separator: str, width: int | None) -> Iterator[li
 
 
 def _fields(text: str, separator: str) -> list[str] | None:
-    """Empty if a quote is still open at the end, and None if quotes are misplaced."""
+    """Split text into fields. Return an empty list if a quote is left open, and None if one is misplaced."""
     try:
         if len(separator) == 1:
             return next(csv.reader([text], delimiter=separator, strict=True), [])
@@ -98,7 +98,7 @@ def _fields(text: str, separator: str) -> list[str] | None:
 
 
 def _candidates(head: Sequence[str]) -> list[str]:
-    """The usual ones, after the commonest run of marks, such as `::`, unless that is just empty fields."""
+    """List the separators to try: the commonest run of punctuation, such as `::`, and then the usual ones."""
     runs = Counter(run for line in head[:50] for run in re.findall(r"[:|~#@^*$%&!<>=]{2,5}", line))
     text = "\n".join(head)
     spaced = [f"{mark} " for mark in ",;" if text.count(f"{mark} ") == text.count(mark) > 0]

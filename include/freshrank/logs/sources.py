@@ -65,7 +65,7 @@ def _matches(pattern: str) -> Sequence[Location]:
 
 
 def _files(root: Location) -> list[tuple[Location, int, int]]:
-    """Each with its size, and when it was written in nanoseconds."""
+    """List the files under `root`, each with its size and its modification time in nanoseconds."""
     if isinstance(root, Remote):
         return [(file, entry.size, entry.modified_ns) for file, entry in root.files().items()]
     found: list[tuple[Location, int, int]] = []
@@ -84,7 +84,7 @@ def list_day(logs: Logs, day: Period) -> Listing:
 
 
 def list_tables(logs: Logs, day: Period) -> dict[str, Listing]:
-    """The query's other files: those of the period, and of the time after it in which its labels may come."""
+    """List the query's other files, for the period and for the time after it in which its labels may arrive."""
     return {
         name: list_files(*dict.fromkeys(_filled_in(table.path, each) for each in _span(logs, table.path, day)))
         for name, table in logs.tables.items()
@@ -103,7 +103,7 @@ def labels_until(logs: Logs, day: Period) -> datetime:
 
 
 def day_folder(logs: Logs, day: Period) -> Location:
-    """The first file or folder on the path that is this period's alone."""
+    """Return the topmost file or folder on the logs' path that belongs to this period alone."""
     return locate(_filled_in(_own_part(logs.path), day))
 
 
@@ -117,7 +117,7 @@ def _own_part(path: str) -> str:
 
 
 def days_on_disk(logs: Logs) -> list[Period]:
-    """The periods for which a path with {day} finds something."""
+    """List the periods for which the logs' path matches something."""
     if not logs.in_day_files:
         return []
     template = _own_part(logs.path)
@@ -159,7 +159,7 @@ def require_day(logs: Logs, day: Period) -> Listing:
 
 
 def has_arrived(logs: Logs, day: Period, now: datetime) -> bool:
-    """Whether the day's logs and late labels are complete, as far as their files can tell."""
+    """Say whether the day's logs and late labels are complete, as far as their files can tell."""
     until = labels_until(logs, day)
     if now < until:
         return False

@@ -1,4 +1,4 @@
-"""From a file's bytes to its lines. Compression and encoding are told by content, never by name."""
+"""Reads a text file as lines. Compression and encoding are told by its content, never by its name."""
 
 import codecs
 import zlib
@@ -48,7 +48,7 @@ class TextFile:
             return list(islice(lines, HEAD_LINES))
 
     def lines(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
-        """Those that begin in this range of bytes, without their ends."""
+        """Yield the lines that begin in this range of bytes, without their line endings."""
         with _reading(self.location), self._opened() as stream:
             left = self._line_from(stream, stop) - self._line_from(stream, start) if stop else float("inf")
             pending = b""
@@ -67,7 +67,7 @@ class TextFile:
             yield pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
 
     def _line_from(self, file: BinaryIO, offset: int) -> int:
-        """Moves to the first line that begins there or later."""
+        """Seek to the first line that begins at `offset` or later, and return its offset."""
         file.seek(at := max(offset - 1, 0))
         while offset and (chunk := file.read(1 << 16)):
             at += chunk.find(b"\n") + 1 or len(chunk)

@@ -1,1 +1,1 @@
-"""What keeps a pipeline running unattended: alerts, forecasts and retention."""
+"""Keeps a pipeline running unattended, with alerts, forecasts and retention."""

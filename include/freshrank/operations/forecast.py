@@ -1,4 +1,4 @@
-"""How long the rest of a run will take, from its size and the times of recent runs."""
+"""Estimates how long the rest of a run will take, from its size and the times of recent runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -35,7 +35,7 @@ def fetched(records: Records, slices: Sequence[Slice]) -> Iterator[Records]:
 
 
 def streamed(records: Records, slices: Sequence[Slice], cache_bytes: int) -> Iterator[tuple[Records, list[Slice]]]:
-    """The slices a stretch at a time, each with its folder. The next stretch is fetched while one is read."""
+    """Yield the slices in groups, each with its local folder. The next group is fetched while one is read."""
     stretches = list(_stretches(slices, cache_bytes // 2))
     held = [ExitStack() for _ in stretches]
 
@@ -55,7 +55,7 @@ def streamed(records: Records, slices: Sequence[Slice], cache_bytes: int) -> Ite
 
 
 def key_counts(records: Records, slices: Sequence[Slice]) -> Iterator[KeyCounts]:
-    """Each shard's, in order, a few read at a time."""
+    """Yield the key counts of each shard in order, reading a few files at a time."""
     files = [(part, shard.key_counts) for part in slices for shard in part.shards]
     for start in range(0, len(files), TRANSFERS_AT_ONCE):
         with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:

@@ -1,4 +1,4 @@
-"""How often each key has occurred, and when it last did. Counts merge over records, shards and days."""
+"""Counts how often each key has occurred, and when it last did. Counts merge over records, shards and days."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class KeyCounts:
 
 
 def merge_counts(parts: Iterable[KeyCounts]) -> KeyCounts:
-    """The total, sorted by key. Parts are folded in as they come, so memory follows the distinct keys."""
+    """Sum the counts and sort them by key. Parts are merged as they come, so memory follows the distinct keys."""
     held = [KeyCounts.none()]
     waiting = 0
     for part in parts:

@@ -1,4 +1,4 @@
-"""What one revision of one day holds, and the check that its files are still those."""
+"""A manifest lists the files of one revision of a day, with the checksums by which they are verified."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -52,7 +52,7 @@ class Shard(Value):
 
 
 class Slice(Value):
-    """A stretch of a day, shuffled inside. The unit that is learnt or held out."""
+    """A slice is a span of time within a day, whose rows are shuffled. It is learnt or held out as a whole."""
 
     day: Period
     index: int
@@ -114,13 +114,13 @@ class Slice(Value):
 
 
 def joined(pieces: Iterable[Slice]) -> list[Slice]:
-    """Neighbouring pieces of one slice, put back together."""
+    """Merge neighbouring pieces of the same slice into one."""
     runs = (list(run) for _, run in groupby(pieces, lambda piece: (piece.id, piece.revision)))
     return [run[0].model_copy(update={"shards": [shard for piece in run for shard in piece.shards]}) for run in runs]
 
 
 def some_shards(slices: Sequence[Slice], most: int) -> list[Slice]:
-    """Shards spread evenly over the slices, each as a slice of its own."""
+    """Pick up to `most` shards, spread evenly over the slices, and return each as a slice of its own."""
     shards = [(part, shard) for part in slices for shard in part.shards]
     count = min(most, len(shards))
     return [Slice.only(*shards[(2 * at + 1) * len(shards) // (2 * count)]) for at in range(count)]

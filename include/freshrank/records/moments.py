@@ -17,7 +17,7 @@ class Moments(Value):
 
     @classmethod
     def of(cls, numbers: NDArray[np.float32]) -> "Moments":
-        """From raw values of shape [features, rows]."""
+        """Compute the moments of raw values of shape [features, rows]."""
         finite = np.isfinite(numbers)
         values = np.where(finite, numbers, 0)
         # `log1p` takes several times as long, and is needed only where adding 1 would round a value away.
@@ -32,7 +32,7 @@ class Moments(Value):
         return cls(count=count, total=total, squares=squares)
 
     def mean_and_deviation(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """A feature that never varies gets a deviation of 1."""
+        """Return each feature's mean and standard deviation. A feature that never varies gets a deviation of 1."""
         count = np.maximum(self.count, 1)
         mean = np.array(self.total) / count
         deviation = np.sqrt(np.maximum(np.array(self.squares) / count - mean**2, 0))

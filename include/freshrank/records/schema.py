@@ -1,4 +1,4 @@
-"""What the columns of a record mean."""
+"""Describes what the columns of a record mean, and names the model's inputs."""
 
 import keyword
 import re
@@ -14,7 +14,7 @@ from freshrank.spec.features import Features
 from freshrank.storage.documents import Value
 
 GROUP, SEGMENT, WEIGHT = "_group", "_segment", "_weight"
-# In place of the group's key, for a row that names none.
+# A row that names no group has this in place of the group's key.
 ANONYMOUS = 0
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # A signature's inputs become Python arguments, and must differ in more than case.
@@ -45,7 +45,7 @@ class Schema(Value):
 
     @cached_property
     def logged(self) -> dict[str, Feature]:
-        """The features that have a column of their own, by that column."""
+        """Map each column to its feature. Crosses have no column of their own, and are left out."""
         by_name = {feature.name: feature for feature in self.all if feature.IS_LOGGED}
         return {column: by_name[column] for column in self.features.columns}
 
@@ -63,7 +63,7 @@ class Schema(Value):
 
     @property
     def single_fields(self) -> int:
-        """How many fields have exactly one key in each row."""
+        """Count the fields that have exactly one key in each row."""
         return len(self.singles)
 
     @property
@@ -72,7 +72,7 @@ class Schema(Value):
 
     @property
     def numbers(self) -> int:
-        """How many numbers a row has, over all dense features."""
+        """Count the numbers in a row, over all dense features."""
         return sum(feature.width for feature in self.dense)
 
     @cached_property
@@ -81,7 +81,7 @@ class Schema(Value):
 
     @cached_property
     def number_starts(self) -> dict[str, int]:
-        """Where each dense feature begins among the numbers."""
+        """Map each dense feature to the position of its first number."""
         starts = accumulate((feature.width for feature in self.dense), initial=0)
         return {feature.name: start for feature, start in zip(self.dense, starts, strict=False)}
 
@@ -95,7 +95,7 @@ class Schema(Value):
 
     @cached_property
     def inputs(self) -> dict[str, str]:
-        """The model's input for each column: the column's own name wherever TensorFlow allows it."""
+        """Map each column to the name of the model's input, which is the same wherever TensorFlow allows it."""
         names: dict[str, str] = {}
         taken = set(_RESERVED)
         # Columns whose names will do go first, so that a repaired name never displaces one of them.

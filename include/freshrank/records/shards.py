@@ -53,7 +53,7 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path, first_r
 
 
 def read_sample(records: Records, part: Slice) -> pa.Table:
-    """The first rows of the slice's first shard, as a caller would send them."""
+    """Return the first rows of the slice's first shard, as a caller would send them."""
     return pq.ParquetFile(pa.BufferReader(part.path(records, part.shards[0].sample).read_bytes())).read()
 
 

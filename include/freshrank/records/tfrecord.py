@@ -7,7 +7,7 @@ import google_crc32c
 
 
 def example(features: Mapping[str, bytes]) -> bytes:
-    """A serialised `tf.train.Example` with one bytes value for each feature."""
+    """Serialise a `tf.train.Example` that has one bytes value for each feature."""
     entries = (
         _field(1, _field(1, name.encode()) + _field(2, _field(1, _field(1, value)))) for name, value in features.items()
     )
@@ -15,7 +15,7 @@ def example(features: Mapping[str, bytes]) -> bytes:
 
 
 def frame(payload: bytes) -> bytes:
-    """One entry of a TFRecord file."""
+    """Frame a payload as one entry of a TFRecord file."""
     length = struct.pack("<Q", len(payload))
     return b"".join((length, _masked_crc(length), payload, _masked_crc(payload)))
 

@@ -148,12 +148,12 @@ class Spec(Section):
 
     @property
     def mentioned_columns(self) -> list[str]:
-        """All that the logs are asked for, among other words. The plain names come last, so their spelling wins."""
+        """List every word of the spec that could name a column. Plain names come last, so their spelling wins."""
         words = mentioned([*self.labels.values(), self.weight or ""])
         return [*words, *self.logs.mentioned_columns, self.group or "", *self.segments, *self.features.columns]
 
     def as_parameters(self) -> dict[str, str]:
-        """What shapes a model, flat, for comparing runs in MLflow."""
+        """Flatten the keys that shape a model into parameters by which MLflow can compare runs."""
         sections = self.model_dump(include={"labels", "features", "model", "table", "train", "holdout", "gate"})
         flat = {f"{section}.{key}": str(value) for section, keys in sections.items() for key, value in keys.items()}
         return flat | {"logs.path": self.logs.path, "weight": str(self.weight)}

@@ -1,4 +1,4 @@
-"""What the sections of a spec are made of."""
+"""The base class and the types that the sections of a spec share."""
 
 from datetime import timedelta
 from typing import Annotated

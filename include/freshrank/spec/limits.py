@@ -1,4 +1,4 @@
-"""Far above real use, and low enough that a wrong file is refused before it fills the memory."""
+"""These limits are far above real use, and low enough that a wrong file is refused before it fills the memory."""
 
 LINE_BYTES = 4 << 20
 LINES_A_ROW = 1000

@@ -25,7 +25,7 @@ Location = Sequence[int | str]
 
 
 def load_spec(path: Path) -> Spec:
-    """The spec in this file, with its paths made absolute."""
+    """Load and validate the spec in this file, and make its paths absolute."""
     tree = _parse(path)
     try:
         spec = Spec.model_validate(tree, strict=True)
@@ -73,7 +73,7 @@ def _parse(path: Path) -> CommentedMap:
 
 
 def _require_small(path: Path, tree: object) -> None:
-    """Aliases let a few lines stand for billions of values."""
+    """Refuse a spec with too many values. With YAML's aliases, a few lines can stand for billions."""
     waiting, count = [tree], 0
     while waiting:
         node = waiting.pop()

@@ -73,7 +73,7 @@ class Logs(Table):
 
     @property
     def by_day(self) -> bool:
-        """Whether each period is read by itself, as opposed to being cut from the time column."""
+        """Say whether each period is read by itself, as opposed to being cut out by the time column."""
         return self.in_day_files or self.sql is not None or self.time is None
 
     @property
@@ -86,7 +86,7 @@ class Logs(Table):
 
     @property
     def timing(self) -> tuple[object, ...]:
-        """All that decides which slice of which period a row falls in."""
+        """Return the settings that decide which slice of which period a row falls in."""
         return self.time, self.time_format, self.timezone, self.by_day, self.hourly, self.sql, self.expand
 
     @property

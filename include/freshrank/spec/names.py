@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 
 def folded(name: str) -> str:
-    """Without case, spaces, dots, hyphens and underscores."""
+    """Reduce a name to lower case, without spaces, dots, hyphens and underscores."""
     return re.sub(r"[\s._-]", "", name).casefold()
 
 
 def respelt(names: Sequence[str], wanted: Collection[str]) -> list[str]:
-    """Each name as the spec has it. Where two could be meant, neither is taken."""
+    """Spell each name as `wanted` does. If two names could be meant, both are left as they are."""
     present, counts = set(names), Counter(map(folded, names))
     lacking = {folded(name): name for name in wanted if name not in present}
     taken = set(wanted)
@@ -19,7 +19,7 @@ def respelt(names: Sequence[str], wanted: Collection[str]) -> list[str]:
 
 
 def mentioned(expressions: Iterable[str]) -> list[str]:
-    """Every word of some SQL that could be a column, and more."""
+    """List every word of these SQL expressions that could be a column. Many will not be."""
     found = []
     for expression in expressions:
         found += [expression, *(name.replace("``", "`") for name in re.findall(r"`((?:[^`]|``)+)`", expression))]

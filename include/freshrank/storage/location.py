@@ -1,4 +1,4 @@
-"""A path on HDFS or S3. What fails is tried again for a while, and then reported as worth a retry."""
+"""Paths on HDFS or S3. A failing operation is retried for a while, and then raises a retryable error."""
 
 import errno
 import logging
@@ -17,7 +17,7 @@ from freshrank.errors import FreshrankError, error_summary
 from freshrank.storage.stores import Entry, Store, store
 
 log = logging.getLogger("freshrank")
-# Of pauses between tries: enough for a DataNode to restart, or a NameNode to fail over.
+# The pauses between tries add up to this, which is enough for a DataNode to restart or a NameNode to fail over.
 PATIENCE_SECONDS = 60
 CHUNK_BYTES = 8 << 20
 _URL = re.compile(r"(hdfs(?=://)|s3a?(?=://[^/]))://([\w.:-]*)(/.*)?", re.DOTALL)
@@ -59,7 +59,7 @@ class Remote:
         return self._entry() is not None
 
     def matches(self) -> list[Self]:
-        """What exists at this path, taken as a glob."""
+        """List the files and folders that match this path as a glob."""
         found = [replace(self, path="/")]
         for part in PurePosixPath(self.path).parts[1:]:
             if re.search(r"[*?\[]", part):
@@ -70,21 +70,21 @@ class Remote:
         return found if re.search(r"[*?\[]", self.name) else [each for each in found if each.exists()]
 
     def files(self) -> dict[Self, Entry]:
-        """This file, or all below this folder."""
+        """List this file, or every file below this folder."""
         own = self._entry()
         entries = [] if own is None else self._entries(True) if own.is_folder else [own]
         return {replace(self, path=entry.path): entry for entry in entries if not entry.is_folder}
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
-        """Reads from it are not tried again."""
-        return self._patiently("open", lambda store: store.open(self.path))
+        """Open the file. Opening is retried, but reads from the stream are not."""
+        return self._with_retries("open", lambda store: store.open(self.path))
 
     def read_bytes(self) -> bytes:
         def read(store: Store) -> bytes:
             with store.open(self.path) as file:
                 return file.read()
 
-        return self._patiently("read", read)
+        return self._with_retries("read", read)
 
     def download(self, target: Path) -> None:
         def copy(store: Store) -> None:
@@ -92,38 +92,38 @@ class Remote:
                 shutil.copyfileobj(theirs, ours, CHUNK_BYTES)
 
         target.parent.mkdir(parents=True, exist_ok=True)
-        self._patiently("download", copy)
+        self._with_retries("download", copy)
 
     def upload(self, source: Path) -> None:
-        """A name is only ever given one content."""
+        """Upload a local file to this path. Callers never give one path two different contents."""
 
         def copy(store: Store) -> None:
             with source.open("rb") as ours, store.create(self.path) as theirs:
                 shutil.copyfileobj(ours, theirs, CHUNK_BYTES)
 
-        self._patiently("write", copy)
+        self._with_retries("write", copy)
 
     def remove_folder(self) -> None:
-        self._patiently("remove", lambda store: store.remove(self.path))
+        self._with_retries("remove", lambda store: store.remove(self.path))
 
     def remove_file(self) -> None:
-        self._patiently("remove", lambda store: store.remove_file(self.path))
+        self._with_retries("remove", lambda store: store.remove_file(self.path))
 
     def _entry(self) -> Entry | None:
         try:
-            return self._patiently("look for", lambda store: store.entry(self.path))
+            return self._with_retries("look for", lambda store: store.entry(self.path))
         except FileNotFoundError:
             return None
 
     def _entries(self, recursive: bool) -> list[Entry]:
         try:
-            return self._patiently("list", lambda store: store.entries(self.path, recursive))
+            return self._with_retries("list", lambda store: store.entries(self.path, recursive))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def _patiently(self, verb: str, work: Callable[[Store], T]) -> T:
+    def _with_retries(self, verb: str, work: Callable[[Store], T]) -> T:
         retrying = Retrying(
-            retry=retry_if_exception(_may_pass),
+            retry=retry_if_exception(_is_transient),
             stop=lambda state: state.idle_for >= PATIENCE_SECONDS,
             wait=wait_exponential(0.5, max=10),
             before_sleep=lambda _: log.warning("Could not %s %s. Trying again.", verb, self),
@@ -132,7 +132,7 @@ class Remote:
         try:
             return retrying(lambda: work(store(self.scheme, self.authority)))
         except Exception as error:
-            if not _may_pass(error):
+            if not _is_transient(error):
                 raise
             settings = "HADOOP_CONF_DIR and HADOOP_USER_NAME" if self.scheme == "hdfs" else "the AWS_* variables"
             raise FreshrankError(
@@ -140,8 +140,8 @@ class Remote:
             ) from None
 
 
-def _may_pass(error: BaseException) -> bool:
-    """Not an answer from the store, nor a full disk here."""
+def _is_transient(error: BaseException) -> bool:
+    """Say whether a retry may help. It cannot if the path does not exist, or if the local disk is full."""
     lasting = isinstance(error, FileNotFoundError | NotADirectoryError) or getattr(error, "errno", 0) == errno.ENOSPC
     return isinstance(error, Exception) and not lasting
 

@@ -15,7 +15,7 @@ PREFIX = "freshrank-scratch-"
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """A killed process cannot remove its own, and they are large, so each new one clears those away."""
+    """Yield a temporary folder. First remove those that killed processes have left, since they can be large."""
     for other in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
         with suppress(OSError):  # It is in use, or has just gone.
             stat = other.lstat()

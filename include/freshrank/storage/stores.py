@@ -1,4 +1,4 @@
-"""The clients. Only a store's own "not found" is absence: fsspec's listings would also pass over an outage."""
+"""The clients for HDFS and S3. They are used directly, because fsspec's listings mistake an outage for absence."""
 
 import os
 import uuid
@@ -25,7 +25,7 @@ class Store(Protocol):
     def open(self, path: str) -> BinaryIO: ...
 
     def create(self, path: str) -> AbstractContextManager[BinaryIO]:
-        """Others see the file only once it is complete."""
+        """Open a file for writing. Others see it only once it is complete."""
 
     def remove(self, folder: str) -> None: ...
 

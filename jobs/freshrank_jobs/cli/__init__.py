@@ -1,1 +1,1 @@
-"""The `freshrank` command. Results go to standard output, progress to standard error, chatter to log files."""
+"""The `freshrank` command. Results go to standard output, progress to standard error, and logs to files."""

@@ -1,4 +1,4 @@
-"""`freshrank check`."""
+"""`freshrank check` tries a spec on a sample of the logs, and tries each service that a run needs."""
 
 import json
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""The terminal. Markup is off, so that column names and reasons print as they are."""
+"""The consoles for results and for progress. Markup is off, so that users' text prints as it is."""
 
 from rich.console import Console
 

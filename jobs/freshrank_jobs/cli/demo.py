@@ -1,4 +1,4 @@
-"""`freshrank demo`."""
+"""`freshrank demo` simulates a feed's logs, retrains on three days of them, and asks for served scores."""
 
 import json
 import shlex

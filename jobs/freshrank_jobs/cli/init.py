@@ -1,4 +1,4 @@
-"""`freshrank init`."""
+"""`freshrank init` samples the logs and drafts a spec for them."""
 
 from pydantic import ValidationError
 
@@ -13,7 +13,7 @@ from freshrank_jobs.onboarding.sampling import take_sample, with_layout
 
 
 def drafted_spec(settings: Settings, path: str, label: str, told: dict[str, object]) -> str:
-    """`told` has keys of the spec's `logs`, which are then not inferred."""
+    """Return the text of a spec. `told` holds the keys of `logs` that the user gave, which are not inferred."""
     if not label.strip():
         raise InputError("--label is empty. Give a column such as clicked, or a condition such as 'rating >= 4'.")
     try:

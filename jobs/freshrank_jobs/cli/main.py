@@ -1,4 +1,4 @@
-"""Arguments in, exit code out. Each command's work is in a module of its own, imported when it is needed."""
+"""Declares the commands and maps errors to exit codes. A command's own module is imported only when it runs."""
 
 import getpass
 import logging
@@ -28,14 +28,14 @@ app = typer.Typer(
 )
 
 
-def _said(reason: str) -> str:
+def _require_reason(reason: str) -> str:
     if not reason.strip():
         raise InputError("--reason is empty. Say why, for whoever reads the record.")
     return reason.strip()
 
 
 def _with_stack() -> Settings:
-    """For the commands that may alert: their links go to the stack, if one was started."""
+    """Load the settings with the addresses of `freshrank up` filled in, so that alerts can link to them."""
     settings = load_settings()
     stack = recorded_stack(settings)
     return stack.fill_in(settings) if stack else settings
@@ -45,7 +45,7 @@ SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The pipeline's Y
 Day = Annotated[
     str, typer.Option(metavar="YYYY-MM-DD", help="The day of logs; for hourly logs, an hour: 2026-01-31T05.")
 ]
-Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.", callback=_said)]
+Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.", callback=_require_reason)]
 By = Annotated[str, typer.Option(default_factory=getpass.getuser, show_default=False, help="Who decided, if not you.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")]
 LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, day by day, through this one.")]
@@ -141,8 +141,8 @@ def rollback(
     from freshrank_jobs.release.overrides import roll_back
 
     settings, loaded = _with_stack(), load_spec(spec)
-    change = roll_back(settings, loaded, to, by, reason)
-    results.print(f"Rolled back: version {change.version}, of {change.day}, is live.")
+    release = roll_back(settings, loaded, to, by, reason)
+    results.print(f"Rolled back: version {release.version}, of {release.day}, is live.")
     show_suspects(settings, loaded)
 
 
@@ -151,8 +151,8 @@ def promote(spec: SpecFile, version: Annotated[int, typer.Argument(metavar="VERS
     """Put a version live whatever the gate said of it, on record."""
     from freshrank_jobs.release import overrides
 
-    change = overrides.promote(_with_stack(), load_spec(spec), version, by, reason)
-    results.print(f"Promoted: version {change.version}, of {change.day}, is live.")
+    release = overrides.promote(_with_stack(), load_spec(spec), version, by, reason)
+    results.print(f"Promoted: version {release.version}, of {release.day}, is live.")
 
 
 @app.command()

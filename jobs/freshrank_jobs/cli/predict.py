@@ -1,4 +1,4 @@
-"""`freshrank predict`: reads rows with extraction's own code, so that they mean what they meant in training."""
+"""`freshrank predict` scores a file. It reads rows with extraction's code, so they mean the same as in training."""
 
 import json
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ from freshrank_jobs.extract.text_files import layout_of
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.release.servers import model_server
 
-# Under the 1,000 rows that a batching server takes by default.
+# This stays under the 1,000 rows that a batching server accepts by default.
 ROWS_A_REQUEST = 500
 
 
@@ -61,7 +61,7 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
 
 
 def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> DataFrame:
-    """The model's inputs for each row of the file, in order. Tables are joined for the columns that it lacks."""
+    """Return the model's inputs for each row of the file, in order. Missing columns come from joined tables."""
     reading.configure(spark, logs)
     wanted = [*logs.mentioned_columns, *schema.served_inputs]
     frame = reading.read(
@@ -91,7 +91,7 @@ def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> D
 
 
 def _layout(file: Path, logs: Logs, wanted: list[str]) -> Table:
-    """By its own header if it has one, and else as the logs are laid out."""
+    """Describe the file by its own header if it has one, and otherwise by the layout of the logs."""
     own = Table(path=str(file), encoding=logs.encoding)
     if format_of(file) == "csv":
         for table in (own.model_copy(update={"delimiter": logs.delimiter}), own):

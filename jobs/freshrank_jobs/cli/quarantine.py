@@ -1,4 +1,4 @@
-"""`freshrank exclude` and `freshrank readmit`, and the days that a rollback excludes."""
+"""`freshrank exclude` and `freshrank readmit` record which days are kept out of training."""
 
 import getpass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""`freshrank replay`."""
+"""`freshrank replay` runs a backtest and prints its table."""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank_jobs.cli.console import progress, results
-from freshrank_jobs.local.chatter import output_to
+from freshrank_jobs.local.output import output_to
 from freshrank_jobs.local.spark_session import quiet_spark
 
 

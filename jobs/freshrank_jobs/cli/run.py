@@ -1,4 +1,4 @@
-"""`freshrank run`: starts the DAG, and follows it in the journal."""
+"""`freshrank run` starts the DAG for each day, and shows its progress from the journal."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ from freshrank_jobs.release.servers import model_server
 
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
-    """Goes on after a refusal, and raises at the first failure. Returns the last day's exit code."""
+    """Run the days in order and return the last one's exit code. A failure ends the loop; a refusal does not."""
     name = (spec := load_spec(spec_file)).name
     require_begun(spec.logs, days[0])
     with model_server(settings) as url:
@@ -48,7 +48,7 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
 
 
 def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) -> Scheduler | None:
-    """If one is running this DAG, it would take up the tasks of a run that was started beside it."""
+    """Return the scheduler that runs this DAG, if any. It would take over the tasks of a run started beside it."""
     stack = recorded_stack(settings)
     if not stack or not stack.is_running or not (found := Scheduler(stack.url("airflow"), password)).takes(name):
         return None

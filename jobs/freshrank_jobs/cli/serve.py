@@ -1,11 +1,11 @@
-"""`freshrank serve`."""
+"""`freshrank serve` runs the stand-in model server until it is interrupted."""
 
 import logging
 
 from freshrank.errors import PermanentError
 from freshrank.settings import Settings
 from freshrank_jobs.cli.console import progress
-from freshrank_jobs.local.chatter import output_to
+from freshrank_jobs.local.output import output_to
 from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.release.servers import LOOPBACK, advertised_listener
 from freshrank_jobs.server.main import serve

@@ -1,4 +1,4 @@
-"""`freshrank up`."""
+"""`freshrank up` starts the local stack and prints its addresses."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`freshrank status`."""
+"""`freshrank status` shows the live version, the runs, the overrides and the quarantine."""
 
 from rich.table import Table
 from rich.text import Text
@@ -69,8 +69,8 @@ def show_status(status: Status) -> None:
         results.print(f"{status.name}: version {live.version}, of {live.day}, is live.{learnt}", style="bold")
     else:
         results.print(f"{status.name}: nothing is live.", style="bold")
-    for change in status.overrides:
-        results.print(f"Version {change.version}: on {change.at:%Y-%m-%d at %H:%M} UTC, {change.explanation}")
+    for release in status.overrides:
+        results.print(f"Version {release.version}: on {release.at:%Y-%m-%d at %H:%M} UTC, {release.explanation}")
     for decision in status.quarantine:
         done = "excluded" if decision.action == "exclude" else "readmitted"
         scope = ", as it was then delivered," if decision.revision else ""

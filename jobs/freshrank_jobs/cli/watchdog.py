@@ -1,4 +1,4 @@
-"""`freshrank watchdog`."""
+"""`freshrank watchdog` checks Airflow and the pipelines from outside, or sends a test page."""
 
 import uuid
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from freshrank_jobs.cli.console import results
 
 
 def watch_once(settings: Settings, probe: str | None = None) -> int:
-    """Silent when all is well, since cron mails whatever a command prints."""
+    """Check once and return an exit code. It prints nothing when all is well, since cron mails any output."""
     if not (url := probe or settings.airflow_url):
         raise InputError("There is no Airflow to watch. Set FRESHRANK_AIRFLOW_URL, or run `freshrank up`.")
     pipelines, problems = find_pipelines(settings)
@@ -34,7 +34,7 @@ def page_everyone(settings: Settings) -> None:
     incident, body = uuid.uuid4().hex, "Someone ran `freshrank watchdog --test`. Nothing is wrong."
     page = Message(level="failure", title="freshrank: a test", body=body)
     resolution = Message(level="success", title=f"Resolved: {page.title}", body=body)
-    deaf = [target for target in everyone if not (target.send(incident, page) and target.send(incident, resolution))]
-    if deaf:
-        raise FreshrankError(f"{len(deaf)} of {len(everyone)} targets did not take the test. Check FRESHRANK_ALERTS.")
+    failed = [target for target in everyone if not (target.send(incident, page) and target.send(incident, resolution))]
+    if failed:
+        raise FreshrankError(f"{len(failed)} of {len(everyone)} targets did not take the test. Check FRESHRANK_ALERTS.")
     results.print("Every target took a page and its resolution.")

@@ -1,1 +1,1 @@
-"""A backtest over past days, with the production stages, in storage of its own."""
+"""Backtests a spec over past days, with the production stages and in storage of its own."""

@@ -1,4 +1,4 @@
-"""A backtest as a CSV table, a plot and an MLflow run."""
+"""Publishes a backtest as a CSV table, a plot and an MLflow run."""
 
 import csv
 from dataclasses import asdict
@@ -21,7 +21,7 @@ def experiment_name(spec: Spec) -> str:
 
 
 def publish(settings: Settings, spec: Spec, result: Backtest, full_retrain: bool) -> Path:
-    """Returns the folder with the table and the plot."""
+    """Write the table and the plot, log them to MLflow, and return their folder."""
     folder = settings.home / "replays" / f"{spec.name}-{datetime.now(UTC):%Y%m%dT%H%M%S%f}"
     title = (
         f"{spec.model.kind}{', from nothing' if full_retrain else ''}, {result.days[0].day} to {result.days[-1].day}"

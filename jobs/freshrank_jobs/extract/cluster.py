@@ -1,4 +1,4 @@
-"""What goes wrong when Spark outlives its task, or runs on other machines."""
+"""Handles Spark jobs that outlive their Airflow task, and executors that cannot run freshrank."""
 
 import re
 import threading
@@ -11,23 +11,23 @@ from freshrank.errors import FreshrankError, PermanentError
 from freshrank.state.journal import Journal
 from freshrank_jobs.context import Context
 
-SECONDS_BETWEEN_LOOKS = 2
-_UNEQUIPPED = re.compile(r"No module named '[\w.]+'|Cannot run program \"[^\"]*\"")
+POLL_SECONDS = 2
+_MISSING_DEPENDENCY = re.compile(r"No module named '[\w.]+'|Cannot run program \"[^\"]*\"")
 
 
 def require_wanted(context: Context) -> None:
-    """Refuse an attempt that Airflow has given up. Inside a transaction, it cannot be given up before that ends."""
+    """Raise if Airflow has given up this attempt. Inside a transaction, the answer holds until the commit."""
     if _is_orphaned(context):
         raise FreshrankError("This attempt at extraction was given up while it ran, so it publishes nothing.")
 
 
 @contextmanager
 def supervised(spark: SparkSession, context: Context) -> Iterator[None]:
-    """An orphaned driver hands the cluster back. Executors that lack the package are named as the cause."""
+    """Cancel Spark's jobs if Airflow gives up the attempt, and explain executors that lack the package."""
     done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(SECONDS_BETWEEN_LOOKS):
+        while not done.wait(POLL_SECONDS):
             with suppress(FreshrankError):  # The database may be away for a moment.
                 if _is_orphaned(context):
                     spark.sparkContext.cancelAllJobs()
@@ -37,7 +37,7 @@ def supervised(spark: SparkSession, context: Context) -> Iterator[None]:
         yield
     except Exception as error:
         require_wanted(context)
-        if lack := _UNEQUIPPED.search(str(error)):
+        if lack := _MISSING_DEPENDENCY.search(str(error)):
             raise PermanentError(
                 f"Spark's executors cannot run freshrank: {lack[0]}. Install the driver's version on each, and "
                 "name its Python in spark.pyspark.python."

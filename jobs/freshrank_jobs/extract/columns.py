@@ -1,4 +1,4 @@
-"""From a log's columns to the model's inputs, the labels, the time, and the reason to reject a row."""
+"""Converts logged columns to the model's inputs, the labels, the time, and the reason to reject a row."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ from freshrank_jobs.extract.frames import (
 )
 
 TIME, REJECTED = "__time", "__rejected"
-# The row as it was logged, in JSON. And two bits for each label: whether it is written 0, and whether -1.
+# AS_LOGGED holds the logged row as JSON. SIGNS has two bits for each label: it is written 0, and it is written -1.
 AS_LOGGED, SIGNS = "__as_logged", "__signs"
 SIGNED_LABELS = 31
 MAX_WEIGHT = 1e9
@@ -134,7 +134,7 @@ def prepare(frame: DataFrame, spec: Spec, where: str, left_out: Collection[str] 
 
 
 def label_number(frame: DataFrame, name: str, role: str) -> Column:
-    """1, 0 or -1, or else null."""
+    """Read a label's column as 1, 0 or -1. Any other value becomes null."""
     value, kind = column(name), frame.schema[name].dataType
     if isinstance(kind, BooleanType):
         return value.cast("byte")

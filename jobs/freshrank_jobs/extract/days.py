@@ -1,4 +1,4 @@
-"""The prepared rows of the periods that a job reads, as one DataFrame."""
+"""Reads and prepares the rows of several periods as one DataFrame."""
 
 import logging
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ log = logging.getLogger("freshrank")
 def read_days(
     spark: SparkSession, spec: Spec, input_files: InputFiles, days: Iterable[Period], whole: bool = False
 ) -> tuple[DataFrame, dict[Period, Direct]]:
-    """Also gives each day's columns that are left for tasks to read, which are none if the rows are wanted `whole`."""
+    """Return the rows, and for each day the columns left for tasks to read with Arrow. `whole` leaves them none."""
     logs, shaper = spec.logs, Shaper(spark, spec)
     in_file_order = logs.by_day and not (logs.sql or logs.expand) and all(map(reading.keeps_order, input_files.joins))
     frames, direct = [], dict[Period, Direct]()

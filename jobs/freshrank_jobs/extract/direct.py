@@ -1,4 +1,4 @@
-"""Parquet columns that need nothing from Spark. Tasks read them with Arrow, and they never pass through the JVM."""
+"""Reads the Parquet columns that need no conversion by Spark. Tasks use Arrow, so the values bypass the JVM."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +15,7 @@ from freshrank_jobs.extract.parquet_files import common_schema, naming, parquet_
 
 VALUES_A_READ = 2_000_000
 
-# For each column, the type that it is carried in.
+# This maps each directly read column to the Arrow type that it is converted to.
 Direct = Mapping[str, pa.DataType]
 
 
@@ -37,7 +37,7 @@ def _carries(wanted: pa.DataType, stored: pa.DataType) -> bool:
 
 
 def file_checksums(spark: SparkSession, files: Mapping[Period, list[Location]]) -> dict[Period, list[str]]:
-    """Spark's digest of a day's rows does not cover direct columns, so the bytes of their files stand for them."""
+    """Checksum each day's files on the executors, because Spark's digest of the rows omits direct columns."""
     paths = [path for day in files.values() for path in day]
 
     def checksums(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -59,7 +59,7 @@ class DirectReader:
         self._held, self._start = pa.record_batch({}), 0
 
     def take(self, rows: NDArray[np.int64]) -> pa.Table:
-        """These rows, given ascending. It is quickest when they follow those of the last call."""
+        """Return the rows with these ascending numbers. This is fastest when they follow those of the last call."""
         with naming(self.path):
             return pa.Table.from_batches(list(self._pieces(rows)))
 

@@ -1,4 +1,4 @@
-"""Numbers that come as text, and the spec's SQL expressions over them."""
+"""Parses numbers that are logged as text, and evaluates the spec's SQL expressions."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def is_given(text: Column) -> Column:
 
 
 def with_point(text: Column, logs: Logs) -> Column:
-    """A number's text as Spark reads it. What is ambiguous is left as it is, and so is no number."""
+    """Rewrite a number's text with a decimal point and no grouping. Ambiguous text stays, and so fails to parse."""
     if logs.decimal:
         group = re.escape("." if logs.decimal == "," else ",")
         grouped = text.rlike(rf"^\s*[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+({re.escape(logs.decimal)}\d*)?\s*$")
@@ -36,7 +36,7 @@ def with_point(text: Column, logs: Logs) -> Column:
 
 
 def evaluated(frame: DataFrame, sources: Mapping[str, tuple[str, str]], logs: Logs, where: str) -> DataFrame:
-    """Adds a column for each entry: what it is, for messages, and a column's name or a Spark SQL expression."""
+    """Add a column for each key of `sources`, whose value is a description for errors and a column or expression."""
     expressions = [source for _, source in sources.values() if source not in frame.columns]
     typed = _typed(
         frame, [each for each in expressions if _COMPUTES.search(re.sub(r"'[^']*'|`[^`]*`", "", each))], logs
@@ -54,7 +54,7 @@ def evaluated(frame: DataFrame, sources: Mapping[str, tuple[str, str]], logs: Lo
 
 
 def _typed(frame: DataFrame, expressions: list[str], logs: Logs) -> dict[str, Column]:
-    """The text columns among those used that hold numbers or truth values. As text, "0.5" > 0 is false."""
+    """Convert the used text columns that hold numbers or truth values, because as text "0.5" > 0 is false."""
     used = set(mentioned(expressions))
     texts = [
         name for name in own_columns(frame) if name in used and isinstance(frame.schema[name].dataType, StringType)

@@ -1,4 +1,4 @@
-"""What every DataFrame of logs has in common, and how Spark's complaints become ours."""
+"""Defines the bookkeeping columns of a DataFrame of logs, and translates Spark's errors into freshrank's."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,15 +17,15 @@ from freshrank.features.keys import WHOLE_FLOAT
 from freshrank.spec.loading import did_you_mean
 from freshrank.storage.location import Location, Remote
 
-# The line, if it could not be read as a row. Then where the row is: its file, its split, and its place in that.
+# MALFORMED holds a line that could not be parsed. The others locate a row: its file, its split, and its position.
 MALFORMED, PATH, BLOCK, POSITION = "__malformed", "__path", "__block", "__position"
-# Why a step before the last has set the row aside.
+# FAULT holds the code of the reason for which an earlier step has set the row aside.
 FAULT = "__fault"
 BOOKKEEPING = (MALFORMED, FAULT, PATH, BLOCK, POSITION)
 
 
 def column(name: str) -> Column:
-    """The column of exactly this name: dots and backticks in it mean nothing."""
+    """Refer to the column of exactly this name, even if it contains dots or backticks."""
     return sql.col("`" + name.replace("`", "``") + "`")
 
 
@@ -46,7 +46,7 @@ def require(frame: DataFrame, names: Sequence[str], where: str) -> None:
 
 
 def as_text(frame: DataFrame, name: str) -> Column:
-    """A category as the model takes it: a whole number is its decimal text, whatever type it came in."""
+    """Convert a column to the text that the model hashes. A whole number becomes its digits, whatever its type."""
     value, kind = column(name), frame.schema[name].dataType
     if isinstance(kind, FloatType | DoubleType):
         whole = value.cast("decimal(38,0)").cast("string")
@@ -58,7 +58,7 @@ def as_text(frame: DataFrame, name: str) -> Column:
 
 
 def as_url(file: Location) -> str:
-    """As Spark gives a row's file."""
+    """Return the URL by which Spark names this file."""
     return file.absolute().as_uri() if isinstance(file, Path) else quote(str(file), safe="/:")
 
 
@@ -68,7 +68,7 @@ def from_url(url: str) -> Location:
 
 @contextmanager
 def translate_errors(cause: str, remedy: str, only_files: bool = False) -> Iterator[None]:
-    """Report Spark's complaint as the user's to fix, where it is about what they wrote or supplied."""
+    """Turn a Spark error about the user's spec or files into an error that states the cause and the remedy."""
     try:
         yield
     except Exception as error:
@@ -88,5 +88,5 @@ def translate_errors(cause: str, remedy: str, only_files: bool = False) -> Itera
 
 
 def read_error(message: str, on_a_server: bool) -> FreshrankError:
-    """A broken file looks like a server that was away, so with a server it is worth another try."""
+    """Make the error for an unreadable file. It is retryable on a server, where an outage looks the same."""
     return FreshrankError(f"{message} If it is sound, check its server.") if on_a_server else InputError(message)

@@ -51,7 +51,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles) -> 
         translate_errors("Cannot read the logs", "Repair or replace that file."),
     ):
         rows, direct = read_days(spark, spec, input_files, unread)
-        # Only its place ties a row's joined values to its direct ones.
+        # A row's joined values and its direct ones are tied together only by its position.
         found = survey(rows, by_place=any(direct.values()))
     with translate_errors("Cannot read the logs", "Repair or replace that file."):
         _check_usable(context, input_files, rows, found)
@@ -122,7 +122,7 @@ def _check_usable(
 
 
 def _sizes(spec: Spec, input_files: InputFiles, found: dict[Period, DaySurvey]) -> dict[Period, float]:
-    """Each day's bytes of logs. Days that share files share their bytes by rows."""
+    """Return each day's bytes of logs. Days that share files divide the bytes in proportion to their rows."""
     if spec.logs.by_day:
         return {day: listing.size for day, listing in input_files.logs.items()}
     total = max(sum(content.rows for content in found.values()), 1)

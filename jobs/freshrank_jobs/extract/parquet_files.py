@@ -1,4 +1,4 @@
-"""Parquet, through Spark's reader wherever that has the codec."""
+"""Reads Parquet files with Spark, or with Arrow where Spark lacks the codec."""
 
 import re
 from collections import defaultdict
@@ -37,7 +37,7 @@ def naming(file: Location) -> Iterator[None]:
 
 
 def read_parquet(spark: SparkSession, files: list[Location]) -> list[DataFrame]:
-    """A frame for each schema among the files, since Spark would read them all by the first one's."""
+    """Return a frame for each schema among the files, since Spark would read them all with the first one's."""
     alike = _grouped(files)
     frames = (
         _by_arrow(spark, own, schema) if brotli else _by_spark(spark, own) for (schema, brotli), own in alike.items()
@@ -46,13 +46,13 @@ def read_parquet(spark: SparkSession, files: list[Location]) -> list[DataFrame]:
 
 
 def common_schema(files: list[Location]) -> list[pa.Field]:
-    """The columns that every file has, under one name and in one type."""
+    """Return the columns that every file has, under one name and in one type."""
     first, *others = (schema for schema, _ in _grouped(files))
     return [field for field in first if all(field in list(other) for other in others)]
 
 
 def _grouped(files: list[Location]) -> dict[tuple[pa.Schema, bool], list[Location]]:
-    """By schema, and by whether they are Brotli-coded."""
+    """Group the files by their schema, and by whether they are compressed with Brotli."""
     alike = defaultdict(list)
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         for file, footer in zip(files, pool.map(_footer, files), strict=True):
@@ -68,7 +68,7 @@ def _footer(file: Location) -> tuple[pa.Schema, bool]:
 
 
 def _by_spark(spark: SparkSession, files: list[Location]) -> DataFrame:
-    # Hadoop's name for S3, and nothing that it would take for a glob.
+    # Hadoop calls S3 s3a, and takes unescaped brackets and stars for a glob.
     urls = (f"file://{file}" if isinstance(file, Path) else re.sub("^s3:", "s3a:", str(file)) for file in files)
     paths = [re.sub(r"([\[\]{}*?\\])", r"\\\1", url) for url in urls]
     places = {PATH: "file_path", BLOCK: "file_block_start", POSITION: "row_index"}
@@ -95,7 +95,7 @@ def _by_arrow(spark: SparkSession, files: list[Location], stored: pa.Schema) -> 
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
-    """The nearest type that Spark has."""
+    """Return the nearest Arrow type that Spark supports."""
     if pa.types.is_dictionary(kind):
         return _plain(kind.value_type)
     if pa.types.is_unsigned_integer(kind):

@@ -1,4 +1,4 @@
-"""Deals rows out to shards, on the executors. They cross Spark's shuffle as blocks of columns, not one by one."""
+"""Assigns rows to shards on the executors. Rows cross Spark's shuffle as blocks of columns, not one by one."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ BLOCKS = "task int, shard int, rows binary"
 ORDER = "__order"
 VALUES_A_CHUNK = 4_000_000
 VALUES_A_BLOCK = 500_000
-# Rows dealt at once go to one shard for so many of them. Spread wider, they would be a few to a block.
+# A chunk is spread over one shard for each this many rows. With more shards, blocks would hold only a few rows.
 ROWS_A_TARGET_SHARD = 320
 BLOCKS_JOINED_AT_ONCE = 32
 
@@ -71,7 +71,7 @@ class Partitioner:
 
 
 def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.Table]]:
-    """Each shard of this task, shuffled in an order that does not depend on how its blocks arrived."""
+    """Yield each of this task's shards, shuffled in an order that does not depend on how its blocks arrived."""
     blocks: dict[int, list[pa.Table]] = defaultdict(list)
     joined: dict[int, list[pa.Table]] = defaultdict(list)
     for batch in batches:
@@ -91,7 +91,7 @@ def _concatenated(tables: list[pa.Table]) -> pa.Table:
 
 
 def _narrowed(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Integers in the fewest bytes that hold them, which is much quicker than compressing them."""
+    """Cast integers to the smallest type that holds them, which is much faster than compressing them."""
     if values.type != pa.int64():
         return values
     least, most = (bound or 0 for bound in pc.min_max(values).as_py().values())
@@ -114,7 +114,7 @@ def _chunks(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
 
 
 def _by_source(rows: pa.Table) -> Iterator[tuple[tuple[Period, str, int], pa.Table]]:
-    """The rows of each day and split, in file order."""
+    """Yield the rows of each day and file split, in file order."""
     source = np.zeros(len(rows), np.int64)
     for name in (DAY, PATH, BLOCK):
         encoded = pc.dictionary_encode(rows[name]).combine_chunks()
@@ -128,7 +128,7 @@ def _by_source(rows: pa.Table) -> Iterator[tuple[tuple[Period, str, int], pa.Tab
 def _shards(
     layout: DayLayout, file: str, block: int, time: NDArray[np.int64], position: NDArray[np.int64], stretch: int
 ) -> tuple[NDArray[np.uint64], NDArray[np.int32]]:
-    """Each row's random rank, which is the same whenever the same files are read, and its shard."""
+    """Return each row's random rank and its shard. Both are the same whenever the same files are read."""
     slices = np.zeros(len(time), np.int32)
     for start in layout.starts:
         tied = position >= start[3] if (file, block) == start[1:3] else (file, block) > start[1:3]
@@ -151,5 +151,5 @@ def _mixed(values: NDArray[np.int64]) -> NDArray[np.uint64]:
 
 
 def _runs(values: NDArray[np.integer]) -> Iterator[tuple[int, int]]:
-    """Where each run of equal values starts and stops."""
+    """Yield the start and the end of each run of equal values."""
     return pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)])

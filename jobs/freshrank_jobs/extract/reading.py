@@ -1,4 +1,4 @@
-"""Files to DataFrames, and their joins. Shared by extraction, `predict`, `init` and `check`."""
+"""Reads files as DataFrames and joins them, for extraction, `predict`, `init` and `check`."""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
@@ -39,7 +39,7 @@ def configure(spark: SparkSession, logs: Logs) -> None:
         "spark.sql.ansi.enabled": "false",
         "spark.sql.legacy.timeParserPolicy": "CORRECTED",
         "spark.sql.legacy.parquet.nanosAsLong": "true",
-        # One split to a task, and splits of one size, so that a row's place depends on its own file alone.
+        # A task gets one split, and splits have one size, so that a row's position depends on its own file alone.
         "spark.sql.files.maxPartitionBytes": str(text_files.SPLIT_BYTES),
         "spark.sql.files.openCostInBytes": str(text_files.SPLIT_BYTES),
         "spark.sql.caseSensitive": "true",
@@ -54,7 +54,10 @@ def kind_of(table: Table, listing: Listing) -> str:
 def read(
     spark: SparkSession, table: Table, listing: Listing, wanted: Collection[str], every: bool = False
 ) -> DataFrame:
-    """The table's columns, spelt as in `wanted`, and the bookkeeping. Without `every`, others may be left empty."""
+    """Read a table, with the bookkeeping columns and with names spelt as in `wanted`.
+
+    Unless `every` is set, columns that are not wanted may be left empty.
+    """
     kind = kind_of(table, listing)
     with translate_errors(f"Cannot read {listing.path} as {kind}", "Check `format`, and that the files are whole."):
         if kind == "csv":
@@ -77,7 +80,7 @@ def read(
 
 
 def _flat(frame: DataFrame, wanted: Collection[str], where: str) -> DataFrame:
-    """With a column `a.b` for each field of a structure, and a list `a.b` for each field of a list of them."""
+    """Add a column `a.b` for each field of a structure, and a list `a.b` for each field of a list of them."""
 
     def fields(name: str, value: Column, kind: DataType, depth: int) -> Iterator[tuple[str, Column]]:
         if depth > NESTING:
@@ -101,7 +104,7 @@ def _flat(frame: DataFrame, wanted: Collection[str], where: str) -> DataFrame:
 
 
 def _united(frames: Sequence[DataFrame]) -> DataFrame:
-    """A column whose type differs between files is read as text."""
+    """Concatenate the frames. A column whose type differs between them is read as text."""
     if len(frames) == 1:
         return frames[0]
     kinds: dict[str, set[str]] = {}
@@ -121,12 +124,12 @@ def _united(frames: Sequence[DataFrame]) -> DataFrame:
 
 
 def keeps_order(lookup: Listing) -> bool:
-    """Whether a table is small enough to send to every task, so that joining it moves no logged row."""
+    """Say whether a table is small enough to broadcast, in which case joining it keeps the logged rows' order."""
     return lookup.size <= BROADCAST_BYTES
 
 
 def read_lookup(spark: SparkSession, join: Join, wanted: Collection[str]) -> DataFrame:
-    """A table to join, checked so that the join neither multiplies rows nor loses values silently."""
+    """Read a table to join, and check that the join will neither multiply rows nor lose values silently."""
     listing = list_files(join.path)
     if not listing.files:
         raise InputError(f"No data file is at {join.path}. Check that path in logs.joins.")
@@ -149,7 +152,7 @@ def read_lookup(spark: SparkSession, join: Join, wanted: Collection[str]) -> Dat
 
 
 def left_join(frame: DataFrame, lookup: DataFrame, key: str, where: str) -> DataFrame:
-    """Adds the columns that `frame` lacks. Keys match as text, so 42 in one format finds "42" in another."""
+    """Add the columns that `frame` lacks. Keys match as text, so 42 in one format finds "42" in another."""
     require(frame, [key], where)
     added = [column(name) for name in own_columns(lookup) if name not in frame.columns]
     right = lookup.select(as_text(lookup, key).alias("__key"), *added)

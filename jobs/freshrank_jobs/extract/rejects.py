@@ -1,4 +1,4 @@
-"""Unusable rows: kept aside with their reasons, and too many of them refused."""
+"""Stores unusable rows with their reasons, and refuses a day that has too many."""
 
 import json
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class Reject:
 
     @property
     def example(self) -> str:
-        """The unusable value if the reason is about one column, and else the whole row."""
+        """Quote the unusable value if the reason concerns one column, and otherwise the whole row."""
         name = self.rejection.column
         if self.rejection.reason is not Reason.BAD_LABEL:
             with suppress(ValueError, KeyError, TypeError):
@@ -47,7 +47,7 @@ class Reject:
 
 
 def collect(rows: DataFrame, found: Mapping[Period | None, DaySurvey], own_day: Period) -> list[Reject]:
-    """The run's own day, and rows of no day, have first call on the room."""
+    """Fetch up to KEPT_ROWS rejected rows, beginning with those of the run's own day and those without a day."""
     rejected, kept = rows.where(sql.col(REJECTED) != FILTERED), list[Reject]()
     days = [day for day, content in found.items() if content.rejected]
     for group in ([day for day in days if (day in (own_day, None)) == first] for first in (True, False)):

@@ -1,4 +1,4 @@
-"""From a period's files to one row for each impression: the query, lists made rows, joins, new columns, the filter."""
+"""Turns a period's files into one row for each impression, by the spec's query, lists, joins and filter."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -36,14 +36,14 @@ FILTERED = "filtered"
 
 
 class Shaper:
-    """Reads the joined tables once, for any number of periods."""
+    """Shapes the rows of any number of periods, and reads the joined tables only once."""
 
     def __init__(self, spark: SparkSession, spec: Spec) -> None:
         self._spark, self._logs, self._wanted = spark, spec.logs, spec.mentioned_columns
         self._lookups = [(reading.read_lookup(spark, join, self._wanted), join.key) for join in spec.logs.joins]
 
     def where(self, listing: Listing) -> str:
-        """For messages."""
+        """Describe where the columns come from, for use in error messages."""
         return ("the query's result" if self._logs.sql else listing.path) + " or the tables joined to it" * bool(
             self._lookups
         )
@@ -81,7 +81,7 @@ def _with_fault(frame: DataFrame, condition: Column, code: str) -> DataFrame:
 
 
 def _queried(spark: SparkSession, logs: Logs, day: Period, tables: Mapping[str, DataFrame]) -> DataFrame:
-    """A row has no place in a file, so a hash of its values stands in. Malformed lines pass by, to be counted."""
+    """Run `logs.sql`. A hash of each row stands in for its position. Malformed lines are kept, to be counted."""
     for name, table in tables.items():
         table.where(sql.col(MALFORMED).isNull()).drop(*BOOKKEEPING).createOrReplaceTempView(name)
     start = datetime.fromisoformat(day).replace(tzinfo=ZoneInfo(logs.timezone))
@@ -92,7 +92,7 @@ def _queried(spark: SparkSession, logs: Logs, day: Period, tables: Mapping[str, 
         "labels_until": labels_until(logs, day),
     }
     with translate_errors("logs.sql does not work", "Correct it in the spec."):
-        # Inside another query, it can be nothing but a query.
+        # Wrapping it as a subquery rules out any statement that is not a query.
         frame = spark.sql(f"SELECT * FROM ({(logs.sql or '').strip().rstrip(';')}\n)", bounds)
     if len(set(frame.columns)) < len(frame.columns):
         raise InputError(f"logs.sql gives two columns of one name, among {', '.join(frame.columns):.300}. Drop one.")

@@ -1,4 +1,4 @@
-"""The process that local Spark forks its Python workers from. What is imported here, no worker imports again."""
+"""Local Spark forks its Python workers from this process, so they need not import these modules again."""
 
 import importlib
 

@@ -1,4 +1,4 @@
-"""A first pass over the logs: what each day holds, and where to cut it. The result grows with days, not rows."""
+"""The first pass over the logs finds what each day holds and where to slice it. Its result is small."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -23,12 +23,12 @@ LARGE_SLICE_ROWS, MAX_SLICES = 5_000_000, 200
 MAX_TIED_SHARE = 0.05
 _LAST_NAME = "\U0010ffff"
 
-# Time, then file order.
+# Rows are ordered by time, and then by file, split and position.
 Place = tuple[int, str, int, int]
 
 
 class Boundaries(Document):
-    """Where each slice of a day but the first begins. Later revisions keep these, and may add to them."""
+    """Records where each slice of a day but the first begins. Later revisions keep these, and may add more."""
 
     KIND = "boundaries"
 
@@ -38,7 +38,7 @@ class Boundaries(Document):
     first_index: int = 0
 
     def by_time_alone(self) -> "Boundaries":
-        """Rows at the very time of a boundary go before it, so that none that was learnt can be held out."""
+        """Drop the file positions. Rows at a boundary's exact time go before it, so no learnt row is held out."""
         starts = [(start[0] + 1, "", 0, 0) for start in self.starts]
         return self.model_copy(update={"starts": starts, "end": (self.end[0], _LAST_NAME, 0, 0)})
 
@@ -56,14 +56,14 @@ class DaySurvey:
 
     @property
     def rows(self) -> int:
-        """Those that passed the filter."""
+        """Count the rows that passed the filter, whether they are usable or not."""
         return self.kept + self.rejected.total()
 
     def boundaries(self, earlier: Boundaries | None) -> Boundaries:
-        """Rows that come after an earlier delivery's last get slices of their own."""
+        """Choose where slices begin. Rows that come after an earlier delivery's last get slices of their own."""
         first_index = earlier.first_index if earlier else 0
         if earlier and not set(earlier.files) <= set(self.files):
-            # Written again under other names, so only its time tells where a row was before.
+            # The day was rewritten under other file names, so only a row's time tells which slice it was in.
             times = {place[0] for place in (*earlier.starts, earlier.end)}
             if sum(place[0] in times for place in self.places) > max(MAX_TIED_SHARE * len(self.places), len(times)):
                 earlier, first_index = None, first_index + SLICES_A_CUT
@@ -82,7 +82,7 @@ class DaySurvey:
 
 
 def survey(rows: DataFrame, by_place: bool) -> dict[Period | None, DaySurvey]:
-    """Rows that belong to no day are under None. With `by_place`, where a row lies is part of its content."""
+    """Summarise each day, with rows of no day under None. With `by_place`, the digest covers rows' positions."""
     values = [name for name in rows.columns if name not in (PATH, BLOCK, POSITION, DAY, SIGNS, AS_LOGGED)] + [
         POSITION
     ] * by_place
@@ -99,7 +99,7 @@ def survey(rows: DataFrame, by_place: bool) -> dict[Period | None, DaySurvey]:
         *(sql.min_by(name, draw).alias(name) for name in (TIME, POSITION)),
         *(sql.max(name).alias(f"last{name}") for name in (TIME, POSITION)),
     )
-    # Not the whole path, so that moving the logs changes nothing.
+    # Only the file's name is used, so that moving the logs changes nothing.
     file = sql.substring_index(PATH, "/", -1)
     groups = by_split.groupBy(DAY, REJECTED, "bucket").agg(
         sql.sum("rows").alias("rows"),

@@ -1,4 +1,4 @@
-"""CSV and JSON lines. Tasks read them with our own code, which copes with more than Spark's. All values are text."""
+"""Reads CSV and JSON lines as text columns. Tasks use freshrank's reader, which accepts more than Spark's."""
 
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +46,7 @@ def layout_of(file: TextFile, table: Table, wanted: Collection[str]) -> Layout:
 def read_csv(
     spark: SparkSession, table: Table, listing: Listing, wanted: Collection[str], every: bool
 ) -> tuple[DataFrame, list[list[str]]]:
-    """Also gives each file's columns. Unless `every` is set, those that are not wanted are left empty."""
+    """Return the rows and each file's header. Unless `every` is set, unwanted columns are left empty."""
 
     def opened(location: Location) -> tuple[TextFile, Layout]:
         return (file := TextFile.of(location, table.encoding)), layout_of(file, table, wanted)
@@ -64,7 +64,7 @@ def read_csv(
 
 
 def read_json(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
-    """Numbers are read as text, so that no id loses a digit to a float in another row."""
+    """Read JSON lines with numbers as text, so that no id loses a digit because another row has a float."""
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         files = list(pool.map(partial(TextFile.of, encoding=table.encoding), listing.files))
     lines = _frame(spark, [split for file in files for split in _splits(file, None, listing)], [_LINE])
@@ -75,12 +75,12 @@ def read_json(spark: SparkSession, table: Table, listing: Listing) -> DataFrame:
     if not fields:
         raise InputError(f"Found no columns in {listing.files[0]}, read as jsonl. Check `format`.")
     parsed = sql.from_json("c0", StructType([*fields, StructField(MALFORMED, StringType())]), options)
-    # A generator, or Spark would parse each line again for every column that a filter names.
+    # Without a generator, Spark would parse each line again for every column that a filter names.
     return lines.select(sql.inline(sql.array(parsed)), PATH, BLOCK, POSITION)
 
 
 def with_plain_numbers(frame: DataFrame, wanted: Collection[str]) -> DataFrame:
-    """Spark's JSON reader rewrites 12345678.0 as 1.2345678E7, which would be another id, and NaN in quotes."""
+    """Undo the JSON reader's rewriting of 12345678.0 as 1.2345678E7, which is another id, and its quoted NaN."""
 
     def plain(text: Column) -> Column:
         is_whole = text.contains("E") & text.rlike(r"\A-?\d\.\d+E\d\d?\z") & (text.cast("double") % 1 == 0)
@@ -104,7 +104,7 @@ def _splits(file: TextFile, layout: Layout | None, listing: Listing) -> list[_Sp
 
 
 def _frame(spark: SparkSession, splits: Sequence[_Split], names: list[str]) -> DataFrame:
-    """The columns are c0, c1 and so on. A task has one split, so a row's place depends on its own file alone."""
+    """Read the splits into columns c0, c1 and so on. A task has one split, so positions are stable."""
     texts = [*(f"c{at}" for at in range(len(names))), MALFORMED, PATH]
     schema = StructType(
         [

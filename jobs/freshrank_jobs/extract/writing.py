@@ -1,4 +1,4 @@
-"""The second pass: lays out the shards, shuffles rows into them, and writes each on an executor."""
+"""The second pass over the logs lays out the shards, shuffles rows into them, and writes them on executors."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from freshrank_jobs.extract.direct import Direct
 from freshrank_jobs.extract.partitioning import BLOCKS, DayLayout, Partitioner, gather
 from freshrank_jobs.extract.survey import DAY, Boundaries
 
-# Counted in values, so that a task's memory does not depend on how many features there are.
+# Sizes are counted in values, so that a task's memory does not depend on how many features there are.
 SHARD_VALUES = 10_000_000
 VALUES_A_BATCH = 1_000_000
 
@@ -72,7 +72,7 @@ def write_shards(rows: DataFrame, schema: Schema, days: Mapping[Period, DayToWri
 
 
 def _tasks(sizes: list[float], values_a_task: float) -> list[int]:
-    """Which task writes each shard. Small shards share one."""
+    """Return the task that writes each shard. Small shards share a task."""
     tasks, task, load = [], 0, 0.0
     for size in sizes:
         if load and load + size / 2 > values_a_task:
@@ -88,7 +88,7 @@ def _write(
     schema = Schema.model_validate_json(schema_json)
     for number, rows in gather(batches):
         name = names[number]
-        # 32 bits that name the shard, then 32 that count its rows.
+        # A row id has 32 bits that name the shard, and then 32 that count its rows.
         first_row_id = salt(name.day, name.stem) >> 32 << 32
         with filling(folders[name.day]) as folder:
             shard = write_shard(rows, schema, name.day, folder / name.stem, first_row_id)

@@ -1,1 +1,1 @@
-"""The embedded defaults: Airflow, Spark and a model server on this machine, with nothing to set up."""
+"""Runs Airflow, Spark and a model server on this machine, with nothing for the user to set up."""

@@ -79,7 +79,7 @@ class LocalAirflow:
                 attempt.write_text(text.replace(found[1], str(self._home)), encoding="utf-8")
 
     def _secret(self, name: str, fresh: str) -> str:
-        """Made once, and readable by this user only."""
+        """Return the secret in this file. If there is none, store `fresh` there, readable by this user only."""
         if not (self._home / name).exists():
             with staged_file(self._home / name) as attempt:
                 attempt.touch(0o600)

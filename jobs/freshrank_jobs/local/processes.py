@@ -1,4 +1,4 @@
-"""Services that outlive the command that started them, and are found again by process id and start time."""
+"""Starts and stops services that outlive their command. They are found again by process id and start time."""
 
 import os
 import subprocess
@@ -33,7 +33,7 @@ class Service(Value):
         return bool(leader and self._is_ours(leader) and _alive([leader]))
 
     def family(self) -> set[psutil.Process]:
-        """All in its session, which includes workers that it has orphaned, and their descendants."""
+        """Return every process in the service's session, orphaned workers included, and their descendants."""
         holder = self._holder()
         if self.boot != _boot() or (holder and not self._is_ours(holder)):
             return set()

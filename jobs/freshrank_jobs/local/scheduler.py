@@ -1,4 +1,4 @@
-"""Hands a run to the scheduler of `freshrank up`, so that it waits its turn behind the others."""
+"""Submits a run to the scheduler of `freshrank up`, so that it waits its turn behind the others."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Scheduler:
         self._login = {"username": USER, "password": password}
 
     def takes(self, pipeline: str) -> bool:
-        """It would leave a run of a paused DAG in its queue."""
+        """Say whether the scheduler would run this pipeline. It leaves the runs of a paused DAG queued."""
         dag = self.call("GET", f"/dags/{dag_id(pipeline)}")
         return bool(dag) and not (dag["is_paused"] or dag["is_stale"])
 
@@ -38,7 +38,7 @@ class Scheduler:
             raise
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        """None for what does not exist."""
+        """Call Airflow's REST API. Return the reply's JSON, or None if the resource does not exist."""
         try:
             if "Authorization" not in self._http.headers:
                 token = self._http.post("/auth/token", json=self._login).raise_for_status().json()["access_token"]

@@ -1,4 +1,4 @@
-"""A local Spark session in this process, whose chatter goes to a log file."""
+"""Starts a local Spark session in this process, whose output goes to a log file."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from pyspark.sql import SparkSession
 
 from freshrank.clients.spark import ENVIRONMENT, conf, require_java
 from freshrank.settings import Settings
-from freshrank_jobs.local.chatter import output_to
+from freshrank_jobs.local.output import output_to
 
 
 def quiet_spark(settings: Settings, input_bytes: int) -> SparkSession:

@@ -1,4 +1,4 @@
-"""Airflow, MLflow and the model server on loopback, over the same home that `freshrank run` uses."""
+"""Runs Airflow, MLflow and the model server on loopback, over the same home that `freshrank run` uses."""
 
 import shutil
 import socket
@@ -47,7 +47,7 @@ def up(settings: Settings, ports: Ports, tell: Callable[[str], None]) -> Stack:
 
 
 def down(settings: Settings) -> bool:
-    """Returns whether there was anything to stop."""
+    """Stop the stack, and return whether there was anything to stop."""
     with FileLock(settings.home / ".stack-lock"):
         return _stop(settings)
 
@@ -62,7 +62,7 @@ def _stop(settings: Settings) -> bool:
 
 
 def _claim(ports: Ports, unneeded: set[str]) -> Ports:
-    """Checks that each is free, and picks those that are 0."""
+    """Check that each port is free, and pick a free one for each that is 0."""
     listeners: dict[str, socket.socket] = {}
     try:
         for name, port in ports:
@@ -132,17 +132,17 @@ def _start(settings: Settings, stack: Stack, unneeded: set[str], tell: Callable[
 
 def _await(settings: Settings, stack: Stack, control_folder: Path, pages: list[str]) -> None:
     give_up = time.monotonic() + PATIENCE_SECONDS
-    while trouble := airflow_problem(stack.url("airflow")) or next(filter(None, map(_silence, pages)), None):
+    while problem := airflow_problem(stack.url("airflow")) or next(filter(None, map(_unreachable, pages)), None):
         died = [name for name, state in service_states(control_folder).items() if state["stop"] or state["spawnerr"]]
         for name in died if stack.is_running else ["supervisor"]:
-            last_words = settings.log_file(name).read_text(errors="replace").strip().rpartition("\n")[2]
-            raise FreshrankError(f"The {name} did not start: {last_words} (from {settings.log_file(name)})")
+            last_line = settings.log_file(name).read_text(errors="replace").strip().rpartition("\n")[2]
+            raise FreshrankError(f"The {name} did not start: {last_line} (from {settings.log_file(name)})")
         if time.monotonic() > give_up:
-            raise FreshrankError(f"{trouble} See the logs in {settings.home / 'logs'}.")
+            raise FreshrankError(f"{problem} See the logs in {settings.home / 'logs'}.")
         time.sleep(2)
 
 
-def _silence(url: str) -> str | None:
+def _unreachable(url: str) -> str | None:
     try:
         httpx.get(url, timeout=5, trust_env=False, verify=False)
     except httpx.HTTPError:

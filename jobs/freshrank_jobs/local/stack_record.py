@@ -1,4 +1,4 @@
-"""What `freshrank up` has started, as other commands find it."""
+"""Records what `freshrank up` has started, so that other commands can find it."""
 
 from pathlib import Path
 
@@ -31,7 +31,7 @@ class Stack(Document):
         return f"http://{LOOPBACK}:{getattr(self.ports, service)}"
 
     def fill_in(self, settings: Settings) -> Settings:
-        """Its addresses, where the settings have none."""
+        """Return the settings with this stack's addresses in place of those that are not set."""
         mlflow = self.url("mlflow") if "mlflow" in self.services else None
         found = {
             "airflow_url": settings.airflow_url or self.url("airflow"),
@@ -45,7 +45,7 @@ class Stack(Document):
 
 
 def recorded_stack(settings: Settings) -> Stack | None:
-    """The one that `up` started and `down` has not stopped. It may have crashed."""
+    """Return the stack that `up` started and `down` has not stopped, if any. It may have crashed."""
     return Stack.read_if_present(record_file(settings))
 
 

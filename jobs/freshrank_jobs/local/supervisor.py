@@ -1,4 +1,4 @@
-"""Hands the stack's services to supervisord, which starts each one again when it dies."""
+"""Runs the stack's services under supervisord, which starts each one again when it dies."""
 
 import shlex
 import sys

@@ -1,1 +1,1 @@
-"""For a team that is new: a spec drafted from its logs, and a look at whether a spec and the services work."""
+"""Drafts a spec from a team's logs, and checks that a spec and the services work before the first run."""

@@ -1,4 +1,4 @@
-"""The text of a first spec."""
+"""Writes the text of a first spec from a sample of the logs."""
 
 import json
 import re
@@ -59,7 +59,7 @@ def _name(path: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """A name for a pipeline or a label, or nothing."""
+    """Reduce text to a valid name for a pipeline or a label. Return an empty string if that is impossible."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:64]
     return name if name[:1].isalpha() else ""
 
@@ -144,7 +144,7 @@ def _wrapped(key: str, names: list[str]) -> str:
 
 
 def _yaml(text: str) -> str:
-    """Bare where that is safe anywhere, and else quoted, with escapes for all that cannot be printed."""
+    """Write text as a YAML scalar: bare where that is always safe, and otherwise quoted and escaped."""
     if re.fullmatch(r"[A-Za-z_/][\w/.=-]*", text, re.ASCII) and text.lower() not in _YAML_WORDS:
         return text
     escaped = (c if c.isprintable() else "\\t" if c == "\t" else f"\\U{ord(c):08x}" for c in text.replace("\\", "\\\\"))

@@ -14,7 +14,7 @@ _HOUR_AFTER = re.compile(r"(?:/(?:h|hr|hour)=|[/T_-])([01]\d|2[0-3])(?=[/.]|$)",
 
 
 def path_pattern(given: str) -> str:
-    """An absolute path, with {day} and {hour} where the files below it have them."""
+    """Return the absolute path, with {day} and {hour} where the names of the files below it hold them."""
     try:
         path = str(Remote.parse(given)) if is_url(given) else os.path.normpath(Path(given).expanduser().absolute())
     except ValueError as error:
@@ -34,7 +34,7 @@ def path_pattern(given: str) -> str:
 
 
 def _with_markers(file: str, fixed: int, hours: bool = True) -> str | None:
-    """Cut after the name that has the period in it."""
+    """Replace the day and the hour in a path with markers, and drop the components that follow them."""
     if not (day := _DATE.search(file, fixed)):
         return None
     start, rest = file[: day.start()] + DAY, file[day.end() :]
@@ -48,7 +48,7 @@ def _with_markers(file: str, fixed: int, hours: bool = True) -> str | None:
 
 
 def _covering(paths: list[str]) -> str | None:
-    """One pattern for all of them, with a star where they differ."""
+    """Return one pattern that matches all the paths, with a star where they differ, if there is one."""
     split = [re.split(r"(/|\{day\}|\{hour\})", path) for path in set(paths)]
     if len(set(map(len, split))) > 1:
         return None

@@ -1,4 +1,4 @@
-"""The first rows of a day as a model would get them, and what each feature holds."""
+"""Previews the first rows of a day as a model would get them, and summarises each feature."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Preview:
 
     @classmethod
     def of(cls, spark: SparkSession, spec: Spec, day: Period) -> "Preview":
-        """Raises where a run would refuse these rows."""
+        """Read the first rows of the day. Raise the error that a run would raise if it refused these rows."""
         reading.configure(spark, spec.logs)
         most = min(SAMPLE_ROWS, SAMPLE_VALUES // len(spec.features.columns))
         with translate_errors("Cannot read the logs", "Repair or replace that file."):
@@ -64,7 +64,7 @@ class Preview:
             yield {name: _rounded(row[own]) for name, own in names.items()}
 
     def request(self) -> dict[str, object]:
-        """The body of a REST request for the first row."""
+        """Return the body of a REST request for the first row."""
         schema, row = Schema.of(self.spec), self.kept.slice(0, 1).to_pylist()[0]
         sent = {own: _rounded(schema.as_sent(name, [row[own]])[0]) for name, own in schema.served_inputs.items()}
         return {"instances": [sent]}
@@ -81,7 +81,7 @@ class Preview:
 
 
 def _rounded(value: object) -> object:
-    """To the digits that a float32 has."""
+    """Round floats to the seven digits that a float32 has."""
     if isinstance(value, list):
         return [_rounded(entry) for entry in value]
     return float(f"{value:.7g}") if isinstance(value, float) else value

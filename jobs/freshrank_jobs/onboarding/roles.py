@@ -1,4 +1,4 @@
-"""What each column is to a model, judged from a sample of it beside the label."""
+"""Infers which kind of feature each column is, from a sample of its values and of the label."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from freshrank_jobs.onboarding.times import looks_like_time
 
 Floats = NDArray[np.float64]
 LIST_SEPARATORS = ("|", ";", ",", "^", " ")
-# Shares of the label's variance that a column explains by itself: more than any honest one does, and more than noise.
+# A column that explains this share of the label's variance is a leak, or carries more than noise.
 GIVES_AWAY, TELLS = 0.8, 0.003
 FEW_VALUES = 12
 _ID_WORDS = {"id", "ids", "uid", "uuid", "key", "code", "sku", "zip", "postcode", "type", "category", "cat", "hash"}
@@ -37,7 +37,7 @@ class Role:
 
 
 def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_]) -> Role:
-    """`values` are text, or lists of text."""
+    """Infer a column's role from its sampled values, which are text or lists of text."""
     listed = pa.types.is_list(values.type)
     column = _Column(pc.binary_join(values.cast(pa.list_(pa.string())), "|") if listed else values, labels)
     if len(column.distinct) == 1:
@@ -69,7 +69,7 @@ class _Column:
 
     @cached_property
     def numbers(self) -> Floats | None:
-        """For each distinct value, if nearly all rows have a number or nothing."""
+        """Return each distinct value as a number, or None unless nearly all rows hold a number or nothing."""
         found = np.array(
             [_parsed(text) if given else np.nan for text, given in zip(self.distinct, self.is_given, strict=True)]
         )
@@ -87,7 +87,7 @@ class _Column:
 
     @cached_property
     def skill_of_size(self) -> float:
-        """With the numbers in a few ranges. Missing ones sort last, and so get a range of their own."""
+        """Return the skill of the column's quantile bins. Missing values sort last, so they get a bin of their own."""
         if self.numbers is None:
             return 0
         values = self.numbers[self.codes]
@@ -95,7 +95,7 @@ class _Column:
         return self._skill(np.searchsorted(edges, values))
 
     def _skill(self, groups: NDArray[np.integer]) -> float:
-        """Of each row's group's rate of the label, without that row and shrunk towards the overall rate."""
+        """Return the share of the label's variance that the groups explain, with shrunk leave-one-out rates."""
         labels, rate = self._labels.astype(float), self._labels.mean()
         others = np.bincount(groups, labels)[groups] - labels + 10 * rate
         return float(1 - np.mean((labels - others / (np.bincount(groups)[groups] + 9)) ** 2) / labels.var())
@@ -150,7 +150,7 @@ def _number(name: str, column: _Column) -> Role:
 
 
 def _behaves_as_id(column: _Column, numbers: Floats, counts: NDArray[np.int64]) -> bool:
-    """Neighbouring quantities are about as common as each other, and mean about the same. Neighbouring ids do not."""
+    """Tell ids from quantities. Neighbouring quantities are alike in frequency and effect, and ids are not."""
     if np.median(np.abs(numbers)) > 1e8 or column.skill_of_values > max(column.skill_of_size, 0) + TELLS:
         return True
     if column.skill_of_size > TELLS:
@@ -190,7 +190,7 @@ def _list(column: _Column, separator: str) -> Role:
 
 
 def _vector(lists: pa.Array) -> Role | None:
-    """Lists of one length, with fractions in them."""
+    """Return the role of a vector if the lists all have one length and hold fractions."""
     lengths = set(pc.list_value_length(lists).to_pylist()) - {None, 0}
     numbers = np.array([_parsed(text or "") for text in pc.list_flatten(lists)[:5000].to_pylist()])
     if len(lengths) == 1 and not np.isnan(numbers).any() and (numbers % 1).any():

@@ -1,4 +1,4 @@
-"""Some rows of logs that have no spec yet, read by the code that will read them all."""
+"""Samples logs that have no spec yet, with the same code that a run will read them with."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from freshrank_jobs.extract.text_files import layout_of
 from freshrank_jobs.onboarding.times import could_be_epochs, looks_like_time, time_format
 
 SAMPLE_ROWS, SAMPLE_VALUES = 100_000, 3_000_000
-# The most of the newest logs that are counted, to learn the size of a day.
+# At most this much of the newest logs is counted, to estimate the rows in a day.
 COUNTED_BYTES = 200 << 20
 
 
@@ -41,7 +41,7 @@ class Sample:
 
 
 def with_layout(logs: Logs, label: str) -> Logs:
-    """With the format, and for CSV the separator, and names for the columns if there is no header."""
+    """Fill in the format, and for CSV the separator and, if there is no header, names for the columns."""
     file = _newest(logs).files[0]
     kind = format_of(file)
     if kind != "csv":
@@ -74,7 +74,7 @@ def take_sample(spark: SparkSession, logs: Logs, label: str) -> Sample:
 
 
 def _newest(logs: Logs) -> Listing:
-    """The newest days, or the last files, up to a size."""
+    """List the files of the newest days, or the last files by name, up to COUNTED_BYTES."""
     days = days_on_disk(logs)[-3 * (24 if logs.hourly else 1) :]
     whole = list_files(*(list_day(logs, day).path for day in days)) if logs.in_day_files else list_files(logs.path)
     if not whole.files:
@@ -129,7 +129,7 @@ def _with_time(logs: Logs, frame: DataFrame, columns: dict[str, pa.Array | None]
 
 
 def _volume(frame: DataFrame, logs: Logs, counted: Listing) -> tuple[str | None, int, float]:
-    """The last whole day, how many there are, and the rows in one."""
+    """Return the last whole day, the number of days, and the usual number of rows in one."""
     if logs.by_day:
         days = days_on_disk(logs)
         size = max(list_day(logs, day).size for day in days[-3:]) if days else list_files(logs.path).size

@@ -20,7 +20,7 @@ from freshrank.storage.scratch import scratch
 
 
 def tried(settings: Settings, name: str) -> Iterator[tuple[str, bool, str]]:
-    """For each: its name, whether it works, and what was found."""
+    """Yield each service's name, whether it works, and what was found."""
     trials: dict[str, Callable[[Settings, str], str | None]] = {
         "storage": _storage,
         "database": _database,
@@ -63,7 +63,7 @@ def _bulk(settings: Settings, name: str) -> str | None:
 
 
 def _spark(settings: Settings, name: str) -> str | None:
-    """Only a connection in the environment can be seen from here."""
+    """Try the Spark master. This is possible only if its Airflow connection is set in the environment."""
     connection = os.environ.get(f"AIRFLOW_CONN_{settings.spark_conn_id.upper()}", "")
     try:
         fields = json.loads(connection)
@@ -98,8 +98,8 @@ def _serving(settings: Settings, name: str) -> str:
 
 
 def _airflow(settings: Settings, name: str) -> str | None:
-    if settings.airflow_url and (trouble := airflow_problem(settings.airflow_url)):
-        raise FreshrankError(trouble)
+    if settings.airflow_url and (problem := airflow_problem(settings.airflow_url)):
+        raise FreshrankError(problem)
     return settings.airflow_url and f"{settings.airflow_url} is healthy"
 
 

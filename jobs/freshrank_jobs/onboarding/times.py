@@ -35,7 +35,7 @@ _NUMBER = re.compile(r"\d+(\.\d+)?([eE]\+?\d+)?")
 
 
 def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
-    """A Spark pattern, or None for ISO text and epochs, which need none."""
+    """Infer the Spark datetime pattern of these times. Return None for ISO text and epochs, which need none."""
     texts = _thinned(list(dict.fromkeys(text.strip() for text in texts)))
     if not texts:
         raise InputError(f"The column {column!r} of {file} is empty. Name the one with each row's time in --time.")
@@ -59,7 +59,7 @@ def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
 
 
 def looks_like_time(name: str, texts: Sequence[str]) -> bool:
-    """Text that is a date, or an epoch under a name that says so."""
+    """Say whether a column holds dates, or holds epochs and has a name that suggests a time."""
     texts = texts[:100]
     if texts and _mostly(
         [bool(_ISO.fullmatch(text)) or any(_reads(text.split(" ")[0], c) for c in _DATES.values()) for text in texts]
@@ -70,7 +70,7 @@ def looks_like_time(name: str, texts: Sequence[str]) -> bool:
 
 
 def could_be_epochs(texts: Sequence[str]) -> bool:
-    """For a column with no name to go by: all are in the past, and closer together than hashes or random ids are."""
+    """Say whether the numbers could be epochs: all in the past, and closer together than random ids are."""
     texts = _thinned(texts)
     numbers = [float(text) for text in texts if _NUMBER.fullmatch(text)]
     if not numbers or len(numbers) < ENOUGH * len(texts):

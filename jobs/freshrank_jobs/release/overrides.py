@@ -43,11 +43,11 @@ def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) 
         releasing.update_registry()
         if (ours := Versions(releasing.workspace).get(version)) is None:
             raise InputError(f"{spec.name} has no version {version}. `freshrank status` lists those that it has.")
-        change = Release(
+        release = Release(
             action="promote", version=version, day=ours.day, run=ours.run, by=by, reason=reason, was=ours.outcome
         )
-        releasing.put_live(change)
-    return change
+        releasing.put_live(release)
+    return release
 
 
 @contextmanager

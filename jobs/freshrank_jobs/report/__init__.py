@@ -1,1 +1,1 @@
-"""The page that each run leaves in MLflow."""
+"""Makes the HTML report that each run leaves in MLflow."""

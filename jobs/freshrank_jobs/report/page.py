@@ -1,4 +1,4 @@
-"""One HTML page with no script and nothing to fetch, since MLflow shows it in a sandbox."""
+"""Renders the report as one HTML page with no script and nothing to fetch, since MLflow sandboxes it."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Scores the requests that arrived during one run of a model together in the next. No request waits for company."""
+"""Batches the requests that arrive while a model is busy. No request ever waits for others to arrive."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +13,7 @@ MAX_BATCH_ROWS = 4000
 
 
 class Batcher:
-    """For a model that scores each row on its own."""
+    """Batches calls to a model whose score for a row does not depend on the other rows."""
 
     def __init__(self, run: Callable[[Tensors], Tensors]) -> None:
         self._run, self._worker = run, ThreadPoolExecutor(1)

@@ -1,4 +1,4 @@
-"""Errors under the status codes that TensorFlow Serving gives them."""
+"""The server's errors, with the status codes that TensorFlow Serving gives them."""
 
 from typing import Literal
 

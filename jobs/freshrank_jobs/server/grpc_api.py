@@ -1,4 +1,4 @@
-"""The gRPC calls: Predict, GetModelMetadata and GetModelStatus. The others answer UNIMPLEMENTED."""
+"""Answers the gRPC calls Predict, GetModelMetadata and GetModelStatus. All others answer UNIMPLEMENTED."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from freshrank_jobs.server.limits import MAX_NESTING, MAX_REQUEST_BYTES, MAX_VAL
 from freshrank_jobs.server.manager import Manager
 from freshrank_jobs.server.servable import DEFAULT_SIGNATURE, Servable
 
-# Most of them only wait for the batch that they are in.
+# Most threads only wait for the batch that their request is in.
 THREADS = 32
 
 
@@ -90,7 +90,7 @@ def _array(name: str, tensor: Any, wanted: str | None) -> NDArray[Any]:
     # A shape alone can ask for any amount of memory, since missing values are filled in.
     if len(shape) > MAX_NESTING or min(shape, default=0) < 0 or math.prod(shape) > MAX_VALUES:
         raise ServingError(f"{name} may have {MAX_NESTING} axes and {MAX_VALUES:,} values, and its shape is {shape}")
-    # The usual form, which takes `make_ndarray` several times as long.
+    # This is the usual form of a tensor, and `make_ndarray` takes several times as long to convert it.
     if wanted == "string" and tensor.dtype == DT_STRING and shape == [len(tensor.string_val)]:
         return np.array(tensor.string_val[:], object)
     try:

@@ -1,4 +1,4 @@
-"""TensorFlow Serving's JSON for requests and replies, for float and string inputs and float outputs."""
+"""Converts between TensorFlow Serving's JSON and arrays, for float and string inputs and float outputs."""
 
 import base64
 import json
@@ -35,7 +35,7 @@ def parse(body: bytes) -> dict[str, Any]:
 
 
 def decode(request: dict[str, Any], types: Mapping[str, str]) -> Tensors:
-    """`types` gives each input's type: `float32` or `string`."""
+    """Convert a request to an array for each input. `types` gives each input's type: `float32` or `string`."""
     columns = _from_rows(request["instances"], types) if "instances" in request else request["inputs"]
     if not _is_object(columns):
         if len(types) > 1:
@@ -116,5 +116,5 @@ def _wrong_type(name: str, item: object, kind: str) -> ServingError:
 
 
 def _shortened(tensor: NDArray[Any]) -> Any:
-    """Each float with the fewest digits that give it back."""
+    """Return nested lists in which each float has the fewest digits that give back the same float32."""
     return tensor.astype(str).astype(np.float64).tolist()

@@ -1,4 +1,4 @@
-"""What one request may hold."""
+"""The limits on the size of one request."""
 
 MAX_REQUEST_BYTES = 64 << 20
 MAX_VALUES = 1 << 24

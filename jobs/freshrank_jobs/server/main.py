@@ -23,7 +23,7 @@ POLL_SECONDS = 0.2
 
 
 def serve(config_file: Path, listener: socket.socket, beside: Callable[["Manager"], None] = lambda _: None) -> None:
-    """Connections wait in the socket's queue until every configured model has loaded. Then `beside` is called."""
+    """Load every configured model, call `beside`, and then serve. Until then, connections wait in the queue."""
     from freshrank_jobs.server.manager import Manager
     from freshrank_jobs.server.rest import create_app
 
@@ -50,7 +50,7 @@ def serve(config_file: Path, listener: socket.socket, beside: Callable[["Manager
 
 
 def _exit_with_parent() -> None:
-    """The parent holds the other end of standard input, which closes however the parent ends."""
+    """Exit when standard input closes, which it does however the parent process ends."""
     os.read(0, 1)
     os._exit(0)
 

@@ -42,7 +42,7 @@ class Manager:
             raise ServingError(f"{len(failed)} servable(s) did not become available: {'; '.join(failed)}")
 
     def poll(self) -> None:
-        """A config that is refused changes nothing, and is only logged."""
+        """Apply changes to the config file and the folders. An invalid config is logged, and changes nothing."""
         complaint = ""
         for step in (self._read_config, self._follow_folders):
             try:
@@ -54,7 +54,7 @@ class Manager:
         self._complaint = complaint
 
     def status(self, name: str, version: int | None) -> dict[int, Slot]:
-        """That version, or every one seen since the start, highest first. Labels play no part in it."""
+        """Return the state of one version, or of every version seen since the start, highest first."""
         found = {v: slot for (model, v), slot in self._slots.items() if model == name and version in (None, v)}
         if not found:
             what = "any versions" if version is None else f"version {version}"
@@ -62,7 +62,7 @@ class Manager:
         return dict(sorted(found.items(), reverse=True))
 
     def resolve(self, name: str, version: int | None, label: str | None) -> tuple[int, Servable]:
-        # Read before the labels: a rollback moves the label and then unloads the version that had it.
+        # The slots are read before the labels, because a rollback moves the label and then unloads its version.
         loaded = {v: slot.servable for (model, v), slot in self._slots.items() if model == name and slot.servable}
         if label is not None:
             config = self._configs.get(name)

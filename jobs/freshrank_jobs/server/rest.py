@@ -1,4 +1,4 @@
-"""The REST routes: status, metadata and predict."""
+"""Answers the REST routes for status, metadata and predictions."""
 
 import re
 import zlib

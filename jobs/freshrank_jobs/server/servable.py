@@ -1,4 +1,4 @@
-"""One loaded version of a model."""
+"""Loads and runs one version of a model."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,7 @@ MAX_WARM_UP_RECORDS = 1000
 
 
 class Servable:
-    """Runs in a TF1 session, as the real server does: `tf.saved_model.load` hides faults that fail there."""
+    """Runs a SavedModel in a TF1 session, as the real server does. `tf.saved_model.load` would hide some faults."""
 
     def __init__(self, folder: Path) -> None:
         self._session = tf.compat.v1.Session(graph=tf.Graph())

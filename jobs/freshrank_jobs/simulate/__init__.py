@@ -1,4 +1,4 @@
-"""Generated logs. Each row carries its true probabilities, so the best possible AUC is known."""
+"""Simulates logs. Each row carries its true probabilities, so the best possible AUC is known."""
 
 from enum import StrEnum
 

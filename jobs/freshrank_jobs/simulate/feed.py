@@ -1,4 +1,4 @@
-"""A social feed: heavy-tailed users and posts, new posts each day, and tastes that drift."""
+"""Simulates a social feed, with heavy-tailed users and posts, new posts each day, and tastes that drift."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -113,7 +113,7 @@ class Feed:
         }
 
     def _drifted(self, stream: int, days: int, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """Standard normal values, each day a little less like the first day's."""
+        """Draw standard normal values that become a little less correlated with the first day's each day."""
         rng = self._random(stream)
         values = rng.normal(size=shape)
         for _ in range(days):

@@ -1,4 +1,4 @@
-"""The workload that speed is measured on: 13 numeric and 26 Zipf-distributed categorical features, as in Criteo's."""
+"""Simulates the benchmarks' workload: 13 numeric and 26 Zipf-distributed categorical features, like Criteo's."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from freshrank_jobs.simulate.sampling import chunk_times, sigmoid, zipf
 
 EXPONENT = 1.15
 NUMERIC = [f"n{number}" for number in range(13)]
-# From 3 to a million values, evenly on a log scale: 2.5 million in all.
+# The features have from 3 to a million values, evenly spread on a log scale, and 2.5 million in all.
 VALUES = {f"c{number}": int(size) for number, size in enumerate(np.geomspace(3, 1_000_000, 26).round())}
 
 SPEC = f"""\

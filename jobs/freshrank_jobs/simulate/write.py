@@ -14,7 +14,7 @@ SPEC_FILE = "pipeline.yaml"
 
 
 def simulate(folder: Path, workload: Workload, name: str, days: Sequence[Period], rows: int, seed: int) -> Path:
-    """Returns the spec's path. The folder appears whole or not at all."""
+    """Write the logs and their spec, and return the spec's path. The folder appears whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already holds something. Name a new or empty folder.")
     with staged_folder(folder.resolve()) as attempt:

@@ -66,7 +66,7 @@ class LogsSensor(BaseSensorOperator):
         return all(sensor.poke(context) for sensor in sensors)
 
     def _follows_a_running_day(self, context: Context, day: Period) -> bool:
-        """A backfill starts many days at once. Those that could go live would all but one face the wrong rival."""
+        """Say whether a backfill's previous day is still running. This one must wait, to face the right baseline."""
         run, live = context["dag_run"], ReleaseLog(self.pipeline.workspace).live
         if run.run_type != "backfill" or not run.logical_date or (live and live.day >= day):
             return False

@@ -18,7 +18,7 @@ from freshrank_airflow.monitoring.forecasts import UNATTENDED
 
 
 def page_failure(context: Context) -> None:
-    """Whoever starts a backfill or a manual run is watching it, so those page nobody."""
+    """Page for a failed run. Backfills and manual runs page nobody, since whoever started one is watching it."""
     run = context["dag_run"]
     if run.run_type not in UNATTENDED:
         return

@@ -36,7 +36,7 @@ def deadline_for(pipeline: Pipeline, context: Context) -> Deadline | None:
 
 
 def note_waiting(pipeline: Pipeline, deadline: Deadline, arrived: bool) -> None:
-    """For each look at the logs."""
+    """Record the deadline each time that the sensor looks for the logs, and warn if they are late."""
     deadline.record(pipeline.workspace)
     with never_failing():
         # Past the window, the page for not starting stands for the miss as well.
@@ -63,7 +63,7 @@ def note_waiting(pipeline: Pipeline, deadline: Deadline, arrived: bool) -> None:
 
 @contextmanager
 def watching_window(pipeline: Pipeline, context: Context, stage: str, source: str | None) -> Iterator[None]:
-    """Warns if the rest of the run will not fit, or as soon as this stage has used up what the later ones need."""
+    """Warn if the rest of the run will not fit, or as soon as this stage has used up the later ones' time."""
     timer = None
     with never_failing():
         deadline = deadline_for(pipeline, context)
@@ -82,7 +82,10 @@ def watching_window(pipeline: Pipeline, context: Context, stage: str, source: st
 
 
 def warn_if_at_risk(pipeline: Pipeline, deadline: Deadline, stage: str, source: str | None) -> float | None:
-    """If all is well, and there are stages after this one, returns the seconds that it may take."""
+    """Warn if the run will not fit its window. If it will, return the seconds that this stage may take.
+
+    Return None if there is no forecast, or no stage follows.
+    """
     if (
         "logs" in GRAPH[stage].needs
         or deadline.seconds_left <= 0
@@ -108,7 +111,7 @@ def warn_if_at_risk(pipeline: Pipeline, deadline: Deadline, stage: str, source: 
 
 @contextmanager
 def never_failing() -> Iterator[None]:
-    """Trouble with a forecast or an alert is no reason to stop a run."""
+    """Log errors without raising them, because a failed forecast or alert is no reason to stop a run."""
     try:
         yield
     except Exception:

@@ -1,4 +1,4 @@
-"""Routes. A plugin's are open to all unless they say otherwise, so each that shows a pipeline asks for its DAG."""
+"""The pages' routes. A plugin's routes are public by default, so each that shows a pipeline checks its DAG."""
 
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def pipeline_page(dag_id: str) -> HTMLResponse:
 
 @app.get("/runbook")
 def runbook() -> HTMLResponse:
-    """Open to all: it says nothing of this installation, and is read by someone who has just been woken."""
+    """Show the runbook without a login, because it says nothing of this installation and is needed in a hurry."""
     markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
     tokens = markdown.parse((shipped("docs") / "runbook.md").read_text(encoding="utf-8"))
     for heading, text in zip(tokens, tokens[1:], strict=False):  # noqa: RUF007

@@ -1,4 +1,4 @@
-"""What the page of one pipeline shows."""
+"""Gathers what the Models page shows of one pipeline."""
 
 import math
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Overview:
         return ReleaseLog(self.workspace).live
 
     def ages(self, live: Release) -> tuple[float, float]:
-        """Seconds since it went live, and since its logs ended."""
+        """Return the seconds since this release went live, and since its logs ended."""
         now = datetime.now(UTC)
         return (now - live.at).total_seconds(), (
             now - end_of(live.day, self.pipeline.spec.logs.timezone)
@@ -62,12 +62,12 @@ class Overview:
 
     @cached_property
     def scored(self) -> list[RunSummary]:
-        """The last of each day."""
+        """List the last scored run of each day."""
         return list({run.day: run for run in self.runs if run.auc is not None}.values())
 
     @cached_property
     def auc_ticks(self) -> list[float]:
-        """Round numbers that span every AUC shown."""
+        """Choose round ticks for the axis, which span every AUC shown."""
         aucs = [auc for run in self.scored for auc in (run.auc, run.baseline_auc) if auc is not None]
         step = next(step for step in (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25) if max(aucs) - min(aucs) <= 4 * step)
         return [at * step for at in range(math.floor(min(aucs) / step), math.floor(max(aucs) / step) + 2)]

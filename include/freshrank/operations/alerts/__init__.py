@@ -1,1 +1,1 @@
-"""Tells the on-call engineer of each trouble once, and again when it is over."""
+"""Tells the on-call engineer of each problem once, and again when it is over."""

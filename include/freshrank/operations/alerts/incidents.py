@@ -1,4 +1,4 @@
-"""An incident is stored before anyone is told, and so is each delivery: nothing is sent twice, or forgotten."""
+"""Tracks incidents. Each is stored before anyone is told, as is each delivery, so none is repeated or lost."""
 
 import logging
 import uuid
@@ -30,7 +30,7 @@ class Incident(Document):
     format: int = 2
     id: str
     alert: Alert
-    days: list[Period]  # it goes on for as long as later days have the same trouble
+    days: list[Period]  # it goes on for as long as later days have the same problem
     opened: datetime
     resolved: datetime | None = None
     messages: list[Message]
@@ -84,7 +84,7 @@ class Incidents:
         self.deliver()
 
     def deliver(self) -> bool:
-        """Send what any target still lacks, in order. Returns whether all have all."""
+        """Send each target the messages that it lacks, in order. Return whether every target has them all."""
         everyone, silent = targets(self.settings), set[str]()
         with self.workspace.lease(_LEASE):
             for incident in self._unfinished():

@@ -1,4 +1,4 @@
-"""The alerts that follow from what is live."""
+"""Raises and resolves the alerts that depend on which model is live."""
 
 from datetime import UTC, datetime
 
@@ -12,26 +12,26 @@ from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
 
 
-def announce(settings: Settings, spec: Spec, change: Release) -> None:
-    """Call it once the change is made."""
+def announce(settings: Settings, spec: Spec, release: Release) -> None:
+    """After a release, resolve the incidents that it ends. After a rollback, send a warning."""
     incidents = Incidents.of(settings, spec.name)
-    if change.action == "rollback":
-        incidents.report(Alert(kind="rollback", day=change.day, stage="override", cause=change.explanation))
+    if release.action == "rollback":
+        incidents.report(Alert(kind="rollback", day=release.day, stage="override", cause=release.explanation))
         return
 
     def is_over(incident: Incident) -> bool:
         kind = incident.alert.kind
         if kind == "stale-model":
-            return not is_stale(spec, change, datetime.now(UTC))
+            return not is_stale(spec, release, datetime.now(UTC))
         if kind == "rollback":
-            return incident.opened < change.at
-        return kind in ABOUT_A_RUN and max(incident.days) <= change.day
+            return incident.opened < release.at
+        return kind in ABOUT_A_RUN and max(incident.days) <= release.day
 
-    incidents.resolve(is_over, f"Version {change.version}, of {change.day}, went live.")
+    incidents.resolve(is_over, f"Version {release.version}, of {release.day}, went live.")
 
 
 def is_stale(spec: Spec, live: Release, now: datetime) -> bool:
-    """Whether two windows in a row have ended without a new model."""
+    """Say whether two windows in a row have ended without a new model."""
     last_but_one = scheduled_before(spec, scheduled_before(spec, now - spec.schedule.window_length))
     return live.day < period_before(last_but_one, spec.logs.timezone, spec.logs.hourly)
 

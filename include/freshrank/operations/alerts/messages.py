@@ -1,4 +1,4 @@
-"""What can go wrong, and the plain text that says so."""
+"""Defines the kinds of alert, and writes the messages that open and close an incident."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -76,7 +76,7 @@ def _facts(settings: Settings, pipelines: Sequence[str], alert: Alert) -> dict[s
 def _live(settings: Settings, name: str) -> str:
     try:
         live = ReleaseLog(open_workspace(settings, name)).live
-    except FreshrankError:  # This may be the very trouble that is being told.
+    except FreshrankError:  # The alert may be about this very failure.
         return "unknown"
     return f"version {live.version}, of {live.day}" if live else "nothing"
 
@@ -86,6 +86,6 @@ def _message(level: Level, title: str, lines: dict[str, str | None]) -> Message:
 
 
 def _one_line(text: str) -> str:
-    """So that text from the logs cannot pose as another line."""
+    """Flatten and shorten text, so that a value from the logs cannot pose as another line of the message."""
     flat = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
     return flat if len(flat) <= LONGEST_CAUSE else flat[: LONGEST_CAUSE - 3] + "..."

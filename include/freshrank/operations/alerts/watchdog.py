@@ -1,4 +1,4 @@
-"""What Airflow cannot tell of itself. It needs no login: only Airflow's open health route, and the storage."""
+"""Finds the problems that Airflow cannot report itself. It reads only the open health route and the state."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ COMPONENTS = ("metadatabase", "scheduler", "triggerer", "dag_processor")
 def watch(
     settings: Settings, specs: Sequence[Spec], broken: Sequence[str], outage: str | None, now: datetime
 ) -> tuple[list[Incident], bool]:
-    """Returns the incidents that are open, and whether every alert has been delivered."""
+    """Check everything once. Return the open incidents, and whether every alert has been delivered."""
     # One outage is one incident, however many pipelines it stops.
     shared = Incidents(settings, open_workspace(settings, ".airflow"), [spec.name for spec in specs] or ["freshrank"])
     today = now.date().isoformat()
@@ -45,18 +45,18 @@ def watch(
         if not (outage or spec.schedule.asset):
             _check_started(settings, spec, now)
         check_freshness(settings, spec, now)
-    books = [shared, *(Incidents.of(settings, spec.name) for spec in specs)]
-    delivered = [book.deliver() for book in books]
-    return [incident for book in books for incident in book.unresolved()], all(delivered)
+    trackers = [shared, *(Incidents.of(settings, spec.name) for spec in specs)]
+    delivered = [tracker.deliver() for tracker in trackers]
+    return [incident for tracker in trackers for incident in tracker.unresolved()], all(delivered)
 
 
 def airflow_problem(url: str) -> str | None:
     try:
         health = httpx.get(f"{url}/api/v2/monitor/health", timeout=30, trust_env=url.startswith("https")).json()
-        sick = [name for name in COMPONENTS if health[name]["status"] != "healthy"]
+        unhealthy = [name for name in COMPONENTS if health[name]["status"] != "healthy"]
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
         return f"Airflow does not answer at {url} ({error_summary(error)})."
-    return f"These parts of Airflow are not healthy: {', '.join(sick)}." if sick else None
+    return f"These parts of Airflow are not healthy: {', '.join(unhealthy)}." if unhealthy else None
 
 
 def _check_started(settings: Settings, spec: Spec, now: datetime) -> None:

@@ -10,9 +10,9 @@ from typing import TextIO
 
 @contextmanager
 def output_to(path: Path) -> Iterator[TextIO]:
-    """Redirect the descriptors themselves: native code writes to them, and a JVM started now keeps them.
+    """Send standard output and error to a file, and yield a stream that still reaches the terminal.
 
-    Yields what standard error was before.
+    The descriptors themselves are redirected, because native code writes to them and a JVM inherits them.
     """
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
