@@ -2,7 +2,7 @@
 name: freshrank
 
 x-freshrank: &freshrank
-  image: freshrank:0.1.0
+  image: freshrank:0.2.0
   pull_policy: never
   restart: unless-stopped
   volumes:

@@ -20,7 +20,7 @@ def _message() -> Any:
 
 
 def example(row: Mapping[str, Any]) -> bytes:
-    """Serialise each row as an Example, with the same 64-bit keys as a packed record."""
+    """Serialise a row as an Example, with the same 64-bit keys as a packed record."""
     message = _message()()
     features = message.features.feature
     for name, column_salt in _SALTS.items():

@@ -1,7 +1,10 @@
+import io
 import logging
 import os
 import re
+import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -27,6 +30,10 @@ os.environ |= {
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis_settings.load_profile("seeded")
+
+# The commit of each release. What it stored, and what was written against it, must work with today's code.
+RELEASED = "3619dd92ed988a7228673b816aa8c91f561bc699"
+ROOT = Path(__file__).parents[1]
 
 
 def pytest_collection_modifyitems(items):
@@ -76,3 +83,25 @@ def pager(monkeypatch):
 def paging(tmp_path, pager):
     """Settings whose alerts go to the pager."""
     return Settings(home=tmp_path / "home", alerts=pager.url, airflow_url="https://airflow.example/")
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The released commit's files."""
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def released_python(released):
+    """Runs Python with the released packages in place of today's."""
+    path = os.pathsep.join(str(released / folder) for folder in ("include", "models", "jobs", "plugins", "."))
+
+    def run(*arguments, **variables):
+        environment = os.environ | {"PYTHONPATH": path} | variables
+        return subprocess.check_output([sys.executable, "-P", *map(str, arguments)], env=environment, text=True)
+
+    return run

@@ -69,6 +69,12 @@ def test_the_live_model_its_fallback_their_baselines_and_the_newest_dataset_stay
     assert len(list((workspace.root / "runs").iterdir())) == 4
 
 
+@pytest.mark.usefixtures("runs")
+def test_nothing_is_removed_by_a_state_that_does_not_know_of_it(settings, tidied):
+    (settings.storage / "state.db").unlink()
+    assert tidied(400) == (list(range(1, 9)), list(range(1, 9)))
+
+
 def test_a_rollback_moves_what_is_kept(workspace, runs, tidied):
     go_live(workspace, "2026-03-05", 5, "rollback", runs[5].name)
     assert tidied(400)[0] == [3, 4, 5]

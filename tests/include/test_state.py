@@ -11,15 +11,18 @@ from hypothesis import strategies as st
 from benchmarks import old_age
 from freshrank.errors import FreshrankError, NewerFormatError, PermanentError
 from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.quarantine import Decision
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank.state import tables
 from freshrank.state.history import history
 from freshrank.state.opening import open_workspace
+from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Registration
 from freshrank_jobs.cli.status import read_status
+from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, described_run, go_live, make_spec, workspace_in
 from tests.include.state_contract import StateContract
@@ -116,3 +119,32 @@ def test_an_old_pipeline_stores_as_much_a_run_and_asks_as_few_queries_as_a_young
     (young_bytes, young_queries), (old_bytes, old_queries) = measured(100), measured(400)
     assert old_bytes < 1.15 * young_bytes
     assert old_queries < 1.15 * young_queries
+
+
+def test_a_process_without_the_url_does_not_go_on_with_the_state_that_was_left_behind(settings, tmp_path):
+    go_live(open_workspace(settings, "shop"), DAY)
+    open_workspace(Settings(home=settings.home, database_url=f"sqlite:///{tmp_path}/other.db"), "shop")
+    with pytest.raises(PermanentError, match=r"moved to .*other\.db\. Set FRESHRANK_DATABASE_URL"):
+        open_workspace(settings, "shop")
+
+
+def test_a_stray_sqlite_file_neither_hides_the_history_nor_conflicts_with_it(settings, tmp_path):
+    url, stray = f"sqlite:///{tmp_path}/other.db", Settings(home=tmp_path / "stray")
+    release = go_live(open_workspace(settings, "shop"), DAY)
+    Quarantine(open_workspace(stray, "shop")).record(decision := Decision(day=DAY, action="exclude", reason="bots"))
+    assert Quarantine(open_workspace(Settings(home=stray.home, database_url=url), "shop")).decisions() == [decision]
+    for home in (settings.home, stray.home):
+        assert ReleaseLog(open_workspace(Settings(home=home, database_url=url), "shop")).live == release
+
+
+@pytest.mark.parametrize("labelled", [1, 3], ids=["an older version", "a rolled-back version"])
+def test_a_serving_folder_that_is_no_longer_in_use_changes_nothing(settings, caplog, labelled):
+    workspace, folder = open_workspace(settings, "shop"), ServingFolder(settings)
+    runs = {number: described_run(workspace, shifted(DAY, number)) for number in (1, 2, 3)}
+    for number, action in ((1, "release"), (2, "release"), (3, "release"), (2, "rollback")):
+        go_live(workspace, shifted(DAY, number), number, action, runs[number].name)
+    before = read_status(settings, make_spec())
+    folder.stage("shop", labelled, runs[labelled].name, lambda _: None)
+    folder.configure("shop", Entry(versions={labelled}, stable=labelled))
+    assert read_status(settings, make_spec()) == before
+    assert "Check FRESHRANK_SERVING_FOLDER" in caplog.text

@@ -14,8 +14,7 @@ from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import days, text_files, writing
-from freshrank_jobs.extract.survey import survey
+from freshrank_jobs.extract import days, survey, text_files, writing
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write

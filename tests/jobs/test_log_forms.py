@@ -15,8 +15,7 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank_jobs.extract import text_files
-from freshrank_jobs.extract.survey import survey
+from freshrank_jobs.extract import survey, text_files
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
 from tests.stock_reader import key_of

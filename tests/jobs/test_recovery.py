@@ -9,16 +9,18 @@ import pytest
 
 from freshrank.clients.registry import Registry
 from freshrank.clients.serving import ServingClient
-from freshrank.errors import DamagedError, InputError, PermanentError
+from freshrank.errors import DamagedError, FreshrankError, InputError, PermanentError, RefusedError
 from freshrank.logs import sources
 from freshrank.operations.retention import apply_retention
 from freshrank.periods import shifted
 from freshrank.settings import Settings
+from freshrank.state import tables
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.cli.status import read_status
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training.loading import as_served, from_any_copy
 from freshrank_models.training.scoring import score
 from tests.builders import DAY, shop_rows, with_column
@@ -50,12 +52,37 @@ def test_a_rolled_back_version_of_a_future_day_blocks_no_later_release(pipeline)
         sources.require_day(pipeline.spec.logs, "2062-01-04")
 
 
+def test_a_day_that_a_rolled_back_version_was_first_to_learn_does_not_go_live_through_its_own_run(pipeline):
+    run_days(pipeline, 0)
+    under_way = pipeline.prepare(1, fresh_rows(1))
+    run_days(pipeline, 2)
+    roll_back(pipeline.settings, pipeline.spec, None, "ann", "clicks fell")
+    with pytest.raises(PermanentError, match=f"{under_way.day} was excluded after this run had learnt it"):
+        run_stage("deploy", under_way)
+    with pytest.raises(RefusedError, match="version 3, the first to learn it, was rolled back"):
+        pipeline.prepare(1, fresh_rows(1), stages=["plan"])
+    assert pipeline.live() == 1
+
+
+def test_a_live_version_whose_run_is_not_on_record_is_not_replaced_unjudged(pipeline):
+    run_days(pipeline, 0)
+    pipeline.workspace.database.update(tables.versions, has_plan=False)
+    (second,) = run_days(pipeline, 1)
+    assert "No sound copy of version 1 is left" in second.reason
+    assert pipeline.live() == 1
+
+
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_a_damaged_live_checkpoint_costs_a_cold_start_and_the_gate_still_compares(pipeline, precision):
     table = {"serve_as": precision}
     (first,) = run_days(pipeline, 0, table=table)
     run = Run(pipeline.workspace, first.run)
     sound = score(as_served(run), run.workspace.records, run.plan.holdout).scores
+    (run.checkpoint.folder / "table.npy").unlink()
+    (run.checkpoint.folder / "table.npy").symlink_to("table.npy")  # The system's error does not condemn a checkpoint.
+    with pytest.raises(FreshrankError, match="Check its disk"):
+        as_served(run)
+    (run.checkpoint.folder / "table.npy").unlink()
     (run.checkpoint.folder / "table.npy").write_bytes(b"")
     rebuilt = from_any_copy(run, 1, pipeline.settings)
     np.testing.assert_array_equal(score(rebuilt, run.workspace.records, run.plan.holdout).scores, sound)
@@ -115,6 +142,7 @@ def test_deletions_in_mlflows_ui_and_a_long_reason_stop_nothing(pipeline):
     assert ReleaseLog(pipeline.workspace).live.reason == reason
     client.delete_experiment(client.get_experiment_by_name(pipeline.name).experiment_id)
     client.delete_model_version(pipeline.name, "1")
+    assert [run.version for run in run_days(pipeline, 0)] == [1]
     assert [run.outcome for run in run_days(pipeline, 2)] == ["promoted"]
     assert pipeline.live() == 3
 

@@ -1,7 +1,7 @@
 """Logs as ranking teams keep them, with the specs that are shipped for them."""
 
 import gzip
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -100,10 +100,9 @@ def test_a_lone_file_with_no_times_is_the_day_that_is_asked_for(settings, tmp_pa
 
 
 def test_a_day_whose_labels_may_still_come_is_not_extracted(settings, tmp_path):
-    with pytest.raises(InputError, match="Labels for 2999-01-01 may come until 2999-01-02 01:00"):
-        run(
-            settings, "2999-01-01", logs={"path": write(tmp_path / "a.csv", numbered(1)), "label_delay": "1h"}, **SIMPLE
-        )
+    today = datetime.now(UTC).date().isoformat()
+    with pytest.raises(InputError, match=f"Labels for {today} may come until {shifted(today, 1)} 01:00"):
+        run(settings, today, logs={"path": write(tmp_path / "a.csv", numbered(1)), "label_delay": "1h"}, **SIMPLE)
 
 
 def test_the_criteo_spec_reads_that_layout(settings, tmp_path, monkeypatch):

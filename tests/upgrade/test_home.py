@@ -21,7 +21,7 @@ from freshrank.spec.loading import load_spec
 from freshrank.state.history import history, work_done
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
+from freshrank.state.runs import Run, lineage_before
 from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import roll_back
@@ -168,6 +168,31 @@ def test_a_rolled_back_model_stays_out_when_the_last_release_file_is_lost(old, m
     assert (status["live"]["version"], status["rolled_back"]) == (4, [5])
     with pytest.raises(RefusedError, match="version 5, the first to learn it, was rolled back"):
         run_day(Settings(home=old.home), old.shop, "2026-03-05")
+
+
+def test_a_damaged_registration_does_not_cost_the_live_version_its_place_as_baseline(old):
+    live = next(run["run"] for run in json.loads(old.status["shop"])["runs"] if run["version"] == 4)
+    (old.home / "storage/shop/runs" / live / "registration.json").write_text("")
+    assert lineage_before(open_workspace(Settings(home=old.home), "shop"), "2026-03-07").baseline.version.number == 4
+
+
+def test_a_damaged_entry_in_the_middle_is_worked_out_from_the_release_that_follows(old):
+    """Version 4 is made to have faced version 1, as it would have after `rollback --to 1`."""
+    root, runs = (
+        old.home / "storage/shop",
+        {run["version"]: run["run"] for run in json.loads(old.status["shop"])["runs"]},
+    )
+    plan = root / "runs" / runs[4] / "plan.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"rival": {"version": 1, "run": runs[1]}}))
+    for path in sorted((root / "releases").iterdir(), reverse=True)[:3]:
+        path.rename(path.with_stem(f"{int(path.stem) + 1:08}"))
+    (root / "releases/00000003.json").write_text("")
+    assert old.freshrank.status(old.shop)["rolled_back"] == [2, 5]
+
+
+def test_the_import_leaves_mlflow_little_to_be_told(old):
+    unmirrored = Versions(open_workspace(Settings(home=old.home), "shop")).unmirrored()
+    assert [version.number for version in unmirrored] == [4, 5]
 
 
 def test_a_damaged_exclusion_stops_the_import_until_it_is_restored(old):

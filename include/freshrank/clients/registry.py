@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock
 
@@ -61,10 +61,10 @@ class Registry:
         with self._translate_errors():
             return bool(self._client.search_registered_models(f"name = '{self._name}'"))
 
-    def run_of(self, version: int) -> str | None:
-        """Return the name of the run that made this version, or None if the registry does not have the version."""
+    def tag_of(self, version: int, key: Literal["run", "outcome"]) -> str | None:
+        """Return one of the version's tags, or None if the registry does not have the version."""
         with self._translate_errors(), self._tolerating_refusal():
-            return str(self._version(version).tags.get("run", ""))
+            return str(self._version(version).tags.get(key, ""))
         return None
 
     def register(

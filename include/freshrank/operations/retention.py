@@ -58,9 +58,11 @@ class _Needs:
         blobs, runs, records = self._workspace.blobs, self._runs(rollback_versions=1), self._records()
         of_runs = [blob for part in ("checkpoint", "export", "progress/*") for blob in blobs.find(f"runs/*/{part}")]
         old_records = [blob for blob, written in blobs.find("records/*/*").items() if written < self._oldest]
+        # What this state has no record of may be needed by the right one, if this is the wrong database.
+        unneeded = (blob for blob in of_runs if _run_of(blob) not in runs)
         return [
-            *(blob for blob in of_runs if _run_of(blob) not in runs),
-            *(blob for blob in old_records if blob not in records and _holds_records(blob)),
+            *(blob for blob in unneeded if Run(self._workspace, _run_of(blob)).has(Plan)),
+            *(blob for blob in old_records if records and blob not in records and _holds_records(blob)),
         ]
 
     def unneeded_models(self, rollback_versions: int) -> list[Version]:

@@ -160,21 +160,35 @@ def _import_releases(workspace: Workspace, promoted: list[Version]) -> None:
     listed = {release.run for release in entries.values() if release}
     unlisted = [version for version in promoted if version.run not in listed]
     for path, entry in entries.items():
-        if (release := entry or _stand_in(path, releases, unlisted)) and not release.undone:
+        later = (other for at, other in entries.items() if at > path and other and not other.undone)
+        if (release := entry or _stand_in(path, releases, unlisted, next(later, None))) and not release.undone:
+            run = Run(workspace, release.run)
+            if run.has(Plan) and run.has(Verdict):  # Its registration may have been damaged.
+                Versions(workspace).add(Version(release.version, release.day, release.run, "passed"))
             releases.add(release, int(path.stem))
     Versions(workspace).pin_released()
+    # Each run of that release corrected MLflow's tags, and writing thousands again would hold up a rollback.
+    for version in releases.fallbacks(len(entries)):
+        Versions(workspace).mark_mirrored(version)
 
 
-def _stand_in(path: Path, releases: ReleaseLog, unlisted: list[Version]) -> Release | None:
+def _stand_in(path: Path, releases: ReleaseLog, unlisted: list[Version], following: Release | None) -> Release | None:
     """Work out what a damaged entry was. If no run accounts for it, take the safe side: a rollback."""
     action: Action
     if unlisted:
         action, version = "release", unlisted.pop(0)
-    elif fallbacks := releases.fallbacks(1):
-        action, version = "rollback", fallbacks[0]
+    elif target := _live_before(releases.workspace, following) or next(iter(releases.fallbacks(1)), None):
+        action, version = "rollback", target
     else:
         return None
     reason = f"its record, {path.name}, was damaged"
     return Release(
         action=action, version=version.number, day=version.day, run=version.run, by="freshrank", reason=reason
     )
+
+
+def _live_before(workspace: Workspace, release: Release | None) -> Version | None:
+    """Return the version that the gate compared this release with, which was live until then."""
+    if not (release and release.action == "release" and (plan := Run(workspace, release.run).get(Plan))):
+        return None
+    return Versions(workspace).get(plan.baseline.version) if plan.baseline else None

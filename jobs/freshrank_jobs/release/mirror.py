@@ -11,7 +11,7 @@ def require_same_pipeline(workspace: Workspace, registry: Registry) -> None:
     """Refuse a registry and a state that do not belong together, since each would take the other for a first run."""
     if live := ReleaseLog(workspace).live:
         # A person may have deleted the live version in MLflow's UI, and that stops nothing.
-        if not registry.has_versions() or registry.run_of(live.version) not in (None, live.run):
+        if not registry.has_versions() or registry.tag_of(live.version, "run") not in (None, live.run):
             raise PermanentError(
                 f"Version {live.version} is live, and the registry does not have it. Set FRESHRANK_MLFLOW_URI to the "
                 "registry that it was released from, or give the pipeline a new name."
@@ -29,7 +29,7 @@ def unknown_version(workspace: Workspace, version: int) -> InputError:
 
 
 def move_alias(workspace: Workspace, registry: Registry, version: int | None) -> None:
-    wanted = version if version and registry.run_of(version) is not None else None
+    wanted = version if version and registry.tag_of(version, "run") is not None else None
     if registry.champion() != wanted:
         with workspace.transaction():  # It raises if this process has lost its lease.
             pass

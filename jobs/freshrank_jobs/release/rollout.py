@@ -69,7 +69,7 @@ class Rollout:
         if not ServingFolder.exists(self._settings):
             return
         pending, live = self.workspace.documents.get(Pending, _PENDING), self.releases.live
-        if missed := missed_releases(self.workspace, self._folder, pending is not None):
+        if missed := missed_releases(self._settings, self.workspace, pending is not None):
             with self.workspace.transaction():
                 catch_up(self.workspace, missed)
                 self.workspace.documents.delete(Pending, _PENDING)
@@ -223,6 +223,6 @@ def catch_up_with_servers(settings: Settings, spec: Spec) -> None:
     """Add the releases that a restored state lacks. When there are none, this takes no lease and writes nothing."""
     workspace = open_workspace(settings, spec.name)
     is_pending = workspace.documents.has(Pending, _PENDING)
-    if ServingFolder.exists(settings) and missed_releases(workspace, ServingFolder(settings), is_pending):
+    if ServingFolder.exists(settings) and missed_releases(settings, workspace, is_pending):
         with rollout(settings, spec, needs_registry=False):
             pass

@@ -7,11 +7,13 @@ from freshrank.errors import FreshrankError, PermanentError, RefusedError
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.results import BASELINE, Evaluation
 from freshrank.lifecycle.lineage import newest_promoted, release_decision
+from freshrank.lifecycle.quarantine import in_force
 from freshrank.lifecycle.versions import Release, Version
 from freshrank.operations.alerts.live_model import announce
 from freshrank.stages.declarations import VERDICT, VERSION
 from freshrank.state.deadlines import newer_day_under_way
 from freshrank.state.journal import Journal
+from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Outcome, Run
 from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
@@ -54,9 +56,10 @@ def _release(releasing: Rollout, run: Run, verdict: Verdict) -> Outcome:
         if newer := newer_day_under_way(run.workspace, ours.day):
             reason = f"It passed the gate, but the scheduled run for {newer} is under way."
             return _hold_back(releasing, ours, "archived", reason)
-        if (baseline := run.require(Evaluation).baselines.get(BASELINE)) and baseline.not_compared == "deleted":
+        _require_admitted_days(run)
+        if unmet := _not_compared_with(run, newest_promoted(versions)):
             reason = (
-                f"No sound copy of version {baseline.version} is left, so the two could not be compared. "
+                f"No sound copy of version {unmet} is left, so the two could not be compared. "
                 "If this one is sound, `freshrank promote` it, and later runs go on from it."
             )
             return _hold_back(releasing, ours, "refused", reason)
@@ -68,6 +71,19 @@ def _release(releasing: Rollout, run: Run, verdict: Verdict) -> Outcome:
     except RefusedError as skew:
         return _hold_back(releasing, ours, "refused", str(skew))
     return Outcome(outcome="promoted", reason=verdict.reason)
+
+
+def _require_admitted_days(run: Run) -> None:
+    quarantine, learnt = Quarantine(run.workspace), {part.day: part.revision for part in run.brief_plan.train}
+    if excluded := sorted(in_force([*quarantine.decisions(), *quarantine.pending()], learnt).keys() & learnt.keys()):
+        raise PermanentError(f"{excluded[0]} was excluded after this run had learnt it. Run again, from `plan`.")
+
+
+def _not_compared_with(run: Run, live: Version | None) -> int | None:
+    """Return the version that the gate should have compared with, if its model or the record of its run is lost."""
+    if baseline := run.require(Evaluation).baselines.get(BASELINE):
+        return baseline.version if baseline.not_compared == "deleted" else None
+    return live.number if live and live.day < run.brief_plan.day else None
 
 
 def _hold_back(releasing: Rollout, ours: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:

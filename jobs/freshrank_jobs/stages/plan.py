@@ -23,6 +23,8 @@ def plan(context: Context) -> str:
     if not context.is_backtest:
         reconcile(context.settings, context.spec)
     lineage = lineage_before(workspace, context.day)
+    # A rolled-back version of a later day is not in the lineage, but it may have been the first to learn these days.
+    Quarantine(workspace).record_pending(dataset.revisions)
     excluded = Quarantine(workspace).review(dataset, suspects_of(lineage))
     refuse_if_excluded(context.day, excluded)
     planned = make_plan(

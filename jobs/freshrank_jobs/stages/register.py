@@ -14,7 +14,7 @@ from freshrank_jobs.context import Context
 
 def register(context: Context) -> str:
     run = context.run(MODEL)
-    if run.has(Retirement):
+    if run.has(Retirement) or run.has(Registration):
         return run.name
     verdict, training = context.run(VERDICT).require(Verdict), run.require(Training)
     outcome: VersionOutcome = "passed" if verdict.passed else "refused"

@@ -102,7 +102,8 @@ def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskT
         with parent.checkpoint.on_disk() as inherited:
             return *start(folder, run.workspace.records, plan.train, plan.spec, inherited, workers), Progress()
     except DamagedError as error:
-        parent.put(Retirement(at=datetime.now(UTC), damaged=True))
+        if parent.checkpoint.exists():  # One that is missing may only not be mounted here, and `plan` can tell.
+            parent.put(Retirement(at=datetime.now(UTC), damaged=True))
         raise DamagedError(
             f"No run can go on from version {plan.parent.version}. {error} "
             "Run the day again from `plan`: it then starts from nothing, and is still compared with that version."

@@ -1,5 +1,6 @@
 """Saves and loads checkpoints: the weights and the optimiser's state as NumPy arrays, with a JSON description."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from zipfile import BadZipFile
 import numpy as np
 import tensorflow as tf
 
-from freshrank.errors import DamagedError, error_summary
+from freshrank.errors import DamagedError, FreshrankError, error_summary
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.schema import Schema
 from freshrank.spec import Model, Precision
@@ -79,6 +80,8 @@ def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError, IndexError, BadZipFile) as error:
+        if getattr(error, "errno", None) not in (None, errno.ENOENT, errno.EINVAL):
+            raise FreshrankError(f"Cannot use {folder}: {error_summary(error)}. Check its disk.") from None
         raise DamagedError(
             f"The checkpoint {folder} is damaged, or does not fit its network ({error_summary(error)})."
         ) from None
