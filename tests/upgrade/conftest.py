@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 
 from tests.terminal import Terminal
 
@@ -16,10 +17,20 @@ def made(released_python, tmp_path_factory):
     return folder, shutil.copytree(folder, folder.with_name("untouched"), symlinks=True)
 
 
+@pytest.fixture(scope="session")
+def engines():
+    """Every database engine that this process has used. MLflow's would keep a replaced file open."""
+    used = set()
+    sa.event.listen(sa.Engine, "engine_connect", lambda connection: used.add(connection.engine))
+    return used
+
+
 @pytest.fixture
-def old(made):
+def old(made, engines):
     """A home as the release left it, at the path where it was made, with its specs and what the release reported."""
     folder, untouched = made
+    for engine in engines:
+        engine.dispose()
     shutil.rmtree(folder)
     shutil.copytree(untouched, folder, symlinks=True)
     expected = json.loads((folder / "expected.json").read_text())

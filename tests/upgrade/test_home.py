@@ -125,7 +125,8 @@ def test_the_next_day_starts_warm_from_the_old_records_and_old_versions_still_se
 
         strict = settings.model_copy(update={"rollback_versions": 1})
         apply_retention(strict, context.spec, datetime.now(UTC) + timedelta(days=30))
-        assert not Run(workspace, Versions(workspace).get(1).run).export.exists()
+        kept = [Versions(workspace).get(number).model for number in range(1, 6)]
+        assert kept == ["pinned", "pinned", "removed", "pinned", "removed"]
         roll_back(settings, context.spec, 1, "ann", "why not")
         assert served(settings, "shop", old.request) == ("1", old.scores["shop"]["1"])
 

@@ -33,7 +33,8 @@ assert not bag.import_errors, bag.import_errors
 print(json.dumps({
     f"{name}.{task.task_id}": [
         sorted(task.upstream_task_ids), task.pool, task.pool_slots, task.queue, task.retries,
-        str(task.execution_timeout), str(task.outlets), sorted(task.extra_links), sorted(task.params),
+        str(task.execution_timeout), str(task.outlets), sorted(task.params),
+        sorted(link.name for link in task.operator_extra_links),
     ]
     for name, dag in bag.dags.items() for task in dag.tasks
 }))
