@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-upgrade test-cluster faults stack quality lint bench lock schema
+.PHONY: install demo test test-state test-cluster faults stack quality lint bench lock schema
 
 install: $(READY)
 
@@ -17,10 +17,10 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint
-	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not upgrade" -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state" -n 2 --dist loadfile --no-loadscope-reorder
 
-test-upgrade: $(READY)
-	$(BIN)/pytest -m upgrade
+test-state: $(READY)
+	$(BIN)/pytest -m "state and not faults"
 
 test-cluster: .cluster/.ready
 	tests/isolated $(BIN)/pytest -m "cluster and not faults" -rP --show-capture=stdout $(ARGS)

@@ -7,19 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from freshrank.lifecycle.lineage import Lineage
+from freshrank.logs.input_files import extraction_settings
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
 from freshrank_jobs.context import Context
-from tests.builders import DAY, manifests_of, plan_for, publish_day
+from tests.builders import DAY, plan_for, publish_day
 
 
 def planned(settings, spec, rows, slices):
     workspace = open_workspace(settings, spec.name)
-    (manifest,) = manifests_of(workspace, publish_day(workspace, spec, DAY, rows, slices))
-    records = workspace.revision(DAY, manifest.revision)
+    publish_day(workspace, spec, DAY, rows, slices)
+    records = workspace.revision(DAY, extraction_settings(spec))
     records.publish_copy(local := records.folder.rename(workspace.root / "local"))
     shutil.rmtree(local)
-    plan = plan_for(spec, [manifest], Lineage())
+    plan = plan_for(spec, [workspace.manifest(DAY, extraction_settings(spec))], Lineage())
     Run(workspace, plan.run_name).put(plan)
     return Context(settings, spec, DAY, plan.run_name)
 

@@ -57,7 +57,7 @@ def undisturbed(plan):
 
 def own_workers():
     return sorted(
-        (p for p in psutil.Process().children() if "train.worker" in " ".join(command_of(p))), key=lambda p: p.pid
+        (p for p in psutil.Process().children() if "training.worker" in " ".join(command_of(p))), key=lambda p: p.pid
     )
 
 

@@ -26,6 +26,8 @@ from freshrank_models.training.scoring import score
 from tests.builders import DAY, shop_rows, with_column
 from tests.jobs.pipeline import ROW, Pipeline
 
+pytestmark = pytest.mark.state
+
 
 def fresh_rows(offset):
     """A fifth of the items are new each day, so that a fresh model is clearly better than the one before."""

@@ -33,7 +33,7 @@ from freshrank_models.training.scoring import score
 from tests.builders import dataset_named
 from tests.terminal import Terminal
 
-pytestmark = pytest.mark.upgrade
+pytestmark = pytest.mark.state
 
 KILLED_IMPORT = """
 import itertools, os, signal, sys

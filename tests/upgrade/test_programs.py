@@ -15,7 +15,7 @@ from tests.receivers import Pager, serving
 from tests.terminal import Terminal
 from tests.waiting import command_of
 
-pytestmark = pytest.mark.upgrade
+pytestmark = pytest.mark.state
 
 COMMANDS = """
 import json, typer.main
