@@ -130,10 +130,10 @@ def test_a_run_that_an_asset_starts_reads_its_day_and_tells_other_dags_and_nobod
 
 def test_a_day_too_big_for_its_window_warns_early_goes_before_the_backfill_and_is_gated_in_time(stack, growing):
     (first,) = growing.ended()
-    estimator = Run(growing.workspace, first.run).require(Training).rows_per_second
+    speed = Run(growing.workspace, first.run).require(Training).rows_per_second
     later = sum(first.seconds[stage] for stage in ("evaluate", "gate", "register", "deploy"))
     for_training = 1.2 * (first.seconds["train"] + later) + 70
-    rows = shop_rows(int(8 * for_training * estimator), seed=1)
+    rows = shop_rows(int(8 * for_training * speed), seed=1)
     growing.deliver(1, with_column(rows, "item", pc.binary_join_element_wise(rows["item"], "new", "")))
 
     stack.gpus(0)
@@ -156,8 +156,8 @@ def test_a_day_too_big_for_its_window_warns_early_goes_before_the_backfill_and_i
     until(lambda: stack.runs(growing)[-1]["state"] == "success")
     spare = (due - datetime.fromisoformat(stack.runs(growing)[-1]["end_date"])).total_seconds()
     left = (due - work_done(growing.workspace, YESTERDAY, run.run)["train"].started).total_seconds()
-    estimator = Run(growing.workspace, run.run).require(Training).rows_per_second
-    needed = (run.rows.trained + run.rows.left_out) / estimator
+    speed = Run(growing.workspace, run.run).require(Training).rows_per_second
+    needed = (run.rows.trained + run.rows.left_out) / speed
     print(f"All rows needed {needed:.0f} s, with {left:.0f} s left.")
     print(f"{run.rows}. It was live with {spare:.0f} s to spare.")
     assert (run.outcome, spare > 0) == ("promoted", True)
