@@ -1,7 +1,8 @@
 """What `status`, `plan` and the Models page cost after 100 and after 10,000 hourly runs, and what those have stored.
 
-The history is made by the real planner and state, with no training. Every hour stays within `train.history`, which is
-the dearest case. `status` and `plan` are timed as the processes that they are, and the page as the API server makes it.
+The history is made by the real planner and state, with no training. For the last 100 runs every hour is within
+`train.history`, which is the dearest case. Older runs plan on their own hour alone, so that the history takes minutes
+to make. `status` and `plan` are timed as whole processes, and the page as the API server makes it.
 """
 
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import sqlalchemy as sa
 
 from benchmarks.race import Figures, Rounds, race
 from benchmarks.workload import Scale
@@ -37,7 +39,7 @@ from freshrank.spec import Spec
 from freshrank.stages.declarations import GRAPH
 from freshrank.state.attempts import Attempt
 from freshrank.state.history import update_history
-from freshrank.state.opening import SQLITE_FILE, open_workspace
+from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Outcome, Registration, Run
 from freshrank.state.versions import Versions
@@ -55,8 +57,12 @@ SPEC = Spec.model_validate(
     }
 )
 SLICES = 4
+FULL_RUNS, WEIGHED_RUNS = 100, 48
+_DATABASE_BYTES = sa.text("SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()")
 _PAGE = """
 import sys, time
+from airflow.api_fastapi.app import create_auth_manager
+create_auth_manager()
 from freshrank_airflow.pages.app import pipeline_page
 def seconds():
     started = time.perf_counter()
@@ -68,15 +74,15 @@ print(sorted(seconds() for _ in range(9))[4])
 
 def run(folder: Path, scale: Scale) -> Rounds:
     contenders = {}
-    for name, runs in {"100 runs": 100, "10,000 runs": scale.rows(10_000)}.items():
-        context = aged_pipeline(Settings(home=folder / str(runs)), runs)
+    for name, runs in {"100 runs": 100, "10,000 runs": max(scale.rows(10_000), 101)}.items():
+        context, bytes_a_run = aged_pipeline(Settings(home=folder / str(runs)), runs)
         _fill_registry(context)
-        contenders[name] = partial(measure_costs, context, runs)
+        contenders[name] = partial(measure_costs, context, bytes_a_run)
     return race(contenders, scale.rounds)
 
 
-def aged_pipeline(settings: Settings, runs: int) -> Context:
-    """Store so many promoted runs, and return the context in which the next hour is planned."""
+def aged_pipeline(settings: Settings, runs: int) -> tuple[Context, float]:
+    """Store so many promoted runs. Return the next hour's context, and the bytes that each of the last runs added."""
     workspace, records = open_workspace(settings, SPEC.name), settings.storage / SPEC.name / "records"
     revision, hours = extraction_settings(SPEC), [shifted(FIRST_HOUR, at) for at in range(runs + 1)]
     rows = pa.table({"item": np.arange(200) % 30, "_label_click": np.arange(200, dtype=np.int64) % 2})
@@ -86,24 +92,27 @@ def aged_pipeline(settings: Settings, runs: int) -> Context:
         slices = [Slice(day=hour, index=at, revision=revision, shards=[shard]) for at in range(SLICES)]
         return Manifest(day=hour, revision=revision, columns=Schema.of(SPEC), rejected={}, slices=slices)
 
-    lineage = Lineage()
+    lineage, sizes = Lineage(), []
     with workspace.transaction():
         for number, hour in enumerate(hours, 1):
-            seen = hours[:number]
+            is_full = number > runs - FULL_RUNS
+            seen = hours[:number] if is_full else [hour]
             dataset = DatasetVersion.model_construct(
                 day=hour, settings=revision, revisions=dict.fromkeys(seen, revision), sizes=dict.fromkeys(seen, 1.0)
             )
             workspace.documents.put(hour, dataset)
             manifest(hour, revision).write(records / hour / revision / MANIFEST)
             if number <= runs:
-                lineage = Lineage(_store_run(workspace, make_plan(SPEC, dataset, manifest, lineage), number))
+                past = _store_run(workspace, make_plan(SPEC, dataset, manifest, lineage), number)
+                lineage = Lineage(past) if is_full else Lineage()
+                sizes.append(workspace.database.rows(_DATABASE_BYTES)[0][0])
     for hour in hours[-2:]:
         shutil.copytree(records / ".shard", records / hour / revision, dirs_exist_ok=True)
     assert lineage.baseline is not None
     Run(workspace, lineage.baseline.version.run).checkpoint.folder.mkdir(parents=True)
     settings.pipelines.mkdir(parents=True)
     (settings.pipelines / "aged.yaml").write_text(SPEC.model_dump_json(exclude_defaults=True))
-    return Context(settings, SPEC, hours[-1], source=hours[-1])
+    return Context(settings, SPEC, hours[-1], source=hours[-1]), (sizes[-1] - sizes[-1 - WEIGHED_RUNS]) / WEIGHED_RUNS
 
 
 def _store_run(workspace: Workspace, plan: Plan, number: int) -> PastRun:
@@ -161,7 +170,7 @@ def _fill_registry(context: Context) -> None:
     registry.make_champion(versions[-1].number)
 
 
-def measure_costs(context: Context, runs: int) -> Figures:
+def measure_costs(context: Context, bytes_a_run: float) -> Figures:
     settings, spec = context.settings, str(context.settings.pipelines / "aged.yaml")
     own = {"FRESHRANK_HOME": str(settings.home), "AIRFLOW_HOME": str(settings.home / "airflow")}
     environment = {
@@ -181,5 +190,5 @@ def measure_costs(context: Context, runs: int) -> Figures:
             "freshrank_jobs.stages.runner", "plan", spec, f"--day={context.day}", f"--source={context.day}"
         ),
         "page_seconds": float(page.splitlines()[-1]),
-        "bytes_a_run": (settings.storage / SQLITE_FILE).stat().st_size / runs,
+        "bytes_a_run": bytes_a_run,
     }

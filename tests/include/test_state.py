@@ -15,7 +15,6 @@ from freshrank.lifecycle.quarantine import Decision
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank.state import tables
 from freshrank.state.history import history
 from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import Quarantine
@@ -104,17 +103,12 @@ def test_a_mapping_by_period_is_read_back_whole_or_for_one_period(tmp_path_facto
 
 def test_an_old_pipeline_stores_as_much_a_run_and_asks_as_few_queries_as_a_young_one(tmp_path):
     def measured(runs):
-        context = old_age.aged_pipeline(Settings(home=tmp_path / str(runs)), runs)
+        context, bytes_a_run = old_age.aged_pipeline(Settings(home=tmp_path / str(runs)), runs)
         queries, database = [], context.workspace.database
         sa.event.listen(database.engine, "before_cursor_execute", lambda *_: queries.append(1))
         run_stage("plan", replace(context, is_backtest=True))
         read_status(context.settings, context.spec, days=30)
-        stored = sum(
-            len(row.body)
-            for table in (tables.documents, tables.period_nodes)
-            for row in database.rows(database.select(table))
-        )
-        return stored / runs, len(queries)
+        return bytes_a_run, len(queries)
 
     (young_bytes, young_queries), (old_bytes, old_queries) = measured(100), measured(400)
     assert old_bytes < 1.15 * young_bytes
