@@ -16,8 +16,8 @@ from benchmarks import report
 from benchmarks.race import medians, run_suite
 from benchmarks.workload import Scale
 
-SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "workers", "whole_runs")
-ON_REQUEST = ("big_day", "old_age")
+SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "first_answers", "workers", "whole_runs")
+ON_REQUEST = ("layouts", "big_day", "old_age")
 
 
 def main() -> None:

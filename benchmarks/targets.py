@@ -46,6 +46,12 @@ def targets(found: Medians) -> Iterator[Target]:
         yield Target(
             "extraction / one Example a row", jobs["freshrank"]["speed"] / jobs["one Example a row"]["speed"], 40
         )
+    if layouts := found.get("layouts"):
+        yield from _layouts({name: figures["seconds"] for name, figures in layouts.items()})
+    if answers := found.get("first_answers"):
+        for start, most in (("init", 5), ("wrong", 2)):
+            seconds, name = max((own["seconds"], name) for name, own in answers.items() if name.startswith(start))
+            yield Target(f"slowest of its kind, seconds: {name}", seconds, at_most=most)
     if groups := found.get("workers"):
         yield Target(
             "two workers / one, on a core each", groups["two workers"]["speed"] / groups["one worker"]["speed"], 1.6
@@ -71,6 +77,15 @@ def _training(found: Mapping[str, Figures]) -> Iterator[Target]:
     small, exact = found["int8 export"], found["float32 export"]
     yield Target("int8 export / float32: size", small["bytes"] / exact["bytes"], at_most=0.45)
     yield Target("int8 export: AUC apart", abs(small["auc"] - exact["auc"]), at_most=0.0005)
+
+
+def _layouts(seconds: dict[str, float]) -> Iterator[Target]:
+    first = seconds.pop("{day} folders")
+    if released := seconds.pop("the release, {day} folders", None):
+        yield Target("time from {day} folders / the release's", first / released, at_most=1)
+    for name, own in seconds.items():
+        most = 1.3 if name in ("one flat folder", "Delta", "Iceberg") else 4
+        yield Target(f"time from {name} / from {{day}} folders", own / first, at_most=most)
 
 
 def _whole_runs(found: Mapping[str, Figures]) -> Iterator[Target]:

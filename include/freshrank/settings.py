@@ -59,7 +59,7 @@ class Settings(BaseSettings):
     @classmethod
     def _not_remote(cls, path: object) -> object:
         if "://" in str(path):
-            raise ValueError("this must be a folder; put HDFS or S3 in FRESHRANK_BULK_STORAGE")
+            raise ValueError("this must be a folder; put a URL in FRESHRANK_BULK_STORAGE")
         return path
 
     @field_validator("bulk_storage", mode="after")

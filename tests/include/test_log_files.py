@@ -1,15 +1,18 @@
 import csv
 import gzip
 import io
-from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.errors import InputError
-from freshrank.logs.formats import format_of
+from freshrank.logs import files
+from freshrank.logs.parts import parts_of
 from freshrank.logs.separated import Layout, rows
-from freshrank.logs.text import TextFile
+from freshrank.logs.sources import list_files
+from freshrank.logs.wanted import Wanted
+from freshrank.spec.logs import Table
 from freshrank.spec.names import respelt
 
 CELLS = st.text(',;"\n é1', max_size=5)
@@ -23,11 +26,19 @@ def test_what_pythons_csv_module_writes_is_read_back(table, separator, quoting):
     assert list(rows(out.getvalue().split("\n"), separator, 3)) == [row for row in table if "".join(row).strip()]
 
 
-@given(st.lists(st.text("aé,", max_size=9), max_size=9), st.sampled_from(["\n", "\r\n"]), st.sets(st.integers(1, 99)))
-def test_splits_cut_anywhere_give_each_line_once(tmp_path_factory, lines, end, cuts):
-    size = (path := tmp_path_factory.getbasetemp() / "split").write_bytes("".join(f"{n}{end}" for n in lines).encode())
-    edges = [0, *sorted(cut for cut in cuts if cut < size), size]
-    assert [line for span in pairwise(edges) for line in TextFile.of(path).lines(*span)] == lines
+def read(path, names, **options):
+    parts = parts_of(Table(path=str(path), **options), list_files(str(path)), path, Wanted(names))
+    return [row for part in parts for table in part.read(names) for row in table.to_pylist()]
+
+
+@given(st.lists(CELLS, max_size=20), st.sampled_from(["\n", "\r\n"]), st.integers(8, 99))
+def test_splits_cut_anywhere_give_each_row_once(tmp_path_factory, cells, end, split_bytes):
+    table = [[str(at), cell] for at, cell in enumerate(cells)]
+    with (path := tmp_path_factory.getbasetemp() / "split.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator=end).writerows([["n", "a"], *table])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "SPLIT_BYTES", split_bytes)
+        assert [[row["n"], row["a"] or ""] for row in read(path, ["n", "a"], delimiter=",")] == table
 
 
 @settings(max_examples=400)
@@ -37,10 +48,7 @@ def test_any_bytes_give_rows_or_a_message_that_names_the_file(tmp_path_factory, 
         gzip.compress(start + rest) if packed else start + rest
     )
     try:
-        format_of(path)
-        layout = Layout.of((file := TextFile.of(path)).head(), None, None, ["a"])
-        found = rows(file.lines(), layout.separator, len(layout.names))
-        sound = all(isinstance(row, str) or len(row) == len(set(layout.names)) for row in found)
+        sound = not start + rest or all(isinstance(row["a"], str | None) for row in read(path, ["a"]))
     except InputError as error:
         sound = str(path) in str(error)
     assert sound

@@ -10,11 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError
+from freshrank.logs import files
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import days, survey, text_files, writing
+from freshrank_jobs.extract import survey, writing
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
@@ -155,7 +156,8 @@ def test_only_changed_days_get_a_new_revision_and_it_keeps_the_boundaries(settin
     [
         ({}, {"features": {"categorical": ["usr"]}}, "no column 'usr' in .*log.csv. Did you mean 'user'"),
         ({}, {"labels": {"click": "clicks"}}, "no column 'clicks' .* Did you mean 'clicked'"),
-        ({}, {"labels": {"click": "clicks > 0"}}, r"label click \(clicks > 0\) does not work .*`clicks`"),
+        ({}, {"labels": {"click": "clicks > 0"}}, "no column 'clicks' .* Did you mean 'clicked'"),
+        ({}, {"labels": {"click": "abs(clicks) > 0"}}, r"label click \(abs\(clicks\) > 0\) does not work .*`clicks`"),
         ({}, {"labels": {"click": "clicked >"}}, "does not work .*Syntax error"),
         ({}, {"labels": {"click": "n + 1"}}, "19 of the 20 rows of 2026-03-10 are unusable.* not true or false"),
         ({}, {"features": {"numeric": ["user"]}}, "user is not a number in 20"),
@@ -165,7 +167,7 @@ def test_only_changed_days_get_a_new_revision_and_it_keeps_the_boundaries(settin
         ({"delimiter": ";"}, {}, "Check `format` and `delimiter`"),
         ({"where": "n < 0"}, {}, "keeps none of the 20 rows"),
         ({"where": "n + 1"}, {}, r"logs.where .* Make it true or false"),
-        ({"derive": {"m": "nn * 2"}}, {}, r"derived column m \(nn \* 2\) does not work"),
+        ({"derive": {"m": "abs(nn)"}}, {}, r"derived column m \(abs\(nn\)\) does not work"),
         ({"sql": "DROP VIEW logs"}, {}, "logs.sql does not work"),
         ({"sql": "SELECT n, * FROM logs"}, {}, "two columns of one name"),
         ({}, {"labels": {"click": "n % 3 - 1"}}, "0 in some rows of 2026-03-10 and -1 in others"),
@@ -254,12 +256,12 @@ AWKWARD = pa.table(
 
 
 @pytest.mark.parametrize("joined", [False, True])
-def test_columns_that_tasks_read_directly_give_the_records_that_spark_would(settings, tmp_path, monkeypatch, joined):
+def test_rows_give_the_same_records_whether_or_not_they_pass_through_spark(settings, tmp_path, monkeypatch, joined):
     folder = tmp_path / "a b%20+é" / DAY
     folder.mkdir(parents=True)
     pq.write_table(AWKWARD.slice(0, 2000), folder / "a.parquet", row_group_size=300)
     pq.write_table(AWKWARD.slice(2000).drop_columns("small"), folder / "b.parquet")
-    monkeypatch.setattr(text_files, "SPLIT_BYTES", 8000)
+    monkeypatch.setattr(files, "SPLIT_BYTES", 8000)
     joins = [{"path": write(tmp_path / "t.csv", [{"text": "007", "name": "Bond"}]), "key": "text"}] * joined
     features = {
         "categorical": ["big", "small", "unsigned", "text", *["name"] * joined],
@@ -268,19 +270,17 @@ def test_columns_that_tasks_read_directly_give_the_records_that_spark_would(sett
         "crosses": [["big", "text"]],
     }
 
-    def extracted(home):
-        apart = Settings(home=tmp_path / home)
-        (manifest,) = run(apart, logs={"path": f"{folder.parent}/{{day}}", "joins": joins}, features=features)
-        return manifest.revision, rows_of(apart, *manifest.slices)
+    def extracted(home, **shaping):
+        apart, logs = Settings(home=tmp_path / home), {"path": f"{folder.parent}/{{day}}", "joins": joins, **shaping}
+        (manifest,) = run(apart, logs=logs, features=features)
+        return sorted((row | {"id": None} for row in rows_of(apart, *manifest.slices)), key=lambda r: r["numbers"][0])
 
     direct = extracted("direct")
-    monkeypatch.setattr(days, "direct_columns", lambda *_: {})
-    through_spark = extracted("through")
-    assert (direct[0] != through_spark[0], len(direct[1])) == (True, 2995)
-    np.testing.assert_equal(direct[1], through_spark[1])
+    assert len(direct) == 2995
+    np.testing.assert_equal(extracted("derived", derive={name: name for name in AWKWARD.column_names}), direct)
 
 
-def test_a_change_in_a_directly_read_column_makes_a_new_revision(settings, tmp_path):
+def test_a_change_in_one_file_makes_a_new_revision(settings, tmp_path):
     def deliver(user):
         write(tmp_path / f"{DAY}/b.parquet", numbered(20, user=user))
         return run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)[0].revision

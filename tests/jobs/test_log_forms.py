@@ -13,9 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError
+from freshrank.logs import files
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank_jobs.extract import survey, text_files
+from freshrank_jobs.extract import survey
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
 from tests.stock_reader import key_of
@@ -184,7 +185,7 @@ def test_a_form_that_needs_a_setting_gives_them_too(extracted, settings, tmp_pat
 
 
 def test_text_that_is_read_in_splits_gives_them_too(extracted, settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "SPLIT_BYTES", 9000)
+    monkeypatch.setattr(files, "SPLIT_BYTES", 9000)
     save(tmp_path / DAY, FORMS["a title and blank rows.csv"])
     (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}", "time": "shown_at"}, features=FEATURES)
     np.testing.assert_equal(
@@ -235,7 +236,7 @@ def test_bad_rows_are_kept_aside_with_their_reasons(settings, tmp_path):
     [
         ("user,n,clicked\n" + "x" * (5 << 20), "a line of over 4 MiB"),
         (",".join(map(str, range(10_001))), "10,001 columns"),
-        ('{"a":' * 40 + "1" + "}" * 40, "nests more than 32 deep"),
+        ('{"tags":' * 40 + "1" + "}" * 40, "nests more than 32 deep"),
         (text(numbered(3, tags="|".join(["a"] * 10_001))), "tags has over 10,000 items.* max_length"),
         ('[{"user": 1}]', "one JSON document"),
     ],

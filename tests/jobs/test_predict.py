@@ -82,9 +82,9 @@ HEADERLESS = make_spec(
 )
 
 
-def read(spark, path, text):
+def read(settings, path, text, spec=HEADERLESS):
     path.write_text(text)
-    return [tuple(row) for row in raw_inputs(spark, HEADERLESS.logs, Schema.of(HEADERLESS), path).collect()]
+    return [tuple(row.values()) for row in raw_inputs(settings, spec.logs, Schema.of(spec), path).to_pylist()]
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ def read(spark, path, text):
         ("rows.jsonl", '{"user": 9, "price": 2}\n{"user": 1}\n'),
     ],
 )
-def test_rows_may_be_laid_out_as_the_logs_or_name_their_columns(spark, tmp_path, name, text):
-    assert read(spark, tmp_path / name, text) == [("9", 2.0), ("1", None)]
+def test_rows_may_be_laid_out_as_the_logs_or_name_their_columns(settings, tmp_path, name, text):
+    assert read(settings, tmp_path / name, text) == [("9", 2.0), ("1", None)]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +107,9 @@ def test_rows_may_be_laid_out_as_the_logs_or_name_their_columns(spark, tmp_path,
         ('{"user": 1, "price": 1}\n{"user"\n', "Row 2 .* malformed"),
     ],
 )
-def test_an_unreadable_row_is_named_and_nothing_is_scored(spark, tmp_path, text, message):
+def test_an_unreadable_row_is_named_and_nothing_is_scored(settings, tmp_path, text, message):
     with pytest.raises(InputError, match=message):
-        read(spark, tmp_path / "rows.jsonl", text)
+        read(settings, tmp_path / "rows.jsonl", text)
 
 
 def test_with_nothing_live_it_says_so(services, tmp_path):
@@ -118,10 +118,10 @@ def test_with_nothing_live_it_says_so(services, tmp_path):
         list(predict_file(services, HEADERLESS, tmp_path / "rows.csv"))
 
 
-def test_an_id_is_one_key_in_any_type_and_derived_columns_are_worked_out(spark, tmp_path):
+@pytest.mark.usefixtures("spark")
+def test_an_id_is_one_key_in_any_type_and_derived_columns_are_worked_out(settings, tmp_path):
     derive = {"twice": "price * 2", "more": "twice + 1", "unused": "clicked + 1"}
     spec = make_spec(logs={"path": "/{day}", "derive": derive}, features={"categorical": ["user"], "numeric": ["more"]})
     users = ["42", "42.0", '"42"', '"042"', str(2**63 - 1)]
-    (path := tmp_path / "rows").write_text("".join(f'{{"user": {user}, "price": 0.5}}\n' for user in users))
-    found = [tuple(row) for row in raw_inputs(spark, spec.logs, Schema.of(spec), path).collect()]
+    found = read(settings, tmp_path / "rows", "".join(f'{{"user": {user}, "price": 0.5}}\n' for user in users), spec)
     assert found == [(user, 2) for user in ("42", "42", "42", "042", "9223372036854775807")]

@@ -3,47 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from freshrank.logs.rejections import Rejection
+from freshrank.logs.faults import Problem
+from freshrank.logs.logged_column import LoggedColumn
 from freshrank.spec import DataCheck
 from freshrank.spec.features import Features
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    from pyspark.sql import Column
-    from pyspark.sql.types import DataType
-
-# A condition under which a row is unusable, and why.
-Problem = tuple["Column", Rejection]
-
-
-class LoggedColumn(Protocol):
-    """A column of the logs in Spark, with the conversions that all kinds share."""
-
-    @property
-    def value(self) -> "Column": ...
-
-    @property
-    def type(self) -> "DataType": ...
-
-    def require_single_values(self) -> None:
-        """Raise an InputError if the column holds lists, maps or structures."""
-
-    def as_text(self) -> "Column":
-        """Return the values as ids, in which a whole number is its decimal text."""
-
-    def as_number(self) -> tuple["Column", list[Problem]]:
-        """Return the values as floats, and the conditions under which they are not numbers."""
 
 
 class RawRows(Protocol):
     """The rows of one shard, in Arrow."""
 
-    def values(self, column: str) -> "pa.Array": ...
+    def values(self, column: str) -> pa.Array: ...
 
     def keys(self, column: str) -> "EncodedKeys":
         """Return the encoding of another feature, which comes earlier in the spec."""
@@ -75,14 +50,9 @@ class Feature(ABC):
     def declared_in(cls, section: Features) -> list[Self]:
         """Return the features of this kind that a spec declares."""
 
-    def from_logs(self, column: LoggedColumn) -> tuple["Column", list[Problem]]:
-        """Convert the logged column to the model's input in Spark, and say when a row's value is unusable."""
-        column.require_single_values()
-        return column.as_text(), []
-
-    def direct_type(self, logged: "DataType") -> "pa.DataType | None":
-        """Return the type in which Arrow may read this Parquet column past the JVM, if that gives what Spark would."""
-        return None
+    def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
+        """Convert the logged column to the model's input, and say which rows' values are unusable."""
+        return column.as_ids()
 
     @property
     def request_type(self) -> tuple[Literal["string", "float32"], tuple[int, ...]]:
@@ -93,7 +63,7 @@ class Feature(ABC):
         """Return the values as a request carries them, which is without nulls."""
         return ["" if value is None else value for value in values]
 
-    def summarise(self, values: "pa.Array") -> tuple[int, str]:
+    def summarise(self, values: pa.Array) -> tuple[int, str]:
         """Return how many of these values are present, and a sketch of them for `freshrank check`."""
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,9 +10,6 @@ import pyarrow.compute as pc
 from freshrank.features.base import EncodedKeys, KeyFeature, RawRows
 from freshrank.features.keys import encode_values, value_keys
 from freshrank.spec.features import Features
-
-if TYPE_CHECKING:
-    from pyspark.sql.types import DataType
 
 
 @dataclass(frozen=True)
@@ -24,20 +21,13 @@ class Categorical(KeyFeature):
     def declared_in(cls, section: Features) -> list[Self]:
         return [cls(name) for name in section.categorical]
 
-    def direct_type(self, logged: "DataType") -> pa.DataType | None:
-        from pyspark.sql.types import IntegralType, StringType
-
-        return (
-            pa.int64() if isinstance(logged, IntegralType) else pa.string() if isinstance(logged, StringType) else None
-        )
-
     def encode(self, rows: RawRows) -> EncodedKeys:
         keys, indices = encode_values(self.name, rows.values(self.name))
         is_empty = keys == value_keys(self.name, pa.array([""]))
         return EncodedKeys(keys, indices, missing=int(is_empty[indices].sum()) if is_empty.any() else 0)
 
     def summarise(self, values: pa.Array) -> tuple[int, str]:
-        present = values.filter(pc.not_equal(values, ""))
+        present = (texts := values.cast(pa.string())).filter(pc.not_equal(texts, ""))
         return len(present), describe_ids(present)
 
 

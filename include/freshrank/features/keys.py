@@ -8,12 +8,12 @@ import pyarrow.compute as pc
 from farmhash import Fingerprint64
 from numpy.typing import NDArray
 
+from freshrank.logs.ids import as_ids, may_have
+
 Keys = NDArray[np.int64]
 
 # Odd, so that multiplying by it loses no bit.
 CROSS_MULTIPLIER = 0x9E3779B97F4A7C15
-# A whole number that was written as a float is the same id. Spark, Arrow and TensorFlow all read this pattern alike.
-WHOLE_FLOAT = r"\A(-?[0-9]+)\.0+\z"
 
 
 def salt(*columns: str) -> int:
@@ -33,9 +33,9 @@ def encode_values(column: str, values: pa.Array) -> tuple[Keys, Keys]:
         values = pc.fill_null(values.cast(pa.string()), "")
     encoded = pc.dictionary_encode(values, null_encoding="encode")
     texts, at = pc.fill_null(encoded.dictionary.cast(pa.string()), ""), encoded.indices.to_numpy()
-    if pa.types.is_integer(values.type) or not pc.any(pc.match_substring(texts, ".0")).as_py():
+    if not may_have(texts, b".+"):
         return value_keys(column, texts), at
-    merged = pc.dictionary_encode(pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1"))
+    merged = pc.dictionary_encode(pc.coalesce(as_ids(texts)[0], texts))
     return value_keys(column, merged.dictionary), merged.indices.to_numpy()[at]
 
 

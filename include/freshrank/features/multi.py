@@ -1,22 +1,21 @@
 """Lists of ids, which travel as text joined by a separator."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.features.base import EncodedKeys, ListFeature, LoggedColumn, Problem, RawRows
+from freshrank.features.base import EncodedKeys, ListFeature, RawRows
 from freshrank.features.categorical import describe_ids
 from freshrank.features.keys import encode_values
+from freshrank.logs.faults import Problem
+from freshrank.logs.lists import split_ids
+from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec.features import Features
 from freshrank.spec.limits import LIST_ITEMS
-
-if TYPE_CHECKING:
-    from pyspark.sql import Column
-    from pyspark.sql.types import DataType
 
 
 @dataclass(frozen=True)
@@ -30,33 +29,17 @@ class IdList(ListFeature):
     def declared_in(cls, section: Features) -> list[Self]:
         return [cls(name, options.separator, options.max_length) for name, options in section.multi.items()]
 
-    def from_logs(self, column: LoggedColumn) -> tuple["Column", list[Problem]]:
-        from pyspark.sql import functions as sql
-        from pyspark.sql.types import ArrayType
-
-        if isinstance(column.type, ArrayType):
-            logged = text = sql.array_join(column.value.cast("array<string>"), self.separator)
-        else:
-            logged, text = column.value.cast("string"), super().from_logs(column)[0]
-        if self.max_length:
-            return text, []
-        items = sql.array_remove(sql.split(logged, sql.lit(f"\\Q{self.separator}\\E")), "")
-        # The first test spares nearly every row the split.
-        too_long = (sql.octet_length(logged) > 2 * LIST_ITEMS) & (sql.array_size(items) > LIST_ITEMS)
-        return text, [(too_long, Rejection(Reason.LIST_TOO_LONG, self.name, LIST_ITEMS))]
-
-    def direct_type(self, logged: "DataType") -> pa.DataType | None:
-        from pyspark.sql.types import StringType
-
-        return pa.string() if isinstance(logged, StringType) else None
+    def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
+        texts, problems = column.as_joined_ids(self.separator)
+        # The first test spares nearly every batch the split.
+        if not self.max_length and (pc.max(pc.binary_length(texts)).as_py() or 0) > 2 * LIST_ITEMS:
+            items = np.bincount(split_ids(texts, self.separator)[1], minlength=len(texts))
+            problems.append((items > LIST_ITEMS, Rejection(Reason.LIST_TOO_LONG, self.name, LIST_ITEMS)))
+        return texts, problems
 
     def encode(self, rows: RawRows) -> EncodedKeys:
         """Empty items are left out."""
-        texts = rows.values(self.name)
-        lists = pc.split_pattern(pc.fill_null(texts.cast(pa.string()), ""), self.separator)
-        items = pc.list_flatten(lists)
-        present = pc.not_equal(items, "")
-        items, owners = items.filter(present), pc.list_parent_indices(lists).filter(present).to_numpy()
+        items, owners = split_ids(texts := rows.values(self.name), self.separator)
         if self.max_length:
             early = np.arange(len(owners)) - np.searchsorted(owners, owners) < self.max_length
             items, owners = items.filter(early), owners[early]

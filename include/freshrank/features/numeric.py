@@ -3,19 +3,17 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import DenseFeature, LoggedColumn, Problem, RawRows
+from freshrank.features.base import DenseFeature, RawRows
+from freshrank.logs.faults import Problem
+from freshrank.logs.logged_column import LoggedColumn
 from freshrank.spec.features import Features
-
-if TYPE_CHECKING:
-    from pyspark.sql import Column
-    from pyspark.sql.types import DataType
 
 
 @dataclass(frozen=True)
@@ -31,14 +29,8 @@ class Numeric(DenseFeature):
     def width(self) -> int:
         return 1
 
-    def from_logs(self, column: LoggedColumn) -> tuple["Column", list[Problem]]:
-        column.require_single_values()
-        return column.as_number()
-
-    def direct_type(self, logged: "DataType") -> pa.DataType | None:
-        from pyspark.sql.types import DoubleType, FloatType, IntegralType
-
-        return pa.float32() if isinstance(logged, IntegralType | FloatType | DoubleType) else None
+    def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
+        return column.as_numbers()
 
     def encode(self, rows: RawRows) -> NDArray[np.float32]:
         return as_floats(rows.values(self.name))[None]

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import DenseFeature, LoggedColumn, Problem, RawRows
+from freshrank.features.base import DenseFeature, RawRows
 from freshrank.features.numeric import as_floats
+from freshrank.logs.faults import Problem
+from freshrank.logs.lists import in_any_item, relisted
+from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec.features import Features
-
-if TYPE_CHECKING:
-    from pyspark.sql import Column
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,19 @@ class Vector(DenseFeature):
     def width(self) -> int:
         return self.length
 
-    def from_logs(self, column: LoggedColumn) -> tuple["Column", list[Problem]]:
+    def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
         """Read a list column, or text such as `[0.5, -1]` or `0.5 -1`. An empty vector is missing."""
-        from pyspark.sql import functions as sql
-        from pyspark.sql.types import ArrayType
-
-        entries = column.value
-        if not isinstance(column.type, ArrayType):
-            entries = sql.regexp_extract_all(entries.cast("string"), sql.lit(r"[^\s,;|\[\]]+"), 0)
-        value = sql.when(sql.array_size(entries) > 0, entries.cast("array<float>"))
-        lost = sql.array_size(sql.array_compact(value)) < sql.array_size(sql.array_compact(entries))
-        unusable = (sql.array_size(value) != self.length) | lost
-        return value, [(unusable, Rejection(Reason.NOT_A_VECTOR, self.name, self.length))]
+        lists = column.values
+        if not pa.types.is_list(lists.type) or lists.type.value_type == pa.string():
+            lists = relisted(lists, pc.fill_null(lists.flatten(), "nan")) if pa.types.is_list(lists.type) else lists
+            text = pc.binary_join(lists, " ") if pa.types.is_list(lists.type) else column.as_text()
+            text = pc.utf8_trim_whitespace(pc.replace_substring_regex(text, r"[\s,;|\[\]]+", " "))
+            lists = pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), " ")
+        entries, unreadable = replace(column, values=lists.flatten()).as_numbers()
+        lengths = pc.fill_null(pc.list_value_length(lists), 0).to_numpy()
+        vectors = pc.if_else(lengths == self.length, relisted(lists, entries), None)
+        unusable = (lengths > 0) & (lengths != self.length) | in_any_item(lists, unreadable[-1][0])
+        return vectors, [(unusable, Rejection(Reason.NOT_A_VECTOR, self.name, self.length))]
 
     def encode(self, rows: RawRows) -> NDArray[np.float32]:
         vectors = rows.values(self.name)

@@ -17,6 +17,7 @@ class DatasetVersion(Document):
     beyond_history: list[Period] = []
     unread: list[Period] = []  # days within the history that were not read, because a person has excluded them
     bytes_read: int = 0  # of the logs, by the job that made this dataset
+    table_versions: dict[str, str] = {}  # of the Delta and Iceberg tables that were read
     undated: dict[str, int] = {}  # by reason, the rows of a log without {day} that cannot be put in any day
 
     def until(self, spec: Spec, day: Period) -> "DatasetVersion":
@@ -26,6 +27,7 @@ class DatasetVersion(Document):
         return DatasetVersion(
             day=day,
             settings=self.settings,
+            table_versions=self.table_versions,
             revisions={other: self.revisions[other] for other in read},
             sizes={other: self.sizes[other] for other in read},
             beyond_history=sorted(

@@ -37,6 +37,7 @@ class Plan(Document):
     rows_rejected: dict[str, int]
     rows_filtered: int = 0
     rows_left_out: int = 0  # to fit the window
+    table_versions: dict[str, str] = {}  # as in the dataset
 
     @classmethod
     def upgrade(cls, content: Json) -> Json:

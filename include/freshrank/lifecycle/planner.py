@@ -76,6 +76,7 @@ def make_plan(
         coverage=inherited.plus(train, skipped, manifests),
         batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
         rows_read=sum(manifest.read_rows for manifest in used) + sum(undated.values()),
+        table_versions=dataset.table_versions,
         rows_filtered=sum(manifest.filtered for manifest in used),
         rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter(undated)),
     )

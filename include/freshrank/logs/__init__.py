@@ -1,1 +1,1 @@
-"""Finds log files, and handles their compression, encoding and separators. Nothing here needs Spark."""
+"""Finds logs, reads them as Arrow tables, and converts their values. Nothing here needs Spark."""

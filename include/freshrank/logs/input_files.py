@@ -5,15 +5,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from freshrank.errors import InputError
-from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files, list_tables, require_day
+from freshrank.logs.sources import Listing, days_on_disk, list_day, list_snapshots, list_tables, require_day
 from freshrank.periods import Period, check_kind, day_number, shifted
 from freshrank.spec import Spec, days_in
+from freshrank.spec.logs import DAY
 from freshrank.storage.documents import digest
 
 DEFAULT_HISTORY_BYTES = 4 << 30
 DEFAULT_QUERY_HISTORY = "7d"
-# Raising this makes every pipeline extract every day again, so do it only when the same logs give other records.
+# Raising this makes every pipeline learn every day again, so do it only when no earlier records can be used.
 RECORDS_VERSION = 1
+# Raise this when some logs were misread. Each day is then read once more, and keeps its records if they were right.
+READER_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class InputFiles:
     settings: str  # what `extraction_settings` gives
     logs: dict[Period, Listing]  # a log without {day} has one entry, under `day`
     tables: dict[Period, dict[str, Listing]]  # for each of `logs`, the query's other files
-    joins: list[Listing]
+    joins: list[Listing]  # as they are for `day`
+    snapshots: dict[Period, list[Listing]]  # for each of `logs`, its files of the joins that have {day}
     beyond_history: list[Period]
     unread: list[Period]  # the excluded days within the history
     dataset_name: str = ""
@@ -40,13 +44,24 @@ class InputFiles:
         unread = [other for other in days if other in excluded and other != day]
         logs = {other: logs[other] for other in days if other not in unread}
         tables = {other: list_tables(spec.logs, other) for other in logs}
-        joins = [list_files(join.path) for join in spec.logs.joins]
+        dated = [list_snapshots(join, logs) for join in spec.logs.joins]
+        joins = [own[day] for own in dated]
+        snapshots = {
+            other: [own[other] for own, join in zip(dated, spec.logs.joins, strict=True) if DAY in join.path]
+            for other in logs
+        }
         for listing in (*joins, *(listing for own in tables.values() for listing in own.values())):
             if not listing.files:
-                raise InputError(f"No data file is at {listing.path}. Check that path in the spec.")
+                until = f" for {day} or an earlier day" * (DAY in listing.path)
+                raise InputError(f"No data file is at {listing.path}{until}. Check that path in the spec.")
         beyond_history = [other for other in earlier if other < days[0]]
-        found = cls(day, extraction_settings(spec), logs, tables, joins, beyond_history, unread)
-        fingerprints = [*map(found.fingerprint, logs), *(listing.fingerprint for listing in joins), *unread]
+        found = cls(day, extraction_settings(spec), logs, tables, joins, snapshots, beyond_history, unread)
+        fingerprints: list[object] = [
+            *map(found.fingerprint, logs),
+            *(listing.fingerprint for listing in joins),
+            *unread,
+        ]
+        fingerprints += [READER_VERSION, *found.table_versions.values()]
         # Nothing tells whether a catalog's table has changed, so the query is always run.
         fingerprints += [] if spec.logs.path else [uuid.uuid4().hex]
         return replace(found, dataset_name=f"{day}-{digest(found.settings, spec.train.history, fingerprints)}")
@@ -56,8 +71,16 @@ class InputFiles:
         others = (listing for own in self.tables.values() for listing in own.values())
         return sum(listing.size for listing in (*self.logs.values(), *others, *self.joins))
 
+    @property
+    def table_versions(self) -> dict[str, str]:
+        """Return the version of each Delta or Iceberg table, under the spec's key for it."""
+        listings = {"logs": self.logs[self.day]} | {f"logs.joins.{at}": own for at, own in enumerate(self.joins)}
+        listings |= {f"logs.tables.{name}": own for name, own in self.tables[self.day].items()}
+        return {key: own.snapshot.version for key, own in listings.items() if own.snapshot}
+
     def fingerprint(self, day: Period) -> str:
-        return digest([listing.fingerprint for listing in (self.logs[day], *self.tables[day].values())])
+        listings = (self.logs[day], *self.tables[day].values(), *self.snapshots[day])
+        return digest([listing.fingerprint for listing in listings])
 
 
 def extraction_settings(spec: Spec) -> str:

@@ -5,12 +5,27 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Self
 
+# This stands in place of a rejection's code for a row that `logs.where` does not keep.
+FILTERED = "filtered"
+
 
 class Reason(Enum):
     """Each value is the message and the remedy. Manifests count rows by message, so changing one changes revisions."""
 
     MALFORMED = "the line is malformed", "Correct the logs, or `delimiter` and `columns`"
-    NOT_A_TIME = "{column} is not a time", "Set logs.time_format, to dd/MM/yyyy HH:mm or MM/dd/yyyy HH:mm, say"
+    NOT_TEXT = "the line is not in the file's encoding", "Correct the logs, or set `encoding`"
+    MISFIT = "{column} has another shape than in other rows", "Correct the logs: it is one value, a list or an object"
+    NOT_A_TIME = (
+        "{column} is not a time",
+        "Set logs.time_format, to dd/MM/yyyy HH:mm, yyyyMMddHHmmss or spreadsheet, say",
+    )
+    LOST_DIGITS = (
+        "{column} is an id that has lost digits as a float",
+        "Have it logged as text or as an integer, since the digits cannot be recovered",
+    )
+    NOT_A_LIST = "{column} is not a list", "Correct the logs, or the spec"
+    TOO_LONG = "{column} has over {count:,} characters", "Correct the logs, or shorten it in logs.derive"
+    FAILED_CAST = "{column} has a cast that fails", "Correct the logs, or use try_cast to have such values missing"
     NOT_A_NUMBER = "{column} is not a number", "Correct the logs, or list the column under features.categorical"
     AMBIGUOUS_COMMA = (
         "{column} has a comma that may or may not be a decimal mark",
@@ -43,7 +58,7 @@ class Rejection:
 
     @property
     def code(self) -> str:
-        """The text that stands for this rejection in a Spark column."""
+        """The text that stands for this rejection in a column."""
         return f"{self.reason.name}:{self.count}:{self.column}"
 
     @classmethod

@@ -21,7 +21,6 @@ class Layout:
     separator: str
     names: list[str]
     skipped_lines: int  # the header, and what is above it
-    has_line_breaks: bool  # within quotes
 
     @classmethod
     def of(
@@ -34,10 +33,7 @@ class Layout:
         names = list(columns) if columns else _distinct([cell.strip() for cell in best.header])
         if len(names) > COLUMNS:
             raise InputError(f"it has {len(names):,} columns, and {COLUMNS:,} is the most")
-        skipped = 0 if columns else best.header_line + 1
-        found = rows(head[skipped:], best.separator, len(names))
-        breaks = any("\n" in field for row in found if isinstance(row, list) for field in row)
-        return cls(best.separator, respelt(names, wanted), skipped, breaks)
+        return cls(best.separator, respelt(names, wanted), 0 if columns else best.header_line + 1)
 
 
 @dataclass(frozen=True)
@@ -86,8 +82,18 @@ def rows(lines: Iterable[str], separator: str, width: int | None) -> Iterator[li
             yield fields if width in (None, len(fields)) else line
 
 
+def with_doubled_quotes(text: str) -> str:
+    """Rewrite quotes that are escaped by backslashes, as Spark writes them, in the standard way."""
+    return re.sub(r'\\([\\"])', lambda found: '""' if found[1] == '"' else "\\", text)
+
+
 def _fields(text: str, separator: str) -> list[str] | None:
     """Split text into fields. Return an empty list if a quote is left open, and None if one is misplaced."""
+    found = _standard_fields(text, separator)
+    return found if found or '\\"' not in text else _standard_fields(with_doubled_quotes(text), separator) or found
+
+
+def _standard_fields(text: str, separator: str) -> list[str] | None:
     try:
         if len(separator) == 1:
             return next(csv.reader([text], delimiter=separator, strict=True), [])

@@ -2,17 +2,22 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from freshrank.errors import InputError
+from freshrank.logs.lakehouse import find_table, is_metadata
+from freshrank.logs.listing import files_under, matches
+from freshrank.logs.snapshots import Snapshot
 from freshrank.periods import Period, end_of, parse_period, periods_between, start_of
-from freshrank.spec.logs import DAY, HOUR, Logs
+from freshrank.spec.logs import DAY, HOUR, Join, Logs
 from freshrank.storage.documents import digest
-from freshrank.storage.location import Location, Remote, is_url, locate
+from freshrank.storage.location import Location, locate
 
 QUIET_TIME = timedelta(minutes=5)
 
@@ -24,7 +29,19 @@ class Listing:
     path: str
     sizes: dict[Location, int]
     modified: float
-    fingerprint: str
+    stamps: dict[Location, object]  # what changes when a file's rows do
+    depth: int = 0  # how many steps of a file's path are the listing's own
+    snapshot: Snapshot | None = None  # if the files are a table's
+
+    @property
+    def fingerprint(self) -> str:
+        stats = [(file, size, self.stamps[file]) for file, size in self.sizes.items()]
+        return digest(stats, str(self.snapshot.names)) if self.snapshot else digest(stats)
+
+    def only(self, files: Iterable[Location]) -> "Listing":
+        sizes = {file: self.sizes[file] for file in files}
+        snapshot = self.snapshot and replace(self.snapshot, files={file: self.snapshot.files[file] for file in sizes})
+        return replace(self, sizes=sizes, stamps={file: self.stamps[file] for file in sizes}, snapshot=snapshot)
 
     @property
     def files(self) -> list[Location]:
@@ -36,43 +53,34 @@ class Listing:
 
 
 def list_files(*paths: str) -> Listing:
-    """List files, folders or globs. As in Spark, what starts with `.` or `_` is not data."""
-    stats = [
-        (file, size, modified)
-        for path in paths
-        for root in _roots(path)
-        for file, size, modified in _files(root)
-        if size and all(map(_is_data, file.parts[len(root.parts) :]))
-    ]
+    """List files, folders, globs or a table. As in Spark, what starts with `.` or `_` is not data."""
+    if paths and (found := find_table(paths[0])):
+        snapshot, depth = found
+        entries = {f: e for path in paths for f, e in snapshot.matching(list(locate(path).parts[depth:]), path).items()}
+        entries = dict(sorted(entries.items(), key=lambda pair: pair[0].parts))
+        stamps = {f: e.deleted is not None and digest(e.deleted.to_pylist()) for f, e in entries.items()}
+        modified = max((entry.modified_ns or snapshot.committed_ns for entry in entries.values()), default=0)
+        return Listing(paths[0], {f: e.size for f, e in entries.items()}, modified / 1e9, dict(stamps), depth, snapshot)
+    stats = []
+    for root in (root for path in paths for root in _roots(path)):
+        for file, size, modified in files_under(root):
+            if is_metadata(file):
+                raise InputError(f"{paths[0]} takes in a table's metadata, {file}. Give the folder of one table.")
+            if size and all(map(_is_data, file.parts[len(root.parts) :])):
+                stats.append((file, size, modified))
     stats.sort(key=lambda stat: stat[0].parts)
     return Listing(
         path=paths[0] if paths else "the query",
         sizes={file: size for file, size, _ in stats},
         modified=max((modified for _, _, modified in stats), default=0) / 1e9,
-        fingerprint=digest(stats),
+        stamps={file: modified for file, _, modified in stats},
+        depth=len(list(takewhile(lambda step: not glob.has_magic(step), locate(paths[0]).parts))) if paths else 0,
     )
 
 
 def _roots(path: str) -> Sequence[Location]:
     literal = locate(path)
-    return [literal] if literal.exists() else [found for found in _matches(path) if _is_data(found.name)]
-
-
-def _matches(pattern: str) -> Sequence[Location]:
-    if is_url(pattern):
-        return Remote.parse(pattern).matches()
-    return [Path(found) for found in glob.glob(pattern)]  # noqa: PTH207
-
-
-def _files(root: Location) -> list[tuple[Location, int, int]]:
-    """List the files under `root`, each with its size and its modification time in nanoseconds."""
-    if isinstance(root, Remote):
-        return [(file, entry.size, entry.modified_ns) for file, entry in root.files().items()]
-    found: list[tuple[Location, int, int]] = []
-    for file in filter(Path.is_file, (root, *root.rglob("*"))):
-        with suppress(FileNotFoundError):  # A writer's temporary file.
-            found.append((file, (stat := file.stat()).st_size, stat.st_mtime_ns))
-    return found
+    return [literal] if literal.exists() else [found for found in matches(path) if _is_data(found.name)]
 
 
 def _is_data(name: str) -> bool:
@@ -116,22 +124,47 @@ def _own_part(path: str) -> str:
     return path[:last] + path[last:].partition("/")[0]
 
 
-def days_on_disk(logs: Logs) -> list[Period]:
-    """List the periods for which the logs' path matches something."""
-    if not logs.in_day_files:
+def days_on_disk(logs: Logs | Join) -> list[Period]:
+    """List the periods for which the path matches something."""
+    if DAY not in logs.path:
         return []
     template = _own_part(logs.path)
     regex = re.escape(template).replace(r"\*", "[^/]*?").replace(r"\?", ".")
-    for name, digits in (("day", r"\d{4}-\d\d-\d\d"), ("hour", r"\d\d")):
+    for name, digits in (("day", r"\d{4}-\d\d-\d\d"), ("hour", r"\d\d?")):
         marker = re.escape(f"{{{name}}}")
         regex = regex.replace(marker, f"(?P<{name}>{digits})", 1).replace(marker, f"(?P={name})")
     periods = set()
-    for pattern in {template, glob.escape(template)}:
-        for found in _matches(pattern.replace(DAY, "????-??-??").replace(HOUR, "??")):
-            if match := re.fullmatch(regex, str(found)):
-                with suppress(InputError):
-                    periods.add(parse_period(f"{match['day']}T{match['hour']}" if logs.hourly else match["day"]))
+    for match in filter(None, (re.fullmatch(regex, path) for path in _dated_paths(template))):
+        with suppress(InputError):
+            periods.add(parse_period(f"{match['day']}T{match['hour']:0>2}" if HOUR in template else match["day"]))
     return sorted(periods)
+
+
+def _dated_paths(template: str) -> Iterable[str]:
+    if (found := find_table(template)) and "{" not in "".join(locate(template).parts[: found[1]]):
+        # A table's folders may be named in any way, and may be left from partitions that it no longer has.
+        root, *steps = template.rsplit("/", len(locate(template).parts) - found[1])
+        partitions = {tuple(entry.partition.items()) for entry in found[0].matching(_starred(steps), template).values()}
+        keys = [step.partition("=")[:2] for step in steps]
+        return ("/".join([root, *(key + is_ + dict(own).get(key, "") for key, is_ in keys)]) for own in partitions)
+    patterns = {each.replace(DAY, "????-??-??").replace(HOUR, "??") for each in (template, glob.escape(template))}
+    return (str(path) for pattern in patterns for path in matches(pattern))
+
+
+def _starred(steps: list[str]) -> list[str]:
+    return [step.replace(DAY, "*").replace(HOUR, "*") for step in steps]
+
+
+def list_snapshots(join: Join, days: Iterable[Period]) -> dict[Period, Listing]:
+    """Map each of these days to the newest files of a joined table that are not after it."""
+    if DAY not in join.path:
+        return dict.fromkeys(days, list_files(join.path))
+    listed, dates = cache(lambda date: list_files(_filled_in(join.path, date))), days_on_disk(join)[::-1]
+    found = {}
+    for day in days:
+        earlier = (listed(date) for date in dates if date <= (day if len(day) > 10 else f"{day}T00"))
+        found[day] = next((listing for listing in earlier if listing.files), Listing(join.path, {}, 0, {}))
+    return found
 
 
 def has_begun(logs: Logs, day: Period) -> bool:

@@ -1,101 +1,92 @@
-"""Reads a text file as lines. Compression and encoding are told by its content, never by its name."""
+"""Reads a text file as blocks of whole lines. Libraries tell its compression and its encoding from its content."""
 
 import codecs
-import zlib
+import io
+import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from itertools import islice
-from typing import BinaryIO
+from contextlib import closing
+from itertools import chain, islice
 
+import chardet
+import filetype
 import pyarrow as pa
 
-from freshrank.errors import FreshrankError, InputError, error_summary
+from freshrank.errors import InputError
 from freshrank.spec.limits import LINE_BYTES
-from freshrank.storage.location import Location, Remote
+from freshrank.storage.location import Location
 
 HEAD_LINES = 500
-CHUNK_BYTES = 256 << 10
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
-_COMPRESSIONS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
+BLOCK_BYTES = 1 << 20
+# A byte that is not valid in the file's encoding is decoded to one of these, so that only its own row is lost.
+UNDECODED = re.compile("[\ud800-\udfff]")
+_CODECS = {"gz": "gzip", "zst": "zstd", "lz4": "lz4", "bz2": "bz2"}
+_UNNAMED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_GUESSED = (*_UNNAMED, "gb18030", "cp932", "cp949", "big5hkscs", "cp1251")
 
 
-@dataclass(frozen=True)
-class TextFile:
-    location: Location
-    compression: str | None
-    encoding: str | None  # None for UTF-8, in which a line that is not valid is read as Windows' Latin-1
-
-    @classmethod
-    def of(cls, location: Location, encoding: str | None = None) -> "TextFile":
-        with _reading(location), location.open("rb") as file:
-            magic = file.read(8)
-            compression = next((name for start, name in _COMPRESSIONS.items() if magic.startswith(start)), None)
-        with _reading(location), cls(location, compression, None)._opened() as stream:
-            start = stream.read(4)
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        elif encoding is None and len(start) == 4 and (not any(start[::2]) or not any(start[1::2])):
-            encoding = "utf-16-le" if start[0] else "utf-16-be"
-        return cls(location, compression, encoding)
-
-    @property
-    def can_be_split(self) -> bool:
-        return not (self.compression or self.encoding)
-
-    def head(self) -> list[str]:
-        with closing(self.lines()) as lines:  # type: ignore[type-var]
-            return list(islice(lines, HEAD_LINES))
-
-    def lines(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
-        """Yield the lines that begin in this range of bytes, without their line endings."""
-        with _reading(self.location), self._opened() as stream:
-            left = self._line_from(stream, stop) - self._line_from(stream, start) if stop else float("inf")
-            pending = b""
-            while left and (chunk := stream.read(int(min(CHUNK_BYTES, left)))):
-                left, pending = left - len(chunk), pending + chunk
-                if (cut := pending.rfind(b"\n") + 1 or pending.rfind(b"\r", 0, -1) + 1) > 0:
-                    yield from _decoded(pending[:cut])
-                    pending = pending[cut:]
-                self._require_short(len(pending))
-            yield from _decoded(pending)
-
-    @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
-        with self.location.open("rb") as file:
-            stream = pa.input_stream(file, compression=self.compression) if not self.can_be_split else file
-            yield pa.transcoding_input_stream(stream, self.encoding, "utf-8") if self.encoding else stream
-
-    def _line_from(self, file: BinaryIO, offset: int) -> int:
-        """Seek to the first line that begins at `offset` or later, and return its offset."""
-        file.seek(at := max(offset - 1, 0))
-        while offset and (chunk := file.read(1 << 16)):
-            at += chunk.find(b"\n") + 1 or len(chunk)
-            if b"\n" in chunk:
-                break
-            self._require_short(at - offset)
-        file.seek(at)
-        return at
-
-    def _require_short(self, length: int) -> None:
-        if length > LINE_BYTES:
-            raise InputError(f"{self.location} has a line of over {LINE_BYTES >> 20} MiB. Put one row on each line.")
+def compression_of(file: Location) -> str | None:
+    with file.open("rb") as content:
+        return _CODECS.get(filetype.guess_extension(content.read(64) or b"\0"))
 
 
-def _decoded(content: bytes) -> Iterator[str]:
-    for line in content.splitlines():
-        try:
-            yield line.decode().removeprefix("\ufeff")
-        except UnicodeDecodeError:
-            yield line.decode("cp1252", "replace")
+def blocks(file: Location, encoding: str | None, start: int = 0, stop: int | None = None) -> Iterator[str]:
+    """Yield the text in this range of bytes. Each block holds whole lines, and each line ends in one line feed."""
+    pending = ""
+    for text in _decoded(file, encoding, _chunks(file, start, stop)):
+        lines, end, pending = (pending + text).rpartition("\n")
+        if max(len(pending), lines.find("\n") if "\n" in lines else len(lines)) > LINE_BYTES:
+            raise InputError(f"{file} has a line of over {LINE_BYTES >> 20} MiB. Put one row on each line.")
+        if end:
+            yield _without_marks(lines + end)
+    if pending:
+        yield _without_marks(pending + "\n")
 
 
-@contextmanager
-def _reading(location: Location) -> Iterator[None]:
-    try:
-        yield
-    except (UnicodeError, LookupError) as error:
-        raise InputError(f"{location} is not in its encoding: {error_summary(error)}. Correct `encoding`.") from None
-    except (OSError, RuntimeError, zlib.error, pa.ArrowException) as error:
-        read_error = FreshrankError if isinstance(location, Remote) else InputError
-        raise read_error(f"Cannot read {location}: {error_summary(error)}. Repair or replace it.") from None
+def head(file: Location, encoding: str | None) -> list[str]:
+    with closing(blocks(file, encoding)) as found:  # type: ignore[type-var]
+        return list(islice(chain.from_iterable(block.split("\n")[:-1] for block in found), HEAD_LINES))
+
+
+def guessed_encoding(file: Location) -> str | None:
+    """Return the encoding of the file's start, if it is one that a spec has to name."""
+    with closing(_chunks(file, 0, None)) as chunks:  # type: ignore[type-var]
+        found = next(filter(None, map(_detected, islice(chunks, 32))), None)
+    return None if found in _UNNAMED else found
+
+
+def _chunks(file: Location, start: int, stop: int | None) -> Iterator[bytes]:
+    with file.open("rb") as content:
+        content.seek(start)
+        stream = pa.input_stream(content, compression=compression_of(file))
+        while chunk := stream.read(BLOCK_BYTES if stop is None else min(BLOCK_BYTES, stop - start)):
+            start += len(chunk)
+            yield chunk
+
+
+def _decoded(file: Location, encoding: str | None, chunks: Iterator[bytes]) -> Iterator[str]:
+    """Decode the chunks. Unless the encoding is named, it is that of the first chunk that is not plain ASCII."""
+    newlines, decoder = io.IncrementalNewlineDecoder(None, translate=True), None
+    for chunk in chunks:
+        if decoder is None and (name := encoding or _detected(chunk)):
+            if not (encoding or name in _UNNAMED):
+                raise InputError(
+                    f"{file} is not in UTF-8, UTF-16 or Windows Latin-1. Name its encoding in `encoding` "
+                    f"(logs.encoding, for the logs); it looks like {name}."
+                )
+            decoder = codecs.getincrementaldecoder(name)("surrogateescape")
+        yield newlines.decode(decoder.decode(chunk) if decoder else chunk.decode())
+    yield newlines.decode(decoder.decode(b"", final=True) if decoder else "", final=True)
+
+
+def _detected(chunk: bytes) -> str | None:
+    if chunk.isascii() and b"\0" not in chunk[:4]:
+        return None
+    # Among digits and ids, the few words that tell legacy encodings apart would count for nothing.
+    words = dict.fromkeys(re.findall(rb"(?<![A-Za-z])[A-Za-z]*+[\x80-\xff][A-Za-z\x80-\xff]*+(?!\Z)", chunk))
+    sample = chunk if b"\0" in chunk[:64] else b" ".join(words)
+    return codecs.lookup(chardet.detect(sample[:20_000], include_encodings=_GUESSED)["encoding"] or "utf-8").name
+
+
+def _without_marks(text: str) -> str:
+    """Remove byte order marks, of which files that were concatenated have several."""
+    return text.replace("\n\ufeff", "\n").removeprefix("\ufeff")

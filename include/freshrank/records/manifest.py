@@ -133,6 +133,7 @@ class Manifest(Document):
     rejected: dict[str, int]  # by reason
     filtered: int = 0  # by `logs.where`
     slices: list[Slice]  # oldest first
+    reader: int = 1  # the READER_VERSION that read the logs
 
     @property
     def kept(self) -> int:

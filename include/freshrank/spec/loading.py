@@ -26,11 +26,17 @@ Location = Sequence[int | str]
 
 def load_spec(path: Path) -> Spec:
     """Load and validate the spec in this file, and make its paths absolute."""
-    tree = _parse(path)
+    content = _read(path)
     try:
+        tree = _parse(path, content)
         spec = Spec.model_validate(tree, strict=True)
-    except ValidationError as error:
-        raise InputError("\n".join(_explain(path, tree, error.errors()))) from None
+    except (InputError, ValidationError) as error:
+        # YAML takes this for a letter, so the error would be about something else.
+        if odd := re.search(rb"(?m)^[^#\n]*\xc2\xa0", content):
+            line = content.count(b"\n", 0, odd.end()) + 1
+            hint = [f"{path}:{line}: there is a non-breaking space, as in text from a web page. Type a plain one."]
+        problems = _explain(path, tree, error.errors()) if isinstance(error, ValidationError) else [str(error)]
+        raise InputError("\n".join([*(hint if odd else ()), *problems])) from None
     joins = [join.model_copy(update={"path": _locate(join, path)}) for join in spec.logs.joins]
     tables = {name: table.model_copy(update={"path": _locate(table, path)}) for name, table in spec.logs.tables.items()}
     located = {"path": spec.logs.path and _locate(spec.logs, path), "joins": joins, "tables": tables}
@@ -49,15 +55,20 @@ def did_you_mean(wrong: str, choices: Sequence[str]) -> str:
     return f"The choices are {', '.join(map(repr, choices[:30]))}{' and more' if len(choices) > 30 else ''}."
 
 
-def _parse(path: Path) -> CommentedMap:
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(SPEC_BYTES + 1)
-        if len(content) > SPEC_BYTES:
-            raise InputError(f"{path} is over {SPEC_BYTES >> 10} KiB, too large for a spec. Give the YAML file.")
-        tree = YAML().load(content)
     except OSError as error:
         raise InputError(f"Cannot read the spec {path}: {error.strerror}. Give the path of a YAML file.") from None
+    if len(content) > SPEC_BYTES:
+        raise InputError(f"{path} is over {SPEC_BYTES >> 10} KiB, too large for a spec. Give the YAML file.")
+    return content
+
+
+def _parse(path: Path, content: bytes) -> CommentedMap:
+    try:
+        tree = YAML().load(content)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(

@@ -12,12 +12,14 @@ from freshrank.spec.names import mentioned
 DAY, HOUR = "{day}", "{hour}"
 MAIN_TABLE = "logs"
 LONGEST_DELAY = timedelta(days=30)
-_PATH = "A file, folder or glob: relative to the spec, or at hdfs:// or s3://. May use ${VAR} or ${VAR:-default}."
+SPREADSHEET = "spreadsheet"
+Format = Literal["parquet", "csv", "jsonl", "orc", "avro", "delta", "iceberg"]
+_PATH = "A file, folder, glob or table: relative to the spec, or a URL. May use ${VAR} or ${VAR:-default}."
 
 
 class Table(Section):
     path: Text = Field(description=_PATH)
-    format: Literal["parquet", "csv", "jsonl"] | None = Field(None, description="Told from the files if left out.")
+    format: Format | None = Field(None, description="Told from the files if left out.")
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]+$')] | None = Field(
         None, description="For CSV: one character or several, but no quote. Told from the files if left out."
     )
@@ -42,7 +44,15 @@ class Table(Section):
 
 
 class Join(Table):
-    key: Text = Field(description="The column that the logs and this table share. Unique in this table.")
+    key: Text | Annotated[list[Text], Field(min_length=1)] | Annotated[dict[Text, Text], Field(min_length=1)] = Field(
+        description="The columns to match, unique in this table: one, a list, or {name in the logs: name here}."
+    )
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """Map each key column of the logs to its name in this table."""
+        names = [self.key] if isinstance(self.key, str) else self.key
+        return names if isinstance(names, dict) else {name: name for name in names}
 
 
 class Expand(Section):
@@ -54,7 +64,7 @@ class Expand(Section):
 class Logs(Table):
     path: str = Field("", description=f"{_PATH} Only a query of catalog tables does without it.")
     time: Text | None = Field(None, description="The column with each row's time: a timestamp, ISO text or an epoch.")
-    time_format: Text | None = Field(None, description="A Spark datetime pattern, such as dd/MM/yyyy HH:mm.")
+    time_format: Text | None = Field(None, description="A Spark pattern, such as dd/MM/yyyy HH:mm, or spreadsheet.")
     timezone: str = Field("UTC", description="The zone of days, of the schedule, and of times that name none.")
     decimal: Literal[".", ","] | None = Field(None, description="The decimal mark. The other then groups thousands.")
     sql: Text | None = Field(None, description="A Spark query for one period, with :start, :end and :labels_until.")
@@ -93,7 +103,8 @@ class Logs(Table):
     def mentioned_columns(self) -> list[str]:
         words = mentioned([self.sql or "", self.where or "", *self.derive.values()])
         lists = [self.expand.shown, self.expand.clicked] if self.expand else []
-        return [*words, *lists, *(join.key for join in self.joins), self.time or ""]
+        keys = [name for join in self.joins for pair in join.keys.items() for name in pair]
+        return [*words, *lists, *keys, self.time or ""]
 
     @field_validator("timezone")
     @classmethod
@@ -106,7 +117,8 @@ class Logs(Table):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if any(HOUR in path and DAY not in path for path in (self.path, *(t.path for t in self.tables.values()))):
+        tables: list[Table] = [self, *self.tables.values(), *self.joins]
+        if any(HOUR in table.path and DAY not in table.path for table in tables):
             raise ValueError("a path with {hour} needs {day} too")
         if not (self.path or self.sql):
             raise ValueError("give the `path` of the logs, or a query in `sql`")

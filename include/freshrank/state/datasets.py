@@ -1,7 +1,10 @@
 """Which input files have been extracted already."""
 
+from collections.abc import Mapping
+
+from freshrank.errors import DamagedError
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.logs.input_files import InputFiles
+from freshrank.logs.input_files import READER_VERSION, InputFiles
 from freshrank.periods import Period
 from freshrank.spec import Spec
 from freshrank.state.quarantine import Quarantine
@@ -26,17 +29,35 @@ def is_extracted(workspace: Workspace, input_files: InputFiles) -> bool:
     return dataset is not None and all(workspace.revision(*entry).exists() for entry in dataset.revisions.items())
 
 
-def record_receipt(workspace: Workspace, input_files: InputFiles, day: Period, revision: str) -> None:
-    workspace.documents.put(_receipt_name(input_files, day), Receipt(revision=revision))
+def record_receipt(workspace: Workspace, settings: str, day: Period, fingerprint: str, revision: str) -> None:
+    workspace.documents.put(_receipt_name(settings, day, fingerprint), Receipt(revision=revision))
 
 
-def reusable_revisions(workspace: Workspace, input_files: InputFiles) -> dict[Period, str]:
-    """Find the earlier days whose records can be used as they are, with the joined values that they had then."""
-    earlier = [day for day in input_files.logs if day != input_files.day]
-    receipts = {day: workspace.documents.get(Receipt, _receipt_name(input_files, day)) for day in earlier}
-    revisions = {day: receipt.revision for day, receipt in receipts.items() if receipt}
+def reusable_revisions(workspace: Workspace, settings: str, fingerprints: Mapping[Period, str]) -> dict[Period, str]:
+    """Find the days whose records can be used as they are, with the joined values that they had then."""
+    names = {day: _receipt_name(settings, day, fingerprint) for day, fingerprint in fingerprints.items()}
+    revisions = {
+        day: receipt.revision for day, name in names.items() if (receipt := workspace.documents.get(Receipt, name))
+    }
     return {day: revision for day, revision in revisions.items() if workspace.revision(day, revision).exists()}
 
 
-def _receipt_name(input_files: InputFiles, day: Period) -> str:
-    return f"{day}/{digest(input_files.settings, input_files.fingerprint(day))}"
+def unverified_revision(workspace: Workspace, settings: str, day: Period) -> str | None:
+    """Return the revision that the newest dataset with this day has, if an older reader made it."""
+    revisions = [blob.name.rpartition("/")[2] for blob in workspace.blobs.find(f"records/{day}/*")]
+    if older := {each for each in revisions if _is_older(workspace, day, each)}:
+        for _, dataset in workspace.documents.descending(DatasetVersion):
+            if dataset.settings == settings and dataset.revisions.get(day) in older:
+                return dataset.revisions[day]
+    return None
+
+
+def _is_older(workspace: Workspace, day: Period, revision: str) -> bool:
+    try:
+        return workspace.manifest(day, revision).reader < READER_VERSION
+    except DamagedError:
+        return False
+
+
+def _receipt_name(settings: str, day: Period, fingerprint: str) -> str:
+    return f"{day}/{digest(settings, fingerprint, READER_VERSION)}"

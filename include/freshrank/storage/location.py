@@ -1,4 +1,4 @@
-"""Paths on HDFS or S3. A failing operation is retried for a while, and then raises a retryable error."""
+"""Paths on HDFS or in an object store. A failing operation is retried for a while, then raises a retryable error."""
 
 import errno
 import logging
@@ -20,7 +20,15 @@ log = logging.getLogger("freshrank")
 # The pauses between tries add up to this, which is enough for a DataNode to restart or a NameNode to fail over.
 PATIENCE_SECONDS = 60
 CHUNK_BYTES = 8 << 20
-_URL = re.compile(r"(hdfs(?=://)|s3a?(?=://[^/]))://([\w.:-]*)(/.*)?", re.DOTALL)
+_URL = re.compile(
+    r"(?=hdfs://[^@/]*(?:/|$)|(?:s3a?|gs)://[^@/]+(?:/|$)|abfss://[\w-]+@\w+\.)(\w+)://([\w.:@-]*)(/.*)?", re.DOTALL
+)
+_SETTINGS = {
+    "hdfs": "HADOOP_CONF_DIR and HADOOP_USER_NAME",
+    "s3": "the AWS_* variables",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
+    "abfss": "the AZURE_* variables",
+}
 
 T = TypeVar("T")
 
@@ -34,7 +42,10 @@ class Remote:
     @classmethod
     def parse(cls, url: str) -> Self:
         if not (match := _URL.fullmatch(url)):
-            raise ValueError("write it as hdfs://NAMENODE:PORT/PATH or s3://BUCKET/PATH, with no user or password")
+            raise ValueError(
+                "write it as hdfs://NAMENODE:PORT/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH or "
+                "abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH, with no user or password"
+            )
         return cls(match[1].removesuffix("a"), match[2], posixpath.normpath("/" + (match[3] or "").lstrip("/")))
 
     def __str__(self) -> str:
@@ -134,9 +145,8 @@ class Remote:
         except Exception as error:
             if not _is_transient(error):
                 raise
-            settings = "HADOOP_CONF_DIR and HADOOP_USER_NAME" if self.scheme == "hdfs" else "the AWS_* variables"
             raise FreshrankError(
-                f"Could not {verb} {self}: {error_summary(error)}. Check the server, {settings}."
+                f"Could not {verb} {self}: {error_summary(error)}. Check the server, {_SETTINGS[self.scheme]}."
             ) from None
 
 

@@ -1,11 +1,13 @@
-"""The clients for HDFS and S3. They are used directly, because fsspec's listings mistake an outage for absence."""
+"""The clients for HDFS and object stores. They are used directly, since fsspec takes an outage for absence."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
 from functools import cache
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
+from urllib.parse import urlsplit
 
 
 class Entry(NamedTuple):
@@ -38,7 +40,7 @@ def store(scheme: str, authority: str) -> Store:
 
 @cache
 def _connected(scheme: str, authority: str, process: int) -> Store:
-    return Hdfs(authority) if scheme == "hdfs" else S3(authority)
+    return Hdfs(authority) if scheme == "hdfs" else Bucket(scheme, authority)
 
 
 class Hdfs:
@@ -79,14 +81,31 @@ class Hdfs:
         return Entry(status.path, status.length, status.modification_time * 1_000_000, status.isdir)
 
 
-class S3:
-    def __init__(self, bucket: str) -> None:
+class Bucket:
+    """A bucket on S3 or Google Cloud Storage, or a container on Azure."""
+
+    def __init__(self, scheme: str, authority: str) -> None:
         from pyarrow import fs
 
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        region = _region_of(bucket, endpoint)
-        self._bucket, self._fs = bucket, fs
-        self._client = fs.S3FileSystem(region=region, endpoint_override=endpoint or None)
+        self._fs, (self._bucket, _, host) = fs, authority.partition("@")
+        if scheme == "s3":
+            endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+            self._client = fs.S3FileSystem(region=_region_of(authority, endpoint), endpoint_override=endpoint or None)
+        elif scheme == "gs":
+            emulator = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))
+            own = {"anonymous": True, "scheme": emulator.scheme, "endpoint_override": emulator.netloc}
+            # Left alone, it would try for a quarter of an hour.
+            self._client = fs.GcsFileSystem(retry_time_limit=timedelta(seconds=10), **own if emulator.netloc else {})
+        else:
+            account, _, domain = host.partition(".")
+            endpoint, names = os.environ.get("AZURE_STORAGE_ENDPOINT"), ("blob", "dfs")
+            urls = {name: urlsplit(endpoint or f"https://.{name}.{domain.partition('.')[2]}") for name in names}
+            self._client = fs.AzureFileSystem(
+                account,
+                os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"),
+                **{f"{name}_storage_authority": url.netloc for name, url in urls.items()},
+                **{f"{name}_storage_scheme": url.scheme for name, url in urls.items()},
+            )
 
     def entry(self, path: str) -> Entry:
         info = self._client.get_file_info(self._key(path))
@@ -104,7 +123,7 @@ class S3:
     @contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
         # Arrow cannot abort an upload, and completes a stream even when it is dropped. So the bytes go under a hidden
-        # name, and S3 gives them the real one only once they are all there.
+        # name, and the store gives them the real one only once they are all there.
         attempt = self._key(_attempt_name(path))
         try:
             with self._client.open_output_stream(attempt, compression=None) as file:

@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from functools import partial
 
 from rich.table import Table
 from rich.text import Text
@@ -12,9 +13,9 @@ from freshrank.periods import Period, period_before
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.extract import rejects
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
-from freshrank_jobs.onboarding.services import tried
 
 SHOWN_ROWS = 3
 
@@ -26,8 +27,8 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         raise InputError(f"No day of logs is at {logs.path}. Check logs.path.")
     day = day or (found[-1] if found else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
     with progress.status("Reading the first rows"):
-        preview = Preview.of(quiet_spark(settings, 0), spec, day)
-    days, tally = found or preview.days(), preview.tally
+        preview = Preview.of(spec, day, partial(quiet_spark, settings, 0))
+    days, tally = found or preview.days, preview.tally
     among = "" if found or preview.is_whole else " in the rows tried"
     results.print(f"{'Hours' if logs.hourly else 'Days'}{among}: {len(days)}, from {days[0]} to {days[-1]}")
     which = (
@@ -36,7 +37,7 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     )
     results.print(f"{which}: {tally.kept:,} kept, {tally.filtered:,} filtered, {tally.rejected.total():,} unusable")
     for reason, rows in tally.rejected.most_common():
-        example = next(each.example for each in preview.examples if each.rejection == reason)
+        example = next(rejects.example(each) for each in tally.rejects if each.rejection == reason)
         results.print(f"  {reason} in {rows:,}. For example, {example}")
     results.print("Labels: " + ", ".join(f"{name} {rate:.2%}" for name, rate in preview.label_rates().items()) + "\n")
     for row in preview.first_rows(SHOWN_ROWS):
@@ -48,6 +49,8 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     results.print()
     results.print(table)
     results.print()
+    from freshrank_jobs.onboarding.services import tried  # Its imports would delay a message about the spec.
+
     failed = []
     for service, works, detail in tried(settings, spec.name):
         results.print(f"{service:<14}{'' if works else 'FAILED: '}{detail}")

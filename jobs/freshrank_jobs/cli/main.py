@@ -74,7 +74,7 @@ def demo() -> None:
 
 @app.command()
 def init(
-    logs: Annotated[str, typer.Argument(metavar="LOGS", help="A file, folder or glob, here or on HDFS or S3.")],
+    logs: Annotated[str, typer.Argument(metavar="LOGS", help="A file, folder, glob or table: a path or a URL.")],
     label: Annotated[str, typer.Option(metavar="EXPR", help="A column, or a condition such as 'rating >= 4'.")],
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="Each row's time, if it cannot be told.")] = None,
     time_format: Annotated[str | None, typer.Option(metavar="PATTERN", help="Such as 'd/M/yyyy H:mm'.")] = None,
@@ -96,9 +96,10 @@ def check(
     day: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="By default, the newest.")] = None,
 ) -> None:
     """Try the spec on the first rows of a day, and try each service. Trains nothing."""
+    loaded = load_spec(spec)
     from freshrank_jobs.cli.check import check_spec
 
-    check_spec(_with_stack(), load_spec(spec), day and parse_period(day))
+    check_spec(_with_stack(), loaded, day and parse_period(day))
 
 
 @app.command()
@@ -109,9 +110,12 @@ def run(
     full: Annotated[bool, typer.Option("--full", help="Start the first day from nothing.")] = False,
 ) -> None:
     """Run the DAG for these days of logs. No server need be up."""
+    days = periods_between(day, to or day, (loaded := load_spec(spec)).logs.hourly)
+    from freshrank_jobs.onboarding.preview import require_columns_of
+
+    require_columns_of(loaded, days[0])
     from freshrank_jobs.cli.run import run_days
 
-    days = periods_between(day, to or day, load_spec(spec).logs.hourly)
     raise typer.Exit(run_days(_with_stack(), spec, days, full))
 
 

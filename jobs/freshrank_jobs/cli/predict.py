@@ -1,19 +1,23 @@
 """`freshrank predict` scores a file. It reads rows with extraction's code, so they mean the same as in training."""
 
 import json
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from pyspark.sql import DataFrame, SparkSession
+import pyarrow as pa
 
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import InputError, PermanentError
+from freshrank.features.multi import IdList
+from freshrank.features.vectors import Vector
 from freshrank.lifecycle.plan import Plan
-from freshrank.logs.formats import format_of
+from freshrank.logs.faults import faults_of
+from freshrank.logs.formats import format_of, open_file
+from freshrank.logs.logged_column import require_columns
 from freshrank.logs.rejections import Rejection
-from freshrank.logs.sources import list_files
-from freshrank.logs.text import TextFile
+from freshrank.logs.sources import list_files, list_snapshots
+from freshrank.logs.wanted import Wanted
+from freshrank.records.conversion import model_inputs, with_text_ids
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -22,16 +26,16 @@ from freshrank.spec.names import mentioned
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
-from freshrank_jobs.extract import reading
-from freshrank_jobs.extract.columns import REJECTED, first_problem, model_inputs
-from freshrank_jobs.extract.frames import BLOCK, POSITION, translate_errors
-from freshrank_jobs.extract.shaping import derived
-from freshrank_jobs.extract.text_files import layout_of
+from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.partitioning import concatenated
+from freshrank_jobs.extract.reading import in_plain_types
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.release.servers import model_server
 
 # This stays under the 1,000 rows that a batching server accepts by default.
 ROWS_A_REQUEST = 500
+# Rows are joined to the newest snapshot of a table, as a request would be.
+_LATEST = "9999-12-31"
 
 
 def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
@@ -50,51 +54,62 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
         return
     with model_server(settings) as url:
         server = ServingClient.each(url, spec.name)[0]
-        spark = quiet_spark(settings, file.stat().st_size)
-        rows = raw_inputs(
-            spark, spec.logs.model_copy(update={"derive": trained.logs.derive}), schema, file
-        ).toLocalIterator()
-        while chunk := list(islice(rows, ROWS_A_REQUEST)):
-            columns = {name: schema.as_sent(column, (row[name] for row in chunk)) for column, name in names.items()}
+        rows = raw_inputs(settings, spec.logs.model_copy(update={"derive": trained.logs.derive}), schema, file)
+        for chunk in rows.to_batches(ROWS_A_REQUEST):
+            columns = {name: schema.as_sent(column, chunk[name].to_pylist()) for column, name in names.items()}
             for scores in zip(*server.predict(columns, schema.labels).values(), strict=True):
                 yield json.dumps(dict(zip(schema.labels, scores, strict=True)))
 
 
-def raw_inputs(spark: SparkSession, logs: Logs, schema: Schema, file: Path) -> DataFrame:
+def raw_inputs(settings: Settings, logs: Logs, schema: Schema, file: Path) -> pa.Table:
     """Return the model's inputs for each row of the file, in order. Missing columns come from joined tables."""
-    reading.configure(spark, logs)
-    wanted = [*logs.mentioned_columns, *schema.served_inputs]
-    frame = reading.read(
-        spark, _layout(file, logs, list(schema.served_inputs)), list_files(str(file.resolve())), wanted
-    )
+    names, where = list(schema.served_inputs), str(file)
+    lists = [name for name in names if isinstance(schema.logged[name], IdList | Vector)]
+    inventory = Inventory(Wanted([*logs.mentioned_columns, *names], lists))
+    reader = inventory.reader(_layout(file, logs, names), {_LATEST: list_files(str(file.resolve()))})
+    present, joined = set(reader.columns), []
     for join in logs.joins:
-        if join.key in frame.columns and not set(schema.served_inputs) <= set(frame.columns):
-            frame = reading.left_join(frame, reading.read_lookup(spark, join, wanted), join.key, str(file))
-    needed = set(schema.served_inputs) - set(frame.columns)
-    for name, expression in reversed(logs.derive.items()):
-        needed |= set(mentioned([expression])) - set(frame.columns) if name in needed else set()
-    for name in logs.derive:
-        # One that takes the place of a logged column is worked out from that, as it was in training.
-        if name in needed or (name in frame.columns and name in mentioned([logs.derive[name]])):
-            frame = derived(frame, logs, name, str(file))
-    inputs, problems = model_inputs(frame, schema, schema.served_inputs, logs, str(file))
-    place = [BLOCK, POSITION]
-    frame = frame.select(*inputs.values(), first_problem(problems).alias(REJECTED), *place).cache()
-    with translate_errors(f"Cannot read {file}", "Check that the file is whole."):
-        bad = frame.where(frame[REJECTED].isNotNull()).orderBy(*place).first()
-    if bad:
-        block, position = (frame[name] for name in place)
-        before = (block < bad[place[0]]) | ((block == bad[place[0]]) & (position < bad[place[1]]))
-        row, rejection = frame.where(before).count() + 1, Rejection.from_code(bad[REJECTED])
-        raise InputError(f"Row {row} of {file}: {rejection}. Correct or remove it.")
-    return frame.orderBy(*place).select(*schema.served_inputs.values())
+        if join.keys.keys() <= present and not present.issuperset(names):
+            listing = list_snapshots(join, [_LATEST])[_LATEST]
+            joined.append((join, inventory.reader(join, {listing.path: listing}), {_LATEST: listing.path}))
+            present |= set(joined[-1][1].columns)
+    derive = _needed(logs.derive, names, present)
+    require_columns([*present, *derive], names, where)
+    found = reader.read(range(len(reader.parts)))
+    if joined or derive:
+        from freshrank_jobs.extract.frames import CANNOT_READ, configure, translate_errors
+        from freshrank_jobs.extract.joins import Lookup
+        from freshrank_jobs.extract.shaping import Shaper
+
+        configure(spark := quiet_spark(settings, file.stat().st_size), logs)
+        own = logs.model_copy(update={"derive": derive, "where": None})
+        shaper = Shaper(spark, own, [Lookup(*each) for each in joined], {}, names, where)
+        with translate_errors(*CANNOT_READ):
+            found = reader.completed([in_plain_types(shaper.of_parts(reader, False).toArrow())])
+    tables = list[pa.Table]()
+    for _, rows in found:
+        inputs, problems = model_inputs(rows, schema, names, logs, where)
+        if (faults := faults_of(rows, problems)).null_count < len(rows):
+            at = faults.is_valid().index(True).as_py()
+            rejection = Rejection.from_code(faults[at].as_py())
+            raise InputError(f"Row {sum(map(len, tables)) + at + 1} of {file}: {rejection}. Correct or remove it.")
+        tables.append(with_text_ids(pa.table(inputs)))
+    return concatenated(tables) if tables else pa.table({})
+
+
+def _needed(derive: Mapping[str, str], inputs: Collection[str], present: set[str]) -> dict[str, str]:
+    needed = set(inputs) - present
+    for name, expression in reversed(list(derive.items())):
+        needed |= set(mentioned([expression])) - present if name in needed else set()
+    # One that takes the place of a logged column is worked out from that, as it was in training.
+    return {n: source for n, source in derive.items() if n in needed or (n in present and n in mentioned([source]))}
 
 
 def _layout(file: Path, logs: Logs, wanted: list[str]) -> Table:
     """Describe the file by its own header if it has one, and otherwise by the layout of the logs."""
     own = Table(path=str(file), encoding=logs.encoding)
-    if format_of(file) == "csv":
+    if format_of(file, logs.encoding) == "csv":
         for table in (own.model_copy(update={"delimiter": logs.delimiter}), own):
-            if set(layout_of(TextFile.of(file, logs.encoding), table, wanted).names) & set(wanted) - {""}:
+            if set(open_file(file, "csv", table, Wanted(wanted)).schema.names) & set(wanted) - {""}:
                 return table
     return own.model_copy(update={"delimiter": logs.delimiter, "columns": logs.columns})

@@ -1,1 +1,1 @@
-"""The Spark job that turns logs into records, and the readers that `predict`, `init` and `check` share with it."""
+"""The Spark job that turns logs into records. Arrow reads and converts the rows, and Spark evaluates the spec's SQL."""

@@ -1,27 +1,47 @@
-"""Defines the bookkeeping columns of a DataFrame of logs, and translates Spark's errors into freshrank's."""
+"""Makes DataFrames of parts, sets Spark up to work on them, and translates its errors into freshrank's."""
 
+import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
 
+import numpy as np
+import pyarrow as pa
 from pyspark.errors import PySparkException
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
-from pyspark.sql.types import DecimalType, DoubleType, FloatType, StringType
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from freshrank import errors
-from freshrank.errors import FreshrankError, InputError, error_summary
-from freshrank.features.keys import WHOLE_FLOAT
-from freshrank.spec.loading import did_you_mean
-from freshrank.storage.location import Location, Remote
+from freshrank.errors import error_summary
+from freshrank.logs.column_types import conformed, plain, settled
+from freshrank.logs.expanding import MADE
+from freshrank.logs.faults import faults_of
+from freshrank.logs.files import FAULT, LINE, read_error
+from freshrank.logs.parts import POSITION, stored_types
+from freshrank.spec.logs import Logs
+from freshrank_jobs.extract.inventory import R, T, in_threads
+from freshrank_jobs.extract.reading import PART, Reader
 
-# MALFORMED holds a line that could not be parsed. The others locate a row: its file, its split, and its position.
-MALFORMED, PATH, BLOCK, POSITION = "__malformed", "__path", "__block", "__position"
-# FAULT holds the code of the reason for which an earlier step has set the row aside.
-FAULT = "__fault"
-BOOKKEEPING = (MALFORMED, FAULT, PATH, BLOCK, POSITION)
+# Up to this much is read by the driver itself, which takes less time than to start tasks.
+DRIVER_BYTES = 16 << 20
+CANNOT_READ = "Cannot read the logs", "Repair or replace that file."
+
+
+def configure(spark: SparkSession, logs: Logs) -> None:
+    for key, value in {
+        "spark.sql.session.timeZone": logs.timezone,
+        # A value that cannot be converted becomes null, and its row is counted, where ANSI mode would end the job.
+        "spark.sql.ansi.enabled": "false",
+        "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+        "spark.sql.caseSensitive": "true",
+        # Otherwise a query's parameters are left unbound when Delta's extension parses it.
+        "spark.sql.legacy.parameterSubstitution.constantsOnly": "true",
+        # Under any lower limit on a batch's bytes, Spark measures the whole batch after each row. So rows limit it.
+        "spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1),
+        "spark.sql.execution.arrow.maxRecordsPerBatch": "50000",
+    }.items():
+        spark.conf.set(key, value)
 
 
 def column(name: str) -> Column:
@@ -29,41 +49,64 @@ def column(name: str) -> Column:
     return sql.col("`" + name.replace("`", "``") + "`")
 
 
-def no_text() -> Column:
-    return sql.lit(None).cast("string")
+def numbered_tasks(spark: SparkSession, count: int) -> DataFrame:
+    return spark.range(0, count, 1, max(count, 1))
 
 
-def own_columns(frame: DataFrame) -> list[str]:
-    return [name for name in frame.columns if name not in BOOKKEEPING]
+def mapped(spark: SparkSession, work: Callable[[T], R], items: Sequence[T], size: int) -> list[R]:
+    """Implements `inventory.Mapper`."""
+    if size <= DRIVER_BYTES or len(items) == 1:
+        return in_threads(work, items, size)
+    shares = np.array_split(np.arange(len(items)), min(len(items), 4 * spark.sparkContext.defaultParallelism))
+
+    def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for task in (task for batch in batches for task in batch["id"].to_pylist()):
+            yield pa.record_batch({"found": [pickle.dumps([work(items[at]) for at in shares[task]])]})
+
+    rows = numbered_tasks(spark, len(shares)).mapInArrow(run, "found binary").collect()
+    return [result for row in rows for result in pickle.loads(row.found)]
 
 
-def require(frame: DataFrame, names: Sequence[str], where: str) -> None:
-    present = dict.fromkeys(own_columns(frame))
-    for name in names:
-        if name not in present:
-            hint = did_you_mean(name, list(present)) if len(present) > 1 else "Check `format` and `delimiter`."
-            raise InputError(f"There is no column {name!r} in {where}. {hint}")
+def settled_schema(reader: Reader, names: Sequence[str]) -> pa.Schema:
+    made = MADE if reader.expand else pa.schema([])
+    return pa.schema(made.field(n) if n in made.names else (n, settled(stored_types(reader.parts, n))) for n in names)
 
 
-def as_text(frame: DataFrame, name: str) -> Column:
-    """Convert a column to the text that the model hashes. A whole number becomes its digits, whatever its type."""
-    value, kind = column(name), frame.schema[name].dataType
-    if isinstance(kind, FloatType | DoubleType):
-        whole = value.cast("decimal(38,0)").cast("string")
-        return sql.when(value % 1 == 0, whole).when(~sql.isnan(value), value.cast("string"))
-    text = value.cast("string")
-    if isinstance(kind, StringType | DecimalType):
-        return sql.when(text.contains(".0"), sql.regexp_replace(text, WHOLE_FLOAT, "$1")).otherwise(text)
-    return text
+def frame_of(spark: SparkSession, reader: Reader, numbers: Sequence[range], columns: pa.Schema, zone: str) -> DataFrame:
+    """Read these columns, and the bookkeeping ones, with a task for each range of parts."""
+    own = [(PART, pa.int32()), (POSITION, pa.int64()), (FAULT, pa.string()), (LINE, pa.string())]
+    schema = from_arrow_schema(pa.schema([*columns, *own]), prefer_timestamp_ntz=True)
+    carried = to_arrow_schema(schema, timezone="UTC")
+
+    def read(tasks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        parts = (number for batch in tasks for at in batch["id"].to_pylist() for number in numbers[at])
+        for number, rows in reader.read(parts, columns.names):
+            values = [conformed(rows[field.name].combine_chunks(), field.type, zone) for field in columns]
+            lines = rows[LINE].combine_chunks() if LINE in rows.column_names else pa.nulls(len(rows), pa.string())
+            places = np.full(len(rows), number, np.int32), rows[POSITION].combine_chunks()
+            yield pa.record_batch([*values, *places, faults_of(rows), lines], carried.names).cast(carried)
+
+    return numbered_tasks(spark, len(numbers)).mapInArrow(read, schema)
 
 
-def as_url(file: Location) -> str:
-    """Return the URL by which Spark names this file."""
-    return file.absolute().as_uri() if isinstance(file, Path) else quote(str(file), safe="/:")
+def frame_of_rows(spark: SparkSession, rows: pa.Table, names: Sequence[str], logs: Logs) -> DataFrame:
+    """Hand Spark these columns of a few rows, which keep their order."""
+    configure(spark, logs)
+    columns = {n: conformed(rows[n].combine_chunks(), settled([rows[n].type])) for n in rows.column_names if n in names}
+    return spark.createDataFrame(pa.table(columns | {FAULT: faults_of(rows)})).coalesce(1)
 
 
-def from_url(url: str) -> Location:
-    return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else Remote.parse(unquote(url))
+def by_arrow(work: Callable[[pa.Array], pa.Array], value: Column, kind: str) -> Column:
+    """Apply one of the conversions that rows get outside Spark, so that a value means the same in both."""
+
+    def apply(values: pa.Array) -> pa.Array:
+        return work(conformed(values, plain(values.type)))
+
+    return sql.arrow_udf(apply, kind)(value)  # type: ignore[attr-defined,no-any-return]
+
+
+def with_fault(frame: DataFrame, condition: Column, code: str) -> DataFrame:
+    return frame.withColumn(FAULT, sql.coalesce(FAULT, sql.when(condition, code)))
 
 
 @contextmanager
@@ -83,10 +126,6 @@ def translate_errors(cause: str, remedy: str, only_files: bool = False) -> Itera
         text = complaint[2] if complaint else re.sub(r"^\[[\w.]+\] ", "", error_summary(error))
         text = text.partition(" SQLSTATE")[0].strip().rstrip(".")
         raise read_error(
-            f"{cause}: {text}. {remedy}", on_a_server=bool(complaint) and bool(re.search(r"\b(hdfs|s3a?)://", text))
+            f"{cause}: {text}. {remedy}",
+            on_a_server=bool(complaint) and bool(re.search(r"\b(hdfs|s3a?|gs|abfss)://", text)),
         ) from None
-
-
-def read_error(message: str, on_a_server: bool) -> FreshrankError:
-    """Make the error for an unreadable file. It is retryable on a server, where an outage looks the same."""
-    return FreshrankError(f"{message} If it is sound, check its server.") if on_a_server else InputError(message)

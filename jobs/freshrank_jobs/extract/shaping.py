@@ -1,133 +1,117 @@
-"""Turns a period's files into one row for each impression, by the spec's query, lists, joins and filter."""
+"""Has Spark compute what the spec's query, joins and expressions give. Other columns never enter the JVM."""
 
-from collections.abc import Mapping
-from datetime import datetime
-from zoneinfo import ZoneInfo
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from itertools import groupby
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
-from pyspark.sql.types import ArrayType, BooleanType
+from pyspark.sql.types import BooleanType
 
 from freshrank.errors import InputError
-from freshrank.features.keys import WHOLE_FLOAT
-from freshrank.logs.rejections import Reason, Rejection
-from freshrank.logs.sources import Listing, labels_until
-from freshrank.periods import Period, end_of
-from freshrank.spec import Spec
-from freshrank.spec.limits import LIST_ITEMS
-from freshrank.spec.logs import MAIN_TABLE, Expand, Logs
-from freshrank_jobs.extract import reading
-from freshrank_jobs.extract.expressions import evaluated
-from freshrank_jobs.extract.frames import (
-    BLOCK,
-    BOOKKEEPING,
-    FAULT,
-    MALFORMED,
-    PATH,
-    POSITION,
-    as_text,
-    column,
-    no_text,
-    require,
-    translate_errors,
-)
+from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.parts import POSITION
+from freshrank.logs.rejections import FILTERED
+from freshrank.logs.times import needs_spark
+from freshrank.spec.logs import Logs
+from freshrank.spec.names import mentioned
+from freshrank_jobs.extract.batches import TIMESTAMP
+from freshrank_jobs.extract.expressions import Evaluator, timestamp_of
+from freshrank_jobs.extract.frames import column, frame_of, settled_schema, with_fault
+from freshrank_jobs.extract.joins import Lookup
+from freshrank_jobs.extract.reading import DAY, PART, Reader, packed
 
-FILTERED = "filtered"
+# The reason for which the reader set a row aside, before any expression saw it.
+_UNREAD = "__unread"
 
 
+@dataclass(frozen=True)
 class Shaper:
-    """Shapes the rows of any number of periods, and reads the joined tables only once."""
+    spark: SparkSession
+    logs: Logs
+    lookups: Sequence[Lookup]
+    outputs: Mapping[str, tuple[str, str]]  # more columns to compute, each with its role and its expression
+    used: Collection[str]  # the columns that are converted afterwards
+    where: str  # describes the logs in errors
 
-    def __init__(self, spark: SparkSession, spec: Spec) -> None:
-        self._spark, self._logs, self._wanted = spark, spec.logs, spec.mentioned_columns
-        self._lookups = [(reading.read_lookup(spark, join, self._wanted), join.key) for join in spec.logs.joins]
+    def of_parts(self, reader: Reader, has_windows: bool) -> DataFrame:
+        """Return each row's part and position, and what was computed for it, in the order of the parts."""
+        logs, tasks = self.logs, reader.tasks(1 if reader.most_rows else self.spark.sparkContext.defaultParallelism)
+        read = [name for name in dict.fromkeys(reader.columns) if name in self._mentioned]
+        columns, day = settled_schema(reader, read), sql.lit(list(reader.days))[sql.col(PART)]
+        # A window sees the rows of one period, whichever others happen to be read with it.
+        periods = [list(own) for _, own in groupby(range(len(reader.days)), reader.days.__getitem__)]
+        groups = [[range(at, at + 1) for at in own] for own in periods] if has_windows else [tasks]
+        frames = [frame_of(self.spark, reader, own, columns, logs.timezone).drop(LINE) for own in groups]
+        frame = united([self._shaped(each, reader.columns, day) for each in frames])
+        computed = [name for name in frame.columns if name in self.used and (name in logs.derive or name not in read)]
+        frame = self._selected(frame, [*computed, PART, POSITION])
+        if has_windows or not all(lookup.is_small for lookup in self.lookups):
+            task = sql.lit([number for number, parts in enumerate(tasks) for _ in parts])[sql.col(PART)]
+            frame = frame.repartitionById(len(tasks), task).sortWithinPartitions(PART, POSITION)
+        return frame
 
-    def where(self, listing: Listing) -> str:
-        """Describe where the columns come from, for use in error messages."""
-        return ("the query's result" if self._logs.sql else listing.path) + " or the tables joined to it" * bool(
-            self._lookups
-        )
+    def of_query(self, result: DataFrame, day: str) -> DataFrame:
+        frame = self._shaped(result, result.columns, sql.lit(day)).withColumn(DAY, sql.lit(day))
+        return self._selected(frame, [*(name for name in frame.columns if name in self.used), DAY, LINE])
 
-    def read(self, day: Period, listing: Listing, tables: Mapping[str, Listing]) -> DataFrame:
-        logs = self._logs
-        frames = {name: reading.read(self._spark, logs.tables[name], own, self._wanted) for name, own in tables.items()}
-        if logs.path:
-            frames[MAIN_TABLE] = reading.read(self._spark, logs, listing, self._wanted)
-        return _queried(self._spark, logs, day, frames) if logs.sql else frames[MAIN_TABLE]
-
-    def shape(self, frame: DataFrame, listing: Listing) -> DataFrame:
-        logs, where = self._logs, self.where(listing)
-        if logs.expand:
-            frame = _expanded(frame, logs.expand, where)
-        for lookup, key in self._lookups:
-            frame = reading.left_join(frame, lookup, key, listing.path)
-        for name in logs.derive:
-            frame = derived(frame, logs, name, where)
+    def _shaped(self, frame: DataFrame, logged: Collection[str], day: Column) -> DataFrame:
+        logs, evaluator, present = self.logs, self._evaluator, set(logged)
+        frame = frame.withColumn(_UNREAD, sql.col(FAULT))
+        for lookup in self.lookups:
+            added = tuple(n for n in lookup.reader.columns if n not in present and n in {*self._mentioned, *self.used})
+            if (key := (id(lookup), added)) not in self._lookup_frames:
+                self._lookup_frames[key] = lookup.frame(self.spark, logs, added)
+            if lookup.is_dated and not logs.by_day:
+                day = sql.to_date(timestamp_of(frame, logs)).cast("string")
+            frame, present = lookup.joined(frame, self._lookup_frames[key], day, self.where), present | set(added)
+        derived = {name: (f"the derived column {name}", source) for name, source in logs.derive.items()}
+        frame = evaluator.with_all(frame, derived)
         if logs.where:
-            frame = evaluated(frame, {"__kept": ("logs.where", logs.where)}, logs, where)
+            frame = evaluator.evaluated(frame, "__kept", "logs.where", logs.where)
             kind = frame.schema["__kept"].dataType
             if not (isinstance(kind, BooleanType) or logs.where in frame.columns):
                 raise InputError(f"logs.where ({logs.where}) gives {kind.simpleString():.80}. Make it true or false.")
-            frame = _with_fault(frame, ~sql.col("__kept").cast("boolean").eqNullSafe(True), FILTERED).drop("__kept")
-        return frame
+            kept = sql.col("__kept").cast("boolean")
+            # A row that is dropped is not held against the logs for what is wrong with its derived columns.
+            frame = frame.withColumn(FAULT, sql.when(kept.isNull() | kept, sql.col(FAULT)).otherwise(sql.col(_UNREAD)))
+            frame = with_fault(frame, ~kept.eqNullSafe(True), FILTERED)
+        frame = evaluator.with_all(frame, self.outputs)
+        return frame.withColumn(TIMESTAMP, timestamp_of(frame, logs)) if self._has_pattern(frame) else frame
+
+    def _selected(self, frame: DataFrame, names: list[str]) -> DataFrame:
+        return frame.select(*map(column, [*names, *self.outputs, FAULT, *[TIMESTAMP] * (TIMESTAMP in frame.columns)]))
+
+    def _has_pattern(self, frame: DataFrame) -> bool:
+        return needs_spark(self.logs) and self.logs.time in self.used and self.logs.time in frame.columns
+
+    @cached_property
+    def _mentioned(self) -> set[str]:
+        logs = self.logs
+        expressions = [*logs.derive.values(), logs.where or "", *(source for _, source in self.outputs.values())]
+        timed = needs_spark(logs) or any(lookup.is_dated for lookup in self.lookups)
+        keys = [key for lookup in self.lookups for key in lookup.join.keys]
+        return {*mentioned(expressions), *keys, *[logs.time or ""] * timed}
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self.logs, self.where)
+
+    @cached_property
+    def _lookup_frames(self) -> dict[object, DataFrame]:
+        return {}
 
 
-def derived(frame: DataFrame, logs: Logs, name: str, where: str) -> DataFrame:
-    return evaluated(frame, {name: (f"The derived column {name}", logs.derive[name])}, logs, where)
+def united(frames: Sequence[DataFrame]) -> DataFrame:
+    return reduce(partial(DataFrame.unionByName, allowMissingColumns=True), frames)
 
 
-def _with_fault(frame: DataFrame, condition: Column, code: str) -> DataFrame:
-    return frame.withColumn(FAULT, sql.coalesce(FAULT, sql.when(condition, code)))
+def in_packs(frame: DataFrame) -> DataFrame:
+    """Return the rows as a few large values, which Spark stores and hands over again at almost no cost."""
 
+    def pack(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        return (pa.record_batch({"rows": [packed(batch, "lz4")]}) for batch in batches if len(batch))
 
-def _queried(spark: SparkSession, logs: Logs, day: Period, tables: Mapping[str, DataFrame]) -> DataFrame:
-    """Run `logs.sql`. A hash of each row stands in for its position. Malformed lines are kept, to be counted."""
-    for name, table in tables.items():
-        table.where(sql.col(MALFORMED).isNull()).drop(*BOOKKEEPING).createOrReplaceTempView(name)
-    start = datetime.fromisoformat(day).replace(tzinfo=ZoneInfo(logs.timezone))
-    bounds = {
-        "day": day[:10],
-        "start": start,
-        "end": end_of(day, logs.timezone),
-        "labels_until": labels_until(logs, day),
-    }
-    with translate_errors("logs.sql does not work", "Correct it in the spec."):
-        # Wrapping it as a subquery rules out any statement that is not a query.
-        frame = spark.sql(f"SELECT * FROM ({(logs.sql or '').strip().rstrip(';')}\n)", bounds)
-    if len(set(frame.columns)) < len(frame.columns):
-        raise InputError(f"logs.sql gives two columns of one name, among {', '.join(frame.columns):.300}. Drop one.")
-    hashed = [column(field.name) for field in frame.schema if "map<" not in field.dataType.simpleString()]
-    place = {
-        PATH: sql.lit(""),
-        BLOCK: sql.lit(0).cast("long"),
-        POSITION: sql.shiftrightunsigned(sql.xxhash64(*hashed), 24),
-    }
-    frame = frame.withColumns(place | {MALFORMED: no_text(), FAULT: no_text()})
-    for table in tables.values():
-        frame = frame.unionByName(table.where(sql.col(MALFORMED).isNotNull()).select(*BOOKKEEPING), True)
-    return frame
-
-
-def _expanded(frame: DataFrame, expand: Expand, where: str) -> DataFrame:
-    require(frame, [expand.shown, expand.clicked], where)
-
-    def items(name: str) -> Column:
-        listed = isinstance(frame.schema[name].dataType, ArrayType)
-        text = sql.array_join(column(name).cast("array<string>"), expand.separator) if listed else as_text(frame, name)
-        parts = sql.split(sql.coalesce(text, sql.lit("")), sql.lit(f"\\Q{expand.separator}\\E"))
-        return sql.transform(sql.array_remove(parts, ""), lambda item: sql.regexp_replace(item, WHOLE_FLOAT, "$1"))
-
-    frame = frame.withColumns({"__shown": items(expand.shown), "__clicked": items(expand.clicked)})
-    count, strays = sql.array_size("__shown"), sql.array_size(sql.array_except("__clicked", "__shown"))
-    frame = _with_fault(frame, count == 0, Rejection(Reason.EMPTY_LIST, expand.shown).code)
-    frame = _with_fault(frame, count > LIST_ITEMS, Rejection(Reason.LIST_TOO_LONG, expand.shown, LIST_ITEMS).code)
-    frame = _with_fault(frame, strays > 0, Rejection(Reason.STRAY_CLICK, expand.clicked).code)
-    sound = sql.when(sql.col(FAULT).isNull() & sql.col(MALFORMED).isNull(), sql.col("__shown"))
-    frame = frame.select("*", sql.posexplode_outer(sound).alias("__at", "__item"))
-    made = {
-        "item": sql.col("__item"),
-        "position": sql.col("__at") + 1,
-        "clicked": sql.array_contains("__clicked", sql.col("__item")),
-        POSITION: sql.col(POSITION) * LIST_ITEMS + sql.coalesce("__at", sql.lit(0)),
-    }
-    return frame.withColumns(made).drop("__shown", "__clicked", "__at", "__item")
+    return frame.mapInArrow(pack, "rows binary")

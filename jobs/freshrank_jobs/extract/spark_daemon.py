@@ -6,6 +6,6 @@ from freshrank.startup import start_lean
 
 if __name__ == "__main__":
     start_lean()
-    for module in ("pandas", "pyspark.worker", "freshrank_jobs.extract.writing"):
+    for module in ("pandas", "pyspark.worker", "freshrank_jobs.extract.writing", "freshrank_jobs.extract.shaping"):
         importlib.import_module(module)
     importlib.import_module("pyspark.daemon").manager()

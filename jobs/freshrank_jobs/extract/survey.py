@@ -1,30 +1,51 @@
 """The first pass over the logs finds what each day holds and where to slice it. Its result is small."""
 
+import math
+import pickle
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from freshrank.logs.rejections import Rejection
+from freshrank.features.keys import salt
+from freshrank.logs.faults import mask
+from freshrank.logs.rejections import FILTERED, Rejection
+from freshrank.logs.times import DAY_MICROS
 from freshrank.periods import Period
 from freshrank.records.manifest import SLICES_A_CUT
+from freshrank.records.row_hashes import mixed, row_hashes
+from freshrank.records.schema import label_column
 from freshrank.storage.documents import Document
-from freshrank_jobs.extract.columns import AS_LOGGED, REJECTED, SIGNS, TIME
-from freshrank_jobs.extract.frames import BLOCK, PATH, POSITION
-from freshrank_jobs.extract.shaping import FILTERED
+from freshrank_jobs.extract.batches import QUERY, Batch, Batcher
 
-DAY = "__day"
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
 SAMPLED_PLACES = 1024
 MIN_SLICE_ROWS = 100
 SLICES = 20
 # A slice is the least that can be held out, so a huge day has more of them.
 LARGE_SLICE_ROWS, MAX_SLICES = 5_000_000, 200
 MAX_TIED_SHARE = 0.05
+KEPT_REJECTS, KEPT_CHARACTERS = 20_000, 5000
+TASKS_MERGED_BY_THE_DRIVER = 64
 _LAST_NAME = "\U0010ffff"
 
 # Rows are ordered by time, and then by file, split and position.
 Place = tuple[int, str, int, int]
+Surveys = dict[Period | None, "DaySurvey"]
+
+
+@dataclass(frozen=True)
+class Reject:
+    day: Period | None
+    rejection: Rejection
+    file: str
+    row: str  # the line if it is malformed, and else the columns that the spec uses, in JSON
 
 
 class Boundaries(Document):
@@ -48,11 +69,70 @@ class DaySurvey:
     kept: int = 0
     rejected: Counter[Rejection] = field(default_factory=Counter)
     filtered: int = 0
-    signs: int = 0  # of the labels, over all kept rows
-    content: int = 0  # a digest of the rows that does not depend on their order
-    places: list[Place] = field(default_factory=list)  # a sample
-    end: Place = (0, "", 0, 0)
-    files: list[str] = field(default_factory=list)
+    rejects: list[Reject] = field(default_factory=list)  # some of the rejected rows
+    negatives: set[tuple[str, int]] = field(default_factory=set)  # each label, with each way in which it is false
+    filled: set[str] = field(default_factory=set)  # the columns that have a value in some row
+    content: int = 0  # a digest of the rows that depends neither on their order nor on their files
+    draws: list[tuple[int, Place]] = field(default_factory=list)  # the places that drew the lowest numbers
+    end: Place = (-(2**63), "", 0, 0)
+    names: set[str] = field(default_factory=set)  # of the files
+
+    @classmethod
+    def of(cls, batch: Batch, most_rejects: int) -> "DaySurvey":
+        found, faults = cls(kept=len(batch.time)), batch.converted.faults
+        for entry in pc.value_counts(faults.drop_null()).to_pylist():
+            if entry["values"] == FILTERED:
+                found.filtered = entry["counts"]
+            else:
+                found.rejected[Rejection.from_code(entry["values"])] = entry["counts"]
+        if found.rejected:
+            rows = np.flatnonzero(mask(pc.not_equal(faults, FILTERED)))
+            firsts = np.unique(faults.take(rows).dictionary_encode().indices.to_numpy(), return_index=True)[1]
+            rows, file = (
+                np.union1d(rows[:most_rejects], rows[firsts]),
+                str(batch.part.file.location if batch.part else QUERY),
+            )
+            pairs = zip(faults.take(rows).to_pylist(), batch.as_logged(rows), strict=True)
+            found.rejects = [
+                Reject(batch.day, Rejection.from_code(code), file, row[:KEPT_CHARACTERS]) for code, row in pairs
+            ]
+        if not found.kept:
+            return found
+        time, position, values, (file, block) = batch.time, batch.position, batch.values, batch.origin
+        for name, minus in batch.converted.minus.items():
+            false = minus[batch.is_kept][values[label_column(name)].to_numpy() == 0]
+            found.negatives |= {(name, -1)} if false.any() else set()
+            found.negatives |= set() if false.all() else {(name, 0)}
+        found.filled = {name for name in values.column_names if values[name].null_count < len(values)}
+        found.content, found.names = int(row_hashes(values, time).sum()), {file}
+        draws = mixed(mixed(time) ^ mixed(position ^ salt(file, str(block))))
+        drawn = np.argpartition(draws, min(SAMPLED_PLACES, len(draws) - 1))[:SAMPLED_PLACES]
+        triples = zip(draws[drawn].tolist(), time[drawn].tolist(), position[drawn].tolist(), strict=True)
+        found.draws = [(draw, (at, file, block, row)) for draw, at, row in triples]
+        found.end = int(time.max()), file, block, int(position[time == time.max()].max())
+        return found
+
+    def add(self, other: "DaySurvey") -> None:
+        self.rejects += [
+            each
+            for at, each in enumerate(other.rejects, len(self.rejects))
+            if at < KEPT_REJECTS or each.rejection not in self.rejected
+        ]
+        self.kept, self.filtered = self.kept + other.kept, self.filtered + other.filtered
+        self.rejected += other.rejected
+        self.negatives |= other.negatives
+        self.filled |= other.filled
+        self.names |= other.names
+        self.content, self.end = (self.content + other.content) % 2**64, max(self.end, other.end)
+        self.draws = sorted(self.draws + other.draws)[:SAMPLED_PLACES]
+
+    @property
+    def places(self) -> list[Place]:
+        return [place for _, place in self.draws]
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(self.names)
 
     @property
     def rows(self) -> int:
@@ -62,6 +142,9 @@ class DaySurvey:
     def boundaries(self, earlier: Boundaries | None) -> Boundaries:
         """Choose where slices begin. Rows that come after an earlier delivery's last get slices of their own."""
         first_index = earlier.first_index if earlier else 0
+        if earlier and earlier.starts and self.end[0] < earlier.starts[0][0] - DAY_MICROS:
+            # The day's times were read as quite other ones, so its slices say nothing about these rows.
+            earlier, first_index = None, first_index + SLICES_A_CUT
         if earlier and not set(earlier.files) <= set(self.files):
             # The day was rewritten under other file names, so only a row's time tells which slice it was in.
             times = {place[0] for place in (*earlier.starts, earlier.end)}
@@ -81,46 +164,33 @@ class DaySurvey:
         return Boundaries(starts=starts, end=self.end, files=self.files, first_index=first_index)
 
 
-def survey(rows: DataFrame, by_place: bool) -> dict[Period | None, DaySurvey]:
-    """Summarise each day, with rows of no day under None. With `by_place`, the digest covers rows' positions."""
-    values = [name for name in rows.columns if name not in (PATH, BLOCK, POSITION, DAY, SIGNS, AS_LOGGED)] + [
-        POSITION
-    ] * by_place
-    # Spark's hash skips nulls, so (null, "a") and ("a", null) need telling apart.
-    row_hash = sql.xxhash64(*(part for name in values for part in (sql.col(name), sql.col(name).isNull())))
-    draw = sql.xxhash64(TIME, BLOCK, POSITION)
-    bucket = sql.when(sql.col(REJECTED).isNull(), sql.pmod(draw, sql.lit(SAMPLED_PLACES))).alias("bucket")
-    # Only numbers are aggregated over the rows: with anything else, Spark sorts them all first.
-    by_split = rows.groupBy(DAY, REJECTED, bucket, PATH, BLOCK).agg(
-        sql.count("*").alias("rows"),
-        sql.sum(row_hash).alias("content"),
-        sql.bit_or(SIGNS).alias(SIGNS),
-        sql.min(draw).alias("draw"),
-        *(sql.min_by(name, draw).alias(name) for name in (TIME, POSITION)),
-        *(sql.max(name).alias(f"last{name}") for name in (TIME, POSITION)),
-    )
-    # Only the file's name is used, so that moving the logs changes nothing.
-    file = sql.substring_index(PATH, "/", -1)
-    groups = by_split.groupBy(DAY, REJECTED, "bucket").agg(
-        sql.sum("rows").alias("rows"),
-        sql.sum(sql.xxhash64("content", file) if by_place else "content").alias("content"),
-        sql.min_by(sql.struct(TIME, file, BLOCK, POSITION), sql.xxhash64("draw", file)).alias("place"),
-        sql.max(sql.struct(f"last{TIME}", file, BLOCK, f"last{POSITION}")).alias("end"),
-        sql.collect_set(file).alias("files"),
-        sql.bit_or(SIGNS).alias(SIGNS),
-    )
-    files = sql.array_distinct(sql.flatten(sql.collect_set("files")))
-    totals = groups.groupBy(DAY, REJECTED).agg(
-        sql.sum("rows"), sql.sum("content"), sql.collect_list("place"), sql.max("end"), files, sql.bit_or(SIGNS)
-    )
-    days: dict[Period | None, DaySurvey] = defaultdict(DaySurvey)
-    for day, reason, count, content, places, end, names, signs in totals.collect():
-        if reason is None:
-            days[day].kept, days[day].content, days[day].files = count, content, sorted(names)
-            days[day].places, days[day].end = [tuple(place) for place in places], tuple(end)
-            days[day].signs = signs
-        elif reason == FILTERED:
-            days[day].filtered = count
-        else:
-            days[day].rejected[Rejection.from_code(reason)] = count
+def surveyed(batches: Iterable[Batch], most_rejects: int = KEPT_REJECTS) -> Surveys:
+    """Summarise each day, with rows of no day under None."""
+    days: Surveys = defaultdict(DaySurvey)
+    for batch in batches:
+        days[batch.day].add(DaySurvey.of(batch, max(most_rejects - len(days[batch.day].rejects), 0)))
+    return dict(days)
+
+
+def survey(given: "DataFrame", batcher: Batcher, tasks: int) -> Surveys:
+    def work(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        yield _as_batch(surveyed(batcher.batches(batches), max(KEPT_REJECTS // tasks, 1)))
+
+    def merge(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        yield _as_batch(_merged(each for batch in batches for each in batch["found"].to_pylist()))
+
+    found = given.mapInArrow(work, "found binary")
+    if tasks > TASKS_MERGED_BY_THE_DRIVER:
+        found = found.repartition(math.isqrt(tasks)).mapInArrow(merge, "found binary")
+    return _merged(row.found for row in found.collect())
+
+
+def _as_batch(found: Surveys) -> pa.RecordBatch:
+    return pa.record_batch({"found": [pickle.dumps(found)]})
+
+
+def _merged(pickled: Iterable[bytes]) -> Surveys:
+    days: Surveys = defaultdict(DaySurvey)
+    for day, content in (entry for each in pickled for entry in pickle.loads(each).items()):
+        days[day].add(content)
     return dict(days)

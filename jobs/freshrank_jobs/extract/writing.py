@@ -7,7 +7,6 @@ from functools import partial
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
 
 from freshrank.features.keys import salt
 from freshrank.periods import Period
@@ -16,14 +15,12 @@ from freshrank.records.schema import Schema
 from freshrank.records.shards import write_shard
 from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
-from freshrank_jobs.extract.columns import AS_LOGGED, REJECTED, SIGNS
-from freshrank_jobs.extract.direct import Direct
+from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.partitioning import BLOCKS, DayLayout, Partitioner, gather
-from freshrank_jobs.extract.survey import DAY, Boundaries
+from freshrank_jobs.extract.survey import Boundaries
 
 # Sizes are counted in values, so that a task's memory does not depend on how many features there are.
 SHARD_VALUES = 10_000_000
-VALUES_A_BATCH = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -41,30 +38,25 @@ class ShardName:
 class DayToWrite:
     rows: int
     boundaries: Boundaries
-    direct: Direct  # the columns that the frame lacks, for tasks to read
     folder: Location
 
 
-def write_shards(rows: DataFrame, schema: Schema, days: Mapping[Period, DayToWrite]) -> dict[ShardName, Shard]:
+def write_shards(given: DataFrame, batcher: Batcher, days: Mapping[Period, DayToWrite]) -> dict[ShardName, Shard]:
     """Write `SLICE-PART.*` in each day's folder. A task that runs twice writes the same files, and is counted once."""
+    schema = Schema.of(batcher.spec)
     width = schema.fields + schema.numbers
     names, sizes, layouts = list[ShardName](), list[float](), {}
     for day, content in days.items():
         starts, first = content.boundaries.starts, content.boundaries.first_index
         slice_values = content.rows * width / (len(starts) + 1)
         parts = math.ceil(slice_values / SHARD_VALUES)
-        layouts[day] = DayLayout(len(names), parts, starts, content.direct)
+        layouts[day] = DayLayout(len(names), parts, starts)
         names += [ShardName(day, first + index, part) for index in range(len(starts) + 1) for part in range(parts)]
         sizes += [slice_values / parts] * (len(names) - len(sizes))
-    tasks = _tasks(sizes, min(sum(sizes) / rows.sparkSession.sparkContext.defaultParallelism, SHARD_VALUES))
-    # Under any lower limit on a batch's bytes, Spark measures the whole batch after each row. So rows are the limit.
-    rows.sparkSession.conf.set("spark.sql.execution.arrow.maxBytesPerBatch", 2**31 - 1)
-    rows.sparkSession.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", max(VALUES_A_BATCH // width, 1))
-    folders = {day: content.folder for day, content in days.items()}
+    tasks = _tasks(sizes, min(sum(sizes) / given.sparkSession.sparkContext.defaultParallelism, SHARD_VALUES))
+    folders, partitioner = {day: content.folder for day, content in days.items()}, Partitioner(layouts, tasks, width)
     written = (
-        rows.where(sql.col(REJECTED).isNull() & sql.col(DAY).isin(*days))
-        .drop(REJECTED, SIGNS, AS_LOGGED)
-        .mapInArrow(Partitioner(layouts, schema.inputs, tasks, width).partition, BLOCKS)
+        given.mapInArrow(lambda batches: partitioner.partition(batcher.batches(batches)), BLOCKS)
         .repartitionById(tasks[-1] + 1, "task")
         .mapInArrow(partial(_write, schema.model_dump_json(), names, folders), "number int, shard string")
     )

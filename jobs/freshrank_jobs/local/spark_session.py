@@ -3,16 +3,20 @@
 import logging
 import os
 import warnings
-
-from pyspark.logger import PySparkLogger
-from pyspark.sql import SparkSession
+from typing import TYPE_CHECKING
 
 from freshrank.clients.spark import ENVIRONMENT, conf, require_java
 from freshrank.settings import Settings
 from freshrank_jobs.local.output import output_to
 
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
-def quiet_spark(settings: Settings, input_bytes: int) -> SparkSession:
+
+def quiet_spark(settings: Settings, input_bytes: int) -> "SparkSession":
+    from pyspark.logger import PySparkLogger
+    from pyspark.sql import SparkSession
+
     require_java()
     os.environ.update(ENVIRONMENT)
     warnings.filterwarnings("ignore", module="pyspark")

@@ -14,11 +14,15 @@ from freshrank_jobs.onboarding.sampling import Sample
 
 SMALL_DAY, LARGE_DAY = 10_000, 20_000_000
 _USER = re.compile(r"(user|member|customer|visitor|viewer|account|u)(id|key|hash)?|deviceid")
+_VAGUE_NAME = re.compile(
+    r"((logs?|data(set)?|all|train(ing)?|test|valid(ation)?|dev|sample|part|raw|out(put)?|export|tmp|metadata|v|\d+)_?)*",
+    re.IGNORECASE,
+)
 _YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}
 
 
-def draft(sample: Sample, label: str) -> str:
-    roles = _roles(sample, label)
+def draft(sample: Sample) -> str:
+    roles, label = _roles(sample), sample.label
     if not any(role.kind for role in roles.values()):
         reasons = "; ".join(f"{name}: {role.why_not}" for name, role in list(roles.items())[:10])
         raise InputError(f"No column of {sample.file} can be a feature ({reasons or 'there are no others'}). Log some.")
@@ -41,21 +45,21 @@ def day_to_run(sample: Sample) -> str:
     return sample.last_day or (date.today() - timedelta(days=1)).isoformat()
 
 
-def _roles(sample: Sample, label: str) -> dict[str, Role]:
-    used, roles = set(mentioned([label])), {}
+def _roles(sample: Sample) -> dict[str, Role]:
+    used, roles = set(mentioned([sample.label])), {}
     for name, values in sample.columns.items():
         if name in used or name == sample.logs.time:
             continue
         if values is not None:
-            roles[name] = role_of(name, values, sample.labels)
+            roles[name] = role_of(name, values, sample.labels, name in sample.quoted)
         elif not any(other.startswith(f"{name}.") for other in sample.columns):
             roles[name] = Role(None, "it is neither a value nor a list of values")
     return roles
 
 
 def _name(path: str) -> str:
-    names = [re.sub(r"\w*=?\{\w+\}", "", part).partition(".")[0] for part in reversed(path.split("/"))]
-    return _yaml(next((name for name in map(_plain, names) if name not in ("", "logs", "data", "all")), "feed"))
+    names = [re.sub(r"\w*=?\{\w+\}", "", part).partition(".")[0] for part in path.split("/")[:-4:-1]]
+    return _yaml(next((name for name in map(_plain, names) if not _VAGUE_NAME.fullmatch(name)), "feed"))
 
 
 def _plain(text: str) -> str:
@@ -73,6 +77,13 @@ def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
     for key in ("format", "delimiter", "columns", "time", "time_format"):
         if value := getattr(logs, key):
             yield _wrapped(key, value) if isinstance(value, list) else f"  {key}: {_yaml(value)}"
+    if logs.encoding:
+        yield f"  encoding: {_yaml(logs.encoding)}  # a guess: see that the text in `freshrank check` reads well"
+    if logs.expand:
+        keys = ", ".join(
+            f"{key}: {_yaml(value)}" for key, value in logs.expand.model_dump(exclude_defaults=True).items()
+        )
+        yield f"  expand: {{{keys}}}  # a row for each item shown, with item, position and clicked"
     commas = [(name, role.comma) for name, role in roles.items() if role.comma]
     marks = [
         logs.decimal,

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from freshrank.errors import InputError
+from freshrank.logs.snapshots import Snapshot
 from freshrank.logs.sources import list_files
 from freshrank.spec.logs import DAY, HOUR
 from freshrank.storage.location import Remote, is_url
@@ -21,9 +22,12 @@ def path_pattern(given: str) -> str:
         raise InputError(f"That URL cannot be read; {error}.") from None
     if DAY in path:
         return path
-    files = [str(file) for file in list_files(path).files]
+    listing = list_files(path)
+    files = [str(file) for file in listing.files]
     if not files:
         raise InputError(f"No data file is at {path}. Give a file, a folder or a glob of logs.")
+    if listing.snapshot:
+        return path if path.endswith((".json", ".gz")) else path + _partition_steps(listing.snapshot, path)
     fixed = len(re.split(r"[*?\[]", path)[0]) if not files[0].startswith(path) else len(path)
     dated = [found for file in files if (found := _with_markers(file, fixed))]
     if 2 * len(dated) <= len(files):
@@ -31,6 +35,13 @@ def path_pattern(given: str) -> str:
     if not all(HOUR in each for each in dated):
         dated = [_with_markers(file, fixed, hours=False) or "" for file in files]
     return _covering([each for each in dated if each]) or path
+
+
+def _partition_steps(table: Snapshot, path: str) -> str:
+    """Return the steps that pick a day of a table. Its files' names say nothing, since compaction changes them."""
+    values = {key: {file.partition.get(key, "") for file in table.files.values()} for key in table.partitioned_by}
+    days = [key for key, own in values.items() if all(map(_DATE.fullmatch, own)) and f"/{key}=" not in path]
+    return f"/{days[0]}={DAY}" if days else ""
 
 
 def _with_markers(file: str, fixed: int, hours: bool = True) -> str | None:

@@ -1,28 +1,47 @@
 """Previews the first rows of a day as a model would get them, and summarises each feature."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import SparkSession
-from pyspark.sql import functions as sql
 
 from freshrank.errors import InputError
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.rejections import Rejection
+from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
+from freshrank.records.conversion import with_text_ids
 from freshrank.records.schema import Schema, label_column
 from freshrank.spec import Spec
-from freshrank_jobs.extract import reading, rejects
-from freshrank_jobs.extract.columns import AS_LOGGED, REJECTED, SIGNS
-from freshrank_jobs.extract.days import read_days
-from freshrank_jobs.extract.frames import PATH, translate_errors
-from freshrank_jobs.extract.shaping import FILTERED
-from freshrank_jobs.extract.survey import DAY, DaySurvey
+from freshrank_jobs.extract import rejects
+from freshrank_jobs.extract.days import Days
+from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.partitioning import concatenated
+from freshrank_jobs.extract.survey import DaySurvey
 from freshrank_jobs.onboarding.sampling import SAMPLE_ROWS, SAMPLE_VALUES
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+
+def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:
+    """Open enough of a day to read its first rows. A column is called missing only once all has been looked at."""
+    day, listing = input_files.day, input_files.logs[input_files.day]
+    files = listing.files[: None if spec.logs.sql else rows]
+    try:
+        return Days.open(
+            spec, replace(input_files, logs={day: listing.only(files)}), Inventory(Wanted.of(spec, rows)), [day]
+        )
+    except InputError:
+        days = Days.open(spec, input_files, Inventory(Wanted.of(spec)), [day])
+        return replace(days, reader=replace(days.reader, most_rows=rows))
+
+
+def require_columns_of(spec: Spec, day: Period) -> None:
+    """Refuse at once a day without logs, or without a column of the spec. A run would take half a minute to."""
+    one_day = spec.model_copy(update={"train": spec.train.model_copy(update={"history": "1d"})})
+    opened(one_day, InputFiles.find(one_day, day), 10)
 
 
 @dataclass(frozen=True)
@@ -31,32 +50,25 @@ class Preview:
     kept: pa.Table
     tally: DaySurvey
     is_whole: bool
-    examples: list[rejects.Reject]
+    days: list[Period]
 
     @classmethod
-    def of(cls, spark: SparkSession, spec: Spec, day: Period) -> "Preview":
+    def of(cls, spec: Spec, day: Period, start_spark: Callable[[], "SparkSession"]) -> "Preview":
         """Read the first rows of the day. Raise the error that a run would raise if it refused these rows."""
-        reading.configure(spark, spec.logs)
         most = min(SAMPLE_ROWS, SAMPLE_VALUES // len(spec.features.columns))
-        with translate_errors("Cannot read the logs", "Repair or replace that file."):
-            rows = read_days(spark, spec, InputFiles.find(spec, day), [day], whole=True)[0]
-            wrong = sql.when(sql.col(REJECTED) != FILTERED, sql.col(AS_LOGGED))
-            table = rows.withColumn(AS_LOGGED, wrong).limit(most).toArrow()
-        reasons = Counter(table[REJECTED].to_pylist())
-        kept = table.filter(pc.is_null(table[REJECTED]))
-        signs = int(np.bitwise_or.reduce(kept[SIGNS].to_numpy()))
-        tally = DaySurvey(kept=reasons.pop(None, 0), filtered=reasons.pop(FILTERED, 0), signs=signs)
-        tally.rejected.update({Rejection.from_code(code): count for code, count in reasons.items()})
-        wrong_rows = table.filter(pc.is_valid(table[AS_LOGGED])).select([DAY, REJECTED, PATH, AS_LOGGED])
-        examples = [rejects.Reject.of(*row.values()) for row in wrong_rows.to_pylist()]
-        rejects.require_fit(tally, tally.rows, rejects.MAX_REJECTED_SHARE, "rows that were tried", examples)
+        days, tally = opened(spec, InputFiles.find(spec, day), most), DaySurvey()
+        batches = list(days.batcher(1).batches([days.first_rows(most, start_spark)]))
+        for batch in batches:
+            tally.add(DaySurvey.of(batch, 1))
+        rejects.require_fit(tally, tally.rows, rejects.MAX_REJECTED_SHARE, "rows that were tried")
         rejects.require_plain_labels(spec, tally, "rows")
+        if not (read := tally.rows + tally.filtered):
+            raise InputError(f"There are no logs for {day} in {days.where(day)}. It has columns, but no rows.")
         if not tally.kept:
-            raise InputError(f"None of the first {len(table):,} rows of {day} is kept. Check logs.where, or the day.")
-        return cls(spec, kept, tally, len(table) < most, examples)
-
-    def days(self) -> list[Period]:
-        return sorted(self.kept[DAY].unique().to_pylist())
+            raise InputError(f"None of the first {read:,} rows of {day} is kept. Check logs.where, or the day.")
+        kept = concatenated([batch.values for batch in batches])
+        found = sorted({batch.day for batch in batches if batch.day and len(batch.time)})
+        return cls(spec, with_text_ids(kept), tally, read < most, found)
 
     def first_rows(self, count: int) -> Iterator[dict[str, object]]:
         names = Schema.of(self.spec).inputs | {name: label_column(name) for name in self.spec.labels}

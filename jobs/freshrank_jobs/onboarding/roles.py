@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.logs.lists import as_joined_ids, bracketed_items
+from freshrank.logs.numbers import MISSING_NUMBERS
 from freshrank.spec.limits import LIST_ITEMS
-from freshrank_jobs.extract.expressions import MISSING_NUMBERS
 from freshrank_jobs.onboarding.times import looks_like_time
 
 Floats = NDArray[np.float64]
@@ -23,6 +24,21 @@ _ID_WORDS = {"id", "ids", "uid", "uuid", "key", "code", "sku", "zip", "postcode"
 _ID_WORDS |= {"user", "item", "movie", "product", "post", "campaign", "site", "device", "country", "city", "region"}
 _QUANTITY_WORDS = {"age", "amount", "avg", "cnt", "cost", "count", "days", "duration", "followers", "height", "hours"}
 _QUANTITY_WORDS |= {"length", "minutes", "n", "num", "price", "rate", "score", "seconds", "size", "total", "views"}
+_QUANTITY_WORDS |= {"balance", "bid", "budget", "cents", "clicks", "fee", "impressions", "income", "likes", "micros"}
+_QUANTITY_WORDS |= {
+    "plays",
+    "qty",
+    "quantity",
+    "revenue",
+    "salary",
+    "sales",
+    "shares",
+    "spend",
+    "sum",
+    "votes",
+    "weight",
+}
+_PROBABILITY_WORDS = {"p", "pctr", "pcvr", "pred", "predicted", "prediction", "prob", "proba", "probability", "true"}
 _POSITION_WORDS = {"position", "pos", "rank", "slot"}
 
 
@@ -36,10 +52,10 @@ class Role:
     top_position: int | None = None  # if it seems to be the place at which the item was shown
 
 
-def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_]) -> Role:
-    """Infer a column's role from its sampled values, which are text or lists of text."""
+def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_], is_quoted: bool = False) -> Role:
+    """Infer a column's role from its values, which are text or lists of text. If `is_quoted`, it is stored as text."""
     listed = pa.types.is_list(values.type)
-    column = _Column(pc.binary_join(values.cast(pa.list_(pa.string())), "|") if listed else values, labels)
+    column = _Column(as_joined_ids(values, name, "|")[0] if listed else values, labels)
     if len(column.distinct) == 1:
         return Role(None, "it is always the same" if column.distinct[0] else "it is empty")
     if column.only_on_positives:
@@ -50,7 +66,7 @@ def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_]) -> Role:
         return _vector(values) or _list(column, "|")
     if looks_like_time(name, column.given):
         return Role(None, "it is a time, and tomorrow's will be new")
-    return _number(name, column) if column.numbers is not None else _text(column)
+    return _number(name, column, is_quoted) if column.numbers is not None else _text(column)
 
 
 class _Column:
@@ -121,11 +137,15 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def _number(name: str, column: _Column) -> Role:
+def _number(name: str, column: _Column, is_quoted: bool) -> Role:
     assert column.numbers is not None
     known = ~np.isnan(column.numbers)
     numbers, counts, words = column.numbers[known], column.counts[known], _words(name)
     commas = sorted((text for text in column.given if "," in text), key=lambda text: bool(re.search(r",\d{3}$", text)))
+    if (numbers % 1).any() and numbers.min() >= 0 and numbers.max() <= 1 and _PROBABILITY_WORDS & set(words):
+        return Role(
+            None, "it seems to be a probability that a model or a simulator gave, which a request will not have"
+        )
     if commas or (numbers % 1).any():
         return Role("numeric", comma=commas[0] if commas else None)
     padded = any(re.match(r"0\d", text) for text in column.given)
@@ -138,12 +158,12 @@ def _number(name: str, column: _Column) -> Role:
         counted_up = np.ptp(numbers) < 20 * len(numbers) or np.median(np.abs(numbers)) > 1e9
         return (
             Role(None, "it differs in every row, as a row's id does")
-            if padded or named_as_id or counted_up
+            if padded or named_as_id or is_quoted or (counted_up and not _is_skewed(numbers))
             else Role("numeric", guessed=True)
         )
     is_plain = padded or named_as_id or len(numbers) <= FEW_VALUES
     return Role(
-        "categorical" if is_plain or _behaves_as_id(column, numbers, counts) else "numeric",
+        "categorical" if is_plain or is_quoted or _behaves_as_id(column, numbers, counts) else "numeric",
         guessed=not is_plain,
         top_position=int(numbers.min()) if words and words[-1] in _POSITION_WORDS else None,
     )
@@ -151,18 +171,39 @@ def _number(name: str, column: _Column) -> Role:
 
 def _behaves_as_id(column: _Column, numbers: Floats, counts: NDArray[np.int64]) -> bool:
     """Tell ids from quantities. Neighbouring quantities are alike in frequency and effect, and ids are not."""
-    if np.median(np.abs(numbers)) > 1e8 or column.skill_of_values > max(column.skill_of_size, 0) + TELLS:
+    ordered, tells_apart = counts[np.argsort(numbers)], column.skill_of_values > max(column.skill_of_size, 0) + TELLS
+    if _is_skewed(numbers):
+        # Ids that are numbered by popularity are skewed too, but their large values are rare. An item's count recurs.
+        return bool(tells_apart and np.median(ordered[-len(ordered) // 4 :]) < 2 and ordered[:10].mean() > 20)
+    if np.median(np.abs(numbers)) > 1e8 or tells_apart:
         return True
-    if column.skill_of_size > TELLS:
+    if column.skill_of_size > TELLS or _falls_steadily(ordered):
         return False
-    ordered = counts[np.argsort(numbers)]
     roughness = np.mean(np.diff(ordered) ** 2 / (ordered[1:] + ordered[:-1]))  # About 1 where only chance makes it.
     thirds = [part.mean() for part in np.array_split(ordered, 3)]
     return bool(roughness > 2 or (len(numbers) > 100 and max(thirds) < 1.3 * min(thirds) and ordered.mean() > 2))
 
 
+def _is_skewed(numbers: Floats) -> bool:
+    """Say whether the distinct values thin out as they grow, as amounts do. Ids are spread evenly, or lie in runs."""
+    low, quarter, middle, upper, high, top = np.quantile(numbers, [0.05, 0.25, 0.5, 0.75, 0.9, 0.98])
+    gaps = np.array([quarter - low, middle - quarter, upper - middle, high - upper, top - high]) / [20, 25, 25, 15, 8]
+    return bool(gaps[4] > 1.3 * gaps[3] > 1.3**2 * gaps[2] and gaps[4] > 4 * gaps[1])
+
+
+def _falls_steadily(ordered: NDArray[np.int64]) -> bool:
+    return bool((np.diff(ordered[:8]) < 0).all())
+
+
 def _text(column: _Column) -> Role:
     some = column.given[:5000]
+    if some and all(text.startswith("[") and text.endswith("]") for text in some):
+        lists = pa.array([bracketed_items(text) for text in some], pa.list_(pa.string()))
+        return (
+            Role(None, "it holds lists of lists or of objects")
+            if lists.null_count
+            else _vector(lists) or _list(column, "|")
+        )
     for separator in LIST_SEPARATORS:
         items = [item for text in some for item in text.split(separator) if item]
         several = sum(separator in text for text in some) >= max(0.2 * len(some), 3)
@@ -173,12 +214,6 @@ def _text(column: _Column) -> Role:
         )
         if several and not prose and len(set(items)) < 0.5 * len(items):
             return _vector(pa.array([text.strip("[]").split(separator) for text in some])) or _list(column, separator)
-    if (
-        some
-        and all(text.startswith("[") for text in some)
-        and (vector := _vector(pa.array([t.strip("[]").split(",") for t in some])))
-    ):
-        return vector
     if some and np.mean([text.count(" ") for text in some]) >= 2.5 and len(column.given) > max(0.2 * column.rows, 50):
         return Role(None, "it is free text")
     return Role(None, "it differs in every row, as a row's id does") if column.is_unique else Role("categorical")

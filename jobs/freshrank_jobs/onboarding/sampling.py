@@ -1,28 +1,38 @@
 """Samples logs that have no spec yet, with the same code that a run will read them with."""
 
 import re
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as sql
-from pyspark.sql.types import ArrayType, AtomicType, BinaryType, NumericType, StringType
 
 from freshrank.errors import InputError
+from freshrank.logs import text
+from freshrank.logs.column_types import conformed, settled
+from freshrank.logs.csv_files import CsvFile
+from freshrank.logs.faults import faults_of, mask
+from freshrank.logs.files import FAULT, naming
 from freshrank.logs.formats import format_of
+from freshrank.logs.json_files import JsonFile
+from freshrank.logs.logged_column import require_columns
+from freshrank.logs.parts import Part, parts_of
 from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files
-from freshrank.logs.text import TextFile
+from freshrank.logs.wanted import Wanted
+from freshrank.records.conversion import label_signs
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import folded, mentioned
 from freshrank.storage.location import Location
-from freshrank_jobs.extract import reading
-from freshrank_jobs.extract.columns import day_of, label_number, micros
-from freshrank_jobs.extract.expressions import evaluated
-from freshrank_jobs.extract.frames import MALFORMED, as_text, column, own_columns, require, translate_errors
-from freshrank_jobs.extract.text_files import layout_of
-from freshrank_jobs.onboarding.times import could_be_epochs, looks_like_time, time_format
+from freshrank_jobs.extract.reading import BOOKKEEPING
+from freshrank_jobs.onboarding import conditions
+from freshrank_jobs.onboarding.requests import expansion, one_item_each
+from freshrank_jobs.onboarding.times import could_be_epochs, days_of, looks_like_time, time_format
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 SAMPLE_ROWS, SAMPLE_VALUES = 100_000, 3_000_000
 # At most this much of the newest logs is counted, to estimate the rows in a day.
@@ -32,45 +42,37 @@ COUNTED_BYTES = 200 << 20
 @dataclass(frozen=True)
 class Sample:
     logs: Logs
+    label: str
     file: str  # one of those sampled, for messages
     columns: dict[str, pa.Array | None]  # text or lists of text; None for what is neither
+    quoted: set[str]  # the columns that are stored as text, in files that store others as numbers
     labels: NDArray[np.bool_]
     last_day: str | None
     days: int
     rows_a_day: float
 
 
-def with_layout(logs: Logs, label: str) -> Logs:
-    """Fill in the format, and for CSV the separator and, if there is no header, names for the columns."""
-    file = _newest(logs).files[0]
-    kind = format_of(file)
-    if kind != "csv":
-        return logs.model_copy(update={"format": kind})
-    text, named = TextFile.of(file), mentioned([label, logs.time or ""])
-    layout = layout_of(text, logs, named)
-    columns = logs.columns
-    if not columns and not set(map(folded, layout.names)) & set(map(folded, named)) - {""}:
-        by_number = any(re.fullmatch(r"c\d+", word) for word in named)
-        if by_number or any(re.fullmatch(r"[-\d.]+", name) for name in layout.names):
-            columns = [f"c{at}" for at in range(len(layout.names))]
-    return logs.model_copy(update={"format": kind, "delimiter": layout.separator, "columns": columns})
-
-
-def take_sample(spark: SparkSession, logs: Logs, label: str) -> Sample:
+def take_sample(logs: Logs, label: str, start_spark: Callable[[], "SparkSession"]) -> Sample:
+    """Infer the rest of `logs`. Spark is started only for a label or a time format that nothing else can evaluate."""
     listing = _newest(logs)
-    reading.configure(spark, logs)
-    frame = reading.read(spark, logs, listing, mentioned([label, logs.time or ""]), every=True)
-    require(frame, [logs.time] if logs.time else [], listing.path)
-    some = frame.limit(min(SAMPLE_ROWS, SAMPLE_VALUES // len(frame.columns))).cache()
-    with translate_errors("Cannot read the logs", "Repair or replace that file."):
-        table, columns = _as_text(evaluated(some, {"__label": ("The label", label)}, logs, listing.path), label)
-        file, total = str(listing.files[0]), table.num_rows
-        table = table.filter(table["__usable"])
-        labels = table["__label"].to_numpy() == 1
-        _require_labels(labels, total, label, file)
-        found = {name: table[own].combine_chunks() if own else None for name, own in columns.items()}
-        logs = _with_time(logs, frame, found, file)
-        return Sample(logs, file, found, labels, *_volume(frame, logs, listing))
+    logs, file = _with_layout(logs, listing, label), str(listing.files[0])
+    wanted = Wanted(mentioned([label, logs.time or ""]), every=True, rows=SAMPLE_ROWS)
+    parts, rows, is_whole = _first_rows(logs, listing, wanted)
+    require_columns(rows.column_names, [logs.time] if logs.time else [], listing.path)
+    logged, items = rows, 1.0
+    if expand := expansion(rows, label):
+        logs, label = logs.model_copy(update={"expand": expand}), "clicked"
+        rows, items = one_item_each(rows, expand)
+    signs = label_signs(conditions.evaluated(label, rows, logs, listing.path, start_spark), f"The label ({label})")
+    usable = ~np.isnan(signs) & mask(faults_of(rows).is_null())
+    _require_labels(labels := signs[usable] == 1, len(rows), label, file)
+    rows = rows.filter(usable)
+    columns = {name: _as_text(rows[name].combine_chunks()) for name in rows.column_names if name not in BOOKKEEPING}
+    in_path = {name for part in parts for name, source in part.sources.items() if source.stored is None}
+    logs = _with_time(logs, rows.schema, columns, in_path, file)
+    tables = [logged] if is_whole else _all_rows(logs, listing, Wanted([logs.time or ""], rows=SAMPLE_ROWS))
+    last_day, days, rows_a_day = _volume(logs, listing, iter(tables), start_spark)
+    return Sample(logs, label, file, columns, _quoted(parts[0]), labels, last_day, days, rows_a_day * items)
 
 
 def _newest(logs: Logs) -> Listing:
@@ -83,20 +85,67 @@ def _newest(logs: Logs) -> Listing:
     for file in reversed(whole.files):
         if sum(sizes.values()) < COUNTED_BYTES and len(sizes) < 100:
             sizes[file] = whole.sizes[file]
-    return Listing(logs.path, sizes, whole.modified, whole.fingerprint)
+    return whole.only(sizes)
 
 
-def _as_text(frame: DataFrame, label: str) -> tuple[pa.Table, dict[str, str | None]]:
-    values, names = list[Column](), dict[str, str | None]()
-    for field in (frame.schema[name] for name in own_columns(frame) if name != "__label"):
-        kind = field.dataType.elementType if isinstance(field.dataType, ArrayType) else field.dataType
-        names[field.name] = own = f"c{len(values)}" if isinstance(kind, AtomicType) and kind != BinaryType() else None
-        if own:
-            listed = sql.array_compact(column(field.name).cast("array<string>")) if kind != field.dataType else None
-            values.append((as_text(frame, field.name) if listed is None else listed).alias(own))
-    number = label_number(frame, "__label", f"The label ({label})")
-    usable = number.isNotNull() & sql.col(MALFORMED).isNull()
-    return frame.select(*values, number.alias("__label"), usable.alias("__usable")).toArrow(), names
+def _with_layout(logs: Logs, listing: Listing, label: str) -> Logs:
+    """Fill in the format, and for text the encoding, the separator and, if there is no header, names for columns."""
+    file, named = listing.files[0], mentioned([label, logs.time or ""])
+    logs = logs.model_copy(update={"format": listing.snapshot.format if listing.snapshot else format_of(file)})
+    with naming(file, logs.format or ""):
+        if logs.format in ("csv", "jsonl"):
+            logs = logs.model_copy(update={"encoding": logs.encoding or text.guessed_encoding(file)})
+        if logs.format != "csv":
+            return logs
+        layout, columns = CsvFile.of(file, logs, named).layout, logs.columns
+    if not columns and not set(map(folded, layout.names)) & set(map(folded, named)) - {""}:
+        by_number = any(re.fullmatch(r"c\d+", word) for word in named)
+        if by_number or any(re.fullmatch(r"[-\d.]+", name) for name in layout.names):
+            columns = [f"c{at}" for at in range(len(layout.names))]
+    return logs.model_copy(update={"delimiter": layout.separator, "columns": columns})
+
+
+def _first_rows(logs: Logs, listing: Listing, wanted: Wanted) -> tuple[list[Part], pa.Table, bool]:
+    """Return the parts that were read, their first rows, and whether those are all that the listing has."""
+    parts, tables, count, most = list[Part](), list[pa.Table](), 0, SAMPLE_ROWS
+    for part in (part for file in listing.files for part in parts_of(logs, listing, file, wanted)):
+        parts.append(part)
+        most = min(most, SAMPLE_VALUES // len(part.sources))
+        for table in part.read(part.sources):
+            tables.append(table)
+            if (count := count + len(table)) > most:
+                break
+        if count > most:
+            break
+    if not tables:
+        raise InputError(f"There are no rows in {logs.path}. Give logs that have some.")
+    columns = {}
+    for name in dict.fromkeys(name for table in tables for name in table.column_names):
+        pieces = [t[name].combine_chunks() if name in t.column_names else pa.nulls(len(t)) for t in tables]
+        kind = settled(piece.type for piece in pieces)
+        columns[name] = pa.concat_arrays([conformed(piece, kind) for piece in pieces])[:most]
+    return parts, pa.table(columns), count <= most
+
+
+def _all_rows(logs: Logs, listing: Listing, wanted: Wanted) -> Iterator[pa.Table]:
+    for part in (part for file in listing.files for part in parts_of(logs, listing, file, wanted)):
+        yield from part.read([logs.time] if logs.time and not logs.by_day else [])
+
+
+def _as_text(values: pa.Array) -> pa.Array | None:
+    listed = pa.types.is_list(values.type)
+    if pa.types.is_nested(values.type.value_type if listed else values.type):
+        return None
+    return conformed(values, pa.list_(pa.string()) if listed else pa.string())
+
+
+def _quoted(part: Part) -> set[str]:
+    stored = pa.table((part.file.native or pa.schema([])).empty_table()) if isinstance(part.file, JsonFile) else None
+    kinds = {name: source.type for name, source in part.sources.items() if source.stored}
+    if stored is not None:
+        kinds = {field.name: field.type for field in stored.flatten().flatten().schema}
+    has_numbers = any(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds.values())
+    return {name for name, kind in kinds.items() if has_numbers and kind == pa.string()}
 
 
 def _require_labels(labels: NDArray[np.bool_], total: int, label: str, file: str) -> None:
@@ -112,31 +161,39 @@ def _require_labels(labels: NDArray[np.bool_], total: int, label: str, file: str
         )
 
 
-def _with_time(logs: Logs, frame: DataFrame, columns: dict[str, pa.Array | None], file: str) -> Logs:
-    texts = {
-        n: v.drop_null().unique().to_pylist() for n, v in columns.items() if v is not None and v.type == pa.string()
-    }
+def _with_time(
+    logs: Logs, schema: pa.Schema, columns: dict[str, pa.Array | None], in_path: set[str], file: str
+) -> Logs:
+    distinct = {n: v.drop_null().unique() for n, v in columns.items() if v is not None and v.type == pa.string()}
+    texts = {name: own.take(np.arange(0, len(own), len(own) // 1000 + 1)).to_pylist() for name, own in distinct.items()}
     varied = {name: own for name, own in texts.items() if len(own) > 1}
-    times = [logs.time] if logs.time else [name for name, own in varied.items() if looks_like_time(name, own)]
+    times = [name for name, own in varied.items() if looks_like_time(name, own)]
+    # A partition's date stands in for the time only where the path does not give the day.
+    times = [name for name in times if name not in in_path] or ([] if logs.in_day_files else times)
     times = times or [name for name, own in varied.items() if re.fullmatch(r"c\d+", name) and could_be_epochs(own)]
-    if len(times) > 1:
+    if len(times := [logs.time] if logs.time else times) > 1:
         raise InputError(f"In {file}, {' and '.join(map(repr, times))} all hold times. Name each row's own in --time.")
     if not times:
         return logs
-    written = isinstance(frame.schema[times[0]].dataType, StringType | NumericType)
-    pattern = logs.time_format or (time_format(texts[times[0]], times[0], file) if written else None)
+    written = not pa.types.is_temporal(schema.field(times[0]).type)
+    pattern = logs.time_format or (time_format(texts.get(times[0], []), times[0], file) if written else None)
     return logs.model_copy(update={"time": times[0], "time_format": pattern})
 
 
-def _volume(frame: DataFrame, logs: Logs, counted: Listing) -> tuple[str | None, int, float]:
+def _volume(
+    logs: Logs, counted: Listing, tables: Iterator[pa.Table], start_spark: Callable[[], "SparkSession"]
+) -> tuple[str | None, int, float]:
     """Return the last whole day, the number of days, and the usual number of rows in one."""
     if logs.by_day:
         days = days_on_disk(logs)
         size = max(list_day(logs, day).size for day in days[-3:]) if days else list_files(logs.path).size
-        return days[-1] if days else None, len(days) or 1, frame.count() * size / counted.size
-    counts = frame.groupBy(day_of(micros(frame, logs))).count().collect()
-    rows = {day: count for day, count in counts if day}
-    if 3 * sum(rows.values()) <= 2 * sum(count for _, count in counts):
+        return days[-1] if days else None, len(days) or 1, sum(map(len, tables)) * size / counted.size
+    counts = Counter[str | None]()
+    for table in tables:
+        parsed = table.filter(table[FAULT].is_null()) if FAULT in table.column_names else table
+        counts += days_of(parsed.select([logs.time]), logs, start_spark)
+    rows = {day: count for day, count in counts.items() if day}
+    if 3 * sum(rows.values()) <= 2 * counts.total():
         raise InputError(f"The column {logs.time!r} of {counted.files[0]} is not read as times. Correct --time-format.")
     usual = float(np.median(list(rows.values())))
     return max(day for day, count in rows.items() if 2 * count >= usual), len(rows), usual

@@ -1,10 +1,23 @@
 """Tells how times are written, from a sample of them."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from freshrank.errors import InputError
+from freshrank.logs.ids import as_text
+from freshrank.logs.times import day_numbers, needs_spark
+from freshrank.spec.logs import SPREADSHEET, Logs
+from freshrank_jobs.extract.batches import TIMESTAMP, day_name, times_of
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 ENOUGH = 0.95
 _EARLIEST_EPOCH = 8e8  # in 1995
@@ -43,7 +56,7 @@ def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
         return None
     if _mostly([bool(_NUMBER.fullmatch(text)) for text in texts]):
         fitting = (p for p, code in _COMPACT.items() if _mostly([len(t) == len(p) and _reads(t, code) for t in texts]))
-        return next(fitting, None)
+        return next(fitting, SPREADSHEET if _mostly(list(map(_is_day_number, texts))) else None)
     found = [pattern for pattern, code in _SPELT.items() if _mostly([_reads(text, code) for text in texts])]
     if len(found) == 1:
         return found[0]
@@ -56,6 +69,21 @@ def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
         f"In {file}, the column {column!r} has values such as {texts[0]!r:.60}, in no form of time that is known. "
         "Give a Spark datetime pattern in --time-format, or another column in --time."
     )
+
+
+def days_of(times: pa.Table, logs: Logs, start_spark: Callable[[], "SparkSession"]) -> Counter[str | None]:
+    """Count the rows of each day. Spark is started only for a pattern that `time_format` would not have found."""
+    if code := (_COMPACT | _SPELT).get(logs.time_format or ""):
+        texts = pc.utf8_trim_whitespace(as_text(times[0].combine_chunks()))
+        times = pa.table({TIMESTAMP: pc.strptime(texts, code, "s", error_is_null=True)})
+    elif needs_spark(logs):
+        from freshrank_jobs.extract.expressions import timestamp_of
+        from freshrank_jobs.extract.frames import frame_of_rows
+
+        frame = frame_of_rows(start_spark(), times, times.column_names, logs)
+        times = frame.select(timestamp_of(frame, logs).alias(TIMESTAMP)).toArrow()
+    numbers, counts = np.unique(day_numbers(times_of(times, logs), logs.timezone), return_counts=True)
+    return Counter(dict(zip(map(day_name, numbers), counts.tolist(), strict=True)))
 
 
 def looks_like_time(name: str, texts: Sequence[str]) -> bool:
@@ -86,7 +114,13 @@ def _thinned(texts: Sequence[str]) -> Sequence[str]:
 
 def _is_recent(number: str) -> bool:
     as_epoch = any(_EARLIEST_EPOCH < float(number) / 1000**power < 3e9 for power in range(4))
-    return as_epoch or any(len(number) == len(pattern) and _reads(number, code) for pattern, code in _COMPACT.items())
+    compact = any(len(number) == len(pattern) and _reads(number, code) for pattern, code in _COMPACT.items())
+    return as_epoch or compact or _is_day_number(number)
+
+
+def _is_day_number(number: str) -> bool:
+    """Say whether a spreadsheet would show the number as a day from 2009 to 2036."""
+    return 40_000 < float(number) < 50_000
 
 
 def _reads(text: str, code: str) -> bool:

@@ -47,6 +47,7 @@ def _parameters(plan: Plan) -> dict[str, str]:
         "lineage.held_out": f"{plan.holdout[0].id} to {plan.holdout[-1].id}",
         "lineage.quarantined": [day for day, reason in plan.coverage.skipped.items() if reason == "quarantine"],
     }
+    values |= {f"{key}.version": version for key, version in plan.table_versions.items()}
     return plan.spec.as_parameters() | {key: str(value) for key, value in values.items()}
 
 

@@ -15,10 +15,11 @@ import tensorflow as tf
 from freshrank.features.base import Feature
 from freshrank.features.categorical import Categorical
 from freshrank.features.crosses import Cross
-from freshrank.features.keys import CROSS_MULTIPLIER, WHOLE_FLOAT, salt
+from freshrank.features.keys import CROSS_MULTIPLIER, salt
 from freshrank.features.multi import IdList
 from freshrank.features.numeric import Numeric
 from freshrank.features.vectors import Vector
+from freshrank.logs.ids import EXACT, WHOLE_FLOAT, WITH_EXPONENT
 
 
 @dataclass
@@ -67,8 +68,20 @@ def _vectors(features: Sequence[Vector], request: RawRequest) -> tf.Tensor:
     return tf.concat([request.columns[feature.name] for feature in features], 1)
 
 
+def _as_ids(texts: tf.Tensor) -> tf.Tensor:
+    """Write 42.0 and 4.2E1 as 42. Few ids are like that, so one pattern finds them and the rest is done on those."""
+    where = tf.where(tf.strings.regex_full_match(texts, f"{WHOLE_FLOAT}|{WITH_EXPONENT}"))
+    own = tf.gather_nd(texts, where)
+    numbers = tf.strings.to_number(own, tf.float64)
+    exact = tf.equal(numbers, tf.floor(numbers)) & (tf.abs(numbers) <= EXACT[64])
+    digits = tf.strings.as_string(tf.cast(tf.where(exact, numbers, tf.zeros_like(numbers)), tf.int64))
+    raised = exact & tf.strings.regex_full_match(own, WITH_EXPONENT)
+    plain = tf.where(raised, digits, tf.strings.regex_replace(own, WHOLE_FLOAT, r"\1"))
+    return tf.tensor_scatter_nd_update(texts, where, plain)
+
+
 def _keys(texts: tf.Tensor, salts: int | list[int]) -> tf.Tensor:
-    hashes = tf.bitcast(tf.fingerprint(tf.strings.regex_replace(tf.reshape(texts, [-1]), WHOLE_FLOAT, r"\1")), tf.int64)
+    hashes = tf.bitcast(tf.fingerprint(_as_ids(tf.reshape(texts, [-1]))), tf.int64)
     return tf.bitwise.bitwise_xor(tf.reshape(hashes, tf.shape(texts)), tf.constant(salts, tf.int64))
 
 

@@ -1,0 +1,124 @@
+"""Extracts one day from each layout that logs come in. Each time includes starting Python and Spark, as in a run."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from deltalake import write_deltalake
+from pyarrow import csv
+from pyiceberg.catalog.sql import SqlCatalog
+
+from benchmarks.race import Figures, Rounds, race
+from benchmarks.workload import DAY, SPEC, Scale
+from freshrank.spec import Spec
+from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
+
+# Names a checkout of the last release, which then extracts the first layout too.
+RELEASED = "RELEASED"
+JOINED = [*list(VALUES)[-7:], *NUMERIC[-6:]]
+ITEM, ITEMS_A_REQUEST = "c25", 10
+# It uses only what the release has too.
+_STAGE = f"""
+import sys
+from freshrank.startup import start_lean
+start_lean()
+from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.stages.extract import Context, extract
+settings = Settings(home=sys.argv[1])
+quiet_spark(settings, 1 << 30)
+extract(Context(settings, Spec.model_validate_json(sys.argv[2]), "{DAY}"))
+"""
+
+
+def run(folder: Path, scale: Scale) -> Rounds:
+    rows = scale.rows(1_000_000) * ITEMS_A_REQUEST
+    specs = write_layouts(folder, rows)
+    contenders = {name: partial(extracted, folder, spec, rows, {}) for name, spec in specs.items()}
+    if RELEASED in os.environ:
+        path = os.pathsep.join(f"{os.environ[RELEASED]}/{top}" for top in ("include", "models", "jobs"))
+        contenders["the release, {day} folders"] = partial(
+            extracted, folder, specs["{day} folders"], rows, {"PYTHONPATH": path}
+        )
+    return race(contenders, scale.rounds)
+
+
+def extracted(folder: Path, spec: Spec, rows: int, variables: dict[str, str]) -> Figures:
+    shutil.rmtree(home := folder / "home", ignore_errors=True)
+    command, started = (
+        [sys.executable, "-P", "-c", _STAGE, str(home), spec.model_dump_json(exclude_defaults=True)],
+        time.perf_counter(),
+    )
+    subprocess.run(command, env=os.environ | variables, check=True)
+    seconds = time.perf_counter() - started
+    records = sum(file.stat().st_size for file in home.rglob("*.tfrecord.gz"))
+    return {"seconds": seconds, "speed": rows / seconds, "records_mb": records / 1e6}
+
+
+def write_layouts(folder: Path, rows: int) -> dict[str, Spec]:
+    """Write the same rows in each layout, and return a spec for each."""
+    for name in (day := f"days/dt={DAY}", "csv", "requests", "impressions", "joined", "iceberg"):
+        (folder / name).mkdir(parents=True)
+    catalog, first = SqlCatalog("bench", uri="sqlite://", warehouse=f"file://{folder}"), 0
+    catalog.create_namespace("iceberg")
+    for part, simulated in enumerate(Reference(0, rows).day(0, DAY)):
+        table, name = _with_text_ids(simulated), f"part-{part:05}"
+        pq.write_table(table, folder / day / f"{name}.parquet")
+        csv.write_csv(table, folder / f"csv/{name}.csv", csv.WriteOptions(quoting_style="none"))
+        write_deltalake(folder / "delta", table, mode="append")
+        catalog.create_table_if_not_exists("iceberg.logs", table.schema).append(table)
+        pq.write_table(_as_requests(table), folder / f"requests/{name}.parquet")
+        keyed = table.append_column("impression", _hex(np.arange(first, first := first + len(table))))
+        pq.write_table(keyed.drop_columns(JOINED), folder / f"impressions/{name}.parquet")
+        # An unused column brings the table to a gigabyte.
+        notes = pa.array([np.random.default_rng(part).bytes(64 * len(table))]).buffers()[2]
+        padded = keyed.select(["impression", *JOINED]).append_column(
+            "notes", pa.Array.from_buffers(pa.binary(64), len(table), [None, notes])
+        )
+        pq.write_table(padded, folder / f"joined/{name}.parquet")
+    by_day = "days/dt={day}"
+    layouts: dict[str, dict[str, object]] = {
+        "{day} folders": {"path": by_day},
+        "one flat folder": {"path": day},
+        "Delta": {"path": "delta"},
+        "Iceberg": {"path": "iceberg/logs"},
+        "a query": {"path": by_day, "sql": "SELECT * FROM logs WHERE shown_at >= :start AND shown_at < :end"},
+        "expand": {"path": "requests", "expand": {"shown": "shown", "clicked": "clicks"}},
+        "a 1 GB join": {"path": "impressions", "joins": [{"path": f"{folder}/joined", "key": "impression"}]},
+        "CSV": {"path": "csv"},
+    }
+    specs, plain = {}, SPEC.model_dump(exclude_defaults=True)
+    for name, logs in layouts.items():
+        ids = ["item" if own == ITEM and "expand" in logs else own for own in VALUES]
+        located = logs | {"path": f"{folder}/{logs['path']}", "time": "shown_at"}
+        specs[name] = Spec.model_validate(
+            plain | {"logs": located, "features": {"categorical": ids, "numeric": NUMERIC}}
+        )
+    return specs
+
+
+def _with_text_ids(table: pa.Table) -> pa.Table:
+    columns = {name: _hex(table[name].to_numpy()) if name in VALUES else table[name] for name in table.column_names}
+    return pa.table(columns | {"shown_at": table["shown_at"].cast(pa.timestamp("us", "UTC"))})
+
+
+def _hex(numbers: np.typing.NDArray[np.int64]) -> pa.Array:
+    """Hash each number to eight hexadecimal digits, as Criteo's ids are."""
+    digits = (numbers.astype(np.uint32) * np.uint32(2654435761)).tobytes().hex().encode()
+    return pa.array(np.frombuffer(digits, "S8"), pa.binary()).cast(pa.string())
+
+
+def _as_requests(table: pa.Table) -> pa.Table:
+    """Make a request of each ten rows. It has their items, and the first one's other columns."""
+    starts, clicked = np.append(np.arange(0, len(table), ITEMS_A_REQUEST), len(table)), table["clicked"].to_numpy()
+    items, requests = table[ITEM].combine_chunks(), table.drop_columns([ITEM, "clicked"]).take(starts[:-1])
+    clicks = pa.ListArray.from_arrays(np.append(0, np.cumsum(clicked))[starts], items.filter(clicked))
+    return requests.append_column("shown", pa.ListArray.from_arrays(starts, items)).append_column("clicks", clicks)

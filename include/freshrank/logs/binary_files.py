@@ -1,0 +1,135 @@
+"""Reads Parquet, ORC and Avro files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby, islice
+from pathlib import Path
+from typing import Any, Self
+
+import fastavro
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import orc
+
+from freshrank.logs import files
+from freshrank.logs.files import VALUES_A_READ, LogFile, Split
+from freshrank.storage.location import Location
+
+_AVRO_TYPES = {
+    **dict.fromkeys(("int", "long"), pa.int64()),
+    **dict.fromkeys(("string", "enum"), pa.string()),
+    **dict.fromkeys(("bytes", "fixed"), pa.binary()),
+    **dict.fromkeys(("timestamp-millis", "timestamp-micros"), pa.timestamp("us", "UTC")),
+    **dict.fromkeys(("local-timestamp-millis", "local-timestamp-micros"), pa.timestamp("us")),
+    **dict.fromkeys(("time-millis", "time-micros"), pa.time64("us")),
+    "null": pa.null(),
+    "boolean": pa.bool_(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+    "date": pa.date32(),
+}
+
+
+@dataclass(frozen=True)
+class ParquetFile(LogFile):
+    row_groups: list[tuple[int, int]]  # the middle byte and the rows of each
+
+    @classmethod
+    def of(cls, location: Location) -> Self:
+        with opened_parquet(location) as file:
+            groups = [file.metadata.row_group(at) for at in range(file.num_row_groups if file.schema_arrow else 0)]
+            # Spark and Hive write instants as INT96, which Arrow takes for local times.
+            instants = {column.path for column in file.schema if column.physical_type == "INT96"}
+            fields = [f.with_type(pa.timestamp("us", "UTC")) if f.name in instants else f for f in file.schema_arrow]
+            return cls(location, pa.schema(fields), [(_middle(group), group.num_rows) for group in groups])
+
+    def splits(self, size: int) -> list[Split]:
+        firsts = list(accumulate((rows for _, rows in self.row_groups), initial=0))
+        runs = groupby(range(len(self.row_groups)), lambda at: self.row_groups[at][0] // files.SPLIT_BYTES)
+        found = ((number, list(run)) for number, run in runs)
+        return [Split(number * files.SPLIT_BYTES, run[0], run[-1] + 1, firsts[run[0]]) for number, run in found]
+
+    def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
+        groups, size = range(len(self.row_groups))[split.start : split.stop], max(VALUES_A_READ // len(columns), 1)
+        schema = pa.schema(map(self.schema.field, columns))
+        with opened_parquet(self.location) as file:
+            for batch in file.iter_batches(min(size, 1 << 18), groups, list(columns), use_threads=False):
+                yield pa.table(batch).select(columns).cast(schema)
+
+
+def opened_parquet(file: Location) -> pq.ParquetFile:
+    # On a server, each read is a round trip.
+    source, buffer = (file, 1 << 16) if isinstance(file, Path) else (file.open("rb"), 1 << 20)
+    return pq.ParquetFile(source, buffer_size=buffer, pre_buffer=False, coerce_int96_timestamp_unit="us")
+
+
+def _middle(group: pq.RowGroupMetaData) -> int:
+    chunks = [group.column(at) for at in range(group.num_columns)]
+    start = chunks[0].dictionary_page_offset or chunks[0].data_page_offset
+    return int(start + sum(chunk.total_compressed_size for chunk in chunks) // 2)
+
+
+@dataclass(frozen=True)
+class OrcFile(LogFile):
+    @classmethod
+    def of(cls, location: Location) -> Self:
+        with location.open("rb") as content:
+            file = orc.ORCFile(content)
+            # Spark marks its columns with their types, and stores instants in ORC's type for local times.
+            marks = ((f, (f.metadata or {}).get(b"spark.sql.catalyst.type")) for f in file.schema)
+            fields = (f.with_type(pa.timestamp("ns", "UTC")) if mark == b"timestamp" else f for f, mark in marks)
+            return cls(location, pa.schema(fields))
+
+    def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
+        # Columns are given by number, since a name with a dot would be taken for a nested field.
+        numbers, schema = sorted(map(self.schema.get_field_index, columns)), pa.schema(map(self.schema.field, columns))
+        with self.location.open("rb") as content:
+            file = orc.ORCFile(content)
+            for stripe in range(file.nstripes):
+                yield pa.table(file.read_stripe(stripe, numbers)).select(columns).cast(schema)
+
+
+@dataclass(frozen=True)
+class AvroFile(LogFile):
+    @classmethod
+    def of(cls, location: Location) -> Self:
+        with location.open("rb") as content:
+            kind = _avro_type(fastavro.reader(content).writer_schema, {})
+        if not pa.types.is_struct(kind):
+            raise ValueError("its rows are not records")
+        return cls(location, pa.schema(kind))
+
+    def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
+        with self.location.open("rb") as content:
+            records: Iterator[Any] = fastavro.reader(content)
+            while some := list(islice(records, max(VALUES_A_READ // 10 // len(self.schema), 1))):
+                yield pa.table({name: self._column(name, [record[name] for record in some]) for name in columns})
+
+    def _column(self, name: str, values: list[Any]) -> pa.Array:
+        if (kind := self.schema.field(name).type) == pa.string():
+            values = [value if value is None else str(value) for value in values]
+        return pa.array(values, kind)
+
+
+def _avro_type(kind: Any, named: dict[str, pa.DataType]) -> pa.DataType:
+    """Return the Arrow type for an Avro schema. A union of several types is read as text."""
+    if isinstance(kind, list):
+        others = {_avro_type(each, named) for each in kind} - {pa.null()}
+        return others.pop() if len(others) == 1 else pa.string()
+    if isinstance(kind, str):
+        return _AVRO_TYPES.get(kind) or named.get(kind, pa.string())
+    match kind.get("logicalType"), kind["type"]:
+        case "decimal", _:
+            found = pa.decimal128(kind["precision"], kind.get("scale", 0))
+        case "uuid", _:
+            found = pa.string()
+        case _, "array":
+            found = pa.list_(_avro_type(kind["items"], named))
+        case _, "map":
+            found = pa.map_(pa.string(), _avro_type(kind["values"], named))
+        case _, "record":
+            found = pa.struct([(field["name"], _avro_type(field["type"], named)) for field in kind["fields"]])
+        case logical, stored:
+            found = _AVRO_TYPES.get(logical) or _avro_type(stored, named)
+    named[kind.get("name", "")] = found
+    return found

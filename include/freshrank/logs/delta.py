@@ -1,0 +1,64 @@
+"""Finds the files and the deleted rows of a Delta table, with delta-rs."""
+
+import json
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from deltalake import DeltaTable
+
+from freshrank.logs.column_types import plain
+from freshrank.logs.snapshots import Names, Snapshot, TableFile, unsupported
+from freshrank.storage.location import Location, is_url, locate
+
+_FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"}
+_PHYSICAL_NAME, _ID = "delta.columnMapping.physicalName", "delta.columnMapping.id"
+
+
+def read_snapshot(root: Location) -> Snapshot:
+    table = DeltaTable(str(root))
+    features = set(table.protocol().reader_features or ())
+    # Tables are given the variant type before they have a use for it. Such a column is a structure, and no feature.
+    if unknown := features - _FEATURES - {"variantType", "variantType-preview"}:
+        raise unsupported(root, f"the Delta feature {min(unknown)}")
+    deleted = {}
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()) if "deletionVectors" in features else ():
+        for path, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
+            deleted[_file(root, path)] = pc.indices_nonzero(pc.invert(kept.values)).cast(pa.int64())
+    metadata, actions = table.metadata(), pa.table(table.get_add_actions(flatten=False))
+    names = _names(json.loads(table.schema().to_json()), metadata.configuration.get("delta.columnMapping.mode") == "id")
+    files = {}
+    for at, action in enumerate(actions.select(["path", "size_bytes", "modification_time"]).to_pylist()):
+        values = actions["partition"][at] if metadata.partition_columns else {}
+        constants = {names.get(key, (key,))[0]: values[key].cast(plain(values[key].type)) for key in values}
+        partition = {name: str(value.as_py()) for name, value in constants.items()}
+        file = _file(root, action["path"])
+        files[file] = TableFile(
+            action["size_bytes"],
+            action["modification_time"] * 10**6,
+            "parquet",
+            constants,
+            partition,
+            deleted.get(file),
+        )
+    committed = max(entry.modified_ns for entry in files.values()) if files else 0
+    return Snapshot("delta", str(table.version()), committed, names, metadata.partition_columns, files)
+
+
+def _file(root: Location, path: str) -> Location:
+    path = unquote(path).removeprefix("file://")
+    return locate(path) if is_url(path) else root / path
+
+
+def _names(kind: Any, by_id: bool) -> Names:
+    if isinstance(kind, str):
+        return {}
+    if kind["type"] != "struct":
+        return _names(kind.get("elementType") or kind["valueType"], by_id)
+    names = Names()
+    for field in kind["fields"]:
+        own = field["name"], _names(field["type"], by_id)
+        names[field["metadata"].get(_PHYSICAL_NAME, field["name"])] = own
+        names |= {field["metadata"][_ID]: own} if by_id else {}
+    return names

@@ -1,0 +1,59 @@
+"""What a file of any format offers: its columns, and its rows as Arrow tables."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from freshrank.errors import FreshrankError, InputError, error_summary
+from freshrank.storage.location import Location, Remote
+
+SPLIT_BYTES = 32 << 20
+# Readers yield tables of about this many values.
+VALUES_A_READ = 2_000_000
+# FAULT holds the code of the reason for which a row is set aside, and LINE holds a line that could not be parsed.
+FAULT, LINE = "__fault", "__line"
+
+
+class Split(NamedTuple):
+    """A piece of a file that one task reads. Its rows' positions depend on the file alone."""
+
+    block: int = 0  # names it within the file
+    start: int = 0  # a byte of text, or a row group
+    stop: int | None = None
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class LogFile(ABC):
+    location: Location
+    schema: pa.Schema
+
+    def splits(self, size: int) -> list[Split]:
+        return [Split()]
+
+    @abstractmethod
+    def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
+        """Yield these columns, of which there is at least one. Text formats add FAULT and LINE where they need to."""
+
+
+@contextmanager
+def naming(file: Location, kind: str) -> Iterator[None]:
+    """Turn a library's error into one that names the file."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(f"{file} is not in its encoding: {error_summary(error)}. Correct `encoding`.") from None
+    except (pa.ArrowException, OSError, RuntimeError, ValueError, EOFError, IndexError, zlib.error) as error:
+        cause = error_summary(error).rstrip(".")
+        message = f"Cannot read {file} as {kind}: {cause}. Check `format`, and that the file is whole."
+        raise read_error(message, isinstance(file, Remote)) from None
+
+
+def read_error(message: str, on_a_server: bool) -> FreshrankError:
+    """Make the error for an unreadable file. It is retryable on a server, where an outage looks the same."""
+    return FreshrankError(f"{message} If it is sound, check its server.") if on_a_server else InputError(message)

@@ -1,0 +1,105 @@
+"""Finds the files and the deleted rows of an Iceberg table, with PyIceberg."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NoReturn
+from urllib.parse import unquote_plus
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyiceberg.io import FileIO, InputFile
+from pyiceberg.manifest import DataFileContent
+from pyiceberg.table import StaticTable
+from pyiceberg.types import IcebergType, ListType, MapType, StructType
+
+from freshrank.errors import InputError
+from freshrank.logs.binary_files import opened_parquet
+from freshrank.logs.snapshots import Names, Snapshot, TableFile, unsupported
+from freshrank.storage.location import Location, locate
+
+
+def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
+    """Read the table as the newest of these metadata files describes it."""
+    table = StaticTable.from_metadata(str(_newest(root, candidates)), {"py-io-impl": f"{__name__}.Files"})
+    schema, specs, current = table.schema(), table.specs(), table.current_snapshot()
+    if any(field.initial_default is not None for field in schema.fields):
+        raise unsupported(root, "Iceberg's default values")
+    for manifest in current.manifests(table.io) if current else ():
+        for entry in manifest.fetch_manifest_entry(table.io) if manifest.content else ():
+            if entry.data_file.content == DataFileContent.EQUALITY_DELETES:
+                raise unsupported(root, "Iceberg's equality deletes")
+            if (kind := entry.data_file.file_format.name) != "PARQUET":
+                raise unsupported(
+                    root, "Iceberg's deletion vectors" if kind == "PUFFIN" else f"deletes in {kind} files"
+                )
+
+    @cache
+    def deletes(path: str) -> pa.Table:
+        return opened_parquet(_located(path)).read(["file_path", "pos"])
+
+    committed, files = current.timestamp_ms * 10**6 if current else 0, {}
+    for task in table.scan().plan_files():
+        data, spec = task.file, specs[task.file.spec_id]
+        if data.file_format.name == "AVRO" or data.key_metadata:
+            raise unsupported(root, "encrypted files" if data.key_metadata else "Avro data files")
+        steps = (step.partition("=") for step in spec.partition_to_path(data.partition, schema).split("/") if step)
+        partition = {unquote_plus(name): unquote_plus(value) for name, _, value in steps}
+        # Files that were added from a Hive table lack their partition columns.
+        own = (field for field in spec.fields if str(field.transform) == "identity")
+        constants = {schema.find_column_name(f.source_id) or f.name: pa.scalar(partition[f.name]) for f in own}
+        gone = [deletes(each.file_path).filter(pc.field("file_path") == data.file_path) for each in task.delete_files]
+        deleted = pa.concat_tables(gone)["pos"].combine_chunks().sort() if gone else None
+        kind = data.file_format.name.lower()
+        files[_located(data.file_path)] = TableFile(data.file_size_in_bytes, 0, kind, constants, partition, deleted)
+    partitioned_by = [field.name for spec in specs.values() for field in spec.fields]
+    version = str(current.snapshot_id if current else "empty")
+    return Snapshot("iceberg", version, committed, _names(schema.as_struct()), partitioned_by, files)
+
+
+def _newest(root: Location, candidates: Iterable[Location]) -> Location:
+    by_version = defaultdict(list)
+    for file in candidates:
+        by_version[int(found[1]) if (found := re.match(r"v?(\d+)", file.name)) else -1].append(file)
+    if len(newest := by_version[max(by_version)]) > 1:
+        raise InputError(
+            f"Only its catalog knows whether {newest[0].name} or {newest[1].name} is the current state of {root}. "
+            "Give that file as the path, or remove the table's orphan files."
+        )
+    return newest[0]
+
+
+def _names(kind: IcebergType) -> Names:
+    if isinstance(kind, ListType | MapType):
+        return _names(kind.element_type if isinstance(kind, ListType) else kind.value_type)
+    fields = kind.fields if isinstance(kind, StructType) else ()
+    return {key: (field.name, _names(field.field_type)) for field in fields for key in (field.field_id, field.name)}
+
+
+def _located(path: str) -> Location:
+    return locate(re.sub(r"^file:(//)?", "", path))
+
+
+class Files(FileIO):
+    """Lets PyIceberg read through the same clients and credentials as everything else."""
+
+    def new_input(self, location: str) -> InputFile:
+        return _File(location)
+
+    def new_output(self, location: str) -> NoReturn:
+        raise NotImplementedError
+
+    def delete(self, location: Any) -> NoReturn:
+        raise NotImplementedError
+
+
+class _File(InputFile):
+    def __len__(self) -> int:
+        return len(_located(self.location).read_bytes())
+
+    def exists(self) -> bool:
+        return _located(self.location).exists()
+
+    def open(self, seekable: bool = True) -> Any:
+        return _located(self.location).open("rb")

@@ -1,0 +1,91 @@
+"""Gives an id its one text form, whatever type it is stored in, and finds the ids that have lost digits."""
+
+import uuid
+from contextlib import suppress
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freshrank.logs.faults import Mask, mask
+
+# A whole number that was written as a float is the same id. Arrow and TensorFlow read these patterns alike.
+WHOLE_FLOAT = r"\A(-?[0-9]+)\.0+\z"
+# The point or the plus keeps out hexadecimal ids such as 12e45678.
+WITH_EXPONENT = r"\A-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,2}\z"
+# A float holds every whole number up to this.
+EXACT = {64: 2**53, 32: 2**24, 16: 2**11}
+
+
+def as_text(values: pa.Array) -> pa.Array:
+    """Write single values as text, in a way that `as_ids` reads as it would have read the values themselves."""
+    kind = values.type
+    if pa.types.is_floating(kind):
+        numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        whole = (numbers == np.floor(numbers)) & (np.abs(numbers) <= EXACT[kind.bit_width])
+        texts = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=~whole).cast(pa.string())
+        if (others := ~whole & ~np.isnan(numbers)).any():
+            texts = pc.if_else(
+                others, values.cast(pa.float32() if kind.bit_width < 64 else kind).cast(pa.string()), texts
+            )
+        if (lost := others & (np.abs(numbers) > EXACT[kind.bit_width]) & np.isfinite(numbers)).any():
+            texts = pc.replace_with_mask(texts, lost, pa.array([f"{number:.17e}" for number in numbers[lost]]))
+        return texts
+    if pa.types.is_timestamp(kind):
+        local = pc.local_timestamp(values) if kind.tz else values
+        return pc.replace_substring_regex(local.cast(pa.string()), r"(\.\d*[1-9])0*\z|\.0*\z", r"\1")
+    if pa.types.is_binary(kind):
+        with suppress(pa.ArrowInvalid):
+            return values.cast(pa.string())
+        distinct = pc.dictionary_encode(values)
+        return pa.array(map(_from_bytes, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
+    if isinstance(kind, pa.UuidType):
+        return pa.array([raw and str(uuid.UUID(bytes=raw)) for raw in values.storage.to_pylist()], pa.string())
+    if pa.types.is_decimal(kind):  # Arrow would write a zero as 0E-10.
+        return pc.if_else(pc.equal(values, 0), "0", values.cast(pa.string()))
+    return values.cast(pa.string())
+
+
+def as_ids(values: pa.Array) -> tuple[pa.Array, Mask]:
+    """Return each value's text, and which have lost digits. Integers are left as they are, to be made text later."""
+    lost = np.zeros(len(values), np.bool_)
+    if pa.types.is_signed_integer(values.type):
+        return values.cast(pa.int64()), lost
+    texts = as_text(values)
+    if not may_have(texts, b".+"):
+        return texts, lost
+    distinct = pc.dictionary_encode(texts)
+    words = pc.replace_substring_regex(distinct.dictionary, WHOLE_FLOAT, r"\1")
+    if (raised := mask(pc.match_substring_regex(words, WITH_EXPONENT))).any():
+        plain = pa.array(map(_without_exponent, words.filter(raised).to_pylist()), pa.string())
+        words = pc.replace_with_mask(words, raised, plain)
+    ids = words.take(distinct.indices)
+    return ids, mask(pc.and_(ids.is_null(), texts.is_valid()))
+
+
+def may_have(texts: pa.Array, characters: bytes) -> bool:
+    """Say quickly whether any of these characters is in any of the texts."""
+    if (content := texts.buffers()[2]) is None or not len(texts):
+        return False
+    offsets = np.frombuffer(texts.buffers()[1], np.int32)
+    own = content[int(offsets[texts.offset]) : int(offsets[texts.offset + len(texts)])].to_pybytes()
+    return any(character in own for character in characters)
+
+
+def _without_exponent(text: str) -> str | None:
+    """Return the digits of a whole number, the text of any other, and None for one that has been rounded."""
+    number = Decimal(text)
+    if number != number.to_integral_value():
+        return text
+    mantissa = text.lower().partition("e")[0].lstrip("-").replace(".", "")
+    # A spreadsheet keeps six digits of a number that has twelve or more. `as_text` writes eighteen of an inexact float.
+    rounded = ("+" in text and len(mantissa) <= 6 and number.adjusted() >= 11) or len(mantissa) == 18
+    return None if rounded or abs(number) > EXACT[64] else str(int(number))
+
+
+def _from_bytes(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()

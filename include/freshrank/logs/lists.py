@@ -1,0 +1,88 @@
+"""Reads lists, which may be logged as lists, as text with separators, or as text in brackets."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freshrank.logs.faults import Mask, mask
+from freshrank.logs.ids import as_ids, as_text, may_have
+from freshrank.logs.rejections import Reason, Rejection
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NOTHING = ("", "None", "null", "nan", "NaN")
+
+
+def relisted(lists: pa.Array, items: pa.Array) -> pa.Array:
+    """Return lists of the same lengths, with these items in place of their own."""
+    lengths = pc.fill_null(pc.list_value_length(lists), 0).to_numpy()
+    return pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)).astype(np.int32), items, mask=lists.is_null())
+
+
+def in_any_item(lists: pa.Array, marked: Mask) -> Mask:
+    """Given a mark for each item of the lists, say which lists have a marked item."""
+    found = np.zeros(len(lists), np.bool_)
+    if marked.any():
+        found[np.repeat(np.arange(len(lists)), pc.fill_null(pc.list_value_length(lists), 0))[marked]] = True
+    return found
+
+
+def as_joined_ids(values: pa.Array, name: str, separator: str) -> tuple[pa.Array, list[tuple[Mask, Rejection]]]:
+    """Return each row's ids joined by the separator, as a request carries them, and the rows that are unusable."""
+    problems = []
+    if pa.types.is_list(values.type):
+        values = _joined(relisted(values, as_text(values.flatten())), separator)
+    else:
+        values = as_text(values)
+    if may_have(values, b"[") and (bracketed := mask(pc.match_substring_regex(values, r"(?s)^\s*\[.*\]\s*$"))).any():
+        distinct = pc.dictionary_encode(values.filter(bracketed))
+        texts = pa.array([_unbracketed(text, separator) for text in distinct.dictionary.to_pylist()], pa.string())
+        values = pc.replace_with_mask(values, bracketed, texts.take(distinct.indices))
+        problems.append((bracketed & mask(values.is_null()), Rejection(Reason.NOT_A_LIST, name)))
+    if may_have(values, b".+"):
+        lists = pc.split_pattern(values, separator)
+        ids, lost = as_ids(lists.flatten())
+        values = _joined(relisted(lists, ids), separator)
+        problems.append((in_any_item(lists, lost), Rejection(Reason.LOST_DIGITS, name)))
+    return values, problems
+
+
+def split_ids(joined: pa.Array, separator: str) -> tuple[pa.Array, np.typing.NDArray[np.int64]]:
+    """Return the items that are not empty, and the row of each."""
+    lists = pc.split_pattern(pc.fill_null(joined.cast(pa.string()), ""), separator)
+    items = pc.list_flatten(lists)
+    present = pc.not_equal(items, "")
+    return items.filter(present), pc.list_parent_indices(lists).filter(present).to_numpy()
+
+
+def bracketed_items(text: str) -> list[str] | None:
+    """Parse a list as JSON, Python, NumPy or Spark writes one. Return None if it is nested, or was cut short."""
+    inner = text.strip()[1:-1]
+    bare = re.sub(_QUOTED, "", inner)
+    if re.search(r"[\[\]{}]|\.\.\.", bare):
+        return None
+    pattern = r"[^,\s][^,]*" if "," in bare else r"\S+"
+    items = (item.strip() for item in re.findall(f"{_QUOTED}|{pattern}", inner))
+    return [_unquoted(item) for item in items if item not in _NOTHING]
+
+
+def _unbracketed(text: str, separator: str) -> str | None:
+    if separator not in ", " and separator in re.sub(_QUOTED, "", text):
+        return text  # The brackets belong to the items, as in [a]|[b].
+    items = bracketed_items(text)
+    return None if items is None else separator.join(items)
+
+
+def _unquoted(item: str) -> str:
+    if re.fullmatch(_QUOTED, item):
+        with suppress(ValueError, SyntaxError):
+            return str((json.loads if item[0] == '"' else ast.literal_eval)(item)) if "\\" in item else item[1:-1]
+    return item
+
+
+def _joined(lists: pa.Array, separator: str) -> pa.Array:
+    return pc.binary_join(relisted(lists, pc.fill_null(lists.flatten(), "")), separator)

@@ -1,0 +1,60 @@
+"""A column of the logs, with the conversions that all kinds of feature share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from freshrank.errors import InputError
+from freshrank.logs import ids, lists, numbers
+from freshrank.logs.faults import Problem
+from freshrank.logs.rejections import Reason, Rejection
+from freshrank.spec.loading import did_you_mean
+from freshrank.spec.logs import Logs
+
+
+@dataclass(frozen=True)
+class LoggedColumn:
+    name: str
+    values: pa.Array
+    logs: Logs
+    where: str  # describes its origin in errors
+
+    def as_text(self) -> pa.Array:
+        return ids.as_text(self._singles())
+
+    def as_ids(self) -> tuple[pa.Array, list[Problem]]:
+        values, lost = ids.as_ids(self._singles())
+        return values, [(lost, Rejection(Reason.LOST_DIGITS, self.name))]
+
+    def as_joined_ids(self, separator: str) -> tuple[pa.Array, list[Problem]]:
+        kind = self.values.type
+        listed = pa.types.is_list(kind) and not pa.types.is_nested(kind.value_type)
+        return lists.as_joined_ids(self.values if listed else self._singles(), self.name, separator)
+
+    def as_numbers(self) -> tuple[pa.Array, list[Problem]]:
+        """Return the values as float32. The last problem covers all that are not numbers."""
+        values, unreadable = numbers.as_numbers(self._singles(), self.logs.decimal)
+        unclear = unreadable & numbers.has_unclear_comma(self.values) if unreadable.any() else unreadable
+        return values.cast(pa.float32(), safe=False), [
+            (unclear, Rejection(Reason.AMBIGUOUS_COMMA, self.name)),
+            (unreadable, Rejection(Reason.NOT_A_NUMBER, self.name)),
+        ]
+
+    def _singles(self) -> pa.Array:
+        kind = self.values.type
+        if pa.types.is_nested(kind):
+            raise InputError(
+                f"The column {self.name!r} in {self.where} holds {kind!s:.80}, not single values. A list of "
+                "values goes under features.multi or features.vectors, and a structure's field is named as a.b."
+            )
+        is_instant = pa.types.is_timestamp(kind) and kind.tz
+        return self.values.cast(pa.timestamp(kind.unit, self.logs.timezone)) if is_instant else self.values
+
+
+def require_columns(present: Collection[str], names: Collection[str], where: str) -> None:
+    own = dict.fromkeys(name for name in present if not name.startswith("__") or name in names)
+    for name in names:
+        if name not in own:
+            hint = did_you_mean(name, list(own)) if len(own) > 1 else "Check `format` and `delimiter`."
+            raise InputError(f"There is no column {name!r} in {where}. {hint}")

@@ -1,0 +1,164 @@
+"""A part is what one task reads of one file: its used columns, named as the spec names them."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from urllib.parse import quote, unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freshrank.errors import InputError
+from freshrank.logs.column_types import conformed, plain
+from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, naming
+from freshrank.logs.formats import format_of, open_file
+from freshrank.logs.lists import relisted
+from freshrank.logs.snapshots import Names, TableFile, renamed
+from freshrank.logs.sources import Listing
+from freshrank.logs.wanted import Wanted
+from freshrank.spec.limits import COLUMNS, NESTING
+from freshrank.spec.logs import Table
+from freshrank.spec.names import respelt
+from freshrank.storage.location import Location
+
+# A row's position in its file, or in its split of a text file.
+POSITION = "__position"
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Says where a column is in a file: a stored column or a field below one, or the file's partition."""
+
+    type: pa.DataType
+    stored: str | None = None
+    steps: tuple[int, ...] = ()  # the numbers of the nested fields that lead to it
+    renamed: pa.DataType | None = None  # the stored column's type, with the names that its table now gives its fields
+    constant: pa.Scalar | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    file: LogFile
+    format: str
+    name: str  # the file's path below the logs' own, so that moving the logs changes nothing
+    size: int
+    split: Split
+    sources: dict[str, Source]  # of the wanted columns
+    others: list[str]  # the names of the remaining ones
+    deleted: pa.Array | None  # the positions of rows that the file's table no longer has
+
+    def read(self, columns: Iterable[str]) -> Iterator[pa.Table]:
+        """Yield POSITION and these columns in their plain types, with nulls for those that the file lacks."""
+        sources = {name: self.sources.get(name, Source(pa.null())) for name in columns}
+        stored = list(dict.fromkeys(source.stored for source in sources.values() if source.stored))
+        first = self.split.first_row
+        with naming(self.file.location, self.format):
+            for rows in _gathered(self.file.read(stored or self.file.schema.names[:1], self.split)):
+                found = {name: _values(rows, source) for name, source in sources.items()}
+                found |= {name: rows[name] for name in (FAULT, LINE) if name in rows.column_names}
+                table = pa.table(found | {POSITION: np.arange(first, first := first + len(rows))})
+                if self.deleted is not None:
+                    table = table.filter(pc.invert(pc.is_in(table[POSITION], self.deleted)))
+                if len(table):
+                    yield table
+
+
+def file_format(table: Table, listing: Listing, file: Location) -> str:
+    if listing.snapshot:
+        return listing.snapshot.files[file].format
+    if table.format in ("delta", "iceberg"):
+        folder = "_delta_log" if table.format == "delta" else "metadata"
+        raise InputError(
+            f"{listing.path} is not a {table.format} table: it has no {folder}. Check the path, or `format`."
+        )
+    return table.format or format_of(file, table.encoding)
+
+
+def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> list[Part]:
+    """Open one file of a listing. A file without columns, as an empty frame leaves, has no parts."""
+    opened = open_file(file, kind := file_format(table, listing, file), table, wanted)
+    if not opened.schema:
+        return []
+    entry = (
+        listing.snapshot.files[file] if listing.snapshot else TableFile(listing.sizes[file], 0, kind, _partition(file))
+    )
+    sources = {name: Source(value.type, constant=value) for name, value in entry.constants.items()}
+    sources |= _stored_sources(opened, listing.snapshot.names if listing.snapshot else None)
+    spelt = dict(zip(respelt(list(sources), wanted.names), sources.values(), strict=True))
+    used = {name: source for name, source in spelt.items() if wanted.every or name in wanted.names}
+    name = quote("/".join(file.parts[listing.depth :]) or file.name)
+    whole = Part(opened, kind, name, entry.size, Split(), used, [n for n in spelt if n not in used], entry.deleted)
+    with naming(file, kind):
+        splits = [Split()] if wanted.rows else opened.splits(entry.size)
+    return [replace(whole, split=split, size=entry.size // len(splits)) for split in splits]
+
+
+def column_names(parts: Iterable[Part]) -> list[str]:
+    return list(dict.fromkeys(name for part in parts for name in (*part.sources, *part.others)))
+
+
+def stored_types(parts: Collection[Part], name: str) -> list[pa.DataType]:
+    return [part.sources[name].type for part in parts if name in part.sources]
+
+
+def _partition(file: Location) -> dict[str, pa.Scalar]:
+    """Return the columns that folders such as `country=FR` stand for."""
+    pairs = (folder.partition("=") for folder in file.parts[:-1])
+    return {
+        unquote(name): pa.scalar(None if value == _NULL_PARTITION else unquote(value), pa.string())
+        for name, equals, value in pairs
+        if name and equals
+    }
+
+
+def _stored_sources(file: LogFile, names: Names | None) -> dict[str, Source]:
+    """Return each stored column, a column `a.b` for each field of a structure, and a list `a.b` for a list of them."""
+    tops, below = dict[str, Source](), dict[str, Source]()
+
+    def add_fields(name: str, source: Source) -> None:
+        if len(source.steps) >= NESTING:
+            raise InputError(f"{file.location} nests more than {NESTING} deep, at {name:.60}. Flatten it.")
+        listed = pa.types.is_list(source.type)
+        inner = source.type.value_type if listed else source.type
+        for at, field in enumerate(inner if pa.types.is_struct(inner) else ()):
+            if not (listed and pa.types.is_list(field.type)):
+                own = replace(source, type=pa.list_(field.type) if listed else field.type, steps=(*source.steps, at))
+                below[f"{name}.{field.name}"] = own
+                add_fields(f"{name}.{field.name}", own)
+
+    for stored in file.schema:
+        if field := renamed(stored, names):
+            if field.name in tops:
+                raise InputError(f"{file.location} has two columns that are called {field.name!r}. Rename one.")
+            tops[field.name] = Source(plain(field.type), stored.name, renamed=field.type)
+            add_fields(field.name, tops[field.name])
+    if len(found := tops | below | tops) > COLUMNS:
+        raise InputError(
+            f"{file.location} has {len(found):,} columns, and {COLUMNS:,} is the most. Keep keys out of names."
+        )
+    return found
+
+
+def _values(rows: pa.Table, source: Source) -> pa.Array:
+    if source.stored is None:
+        return pa.nulls(len(rows)) if source.constant is None else pa.repeat(source.constant, len(rows))
+    values = rows[source.stored].combine_chunks()
+    values = values if values.type == source.renamed else values.view(source.renamed)
+    values = conformed(values, plain(values.type))
+    for step in source.steps:
+        listed = pa.types.is_list(values.type)
+        values = relisted(values, pc.struct_field(values.flatten(), step)) if listed else pc.struct_field(values, step)
+    return values
+
+
+def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Concatenate small tables, since each step after reading has a cost for every table."""
+    held: list[pa.Table] = []
+    for table in tables:
+        held.append(table)
+        if sum(map(len, held)) * max(table.num_columns, 8) >= VALUES_A_READ:
+            yield pa.concat_tables(held, promote_options="default")
+            held = []
+    if held:
+        yield pa.concat_tables(held, promote_options="default")

@@ -1,0 +1,133 @@
+"""Reads the time column as microseconds since 1970, and finds each time's day."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from freshrank.errors import InputError
+from freshrank.logs.faults import mask
+from freshrank.logs.ids import as_text
+from freshrank.logs.numbers import as_numbers
+from freshrank.spec.logs import SPREADSHEET, Logs
+
+Micros = NDArray[np.int64]
+# This stands for a value that is not a time.
+NO_TIME = np.iinfo(np.int64).min
+DAY_MICROS = 86_400_000_000
+_EARLIEST, _LATEST, _LATEST_EPOCH = (np.datetime64(year, "us").astype(np.int64) for year in ("1900", "3000", "2100"))
+_SPREADSHEET_1970 = 25_569
+_QUARTER_HOUR = 900_000_000
+_ISO = (
+    r"^(?P<year>\d{4})-(?P<month>\d\d?)(?:-(?P<day>\d\d?)(?:[ T](?:(?P<hour>\d\d?)(?::(?P<minute>\d\d?)"
+    r"(?::(?P<second>\d\d?)(?:\.(?P<fraction>\d{0,6})\d*)?)?)?\s*(?P<zone>[-+A-Za-z].*)?)?)?)?$"
+)
+_SHORT_ZONES = {"Z": "UTC", "UT": "UTC", "PST": "America/Los_Angeles", "JST": "Asia/Tokyo"}
+
+
+def needs_spark(logs: Logs) -> bool:
+    """Say whether the times are written in a pattern, which only Spark can read."""
+    return logs.time_format not in (None, SPREADSHEET)
+
+
+def as_micros(values: pa.Array, logs: Logs) -> Micros:
+    """Read timestamps, dates, ISO text, epochs or a spreadsheet's day numbers. Other values become NO_TIME."""
+    kind, zone = values.type, ZoneInfo(logs.timezone)
+    if pa.types.is_nested(kind) or kind == pa.bool_():
+        raise InputError(f"The column {logs.time!r} holds {kind!s:.80}, not times. Correct logs.time.")
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        micros = _filled(values.cast(pa.timestamp("us", own := getattr(kind, "tz", None)), safe=False))
+        return micros if own else _from_local(micros, zone)
+    if logs.time_format == SPREADSHEET:
+        days = as_numbers(values, logs.decimal)[0].to_numpy(zero_copy_only=False) - _SPREADSHEET_1970
+        known = np.abs(days) < 1e6
+        millis = np.round(np.where(known, days, 0) * 86_400_000).astype(np.int64)
+        return _from_local(np.where(known, millis * 1000, NO_TIME), zone)
+    if pa.types.is_signed_integer(kind) or pa.types.is_floating(kind):
+        return _from_epochs(values)
+    texts = pc.utf8_trim_whitespace(as_text(values))
+    numeric = mask(pc.match_substring_regex(texts, r"^\d+(\.\d*)?([eE]\+?\d+)?$"))
+    micros = np.empty(len(texts), np.int64)
+    micros[numeric], micros[~numeric] = _from_epochs(texts.filter(numeric)), _from_iso(texts.filter(~numeric), zone)
+    return micros
+
+
+def day_numbers(micros: Micros, zone: str) -> Micros:
+    """Return the local day of each time, in days since 1970, or NO_TIME."""
+    local = _shifted(micros, lambda time: time.replace(tzinfo=UTC).astimezone(ZoneInfo(zone)).utcoffset())
+    return np.where(local == NO_TIME, NO_TIME, local // DAY_MICROS)
+
+
+def look_like_dates(micros: Micros) -> NDArray[np.bool_]:
+    """Find the times that are more likely a spreadsheet's day numbers, yyMMdd or yyyyMMdd than seconds in 1970."""
+    seconds = micros // 1_000_000
+    as_yymmddhh = (seconds > 10**7) & (seconds < 10**8) & (seconds // 10_000 % 100 <= 12) & (seconds % 100 < 24)
+    as_yyyymmdd = (seconds // 10_000 >= 1995) & (seconds // 10_000 < 2100) & (seconds // 100 % 100 <= 12)
+    return np.asarray(((seconds > 35_000) & (seconds < 73_000)) | as_yymmddhh | as_yyyymmdd)
+
+
+def _filled(values: pa.Array) -> Micros:
+    return np.asarray(pc.fill_null(values.cast(pa.int64()), NO_TIME))
+
+
+def _from_epochs(values: pa.Array) -> Micros:
+    """Seconds, milliseconds, microseconds and nanoseconds cannot be confused for any time from 1973 to 2100."""
+    numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    scale = np.select([numbers < 1e11, numbers < 1e14, numbers < 1e17], [1e6, 1e3, 1.0], 1e-3)
+    known = (numbers >= 0) & (numbers * scale < _LATEST_EPOCH)
+    micros = np.round(np.where(known, numbers * scale, 0)).astype(np.int64)
+    if (nanos := known & (scale < 1)).any():
+        with suppress(pa.ArrowInvalid):  # A double has too few digits for nanoseconds.
+            micros[nanos] = values.filter(nanos).cast(pa.int64()).to_numpy() // 1000
+    return np.where(known, micros, NO_TIME)
+
+
+def _from_iso(texts: pa.Array, zone: tzinfo) -> Micros:
+    for own in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            texts.slice(0, 10).cast(kind := pa.timestamp("us", own))  # Arrow is slow to fail on every row.
+            return _filled(texts.cast(kind)) if own else _from_local(_filled(texts.cast(kind)), zone)
+    found = pc.extract_regex(texts, _ISO)
+
+    def number(name: str, width: int = 1) -> Micros:
+        return np.asarray(pc.utf8_rpad(pc.fill_null(pc.struct_field(found, name), ""), width, "0").cast(pa.int64()))
+
+    month, day, hour, minute, second = map(number, ("month", "day", "hour", "minute", "second"))
+    first = ((number("year") - 1970) * 12 + month - 1).astype("datetime64[M]")
+    date = first.astype("datetime64[D]") + np.maximum(day, 1) - 1
+    known = (month >= 1) & (month <= 12) & (date.astype("datetime64[M]") == first) & (hour < 24) & (minute < 60)
+    local = ((date.astype(np.int64) * 24 + hour) * 3600 + minute * 60 + second) * 1_000_000 + number("fraction", 6)
+    micros, zones = np.full(len(texts), NO_TIME), pc.fill_null(pc.struct_field(found, "zone"), "")
+    for name in zones.unique().to_pylist():
+        if named := _zone(name.strip()) if name else zone:
+            rows = known & (second < 60) & mask(pc.equal(zones, name))
+            micros[rows] = _from_local(local[rows], named)
+    return micros
+
+
+def _zone(name: str) -> tzinfo | None:
+    with suppress(KeyError, ValueError, OSError):
+        if offset := re.fullmatch(r"(?:UTC?|GMT)?([-+])(\d\d?)(?::?(\d\d))?(?::00)?", name):
+            return timezone(int(f"{offset[1]}1") * timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)))
+        return ZoneInfo(_SHORT_ZONES.get(name, name))
+    return None
+
+
+def _from_local(micros: Micros, zone: tzinfo) -> Micros:
+    """Of a time that occurs twice as clocks go back, the first is taken."""
+    return _shifted(micros, lambda time: -(time.replace(tzinfo=zone).utcoffset() or timedelta()))
+
+
+def _shifted(micros: Micros, offset_at: Callable[[datetime], timedelta | None]) -> Micros:
+    """Add an offset to each time. Zones change theirs only on a quarter of an hour, so few are looked up."""
+    known = (micros >= _EARLIEST) & (micros < _LATEST)
+    quarters = pc.dictionary_encode(np.where(known, micros, 0) // _QUARTER_HOUR)
+    times = (datetime(1970, 1, 1) + timedelta(minutes=15 * quarter) for quarter in quarters.dictionary.to_pylist())
+    offsets = np.array([(offset_at(time) or timedelta()) // timedelta(microseconds=1) for time in times], np.int64)
+    return np.where(known, np.where(known, micros, 0) + offsets[quarters.indices.to_numpy()], NO_TIME)

@@ -1,0 +1,92 @@
+"""Converts logged rows to what records are made of: the model's inputs, the labels, and the reason to reject a row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from freshrank.errors import InputError
+from freshrank.logs.faults import Problem, faults_of, mask
+from freshrank.logs.logged_column import LoggedColumn
+from freshrank.logs.numbers import as_signs
+from freshrank.logs.rejections import Reason, Rejection
+from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column, segment_column
+from freshrank.spec import Spec
+from freshrank.spec.limits import SEGMENT_CHARACTERS
+from freshrank.spec.logs import Logs
+
+MAX_WEIGHT = 1e9
+
+
+@dataclass(frozen=True)
+class Converted:
+    values: pa.Table
+    faults: pa.Array  # for each row, the code of the reason to set it aside, or null
+    minus: dict[str, NDArray[np.bool_]]  # for each label, the rows in which it is written as -1
+
+
+def computed(role: str) -> str:
+    """Name the column in which Spark gives the value of a label's or the weight's expression."""
+    return f"_{role}"
+
+
+def model_inputs(
+    rows: pa.Table, schema: Schema, names: Iterable[str], logs: Logs, where: str
+) -> tuple[dict[str, pa.Array], list[Problem]]:
+    """Return the model's input for each named column, and which rows' inputs are unusable."""
+    inputs, problems = {}, list[Problem]()
+    for name in names:
+        inputs[schema.inputs[name]], own = schema.logged[name].from_logs(_column(rows, name, logs, where))
+        problems += own
+    return inputs, problems
+
+
+def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, untimed: NDArray[np.bool_]) -> Converted:
+    values, problems = model_inputs(rows, schema, schema.logged, spec.logs, where)
+    extras = {segment_column(number): name for number, name in enumerate(spec.segments)}
+    for target, name in (({GROUP: spec.group} if spec.group else {}) | extras).items():
+        values[target], own = _column(rows, name, spec.logs, where).as_ids()
+        problems += own
+        if target != GROUP and values[target].type == pa.string():  # Segments are named in manifests and reports.
+            too_long = mask(pc.greater(pc.utf8_length(values[target]), SEGMENT_CHARACTERS))
+            problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
+    problems.append((untimed, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
+    minus = {}
+    for name, source in spec.labels.items():
+        signs = label_signs(_either(rows, computed(label_column(name)), source), f"The label {name} ({source})")
+        values[label_column(name)], minus[name] = pa.array((signs == 1).astype(np.int8)), signs == -1
+        problems.append((np.isnan(signs), Rejection(Reason.BAD_LABEL, name)))
+    if spec.weight:
+        logged = LoggedColumn(spec.weight, _either(rows, computed(WEIGHT), spec.weight), spec.logs, where)
+        weights = (values.setdefault(WEIGHT, logged.as_numbers()[0])).to_numpy(zero_copy_only=False)
+        problems.append((~((weights >= 0) & (weights <= MAX_WEIGHT)), Rejection(Reason.BAD_WEIGHT)))
+    return Converted(pa.table(values), faults_of(rows, problems), minus)
+
+
+def with_text_ids(values: pa.Table) -> pa.Table:
+    """Write the ids that were left as integers in the form that a request carries."""
+    return values.cast(pa.schema(f.with_type(pa.string()) if f.type == pa.int64() else f for f in values.schema))
+
+
+def label_signs(values: pa.Array, role: str) -> NDArray[np.float64]:
+    """Read a label's column as 1, 0 or -1. Any other value becomes NaN."""
+    if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
+        expand = " For a list of clicked items, use logs.expand." * pa.types.is_list(values.type)
+        raise InputError(f"{role} gives {values.type!s:.80}. Make it true or false.{expand}")
+    return as_signs(values)
+
+
+def _either(rows: pa.Table, first: str, second: str) -> pa.Array:
+    return _values(rows, first if first in rows.column_names else second)
+
+
+def _column(rows: pa.Table, name: str, logs: Logs, where: str) -> LoggedColumn:
+    return LoggedColumn(name, _values(rows, name), logs, where)
+
+
+def _values(rows: pa.Table, name: str) -> pa.Array:
+    """A column that these rows lack is missing in each of them."""
+    return rows[name].combine_chunks() if rows.schema.get_field_index(name) >= 0 else pa.nulls(len(rows))

@@ -1,0 +1,126 @@
+"""Turns a task's logged rows into batches of converted rows, each of one day. Nothing here starts Spark."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from freshrank.logs.faults import mask
+from freshrank.logs.files import LINE
+from freshrank.logs.parts import POSITION, Part
+from freshrank.logs.times import NO_TIME, as_micros, day_numbers, look_like_dates
+from freshrank.periods import Period
+from freshrank.records.conversion import Converted, convert
+from freshrank.records.row_hashes import row_hashes
+from freshrank.records.schema import Schema
+from freshrank.spec import Spec
+from freshrank.spec.logs import Logs
+from freshrank_jobs.extract.reading import DAY, Reader, in_plain_types, runs, unpacked
+
+# Spark gives the time in this column, if it is written in a pattern.
+TIMESTAMP = "__timestamp"
+QUERY = "the query's result"
+
+
+@dataclass(frozen=True)
+class Batch:
+    day: Period | None  # None for rows that have no time, in a log that holds many days
+    part: Part | None  # None for a query's rows
+    logged: pa.Table
+    converted: Converted
+    all_times: NDArray[np.int64]
+
+    @cached_property
+    def is_kept(self) -> NDArray[np.bool_]:
+        return mask(self.converted.faults.is_null())
+
+    @cached_property
+    def values(self) -> pa.Table:
+        return self.converted.values if self.is_kept.all() else self.converted.values.filter(self.is_kept)
+
+    @cached_property
+    def time(self) -> NDArray[np.int64]:
+        return self.all_times[self.is_kept]
+
+    @property
+    def origin(self) -> tuple[str, int]:
+        return (self.part.name, self.part.split.block) if self.part else ("query", 0)
+
+    @cached_property
+    def position(self) -> NDArray[np.int64]:
+        """Return each kept row's position. A query's rows have none, so a hash of each stands in."""
+        if self.part is None:
+            return (row_hashes(self.values, self.time) >> np.uint64(24)).astype(np.int64)
+        return np.asarray(self.logged[POSITION].to_numpy()[self.is_kept])
+
+    def as_logged(self, rows: NDArray[np.intp]) -> list[str]:
+        """Return the line of each of these rows if it could not be parsed, and otherwise its used columns in JSON."""
+
+        def text(row: dict[str, object]) -> str:
+            own = {name: value for name, value in row.items() if value is not None and not name.startswith("__")}
+            return str(row.get(LINE) or json.dumps(own, default=str, ensure_ascii=False, separators=(",", ":")))
+
+        return [text(row) for row in self.logged.take(rows).to_pylist()]
+
+
+@dataclass(frozen=True)
+class Batcher:
+    spec: Spec
+    reader: Reader
+    where: str  # describes the logs in errors
+    tasks: list[range]
+    only: Collection[Period] | None = None  # the days to keep of a log that holds many
+
+    def batches(self, given: Iterable[pa.RecordBatch]) -> Iterator[Batch]:
+        """Read the tasks whose numbers are `given`, or complete the packed rows that Spark has shaped."""
+        logs, schema = self.spec.logs, Schema.of(self.spec)
+        for period, part, rows in self._tables(given):
+            time = times_of(rows, logs)
+            for day, own, own_time in [(period, rows, time)] if logs.by_day else self._by_day(rows, time):
+                yield Batch(day, part, own, convert(own, self.spec, schema, self.where, own_time == NO_TIME), own_time)
+
+    def _tables(self, given: Iterable[pa.RecordBatch]) -> Iterator[tuple[Period, Part | None, pa.Table]]:
+        reader, logs = self.reader, self.spec.logs
+        if self.tasks:
+            found = reader.read(
+                number for batch in given for at in batch["id"].to_pylist() for number in self.tasks[at]
+            )
+        else:
+            shaped = (in_plain_types(unpacked(content)) for batch in given for content in batch["rows"])
+            if logs.sql:
+                for rows in shaped:
+                    for start, stop in runs(rows[DAY].combine_chunks().dictionary_encode().indices.to_numpy()):
+                        yield rows[DAY][start].as_py(), None, rows.slice(start, stop - start)
+                return
+            found = reader.completed(shaped)
+        yield from ((reader.days[number], reader.parts[number], rows) for number, rows in found)
+
+    def _by_day(
+        self, rows: pa.Table, time: NDArray[np.int64]
+    ) -> Iterator[tuple[Period | None, pa.Table, NDArray[np.int64]]]:
+        numbers = day_numbers(time, self.spec.logs.timezone)
+        order = np.argsort(numbers, kind="stable")
+        for start, stop in runs(numbers[order]):
+            day, own = day_name(numbers[order[start]]), order[start:stop]
+            if day is None or self.only is None or day in self.only:
+                piece = rows.slice(own[0], len(own)) if own[-1] - own[0] + 1 == len(own) else rows.take(own)
+                yield day, piece, time[own] if day else np.full(len(own), NO_TIME)
+
+
+def times_of(rows: pa.Table, logs: Logs) -> NDArray[np.int64]:
+    """Return each row's time. Numbers that are nearly all dates in disguise are no times, unless the spec says how."""
+    if logs.time is None:
+        return np.zeros(len(rows), np.int64)
+    name = TIMESTAMP if TIMESTAMP in rows.column_names else logs.time
+    values = rows[name].combine_chunks() if name in rows.column_names else pa.nulls(len(rows))
+    time = as_micros(values, logs)
+    doubtful = look_like_dates(time) & (logs.time_format is None and not pa.types.is_temporal(values.type))
+    return np.where(doubtful, NO_TIME, time) if doubtful.any() and doubtful[time != NO_TIME].mean() > 0.99 else time
+
+
+def day_name(number: np.integer) -> Period | None:
+    return None if number == NO_TIME else str(np.datetime64(int(number), "D"))

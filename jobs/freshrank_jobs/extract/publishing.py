@@ -1,0 +1,108 @@
+"""Names each day's revision by its rows, and writes and publishes the records of those that are new."""
+
+import shutil
+from collections.abc import Collection, Mapping
+from functools import partial
+from itertools import groupby
+
+from pyspark.sql import DataFrame
+
+from freshrank.errors import FreshrankError
+from freshrank.logs.input_files import READER_VERSION
+from freshrank.logs.rejections import by_message
+from freshrank.periods import Period
+from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
+from freshrank.records.schema import Schema
+from freshrank.state.datasets import record_receipt, reusable_revisions, unverified_revision
+from freshrank.storage.documents import digest
+from freshrank.storage.files import attempt_path
+from freshrank_jobs.context import Context
+from freshrank_jobs.extract.batches import Batcher
+from freshrank_jobs.extract.cluster import require_wanted
+from freshrank_jobs.extract.survey import Boundaries, DaySurvey
+from freshrank_jobs.extract.verification import are_alike
+from freshrank_jobs.extract.writing import DayToWrite, ShardName, write_shards
+
+
+def publish_days(
+    context: Context,
+    settings: str,
+    given: DataFrame,
+    batcher: Batcher,
+    days: Mapping[Period, DaySurvey],
+    from_joins: Collection[str],
+) -> dict[Period, str]:
+    """Return each day's revision. An older reader's is kept, and not learnt again, if its records prove right."""
+    workspace = context.workspace
+    revisions = {
+        day: digest(settings, s.kept, s.filtered, s.content, sorted(by_message(s.rejected).items()))
+        for day, s in days.items()
+    }
+    verified = reusable_revisions(workspace, settings, revisions)
+    new = {
+        day: days[day] for day in days if day not in verified and not workspace.revision(day, revisions[day]).exists()
+    }
+    earlier = {day: workspace.documents.get(Boundaries, _boundaries_name(context, day)) for day in new}
+    attempt = attempt_path(workspace.root / "records/days")
+    places = {day: workspace.revision(day, revisions[day]).claim() for day in new}
+    layout = {
+        day: DayToWrite(content.kept, _boundaries(context, day, content), places[day] or attempt / day)
+        for day, content in new.items()
+        if content.kept
+    }
+    try:
+        shards = write_shards(given, batcher, layout) if layout else {}
+        for day, content in new.items():
+            manifest = _manifest(Schema.of(context.spec), day, revisions[day], content, shards)
+            # Records hold no times, but the boundaries hold the last one.
+            same_times = (boundaries := earlier[day]) is not None and boundaries.end[0] == content.end[0]
+            if same_times and (older := unverified_revision(workspace, settings, day)):
+                theirs = workspace.manifest(day, older), workspace.revision(day, older).location
+                if are_alike(
+                    theirs, (manifest, places[day] or attempt / day), from_joins if day != context.day else ()
+                ):
+                    record_receipt(workspace, settings, day, revisions[day], verified.setdefault(day, older))
+                    continue
+            manifest.write(attempt / day / MANIFEST)
+            workspace.revision(day, revisions[day]).publish(
+                attempt / day, places[day], partial(require_wanted, context)
+            )
+    finally:
+        shutil.rmtree(attempt, ignore_errors=True)
+    return revisions | verified
+
+
+def _boundaries_name(context: Context, day: Period) -> str:
+    return f"{day}/boundaries-{digest(context.spec.logs.timing)}"
+
+
+def _boundaries(context: Context, day: Period, content: DaySurvey) -> Boundaries:
+    documents, name = context.workspace.documents, _boundaries_name(context, day)
+    with context.workspace.transaction():
+        boundaries = content.boundaries(documents.get(Boundaries, name))
+        documents.put(name, boundaries)
+    return boundaries
+
+
+def _manifest(
+    schema: Schema, day: Period, revision: str, content: DaySurvey, shards: Mapping[ShardName, Shard]
+) -> Manifest:
+    names = sorted((name for name in shards if name.day == day), key=lambda name: (name.slice, name.part))
+    manifest = Manifest(
+        day=day,
+        revision=revision,
+        columns=schema,
+        rejected=by_message(content.rejected),
+        filtered=content.filtered,
+        slices=[
+            Slice(day=day, index=index, revision=revision, shards=[shards[name] for name in group])
+            for index, group in groupby(names, key=lambda name: name.slice)
+        ],
+        reader=READER_VERSION,
+    )
+    if manifest.kept != content.kept:
+        raise FreshrankError(
+            f"The logs of {day} had {content.kept:,} usable rows and then {manifest.kept:,}: they changed "
+            "while they were read. Run again once they are complete."
+        )
+    return manifest

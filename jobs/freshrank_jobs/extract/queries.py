@@ -1,0 +1,104 @@
+"""Runs `logs.sql` for a period, on the spec's files and Spark's catalog."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pyarrow as pa
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+
+from freshrank.errors import InputError
+from freshrank.logs.expanding import MADE
+from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.input_files import InputFiles
+from freshrank.logs.logged_column import require_columns
+from freshrank.logs.parts import POSITION
+from freshrank.logs.sources import labels_until
+from freshrank.periods import Period, end_of
+from freshrank.spec.logs import MAIN_TABLE, Expand, Logs, Table
+from freshrank.spec.names import respelt
+from freshrank_jobs.extract.batches import QUERY
+from freshrank_jobs.extract.expressions import timestamp_of
+from freshrank_jobs.extract.frames import column, frame_of, settled_schema, translate_errors
+from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.reading import PART, expanded_by_pieces, in_plain_types
+from freshrank_jobs.extract.sql_uses import uses
+
+# With these, a column can change the result without being named.
+_ALL_COLUMNS = re.compile(
+    r"(distinct\s+|,\s*|(?<!count)\(\s*)(\w+\.)?\*|\b(union(?!\s+all)|except|intersect|natural)\b", re.IGNORECASE
+)
+
+
+def queried(spark: SparkSession, logs: Logs, inventory: Inventory, input_files: InputFiles, day: Period) -> DataFrame:
+    """Return the query's rows, and after them the files' unreadable lines, so that those are counted."""
+    inventory = replace(
+        inventory, wanted=replace(inventory.wanted, rows=None, every=bool(_ALL_COLUMNS.search(logs.sql or "")))
+    )
+    tables: dict[str, Table] = logs.tables | ({MAIN_TABLE: logs} if logs.path else {})
+    listings, views, unreadable = input_files.tables[day] | {MAIN_TABLE: input_files.logs[day]}, {}, []
+    for name, table in tables.items():
+        reader = inventory.reader(table, {day: listings[name]})
+        columns = settled_schema(reader, list(dict.fromkeys(own for part in reader.parts for own in part.sources)))
+        frame = frame_of(spark, reader, reader.tasks(spark.sparkContext.defaultParallelism), columns, logs.timezone)
+        views[name] = frame.where(sql.col(FAULT).isNull()).drop(PART, POSITION, FAULT, LINE)
+        if any(part.format in ("csv", "jsonl") for part in reader.parts):
+            unreadable.append(frame.where(sql.col(FAULT).isNotNull()).select(FAULT, LINE))
+    frame = _result(spark, logs, day, views)
+    if len(set(frame.columns)) < len(frame.columns):
+        raise InputError(f"logs.sql gives two columns of one name, among {', '.join(frame.columns):.300}. Drop one.")
+    frame = frame.toDF(*respelt(frame.columns, inventory.wanted.names))
+    frame = frame.withColumns(dict.fromkeys((FAULT, LINE), sql.lit(None).cast("string")))
+    for lines in unreadable:
+        frame = frame.unionByName(lines, allowMissingColumns=True)
+    used = [name for name in frame.columns if name in (*inventory.wanted.names, FAULT, LINE)]
+    return _expanded(frame, logs.expand, used) if logs.expand else frame
+
+
+def _result(spark: SparkSession, logs: Logs, day: Period, views: Mapping[str, DataFrame]) -> DataFrame:
+    start = datetime.fromisoformat(day).replace(tzinfo=ZoneInfo(logs.timezone))
+    bounds = {
+        "day": day[:10],
+        "start": start,
+        "end": end_of(day, logs.timezone),
+        "labels_until": labels_until(logs, day),
+    }
+
+    def run(own: Mapping[str, DataFrame]) -> DataFrame:
+        for name, view in own.items():
+            view.createOrReplaceTempView(name)
+        # Wrapping it as a subquery rules out any statement that is not a query.
+        return spark.sql(f"SELECT * FROM ({(logs.sql or '').strip().rstrip(';')}\n)", bounds)
+
+    kinds = {use.kind for use in uses(logs.sql or "") if use.name == logs.time}
+    with translate_errors("logs.sql does not work", "Correct it in the spec."):
+        if (
+            "time" in kinds
+            and not kinds & {"text", "number"}
+            and logs.time in getattr(views.get(MAIN_TABLE), "columns", ())
+        ):
+            with suppress(AnalysisException):  # A query that was written for the logged value gets that.
+                main = views[MAIN_TABLE]
+                return run({**views, MAIN_TABLE: main.withColumn(logs.time or "", timestamp_of(main, logs))})
+        return run(views)
+
+
+def _expanded(frame: DataFrame, expand: Expand, used: list[str]) -> DataFrame:
+    require_columns(frame.columns, [expand.shown, expand.clicked], QUERY)
+    frame, kept = frame.select(*map(column, used)), [name for name in used if name not in MADE.names]
+    fields = [*(field for field in to_arrow_schema(frame.schema, timezone="UTC") if field.name in kept), *MADE]
+    carried = pa.schema(field.with_nullable(True) for field in fields)
+
+    def work(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            rows = in_plain_types(pa.table(batch)).append_column(POSITION, pa.repeat(0, len(batch)))
+            for piece in expanded_by_pieces(rows, expand, [name for name in kept if name != LINE]):
+                yield from piece.select(carried.names).cast(carried).to_batches()
+
+    return frame.mapInArrow(work, from_arrow_schema(carried, prefer_timestamp_ntz=True))

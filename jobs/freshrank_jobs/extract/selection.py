@@ -1,0 +1,63 @@
+"""Decides which days a run has to read, and which of them already have records."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+from freshrank.logs.input_files import InputFiles, history_days
+from freshrank.logs.sources import list_snapshots
+from freshrank.periods import Period
+from freshrank.spec import Spec
+from freshrank.spec.logs import DAY
+from freshrank.state.datasets import reusable_revisions
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import digest
+from freshrank.storage.location import Location
+from freshrank_jobs.extract.days import Days
+from freshrank_jobs.extract.inventory import Inventory, can_skip_days
+
+
+@dataclass(frozen=True)
+class Selection:
+    days: Days  # what to read
+    known: dict[Period, str]  # the revisions of the days that need no reading
+    fingerprints: dict[Period, str]  # of the files of each day, as far as that is known
+    sizes: dict[Period, float] | None  # each day's bytes of logs, or None if only reading them all can tell
+    only: list[Period] | None = None  # the days to keep, of files that hold many
+
+
+def unread_days(workspace: Workspace, input_files: InputFiles) -> tuple[dict[Period, str], list[Period]]:
+    """Return the revisions of the earlier periods whose files have not changed, and the periods that are left."""
+    earlier = {day: input_files.fingerprint(day) for day in input_files.logs if day != input_files.day}
+    known = reusable_revisions(workspace, input_files.settings, earlier)
+    return known, [day for day in input_files.logs if day not in known]
+
+
+def select(workspace: Workspace, spec: Spec, input_files: InputFiles, inventory: Inventory) -> Selection:
+    known, periods = unread_days(workspace, input_files)
+    days = Days.open(spec, input_files, inventory, periods)
+    if spec.logs.by_day:
+        sizes = {day: float(listing.size) for day, listing in input_files.logs.items()}
+        return Selection(days, known, {day: input_files.fingerprint(day) for day in periods}, sizes)
+    return _within_files(workspace, days) if can_skip_days(spec, days.reader) else Selection(days, {}, {}, None)
+
+
+def _within_files(workspace: Workspace, days: Days) -> Selection:
+    """Of a log that holds many days, keep only the parts with rows of a day whose files have changed."""
+    spec, input_files, parts = days.spec, days.input_files, days.reader.parts
+    counts, own_day = days.inventory.days_of(spec.logs, parts), input_files.day
+    sizes, files = defaultdict[Period, float](float), defaultdict[Period, dict[Location, None]](dict)
+    for part, own in zip(parts, counts, strict=True):
+        for day in filter(None, own):
+            sizes[day] += part.size * own[day] / own.total()
+            files[day][part.file.location] = None
+    if own_day not in sizes:  # Reading everything shows why.
+        return Selection(days, {}, {}, None)
+    history = history_days(spec, own_day, sizes)
+    snapshots = [list_snapshots(join, history) for join in spec.logs.joins if DAY in join.path]
+    listings = {day: (input_files.logs[own_day].only(files[day]), *(own[day] for own in snapshots)) for day in history}
+    fingerprints = {day: digest([listing.fingerprint for listing in own]) for day, own in listings.items()}
+    known = reusable_revisions(workspace, input_files.settings, {day: fingerprints[day] for day in history[:-1]})
+    unread = Counter[Period | None](day for day in history if day not in known)
+    kept = [part for part, own in zip(parts, counts, strict=True) if own & unread or None in own]
+    reader = replace(days.reader, parts=kept, days=[own_day] * len(kept))
+    return Selection(replace(days, reader=reader), known, fingerprints, dict(sizes), [day for day in unread if day])
