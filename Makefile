@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-state test-cluster faults stack quality lint bench lock schema
+.PHONY: install demo test test-state test-cluster clouds faults stack quality lint bench lock schema
 
 install: $(READY)
 
@@ -23,7 +23,7 @@ test-state: $(READY)
 	$(BIN)/pytest -m "state and not faults"
 
 test-cluster: .cluster/.ready
-	tests/isolated $(BIN)/pytest -m "cluster and not faults" -rP --show-capture=stdout $(ARGS)
+	tests/isolated $(BIN)/pytest -m "cluster and not faults and not clouds" -rP --show-capture=stdout $(ARGS)
 
 # The servers that those tests start. Airflow's HDFS provider comes without its Kerberos bindings, which need compiling.
 .cluster/.ready: tests/cluster/pom.xml $(READY)
@@ -34,6 +34,11 @@ test-cluster: .cluster/.ready
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.txt --no-deps \
 		apache-airflow-providers-apache-hdfs hdfs docopt
 	touch $@
+
+clouds: .cluster/.ready
+	GOBIN=$(CURDIR)/.cluster/clouds go install github.com/fsouza/fake-gcs-server@v1.56.1
+	npm install --silent --no-package-lock --prefix .cluster/clouds azurite@3.37.0
+	tests/isolated $(BIN)/pytest -m clouds
 
 faults: .cluster/.ready
 	$(BIN)/pytest -m "faults and not cluster" -n 2 --dist loadfile --no-loadscope-reorder

@@ -94,7 +94,7 @@ def events(folder):
             for n, at in enumerate(times)
         ]
         (folder / f"events-{day}.json.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
-    features = {"categorical": ["post.sku", "user.id"], "numeric": ["user.age"], "multi": {"post.tags": {}}}
+    features = {"categorical": ["user.id", "post.sku"], "numeric": ["user.age"], "multi": {"post.tags": {}}}
     logs = {"path": f"{folder}/events-{{day}}.json.gz", "time": "ts"}
     return Stranger(str(folder), "action = 'click'", logs, features, {"uuid": "row's id", "reward": "gives the label"})
 

@@ -1,4 +1,4 @@
-<!-- HDFS's servers, and what Spark needs to read S3. The versions go with the Hadoop client inside PySpark. -->
+<!-- HDFS's servers, and Delta for Spark. The versions go with PySpark and the Hadoop client inside it. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>freshrank</groupId><artifactId>test-cluster</artifactId><version>0</version>
@@ -8,15 +8,19 @@
       <exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>
     </dependency>
     <dependency>
-      <groupId>org.apache.hadoop</groupId><artifactId>hadoop-aws</artifactId><version>3.5.0</version>
+      <groupId>io.delta</groupId><artifactId>delta-spark_4.3_2.13</artifactId><version>4.5.0</version>
       <exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>
     </dependency>
     <dependency>
-      <groupId>software.amazon.awssdk</groupId><artifactId>bundle</artifactId><version>2.35.4</version>
+      <groupId>io.delta</groupId><artifactId>delta-storage</artifactId><version>4.5.0</version>
       <exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>
     </dependency>
     <dependency>
-      <groupId>software.amazon.s3.analyticsaccelerator</groupId><artifactId>analyticsaccelerator-s3</artifactId><version>1.3.1</version>
+      <groupId>io.delta</groupId><artifactId>delta-kernel-api</artifactId><version>4.5.0</version>
+      <exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>
+    </dependency>
+    <dependency>
+      <groupId>io.delta</groupId><artifactId>delta-kernel-defaults</artifactId><version>4.5.0</version>
       <exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>
     </dependency>
   </dependencies>

@@ -28,6 +28,7 @@ MYSQL = "mysql+pymysql://root@127.0.0.1/mlflow"
 QUICK_JAVA = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 # PostgreSQL refuses to be root, which everyone is in `tests/isolated`.
 NOT_ROOT = ["unshare", "--map-user=1000", "--map-group=1000"]
+AZURE_KEY = "dGVzdHMtb25seQ=="
 CLIENT_ENVIRONMENT = {
     "HADOOP_USER_NAME": "root",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:8333",
@@ -35,6 +36,9 @@ CLIENT_ENVIRONMENT = {
     "AWS_SECRET_ACCESS_KEY": "tests-only",
     "AWS_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:4443",
+    "AZURE_STORAGE_ENDPOINT": "http://127.0.0.1:10000",
+    "AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY,
 }
 HDFS_SITE = {
     "fs.defaultFS": HDFS,
@@ -56,11 +60,6 @@ SPARK_DEFAULTS = {
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
     "spark.log.level": "WARN",
-    "spark.hadoop.fs.s3a.endpoint": CLIENT_ENVIRONMENT["AWS_ENDPOINT_URL"],
-    "spark.hadoop.fs.s3a.path.style.access": "true",
-    "spark.hadoop.fs.s3a.aws.credentials.provider": (
-        "software.amazon.awssdk.auth.credentials.EnvironmentVariableCredentialsProvider"
-    ),
 }
 
 
@@ -137,9 +136,7 @@ class Servers:
     def start_spark(self):
         """The workers have hosts of their own, or Spark would not try a slow task on the other."""
         (conf := self.folder / "spark").mkdir()
-        jars = ":".join(str(jar) for jar in JARS.iterdir() if "minicluster" not in jar.name)
-        entries = SPARK_DEFAULTS | {"spark.driver.extraClassPath": jars, "spark.executor.extraClassPath": jars}
-        (conf / "spark-defaults.conf").write_text("".join(f"{key} {value}\n" for key, value in entries.items()))
+        (conf / "spark-defaults.conf").write_text("".join(f"{key} {value}\n" for key, value in SPARK_DEFAULTS.items()))
         launch = [SPARK / "bin/spark-class"]
         shared = {"SPARK_HOME": str(SPARK), "SPARK_DAEMON_JAVA_OPTS": " ".join(QUICK_JAVA)}
         master = ["org.apache.spark.deploy.master.Master", "--host", "127.0.0.1", "--webui-port", "8090"]
@@ -180,3 +177,22 @@ class Servers:
         ]
         self.start("mysql", [*mysqld, *flags])
         self.wait(lambda: "ready for connections" in (self.folder / "mysql.log").read_text())
+
+    def start_clouds(self):
+        """Emulators of Google Cloud Storage and Azure, each with a bucket called logs."""
+        (self.folder / "gcs/logs").mkdir(parents=True)
+        flags = ["-scheme=http", "-host=127.0.0.1", "-backend=memory", f"-data={self.folder}/gcs", "-log-level=error"]
+        self.start(
+            "gcs",
+            [
+                TOOLS / "clouds/fake-gcs-server",
+                *flags,
+                "-external-url=http://127.0.0.1:4443",
+                "-public-host=127.0.0.1:4443",
+            ],
+        )
+        flags = ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--blobHost=127.0.0.1"]
+        self.start(
+            "azure", [TOOLS / "clouds/node_modules/.bin/azurite-blob", *flags], AZURITE_ACCOUNTS=f"tests:{AZURE_KEY}"
+        )
+        self.wait(lambda: listening(4443) and listening(10000))

@@ -5,7 +5,7 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.settings import load_settings
 from freshrank.storage.location import Remote
-from freshrank.storage.stores import S3
+from freshrank.storage.stores import Bucket
 
 
 @pytest.mark.parametrize(
@@ -24,10 +24,10 @@ def test_a_url_has_one_spelling(url, meant):
     ("name", "value", "words"),
     [
         ("BULK_STORAGE", "s3://key:hunter2@bucket/a", "no user or password"),
-        ("BULK_STORAGE", "gs://bucket/a", "s3://BUCKET/PATH"),
+        ("BULK_STORAGE", "ftp://bucket/a", "s3://BUCKET/PATH"),
         ("BULK_STORAGE", "s3:///a", "s3://BUCKET/PATH"),
         ("DATABASE_URL", "oracle://ann:hunter2@host/db", "postgresql://USER:PASSWORD@HOST/NAME"),
-        ("STORAGE", "hdfs://namenode/a", "put HDFS or S3 in FRESHRANK_BULK_STORAGE"),
+        ("STORAGE", "hdfs://namenode/a", "put a URL in FRESHRANK_BULK_STORAGE"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused_without_repeating_it(monkeypatch, name, value, words):
@@ -45,5 +45,5 @@ def test_a_bucket_is_reached_in_its_own_region_and_aws_region_is_only_the_fallba
     monkeypatch.setenv("AWS_REGION", "us-east-2")
     for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
         monkeypatch.delenv(name, raising=False)
-    S3("logs")
+    Bucket("s3", "logs")
     client.assert_called_once_with(region=region, endpoint_override=None)

@@ -7,7 +7,11 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from freshrank.logs.rejections import by_message
+from freshrank.settings import Settings
 from freshrank_jobs.context import Context
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.onboarding.preview import Preview
 from freshrank_jobs.stages.extract import extract
 from tests.builders import DAY, make_spec, manifests_of
 from tests.stock_reader import read_rows
@@ -34,6 +38,12 @@ def write(path, rows):
 def run(settings, day=DAY, **sections):
     context = Context(settings, make_spec(**sections), day)
     return manifests_of(context.workspace, extract(context))
+
+
+def previewed(day=DAY, **sections):
+    """The day's rows as the model gets them, with the reasons for the others. Without SQL, this needs no Spark."""
+    preview = Preview.of(make_spec(**sections), day, lambda: quiet_spark(Settings(), 0))
+    return list(preview.first_rows(len(preview.kept))), by_message(preview.tally.rejected)
 
 
 def rows_of(settings, *slices):

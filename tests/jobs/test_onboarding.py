@@ -3,20 +3,28 @@ import re
 import socket
 from dataclasses import replace
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import FreshrankError, InputError
+from freshrank.periods import shifted
 from freshrank.spec.loading import load_spec
+from freshrank.spec.logs import Expand
 from freshrank.state.history import history
 from freshrank_jobs.cli.check import check_spec
 from freshrank_jobs.cli.init import drafted_spec
 from freshrank_jobs.context import Context
+from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.paths import path_pattern
+from freshrank_jobs.onboarding.preview import Preview
 from freshrank_jobs.onboarding.services import tried
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import SIMPLE, numbered, write
 from tests.strangers import SHAPES
+from tests.terminal import Terminal
 
 
 def init(settings, folder, path, label, **told):
@@ -43,7 +51,89 @@ def test_a_drafted_spec_fits_the_logs_and_is_promoted_as_it_is(services, tmp_pat
     assert run.auc > 0.68
 
 
+def test_amounts_are_told_from_ids_and_probabilities_are_left_out(settings, tmp_path):
+    rng = np.random.default_rng(0)
+    item, popular = rng.integers(0, 800, 30_000), np.minimum(rng.zipf(1.3, 30_000), 10**6)
+    chance = 1 / (1 + np.exp(1 - rng.normal(size=800)[item] - rng.normal(size=10**6 + 1)[popular]))
+    amounts = {
+        "inverse_share": rng.choice(np.geomspace(1, 5000, 40).astype(int), len(item)),
+        "money": rng.lognormal(20, 1.5, len(item)).astype(int),
+        "reach": (rng.pareto(0.8, 800) * 50).astype(int)[item],
+        "heavy_tail": (rng.pareto(1.1, len(item)) * 3).astype(int),
+        "light_tail": rng.geometric(0.3, len(item)),
+    }
+    ids = {
+        "dense": item,
+        "hashed": rng.integers(2**40, size=800)[item],
+        "by_popularity": popular,
+        "in_digits": rng.geometric(0.01, len(item)).astype(str),
+    }
+    (tmp_path / "shop").mkdir()
+    table = pa.table(amounts | ids | {"p_click": chance, "clicked": rng.random(len(item)) < chance})
+    pq.write_table(table, log := tmp_path / "shop/train.parquet")
+    spec, text = init(settings, tmp_path, str(log), "clicked")
+    assert (spec.name, spec.features.numeric, spec.features.categorical) == ("shop", list(amounts), list(ids))
+    guesses = re.search(r"Check these guesses(.*)Left out", text, re.DOTALL)[1]
+    assert all(name in guesses for name in amounts | ids)
+
+
+@pytest.mark.parametrize("name", ["log.parquet", "log.jsonl", "log.csv"])
+def test_lists_of_items_shown_and_clicked_are_expanded(settings, tmp_path, name):
+    shown = [[f"i{(n + step * 7) % 40}" for step in range(5)] for n in range(300)]
+    rows = [
+        {
+            "request": f"r{n}",
+            "user": f"u{n % 9}",
+            "tags": list("abcdefg"[n % 5 :][: n % 3]),
+            "slate": own,
+            "taps": own[n % 4 :][: n % 3],
+        }
+        for n, own in enumerate(shown)
+    ]
+    spec, text = init(settings, tmp_path, write(tmp_path / name, rows), "taps")
+    assert (spec.logs.expand, spec.labels) == (Expand(shown="slate", clicked="taps"), {"clicked": "clicked"})
+    assert spec.features.categorical == ["user", "item", "position"]
+    assert "About 1,500 rows a day" in text
+    assert Preview.of(spec, DAY, None).tally.kept == 1500
+
+
+def test_guesses_about_text_and_times_are_written_into_the_spec(settings, tmp_path):
+    cities = ["北京市朝阳区", "上海市浦东新区", "广州市天河区"]
+    lines = (f"{46091 + n / 50},{cities[n % 3]},{n % 2}\n" for n in range(100))
+    (log := tmp_path / "log.csv").write_text("date,city,clicked\n" + "".join(lines), encoding="gbk")
+    spec, text = init(settings, tmp_path, str(log), "clicked")
+    assert (spec.logs.time_format, f"--day {shifted(DAY, 1)}" in text) == ("spreadsheet", True)
+    assert next(Preview.of(spec, DAY, None).first_rows(1))["city"] == cities[0]
+
+
 @pytest.mark.usefixtures("spark")
+@pytest.mark.parametrize(
+    "label",
+    [
+        "n >= 10",
+        "n % 3 = 0 AND NOT user = 'u1'",
+        "user IN ('u1', 'u2') OR `n` BETWEEN 3 AND 4",
+        "n = '3'",
+        "abs(n) / 4 > 1",
+    ],
+)
+def test_a_condition_means_the_same_to_init_as_to_a_run(settings, tmp_path, label):
+    spec, text = init(
+        settings, tmp_path, write(tmp_path / "log.csv", numbered(20, other="a") + numbered(20, other="b")), label
+    )
+    assert f"in {Preview.of(spec, DAY, lambda: quiet_spark(settings, 0)).label_rates()['label']:.2%} of which" in text
+
+
+def test_a_plain_spec_is_drafted_checked_and_refused_without_spark(tmp_path):
+    log, freshrank = write(tmp_path / "log.csv", numbered(20)), Terminal(tmp_path)
+    freshrank.environment["JAVA_HOME"] = str(tmp_path)
+    (spec := tmp_path / "spec.yaml").write_text(
+        freshrank("init", log, "--label", "n > 4").stdout.replace("n > 4", "m > 4")
+    )
+    for command in ("check", "run"):
+        assert "no column 'm'" in freshrank(command, spec, "--day", DAY, expect=2).stderr
+
+
 def test_flags_settle_what_cannot_be_told(settings, tmp_path):
     lines = (f"{n % 2} 0{n % 9 + 1}/03/2026 u{n % 7} 1,{n % 50:03}\n" for n in range(200))
     (log := tmp_path / "log").write_text("".join(lines))

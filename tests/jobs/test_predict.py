@@ -18,7 +18,23 @@ from freshrank_models.training import checkpoint
 from tests.builders import DAY, make_spec, manifests_of
 
 USERS = [None, 0, -1, 42, 2**53 + 1, 2**53 + 2, 2**63 - 1, -(2**63)]
-ITEMS = [None, "", " ", "007", "7", "7.0", "naïve", "日本語", "🙂", 'a"b\\c', "x\ny", "x" * 500]
+ITEMS = [
+    None,
+    "",
+    " ",
+    "007",
+    "7",
+    "7.0",
+    "1.2345601E7",
+    "12345601",
+    "1.5e-3",
+    "naïve",
+    "日本語",
+    "🙂",
+    'a"b\\c',
+    "x\ny",
+    "x" * 500,
+]
 
 
 def logs(count, seed, users, items):

@@ -1,6 +1,7 @@
 """Finds the files and the deleted rows of a Delta table, with delta-rs."""
 
 import json
+import os
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,14 +11,15 @@ from deltalake import DeltaTable
 
 from freshrank.logs.column_types import plain
 from freshrank.logs.snapshots import Names, Snapshot, TableFile, unsupported
-from freshrank.storage.location import Location, is_url, locate
+from freshrank.storage.location import Location, Remote, is_url, locate
+from freshrank.storage.stores import region_of, s3_endpoint
 
 _FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"}
 _PHYSICAL_NAME, _ID = "delta.columnMapping.physicalName", "delta.columnMapping.id"
 
 
 def read_snapshot(root: Location) -> Snapshot:
-    table = DeltaTable(str(root))
+    table = DeltaTable(str(root), storage_options=_options(root) if isinstance(root, Remote) else None)
     features = set(table.protocol().reader_features or ())
     # Tables are given the variant type before they have a use for it. Such a column is a structure, and no feature.
     if unknown := features - _FEATURES - {"variantType", "variantType-preview"}:
@@ -44,6 +46,20 @@ def read_snapshot(root: Location) -> Snapshot:
         )
     committed = max(entry.modified_ns for entry in files.values()) if files else 0
     return Snapshot("delta", str(table.version()), committed, names, metadata.partition_columns, files)
+
+
+def _options(root: Remote) -> dict[str, str]:
+    """Tell delta-rs, which has clients of its own, what ours take from the environment or find out."""
+    if root.scheme == "s3":
+        endpoint = s3_endpoint()
+        own = {"aws_endpoint_url": endpoint, "aws_allow_http": "true"} if endpoint else {}
+        return own | {"aws_region": region_of(root.authority, endpoint)}
+    if root.scheme == "gs" and (endpoint := os.environ.get("STORAGE_EMULATOR_HOST")):
+        return {"google_base_url": endpoint, "google_skip_signature": "true", "allow_http": "true"}
+    if root.scheme == "abfss" and (endpoint := os.environ.get("AZURE_STORAGE_ENDPOINT")):
+        account = root.authority.partition("@")[2].partition(".")[0]
+        return {"azure_storage_endpoint": f"{endpoint}/{account}", "allow_http": "true"}
+    return {}
 
 
 def _file(root: Location, path: str) -> Location:

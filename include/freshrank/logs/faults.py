@@ -20,6 +20,11 @@ def mask(truths: pa.Array) -> Mask:
     return np.asarray(pc.fill_null(truths, False).to_numpy(zero_copy_only=False))
 
 
+def whole(values: pa.ChunkedArray) -> pa.Array:
+    """Return a column as one array. Arrow's own method copies one that already is."""
+    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+
+
 def faults_of(rows: pa.Table, problems: Iterable[Problem] = ()) -> pa.Array:
     """Return each row's first reason to be set aside, or null. Reasons that the rows already have come first."""
     faults = rows[FAULT].combine_chunks() if FAULT in rows.column_names else pa.nulls(len(rows), pa.string())

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from freshrank.errors import InputError
 from freshrank.logs.sources import Listing, days_on_disk, list_day, list_snapshots, list_tables, require_day
-from freshrank.periods import Period, check_kind, day_number, shifted
+from freshrank.periods import Period, check_kind, day_number, periods_between, shifted
 from freshrank.spec import Spec, days_in
-from freshrank.spec.logs import DAY
+from freshrank.spec.logs import DAY, Join
 from freshrank.storage.documents import digest
 
 DEFAULT_HISTORY_BYTES = 4 << 30
@@ -44,10 +44,15 @@ class InputFiles:
         unread = [other for other in days if other in excluded and other != day]
         logs = {other: logs[other] for other in days if other not in unread}
         tables = {other: list_tables(spec.logs, other) for other in logs}
-        dated = [list_snapshots(join, logs) for join in spec.logs.joins]
+        dated = [list_snapshots(join, joined_days(spec, join, day, logs)) for join in spec.logs.joins]
         joins = [own[day] for own in dated]
         snapshots = {
-            other: [own[other] for own, join in zip(dated, spec.logs.joins, strict=True) if DAY in join.path]
+            other: [
+                listing
+                for own, join in zip(dated, spec.logs.joins, strict=True)
+                for listing in ([own[other]] if spec.logs.by_day else own.values())
+                if DAY in join.path
+            ]
             for other in logs
         }
         for listing in (*joins, *(listing for own in tables.values() for listing in own.values())):
@@ -109,6 +114,15 @@ def history_days(spec: Spec, day: Period, sizes: Mapping[Period, float]) -> list
             break
         chosen.append(other)
     return chosen[::-1]
+
+
+def joined_days(spec: Spec, join: Join, day: Period, periods: Collection[Period]) -> Collection[Period]:
+    """List the days to find a snapshot for. A log that holds many days may have any since the first snapshot."""
+    if spec.logs.by_day or DAY not in join.path:
+        return periods
+    first = min([day, *(period[:10] for period in days_on_disk(join))])
+    # The day before the first has none, which tells the job that the table differs by day.
+    return [shifted(first, -1), *(d for d in periods_between(first, day, hourly=False) if _in_reach(spec, day, d))]
 
 
 def _earlier_days(spec: Spec, day: Period) -> list[Period]:

@@ -81,7 +81,7 @@ def _unquoted(item: str) -> str:
     if re.fullmatch(_QUOTED, item):
         with suppress(ValueError, SyntaxError):
             return str((json.loads if item[0] == '"' else ast.literal_eval)(item)) if "\\" in item else item[1:-1]
-    return item
+    return re.sub(r"^(-?\d+)\.$", r"\1", item)  # NumPy writes a whole float so.
 
 
 def _joined(lists: pa.Array, separator: str) -> pa.Array:

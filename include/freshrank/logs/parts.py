@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from freshrank.errors import InputError
 from freshrank.logs.column_types import conformed, plain
+from freshrank.logs.faults import whole
 from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, naming
 from freshrank.logs.formats import format_of, open_file
 from freshrank.logs.lists import relisted
@@ -88,10 +89,10 @@ def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> 
     spelt = dict(zip(respelt(list(sources), wanted.names), sources.values(), strict=True))
     used = {name: source for name, source in spelt.items() if wanted.every or name in wanted.names}
     name = quote("/".join(file.parts[listing.depth :]) or file.name)
-    whole = Part(opened, kind, name, entry.size, Split(), used, [n for n in spelt if n not in used], entry.deleted)
+    part = Part(opened, kind, name, entry.size, Split(), used, [n for n in spelt if n not in used], entry.deleted)
     with naming(file, kind):
         splits = [Split()] if wanted.rows else opened.splits(entry.size)
-    return [replace(whole, split=split, size=entry.size // len(splits)) for split in splits]
+    return [replace(part, split=split, size=entry.size // len(splits)) for split in splits]
 
 
 def column_names(parts: Iterable[Part]) -> list[str]:
@@ -143,7 +144,7 @@ def _stored_sources(file: LogFile, names: Names | None) -> dict[str, Source]:
 def _values(rows: pa.Table, source: Source) -> pa.Array:
     if source.stored is None:
         return pa.nulls(len(rows)) if source.constant is None else pa.repeat(source.constant, len(rows))
-    values = rows[source.stored].combine_chunks()
+    values = whole(rows[source.stored])
     values = values if values.type == source.renamed else values.view(source.renamed)
     values = conformed(values, plain(values.type))
     for step in source.steps:

@@ -65,11 +65,12 @@ def day_numbers(micros: Micros, zone: str) -> Micros:
 
 
 def look_like_dates(micros: Micros) -> NDArray[np.bool_]:
-    """Find the times that are more likely a spreadsheet's day numbers, yyMMdd or yyyyMMdd than seconds in 1970."""
+    """Find the times that are more likely a spreadsheet's day numbers or dates in digits than epochs in the 1970s."""
     seconds = micros // 1_000_000
     as_yymmddhh = (seconds > 10**7) & (seconds < 10**8) & (seconds // 10_000 % 100 <= 12) & (seconds % 100 < 24)
     as_yyyymmdd = (seconds // 10_000 >= 1995) & (seconds // 10_000 < 2100) & (seconds // 100 % 100 <= 12)
-    return np.asarray(((seconds > 35_000) & (seconds < 73_000)) | as_yymmddhh | as_yyyymmdd)
+    with_minutes = (micros // 10**11 >= 1995) & (micros // 10**11 < 2100) & (micros // 10**9 % 100 <= 12)
+    return np.asarray(((seconds > 35_000) & (seconds < 73_000)) | as_yymmddhh | as_yyyymmdd | with_minutes)
 
 
 def _filled(values: pa.Array) -> Micros:

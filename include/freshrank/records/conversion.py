@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
-from freshrank.logs.faults import Problem, faults_of, mask
+from freshrank.logs.faults import Problem, faults_of, mask, whole
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.numbers import as_signs
 from freshrank.logs.rejections import Reason, Rejection
@@ -89,4 +89,4 @@ def _column(rows: pa.Table, name: str, logs: Logs, where: str) -> LoggedColumn:
 
 def _values(rows: pa.Table, name: str) -> pa.Array:
     """A column that these rows lack is missing in each of them."""
-    return rows[name].combine_chunks() if rows.schema.get_field_index(name) >= 0 else pa.nulls(len(rows))
+    return whole(rows[name]) if rows.schema.get_field_index(name) >= 0 else pa.nulls(len(rows))

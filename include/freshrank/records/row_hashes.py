@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.features.keys import CROSS_MULTIPLIER
+from freshrank.logs.faults import whole
 
 Hashes = NDArray[np.uint64]
 _ODD = np.uint64(CROSS_MULTIPLIER)
@@ -23,7 +24,7 @@ def mixed(values: NDArray[np.int64] | Hashes) -> Hashes:
 def row_hashes(rows: pa.Table, time: NDArray[np.int64]) -> Hashes:
     hashes = mixed(time)
     for column in rows.columns:
-        hashes ^= _words(column.combine_chunks())
+        hashes ^= _words(whole(column))
         hashes *= _ODD
         hashes ^= hashes >> np.uint64(29)
     return hashes

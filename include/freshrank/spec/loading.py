@@ -32,11 +32,13 @@ def load_spec(path: Path) -> Spec:
         spec = Spec.model_validate(tree, strict=True)
     except (InputError, ValidationError) as error:
         # YAML takes this for a letter, so the error would be about something else.
-        if odd := re.search(rb"(?m)^[^#\n]*\xc2\xa0", content):
+        if odd := re.search(rb"(?m)^([^#\n]*[:,-])? *\xc2\xa0", content):
             line = content.count(b"\n", 0, odd.end()) + 1
-            hint = [f"{path}:{line}: there is a non-breaking space, as in text from a web page. Type a plain one."]
+            raise InputError(
+                f"{path}:{line}: there is a non-breaking space, as from a web page. Type a plain one."
+            ) from None
         problems = _explain(path, tree, error.errors()) if isinstance(error, ValidationError) else [str(error)]
-        raise InputError("\n".join([*(hint if odd else ()), *problems])) from None
+        raise InputError("\n".join(problems)) from None
     joins = [join.model_copy(update={"path": _locate(join, path)}) for join in spec.logs.joins]
     tables = {name: table.model_copy(update={"path": _locate(table, path)}) for name, table in spec.logs.tables.items()}
     located = {"path": spec.logs.path and _locate(spec.logs, path), "joins": joins, "tables": tables}
@@ -102,12 +104,13 @@ def _explain(path: Path, tree: CommentedMap, problems: list[ErrorDetails]) -> li
         f"{path}:{_line(tree, problem['loc'])}: {_describe(problem)}"
         for problem in problems
         if not (problem["type"] == "missing" and problem["loc"][:-1] in misspelt_in)
-        and problem["loc"][-1:] not in (("int",), ("float",))  # A union complains once for each of its types.
+        # A union complains once for each of its types.
+        and not re.match(r"(int|float)$|(list|dict)\[", str([None, *problem["loc"]][-1]))
     ]
 
 
 def _describe(problem: ErrorDetails) -> str:
-    location = [part for part in problem["loc"] if part != "[key]"]
+    location = [part for part in problem["loc"] if not re.match(r"\[key\]|constrained-str$|(list|dict)\[", str(part))]
     name = ".".join(map(str, location))
     match problem["type"]:
         case "extra_forbidden":

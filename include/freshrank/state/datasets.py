@@ -44,7 +44,7 @@ def reusable_revisions(workspace: Workspace, settings: str, fingerprints: Mappin
 
 def unverified_revision(workspace: Workspace, settings: str, day: Period) -> str | None:
     """Return the revision that the newest dataset with this day has, if an older reader made it."""
-    revisions = [blob.name.rpartition("/")[2] for blob in workspace.blobs.find(f"records/{day}/*")]
+    revisions = [blob.name.rpartition("/")[2] for blob in workspace.blobs.find(f"records/{day}/{'?' * len(digest())}")]
     if older := {each for each in revisions if _is_older(workspace, day, each)}:
         for _, dataset in workspace.documents.descending(DatasetVersion):
             if dataset.settings == settings and dataset.revisions.get(day) in older:

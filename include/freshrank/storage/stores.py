@@ -89,8 +89,8 @@ class Bucket:
 
         self._fs, (self._bucket, _, host) = fs, authority.partition("@")
         if scheme == "s3":
-            endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-            self._client = fs.S3FileSystem(region=_region_of(authority, endpoint), endpoint_override=endpoint or None)
+            endpoint = s3_endpoint()
+            self._client = fs.S3FileSystem(region=region_of(authority, endpoint), endpoint_override=endpoint)
         elif scheme == "gs":
             emulator = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))
             own = {"anonymous": True, "scheme": emulator.scheme, "endpoint_override": emulator.netloc}
@@ -102,7 +102,7 @@ class Bucket:
             urls = {name: urlsplit(endpoint or f"https://.{name}.{domain.partition('.')[2]}") for name in names}
             self._client = fs.AzureFileSystem(
                 account,
-                os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"),
+                account_key=os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"),
                 **{f"{name}_storage_authority": url.netloc for name, url in urls.items()},
                 **{f"{name}_storage_scheme": url.scheme for name, url in urls.items()},
             )
@@ -114,6 +114,15 @@ class Bucket:
         return self._entry(info)
 
     def entries(self, folder: str, recursive: bool) -> list[Entry]:
+        if self._client.type_name != "s3" and not self.entry(folder).is_folder:
+            raise NotADirectoryError(folder)
+        if self._client.type_name == "gcs" and not recursive:
+            # Arrow leaves out the folders that have no object of their own, which on GCS is most of them.
+            start = folder.rstrip("/") + "/"
+            below = ((entry, *entry.path.removeprefix(start).partition("/")) for entry in self.entries(folder, True))
+            return list(
+                {name: Entry(start + name, 0, 0, True) if rest else own for own, name, _, rest in below}.values()
+            )
         selector = self._fs.FileSelector(self._key(folder), recursive=recursive)
         return [self._entry(info) for info in self._client.get_file_info(selector)]
 
@@ -153,7 +162,11 @@ def _attempt_name(path: str) -> str:
     return f"{folder}/.attempt-{uuid.uuid4().hex[:12]}-{name}"
 
 
-def _region_of(bucket: str, endpoint: str | None) -> str:
+def s3_endpoint() -> str | None:
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
+
+
+def region_of(bucket: str, endpoint: str | None) -> str:
     """Ask AWS where the bucket is, because logs and blobs may be in different regions."""
     from pyarrow import fs
 

@@ -1,20 +1,22 @@
 """Puts together how the rows of a run's days are read: by Arrow alone if the spec has no SQL, and else with Spark."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from freshrank.logs.input_files import InputFiles
-from freshrank.logs.parts import column_names
-from freshrank.logs.sources import days_on_disk, list_snapshots
+from freshrank.logs.input_files import InputFiles, joined_days
+from freshrank.logs.logged_column import require_columns
+from freshrank.logs.parts import Part, column_names
+from freshrank.logs.sources import list_snapshots
 from freshrank.logs.times import needs_spark
-from freshrank.periods import Period, periods_between
+from freshrank.periods import Period
 from freshrank.records.conversion import computed
 from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec
-from freshrank.spec.logs import DAY, Join
+from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import QUERY, Batcher
 from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
@@ -22,6 +24,8 @@ from freshrank_jobs.extract.reading import Reader, packed
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+
+log = logging.getLogger("freshrank")
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,13 @@ class Days:
         logs, whole = spec.logs, replace(inventory, wanted=replace(inventory.wanted, rows=None))
         joined = []
         for join in logs.joins:
-            listings = list_snapshots(join, periods if logs.by_day else _with_snapshots(join, input_files.day))
+            listings = list_snapshots(join, joined_days(spec, join, input_files.day, periods))
+            if logs.by_day and (lacking := [day for day, listing in listings.items() if not listing.files]):
+                log.warning(
+                    "%s has nothing for %s or earlier, so its columns are missing there", join.path, max(lacking)
+                )
             reader = whole.reader(join, {listing.path: listing for listing in listings.values()})
+            require_columns(reader.columns, list(join.keys.values()), join.path)
             joined.append((reader, {day: listing.path for day, listing in listings.items()}))
         listings = {} if logs.sql else {day: input_files.logs[day] for day in sorted(periods, reverse=True)}
         days = cls(
@@ -51,9 +60,24 @@ class Days:
         )
         if not logs.sql:
             require_rows(days.reader, input_files.day, input_files.logs[input_files.day].path)
-            added = [name for reader, _ in joined for name in reader.columns]
+            added = list[str]()
+            for join, (reader, _) in zip(logs.joins, joined, strict=True):
+                require_columns([*days.reader.columns, *added], list(join.keys), days.where(input_files.day))
+                added += reader.columns
             check_days(spec, days.reader, added, input_files.day, {day: days.where(day) for day in periods})
         return days
+
+    def within(self, parts: Sequence[Part], days: Collection[Period]) -> "Days":
+        """Of a log that holds many days, keep these parts, and the snapshots that these days are joined to."""
+        joined = []
+        for join, (reader, paths) in zip(self.spec.logs.joins, self.joined, strict=True):
+            own = {day: paths.get(day, "") for day in days} if DAY in join.path else paths
+            kept = [at for at, path in enumerate(reader.days) if path in own.values()]
+            joined.append(
+                (replace(reader, parts=[reader.parts[at] for at in kept], days=[reader.days[at] for at in kept]), own)
+            )
+        reader = replace(self.reader, parts=parts, days=[self.input_files.day] * len(parts))
+        return replace(self, reader=reader, joined=joined)
 
     def where(self, day: Period) -> str:
         """Describe where the columns come from, for use in error messages."""
@@ -110,7 +134,7 @@ class Days:
         with translate_errors(*CANNOT_READ):
             frame = self.shaped(start_spark)
             rows = (frame.limit(count) if self.spec.logs.sql else frame).toArrow()
-        return pa.record_batch({"rows": [packed(rows)]})
+        return pa.record_batch({"rows": packed(rows)})
 
     @property
     def _outputs(self) -> dict[str, tuple[str, str]]:
@@ -119,9 +143,3 @@ class Days:
         sources |= {WEIGHT: ("the weight", self.spec.weight)} if self.spec.weight else {}
         logged = set(self.reader.columns)
         return {computed(target): own for target, own in sources.items() if own[1] not in logged}
-
-
-def _with_snapshots(join: Join, last: Period) -> list[Period]:
-    """List the days that a log which holds many may have a snapshot for, and one before those."""
-    first = min([last, *(period[:10] for period in days_on_disk(join))])
-    return ["1900-01-01", *periods_between(first, last, hourly=False)] if DAY in join.path else [last]

@@ -41,7 +41,6 @@ class Lookup:
     def frame(self, spark: SparkSession, logs: Logs, added: Collection[str]) -> DataFrame:
         """Read the keys and the `added` columns, and check that the join will neither repeat rows nor lose values."""
         reader, names = self.reader, list(self.join.keys.values())
-        require_columns(reader.columns, names, self.join.path)
         columns = settled_schema(reader, list(dict.fromkeys([*names, *added])))
         frame = frame_of(spark, reader, reader.tasks(spark.sparkContext.defaultParallelism), columns, logs.timezone)
         frame, keys = _with_keys(frame, names)

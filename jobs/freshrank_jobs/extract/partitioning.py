@@ -63,7 +63,7 @@ class Partitioner:
             for block in rows.slice(start, stop - start).to_batches(size):
                 shard = int(shards[start])
                 numbers = (pa.array([number], pa.int32()) for number in (self.tasks[shard], shard))
-                yield pa.record_batch([*numbers, pa.array([packed(block)])], ["task", "shard", "rows"])
+                yield pa.record_batch([*numbers, packed(block)], ["task", "shard", "rows"])
 
 
 def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.Table]]:

@@ -1,5 +1,6 @@
 """Reads parts as tasks do, and adds to their rows the columns that Spark has computed. Nothing here starts Spark."""
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,7 +14,7 @@ from freshrank.errors import FreshrankError
 from freshrank.logs import files
 from freshrank.logs.column_types import conformed, plain
 from freshrank.logs.expanding import MADE, expanded
-from freshrank.logs.faults import faults_of, with_columns
+from freshrank.logs.faults import faults_of, whole, with_columns
 from freshrank.logs.files import FAULT, LINE
 from freshrank.logs.parts import POSITION, Part, column_names
 from freshrank.periods import Period
@@ -99,12 +100,13 @@ def expanded_by_pieces(rows: pa.Table, expand: Expand, kept: list[str]) -> Itera
         start, count = start + count, max(count * files.VALUES_A_READ // (len(piece) * max(piece.num_columns, 8)), 1)
 
 
-def packed(rows: pa.Table | pa.RecordBatch, compression: str | None = None) -> bytes:
-    """Serialise rows, which then pass through Spark as one value."""
+def packed(rows: pa.Table | pa.RecordBatch, compression: str | None = None) -> pa.Array:
+    """Serialise rows as an array of one value, which passes through Spark at almost no cost."""
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), rows.schema, options=options) as stream:
+    with pa.ipc.new_stream(sink := io.BytesIO(), rows.schema, options=options) as stream:
         stream.write(rows)
-    return bytes(sink.getvalue().to_pybytes())
+    offsets = pa.py_buffer(np.array([0, sink.tell()], np.int32))
+    return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(sink.getbuffer())])
 
 
 def unpacked(content: pa.Scalar) -> pa.Table:
@@ -112,7 +114,7 @@ def unpacked(content: pa.Scalar) -> pa.Table:
 
 
 def in_plain_types(rows: pa.Table) -> pa.Table:
-    return pa.table({f.name: conformed(rows[f.name].combine_chunks(), plain(f.type)) for f in rows.schema})
+    return pa.table({f.name: conformed(whole(rows[f.name]), plain(f.type)) for f in rows.schema})
 
 
 def runs(values: NDArray[np.number]) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """Decides which days a run has to read, and which of them already have records."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.sources import list_snapshots
@@ -59,5 +59,5 @@ def _within_files(workspace: Workspace, days: Days) -> Selection:
     known = reusable_revisions(workspace, input_files.settings, {day: fingerprints[day] for day in history[:-1]})
     unread = Counter[Period | None](day for day in history if day not in known)
     kept = [part for part, own in zip(parts, counts, strict=True) if own & unread or None in own]
-    reader = replace(days.reader, parts=kept, days=[own_day] * len(kept))
-    return Selection(replace(days, reader=reader), known, fingerprints, dict(sizes), [day for day in unread if day])
+    only = [day for day in unread if day]
+    return Selection(days.within(kept, only), known, fingerprints, dict(sizes), only)

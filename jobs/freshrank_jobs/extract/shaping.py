@@ -112,6 +112,6 @@ def in_packs(frame: DataFrame) -> DataFrame:
     """Return the rows as a few large values, which Spark stores and hands over again at almost no cost."""
 
     def pack(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        return (pa.record_batch({"rows": [packed(batch, "lz4")]}) for batch in batches if len(batch))
+        return (pa.record_batch({"rows": packed(batch, "lz4")}) for batch in batches if len(batch))
 
     return frame.mapInArrow(pack, "rows binary")

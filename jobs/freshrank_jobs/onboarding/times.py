@@ -89,8 +89,10 @@ def days_of(times: pa.Table, logs: Logs, start_spark: Callable[[], "SparkSession
 def looks_like_time(name: str, texts: Sequence[str]) -> bool:
     """Say whether a column holds dates, or holds epochs and has a name that suggests a time."""
     texts = texts[:100]
+    dated = [text.split(" ")[0] if re.match(r"\d+[-/.]\w+[-/.]\d", text) else "" for text in texts]
+    is_date = {date: bool(date) and any(_reads(date, code) for code in _DATES.values()) for date in set(dated)}
     if texts and _mostly(
-        [bool(_ISO.fullmatch(text)) or any(_reads(text.split(" ")[0], c) for c in _DATES.values()) for text in texts]
+        [bool(_ISO.fullmatch(text)) or is_date[date] for text, date in zip(texts, dated, strict=True)]
     ):
         return True
     named = re.search(r"time|date|epoch|hour|(^|[\W_])(ts|at|dt|day)$", name, re.IGNORECASE)

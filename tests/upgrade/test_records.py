@@ -1,0 +1,79 @@
+"""Records that the release made are used again if they are right, and made anew if it misread the logs."""
+
+import json
+from datetime import timedelta
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from freshrank.periods import shifted
+from freshrank.settings import Settings
+from freshrank_jobs.context import Context
+from freshrank_jobs.stages.extract import extract
+from tests.builders import DAY, dataset_named, make_spec
+from tests.jobs.extracting import NOON, write
+
+pytestmark = pytest.mark.state
+EXTRACT = """
+import sys
+from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.stages.extract import Context, extract
+quiet_spark(settings := Settings(home=sys.argv[1]), 0)
+extract(Context(settings, Spec.model_validate_json(sys.argv[2]), sys.argv[3]))
+"""
+ROWS = [
+    {
+        "user": 12345601 + n,
+        "price": n / 3,
+        "tags": ["a", f"t{n % 3}"],
+        "at": NOON + timedelta(minutes=n),
+        "clicked": n % 2,
+    }
+    for n in range(40)
+]
+RIGHT = {name: lambda folder, name=name: write(folder / name, ROWS) for name in ("a.parquet", "a.csv", "a.jsonl")}
+
+
+def objects_back_to_back(folder):
+    texts = [json.dumps(row, default=str) for row in ROWS]
+    (folder / "a.jsonl").write_text("".join(text + "\n" * (at % 2) for at, text in enumerate(texts)))
+
+
+def lists_in_brackets(folder):
+    write(folder / "a.csv", [row | {"tags": str(row["tags"])} for row in ROWS])
+
+
+def ids_with_exponents(folder):
+    write(folder / "a.csv", [row | {"user": f"{row['user'] / 1e7}E7"} for row in ROWS])
+
+
+def local_nanoseconds(folder):
+    table = pa.Table.from_pylist(ROWS)
+    pq.write_table(table.set_column(3, "at", table["at"].cast(pa.timestamp("ns"))), folder / "a.parquet")
+
+
+@pytest.mark.usefixtures("spark")
+def test_only_the_days_that_were_misread_get_new_records_and_each_is_looked_at_once(released_python, tmp_path):
+    wrong = [objects_back_to_back, lists_in_brackets, ids_with_exponents, local_nanoseconds]
+    writers = {shifted(DAY, -at): writer for at, writer in enumerate([*wrong, *RIGHT.values()], 1)}
+    for day, writer in writers.items():
+        (tmp_path / day).mkdir()
+        writer(tmp_path / day)
+    logs = {"path": f"{tmp_path}/{{day}}", "time": "at", "timezone": "Asia/Tokyo"}
+    features = {"categorical": ["user"], "numeric": ["price"], "multi": {"tags": {}}}
+    spec, settings = make_spec(logs=logs, features=features, group="user"), Settings(home=tmp_path / "home")
+    released_python("-c", EXTRACT, settings.home, spec.model_dump_json(exclude_defaults=True), shifted(DAY, -1))
+    workspace = Context(settings, spec, DAY).workspace
+    released = dict(blob.name.split("/")[1:] for blob in workspace.blobs.find("records/*/" + "?" * 16))
+
+    def extracted(day):
+        write(tmp_path / f"{day}/a.parquet", ROWS)
+        return dataset_named(workspace, extract(Context(settings, spec, day)))
+
+    first, second = extracted(DAY), extracted(shifted(DAY, 1))
+    assert [writer for day, writer in writers.items() if first.revisions[day] != released[day]] == wrong
+    assert second.revisions.items() > first.revisions.items()
+    assert second.bytes_read == (tmp_path / f"{DAY}/a.parquet").stat().st_size
