@@ -69,5 +69,6 @@ def test_a_name_is_respelt_only_where_one_column_can_be_meant():
 
 def test_a_space_after_each_separator_is_part_of_it():
     assert Layout.of(["a, b", '1, "x, y"'], None, None, ["a"]).separator == ", "
+    assert Layout.of(["a, b, c", "1, , 2"], None, None, ["a"]).separator == ", "
     assert Layout.of(["a,b", "1, x"], None, None, ["a"]).separator == ","
     assert Layout.of(["a\tb", "1\tx, y"], None, None, ["a"]).separator == "\t"

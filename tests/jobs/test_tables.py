@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from pyiceberg import manifest
 
 from freshrank.errors import InputError
-from freshrank.logs.sources import days_on_disk, has_arrived
+from freshrank.logs.sources import QUIET_TIME, days_on_disk, has_arrived
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank_jobs.context import Context
@@ -97,8 +97,10 @@ def test_a_day_is_complete_once_the_table_has_been_written_after_it_and_has_been
     assert not has_arrived(logs, str(now.date()), now + timedelta(days=2))
     if logs.in_day_files:
         assert not has_arrived(logs, DAY, now)
+        table.append(rows(AFTER, [1]))
+        assert [has_arrived(logs, day, now + QUIET_TIME) for day in (DAY, AFTER)] == [True, False]
         table.delete(f"dt = '{BEFORE}'")
-        assert days_on_disk(logs) == [DAY]
+        assert days_on_disk(logs) == [DAY, AFTER]
 
 
 def test_renamed_and_dropped_columns_of_iceberg_are_followed(tmp_path):

@@ -44,8 +44,7 @@ def read_snapshot(root: Location) -> Snapshot:
             partition,
             deleted.get(file),
         )
-    committed = max(entry.modified_ns for entry in files.values()) if files else 0
-    return Snapshot("delta", str(table.version()), committed, names, metadata.partition_columns, files)
+    return Snapshot("delta", str(table.version()), names, metadata.partition_columns, files)
 
 
 def _options(root: Remote) -> dict[str, str]:

@@ -26,8 +26,12 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
     schema, specs, current = table.schema(), table.specs(), table.current_snapshot()
     if any(field.initial_default is not None for field in schema.fields):
         raise unsupported(root, "Iceberg's default values")
+    committed, added = {each.snapshot_id: each.timestamp_ms * 10**6 for each in table.snapshots()}, {}
     for manifest in current.manifests(table.io) if current else ():
-        for entry in manifest.fetch_manifest_entry(table.io) if manifest.content else ():
+        for entry in manifest.fetch_manifest_entry(table.io):
+            if entry.data_file.content == DataFileContent.DATA:
+                added[entry.data_file.file_path] = committed.get(entry.snapshot_id or 0, 0)
+                continue
             if entry.data_file.content == DataFileContent.EQUALITY_DELETES:
                 raise unsupported(root, "Iceberg's equality deletes")
             if (kind := entry.data_file.file_format.name) != "PARQUET":
@@ -39,7 +43,7 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
     def deletes(path: str) -> pa.Table:
         return opened_parquet(_located(path)).read(["file_path", "pos"])
 
-    committed, files = current.timestamp_ms * 10**6 if current else 0, {}
+    files = {}
     for task in table.scan().plan_files():
         data, spec = task.file, specs[task.file.spec_id]
         if data.file_format.name == "AVRO" or data.key_metadata:
@@ -52,10 +56,12 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
         gone = [deletes(each.file_path).filter(pc.field("file_path") == data.file_path) for each in task.delete_files]
         deleted = pa.concat_tables(gone)["pos"].combine_chunks().sort() if gone else None
         kind = data.file_format.name.lower()
-        files[_located(data.file_path)] = TableFile(data.file_size_in_bytes, 0, kind, constants, partition, deleted)
+        files[_located(data.file_path)] = TableFile(
+            data.file_size_in_bytes, added[data.file_path], kind, constants, partition, deleted
+        )
     partitioned_by = [field.name for spec in specs.values() for field in spec.fields]
     version = str(current.snapshot_id if current else "empty")
-    return Snapshot("iceberg", version, committed, _names(schema.as_struct()), partitioned_by, files)
+    return Snapshot("iceberg", version, _names(schema.as_struct()), partitioned_by, files)
 
 
 def _newest(root: Location, candidates: Iterable[Location]) -> Location:

@@ -55,7 +55,7 @@ class _Trial:
 
         line = max(range(len(top)), key=lambda at: likeness(top[at]))
         fit = int(width == len(columns)) if columns else likeness(top[line])[0]
-        filled = sum(bool(cell) for row in found for cell in row) / len(found)
+        filled = sum(bool(cell.strip()) for row in found for cell in row) / len(found)
         return cls(separator, line, top[line], (fit, width > 1 and alike >= 0.6 * len(found), filled))
 
 

@@ -26,7 +26,6 @@ class TableFile:
 class Snapshot:
     format: str
     version: str
-    committed_ns: int
     names: Names
     partitioned_by: list[str]
     files: dict[Location, TableFile]

@@ -59,7 +59,7 @@ def list_files(*paths: str) -> Listing:
         entries = {f: e for path in paths for f, e in snapshot.matching(list(locate(path).parts[depth:]), path).items()}
         entries = dict(sorted(entries.items(), key=lambda pair: pair[0].parts))
         stamps = {f: e.deleted is not None and digest(e.deleted.to_pylist()) for f, e in entries.items()}
-        modified = max((entry.modified_ns or snapshot.committed_ns for entry in entries.values()), default=0)
+        modified = max((entry.modified_ns for entry in entries.values()), default=0)
         return Listing(paths[0], {f: e.size for f, e in entries.items()}, modified / 1e9, dict(stamps), depth, snapshot)
     stats = []
     for root in (root for path in paths for root in _roots(path)):

@@ -111,12 +111,12 @@ def run(
 ) -> None:
     """Run the DAG for these days of logs. No server need be up."""
     days = periods_between(day, to or day, (loaded := load_spec(spec)).logs.hourly)
-    from freshrank_jobs.onboarding.preview import require_columns_of
+    from freshrank_jobs.cli.preflight import require_logs
 
-    require_columns_of(loaded, days[0])
+    require_logs(settings := _with_stack(), loaded, days[0])
     from freshrank_jobs.cli.run import run_days
 
-    raise typer.Exit(run_days(_with_stack(), spec, days, full))
+    raise typer.Exit(run_days(settings, spec, days, full))
 
 
 @app.command()
@@ -269,6 +269,7 @@ def simulate(
 
 def main() -> None:
     start_lean()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)  # Unwind as for Ctrl-C, which stops what was started.

@@ -8,7 +8,6 @@ from rich.text import Text
 
 from freshrank.errors import FreshrankError, InputError, RefusedError
 from freshrank.links import airflow_link, dag_id
-from freshrank.logs.sources import require_begun
 from freshrank.periods import Period
 from freshrank.pipelines import find_pipelines, remember
 from freshrank.settings import Settings
@@ -29,8 +28,7 @@ from freshrank_jobs.release.servers import model_server
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
     """Run the days in order and return the last one's exit code. A failure ends the loop; a refusal does not."""
-    name = (spec := load_spec(spec_file)).name
-    require_begun(spec.logs, days[0])
+    name = load_spec(spec_file).name
     with model_server(settings) as url:
         airflow = LocalAirflow(settings, spec_file, url)
         if not airflow.is_ready:

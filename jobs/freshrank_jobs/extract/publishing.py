@@ -1,5 +1,6 @@
 """Names each day's revision by its rows, and writes and publishes the records of those that are new."""
 
+import logging
 import shutil
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -22,6 +23,8 @@ from freshrank_jobs.extract.cluster import require_wanted
 from freshrank_jobs.extract.survey import Boundaries, DaySurvey
 from freshrank_jobs.extract.verification import are_alike
 from freshrank_jobs.extract.writing import DayToWrite, ShardName, write_shards
+
+log = logging.getLogger("freshrank")
 
 
 def publish_days(
@@ -56,13 +59,13 @@ def publish_days(
             manifest = _manifest(Schema.of(context.spec), day, revisions[day], content, shards)
             # Records hold no times, but the boundaries hold the last one.
             same_times = (boundaries := earlier[day]) is not None and boundaries.end[0] == content.end[0]
-            if same_times and (older := unverified_revision(workspace, settings, day)):
+            if older := unverified_revision(workspace, settings, day):
                 theirs = workspace.manifest(day, older), workspace.revision(day, older).location
-                if are_alike(
-                    theirs, (manifest, places[day] or attempt / day), from_joins if day != context.day else ()
-                ):
+                ours, ignored = (manifest, places[day] or attempt / day), from_joins if day != context.day else ()
+                if same_times and are_alike(theirs, ours, ignored):
                     record_receipt(workspace, settings, day, revisions[day], verified.setdefault(day, older))
                     continue
+                log.warning("The earlier records of %s differ from its logs, which were misread or have changed", day)
             manifest.write(attempt / day / MANIFEST)
             workspace.revision(day, revisions[day]).publish(
                 attempt / day, places[day], partial(require_wanted, context)

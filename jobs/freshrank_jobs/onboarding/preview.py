@@ -38,12 +38,6 @@ def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:
         return replace(days, reader=replace(days.reader, most_rows=rows))
 
 
-def require_columns_of(spec: Spec, day: Period) -> None:
-    """Refuse at once a day without logs, or without a column of the spec. A run would take half a minute to."""
-    one_day = spec.model_copy(update={"train": spec.train.model_copy(update={"history": "1d"})})
-    opened(one_day, InputFiles.find(one_day, day), 10)
-
-
 @dataclass(frozen=True)
 class Preview:
     spec: Spec

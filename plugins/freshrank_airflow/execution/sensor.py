@@ -50,7 +50,7 @@ class LogsSensor(BaseSensorOperator):
         """With a WebHDFS connection, a day on HDFS needs its `_SUCCESS`, however long it has been quiet."""
         logs, connection = self.pipeline.spec.logs, self.pipeline.settings.webhdfs_conn_id
         folder = day_folder(logs, day) if connection and logs.in_day_files else None
-        if not (isinstance(folder, Remote) and folder.scheme == "hdfs"):
+        if not (isinstance(folder, Remote) and folder.scheme == "hdfs") or list_day(logs, day).snapshot:
             return True
         try:
             from airflow.providers.apache.hdfs.sensors.web_hdfs import WebHdfsSensor
