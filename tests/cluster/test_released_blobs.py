@@ -7,10 +7,11 @@ import pytest
 
 from freshrank.evaluation.results import CANDIDATE, Evaluation
 from freshrank.evaluation.scoreboard import auc
+from freshrank.logs.input_files import extraction_settings
 from freshrank.operations.retention import apply_retention
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
-from freshrank.state.datasets import find_input_files, is_extracted
+from freshrank.state.datasets import unverified_revision
 from freshrank.state.history import work_done
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
@@ -50,7 +51,7 @@ def test_records_and_checkpoints_on_s3_are_found_after_the_import(released_pytho
     spec, workspace = load_spec(spec_file), open_workspace(settings, "shop")
     run = Run(workspace, name)
     assert str(run.checkpoint).startswith(settings.bulk_storage)
-    assert is_extracted(workspace, find_input_files(workspace, spec, DAY))
+    assert workspace.revision(DAY, unverified_revision(workspace, extraction_settings(spec), DAY)).exists()
     assert work_done(workspace, DAY, name).keys() == {"extract", "check", "plan", "train", "evaluate"}
     scored = score(as_served(run), workspace.records, run.plan.holdout)
     assert auc(scored.labels[:, 0], scored.scores[:, 0]) == pytest.approx(run.require(Evaluation).main[CANDIDATE].auc)

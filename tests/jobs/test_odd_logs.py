@@ -4,6 +4,7 @@ import json
 import uuid
 from datetime import datetime
 
+import fastavro
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -65,6 +66,9 @@ def test_a_list_stays_a_list_beside_a_part_that_has_none(tmp_path, other, where,
         ("[ 1.  2.]", "1|2"),
         ("[a, b c]", "a|b c"),
         ("[]", ""),
+        ("[New York]", "New York"),
+        ("[a, NULL]", "a"),
+        ("[np.int64(1), np.str_('a')]", "1|a"),
         ("[a]|[b]", "[a]|[b]"),
         ("1.2345601E7|3.0", "12345601|3"),
     ],
@@ -74,8 +78,8 @@ def test_a_list_in_text_is_read_as_its_writer_meant(tmp_path, text, ids):
 
 
 def test_a_list_that_was_cut_short_or_is_nested_is_rejected(tmp_path):
-    found = seen(tmp_path, ["[1 2 ... 9]", "[[1], [2]]", "a", "b", "c"], features=TAGS)
-    assert found == (["a", "b", "c"], {"x is not a list": 2})
+    found = seen(tmp_path, ["[1 2 ... 9]", "[[1], [2]]", "[1.23456789e+09]", *"abcd"], features=TAGS)
+    assert found == (list("abcd"), {"x is not a list": 3})
 
 
 @pytest.mark.parametrize(
@@ -139,6 +143,56 @@ def test_text_in_another_script_is_refused_until_its_encoding_is_named(tmp_path)
     assert seen(tmp_path, content, encoding="gb18030") == (words, {})
 
 
+@pytest.mark.parametrize("word", ["PROMOÇÃO", "ÄÖÜ", "GRÖßE", "“x”", "€ £ °", "générés", "Hääyö"])
+def test_one_word_in_latin_1_is_read(tmp_path, word):
+    assert seen(tmp_path, f"x,clicked\n{word},1\n".encode("cp1252")) == ([word], {})
+
+
+def test_avro_may_nest_uuids_and_unions(tmp_path):
+    kinds = {"a": {"type": "string", "logicalType": "uuid"}, "b": ["null", "long", "string"]}
+    kinds["c"] = {"type": "fixed", "name": "raw", "size": 16, "logicalType": "uuid"}
+    inner = {"type": "record", "name": "inner", "fields": [{"name": n, "type": kind} for n, kind in kinds.items()]}
+    fields, own = [{"name": "x", "type": inner}, {"name": "clicked", "type": "int"}], uuid.UUID(int=5)
+    with (path := tmp_path / "log").open("wb") as file:
+        row = {"x": {"a": own, "b": 7, "c": own.bytes}, "clicked": 1}
+        fastavro.writer(file, {"type": "record", "name": "row", "fields": fields}, [row])
+    (row,), _ = previewed(logs={"path": str(path)}, features={"categorical": ["x.a", "x.b", "x.c"]})
+    assert list(row.values()) == [str(own), "7", str(own), 1]
+
+
+def test_a_folder_that_the_path_spells_out_is_no_column(tmp_path):
+    write(tmp_path / f"x=prod/{DAY}/a.csv", numbered(1))
+    assert previewed(logs={"path": f"{tmp_path}/x=*/{{day}}"}, features=ID)[0][0]["x"] == "prod"
+    with pytest.raises(InputError, match="no column 'x'"):
+        previewed(logs={"path": f"{tmp_path}/x=prod/{{day}}"}, features=ID)
+
+
+@pytest.mark.usefixtures("spark")
+def test_numbers_in_text_are_numbers_and_text_stays_text_wherever_an_expression_has_them(tmp_path):
+    columns = {"who": [42, 7, "guest"], "v": ["1.10", "2", "3"], "scores": [[10, 9], [1.5], []], "clicked": [1, 1, 0]}
+    columns |= {"u": [{"p": 1.5, "q": 10}, {"p": 0.5, "q": 0}, {"p": 9, "q": 10}], "flag": ["true", None, "false"]}
+    expected = {
+        "u.p > 1": ["true", "false", "true"],
+        "u.p > u.q": ["false", "true", "false"],
+        "array_max(scores)": ["10", "1.5", None],
+        "scores[0] > 1": ["true", "true", None],
+        "max(u.q) OVER () + 1": ["11"] * 3,
+        "coalesce(u.p, 0) > 1": ["true", "false", "true"],
+        "(CASE WHEN flag THEN u.p ELSE 0 END) > 1": ["true", "false", "false"],
+        "coalesce(flag, false)": ["true", "false", "false"],
+        "coalesce(who, '') NOT IN ('7', 'bot')": ["true", "false", "true"],
+        "CASE who WHEN 'guest' THEN 0 ELSE 1 END": ["1", "1", "0"],
+        "CASE WHEN clicked = 1 THEN v ELSE who END": ["1.10", "2", "guest"],
+        "if(u.p > 1, v, 'none')": ["1.10", "none", "3"],
+    }
+    path = write(
+        tmp_path / "a.jsonl", [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    )
+    derive = {f"d{at}": source for at, source in enumerate(expected)}
+    rows, rejected = previewed(logs={"path": path, "derive": derive}, features={"categorical": list(derive)})
+    assert ({source: [row[name] for row in rows] for name, source in derive.items()}, rejected) == (expected, {})
+
+
 def test_a_bad_byte_costs_only_its_own_row(tmp_path):
     content = "x,clicked\né,1\nü,1\n".encode() + b"a\xff,1\n"
     assert seen(tmp_path, content, encoding="utf-8") == (["é", "ü"], {"the line is not in the file's encoding": 1})
@@ -198,10 +252,10 @@ def test_a_condition_on_mostly_numeric_ids_keeps_the_others(tmp_path):
 
 @pytest.mark.usefixtures("spark")
 def test_a_cast_that_fails_rejects_its_row_and_a_feature_with_no_value_draws_a_warning(settings, tmp_path, caplog):
-    path = write(tmp_path / "a.csv", [*numbered(9), *numbered(1, n="many"), *numbered(1, n="")])
+    path = write(tmp_path / "a.csv", [*numbered(9), *numbered(1, n="many"), *numbered(1, n=2**40), *numbered(1, n="")])
     derive = {"m": "cast(n AS int)", "lenient": "try_cast(user AS int)"}
     (manifest,) = run(settings, logs={"path": path, "derive": derive}, features={"numeric": ["m", "lenient"]})
-    assert (manifest.kept, sum(manifest.rejected.values())) == (10, 1)
+    assert (manifest.kept, sum(manifest.rejected.values())) == (10, 2)
     assert f"No row of {DAY} has a value for lenient" in caplog.text
 
 

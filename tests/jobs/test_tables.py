@@ -113,6 +113,25 @@ def test_renamed_and_dropped_columns_of_iceberg_are_followed(tmp_path):
     assert sorted((row["who"], row["n"]) for row in found) == [("u1", None), ("u2", 2)]
 
 
+def test_a_file_that_was_added_to_iceberg_without_ids_follows_a_renaming(tmp_path):
+    pq.write_table(rows(DAY, [1]), tmp_path / "old.parquet")
+    (table := Iceberg(tmp_path)).table.add_files([f"file://{tmp_path}/old.parquet"])
+    table.table.update_schema().rename_column("user", "who").commit()
+    assert previewed(logs={"path": table.path}, features={"categorical": ["who"]})[0] == [{"who": "u1", "click": 1}]
+
+
+def test_no_row_is_lost_when_icebergs_partitioning_changes(tmp_path):
+    (table := Iceberg(tmp_path, partitioned=True)).append(rows(DAY, [1]))
+    table.table.update_spec().rename_field("dt", "day").commit()
+    table.append(rows(DAY, [2]))
+    assert len(previewed(logs={"path": table.path + "/day={day}"}, **SIMPLE)[0]) == 2
+    table.table.update_spec().remove_field("day").commit()
+    table.append(rows(DAY, [3]))
+    with pytest.raises(InputError, match="not partitioned by day, or not all of it is"):
+        previewed(logs={"path": table.path + "/day={day}"}, **SIMPLE)
+    assert len(previewed(logs={"path": table.path, "time": "at"}, **SIMPLE)[0]) == 3
+
+
 def test_rows_that_iceberg_deletes_by_position_are_left_out(tmp_path, monkeypatch):
     table = Iceberg(tmp_path)
     table.append(rows(DAY, range(5)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any, Self
+from uuid import UUID
 
 import fastavro
 import pyarrow as pa
@@ -106,9 +107,23 @@ class AvroFile(LogFile):
                 yield pa.table({name: self._column(name, [record[name] for record in some]) for name in columns})
 
     def _column(self, name: str, values: list[Any]) -> pa.Array:
-        if (kind := self.schema.field(name).type) == pa.string():
-            values = [value if value is None else str(value) for value in values]
-        return pa.array(values, kind)
+        kind = self.schema.field(name).type
+        return pa.array([_with_text(value, kind) for value in values] if "string" in str(kind) else values, kind)
+
+
+def _with_text(value: Any, kind: pa.DataType) -> Any:
+    """Write out the UUIDs and the members of unions, which have text as their type."""
+    if value is None or type(value) is str:
+        return value
+    if isinstance(kind, pa.StructType):
+        return {field.name: _with_text(value[field.name], field.type) for field in kind}
+    if isinstance(kind, pa.MapType):
+        return {key: _with_text(item, kind.item_type) for key, item in value.items()}
+    if isinstance(kind, pa.ListType):
+        return [_with_text(item, kind.value_type) for item in value]
+    return (
+        value if kind != pa.string() else str(UUID(bytes=value) if type(value) is bytes and len(value) == 16 else value)
+    )
 
 
 def _avro_type(kind: Any, named: dict[str, pa.DataType]) -> pa.DataType:

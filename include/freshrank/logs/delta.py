@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from deltalake import DeltaTable
 
 from freshrank.logs.column_types import plain
+from freshrank.logs.ids import as_text
 from freshrank.logs.snapshots import Names, Snapshot, TableFile, unsupported
 from freshrank.storage.location import Location, Remote, is_url, locate
 from freshrank.storage.stores import region_of, s3_endpoint
@@ -34,7 +35,9 @@ def read_snapshot(root: Location) -> Snapshot:
     for at, action in enumerate(actions.select(["path", "size_bytes", "modification_time"]).to_pylist()):
         values = actions["partition"][at] if metadata.partition_columns else {}
         constants = {names.get(key, (key,))[0]: values[key].cast(plain(values[key].type)) for key in values}
-        partition = {name: str(value.as_py()) for name, value in constants.items()}
+        partition = {
+            name: str(as_text(pa.repeat(value, 1))[0]).removesuffix(" 00:00:00") for name, value in constants.items()
+        }
         file = _file(root, action["path"])
         files[file] = TableFile(
             action["size_bytes"],

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NoReturn
 from urllib.parse import unquote_plus
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from pyiceberg.io import FileIO, InputFile
 from pyiceberg.manifest import DataFileContent
 from pyiceberg.table import StaticTable
+from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.types import IcebergType, ListType, MapType, StructType
 
 from freshrank.errors import InputError
@@ -43,25 +44,29 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
     def deletes(path: str) -> pa.Table:
         return opened_parquet(_located(path)).read(["file_path", "pos"])
 
-    files = {}
+    files, called = (
+        {},
+        {field.field_id: field.name for spec in (*specs.values(), table.spec()) for field in spec.fields},
+    )
     for task in table.scan().plan_files():
         data, spec = task.file, specs[task.file.spec_id]
         if data.file_format.name == "AVRO" or data.key_metadata:
             raise unsupported(root, "encrypted files" if data.key_metadata else "Avro data files")
         steps = (step.partition("=") for step in spec.partition_to_path(data.partition, schema).split("/") if step)
-        partition = {unquote_plus(name): unquote_plus(value) for name, _, value in steps}
+        values = [(field, unquote_plus(value)) for field, (_, _, value) in zip(spec.fields, steps, strict=True)]
+        partition = {called[f.field_id]: value for f, value in values if str(f.transform) != "void"}
         # Files that were added from a Hive table lack their partition columns.
-        own = (field for field in spec.fields if str(field.transform) == "identity")
-        constants = {schema.find_column_name(f.source_id) or f.name: pa.scalar(partition[f.name]) for f in own}
+        own = ((field, value) for field, value in values if str(field.transform) == "identity")
+        constants = {schema.find_column_name(f.source_id) or f.name: pa.scalar(value) for f, value in own}
         gone = [deletes(each.file_path).filter(pc.field("file_path") == data.file_path) for each in task.delete_files]
         deleted = pa.concat_tables(gone)["pos"].combine_chunks().sort() if gone else None
         kind = data.file_format.name.lower()
         files[_located(data.file_path)] = TableFile(
             data.file_size_in_bytes, added[data.file_path], kind, constants, partition, deleted
         )
-    partitioned_by = [field.name for spec in specs.values() for field in spec.fields]
+    names = _names(schema.as_struct(), dict(_former_names(table.name_mapping() or ())))
     version = str(current.snapshot_id if current else "empty")
-    return Snapshot("iceberg", version, _names(schema.as_struct()), partitioned_by, files)
+    return Snapshot("iceberg", version, names, list(called.values()), files)
 
 
 def _newest(root: Location, candidates: Iterable[Location]) -> Location:
@@ -76,11 +81,22 @@ def _newest(root: Location, candidates: Iterable[Location]) -> Location:
     return newest[0]
 
 
-def _names(kind: IcebergType) -> Names:
+def _former_names(mapping: Iterable[MappedField]) -> Iterator[tuple[int | None, list[str]]]:
+    """Yield the names that each field has in files which were added without ids."""
+    for field in mapping:
+        yield field.field_id, field.names
+        yield from _former_names(field.fields)
+
+
+def _names(kind: IcebergType, former: Mapping[int | None, list[str]]) -> Names:
     if isinstance(kind, ListType | MapType):
-        return _names(kind.element_type if isinstance(kind, ListType) else kind.value_type)
+        return _names(kind.element_type if isinstance(kind, ListType) else kind.value_type, former)
     fields = kind.fields if isinstance(kind, StructType) else ()
-    return {key: (field.name, _names(field.field_type)) for field in fields for key in (field.field_id, field.name)}
+    names = Names()
+    for field in fields:
+        keys: list[int | str] = [field.field_id, *former.get(field.field_id, [] if former else [field.name])]
+        names |= dict.fromkeys(keys, (field.name, _names(field.field_type, former)))
+    return names
 
 
 def _located(path: str) -> Location:

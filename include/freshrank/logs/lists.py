@@ -14,7 +14,7 @@ from freshrank.logs.ids import as_ids, as_text, may_have
 from freshrank.logs.rejections import Reason, Rejection
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_NOTHING = ("", "None", "null", "nan", "NaN")
+_NOTHING = ("", "None", "null", "NULL", "nan", "NaN")
 
 
 def relisted(lists: pa.Array, items: pa.Array) -> pa.Array:
@@ -61,11 +61,15 @@ def split_ids(joined: pa.Array, separator: str) -> tuple[pa.Array, np.typing.NDA
 
 def bracketed_items(text: str) -> list[str] | None:
     """Parse a list as JSON, Python, NumPy or Spark writes one. Return None if it is nested, or was cut short."""
-    inner = text.strip()[1:-1]
+    inner = re.sub(rf"\bnp\.\w+\(({_QUOTED}|[^()]*)\)", r"\1", text.strip()[1:-1])
     bare = re.sub(_QUOTED, "", inner)
     if re.search(r"[\[\]{}]|\.\.\.", bare):
         return None
-    pattern = r"[^,\s][^,]*" if "," in bare else r"\S+"
+    # NumPy sets items apart by spaces, but quotes those that are not numbers. It rounds floats to nine digits.
+    is_spaced = "," not in bare and re.fullmatch(r"([-+.\de\s]|nan|inf|None)*", bare)
+    if is_spaced and re.search(r"\.\d{8}e\+(09|[1-9])", bare):
+        return None
+    pattern = r"\S+" if is_spaced else r"[^,\s][^,]*"
     items = (item.strip() for item in re.findall(f"{_QUOTED}|{pattern}", inner))
     return [_unquoted(item) for item in items if item not in _NOTHING]
 

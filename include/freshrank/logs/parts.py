@@ -1,7 +1,9 @@
 """A part is what one task reads of one file: its used columns, named as the spec names them."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -20,7 +22,7 @@ from freshrank.logs.wanted import Wanted
 from freshrank.spec.limits import COLUMNS, NESTING
 from freshrank.spec.logs import Table
 from freshrank.spec.names import respelt
-from freshrank.storage.location import Location
+from freshrank.storage.location import Location, locate
 
 # A row's position in its file, or in its split of a text file.
 POSITION = "__position"
@@ -82,7 +84,9 @@ def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> 
     if not opened.schema:
         return []
     entry = (
-        listing.snapshot.files[file] if listing.snapshot else TableFile(listing.sizes[file], 0, kind, _partition(file))
+        listing.snapshot.files[file]
+        if listing.snapshot
+        else TableFile(listing.sizes[file], 0, kind, _partition(file, table.path))
     )
     sources = {name: Source(value.type, constant=value) for name, value in entry.constants.items()}
     sources |= _stored_sources(opened, listing.snapshot.names if listing.snapshot else None)
@@ -103,9 +107,10 @@ def stored_types(parts: Collection[Part], name: str) -> list[pa.DataType]:
     return [part.sources[name].type for part in parts if name in part.sources]
 
 
-def _partition(file: Location) -> dict[str, pa.Scalar]:
-    """Return the columns that folders such as `country=FR` stand for."""
-    pairs = (folder.partition("=") for folder in file.parts[:-1])
+def _partition(file: Location, path: str) -> dict[str, pa.Scalar]:
+    """Return the columns that folders such as `country=FR` stand for, other than those that the path fixes."""
+    fixed = list(takewhile(lambda step: not re.search(r"[*?\[{]", step), locate(path).parts))
+    pairs = (folder.partition("=") for folder in file.parts[len(fixed) : -1])
     return {
         unquote(name): pa.scalar(None if value == _NULL_PARTITION else unquote(value), pa.string())
         for name, equals, value in pairs

@@ -33,10 +33,11 @@ class Snapshot:
     def matching(self, below: list[str], path: str) -> dict[Location, TableFile]:
         """Return the files that the rest of a path selects. A step such as `dt=2026-01-03` selects by partition."""
         wanted = dict(step.split("=", 1) for step in below if "=" in step)
-        if unknown := wanted.keys() - set(self.partitioned_by):
+        everywhere = set(self.partitioned_by).intersection(*(entry.partition for entry in self.files.values()))
+        if unknown := wanted.keys() - everywhere:
             raise InputError(
-                f"The table of {path} is not partitioned by {min(unknown)}. End the path at the table's own folder, "
-                "and name the time column in logs.time."
+                f"The table of {path} is not partitioned by {min(unknown)}, or not all of it is. "
+                "End the path at its own folder, and name the time column in logs.time."
             )
         name = below[-1] if below and "." in below[-1] and "=" not in below[-1] else "*"
         return {

@@ -84,7 +84,9 @@ def _detected(chunk: bytes) -> str | None:
     # Among digits and ids, the few words that tell legacy encodings apart would count for nothing.
     words = dict.fromkeys(re.findall(rb"(?<![A-Za-z])[A-Za-z]*+[\x80-\xff][A-Za-z\x80-\xff]*+(?!\Z)", chunk))
     sample = chunk if b"\0" in chunk[:64] else b" ".join(words)
-    return codecs.lookup(chardet.detect(sample[:20_000], include_encodings=_GUESSED)["encoding"] or "utf-8").name
+    # Latin-1 has too few accents in a row for this, and chardet would take its capitals for Chinese.
+    names = _GUESSED if re.search(rb"(?:[\x80-\xff][@-\xff]){3}|[\x80-\xff]{4}", sample) else _UNNAMED
+    return codecs.lookup(chardet.detect(sample[:20_000], include_encodings=names)["encoding"] or "utf-8").name
 
 
 def _without_marks(text: str) -> str:

@@ -2,14 +2,23 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
-from pyspark.sql.types import DateType, IntegralType, StringType, TimestampNTZType, TimestampType
+from pyspark.sql.types import (
+    ArrayType,
+    DataType,
+    DateType,
+    IntegralType,
+    StringType,
+    StructType,
+    TimestampNTZType,
+    TimestampType,
+)
 
 from freshrank.logs.ids import as_ids, as_text
 from freshrank.logs.logged_column import require_columns
@@ -62,13 +71,15 @@ class Evaluator:
             return self._with(frame, target, role, source, timed=False)
 
     def _with(self, frame: DataFrame, target: str, role: str, source: str, timed: bool) -> DataFrame:
-        found = [use for use in uses(source) if use.name in frame.columns and not use.is_qualified]
+        nested = {use.name: use.path for use in uses(source) if len(use.path) > 1 and _is_field(frame.schema, use.path)}
+        frame = frame.withColumns({name: reduce(Column.getField, at[1:], column(at[0])) for name, at in nested.items()})
+        found = [use for use in uses(source) if use.name in frame.columns]
         typed, problems, text = dict[str, Column](), list[tuple[Column, Rejection]](), source
         for use in reversed(found):
-            if (kind := self._kind(frame, use, timed)) == "text":
-                continue
+            kind = self._kind(frame, use, timed)
             typed[alias := f"__{kind}_{frame.columns.index(use.name)}"], misfit = self._typed(frame, use.name, kind)
-            text = f"{text[: use.start]}{alias}{text[use.stop :]}"
+            # Messages quote the expression, so it is changed no more than it must be.
+            text = text if kind == "text" and len(use.path) == 1 else f"{text[: use.start]}{alias}{text[use.stop :]}"
             # An expression that also looks at the column as text has its own way with what is not a number.
             if misfit is not None and not any(o.name == use.name and o.kind in ("text", "id") for o in found):
                 problems.append((misfit, Rejection(Reason.NOT_A_NUMBER, use.name)))
@@ -85,26 +96,40 @@ class Evaluator:
     def _kind(self, frame: DataFrame, use: Use, timed: bool) -> str:
         """Return how to convert the column for this use. With "text", it stays as it is."""
         is_time, kind = timed and use.name == self._logs.time, frame.schema[use.name].dataType
-        if is_time and not isinstance(kind, _TIMES) and use.kind in ("time", "unclear"):
+        if is_time and not isinstance(kind, _TIMES) and use.kind in ("time", "unclear", "any"):
             return "time"
-        if not isinstance(kind, StringType) or use.kind in ("text", "time"):
+        if isinstance(kind, ArrayType) and kind.elementType == StringType() and use.kind in ("number", "unclear"):
+            return "numbers" if use.kind == "number" or self._held_by(frame, use.name) == "number" else "text"
+        if not isinstance(kind, StringType) or use.kind in ("text", "time", "any"):
             return "text"
-        if is_time and use.kind == "number":
-            return "number" if self._held_by(frame, use.name) == "number" else "time"
+        if is_time and use.kind in ("number", "cast"):
+            return use.kind if self._held_by(frame, use.name) == "number" else "time"
         return self._held_by(frame, use.name) if use.kind == "unclear" else use.kind
 
     def _typed(self, frame: DataFrame, name: str, kind: str) -> tuple[Column, Column | None]:
         """Return the converted column and, for numbers and truth values, the condition under which it is neither."""
+        if kind in ("text", "numbers"):
+            return column(name) if kind == "text" else column(name).cast("array<double>"), None
         if kind in ("time", "id"):
             return timestamp_of(frame, self._logs) if kind == "time" else id_of(frame, name), None
         plain = by_arrow(partial(plain_numbers, decimal=self._logs.decimal), column(name), "string")
-        value = plain.cast("decimal(38,18)") if kind == "number" else column(name).cast("boolean")
+        # A decimal that is cast to too small a type would wrap around, where text becomes null.
+        by_kind = {
+            "number": plain.cast("decimal(38,18)"),
+            "cast": sql.when(plain.contains("e"), plain.cast("decimal(38,18)").cast("string")).when(plain != "", plain),
+        }
+        value = by_kind.get(kind, column(name).cast("boolean"))
         return value, value.isNull() & _is_given(column(name))
 
     def _held_by(self, frame: DataFrame, name: str) -> str:
         """Say what most of a text column's values are. As text, "10" would be less than "9"."""
         if name not in self._holds:
             text = column(name)
+            frame = (
+                frame.select(sql.explode(text).alias(name))
+                if isinstance(frame.schema[name].dataType, ArrayType)
+                else frame
+            )
             signs = sql.lower(text).isin("true", "false"), self._typed(frame, name, "number")[0].isNotNull()
             shares = (sql.avg(sign.cast("int")) for sign in (*signs, text.rlike(r"^0\d")))
             truths, numbers, padded = (
@@ -117,6 +142,12 @@ class Evaluator:
         for target, (role, source) in sources.items():
             frame = self.evaluated(frame, target, role, source)
         return frame
+
+
+def _is_field(kind: DataType, path: tuple[str, ...]) -> bool:
+    return not path or (
+        isinstance(kind, StructType) and path[0] in kind.names and _is_field(kind[path[0]].dataType, path[1:])
+    )
 
 
 def _is_given(text: Column) -> Column:

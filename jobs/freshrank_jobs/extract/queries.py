@@ -76,11 +76,11 @@ def _result(spark: SparkSession, logs: Logs, day: Period, views: Mapping[str, Da
         # Wrapping it as a subquery rules out any statement that is not a query.
         return spark.sql(f"SELECT * FROM ({(logs.sql or '').strip().rstrip(';')}\n)", bounds)
 
-    kinds = {use.kind for use in uses(logs.sql or "") if use.name == logs.time}
+    kinds = {use.kind for use in uses(logs.sql or "") if use.path[-1] == logs.time}
     with translate_errors("logs.sql does not work", "Correct it in the spec."):
         if (
             "time" in kinds
-            and not kinds & {"text", "number"}
+            and not kinds & {"text", "number", "cast"}
             and logs.time in getattr(views.get(MAIN_TABLE), "columns", ())
         ):
             with suppress(AnalysisException):  # A query that was written for the logged value gets that.

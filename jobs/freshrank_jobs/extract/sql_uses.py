@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["text", "id", "number", "time", "unclear"]
+# With "unclear", what the column holds decides. With "any", it matters only for the time column.
+Kind = Literal["text", "id", "number", "cast", "time", "unclear", "any"]
 
 _TOKEN = re.compile(
     r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`(?:[^`]|``)+`|--[^\n]*|\d[\w.]*|:?\w+|<=>|[<>!=]=|<>|\|\||->|\S"""
@@ -27,30 +28,36 @@ _NUMBER_TYPE = re.compile(r"(tiny|small|big)?int|integer|long|float|double|real|
 _EQUALITY, _ORDER = {"=", "==", "!=", "<>", "<=>", "in"}, {"<", ">", "<=", ">=", "between"}
 _ARITHMETIC = {"+", "-", "*", "/", "%", "div"}
 _COMPUTES = {*_EQUALITY, *_ORDER, *_ARITHMETIC, "not", "and", "or", "when", "if", "greatest", "least"}
+_COMPARES = {"greatest", "least", "min", "max", "array_min", "array_max", "array_sort", "sort_array"}
+# These give one of their arguments, so it is used as their result is.
+_PASSES_ON = {*_COMPARES, "coalesce", "nvl", "ifnull", "nullif", "if", "first", "last", "lag", "lead", "element_at"}
+_NO_FUNCTION = {*_COMPUTES - _PASSES_ON, "", "(", ",", "||", "then", "else", "select", "where", "on"}
+_OPENS, _CLOSES, _MARGIN = ("(", "case"), (")", "end"), [""] * 4
 
 
 @dataclass(frozen=True)
 class Use:
-    name: str
+    path: tuple[str, ...]  # a column, or a table or a structure and the names below it
     start: int
     stop: int
     kind: Kind
-    is_qualified: bool  # as in logs.shown_at or user.id
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
 
 
 def uses(expression: str) -> Iterator[Use]:
-    """Yield each word that may be a column."""
+    """Yield each word, or words joined by dots, that may be a column."""
     found = [match for match in _TOKEN.finditer(expression) if not match[0].startswith("--")]
-    words = ["", "", *(match[0].lower() for match in found), "", "", "", ""]
-    computes, functions = any(word in _COMPUTES or _NUMBER_FUNCTION.fullmatch(word) for word in words), [""]
-    for at, match in enumerate(found, 2):
-        if words[at] in ("(", ")"):
-            functions = [*functions, words[at - 1]] if words[at] == "(" else functions[:-1] or [""]
-        elif re.match(r"[^\W\d]|`", words[at]) and words[at + 1] not in ("(", ".") and words[at - 1] != "as":
-            name = match[0][1:-1].replace("``", "`") if words[at][0] == "`" else match[0]
-            first = at - 2 if (is_qualified := words[at - 1] == ".") else at
-            kind = _kind(words[max(first - 2, 0) : first][::-1], words[at + 1 : at + 5], functions[-1])
-            yield Use(name, *match.span(), kind or ("unclear" if computes else "text"), is_qualified)
+    words = [*_MARGIN, *(match[0].lower() for match in found), *_MARGIN]
+    for at, match in enumerate(found):
+        first = last = at + len(_MARGIN)
+        while words[last + 1] == "." and _is_name(words[last + 2]):
+            last += 2
+        if _is_name(words[first]) and words[first - 1] not in (".", "as") and words[last + 1] != "(":
+            names = found[at : at + last - first + 1 : 2]
+            yield Use(tuple(_unquoted(n[0]) for n in names), match.start(), names[-1].end(), _kind(words, first, last))
 
 
 def plain_columns(expression: str) -> list[str] | None:
@@ -60,7 +67,7 @@ def plain_columns(expression: str) -> list[str] | None:
     if "c(" in shape or not re.fullmatch(r"o*[cv](o+[cv])*", re.sub(r"[()]|(?<=c)(\.c)+", "", shape)):
         return None
     names = (word for at, word in enumerate(words) if shape[at] == "c" and shape[at - 1 : at] != ".")
-    return [name[1:-1].replace("``", "`") if name[0] == "`" else name for name in names]
+    return list(map(_unquoted, names))
 
 
 def _shape_of(word: str) -> str:
@@ -91,28 +98,65 @@ def casts(expression: str) -> Iterator[tuple[str, str]]:
         previous = match
 
 
-def _kind(before: list[str], after: list[str], function: str) -> Kind | None:
-    """`before` holds the nearest word first."""
-    after = after[1:] if after[0] == "not" else after
-    others = {after[0]: next((word for word in after[1:] if word not in ("(", "-")), ""), before[0]: before[-1]}
+def _kind(words: list[str], first: int, last: int) -> Kind:
+    """Tell how the value of the words from `first` to `last` is used."""
+    if words[last + 1] == "[" and "]" in words[last:]:
+        last = words.index("]", last)
+    before, after = words[first - 1], words[last + 1 + (words[last + 1] == "not") :][:4]
+    others = {after[0]: next((word for word in after[1:] if word not in ("(", "-")), ""), before: words[first - 2]}
     if "||" in others or after[0] in ("like", "ilike", "rlike", "regexp", "is"):
         return "text"
     if others.keys() & _ARITHMETIC:
         return "time" if "interval" in after else "number"
-    for operator, other in others.items():
-        if operator in _EQUALITY | _ORDER and (kind := _compared(other, operator in _EQUALITY)):
-            return kind
-    if before[0] not in ("(", ",", "from") or after[0] not in (",", ")", "as"):
-        return None
+    compared = [
+        _compared(other, operator in _EQUALITY) for operator, other in others.items() if operator in _EQUALITY | _ORDER
+    ]
+    if compared or before == "case":
+        return next(filter(None, compared or [_compared(after[1], True)]), "unclear")
+    if before in ("not", "and", "or", "when") or after[0] in ("and", "or", "then") or words[first - 2] == "order":
+        return "unclear"
+    start, stop = _enclosing(words, first, -1), _enclosing(words, last, 1)
+    if not words[start] or not words[stop]:
+        return "any"
+    function = words[start - 1]
+    if function == "in":
+        return "id"
+    if words[start] == "case" or function in _NO_FUNCTION:
+        return _kind(words, start, stop)
+    if function not in _PASSES_ON:
+        return _as_argument(function, after) or ("unclear" if _COMPUTES.intersection(words) else "any")
+    outer = _kind(
+        words, start - 1, _enclosing(words, stop + 2, 1) if words[stop + 1 : stop + 3] == ["over", "("] else stop
+    )
+    is_truth = (function, before) == ("if", "(") or (function != "if" and {"true", "false"} & {*words[start:stop]})
+    return "unclear" if is_truth or (function in _COMPARES and outer not in ("number", "time")) else outer
+
+
+def _enclosing(words: list[str], at: int, step: int) -> int:
+    """Find the start or the end of the brackets or the CASE that a word is in. Without one, this is in the margin."""
+    depth = 0
+    while depth >= 0 and words[at := at + step]:
+        depth += step * ((words[at] in _OPENS) - (words[at] in _CLOSES))
+    return at
+
+
+def _as_argument(function: str, after: list[str]) -> Kind | None:
     if function == "cast":
-        return "number" if _NUMBER_TYPE.fullmatch(after[1]) else "time" if re.match("date|time", after[1]) else "text"
+        return "cast" if _NUMBER_TYPE.fullmatch(after[1]) else "time" if re.match("date|time", after[1]) else "text"
     if _NUMBER_FUNCTION.fullmatch(function):
         return "number"
     if _TIME_FUNCTION.fullmatch(function):  # With a pattern after it, the value is text to be parsed.
-        return (
-            "text" if re.match("to_|unix_timestamp", function) and "utc" not in function and after[0] == "," else "time"
-        )
+        parses = re.match("to_|unix_timestamp", function) and "utc" not in function and after[0] == ","
+        return "text" if parses else "time"
     return "text" if _TEXT_FUNCTION.fullmatch(function) else None
+
+
+def _is_name(word: str) -> bool:
+    return bool(re.match(r"[^\W\d]|`.", word))
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1].replace("``", "`") if name[0] == "`" else name
 
 
 def _compared(other: str, for_equality: bool) -> Kind | None:

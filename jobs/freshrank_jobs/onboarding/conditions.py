@@ -11,7 +11,7 @@ from freshrank.logs.logged_column import require_columns
 from freshrank.logs.numbers import as_numbers
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned
-from freshrank_jobs.extract.sql_uses import plain_columns, uses
+from freshrank_jobs.extract.sql_uses import Use, plain_columns, uses
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -23,16 +23,9 @@ def evaluated(
     if label in rows.column_names:
         return rows[label].combine_chunks()
     require_columns(rows.column_names, plain_columns(label) or [], where)
-    found = [use for use in uses(label) if use.name in rows.column_names]
-    if (
-        plain_columns(label)
-        and found
-        and not any(
-            use.is_qualified or use.kind in ("time", "unclear")
-            for use in uses(label)
-            if use.name in rows.column_names or use.is_qualified
-        )
-    ):
+    found = [use for use in uses(label) if use.path[0] in rows.column_names]
+    is_clear = all(_is_clear(rows, use) for use in found)
+    if plain_columns(label) and is_clear:
         import duckdb
 
         text, typed = label, {}
@@ -51,3 +44,9 @@ def evaluated(
 
     frame = frame_of_rows(start_spark(), rows, mentioned([label]), logs)
     return Evaluator(logs, where).evaluated(frame, "__label", "the label", label).toArrow()["__label"].combine_chunks()
+
+
+def _is_clear(rows: pa.Table, use: Use) -> bool:
+    if use.name not in rows.column_names:
+        return False
+    return use.kind in ("text", "id", "number") or (use.kind == "unclear" and rows[use.name].type != pa.string())

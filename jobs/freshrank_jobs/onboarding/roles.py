@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.logs.ids import as_ids
 from freshrank.logs.lists import as_joined_ids, bracketed_items
 from freshrank.logs.numbers import MISSING_NUMBERS
 from freshrank.spec.limits import LIST_ITEMS
@@ -146,13 +147,18 @@ def _number(name: str, column: _Column, is_quoted: bool) -> Role:
         return Role(
             None, "it seems to be a probability that a model or a simulator gave, which a request will not have"
         )
+    if words[-1:] == ["ids"] and commas:
+        return _list(column, ",")
+    if words[-1:] in (["id"], ["version"]) and not column.is_unique:
+        lost = as_ids(pa.array(column.given))[1].any()
+        return Role(None, "its ids have lost digits as floats") if lost else Role("categorical")
     if commas or (numbers % 1).any():
         return Role("numeric", comma=commas[0] if commas else None)
     padded = any(re.match(r"0\d", text) for text in column.given)
     named_as_id = bool(words) and (
         words[-1] in ("id", "ids") or (words[-1] in _ID_WORDS and not _QUANTITY_WORDS & set(words))
     )
-    if not (padded or named_as_id) and _QUANTITY_WORDS & set(words):
+    if not (padded or named_as_id) and _QUANTITY_WORDS & set(words) and words[-1] != "num":
         return Role("numeric")
     if column.is_unique:
         counted_up = np.ptp(numbers) < 20 * len(numbers) or np.median(np.abs(numbers)) > 1e9
