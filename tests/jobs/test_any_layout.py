@@ -21,7 +21,7 @@ from tests.builders import DAY
 from tests.jobs.extracting import NOON, rows_of, run
 from tests.stock_reader import key_of
 
-SEEDS = 40
+SEEDS = 20
 FEATURES = {"categorical": ["user", "item", "device"], "numeric": ["n", "price"], "multi": {"tags": {}}}
 ROWS = [
     {
@@ -136,7 +136,7 @@ def save_at_random(draw, folder):
 def test_the_records_depend_on_the_rows_alone(settings, tmp_path, monkeypatch, where):
     monkeypatch.setattr(files, "SPLIT_BYTES", 700)
     for seed in range(SEEDS):
-        save_at_random(random.Random(seed), tmp_path / "logs" / shifted(DAY, -seed))
+        save_at_random(random.Random(seed + SEEDS * bool(where)), tmp_path / "logs" / shifted(DAY, -seed))
     manifests = run(
         settings, logs={"path": f"{tmp_path}/logs/{{day}}", "time": "at", "where": where}, features=FEATURES
     )

@@ -118,6 +118,21 @@ def test_days_are_cut_from_the_time_column_and_later_days_are_not_read(settings,
     assert [(manifest.day, manifest.kept) for manifest in manifests] == [(DAY, 3)]
 
 
+def test_rows_without_a_time_are_weighed_against_the_whole_log_when_only_one_day_is_read(settings, tmp_path):
+    rows = [row for back in range(5) for row in [*numbered(19, at=shifted(DAY, -back)), *numbered(1, at="never")]]
+    logs = {"path": write(tmp_path / "log.csv", rows), "time": "at"}
+    assert [manifest.kept for manifest in run(settings, logs=logs, train={"history": "1d"}, **SIMPLE)] == [19]
+
+
+def test_an_earlier_day_whose_ids_have_lost_digits_stops_runs_until_it_is_excluded(settings, tmp_path):
+    rows = numbered(5, at=shifted(DAY, -1), user="1.23457E+12") + numbered(5, at=DAY)
+    sections = {"logs": {"path": write(tmp_path / "log.csv", rows), "time": "at"}, **SIMPLE}
+    with pytest.raises(InputError, match=r"lost digits.* `freshrank exclude`"):
+        run(settings, **sections)
+    decide(settings, make_spec(**sections), "exclude", (shifted(DAY, -1),) * 2, "saved by a spreadsheet")
+    assert run(settings, **sections)[-1].kept == 5
+
+
 def test_unusable_rows_are_counted_by_reason(settings, tmp_path):
     lines = ["u::1::1"] * 40 + ["u::NA::yes", "u::abc::1", "u::1::2", "u::1::", "u::1"]
     (tmp_path / DAY).write_text("\n".join(lines))

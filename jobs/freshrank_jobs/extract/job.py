@@ -17,6 +17,7 @@ from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.schema import Schema
 from freshrank.state.datasets import record_receipt
+from freshrank.state.quarantine import Quarantine
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.cluster import require_wanted, supervised
@@ -51,14 +52,14 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         else:
             given = numbered_tasks(spark, len(batcher.tasks))
         found = survey(given, batcher, len(batcher.reader.tasks(1)) or spark.sparkContext.defaultParallelism)
-        for day, content in found.items():
-            if day and day < context.day:
-                rejects.require_fit(content, content.rows, 1, f"rows of {day}")
-    _check_usable(context, input_files, found)
+    _check_usable(context, input_files, found, selection.rows)
     dated = {day: content for day, content in found.items() if day}
     sizes = selection.sizes or _shares(input_files, dated)
     history = history_days(spec, context.day, sizes)
     days = {day: dated[day] for day in history if day in dated}
+    with _offering_exclusion(context.day, days):
+        for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
+            rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
     with translate_errors(*CANNOT_READ, only_files=True):
         revisions = publish_days(
             context, input_files.settings, given, replace(batcher, only=days), days, selection.days.from_joins
@@ -92,7 +93,7 @@ def _offering_exclusion(own_day: Period, days: Collection[Period]) -> Iterator[N
         raise type(error)(f"{error} {advice}") from None
 
 
-def _check_usable(context: Context, input_files: InputFiles, found: Surveys) -> None:
+def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all_rows: int | None) -> None:
     spec, day, listing = context.spec, context.day, input_files.logs[context.day]
     dated = {each: content for each, content in found.items() if each}
     newest_first = sorted((each for each in found if (each or day) <= day), key=lambda each: each or day, reverse=True)
@@ -100,7 +101,7 @@ def _check_usable(context: Context, input_files: InputFiles, found: Surveys) -> 
         folder, name = context.workspace.rejected, f"{input_files.dataset_name}.jsonl"
         rejects.keep(aside, folder, name)
         log.warning("Unusable rows are kept, with their reasons, in %s", folder / name)
-    undated, total = found.get(None, DaySurvey()), sum(content.rows for content in found.values())
+    undated, total = found.get(None, DaySurvey()), all_rows or sum(content.rows for content in found.values())
     rejects.require_fit(undated, total, rejects.MAX_UNDATED_SHARE, f"rows of {listing.path}")
     if day not in dated:
         remedy = "It is empty"

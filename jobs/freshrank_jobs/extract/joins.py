@@ -49,7 +49,8 @@ class Lookup:
         with translate_errors(f"Cannot read {self.join.path}", "Check that the files are whole."):
             self._check(frame, keys)
         frame = frame.select(*keys, *map(column, added))
-        return frame.hint("broadcast" if self.is_small else "shuffle_hash")
+        # A merge spills to disk, where a hash join would run out of memory.
+        return frame.hint("broadcast" if self.is_small else "merge")
 
     def joined(self, frame: DataFrame, lookup: DataFrame, day: Column, where: str) -> DataFrame:
         require_columns(frame.columns, list(self.join.keys), where)
