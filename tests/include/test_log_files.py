@@ -70,5 +70,9 @@ def test_a_name_is_respelt_only_where_one_column_can_be_meant():
 def test_a_space_after_each_separator_is_part_of_it():
     assert Layout.of(["a, b", '1, "x, y"'], None, None, ["a"]).separator == ", "
     assert Layout.of(["a, b, c", "1, , 2"], None, None, ["a"]).separator == ", "
+    assert Layout.of(["a, b", "1, x", "2, y", '3, "x, y"'], None, None, ["a"]).separator == ", "
+    assert Layout.of(["a, b", "1, x", '2,"x, y"'], None, None, ["a"]).separator == ", "
+    assert list(rows(['1, 2,"x, y", 3'], ", ", 4)) == [["1", "2", "x, y", "3"]]
+    assert Layout.of(['"a","b"', '"1","x, y"'], None, None, ["a"]).separator == ","
     assert Layout.of(["a,b", "1, x"], None, None, ["a"]).separator == ","
     assert Layout.of(["a\tb", "1\tx, y"], None, None, ["a"]).separator == "\t"

@@ -55,7 +55,7 @@ class _Trial:
 
         line = max(range(len(top)), key=lambda at: likeness(top[at]))
         fit = int(width == len(columns)) if columns else likeness(top[line])[0]
-        filled = sum(bool(cell.strip()) for row in found for cell in row) / len(found)
+        filled = sum(bool(cell.strip()) for row in found if len(row) == width for cell in row) / len(found)
         return cls(separator, line, top[line], (fit, width > 1 and alike >= 0.6 * len(found), filled))
 
 
@@ -95,8 +95,9 @@ def _fields(text: str, separator: str) -> list[str] | None:
 
 def _standard_fields(text: str, separator: str) -> list[str] | None:
     try:
-        if len(separator) == 1:
-            return next(csv.reader([text], delimiter=separator, strict=True), [])
+        # Some writers that put a space after each separator leave it out before a quote.
+        if (is_spaced := separator[1:] == " " and f'{separator[0]}"' in text) or len(separator) == 1:
+            return next(csv.reader([text], delimiter=separator[0], skipinitialspace=is_spaced, strict=True), [])
         found = next(csv.reader([text.replace(separator, _STAND_IN)], delimiter=_STAND_IN, strict=True), [])
         return [field.replace(_STAND_IN, separator) for field in found]
     except csv.Error as error:
@@ -106,8 +107,12 @@ def _standard_fields(text: str, separator: str) -> list[str] | None:
 def _candidates(head: Sequence[str]) -> list[str]:
     """List the separators to try: the commonest run of punctuation, such as `::`, and then the usual ones."""
     runs = Counter(run for line in head[:50] for run in re.findall(r"[:|~#@^*$%&!<>=]{2,5}", line))
-    text = "\n".join(head)
-    spaced = [f"{mark} " for mark in ",;" if text.count(f"{mark} ") == text.count(mark) > 0]
+    text = re.sub(r'"[^"]*"', '"', "\n".join(head))
+    spaced = [
+        f"{mark} "
+        for mark in ",;"
+        if text.count(f"{mark} ") > text.count(f'{mark}"') and not re.search(f'{mark}[^ "]', text)
+    ]
     return [*(run for run, _ in runs.most_common(1)), *spaced, *SEPARATORS]
 
 
