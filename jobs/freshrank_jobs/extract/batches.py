@@ -1,6 +1,7 @@
 """Turns a task's logged rows into batches of converted rows, each of one day. Nothing here starts Spark."""
 
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -120,6 +121,12 @@ def times_of(rows: pa.Table, logs: Logs) -> NDArray[np.int64]:
     time = as_micros(values, logs)
     doubtful = look_like_dates(time) & (logs.time_format is None and not pa.types.is_temporal(values.type))
     return np.where(doubtful, NO_TIME, time) if doubtful.any() and doubtful[time != NO_TIME].mean() > 0.99 else time
+
+
+def rows_by_day(rows: pa.Table, logs: Logs) -> Counter[Period | None]:
+    """Count the rows of each day, and under None those that have no time."""
+    numbers, counts = np.unique(day_numbers(times_of(rows, logs), logs.timezone), return_counts=True)
+    return Counter(dict(zip(map(day_name, numbers), counts.tolist(), strict=True)))
 
 
 def day_name(number: np.integer) -> Period | None:

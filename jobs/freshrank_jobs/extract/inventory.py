@@ -9,18 +9,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeVar
 
-import numpy as np
-
 from freshrank.errors import InputError
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names, parts_of
 from freshrank.logs.sources import Listing
-from freshrank.logs.times import day_numbers, needs_spark
+from freshrank.logs.times import needs_spark
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.spec import Spec
 from freshrank.spec.logs import Logs, Table
-from freshrank_jobs.extract.batches import day_name, times_of
+from freshrank_jobs.extract.batches import rows_by_day
 from freshrank_jobs.extract.reading import Reader
 from freshrank_jobs.extract.sql_uses import plain_columns
 
@@ -112,8 +110,4 @@ def _opened(table: Table, wanted: Wanted, listing: Listing) -> list[Part]:
 
 
 def _days(logs: Logs, part: Part) -> Counter[Period | None]:
-    counts = Counter[Period | None]()
-    for rows in part.read([logs.time or ""]):
-        numbers, rows_of = np.unique(day_numbers(times_of(rows, logs), logs.timezone), return_counts=True)
-        counts.update(dict(zip(map(day_name, numbers), rows_of.tolist(), strict=True)))
-    return counts
+    return sum((rows_by_day(rows, logs) for rows in part.read([logs.time or ""])), Counter())

@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.errors import InputError
 from freshrank.logs.ids import as_text
-from freshrank.logs.times import day_numbers, needs_spark
+from freshrank.logs.times import needs_spark
 from freshrank.spec.logs import SPREADSHEET, Logs
-from freshrank_jobs.extract.batches import TIMESTAMP, day_name, times_of
+from freshrank_jobs.extract.batches import TIMESTAMP, rows_by_day
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -82,8 +81,7 @@ def days_of(times: pa.Table, logs: Logs, start_spark: Callable[[], "SparkSession
 
         frame = frame_of_rows(start_spark(), times, times.column_names, logs)
         times = frame.select(timestamp_of(frame, logs).alias(TIMESTAMP)).toArrow()
-    numbers, counts = np.unique(day_numbers(times_of(times, logs), logs.timezone), return_counts=True)
-    return Counter(dict(zip(map(day_name, numbers), counts.tolist(), strict=True)))
+    return rows_by_day(times, logs)
 
 
 def looks_like_time(name: str, texts: Sequence[str]) -> bool:
