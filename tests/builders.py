@@ -72,11 +72,12 @@ def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
 class Student:
     """A model in training, with its checkpoint in a new folder beside the records."""
 
-    def __init__(self, records, slices, spec, parent=None):
+    def __init__(self, records, slices, spec, parent=None, compiled=False, **group):
         from freshrank_models.training.starts import start
 
         self.records, self.slices, self.folder = records, slices, Path(tempfile.mkdtemp(dir=records))
-        self.trainer, self.table = start(self.folder, records, slices, spec, parent and parent.saved())
+        self.trainer, self.table = start(self.folder, records, slices, spec, parent and parent.saved(), **group)
+        self.trainer.compiled = compiled
 
     def learn(self, batch_size, budget_bytes=1 << 30, **options):
         from freshrank_models.training.learning import learn

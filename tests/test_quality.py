@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from benchmarks import freshness
-from freshrank.lifecycle.planner import batch_size_for
+from freshrank.lifecycle.batch_sizes import batch_size_for
 from freshrank.records.schema import Schema
 from tests.builders import Student, make_spec, write_slice
 

@@ -20,6 +20,11 @@ def start_lean() -> None:
     sys.path[:] = [entry for entry in sys.path if Path(entry).parts[-4:-1] != ("pyspark", "python", "lib")]
 
 
+def hide_gpus() -> None:
+    """Keep this process and its children off the GPUs, which belong to whoever holds a slot of the pool."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def exit_with_parent() -> None:
     """Exit when the parent process dies. An orphan would keep its GPU, and race the attempt that replaces it."""
     # A parent that names itself is missed even if it died while this process was starting.

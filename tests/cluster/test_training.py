@@ -1,5 +1,6 @@
 """Training on two workers."""
 
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import FreshrankError, InputError, PermanentError
+from freshrank.evaluation.results import CANDIDATE, Evaluation
 from freshrank.records.manifest import Manifest
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings
@@ -50,9 +52,14 @@ def plan(hdfs, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(plan):
+def trained(plan):
     run_stage("train", context := plan())
-    return context.run()
+    return context
+
+
+@pytest.fixture(scope="module")
+def undisturbed(trained):
+    return trained.run()
 
 
 def own_workers():
@@ -61,7 +68,7 @@ def own_workers():
     )
 
 
-def test_both_end_with_the_same_weights_and_every_row_however_uneven_the_shards(servers, tmp_path):
+def test_through_tensorflows_collectives_both_end_alike_however_uneven_the_shards(servers, tmp_path):
     rows = shop_rows(3000)
     cases = {"halves": [32, 32], "lone": [500], "numbers": [99, 50], "uneven": [2000, 7, 1, 900, 92]}
     for index, (name, sizes) in enumerate(cases.items()):
@@ -71,8 +78,11 @@ def test_both_end_with_the_same_weights_and_every_row_however_uneven_the_shards(
         Manifest(day=DAY, revision="r1", columns=Schema.of(spec), rejected={}, slices=slices).write(
             tmp_path / f"{name}.json"
         )
-    commands = ([sys.executable, "-m", "tests.cluster.pair", tmp_path, rank] for rank in "01")
-    pair = [subprocess.Popen(c, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) for c in commands]
+    pair, options = [], {"cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": True}
+    for rank in (0, 1):
+        with socket.create_server(("127.0.0.1", 2220 + rank)) as listener:
+            command = [sys.executable, "-m", "tests.cluster.pair", tmp_path, str(rank), str(listener.fileno())]
+            pair.append(subprocess.Popen(command, pass_fds=[listener.fileno()], **options))
     try:
         for process in pair:
             said = process.communicate(timeout=200)[0]
@@ -81,13 +91,13 @@ def test_both_end_with_the_same_weights_and_every_row_however_uneven_the_shards(
         for process in pair:
             process.kill()
     for name in cases:
-        np.testing.assert_array_equal(weights(tmp_path / f"{name}-0"), weights(tmp_path / f"{name}-1"))
+        np.testing.assert_equal(*(dict(np.load(tmp_path / f"{name}-whole-{rank}/dense.npz")) for rank in "01"))
     # A step of two workers is a step of one on both their halves. The table's rate does not depend on the pace.
     alone = Student(tmp_path, cases["halves"], spec_of("halves"))
     alone.learn(64)
-    np.testing.assert_allclose(np.load(tmp_path / "halves-0/table.npy"), alone.rows().values, atol=1e-6)
+    np.testing.assert_allclose(np.load(tmp_path / "halves-whole-0/table.npy"), alone.rows().values, atol=1e-6)
     for ours, theirs in zip(
-        *(np.load(f / "adam.npz").values() for f in (alone.saved(), tmp_path / "halves-0")), strict=True
+        *(np.load(f / "adam.npz").values() for f in (alone.saved(), tmp_path / "halves-whole-0")), strict=True
     ):
         np.testing.assert_allclose(theirs, ours, atol=1e-5)
 
@@ -103,6 +113,17 @@ def test_two_workers_learn_as_well_as_one(plan, undisturbed):
     assert trainings[1].steps == pytest.approx(trainings[0].steps, rel=0.02)
     assert aucs[1] == pytest.approx(aucs[0], abs=0.002)
     assert aucs[0] > 0.6
+
+
+def test_two_workers_evaluate_as_one_process_does(undisturbed, trained, monkeypatch):
+    found = []
+    for least in (1, 10**9):
+        monkeypatch.setattr("freshrank_jobs.stages.evaluate.ROWS_FOR_WORKERS", least)
+        undisturbed.workspace.documents.delete(Evaluation, undisturbed.name)
+        run_stage("evaluate", trained)
+        found.append(undisturbed.require(Evaluation).main[CANDIDATE].model_dump())
+    assert found[0]["rows"] == 20_000
+    assert found[0] == pytest.approx(found[1], rel=1e-5, nan_ok=True)
 
 
 @pytest.mark.faults

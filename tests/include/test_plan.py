@@ -2,8 +2,8 @@ import pytest
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Verdict
+from freshrank.lifecycle.batch_sizes import batch_size_for
 from freshrank.lifecycle.lineage import Lineage, PastRun
-from freshrank.lifecycle.planner import batch_size_for
 from freshrank.lifecycle.versions import Version
 from freshrank.periods import shifted
 from tests.builders import DAY, described_day, make_spec, plan_for

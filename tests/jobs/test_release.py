@@ -105,7 +105,7 @@ def test_a_custom_network_warm_starts_until_its_code_is_edited(pipeline, documen
 
 
 def test_divergence_exports_nothing(pipeline, monkeypatch):
-    monkeypatch.setattr("freshrank_models.training.trainer.DENSE_RATE", 1e30)
+    monkeypatch.setattr("freshrank_models.training.optimizer.DENSE_RATE", 1e30)
     with pytest.raises(PermanentError, match="diverged by step 16"):
         pipeline.prepare(0)
     assert not list(pipeline.workspace.root.glob("runs/*/*"))

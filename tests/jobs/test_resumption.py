@@ -31,9 +31,9 @@ def test_a_retry_repeats_only_the_unfinished_pass_and_ends_with_the_same_model(t
     learn_plan(*(undisturbed := planned(tmp_path / "a")))
     (run, settings), begun, learn = planned(tmp_path / "b"), [], Trainer.learn
 
-    def failing_once(trainer, batches, steps, before, report):
+    def failing_once(trainer, batches, schedule, before, *others):
         begun.append(before.passes)
-        done = learn(trainer, batches, steps, before, report)
+        done = learn(trainer, batches, schedule, before, *others)
         if len(begun) == 3:
             raise FreshrankError("Lost.")
         return done

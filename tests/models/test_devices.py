@@ -1,3 +1,8 @@
+import shutil
+import sys
+from pathlib import Path
+
+import farmhash
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,13 +12,11 @@ from tensorflow.python.framework import kernels
 from freshrank.errors import PermanentError
 from freshrank.records.schema import Schema
 from freshrank_models.distributed import devices
-from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.distributed.collectives import DeviceCollectives
 from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.training.plain_steps import PlainSteps
+from freshrank_models.training.step import Step
 from tests.builders import Student, make_spec, shop_rows, write_slice
-
-KINDS = ["wide", "wide_deep", "dcn", "dcn_v2", "ple"]
-# The clock that measures waiting, and the checks on shapes, which are in the host's memory anyway.
-ON_THE_HOST = {"Timestamp", "Assert"}
 
 
 def student(folder, kind, mixed):
@@ -39,24 +42,62 @@ def runs_on_a_gpu(node):
 
 
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build of TensorFlow lists no GPU kernels")
-@pytest.mark.parametrize(("kind", "mixed"), [(kind, kind != "wide") for kind in KINDS] + [("wide_deep", False)])
-def test_every_op_of_the_step_has_a_gpu_kernel(tmp_path, kind, mixed):
-    own = student(tmp_path, kind, mixed)
+@pytest.mark.parametrize("mixed", [False, True])
+def test_every_op_of_the_step_that_custom_networks_take_has_a_gpu_kernel(tmp_path, mixed):
+    own = student(tmp_path, "wide_deep", mixed)
     trainer = own.trainer
     batches = iter(input_pipeline(trainer.ranker.schema, 1).batches(tmp_path, own.slices, own.table.key_map, 16))
-    first = batches.get_next_as_optional()
-    nodes = nodes_of(trainer._steps, batches, first)
-    trainer.workers = WorkerGroup(size=2)
-    nodes += nodes_of(tf.function(trainer._take_steps, autograph=False), batches, first)
-    assert {"ResourceApplyAdam", "ResourceScatterUpdate", "Unique", "CollectiveGatherV2"} <= {node.op for node in nodes}
-    assert {
-        (node.op, str(node.attr.get("T", "")))
-        for node in nodes
-        if node.op not in ON_THE_HOST and not runs_on_a_gpu(node)
-    } == set()
-    assert not all(map(runs_on_a_gpu, nodes))
+    steps = PlainSteps(Step(trainer.ranker, trainer.optimizer, on_plain_cpu=False))
+    nodes = nodes_of(steps.loop, batches, batches.get_next_as_optional())
+    ops = {node.op for node in nodes}
+    assert {"ResourceApplyAdam", "ResourceScatterUpdate"} <= ops
+    assert not ops & {"Where", "SparseTensorDenseMatMul"}  # Both make the device wait for the host.
+    assert {node.op for node in nodes if not runs_on_a_gpu(node)} == {"Timestamp"}
     products = {node.attr["T"].type for node in nodes if node.op == "MatMul"}
     assert (tf.bfloat16.as_datatype_enum in products) == mixed
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build of TensorFlow lists no GPU kernels")
+@pytest.mark.parametrize("collective", ["all_to_all", "summed"])
+def test_tensors_on_a_gpu_are_exchanged_through_nccl(collective):
+    def exchange():
+        with tf.device("GPU:0"):
+            return getattr(DeviceCollectives(2), collective)(tf.identity(tf.zeros([4, 3])))
+
+    (node,) = (node for node in nodes_of(tf.function(exchange, autograph=False)) if "Collective" in node.op)
+    assert node.attr["communication_hint"].s == b"nccl"
+    assert runs_on_a_gpu(node)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pip has CUDA for Linux only")
+def test_cusolver_is_loaded_from_pips_folder_before_gpus_are_looked_for(tmp_path, monkeypatch):
+    (library := tmp_path / "nvidia/cusolver/lib/libcusolver.so.11").parent.mkdir(parents=True)
+    shutil.copy(farmhash.__file__, library)  # Any shared library will do.
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def probe(_):
+        return ["a GPU"] if str(library) in Path("/proc/self/maps").read_text() else []
+
+    monkeypatch.setattr(tf.config, "list_physical_devices", probe)
+    assert devices.find_gpus(required=True) == ["a GPU"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "capability", "computes_in"),
+    [
+        ("avx2 avx512f", None, "float32"),
+        ("avx512f avx512_bf16", None, "bfloat16"),
+        ("amx_bf16", None, "bfloat16"),
+        ("amx_bf16", (7, 5), "float32"),
+        ("avx2", (9, 0), "bfloat16"),
+    ],
+)
+def test_auto_takes_bfloat16_where_the_training_device_has_it(tmp_path, monkeypatch, flags, capability, computes_in):
+    (tmp_path / "cpuinfo").write_text(f"flags\t: fpu {flags}\n")
+    monkeypatch.setattr(devices, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a GPU"] if capability else [])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: {"compute_capability": capability})
+    assert student(tmp_path, "wide_deep", "auto").trainer.ranker.network.compute_dtype == computes_in
 
 
 def test_mixed_precision_learns_as_well_and_is_served_in_float32(tmp_path):

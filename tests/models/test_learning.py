@@ -10,7 +10,9 @@ from freshrank.records.schema import Schema
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.training import checkpoint
 from freshrank_models.training.passes import Limits, cut_passes
+from freshrank_models.training.trainer import Schedule
 from tests.builders import Student, make_spec, write_slice
+from tests.threaded_workers import together
 
 SPEC = make_spec(features={"categorical": ["user", "item"], "multi": {"tags": {}}}, table={"min_count": 1})
 SCHEMA = Schema.of(SPEC)
@@ -81,7 +83,7 @@ def test_time_spent_waiting_for_a_batch_is_counted(tmp_path, slices):
 
     student.trainer.load(student.rows())
     dataset = input_pipeline(SCHEMA).batches(tmp_path, slices, student.table.key_map, 512).map(late)
-    done = student.trainer.learn(dataset, 5)
+    done = student.trainer.learn(dataset, Schedule(512, 2560))
     # Each batch but the first is on its way while a step runs.
     assert done.steps * 0.12 <= done.waited < done.seconds
 
@@ -104,20 +106,33 @@ def test_int8_vectors_are_within_half_a_step_and_wide_weights_are_exact(tmp_path
     assert 0.4 / 127 < error.max() < 0.501 / 127
 
 
+def test_no_pass_has_more_entries_than_a_scatter_can_count(tmp_path, slices):
+    table = Student(tmp_path, slices, SPEC).table
+    assert Limits(1 << 40).most_rows(table) == (2**31 - 1) // 5
+
+
+def passes_of_two(folder, slices, limits, skipped=0):
+    def cut(workers):
+        table = Student(folder, slices, SPEC, workers=workers).table
+        return list(cut_passes(folder, slices, table, limits, workers, skipped))
+
+    return together(2, cut)[0]
+
+
 def test_shards_are_assigned_by_lookups_so_that_long_lists_make_small_batches(tmp_path):
     def shard(items):
         tags = ["|".join(map(str, range(items)))] * 100
         return pa.table({"user": range(100), "item": [1] * 100, "tags": tags, "_label_click": [0, 1] * 50})
 
     slices = [write_slice(tmp_path, SCHEMA, [shard(items)], index=at) for at, items in enumerate([10, 1, 1, 1, 1])]
-    (only,) = cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, Limits(1 << 30), 2)
+    (only,) = passes_of_two(tmp_path, slices, Limits(1 << 30))
     assert [[part.index for part in assignment] for assignment in only.assignments] == [[0], [1, 2, 3, 4]]
     assert [only.batch_size(rank, 50) for rank in (0, 1)] == [10, 40]
 
 
 def test_no_pass_gives_a_worker_more_than_half_its_cache(tmp_path, slices):
     limits = Limits(1 << 30, 5 * slices[0].shards[0].records.size)
-    passes = cut_passes(tmp_path, slices, Student(tmp_path, slices, SPEC).table, limits, 2, skipped=1)
+    passes = passes_of_two(tmp_path, slices, limits, skipped=1)
     assert [([len(assignment) for assignment in one.assignments], one.reaches) for one in passes] == [
         ([2, 2], 5),
         ([2, 1], 8),

@@ -40,8 +40,8 @@ def test_old_ids_keep_their_scores_and_state_and_new_ids_are_learnt_the_day_they
     kept = np.isin(child.table.key_map.keys, parent.table.key_map.keys)
     carried = child.rows().accumulators[1:]
     np.testing.assert_array_equal(carried[kept], parent.rows().accumulators[1:])
-    assert (carried[~kept] == child.trainer.initial_accumulators).all()
-    for ours, theirs in zip(child.trainer.adam_state, parent.trainer.adam_state, strict=True):
+    assert (carried[~kept] == child.trainer.optimizer.initial_accumulators).all()
+    for ours, theirs in zip(child.trainer.optimizer.adam_state, parent.trainer.optimizer.adam_state, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
     child.learn(32)
@@ -54,7 +54,7 @@ def test_the_fallback_row_is_trained_even_where_no_id_is_rare(tmp_path):
     slices = day_of(tmp_path, 0, np.random.default_rng(0).integers(0, 4, 5000))
     student = Student(tmp_path, slices, SPEC)
     student.learn(32)
-    assert (student.rows().accumulators[0] > student.trainer.initial_accumulators).all()
+    assert (student.rows().accumulators[0] > student.trainer.optimizer.initial_accumulators).all()
 
 
 def counted(**entries):

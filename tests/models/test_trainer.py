@@ -8,7 +8,7 @@ import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import InputError, PermanentError
-from freshrank.lifecycle.planner import batch_size_for
+from freshrank.lifecycle.batch_sizes import batch_size_for
 from freshrank.records.schema import Schema
 from freshrank.spec import Model
 from freshrank.spec.features import Features
@@ -18,7 +18,8 @@ from freshrank_models.inputs.batch import Inputs
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.networks.ranker import Ranker
 from freshrank_models.training.scoring import score
-from freshrank_models.training.trainer import STEPS_BETWEEN_CHECKS
+from freshrank_models.training.step import STEPS_BETWEEN_CHECKS
+from freshrank_models.training.trainer import Schedule
 from tests.builders import Student, make_spec, shop_rows, write_slice
 
 SPEC = make_spec()
@@ -57,7 +58,7 @@ def test_a_step_changes_the_rows_of_its_batch_and_no_others(tmp_path):
     student = begin(tmp_path, shop_rows(2000))
     dataset = input_pipeline(SCHEMA).batches(tmp_path, student.slices, student.table.key_map, 16).take(1)
     student.trainer.load(student.rows())
-    student.trainer.learn(dataset, 1)
+    student.trainer.learn(dataset, Schedule(16, 16))
     for old, new in zip(student.rows(), student.trainer.unload(), strict=True):
         assert set(np.flatnonzero((old != new).any(1))) == set(next(iter(dataset)).inputs.rows.numpy())
 

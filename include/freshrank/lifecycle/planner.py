@@ -1,10 +1,10 @@
 """Makes a run's plan: a pure function of the records, the lineage and the quarantine."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from freshrank.errors import RefusedError
+from freshrank.lifecycle.batch_sizes import batch_size_for
 from freshrank.lifecycle.coverage import Coverage, SkipReason
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.lineage import Lineage
@@ -12,10 +12,6 @@ from freshrank.lifecycle.plan import Plan
 from freshrank.periods import Period, day_number
 from freshrank.records.manifest import Manifest, Slice
 from freshrank.spec import Holdout, Spec, days_in
-
-# One pass needs a few hundred steps to converge, and past 4,096 rows a batch is no faster per row.
-TARGET_STEPS = 256
-BATCH_SIZES = (32, 4096)
 
 
 def make_plan(
@@ -103,11 +99,6 @@ def _relevant_manifests(
         found.append(read_manifest(day, dataset.revisions[day]))
         lacking -= found[-1].kept
     return sorted(found, key=lambda manifest: manifest.day)
-
-
-def batch_size_for(rows: int) -> int:
-    smallest, largest = BATCH_SIZES
-    return min(1 << int(math.log2(max(rows / TARGET_STEPS, smallest))), largest)
 
 
 def _why_cold(spec: Spec, day: Period, lineage: Lineage, network_code: str | None, asked: bool) -> str | None:

@@ -24,16 +24,41 @@ class KeyCounts:
     def none(cls) -> "KeyCounts":
         return cls(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.int32))
 
-    def only(self, which: NDArray[np.bool_] | NDArray[np.intp]) -> "KeyCounts":
+    def only(self, which: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "KeyCounts":
         return KeyCounts(*(values[which] for values in vars(self).values()))
 
+    def as_array(self) -> NDArray[np.int64]:
+        """Return one row of four numbers for each key."""
+        return np.column_stack(list(vars(self).values()))
+
+    @classmethod
+    def of_array(cls, rows: NDArray[np.int64]) -> "KeyCounts":
+        return cls(*(rows[:, at].astype(empty.dtype) for at, empty in enumerate(vars(cls.none()).values())))
+
     def write(self, path: Path) -> None:
-        pq.write_table(pa.table(vars(self)), path, use_dictionary=["fields", "counts", "last_seen"])
+        write_counts([self], path)
 
     @classmethod
     def read(cls, path: Location) -> "KeyCounts":
         table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read()
         return cls(**{name: table[name].to_numpy() for name in table.column_names})
+
+    @classmethod
+    def read_range(cls, path: Path, least: int, greatest: int) -> "KeyCounts":
+        """Read the counts of the keys in a range, without holding the others."""
+        parts = [cls.none()]
+        for batch in pq.ParquetFile(path).iter_batches():
+            counts = cls(**{name: batch[name].to_numpy() for name in batch.column_names})
+            parts.append(counts.only((least <= counts.keys) & (counts.keys <= greatest)))
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def write_counts(parts: Iterable[KeyCounts], path: Path) -> None:
+    """Write one file from parts whose keys follow each other in order."""
+    schema = pa.table(vars(KeyCounts.none())).schema
+    with pq.ParquetWriter(path, schema, use_dictionary=["fields", "counts", "last_seen"]) as writer:
+        for part in parts:
+            writer.write_table(pa.table(vars(part), schema))
 
 
 def merge_counts(parts: Iterable[KeyCounts]) -> KeyCounts:

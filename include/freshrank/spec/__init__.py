@@ -13,6 +13,7 @@ from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned
 
 Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
+MixedPrecision = bool | Literal["auto"]
 Precision = Literal["float32", "int8"]
 DataCheck = Literal["rejected", "volume", "label_rate", "missing", "unseen", "drift"]
 CANARY = "-canary"
@@ -73,7 +74,9 @@ class Train(Section):
     keep_negatives: float = Field(1, ge=0.001, le=1, description="The share of rows with no positive label to learn.")
     full_every: Days | None = Field(None, description="Start from nothing this often: 7d.")
     require_gpu: bool = Field(False, description="Fail where there is no GPU, instead of training on the CPU.")
-    mixed_precision: bool = Field(False, description="Train the network in bfloat16. Weights and serving stay float32.")
+    mixed_precision: MixedPrecision = Field(
+        False, description="Train the network in bfloat16; with auto, where the device has it. Serving stays float32."
+    )
 
 
 class Holdout(Section):

@@ -70,7 +70,14 @@ GRAPH = StageGraph(
             ),
         ),
     ),
-    Stage("evaluate", "scoring the holdout", inputs=(MODEL,), output=EVALUATION, grows_with="holdout_rows"),
+    Stage(
+        "evaluate",
+        "scoring the holdout",
+        inputs=(MODEL,),
+        output=EVALUATION,
+        needs=("workers",),
+        grows_with="holdout_rows",
+    ),
     Stage("gate", "judging", inputs=(EVALUATION,), output=VERDICT, is_short=True),
     Stage(
         "register",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Need = Literal["logs", "spark", "gpu", "registry", "servers"]
+Need = Literal["logs", "spark", "gpu", "workers", "registry", "servers"]
 Measure = Literal["log_bytes", "train_rows", "holdout_rows"]
 Result = Literal["success", "refusal", "failure"]
 
@@ -24,6 +24,7 @@ class Stage:
     Attributes:
         activity: What the progress display says while it runs.
         needs: What it uses besides the pipeline's state. A stage that needs `logs` waits for them, and does no work.
+            One that needs `workers` runs where training does, if training has several.
         grows_with: The size that its time is proportional to, for the forecast.
         is_short: Whether it has a fixed timeout, instead of the whole window.
         reports_on: The results after which the run's report in MLflow is written.

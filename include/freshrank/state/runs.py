@@ -36,6 +36,7 @@ class Training(Document):
     gpu_busy: float  # the share of the time in which the GPU was busy; NaN without a GPU
     device: str
     workers: int = 1
+    batch_size: int | None = None  # of all workers together; where it is missing, it was the plan's
 
 
 class Registration(Document):

@@ -117,7 +117,7 @@ def _run_day(context: Context, dataset: DatasetVersion) -> str | None:
     published = {DATASET: day}
     try:
         for stage in GRAPH.descendants(GRAPH.producer(DATASET).name):
-            if set(stage.needs) <= {"gpu", "spark"} and published.keys() >= set(stage.inputs):
+            if set(stage.needs) <= {"gpu", "workers", "spark"} and published.keys() >= set(stage.inputs):
                 published[stage.output] = stage_function(stage.name)(context.given(stage, published))
     except RefusedError as refusal:
         return str(refusal)

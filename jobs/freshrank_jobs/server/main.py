@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from freshrank.errors import PermanentError
-from freshrank.startup import start_lean
+from freshrank.startup import hide_gpus, start_lean
 from freshrank_jobs.server.errors import ServingError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ POLL_SECONDS = 0.2
 
 def serve(config_file: Path, listener: socket.socket, beside: Callable[["Manager"], None] = lambda _: None) -> None:
     """Load every configured model, call `beside`, and then serve. Until then, connections wait in the queue."""
+    hide_gpus()
     from freshrank_jobs.server.manager import Manager
     from freshrank_jobs.server.rest import create_app
 

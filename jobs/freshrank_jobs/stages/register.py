@@ -20,7 +20,7 @@ def register(context: Context) -> str:
     outcome: VersionOutcome = "passed" if verdict.passed else "refused"
     tags = {"day": run.plan.day, "run": run.name, "outcome": outcome, "reason": verdict.reason}
     metrics = _metrics(run.plan, context.run(EVALUATION).require(Evaluation), training)
-    parameters = _parameters(run.plan) | {
+    parameters = _parameters(run.plan, training) | {
         "trained_on.device": training.device,
         "trained_on.workers": str(training.workers),
     }
@@ -35,10 +35,10 @@ def register(context: Context) -> str:
     return run.name
 
 
-def _parameters(plan: Plan) -> dict[str, str]:
+def _parameters(plan: Plan, training: Training) -> dict[str, str]:
     values = {
         "day": plan.day,
-        "train.batch_size": plan.batch_size,
+        "train.batch_size": training.batch_size or plan.batch_size,
         "lineage.start": plan.start,
         "lineage.parent": plan.parent.version if plan.parent else "none",
         "lineage.rival": plan.baseline.version if plan.baseline else "none",

@@ -18,7 +18,7 @@ from freshrank.settings import load_settings
 from freshrank.spec.loading import load_spec
 from freshrank.stages.declarations import GRAPH
 from freshrank.stages.graph import Artifact, Result, Stage
-from freshrank.startup import exit_with_parent, start_lean
+from freshrank.startup import exit_with_parent, hide_gpus, start_lean
 from freshrank.state.attempts import Attempt
 from freshrank.state.journal import Journal
 from freshrank_jobs.context import Context
@@ -97,6 +97,8 @@ def main() -> int:
             GRAPH[arguments.stage],
             Context(load_settings(), spec, day, "", arguments.full_retrain, arguments.due),
         )
+        if "gpu" not in stage.needs:
+            hide_gpus()
         if arguments.attempt:
             attempt = context.workspace.documents.require(Attempt, f"{day}/{arguments.attempt.stem}")
             context = replace(context, attempt=attempt)

@@ -39,7 +39,7 @@ def _fitted_to_window(run: Run, due: datetime | None) -> Plan | None:
 
 def _learn(run: Run, settings: Settings, lease_token: str) -> None:
     if settings.train_slots > 1:
-        lead(run, settings, lease_token)
+        lead("train", run, settings, lease_token, run.checkpoint.exists)
     else:
         from freshrank_jobs.training.learning import learn_plan
 

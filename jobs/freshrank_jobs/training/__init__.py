@@ -1,1 +1,1 @@
-"""Runs the training of one plan: in one process or on several workers, and from a checkpoint after a failure."""
+"""Trains and evaluates one plan: in one process or on several workers, and from a checkpoint after a failure."""

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from freshrank.errors import FreshrankError, InputError
@@ -13,7 +13,7 @@ from freshrank.settings import Settings
 from freshrank.startup import PARENT
 from freshrank.state.opening import open_database
 from freshrank.state.runs import Run
-from freshrank_jobs.training.rendezvous import POLL_SECONDS, Rendezvous
+from freshrank_jobs.training.rendezvous import POLL_SECONDS, Rendezvous, WorkerStage
 
 log = logging.getLogger("freshrank")
 SECONDS_TO_JOIN = 600
@@ -21,16 +21,19 @@ PASSED_ON = {"storage", "bulk_storage", "train_address", "table_memory", "cache_
 Workers = dict[int, subprocess.Popen[bytes]]
 
 
-def lead(run: Run, settings: Settings, lease_token: str) -> None:
-    """Train on several workers, and return once the checkpoint is published."""
+def lead(stage: WorkerStage, run: Run, settings: Settings, lease_token: str, is_published: Callable[[], bool]) -> None:
+    """Do a stage's work on several workers, and return once its result is published."""
     if settings.train_hosts > 1:
         _require_address(settings)
         log.info("Waiting for `freshrank worker` on %s more hosts.", settings.train_hosts - 1)
     give_up = time.monotonic() + SECONDS_TO_JOIN
-    with Rendezvous.open(run, settings, lease_token) as rendezvous, _launched(rendezvous, 0, settings) as workers:
+    with (
+        Rendezvous.open(stage, run, settings, lease_token) as rendezvous,
+        _launched(rendezvous, 0, settings) as workers,
+    ):
         while True:
             problem = _death(workers) or _absence(rendezvous, time.monotonic() > give_up)
-            if run.checkpoint.exists():
+            if is_published():
                 return
             if problem:
                 raise rendezvous.failure() or FreshrankError(f"{problem} A retry goes on from the last checkpoint.")
@@ -60,9 +63,10 @@ def _take_part(rendezvous: Rendezvous, host: int, settings: Settings) -> None:
 @contextmanager
 def _launched(rendezvous: Rendezvous, host: int, settings: Settings) -> Iterator[Workers]:
     workers, count = Workers(), rendezvous.request.workers
-    # The database's password goes in the environment, because other users can read a command line.
+    # URLs with passwords go in the environment, because other users can read a command line.
     url = settings.database_url.get_secret_value() if settings.database_url else ""
-    environment = os.environ | {PARENT: str(os.getpid()), "FRESHRANK_DATABASE_URL": url}
+    urls = {"FRESHRANK_DATABASE_URL": url, "FRESHRANK_MLFLOW_URI": settings.mlflow_store}
+    environment = os.environ | urls | {PARENT: str(os.getpid())}
     try:
         for rank in range(host * count, (host + 1) * count):
             command = [

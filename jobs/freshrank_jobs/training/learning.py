@@ -5,7 +5,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -18,6 +18,7 @@ import tensorflow as tf
 from pydantic import TypeAdapter
 
 from freshrank.errors import DamagedError, FreshrankError, PermanentError
+from freshrank.lifecycle.batch_sizes import batch_size_on
 from freshrank.settings import Settings
 from freshrank.state.runs import PROFILE, Retirement, Run, Training
 from freshrank.storage.scratch import scratch
@@ -39,14 +40,17 @@ PROFILED_STEPS = 64
 
 def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(), on_this_host: int = 1) -> None:
     plan, leading = run.plan, workers.rank == 0
-    if plan.spec.train.require_gpu:
-        devices.require_gpu()
-    with run.checkpoint.staged() if leading else scratch() as folder:
-        trainer, table, resumed = _begin(run, folder, workers)
+    devices.find_gpus(required=plan.spec.train.require_gpu)
+    with (
+        run.checkpoint.staged() if leading else scratch() as folder,
+        nullcontext(folder) if workers.size == 1 else scratch() as share,
+    ):
+        trainer, table, resumed = _begin(run, share, workers)
         device = trainer.device
-        limits = _agree(trainer, table, resumed, settings, on_this_host)
+        limits = _agree(trainer, resumed, settings, on_this_host)
+        batch_size = batch_size_on(plan, workers.size, accelerated=device != "CPU")
         where = f"the {device}" if workers.size == 1 else f"{workers.size} {device} workers"
-        log.info("%s Learning %s rows on %s, %s a batch.", plan.start, f"{plan.train_rows:,}", where, plan.batch_size)
+        log.info("%s Learning %s rows on %s, %s a batch.", plan.start, f"{plan.train_rows:,}", where, batch_size)
         with (
             readings(gpu_busy_share if device == "GPU" else lambda: math.nan) as busy,
             _watching(folder / PROFILE if settings.profile and leading else None) as report,
@@ -56,37 +60,41 @@ def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(
                 table,
                 run.workspace.records,
                 plan.train,
-                batch_size=plan.batch_size,
+                batch_size=batch_size,
                 limits=limits,
                 keep_negatives=plan.spec.train.keep_negatives,
                 resumed=resumed,
                 report=report,
-                between_passes=_keeping(run, trainer, folder, settings.checkpoint_seconds if leading else math.inf),
+                between_passes=_keeping(run, trainer, table, folder, settings.checkpoint_seconds),
             )
         checkpoint.save(trainer, folder)
+        checkpoint.collect_table(table, folder, workers)
         training = Training(
             rows=done.rows,
             steps=done.steps,
             passes=done.passes,
             loss=done.loss,
-            keys=len(table.key_map.keys),
+            keys=int(workers.each([len(table.key_map.keys)]).sum()),
             rows_per_second=done.rows / done.seconds,
             input_wait=done.waited / done.seconds,
             gpu_busy=fmean(busy),
             device=device,
             workers=workers.size,
+            batch_size=batch_size,
         )
         if leading:
             run.put(training)
 
 
 def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskTable, Progress]:
-    """Set up the model to train. Every worker comes to the same start by itself."""
+    """Set up the model to train. `folder` gets this worker's share of the table."""
     plan = run.plan
     if earlier := run.partial_checkpoints():
         try:
-            resumed = TypeAdapter(Progress).validate_python(resumption.restore(earlier[-1], folder))
-            trainer, table = checkpoint.resume(folder, plan.spec.train.mixed_precision, workers)
+            with earlier[-1].on_disk() as kept:
+                resumed = TypeAdapter(Progress).validate_python(resumption.reached(kept))
+                trainer, whole = checkpoint.resume(kept, plan.spec.train.mixed_precision, workers)
+                table = checkpoint.take_share(whole, folder, workers)
         except PermanentError:
             for blob in earlier:
                 blob.discard()
@@ -110,28 +118,33 @@ def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskT
         ) from None
 
 
-def _agree(trainer: Trainer, table: DiskTable, resumed: Progress, settings: Settings, on_this_host: int) -> Limits:
+def _agree(trainer: Trainer, resumed: Progress, settings: Settings, on_this_host: int) -> Limits:
     """Check that all workers start alike, and return the tightest host's limits, so that all cut the same passes."""
     table_bytes = settings.table_memory // (1 if trainer.device == "GPU" else on_this_host)
-    start = zlib.crc32(table.key_map.keys.data, zlib.crc32(f"{version('freshrank')} {resumed.shards}".encode()))
+    start = zlib.crc32(f"{version('freshrank')} {trainer.device} {resumed.shards}".encode())
     everyones = trainer.workers.each([table_bytes, settings.cache_size // on_this_host, start])
     if (everyones[:, 2] != start).any():
-        raise PermanentError("The training workers did not start alike. Install the same freshrank on every host.")
+        raise PermanentError(
+            "The training workers did not start alike. Install the same freshrank on every host, "
+            "and give GPUs to all of them or to none."
+        )
     return Limits(*everyones[:, :2].min(0).tolist())
 
 
-def _keeping(run: Run, trainer: Trainer, folder: Path, seconds: float) -> BetweenPasses:
+def _keeping(run: Run, trainer: Trainer, table: DiskTable, folder: Path, seconds: float) -> BetweenPasses:
     """Return the hook that keeps partial checkpoints. Copying stalls training, so it gets a tenth of the time."""
-    due = time.monotonic() + seconds
+    workers, due = trainer.workers, time.monotonic() + seconds
 
     def keep(progress: Progress) -> None:
         nonlocal due
         began = time.monotonic()
-        resumption.keep(run, folder, asdict(progress))
+        checkpoint.collect_table(table, folder, workers.on("passes"))
+        if workers.rank == 0:
+            resumption.keep(run, folder, asdict(progress))
         due = began + (seconds and max(seconds, 10 * (time.monotonic() - began)))
 
     def between_passes(progress: Progress) -> Callable[[], None] | None:
-        if time.monotonic() < due:
+        if not workers.each([time.monotonic() >= due])[0, 0]:  # The first worker's clock decides for all.
             return None
         checkpoint.save(trainer, folder)
         return partial(copy_context().run, keep, progress)  # It runs on another thread, under this one's leases.

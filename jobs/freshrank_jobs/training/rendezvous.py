@@ -1,12 +1,12 @@
 """How the workers of one training attempt find each other in the database. A host holds a lease while it takes part."""
 
-import socket
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import sqlalchemy as sa
 
@@ -21,6 +21,7 @@ from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document
 
 POLL_SECONDS = 0.1
+WorkerStage = Literal["train", "evaluate"]
 
 
 class TrainingRequest(Document):
@@ -29,7 +30,8 @@ class TrainingRequest(Document):
     run: str
     hosts: int
     workers: int  # on each host
-    lease_token: str  # of the train stage's lease, which every worker's writes depend on
+    lease_token: str  # of the stage's lease, which every worker's writes depend on
+    stage: WorkerStage = "train"
 
 
 class Message(Document):
@@ -43,21 +45,25 @@ class Message(Document):
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Host 0 is the train task's. Host H has the ranks that start at H times `workers`."""
+    """Host 0 is the task's own. Host H has the ranks that start at H times `workers`."""
 
     workspace: Workspace
     id: str
 
     @classmethod
     @contextmanager
-    def open(cls, run: Run, settings: Settings, lease_token: str) -> Iterator["Rendezvous"]:
+    def open(cls, stage: WorkerStage, run: Run, settings: Settings, lease_token: str) -> Iterator["Rendezvous"]:
         """Post a request for workers, as host 0, and withdraw it when the block ends."""
         rendezvous = cls(run.workspace, uuid.uuid4().hex[:12])
         for earlier in run.workspace.documents.names(TrainingRequest):
             if not (killed := cls(run.workspace, earlier)).is_present(0):
                 killed._close()
         request = TrainingRequest(
-            run=run.name, hosts=settings.train_hosts, workers=settings.train_workers, lease_token=lease_token
+            run=run.name,
+            hosts=settings.train_hosts,
+            workers=settings.train_workers,
+            lease_token=lease_token,
+            stage=stage,
         )
         try:
             with rendezvous.joined_as(0):
@@ -94,13 +100,12 @@ class Rendezvous:
     def is_present(self, host: int) -> bool:
         return self.workspace.is_leased(f"rendezvous/{self.id}/{host}")
 
-    def exchange_addresses(self, rank: int, host: str) -> list[str]:
-        """Pick a free port, post this worker's address, and wait for everyone's."""
-        with socket.create_server((host, 0)) as free:
-            self._post(f"address/{rank:06}", Message(address=f"{host}:{free.getsockname()[1]}"))
-            while len(posted := self._read("address/")) < self.request.hosts * self.request.workers:
-                time.sleep(POLL_SECONDS)
-        return [str(message.address) for message in posted]
+    def exchange_addresses(self, rank: int, host: str, port: int) -> list[tuple[str, int]]:
+        """Post this worker's address, and wait for everyone's."""
+        self._post(f"address/{rank:06}", Message(address=f"{host}:{port}"))
+        while len(posted := self._read("address/")) < self.request.hosts * self.request.workers:
+            time.sleep(POLL_SECONDS)
+        return [(name, int(number)) for name, number in (str(message.address).split(":") for message in posted)]
 
     def report_failure(self, rank: int, error: FreshrankError) -> None:
         self._post(f"failure/{rank:06}", Message(failure=Failure.of(error)))

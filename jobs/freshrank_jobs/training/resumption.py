@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 from freshrank.errors import FreshrankError, error_summary
-from freshrank.state.blobs import Blob
 from freshrank.state.runs import Run
 from freshrank.storage.documents import Document
 
@@ -32,9 +31,6 @@ def keep(run: Run, folder: Path, progress: dict[str, int | float]) -> None:
         (folder / REACHED).unlink(missing_ok=True)
 
 
-def restore(checkpoint: Blob, folder: Path) -> dict[str, int | float]:
-    """Copy the checkpoint into `folder`, and return how far training had come."""
-    checkpoint.copy_to(folder)
-    progress = Reached.read(folder / REACHED).progress
-    (folder / REACHED).unlink()
-    return progress
+def reached(folder: Path) -> dict[str, int | float]:
+    """Return how far training had come at the partial checkpoint in `folder`."""
+    return Reached.read(folder / REACHED).progress

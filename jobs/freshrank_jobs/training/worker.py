@@ -3,12 +3,13 @@
 import json
 import logging
 import os
+import socket
 import sys
 import threading
 
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.settings import Settings
-from freshrank.startup import exit_with_parent, start_lean
+from freshrank.startup import exit_with_parent, hide_gpus, start_lean
 from freshrank.state.leases import fenced_by
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
@@ -20,20 +21,27 @@ log = logging.getLogger("freshrank")
 def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
     import tensorflow as tf
 
+    from freshrank_jobs.training.evaluating import evaluate_plan
     from freshrank_jobs.training.learning import learn_plan
     from freshrank_models.distributed.devices import take_share
+    from freshrank_models.distributed.mesh import LostWorkerError
     from freshrank_models.distributed.workers import WorkerGroup
 
     request = rendezvous.request
+    work = learn_plan if request.stage == "train" else evaluate_plan
+    if request.stage != "train":
+        hide_gpus()
     try:
-        take_share(rank % request.workers, request.workers)
-        host = settings.train_address if request.hosts > 1 else None
-        workers = WorkerGroup.join(rendezvous.exchange_addresses(rank, host or "127.0.0.1"), rank)
+        has_gpu = take_share(rank % request.workers, request.workers)
+        host = (settings.train_address if request.hosts > 1 else None) or "127.0.0.1"
+        listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        addresses = rendezvous.exchange_addresses(rank, host, listener.getsockname()[1])
+        workers = WorkerGroup.join(listener, addresses, rank, request.lease_token, on_devices=has_gpu)
         with fenced_by(rendezvous.workspace.database, request.lease_token):
-            learn_plan(Run(rendezvous.workspace, request.run), settings, workers, request.workers)
+            work(Run(rendezvous.workspace, request.run), settings, workers, request.workers)
     except FreshrankError as error:
         rendezvous.report_failure(rank, error)
-    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
+    except (LostWorkerError, tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
         log.warning("Worker %s lost touch with the others: %s", rank, error_summary(error))
     except Exception as error:
         log.exception("Worker %s failed", rank)

@@ -1,88 +1,78 @@
-"""Synchronous data-parallel training. Each worker holds the whole model, and they exchange only gradients."""
+"""The workers of a synchronous training, and the collective operations by which they exchange arrays."""
 
-import ipaddress
-import os
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
-import psutil
 import tensorflow as tf
 from numpy.typing import NDArray
 
-_OWN_KEYS = 1 << 30  # The strategy numbers its own collectives from zero, so ours start far above.
-_BLOCK_ROWS = 256
+from freshrank_models.distributed.collectives import DeviceCollectives
+from freshrank_models.distributed.mesh import Mesh
+
+Channel = Literal["main", "passes", "requests"]
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """The workers that train one model, by default only this process.
+    """The workers that train or score one model, by default only this process.
 
     The methods are collective: every worker must call them in the same order, and each call waits for all workers.
+    So each thread that calls them needs a channel of its own.
     """
 
     rank: int = 0
     size: int = 1
-    strategy: tf.distribute.Strategy | None = None
+    meshes: Mapping[Channel, Mesh] = field(default_factory=dict)
+    on_devices: DeviceCollectives | None = None
+    channel: Channel = "main"
 
     @classmethod
-    def join(cls, addresses: Sequence[str], rank: int) -> Self:
-        """Connect to the workers at these HOST:PORT addresses. Call this before TensorFlow's first operation."""
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            tf.train.ClusterSpec({"worker": list(addresses)}),
-            task_type="worker",
-            task_id=rank,
-            num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
-            rpc_layer="grpc",
-        )
-        workers = cls(rank, len(addresses), tf.distribute.MultiWorkerMirroredStrategy(resolver))
-        hosts = {socket.gethostbyname(address.rpartition(":")[0]) for address in addresses}
-        if hasattr(socket, "SO_BINDTODEVICE") and all(ipaddress.ip_address(host).is_loopback for host in hosts):
-            _keep_to_loopback(int(addresses[rank].rpartition(":")[2]))
-        return workers
+    def join(
+        cls, listener: socket.socket, addresses: Sequence[tuple[str, int]], rank: int, secret: str, on_devices: bool
+    ) -> Self:
+        """Connect to the workers that listen at these addresses. Call this before TensorFlow's first operation.
 
-    def exchange(
-        self, dense: Sequence[tf.Tensor], rows: tf.Tensor, sparse: tf.Tensor
-    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-        """Sum the dense gradients over all workers, and gather their table rows and sparse gradients.
-
-        The tensors of `dense` must have fixed shapes. The gathered tensors are padded with zeros.
+        Tensors go from device to device if all workers ask for that, and otherwise through the hosts.
         """
-        count, sizes, width = tf.size(rows), [each.shape.num_elements() for each in dense], sparse.shape[1]
-        # A pair of keys stands for one shape, so each is used again whenever that shape is. The strategy's own methods
-        # take a new key at each call, which the workers must first agree on, and cannot change shape within a loop.
-        key = _OWN_KEYS + hash((sum(sizes), width)) % _OWN_KEYS
-        group = {"group_size": self.size, "group_key": key, "ordering_token": []}
-        flat = [
-            *(tf.reshape(each, [-1]) for each in dense),
-            tf.one_hot(self.rank, self.size, tf.cast(count, tf.float32)),
-        ]
-        total = tf.raw_ops.CollectiveReduceV2(
-            input=tf.concat(flat, 0), merge_op="Add", final_op="Id", instance_key=_OWN_KEYS, **group
-        )
-        *pieces, counts = tf.split(total, [*sizes, self.size])
-        blocks = tf.cast(tf.reduce_max(counts), tf.int32) // _BLOCK_ROWS + 1
-        # Each row's number travels as one more column, which spares a round of messages.
-        own = tf.concat([sparse, tf.bitcast(rows, tf.float32)[:, None]], 1)
-        padded = tf.concat([own, tf.zeros([blocks * _BLOCK_ROWS - count, width + 1])], 0)
-        everyones = tf.raw_ops.CollectiveGatherV2(input=padded, instance_key=_OWN_KEYS + blocks, **group)
-        summed = [tf.reshape(piece, each.shape) for piece, each in zip(pieces, dense, strict=True)]
-        return summed, tf.bitcast(everyones[:, -1], tf.int32), everyones[:, :-1]
+        meshes = Mesh.connect(listener, addresses, rank, secret, len(get_args(Channel)))
+        workers = cls(rank, len(addresses), dict(zip(get_args(Channel), meshes, strict=True)))
+        listener.close()  # TensorFlow's server takes its port.
+        if not workers.each([on_devices]).all():
+            return workers
+        return replace(workers, on_devices=DeviceCollectives.join(addresses, rank))
+
+    def on(self, channel: Channel) -> Self:
+        return replace(self, channel=channel)
+
+    def exchange(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Send `arrays[w]` to worker w, and return what each worker has sent here. They may differ in length."""
+        return list(arrays) if self.size == 1 else self.meshes[self.channel].exchange(arrays)
+
+    def gather(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+        """Return every worker's array."""
+        return self.exchange([array] * self.size)
+
+    def collect(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Join all workers' arrays on the first worker. The others get an empty one."""
+        return np.concatenate(self.exchange([array, *[array[:0]] * (self.size - 1)]))
 
     def each(self, numbers: Sequence[int]) -> NDArray[np.int64]:
         """Gather a few integers from every worker, into an array of shape [workers, numbers]."""
-        with tf.device("CPU"):
-            own = tf.constant([numbers], tf.int64)
-            return np.asarray(own if self.strategy is None else self.strategy.gather(tf.identity(own), axis=0))
+        return np.stack(self.gather(np.array(numbers, np.int64)))
 
+    def all_to_all(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Cut a tensor into equal parts along its first axis, and swap them: worker w gets every worker's part w."""
+        if self.on_devices:
+            return self.on_devices.all_to_all(tensor)
+        return tf.constant(np.concatenate(self.exchange(np.split(np.asarray(tensor), self.size))))
 
-def _keep_to_loopback(port: int) -> None:
-    """Restrict a port to loopback. TensorFlow listens on every interface, and runs any graph that it is sent."""
-    for found in psutil.Process().net_connections("tcp"):
-        if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
-            # Linux before 5.7 allows it to root only.
-            with socket.socket(fileno=os.dup(found.fd)) as listener, suppress(PermissionError):
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    def summed(self, vector: tf.Tensor) -> tf.Tensor:
+        """Sum a vector over all workers. Each adds up one part, so all get the very same result."""
+        if self.on_devices:
+            return self.on_devices.summed(vector)
+        own = reduce(np.add, self.exchange(np.array_split(np.asarray(vector), self.size)))
+        return tf.constant(np.concatenate(self.gather(own)))

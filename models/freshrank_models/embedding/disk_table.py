@@ -1,7 +1,8 @@
-"""The whole embedding table on disk. Its files are mapped only while rows are copied, so they hold no memory."""
+"""The embedding table, or a worker's share of it, on disk. Its files are mapped only while rows are copied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -36,6 +37,12 @@ class DiskTable:
     @classmethod
     def create(cls, folder: Path, key_map: KeyMap, width: int, fill: Callable[[RowNumbers], Rows]) -> Self:
         """Write a new table. `fill` gives the content of the rows, and is called for one chunk after another."""
+        starts = range(0, key_map.rows, CHUNK_ROWS)
+        chunks = (fill(np.arange(start, min(start + CHUNK_ROWS, key_map.rows))) for start in starts)
+        return cls.from_chunks(folder, key_map, width, chunks)
+
+    @classmethod
+    def from_chunks(cls, folder: Path, key_map: KeyMap, width: int, chunks: Iterable[Rows]) -> Self:
         folder.mkdir(parents=True, exist_ok=True)
         np.save(folder / KEYS, key_map.keys)
         header = {"descr": "<f4", "fortran_order": False, "shape": (key_map.rows, width)}
@@ -43,16 +50,19 @@ class DiskTable:
         with (folder / VALUES).open("wb") as values, (folder / ACCUMULATORS).open("wb") as accumulators:
             for file in (values, accumulators):
                 np.lib.format.write_array_header_1_0(file, header)
-            for start in range(0, key_map.rows, CHUNK_ROWS):
-                chunk = fill(np.arange(start, min(start + CHUNK_ROWS, key_map.rows)))
+            for chunk in chunks:
                 values.write(chunk.values.tobytes())
                 accumulators.write(chunk.accumulators.tobytes())
         return cls(folder, key_map)
 
+    @cached_property
+    def width(self) -> int:
+        return int(self.values().shape[1])
+
     @property
     def row_bytes(self) -> int:
         """The memory that one row takes in training, with its accumulators."""
-        return int(2 * self.values().itemsize * self.values().shape[1])
+        return 2 * np.float32().itemsize * self.width
 
     def values(self) -> NDArray[np.float32]:
         """Map the values of all rows into memory, read-only."""

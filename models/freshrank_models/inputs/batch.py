@@ -30,3 +30,16 @@ class Batch(NamedTuple):
     weights: tf.Tensor  # [N]
     row_ids: tf.Tensor  # [N]
     breakdowns: tf.Tensor  # [N, 0] in training; in scoring, the keys of the group and of each segment
+
+
+class TrainingBatch(NamedTuple):
+    """The part of a batch that a training step uses."""
+
+    inputs: Inputs
+    labels: tf.Tensor
+    weights: tf.Tensor
+    samples: tf.Tensor  # how many of the N are not padding, as a float
+
+    @classmethod
+    def of(cls, batch: Batch) -> "TrainingBatch":
+        return cls(batch.inputs, batch.labels, batch.weights, tf.cast(tf.size(batch.weights), tf.float32))

@@ -52,6 +52,15 @@ class Block(NamedTuple):
         at = tf.where(kept)[:, 0]
         return Block(self.rows, items, *(tf.gather(column, at) for column in self[2:]))
 
+    @classmethod
+    def joined(cls, blocks: "Block") -> "Block":
+        """Join blocks, given as ragged tensors. Only their lists of rows are searched for repeats, not their ids."""
+        rows, at = tf.unique(blocks.rows.values)
+        starts = blocks.rows.row_starts()
+        items = tf.gather(at, (blocks.list_items + starts[:, None]).values)
+        singles = tf.gather(at, blocks.singles.values + tf.gather(starts, blocks.singles.value_rowids())[:, None])
+        return cls(*(column.values for column in blocks))._replace(rows=rows, list_items=items, singles=singles)
+
     def as_batch(self) -> Batch:
         rest = self.singles, self.list_items, self.list_lengths, self.numbers
         inputs = tf.cond(

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import tensorflow as tf
 
@@ -15,8 +15,10 @@ from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.block import Block, decode
 from freshrank_models.inputs.sampling import hide_some_keys, thin_negatives
 
-# This is a constant, so that the order of batches does not depend on the machine.
-SHARDS_READ_AT_ONCE = 4
+# These are constants, so that the order of batches does not depend on the machine.
+SHARDS_READ_AT_ONCE, SHARDS_READ_FOR_LARGE_BATCHES = 4, 16
+# From this size on, a batch is made of whole records, so that no one thread has to copy all rows.
+LARGE_BATCH = 4 * RECORD_ROWS
 THREADS = min(os.cpu_count() or 1, 16)
 
 
@@ -27,33 +29,49 @@ class InputPipeline:
         self._schema, self._keep_negatives, self._breakdowns = schema, keep_negatives, breakdowns
         files = tf.RaggedTensorSpec([None, None], tf.string)
         given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.int32)]
-        self._from_files = tf.function(self._read, given, autograph=False)
+        self._from_files = [tf.function(partial(self._read, large), given, autograph=False) for large in (False, True)]
 
     def batches(self, records: Records, slices: Sequence[Slice], key_map: KeyMap, size: int) -> tf.data.Dataset:
-        """Yield each row of `slices` once, oldest first, in batches of `size`. `records` must be on this disk."""
+        """Yield each row of `slices` once, oldest first, in batches of `size`. `records` must be on this disk.
+
+        A large batch may be up to an eighth smaller.
+        """
         names = [str(part.path(records, shard.records)) for part in slices for shard in part.shards]
         count = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
         with tf.device("CPU"):
             lengths = tf.constant([len(part.shards) for part in slices], tf.int64)
             files = tf.RaggedTensor.from_row_lengths(tf.constant(names, tf.string), lengths, validate=False)
-            return _untuned(self._from_files(files, count, key_map.hash_table().resource_handle, size))
+            return _untuned(
+                self._from_files[size >= LARGE_BATCH](files, count, key_map.hash_table().resource_handle, size)
+            )
 
     def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap, size: int) -> tf.data.Dataset:
         """Make the same batches from a dataset of `count` serialised records."""
         table = key_map.hash_table().resource_handle
         return _untuned(self._decode(serialised, tf.constant(count, tf.int64), table, tf.constant(size)))
 
-    def _read(self, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
-        return self._decode(tf.data.Dataset.from_tensor_slices(files).flat_map(_read_slice), count, table, size)
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def _read(
+        self, large: bool, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
+    ) -> tf.data.Dataset:
+        at_once = SHARDS_READ_FOR_LARGE_BATCHES if large else SHARDS_READ_AT_ONCE
+        serialised = tf.data.Dataset.from_tensor_slices(files).flat_map(lambda own: _read_slice(own, at_once))
+        return self._decode(serialised, count, table, size, large)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _decode(
-        self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
+        self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor, large: bool = False
     ) -> tf.data.Dataset:
         # A shard cut short between two records reads without an error.
         whole = serialised.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
         blocks = whole.map(lambda record: self._sample(decode(record, self._schema, table, self._breakdowns)), THREADS)
-        return _resize(blocks, size, count).map(Block.as_batch, THREADS).prefetch(4)
+        if large:
+            records = tf.cast(size // RECORD_ROWS, tf.int64)
+            blocks = blocks.ragged_batch(records, row_splits_dtype=tf.int32).map(Block.joined, THREADS)
+            count = -(-count // records)
+        return (
+            _resize(blocks, size, size - size // 8 if large else size, count).map(Block.as_batch, THREADS).prefetch(4)
+        )
 
     def _sample(self, block: Block) -> Block:
         return block if self._keep_negatives is None else hide_some_keys(thin_negatives(block, self._keep_negatives))
@@ -81,11 +99,11 @@ def naming_damage(records: Records, slices: Sequence[Slice]) -> Iterator[None]:
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def _read_slice(files: tf.Tensor) -> tf.data.Dataset:
+def _read_slice(files: tf.Tensor, at_once: int) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices(files).interleave(
         lambda file: tf.data.TFRecordDataset(file, compression_type="GZIP"),
-        cycle_length=SHARDS_READ_AT_ONCE,
-        num_parallel_calls=SHARDS_READ_AT_ONCE,
+        cycle_length=at_once,
+        num_parallel_calls=at_once,
     )
 
 
@@ -99,10 +117,10 @@ def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def _resize(blocks: tf.data.Dataset, size: tf.Tensor, total: tf.Tensor) -> tf.data.Dataset:
+def _resize(blocks: tf.data.Dataset, size: tf.Tensor, least: tf.Tensor, total: tf.Tensor) -> tf.data.Dataset:
     """Regroup `total` blocks into blocks of `size` rows, like `Dataset.rebatch`, which cannot handle lists.
 
-    The rows left over from one block are carried to the next. A block of exactly `size` rows passes ahead of them.
+    The rows left over from one block are carried to the next. A block of `least` to `size` rows passes ahead of them.
     """
 
     def gather(state: tuple[Block, tf.Tensor], block: Block) -> tuple[tuple[Block, tf.Tensor], Block]:
@@ -115,7 +133,8 @@ def _resize(blocks: tf.data.Dataset, size: tf.Tensor, total: tf.Tensor) -> tf.da
             ready = tf.where(last, count, count - count % size)
             return held.cut(ready, count), held.cut(0, ready)
 
-        left, ready = tf.cond((tf.size(block.row_ids) == size) & ~last, lambda: (rest, block), carry)
+        fits = (least <= tf.size(block.row_ids)) & (tf.size(block.row_ids) <= size)
+        left, ready = tf.cond(fits & ~last, lambda: (rest, block), carry)
         return (left, seen + 1), ready
 
     def split(block: Block) -> tf.data.Dataset:

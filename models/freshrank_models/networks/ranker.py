@@ -8,7 +8,8 @@ import tensorflow as tf
 from freshrank.errors import InputError, error_summary
 from freshrank.features.keys import value_keys
 from freshrank.records.schema import Schema
-from freshrank.spec import Model
+from freshrank.spec import MixedPrecision, Model
+from freshrank_models.distributed.devices import has_bfloat16
 from freshrank_models.embedding.device_table import FloatTable, Int8Table
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.batch import Inputs
@@ -21,7 +22,7 @@ CLIP_DEVIATIONS = 6.0
 class Ranker(tf.Module):  # type: ignore[misc]
     """A ranker starts with an empty table. Training loads rows for each pass, and `checkpoint.load` loads all."""
 
-    def __init__(self, schema: Schema, model: Model, mixed_precision: bool = False) -> None:
+    def __init__(self, schema: Schema, model: Model, mixed_precision: MixedPrecision = False) -> None:
         super().__init__()
         keras.utils.set_random_seed(SEED)
         self.schema, self.model = schema, model
@@ -39,7 +40,8 @@ class Ranker(tf.Module):  # type: ignore[misc]
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
         self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
         # bfloat16 has the range of float32, so the loss needs no scaling.
-        keras.config.set_dtype_policy("mixed_bfloat16" if mixed_precision else "float32")
+        is_mixed = has_bfloat16() if mixed_precision == "auto" else mixed_precision
+        keras.config.set_dtype_policy("mixed_bfloat16" if is_mixed else "float32")
         self.network = build_network(model, labels)
         if self.network is not None:
             _build(self.network, tf.zeros([2, schema.fields, model.vector_width]), tf.zeros([2, scaled]), labels)
@@ -107,7 +109,10 @@ def _by_field(values: tf.Tensor, inputs: Inputs) -> tf.Tensor:
     if not lists:
         return singles
     lengths = tf.reshape(inputs.list_lengths, [-1])
-    owners = tf.repeat(tf.range(tf.size(lengths)), lengths)
-    sums = tf.math.unsorted_segment_sum(tf.gather(values, inputs.list_items), owners, tf.size(lengths))
+    # An item's list is the number of lists that end before it, so padding falls into one more, which is dropped.
+    # `tf.repeat` would give the same, with a shape that depends on the values.
+    ends = tf.math.unsorted_segment_sum(tf.ones_like(lengths), tf.cumsum(lengths), tf.size(inputs.list_items) + 1)
+    items = tf.gather(values, inputs.list_items)
+    sums = tf.math.unsorted_segment_sum(items, tf.cumsum(ends)[:-1], tf.size(lengths) + 1)[:-1]
     pooled = sums * tf.math.rsqrt(tf.cast(tf.maximum(lengths, 1), tf.float32))[:, None]
     return tf.concat([singles, tf.reshape(pooled, [-1, lists, values.shape[1]])], 1)

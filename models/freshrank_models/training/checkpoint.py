@@ -1,8 +1,10 @@
 """Saves and loads checkpoints: the weights and the optimiser's state as NumPy arrays, with a JSON description."""
 
 import errno
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -10,13 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from freshrank.errors import DamagedError, FreshrankError, error_summary
-from freshrank.records.key_counts import KeyCounts
+from freshrank.records.key_counts import KeyCounts, write_counts
 from freshrank.records.schema import Schema
-from freshrank.spec import Model, Precision
+from freshrank.spec import MixedPrecision, Model, Precision
 from freshrank.storage.documents import Document
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.device_table import FloatTable, Int8Table
 from freshrank_models.embedding.disk_table import DiskTable
+from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.embedding.sharding import all_counts, all_rows, copy_share, key_range
 from freshrank_models.networks.ranker import Ranker
 from freshrank_models.training.trainer import Trainer
 
@@ -29,10 +33,10 @@ class Description(Document):
 
 
 def save(trainer: Trainer, folder: Path) -> None:
-    """Add the dense weights and Adam's state to the folder that already holds the trained table."""
+    """Write the dense weights and Adam's state. The table is trained in this folder, or added by `collect_table`."""
     ranker = trainer.ranker
     np.savez(folder / "dense.npz", *(variable.numpy() for variable in ranker.dense_state))
-    np.savez(folder / "adam.npz", *(variable.numpy() for variable in trainer.adam_state))
+    np.savez(folder / "adam.npz", *(variable.numpy() for variable in trainer.optimizer.adam_state))
     Description(columns=ranker.schema, model=ranker.model).write(folder / "model.json")
 
 
@@ -46,21 +50,45 @@ def load(folder: Path, precision: Precision = "float32") -> Ranker:
 
 
 def resume(
-    folder: Path, mixed_precision: bool = False, workers: WorkerGroup = WorkerGroup()
+    folder: Path, mixed_precision: MixedPrecision = False, workers: WorkerGroup = WorkerGroup()
 ) -> tuple[Trainer, DiskTable]:
     with _reading(folder):
         ranker, table = _open(folder, mixed_precision)
         trainer = Trainer(ranker, workers)
-        _assign(trainer.adam_state, folder / "adam.npz")
+        _assign(trainer.optimizer.adam_state, folder / "adam.npz")
     return trainer, table
 
 
-def load_counts(folder: Path) -> KeyCounts:
+def load_counts(folder: Path, workers: WorkerGroup = WorkerGroup()) -> KeyCounts:
+    """Read the counts of the keys that this worker owns."""
     with _reading(folder):
-        return KeyCounts.read(folder / COUNTS)
+        return KeyCounts.read_range(folder / COUNTS, *key_range(workers.rank, workers.size))
 
 
-def _open(folder: Path, mixed_precision: bool = False) -> tuple[Ranker, DiskTable]:
+def take_share(whole: DiskTable, folder: Path, workers: WorkerGroup) -> DiskTable:
+    """Copy this worker's share of a checkpoint's table and key counts into `folder`."""
+    share = copy_share(whole, folder, workers)
+    load_counts(whole.folder, workers).write(folder / COUNTS)
+    return share
+
+
+def collect_table(share: DiskTable, folder: Path, workers: WorkerGroup) -> None:
+    """Join all workers' shares of the table and of the key counts, in the first worker's `folder`.
+
+    A checkpoint is thus the same however many workers made it. A lone worker's table is already in place.
+    """
+    if workers.size == 1:
+        return
+    key_map = KeyMap(share.key_map.fields, workers.collect(share.key_map.keys))
+    rows, counts = all_rows(share, workers), all_counts(KeyCounts.read(share.folder / COUNTS), workers)
+    if workers.rank == 0:
+        DiskTable.from_chunks(folder, key_map, share.width, rows)
+        write_counts(counts, folder / COUNTS)
+    else:
+        deque(chain(rows, counts), maxlen=0)
+
+
+def _open(folder: Path, mixed_precision: MixedPrecision = False) -> tuple[Ranker, DiskTable]:
     description = Description.read(folder / "model.json")
     ranker = Ranker(description.columns, description.model, mixed_precision)
     table = DiskTable.open(folder, description.columns.fields)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -13,11 +15,13 @@ from freshrank.records.cache import fetched
 from freshrank.records.manifest import Records, Slice
 from freshrank_models.embedding.disk_table import DiskTable, RowNumbers, Rows
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
+from freshrank_models.inputs.requests import Directory
 from freshrank_models.training.passes import Limits, cut_passes
-from freshrank_models.training.trainer import Progress, Trainer
+from freshrank_models.training.trainer import Progress, Schedule, Trainer
 
 # This hook runs between passes. It may return a job, which runs in the background once the table on disk is current.
 BetweenPasses = Callable[[Progress], Callable[[], None] | None]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class _Prepared:
     batches: tf.data.Iterator
     downloads: ExitStack
     assignment: list[Slice]
+    directory: Directory
     reaches: int
     rows: RowNumbers
     content: Rows  # as read from disk, so stale for the rows that the previous pass also uses
@@ -50,14 +55,15 @@ def learn(
     report: Callable[[Progress], None] = lambda _: None,
     between_passes: BetweenPasses = lambda _: None,
 ) -> Progress:
-    """Train on the slices, updating `table` and the trainer's dense weights in place.
+    """Train on the slices, updating this worker's `table` and the trainer's dense weights in place.
 
     The time between two passes counts as waiting for input. The time before the first does not.
     """
     started, workers = time.perf_counter() - resumed.seconds, trainer.workers
-    passes = cut_passes(records, slices, table, limits, workers.size, resumed.shards)
+    passes = cut_passes(records, slices, table, limits, workers.on("passes"), resumed.shards)
     rows, positives = sum(part.rows for part in slices), sum(part.positives() for part in slices)
-    expected_steps = (positives + keep_negatives * (rows - positives)) / batch_size
+    schedule = Schedule(batch_size, positives + keep_negatives * (rows - positives))
+    most_rows = min(table.key_map.rows, limits.most_rows(table))
 
     pipeline = input_pipeline(trainer.ranker.schema, keep_negatives)
 
@@ -72,6 +78,7 @@ def learn(
             iter(dataset),
             downloads,
             assignment,
+            upcoming.directory,
             upcoming.reaches,
             upcoming.rows,
             table.read(upcoming.rows),
@@ -82,10 +89,10 @@ def learn(
     def until_now(done: Progress) -> Progress:
         return replace(done, seconds=time.perf_counter() - started)
 
-    def once_written(job: Callable[[], None], earlier: list[Future[None]]) -> None:
+    def once_written(job: Callable[[], Result], earlier: list[Future[None]]) -> Result:
         for write in earlier:
             write.result()
-        job()
+        return job()
 
     done, learnt, writes = resumed, trainer.unload(), list[Future[None]]()
     # A single thread does all disk work, so pass N is written before pass N + 2 is read.
@@ -93,14 +100,14 @@ def learn(
         ready = prepare(np.empty(0, np.int64))
         while ready:
             batches, downloads, assignment = ready.batches, ready.downloads, ready.assignment
-            reaches, table_rows = ready.reaches, ready.rows
-            trainer.load(ready.brought_up_to_date(learnt))
+            directory, reaches, table_rows = ready.directory, ready.reaches, ready.rows
+            trainer.load(ready.brought_up_to_date(learnt), most_rows)
             del ready, learnt  # Each of them can be as large as FRESHRANK_TABLE_MEMORY.
-            following = disk.submit(prepare, table_rows)
+            following = disk.submit(once_written, partial(prepare, table_rows), writes.copy())
             pause = until_now(done).seconds - done.seconds if done.passes > resumed.passes else 0
             so_far = replace(until_now(done), waited=done.waited + pause)
             with downloads, naming_damage(records, assignment):
-                done = replace(trainer.learn(batches, expected_steps, so_far, report), shards=reaches)
+                done = replace(trainer.learn(batches, schedule, so_far, report, directory), shards=reaches)
             learnt = trainer.unload()
             writes.append(disk.submit(table.write, table_rows, learnt))
             if (ready := following.result()) and (job := between_passes(done)):

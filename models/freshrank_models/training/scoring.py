@@ -1,18 +1,20 @@
 """Scores the rows of slices with a trained model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import tensorflow as tf
 
 from freshrank.evaluation.metrics import Scored
 from freshrank.records.cache import streamed
-from freshrank.records.manifest import Records, Slice
+from freshrank.records.manifest import Records, Slice, joined
 from freshrank.settings import CACHE_BYTES
+from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.networks.ranker import Ranker
 
-SCORING_BATCH = 4096
+SCORING_BATCH, BATCHES_A_MESSAGE = 4096, 32
 
 
 class Scorer:
@@ -25,6 +27,24 @@ class Scorer:
         for folder, stretch in streamed(self._records, slices, self._cache_bytes):
             yield from self._scored(folder, stretch)
 
+    def together(self, slices: Sequence[Slice], workers: WorkerGroup) -> Iterator[Scored]:
+        """Score this worker's share of the shards. The first worker gets all scores, in one order for every model."""
+        shards = [part.only(shard) for part in slices for shard in part.shards]
+        own = self.batches(joined(shards[workers.rank :: workers.size]))
+        labels, segments = len(self._ranker.schema.labels), len(shards[0].shards[0].segments)
+        nothing = Scored(
+            np.empty((0, labels), np.bool_),
+            np.empty((0, labels), np.float32),
+            np.empty(0, np.float32),
+            np.empty(0, np.int64),
+            np.empty((0, segments), np.int64),
+        )
+        while True:
+            some = _in_one_piece([nothing, *islice(own, BATCHES_A_MESSAGE)])
+            if not workers.each([len(some.weights)]).any():
+                return
+            yield Scored(*map(workers.collect, some))
+
     def _scored(self, folder: Records, slices: Sequence[Slice]) -> Iterator[Scored]:
         pipeline = input_pipeline(self._ranker.schema, breakdowns=1 + len(slices[0].shards[0].segments))
         dataset = pipeline.batches(folder, slices, self._ranker.key_map, SCORING_BATCH)
@@ -32,9 +52,15 @@ class Scorer:
         with naming_damage(self._records, slices):
             for batch in dataset:
                 keys, labels = batch.breakdowns.numpy(), batch.labels.numpy() > 0
-                yield Scored(labels, scores(batch.inputs).numpy(), batch.weights.numpy(), keys[:, 0], keys[:, 1:])
+                with tf.device("CPU"):  # A GPU rounds its products more than the servers are allowed to differ.
+                    found = scores(batch.inputs).numpy()
+                yield Scored(labels, found, batch.weights.numpy(), keys[:, 0], keys[:, 1:])
 
 
 def score(ranker: Ranker, records: Records, slices: Sequence[Slice]) -> Scored:
     """Score all rows of the slices, and return them in one piece."""
-    return Scored(*map(np.concatenate, zip(*Scorer(ranker, records).batches(slices), strict=True)))
+    return _in_one_piece(Scorer(ranker, records).batches(slices))
+
+
+def _in_one_piece(batches: Iterable[Scored]) -> Scored:
+    return Scored(*map(np.concatenate, zip(*batches, strict=True)))

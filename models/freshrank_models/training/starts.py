@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from freshrank.errors import InputError
 from freshrank.features.keys import value_keys
-from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import Records, Slice
 from freshrank.records.moments import Moments
@@ -19,6 +18,7 @@ from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.admission import admit
 from freshrank_models.embedding.disk_table import DiskTable, RowNumbers, Rows
 from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.embedding.sharding import own_counts
 from freshrank_models.networks.ranker import SEED, Ranker
 from freshrank_models.training import checkpoint
 from freshrank_models.training.trainer import Trainer
@@ -34,11 +34,14 @@ def start(
     parent: Path | None = None,
     workers: WorkerGroup = WorkerGroup(),
 ) -> tuple[Trainer, DiskTable]:
-    """Write the starting table and key counts into `folder`. `parent` is a checkpoint to copy from, and only read."""
-    inherited = [checkpoint.load_counts(parent)] if parent else []
-    fresh = key_counts(records, slices)
-    key_map, counts = admit(Schema.of(spec).fields, merge_counts(chain(inherited, fresh)), spec.table)
-    _require_constants(Schema.of(spec), key_map)
+    """Write this worker's share of the starting table and of the key counts into `folder`.
+
+    `parent` is a checkpoint to copy from, and is only read.
+    """
+    inherited = [checkpoint.load_counts(parent, workers)] if parent else []
+    fresh = own_counts(records, slices, workers)
+    key_map, counts = admit(Schema.of(spec).fields, merge_counts(chain(inherited, fresh)), spec.table, workers)
+    _require_constants(Schema.of(spec), key_map, workers)
     if parent:
         trainer, theirs = checkpoint.resume(parent, spec.train.mixed_precision, workers)
         begun = trainer, _rearranged(folder, key_map, counts, trainer, theirs)
@@ -59,21 +62,26 @@ def cold(
     ranker.mean.assign(mean)
     ranker.deviation.assign(deviation)
     ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
-    trainer, rng = Trainer(ranker, workers), np.random.default_rng(SEED)
+    trainer, bits = Trainer(ranker, workers), np.random.PCG64(SEED)
+    # Skip the earlier workers' draws, two to a step, so that a row starts the same however the table is shared.
+    steps, odd = divmod(int(workers.each([len(key_map.keys)])[: workers.rank].sum()) * ranker.row_width, 2)
+    rng = np.random.Generator(bits.advance(steps))
+    rng.random(odd, np.float32)
 
     def fill(rows: RowNumbers) -> Rows:
         values = rng.random((len(rows), ranker.row_width), np.float32)
         values -= 0.5
         values *= 2 * INITIAL_SPREAD
         values[:, spec.model.vector_width :] = 0
-        return Rows(values, np.broadcast_to(trainer.initial_accumulators, values.shape))
+        return Rows(values, np.broadcast_to(trainer.optimizer.initial_accumulators, values.shape))
 
     return trainer, DiskTable.create(folder, key_map, ranker.row_width, fill)
 
 
-def _require_constants(schema: Schema, key_map: KeyMap) -> None:
+def _require_constants(schema: Schema, key_map: KeyMap, workers: WorkerGroup) -> None:
     for column, constant in schema.features.training_only.items():
-        if column in schema.field_of and value_keys(column, pa.array([str(constant)])) not in key_map.keys:
+        key = value_keys(column, pa.array([str(constant)]))
+        if column in schema.field_of and not workers.each([key in key_map.keys]).any():
             raise InputError(
                 f"features.training_only assumes that {column} is {constant!r}, which the logs hardly ever or never "
                 "hold. Give a value that they do."
@@ -87,7 +95,8 @@ def _rearranged(folder: Path, key_map: KeyMap, counts: KeyCounts, trainer: Train
 
     def fill(rows: RowNumbers) -> Rows:
         copied = theirs.read(sources[rows])
-        copied.accumulators[(sources[rows] < key_map.fields) & (rows >= key_map.fields)] = trainer.initial_accumulators
+        is_new = (sources[rows] < key_map.fields) & (rows >= key_map.fields)
+        copied.accumulators[is_new] = trainer.optimizer.initial_accumulators
         return copied
 
     return DiskTable.create(folder, key_map, trainer.ranker.row_width, fill)

@@ -1,28 +1,26 @@
-"""The training step: Adagrad on the table rows that a batch uses, and Adam on everything else."""
+"""Trains a ranker on the batches of one pass, with the kind of step that suits the device and the workers."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
-import numpy as np
 import tensorflow as tf
 
 from freshrank.errors import PermanentError
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.disk_table import Rows
-from freshrank_models.inputs.batch import Batch
+from freshrank_models.inputs.padding import lengthened
+from freshrank_models.inputs.requests import Directory
 from freshrank_models.networks.ranker import Ranker
+from freshrank_models.training.compiled_steps import CompiledSteps
+from freshrank_models.training.optimizer import Optimizer
+from freshrank_models.training.plain_steps import PlainSteps
+from freshrank_models.training.sharded_steps import ShardedSteps
+from freshrank_models.training.step import STEPS_BETWEEN_CHECKS, Step, Tally
 
-# The loss is summed, not averaged, so a key's step does not shrink as the batch grows.
-TABLE_RATE = 0.05
-VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR = 0.01, 1.0
-DENSE_RATE = 0.001
-FULL_RATE_BATCH = 256
 FINAL_RATE_SCALE = 0.1
-BETAS = (0.9, 0.999)
-STEPS_BETWEEN_CHECKS = 16
 
 
 @dataclass(frozen=True)
@@ -41,205 +39,89 @@ class Progress:
         return self.summed_loss / self.rows if self.rows else math.nan
 
 
-class _Tally(NamedTuple):
-    rows: tf.Tensor
-    steps: tf.Tensor
-    loss: tf.Tensor
-    waited: tf.Tensor
-    upcoming: tf.experimental.Optional
-    more: tf.Tensor  # whether any worker has a batch left
+@dataclass(frozen=True)
+class Schedule:
+    batch_size: int  # of all workers together
+    rows: float  # that the whole run is expected to learn
 
-
-class _Gradients(NamedTuple):
-    rows: tf.Tensor
-    table: tf.Tensor  # for each of `rows`
-    dense: list[tf.Tensor]
-    loss: tf.Tensor
-    samples: tf.Tensor
+    def rate_scale(self, learnt: int) -> float:
+        """Slowing down over the second half leaves the model calibrated to the run, not to its last few batches."""
+        left = 1 - (learnt + self.batch_size * STEPS_BETWEEN_CHECKS / 2) / max(self.rows, self.batch_size)
+        return min(max(2 * left, FINAL_RATE_SCALE), 1)
 
 
 class Trainer:
     def __init__(self, ranker: Ranker, workers: WorkerGroup = WorkerGroup()) -> None:
-        self.ranker, self.workers = ranker, workers
-        self.initial_accumulators = np.repeat(
-            np.array([VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR * ranker.wide_gain**2], np.float32),
-            [ranker.model.vector_width, len(ranker.schema.labels)],
-        )
-        self._accumulators = tf.Variable(tf.zeros([0, ranker.row_width]), shape=[None, ranker.row_width])
-        self._rate_scale = tf.Variable(1.0)
-        self.moments = [[tf.Variable(tf.zeros_like(weight)) for _ in BETAS] for weight in ranker.dense_trainable]
-        self.beta_powers = tf.Variable(BETAS)
-        self._steps = tf.function(self._take_steps, autograph=False)
+        self.ranker, self.workers, self.optimizer = ranker, workers, Optimizer(ranker)
+        # A user's network may have ops that XLA lacks, or batch statistics that padding would distort.
+        self.compiled = self.device != "CPU" and ranker.model.kind != "custom"
+        self._loaded = 0
 
     @property
     def device(self) -> str:
-        return "GPU" if "GPU" in self._accumulators.device else "CPU"
+        return str(tf.DeviceSpec.from_string(self.optimizer.accumulators.device).device_type)
 
-    @property
-    def adam_state(self) -> list[tf.Variable]:
-        return [self.beta_powers, *(moment for pair in self.moments for moment in pair)]
+    @cached_property
+    def steps(self) -> PlainSteps | CompiledSteps | ShardedSteps:
+        step = Step(self.ranker, self.optimizer, on_plain_cpu=self.device == "CPU" and not self.compiled)
+        if self.workers.size > 1:
+            return ShardedSteps(step, self.workers, self.compiled)
+        return CompiledSteps(step) if self.compiled else PlainSteps(step)
 
-    def load(self, rows: Rows) -> None:
-        """Copy to the device the embedding rows that the next batches use."""
-        self.ranker.table.values.assign(rows.values)
-        self._accumulators.assign(rows.accumulators)
+    def load(self, rows: Rows, most_rows: int = 0) -> None:
+        """Copy to the device the embedding rows that the next batches use.
+
+        A compiled step gets a table of `most_rows`, the most that any pass has, so that its shape never changes.
+        """
+        self._loaded = len(rows.values)
+        length = max(self._loaded, most_rows, 1) if self.compiled else self._loaded
+        for variable, content in zip(self._table, rows, strict=True):
+            variable.assign(lengthened(tf.constant(content), length))
 
     def unload(self) -> Rows:
         """Copy the embedding rows to the host and free the device."""
-        rows = Rows(self.ranker.table.values.numpy(), self._accumulators.numpy())
+        rows = Rows(*(variable[: self._loaded].numpy() for variable in self._table))
         self.load(Rows(rows.values[:0], rows.accumulators[:0]))
         return rows
 
     def learn(
         self,
         batches: tf.data.Dataset | tf.data.Iterator,
-        expected_steps: float,
+        schedule: Schedule,
         before: Progress = Progress(),
         report: Callable[[Progress], None] = lambda _: None,
+        directory: Directory | None = None,
     ) -> Progress:
-        """Train one pass. `expected_steps` is the whole run's, and sets the rate schedule. A NaN loss stops it."""
-        started = time.perf_counter()
-        iterator = iter(batches)
-        upcoming = iterator.get_next_as_optional()
-        done = replace(before, passes=before.passes + 1, waited=before.waited + time.perf_counter() - started)
-        while True:
-            # Slowing down over the second half leaves the model calibrated to the run, not to its last few batches.
-            left = 1 - (done.steps + STEPS_BETWEEN_CHECKS / 2) / max(expected_steps, 1)
-            self._rate_scale.assign(min(max(2 * left, FINAL_RATE_SCALE), 1))
-            new = self._steps(iterator, upcoming)
+        """Train one pass, or stop at a loss that is not a number. Only several workers need the `directory`."""
+        started, done = time.perf_counter(), replace(before, passes=before.passes + 1)
+        self.optimizer.rate_scale.assign(schedule.rate_scale(done.rows))
+        for new in self._tallies(iter(batches), schedule, directory):
             done = replace(
                 done,
-                rows=done.rows + int(new.rows),
-                steps=done.steps + int(new.steps),
-                summed_loss=done.summed_loss + float(new.loss),
+                rows=done.rows + new.rows,
+                steps=done.steps + new.steps,
+                summed_loss=done.summed_loss + new.loss,
                 seconds=before.seconds + time.perf_counter() - started,
-                waited=done.waited + float(new.waited),
+                waited=done.waited + new.waited,
             )
             if not math.isfinite(done.summed_loss):
                 raise PermanentError(
                     f"Training diverged by step {done.steps}: the loss is {done.summed_loss}. Nothing was exported."
                 )
-            if not new.more:
-                return done
-            upcoming = new.upcoming
             report(done)
+            self.optimizer.rate_scale.assign(schedule.rate_scale(done.rows))
+        return done
 
-    def step(self, batch: Batch) -> tf.Tensor:
-        looked_up = self.ranker.table.look_up(batch.inputs.rows)
-        found = self._gradients(batch, looked_up)
-        self._update_table(found.rows, tf.concat(looked_up, 1), found.table)
-        self._update_dense(found.dense, found.samples)
-        return found.loss
+    @property
+    def _table(self) -> tuple[tf.Variable, tf.Variable]:
+        return self.ranker.table.values, self.optimizer.accumulators
 
-    def _gradients(self, batch: Batch, looked_up: tuple[tf.Tensor, tf.Tensor]) -> _Gradients:
-        ranker, rows = self.ranker, batch.inputs.rows
-        with tf.GradientTape() as tape:
-            tape.watch(looked_up)
-            logits = ranker.logits(batch.inputs, *looked_up, training=True)
-            losses = tf.nn.sigmoid_cross_entropy_with_logits(batch.labels, logits)
-            loss = tf.reduce_sum(losses * batch.weights[:, None])
-            # Keras adds regularisers to a mean loss, and this one is a sum.
-            penalties = (tf.cast(each, tf.float32) for each in getattr(ranker.network, "losses", ()))
-            loss += sum(penalties) * tf.reduce_sum(batch.weights)
-        sparse, dense = tape.gradient(
-            loss, (looked_up, ranker.dense_trainable), unconnected_gradients=tf.UnconnectedGradients.ZERO
-        )
-        table = tf.concat([_summed_by_row(part, tf.size(rows)) for part in sparse], 1)
-        samples = tf.cast(tf.size(batch.weights), tf.float32)
-        return _Gradients(rows, table, list(map(tf.convert_to_tensor, dense)), loss, samples)
-
-    def _take_steps(self, iterator: tf.data.Iterator, first: tf.experimental.Optional) -> _Tally:
-        def advance(tally: _Tally) -> tuple[_Tally]:
-            # Nothing in the step depends on this, so the next batch is fetched while the step runs.
-            upcoming = iterator.get_next_as_optional()
-            if self.workers.size == 1:
-                batch = tally.upcoming.get_value()
-                loss, rows, going_on = self.step(batch), tf.size(batch.row_ids), upcoming.has_value()
-                # Asking a variable's shape comes after its update, and copies nothing.
-                changed = [self.ranker.table.values, self._accumulators, *self.ranker.dense_trainable]
-                waited = _wait_for(upcoming, [tf.raw_ops.VariableShape(input=each.handle) for each in changed])
-            else:
-                loss, rows, going_on, waited = self._step_together(tally.upcoming, upcoming)
-            sums = tally.rows + rows, tally.steps + 1, tally.loss + loss, tally.waited + waited
-            return (_Tally(*sums, upcoming, going_on),)
-
-        def more(tally: _Tally) -> tf.Tensor:
-            return (tally.steps < STEPS_BETWEEN_CHECKS) & tally.more
-
-        nothing = _Tally(0, 0, 0.0, tf.constant(0, tf.float64), first, first.has_value() | (self.workers.size > 1))
-        tally: _Tally = tf.while_loop(more, advance, (nothing,), parallel_iterations=1)[0]
-        return tally
-
-    def _step_together(self, current: tf.experimental.Optional, upcoming: tf.experimental.Optional) -> list[tf.Tensor]:
-        """Take one synchronous step with the other workers. A worker that has no rows left contributes zeros.
-
-        Return the total loss, the total rows, whether any worker has another batch, and this worker's wait for input.
-        """
-        ranker = self.ranker
-
-        def of_batch() -> _Gradients:
-            batch = current.get_value()
-            return self._gradients(batch, ranker.table.look_up(batch.inputs.rows))
-
-        def of_nothing() -> _Gradients:
-            dense = [tf.zeros(weight.shape) for weight in ranker.dense_trainable]
-            return _Gradients(tf.zeros([0], tf.int32), tf.zeros([0, ranker.row_width]), dense, 0.0, 0.0)
-
-        own = tf.cond(current.has_value(), of_batch, of_nothing)
-        waited = _wait_for(upcoming, [own.table, *own.dense])
-        flag = tf.cast(upcoming.has_value(), tf.float32)
-        summed, listed, sparse = self.workers.exchange([*own.dense, own.loss, own.samples, flag], own.rows, own.table)
-        *dense, loss, samples, more = summed
-        if ranker.schema.fields:
-            rows, at = tf.unique(listed)
-            gradient = _summed_by_row(tf.IndexedSlices(sparse, at), tf.size(rows))
-            self._update_table(rows, tf.gather(ranker.table.values, rows), gradient)
-        self._update_dense(dense, samples)
-        return [loss, tf.cast(samples, tf.int32), more > 0, waited]
-
-    def _update_table(self, rows: tf.Tensor, values: tf.Tensor, gradient: tf.Tensor) -> None:
-        # Keras's optimisers would touch every row, and TensorFlow's sparse Adagrad kernel takes twice as long.
-        squares = tf.gather(self._accumulators, rows) + tf.square(gradient)
-        learnt = values - TABLE_RATE * gradient * tf.math.rsqrt(squares)
-        for variable, new in ((self._accumulators, squares), (self.ranker.table.values, learnt)):
-            tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=new)
-
-    def _update_dense(self, gradients: list[tf.Tensor], rows: tf.Tensor) -> None:
-        # Adam takes steps of one size however noisy the gradient, so a small batch is given a lower rate.
-        rate = DENSE_RATE * self._rate_scale * tf.sqrt(tf.minimum(rows / FULL_RATE_BATCH, 1))
-        powers = self.beta_powers.read_value()
-        for weight, (first, second), gradient in zip(self.ranker.dense_trainable, self.moments, gradients, strict=True):
-            tf.raw_ops.ResourceApplyAdam(
-                var=weight.handle,
-                m=first.handle,
-                v=second.handle,
-                beta1_power=powers[0],
-                beta2_power=powers[1],
-                lr=rate,
-                beta1=BETAS[0],
-                beta2=BETAS[1],
-                epsilon=1e-7,
-                grad=gradient,
-            )
-        self.beta_powers.assign(powers * BETAS)
-
-
-def _wait_for(batch: tf.experimental.Optional, work: list[tf.Tensor]) -> tf.Tensor:
-    """Measure the seconds between the end of `work` and the arrival of the next batch."""
-    with tf.control_dependencies(work):
-        idle = tf.timestamp()
-    with tf.control_dependencies([idle, batch.has_value()]):
-        return tf.timestamp() - idle
-
-
-def _summed_by_row(gradient: tf.IndexedSlices | tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """Sum the gradients of each row. A CPU does this sparse product five times as fast as `unsorted_segment_sum`."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    count = tf.size(gradient.indices, tf.int64)
-    # One 64-bit addition builds the (row, position) pairs, because `stack` would copy them one by one.
-    pairs = tf.bitcast(tf.cast(gradient.indices, tf.int64) + tf.range(count) * (1 << 32), tf.int32)
-    shape = tf.stack([tf.cast(rows, tf.int64), count])
-    return tf.raw_ops.SparseTensorDenseMatMul(
-        a_indices=pairs, a_values=tf.ones([count]), a_shape=shape, b=gradient.values
-    )
+    def _tallies(self, batches: tf.data.Iterator, schedule: Schedule, directory: Directory | None) -> Iterator[Tally]:
+        match self.steps:
+            case ShardedSteps() as steps:
+                assert directory
+                return steps.tallies(batches, directory)
+            case CompiledSteps() as steps:
+                return steps.tallies(batches, schedule.batch_size)
+            case steps:
+                return steps.tallies(batches)

@@ -63,8 +63,8 @@ def retraining_dag(pipeline: Pipeline) -> DAG:
 
 def _task(pipeline: Pipeline, stage: Stage) -> BaseOperator:
     options: dict[str, Any] = {"execution_timeout": SHORT_TASK} if stage.is_short else {}
-    if "gpu" in stage.needs:
-        settings = pipeline.settings
+    settings = pipeline.settings
+    if "gpu" in stage.needs or ("workers" in stage.needs and settings.train_slots > 1):
         options |= {"pool": GPU_POOL, "pool_slots": settings.train_slots}
         options |= {"queue": settings.train_queue, "executor_config": settings.train_executor_config}
     operator = LogsSensor if "logs" in stage.needs else SparkStageOperator if "spark" in stage.needs else StageOperator

@@ -1,0 +1,63 @@
+"""TensorFlow's collective ops, which move tensors between the workers' GPUs through NCCL, and not through the host."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Self
+
+import psutil
+import tensorflow as tf
+
+_OWN_KEYS = 1 << 30  # The strategy numbers its own collectives from zero, so ours start far above.
+
+
+class DeviceCollectives:
+    def __init__(self, size: int, strategy: tf.distribute.Strategy | None = None) -> None:
+        self._size, self._strategy, self._instances = size, strategy, dict[Hashable, int]()
+
+    @classmethod
+    def join(cls, addresses: Sequence[tuple[str, int]], rank: int) -> Self:
+        """Start TensorFlow's server at this worker's address. Call this before TensorFlow's first operation."""
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec({"worker": [f"{host}:{port}" for host, port in addresses]}),
+            task_type="worker",
+            task_id=rank,
+            num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+            rpc_layer="grpc",
+        )
+        collectives = cls(len(addresses), tf.distribute.MultiWorkerMirroredStrategy(resolver))
+        hosts = {socket.gethostbyname(host) for host, _ in addresses}
+        if hasattr(socket, "SO_BINDTODEVICE") and all(ipaddress.ip_address(host).is_loopback for host in hosts):
+            _keep_to_loopback(addresses[rank][1])
+        return collectives
+
+    def all_to_all(self, tensor: tf.Tensor) -> tf.Tensor:
+        parts = tf.reshape(tensor, [self._size, -1])
+        return tf.reshape(tf.raw_ops.CollectiveAllToAllV2(**self._given("swap", parts)), tensor.shape)
+
+    def summed(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **self._given("sum", tensor))
+
+    def _given(self, purpose: str, tensor: tf.Tensor) -> dict[str, object]:
+        # An instance key stands for one shape, and is used again whenever that shape is. The strategy's own methods
+        # take a new key at each call, which the workers must first agree on.
+        instance = self._instances.setdefault((purpose, *tensor.shape), len(self._instances))
+        return {
+            "input": tensor,
+            "group_size": self._size,
+            "group_key": _OWN_KEYS,
+            "instance_key": _OWN_KEYS + instance,
+            "ordering_token": [],
+            "communication_hint": "nccl" if "GPU" in tensor.device else "auto",
+        }
+
+
+def _keep_to_loopback(port: int) -> None:
+    """Restrict a port to loopback. TensorFlow listens on every interface, and runs any graph that it is sent."""
+    for found in psutil.Process().net_connections("tcp"):
+        if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
+            # Linux before 5.7 allows it to root only.
+            with socket.socket(fileno=os.dup(found.fd)) as listener, suppress(PermissionError):
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")

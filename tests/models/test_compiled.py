@@ -1,0 +1,62 @@
+"""The step that accelerators take, run here by XLA's CPU back end."""
+
+import re
+
+import numpy as np
+import pytest
+
+from freshrank.records.schema import Schema
+from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.inputs.padding import Buckets
+from tests.builders import Student, make_spec, shop_rows, write_slice
+
+KINDS = ["wide", "wide_deep", "dcn", "dcn_v2", "ple"]
+
+
+def spec_of(kind, **sections):
+    return make_spec(model={"kind": kind} | ({} if kind == "wide" else {"embedding_dim": 4, "hidden": [8]}), **sections)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_over_200_steps_and_several_passes_it_learns_what_the_plain_step_does(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("freshrank_models.training.passes.FIRST_PASS_SAMPLES", 1)
+    spec = spec_of(kind)
+    sizes = [50, 1000, 5400]
+    slices = [write_slice(tmp_path, Schema.of(spec), [shop_rows(n, seed=n)], index=at) for at, n in enumerate(sizes)]
+    plain, compiled = Student(tmp_path, slices, spec), Student(tmp_path, slices, spec, compiled=True)
+    expected, done = plain.learn(32), compiled.learn(32)
+    assert (done.rows, done.steps, done.passes) == (6450, 203, 3)
+    assert done.loss == pytest.approx(expected.loss, rel=1e-5)
+    np.testing.assert_allclose(compiled.rows(), plain.rows(), rtol=1e-4, atol=1e-4)
+    assert 1 <= compiled.trainer.steps.program.experimental_get_tracing_count() <= 2
+
+
+@pytest.mark.parametrize("features", [{"numeric": ["price"]}, {"multi": {"tags": {}}}])
+def test_a_model_of_numbers_alone_or_of_lists_alone_compiles(tmp_path, features):
+    spec = make_spec(features=features)
+    slices = [write_slice(tmp_path, Schema.of(spec), [shop_rows(100)])]
+    plain, compiled = Student(tmp_path, slices, spec), Student(tmp_path, slices, spec, compiled=True)
+    assert compiled.learn(32).loss == pytest.approx(plain.learn(32).loss, rel=1e-5)
+
+
+def test_the_program_has_fixed_shapes_and_never_calls_the_host(tmp_path):
+    spec = spec_of("wide_deep", train={"mixed_precision": True})
+    student = Student(tmp_path, [write_slice(tmp_path, Schema.of(spec), [shop_rows(100)])], spec, compiled=True)
+    student.trainer.load(student.rows())
+    batches = input_pipeline(Schema.of(spec)).batches(tmp_path, student.slices, student.table.key_map, 32)
+    steps = student.trainer.steps
+    text = steps.program.experimental_get_compiler_ir(steps.fixed(next(iter(batches)), 32))(stage="stablehlo")
+    ops = set(re.findall(r"stablehlo\.(\w+)", text))
+    assert {"gather", "scatter"} <= ops
+    assert not ops & {"send", "recv", "infeed", "outfeed", "custom_call", "while", "set_dimension_size"}
+    assert "tensor<?" not in text
+    assert "xbf16>" in text
+
+
+def test_lists_that_grow_a_thousandfold_take_at_most_eight_shapes():
+    buckets = Buckets()
+    wanted = [(500 + items // 3, items) for items in range(1000, 1_000_000, 7)]
+    given = [buckets.fitting(sizes) for sizes in wanted]
+    assert (np.array(given) >= wanted).all()
+    assert len(set(given)) <= 8
+    assert buckets.fitting(wanted[0]) == given[0]
