@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-state test-cluster clouds faults stack quality lint bench lock schema
+.PHONY: install demo test test-state test-cluster clouds faults stack quality lint bench accelerator-bundle lock schema
 
 install: $(READY)
 
@@ -16,7 +16,7 @@ $(READY): pyproject.toml requirements.txt
 demo: $(READY)
 	$(BIN)/freshrank demo
 
-test: lint
+test: lint .venv-peers/.jax
 	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-state: $(READY)
@@ -56,13 +56,21 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY) .venv-peers/.ready
+bench: $(READY) .venv-peers/.torch
 	PEER_PYTHON=.venv-peers/bin/python $(BIN)/python -m benchmarks $(ARGS)
 
-# Peers stay out of the lock, and out of CI.
-.venv-peers/.ready: | $(READY)
+# On the accelerator's machine, `python3 -m benchmarks.accelerator bench/accelerator` then runs it.
+accelerator-bundle: $(READY)
+	$(BIN)/python -m benchmarks.accelerator.prepare bench/accelerator
+
+# Peers have an environment of their own, because TensorFlow and Keras import them if they can. CI leaves PyTorch out.
+.venv-peers/.jax: | $(READY)
 	$(PYTHON) -m venv .venv-peers
-	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python torch numpy
+	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python 'jax>=0.10,<0.12'
+	touch $@
+
+.venv-peers/.torch: .venv-peers/.jax
+	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python torch
 	touch $@
 
 lock: $(READY)

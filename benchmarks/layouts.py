@@ -15,13 +15,11 @@ from deltalake import write_deltalake
 from pyarrow import csv
 from pyiceberg.catalog.sql import SqlCatalog
 
-from benchmarks.race import Figures, Rounds, race
+from benchmarks.race import Figures, Rounds, race, released_code
 from benchmarks.workload import DAY, SPEC, Scale
 from freshrank.spec import Spec
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
 
-# Names a checkout of the last release, which then extracts the first layout too.
-RELEASED = "RELEASED"
 JOINED = [*list(VALUES)[-7:], *NUMERIC[-6:]]
 ITEM, ITEMS_A_REQUEST = "c25", 10
 # It uses only what the release has too.
@@ -43,11 +41,8 @@ def run(folder: Path, scale: Scale) -> Rounds:
     rows = scale.rows(1_000_000) * ITEMS_A_REQUEST
     specs = write_layouts(folder, rows)
     contenders = {name: partial(extracted, folder, spec, rows, {}) for name, spec in specs.items()}
-    if RELEASED in os.environ:
-        path = os.pathsep.join(f"{os.environ[RELEASED]}/{top}" for top in ("include", "models", "jobs"))
-        contenders["the release, {day} folders"] = partial(
-            extracted, folder, specs["{day} folders"], rows, {"PYTHONPATH": path}
-        )
+    if variables := released_code():
+        contenders["the release, {day} folders"] = partial(extracted, folder, specs["{day} folders"], rows, variables)
     return race(contenders, scale.rounds)
 
 

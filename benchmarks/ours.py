@@ -1,15 +1,18 @@
 """freshrank as a contender: the train stage's own functions, on a table with a row for every value."""
 
+import math
 from pathlib import Path
 
 from benchmarks.race import Figures
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, vocabulary
 from freshrank.evaluation.scoreboard import auc
+from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import Slice
 from freshrank.settings import Settings
-from freshrank.spec import Precision
+from freshrank.spec import Precision, Spec
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.embedding.sharding import by_owner
 from freshrank_models.training import checkpoint
 from freshrank_models.training.learning import learn
 from freshrank_models.training.passes import Limits
@@ -25,9 +28,13 @@ class Ours:
         train: list[Slice],
         holdout: list[Slice],
         workers: WorkerGroup = WorkerGroup(),
+        spec: Spec = SPEC,
     ) -> None:
         self._records, self._train, self._holdout = records, train, holdout
-        self.trainer, self.table = cold(folder, KeyMap(SCHEMA.fields, vocabulary()[0]), train, SPEC, workers)
+        keys = vocabulary()[0]
+        key_map = KeyMap(SCHEMA.fields, keys[by_owner(keys, workers.size)[workers.rank]])
+        self.trainer, self.table = cold(folder, key_map, train, spec, workers)
+        KeyCounts.none().write(folder / checkpoint.COUNTS)
         self.limits = Limits(Settings.model_fields["table_memory"].default)
 
     def learn(self, batch_size: int = BATCH_SIZE) -> Figures:
@@ -36,6 +43,12 @@ class Ours:
         return {"speed": done.rows / done.seconds, "waiting": done.waited / done.seconds, "passes": done.passes}
 
     def auc(self, precision: Precision = "float32") -> float:
-        checkpoint.save(self.trainer, self.table.folder)
-        scored = score(checkpoint.load(self.table.folder, precision), self._records, self._holdout)
+        """Score the holdout with the whole model. Of several workers, only the first does, and the others give NaN."""
+        workers = self.trainer.workers
+        folder = self.table.folder if workers.size == 1 else self.table.folder / "whole"
+        checkpoint.collect_table(self.table, folder, workers)
+        if workers.rank:
+            return math.nan
+        checkpoint.save(self.trainer, folder)
+        scored = score(checkpoint.load(folder, precision), self._records, self._holdout)
         return auc(scored.labels[:, 0], scored.scores[:, 0])

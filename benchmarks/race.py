@@ -1,6 +1,7 @@
 """Contenders take turns, so that a slow spell of the machine falls on all of them."""
 
 import importlib
+import os
 import statistics
 import sys
 import tempfile
@@ -31,6 +32,13 @@ def race(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> Rounds
             for figure, value in figures.items():
                 results[name][figure].append(value)
     return results
+
+
+def released_code() -> dict[str, str]:
+    """Return the variables with which a process runs the checkout that RELEASED names, or none if it names none."""
+    if not (checkout := os.environ.get("RELEASED")):
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(f"{checkout}/{top}" for top in ("include", "models", "jobs", "plugins"))}
 
 
 def medians(results: Rounds) -> dict[str, Figures]:

@@ -14,6 +14,7 @@ from benchmarks.race import Figures, Rounds, race, with_first_auc
 from benchmarks.workload import BATCH_SIZE, SCHEMA, Scale, make_part
 from freshrank.records.packing import Packer
 from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.training.trainer import Schedule
 
 ARROW_BATCH = 8 * BATCH_SIZE
 
@@ -45,7 +46,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
             dataset = input_pipeline(SCHEMA, 1).batches(folder, train.slices, key_map, BATCH_SIZE)
 
         def learn() -> Figures:
-            alone, done = input_alone(dataset, rows, scale), ours.trainer.learn(dataset, rows / BATCH_SIZE)
+            alone, done = input_alone(dataset, rows, scale), ours.trainer.learn(dataset, Schedule(BATCH_SIZE, rows))
             return {"input_speed": alone, "speed": rows / done.seconds, "waiting": done.waited / done.seconds}
 
         def auc() -> float:

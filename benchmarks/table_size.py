@@ -14,7 +14,7 @@ from freshrank_jobs.simulate.sampling import zipf
 from freshrank_models.embedding.disk_table import Rows
 from freshrank_models.inputs.batch import Batch, Inputs
 from freshrank_models.networks.ranker import Ranker
-from freshrank_models.training.trainer import Trainer
+from freshrank_models.training.trainer import Schedule, Trainer
 
 
 def _prepare(rows: int, steps: int) -> tuple[Trainer, tf.data.Dataset]:
@@ -34,14 +34,15 @@ def _prepare(rows: int, steps: int) -> tuple[Trainer, tf.data.Dataset]:
         return Batch(inputs, labels, tf.ones([BATCH_SIZE]), *(tf.zeros(s, tf.int64) for s in ([BATCH_SIZE], [0, 0])))
 
     batches = tf.data.Dataset.from_tensor_slices((ids, numbers, labels)).map(to_batch).cache()
-    trainer.learn(batches, steps)  # Traces the graph and fills the cache.
+    trainer.learn(batches, Schedule(BATCH_SIZE, steps * BATCH_SIZE))  # Traces the graph and fills the cache.
     return trainer, batches
 
 
 def run(_folder: Path, scale: Scale) -> Rounds:
     def contender(rows: int) -> Callable[[], Figures]:
         trainer, batches = _prepare(rows, steps)
-        return lambda: {"speed": steps * BATCH_SIZE / trainer.learn(batches, steps).seconds}
+        return lambda: {"speed": schedule.rows / trainer.learn(batches, schedule).seconds}
 
     steps = scale.batches(48) // BATCH_SIZE
+    schedule = Schedule(BATCH_SIZE, steps * BATCH_SIZE)
     return race({"100,000 rows": contender(100_000), "10 million rows": contender(10_000_000)}, scale.rounds)

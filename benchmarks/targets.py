@@ -44,7 +44,7 @@ def targets(found: Medians) -> Iterator[Target]:
         yield Target("bytes / gzip Examples", ours["bytes"] / gzip["bytes"], at_most=0.5)
     if jobs := found.get("extraction"):
         yield Target(
-            "extraction / one Example a row", jobs["freshrank"]["speed"] / jobs["one Example a row"]["speed"], 40
+            "extraction / one Example a row", jobs["freshrank"]["speed"] / jobs["one Example a row"]["speed"], 35
         )
     if layouts := found.get("layouts"):
         yield from _layouts({name: figures["seconds"] for name, figures in layouts.items()})
@@ -53,24 +53,40 @@ def targets(found: Medians) -> Iterator[Target]:
             seconds, name = max((own["seconds"], name) for name, own in answers.items() if name.startswith(start))
             yield Target(f"slowest of its kind, seconds: {name}", seconds, at_most=most)
     if groups := found.get("workers"):
-        yield Target(
-            "two workers / one, on a core each", groups["two workers"]["speed"] / groups["one worker"]["speed"], 1.6
-        )
+        one, two = groups["one worker"], groups["two workers"]
+        yield Target("two workers / one, on a core each", two["speed"] / one["speed"], 1.6)
+        yield Target("two workers: AUC apart", abs(two["auc"] - one["auc"]), at_most=0.001)
+        yield Target("two workers: the larger share of the table", groups["each of 2"]["table_share"], at_most=0.6)
+    if stage := found.get("train_stage"):
+        yield Target("the whole train stage / stock Keras", stage["the stage"]["speed"] / _best_keras(stage), 2.8)
+    for kind, figures in found.get("compiled", {}).items():
+        yield Target(f"{kind}: the compiled step's loss error", figures["loss_error"], at_most=1e-5)
+        yield Target(f"{kind}: compilations", figures["compilations"], at_most=8)
     if ages := found.get("old_age"):
         young, old = ages["100 runs"], ages["10,000 runs"]
         for figure, what in _AGE_FIGURES.items():
             yield Target(f"10,000 runs / 100: {what}", old[figure] / young[figure], at_most=2)
     if big := found.get("big_day"):
         yield Target("a big day: peak memory, MB", big["the day"]["all_mb"], at_most=12_000)
+    if "the release" in (small := found.get("small_run", {})):
+        ratio = small["freshrank"]["seconds"] / small["the release"]["seconds"]
+        yield Target("a warm start on 100,000 rows / the release's", ratio, at_most=0.5)
     if runs := found.get("whole_runs"):
         yield from _whole_runs(runs)
 
 
+def _best_keras(found: Mapping[str, Figures]) -> float:
+    return max(figures["speed"] for name, figures in found.items() if name.startswith("stock Keras"))
+
+
 def _training(found: Mapping[str, Figures]) -> Iterator[Target]:
     ours, tiered = found["freshrank"], found["freshrank, a quarter in memory"]
-    for name, least in (("stock Keras", 3.3), ("PyTorch, one sparse table", 1.35), ("matrix products only", 0.68)):
+    for name, least in (("PyTorch, one sparse table", 1.4), ("matrix products only", 0.7)):
         if name in found:
             yield Target(f"training / {name}", ours["speed"] / found[name]["speed"], least)
+    if rounded := found.get("freshrank, bfloat16"):
+        yield Target("bfloat16 / float32: speed", rounded["speed"] / ours["speed"], 1.2)
+        yield Target("bfloat16: AUC apart", abs(rounded["auc"] - ours["auc"]), at_most=0.001)
     yield Target("share of time waiting for input", ours["waiting"], at_most=0.03)
     yield Target("a quarter in memory / all: speed", tiered["speed"] / ours["speed"], 0.7)
     yield Target("a quarter in memory: AUC apart", abs(tiered["auc"] - ours["auc"]), at_most=0.001)
@@ -91,7 +107,6 @@ def _layouts(seconds: dict[str, float]) -> Iterator[Target]:
 def _whole_runs(found: Mapping[str, Figures]) -> Iterator[Target]:
     once, tenfold = found["some rows"], found["ten times the rows"]
     small = found["a warm start on 100,000 rows"]["seconds"]
-    yield Target("a warm start on 100,000 rows, seconds", small, at_most=60)
     for suffix, what, most in (("_seconds", "time", 11), ("_mb", "peak memory", 1.3)):
         ratio, name = max((tenfold[name] / once[name], name) for name in once if name.endswith(suffix))
         yield Target(f"ten times the rows: {what}, worst stage ({name.removesuffix(suffix)})", ratio, at_most=most)

@@ -17,8 +17,9 @@ from benchmarks.stock_keras import as_written, keep_freed_memory, stock_auc, sto
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, Scale, make_part
 from freshrank.evaluation.scoreboard import auc
 from freshrank.records.shards import read_sample
-from freshrank.spec import Precision
+from freshrank.spec import Precision, Train
 from freshrank_jobs.simulate.reference import VALUES
+from freshrank_models.distributed.devices import has_bfloat16
 from freshrank_models.export.saved_model import export
 from freshrank_models.training import checkpoint
 from freshrank_models.training.passes import Limits, cut_passes
@@ -49,6 +50,10 @@ def run(folder: Path, scale: Scale) -> Rounds:
             **peer,
             "stock Keras": _keras(train, holdout),
         }
+        if has_bfloat16():
+            mixed = SPEC.model_copy(update={"train": Train(mixed_precision="auto")})
+            rounded = Ours(folder / "bfloat16", folder, train.slices, holdout.slices, spec=mixed)
+            contenders["freshrank, bfloat16"] = with_first_auc(rounded.learn, rounded.auc)
         results = race(contenders, scale.rounds)
     best = auc(holdout.labels, holdout.rows["p_click"].to_numpy())
     return results | exports | {"true probabilities": {"auc": [best]}}

@@ -1,8 +1,8 @@
-"""`freshrank run`, through Airflow: a warm start, ten times the rows, and many features."""
+"""`freshrank run`, through Airflow: a small day, ten times the rows, and many features."""
 
 import shutil
 import subprocess
-import sysconfig
+import sys
 import time
 from collections.abc import Callable, Iterable
 from os import environ
@@ -28,6 +28,7 @@ from freshrank_jobs.simulate.reference import EXPONENT, VALUES, Reference
 from freshrank_jobs.simulate.sampling import sigmoid, zipf
 from freshrank_jobs.simulate.write import simulate
 
+COMMAND = [sys.executable, "-P", "-m", "freshrank_jobs.cli"]
 WIDE = Features(categorical=[f"c{at}" for at in range(200)], numeric=[f"n{at}" for at in range(1000)])
 
 
@@ -64,14 +65,21 @@ def run(folder: Path, scale: Scale) -> Rounds:
     return race(contenders, scale.rounds)
 
 
-def timed_run(home: Path, spec: Path, day: str) -> Figures:
-    command = [str(Path(sysconfig.get_path("scripts"), "freshrank")), "run", str(spec), "--day", day]
-    own = {name: value for name, value in environ.items() if not name.startswith("FRESHRANK_")}
+def own_environment(home: Path) -> dict[str, str]:
+    inherited = {name: value for name, value in environ.items() if not name.startswith("FRESHRANK_")}
+    return inherited | {"FRESHRANK_HOME": str(home)}
+
+
+def seconds_of_run(command: list[str], spec: Path, day: str, environment: dict[str, str]) -> float:
     started = time.perf_counter()
-    done = subprocess.run(command, env=own | {"FRESHRANK_HOME": str(home)}, capture_output=True, text=True)
-    figures = {"seconds": time.perf_counter() - started}
+    done = subprocess.run([*command, "run", str(spec), "--day", day], env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stdout + done.stderr)
+    return time.perf_counter() - started
+
+
+def timed_run(home: Path, spec: Path, day: str) -> Figures:
+    figures = {"seconds": seconds_of_run(COMMAND, spec, day, own_environment(home))}
     run = newest_run(home, spec)
     figures["waiting"] = run.require(Training).input_wait
     for stage, attempt in work_done(run.workspace, day, run.name).items():

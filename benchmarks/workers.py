@@ -1,70 +1,99 @@
-"""One training worker on one core, beside two on a core each, at the same global batch and at twice that."""
+"""Training workers with 4,096 rows each: the speed of two beside one, on a core each, and what each of more needs."""
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
+
+import psutil
 
 from benchmarks.race import Figures, Rounds, race, with_first_auc
 from benchmarks.workload import BATCH_SIZE, DAY, SCHEMA, Scale, make_part
 from freshrank.records.manifest import Manifest
+from freshrank_jobs.simulate.reference import VALUES
 
+GROUP_SIZES = (1, 2, 4, 8)
 Process = subprocess.Popen[str]
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
     for name, part in (
-        ("train", make_part(folder, 0, scale.batches(320), 20)),
+        ("train", make_part(folder, 0, scale.batches(320), 40)),
         ("holdout", make_part(folder, 1, scale.batches(50))),
     ):
         Manifest(day=DAY, revision="", columns=SCHEMA, rejected={}, slices=part.slices).write(folder / f"{name}.json")
-    teams = {"one worker": _start(folder, 1), "two workers": _start(folder, 2)}
-    contenders = {name: _contender(workers) for name, workers in teams.items()}
-    contenders["two workers, twice the batch"] = lambda: _ask(teams["two workers"], "learn in double batches")
+    with _started(folder, 1) as one, _started(folder, 2) as two, _started(folder, 1, 1) as other:
+        contenders = {"one worker": _contender(one), "two workers": _contender(two)}
+        # What the machine allows: its cores share caches and memory.
+        contenders["two that exchange nothing"] = lambda: {"speed": sum(a["speed"] for a in _ask(one + other, "learn"))}
+        _ask(other, "learn")
+        results = race(contenders, scale.rounds)
+    for size in GROUP_SIZES:
+        with _started(folder, size) as workers:
+            results |= race({f"each of {size}": partial(_needs, workers)}, 1)
+    return results
+
+
+def _needs(workers: list[Process]) -> Figures:
+    """Measure the greediest worker. The traffic is all that crosses loopback, so keep the machine quiet."""
+    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    rows = _ask(workers, "learn")[0]["rows"]
+    sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
+    held = _ask(workers, "holdings")
+    return {"sent_bytes_a_step": sent / rows * BATCH_SIZE} | {name: max(own[name] for own in held) for name in held[0]}
+
+
+@contextmanager
+def _started(folder: Path, size: int, first_core: int = 0) -> Iterator[list[Process]]:
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(size)]
+    ports = [str(listener.getsockname()[1]) for listener in listeners]
+    workers = []
+    for rank, listener in enumerate(listeners):
+        with listener:
+            given = [str(folder), str(rank), str(first_core + rank), str(listener.fileno()), *ports]
+            command = [sys.executable, "-m", __name__, *given]
+            workers.append(subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, pass_fds=[listener.fileno()]))
     try:
-        return race(contenders, scale.rounds)
+        _ask(workers, "holdings")
+        yield workers
     finally:
-        for process in (process for workers in teams.values() for process in workers):
+        for process in workers:
             process.kill()
 
 
-def _start(folder: Path, size: int) -> list[Process]:
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(size)]
-    addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    commands = ([sys.executable, "-m", __name__, str(folder), str(rank), *addresses] for rank in range(size))
-    workers = [subprocess.Popen(each, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for each in commands]
-    _ask(workers, "ready")
-    return workers
-
-
 def _contender(workers: list[Process]) -> Callable[[], Figures]:
-    return with_first_auc(lambda: _ask(workers, "learn"), lambda: _ask(workers[:1], "auc")["auc"])
+    return with_first_auc(lambda: _ask(workers, "learn")[0], lambda: _ask(workers, "auc")[0]["auc"])
 
 
-def _ask(workers: list[Process], question: str) -> Figures:
+def _ask(workers: list[Process], question: str) -> list[Figures]:
     for process in workers:
         print(question, file=process.stdin, flush=True)
-    answers: list[Figures] = [json.loads(process.stdout.readline()) for process in workers if process.stdout]
-    return answers[0]
+    return [json.loads(process.stdout.readline()) for process in workers if process.stdout]
 
 
-def _work(folder: Path, rank: int, addresses: list[str]) -> None:
-    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
+def _work(folder: Path, rank: int, core: int, listener: int, *ports: int) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[core % len(cores)]})
     from benchmarks.ours import Ours
     from freshrank_models.distributed.workers import WorkerGroup
 
-    workers = WorkerGroup.join(addresses, rank) if len(addresses) > 1 else WorkerGroup()
+    addresses = [("127.0.0.1", port) for port in ports]
+    workers = WorkerGroup.join(socket.socket(fileno=listener), addresses, rank, str(folder), on_devices=False)
     train, holdout = (Manifest.read(folder / f"{name}.json").slices for name in ("train", "holdout"))
-    ours = Ours(folder / f"{workers.size}-{rank}", folder, train, holdout, workers)
+    ours = Ours(folder / str(os.getpid()), folder, train, holdout, workers)
     answers: dict[str, Callable[[], Figures]] = {
-        "ready": dict,
-        "learn": ours.learn,
-        "learn in double batches": lambda: ours.learn(2 * BATCH_SIZE),
+        "holdings": lambda: {
+            "table_share": ours.table.key_map.rows / (SCHEMA.fields + sum(VALUES.values())),
+            "peak_mb": int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000,
+        },
+        "learn": lambda: ours.learn(workers.size * BATCH_SIZE) | {"rows": sum(part.rows for part in train)},
         "auc": lambda: {"auc": ours.auc()},
     }
     for question in sys.stdin:
@@ -72,4 +101,4 @@ def _work(folder: Path, rank: int, addresses: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _work(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    _work(Path(sys.argv[1]), *map(int, sys.argv[2:]))

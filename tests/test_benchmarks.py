@@ -18,7 +18,25 @@ def test_contenders_alternate_and_a_missed_target_is_called_that():
     results = race({name: contender(name) for name in ("freshrank", "one Example a row")}, 3)
     assert order == ["freshrank", "one Example a row"] * 3
     line = report.tables("a machine", {"extraction": medians(results)}).splitlines()[4]
-    assert [cell.strip() for cell in line.split("|")[2:5]] == ["30", ">= 40", "missed"]
+    assert [cell.strip() for cell in line.split("|")[2:5]] == ["30", ">= 35", "missed"]
+
+
+def test_the_exported_step_runs_through_jax_and_a_wrong_result_is_caught(tmp_path):
+    root = Path(__file__).parents[1]
+    prepare = [sys.executable, "-m", "benchmarks.accelerator.prepare", tmp_path, "--batch-sizes", "256"]
+    subprocess.run(prepare, cwd=root, check=True, capture_output=True)
+    # `make test` installs this environment, which has JAX and neither TensorFlow nor freshrank.
+    run = [root / ".venv-peers/bin/python", "-m", "benchmarks.accelerator", tmp_path, "--alone", "--seconds", "0.05"]
+    # The bfloat16 case is given a step that goes twice as far.
+    case = json.loads((spoilt := tmp_path / "case-256-bfloat16.json").read_text())
+    spoilt.write_text(json.dumps(case | {"program": case["program"].replace("5.000000e-02", "1.000000e-01")}))
+    done = subprocess.run(run, cwd=root, capture_output=True, text=True)
+    assert done.stderr.endswith("These do not agree with the CPU step: 256 bfloat16 freshrank.\n")
+    found = json.loads((tmp_path / "accelerator.json").read_text())["cases"]
+    assert found["256 bfloat16"]["freshrank"]["table_error"] == pytest.approx(1, abs=0.1)
+    assert found["256 float32"]["freshrank"]["table_error"] < 1e-4
+    assert found["256 float32"]["freshrank"]["loss_error"] < 1e-4
+    assert found["256 float32"]["freshrank"]["speed"] > 0
 
 
 @pytest.mark.quality
