@@ -17,7 +17,11 @@ def start_lean() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     # Spark puts a zip of PySpark first, which is compiled anew each time, even if it lies inside the installed copy.
-    sys.path[:] = [entry for entry in sys.path if Path(entry).parts[-4:-1] != ("pyspark", "python", "lib")]
+    # It also adds a jar that holds no Python, whose long index each task would read again.
+    for entry in list(sys.path):
+        if Path(entry).parts[-4:-1] == ("pyspark", "python", "lib") or Path(entry).match("pyspark/jars/*.jar"):
+            sys.path.remove(entry)
+            sys.path_importer_cache.pop(entry, None)
 
 
 def hide_gpus() -> None:

@@ -40,6 +40,13 @@ def test_only_training_takes_a_gpu(dag):
     assert placed == {"train": ("gpu", "a100", {"gpus": 1})}
 
 
+def test_with_several_workers_evaluation_is_placed_as_training_is(dag, monkeypatch):
+    monkeypatch.setenv("FRESHRANK_TRAIN_WORKERS", "4")
+    (dag,) = retraining_dags()
+    placed = {t.task_id: (t.pool, t.pool_slots, t.queue) for t in dag.tasks if t.pool != "default_pool"}
+    assert placed == dict.fromkeys(["train", "evaluate"], ("gpu", 4, "a100"))
+
+
 @pytest.mark.parametrize("first", [date(2026, 3, 6), date(2026, 10, 30)], ids=["clocks go on", "clocks go back"])
 def test_scheduled_backfilled_and_manual_runs_read_the_same_day(dag, first):
     import pendulum

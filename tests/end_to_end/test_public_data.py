@@ -13,7 +13,9 @@ FASHION = shipped("include/pipelines") / "open_bandit.yaml"
 
 
 def test_movietweetings_is_promoted_served_and_not_promoted_twice(freshrank, public_data, tmp_path):
-    assert "2013-08-31: promoted version 1" in freshrank("run", MOVIES, "--day", "2013-08-31").stdout
+    # With a connection of the user's own, the task goes through spark-submit, as it does under a scheduler.
+    spark = {"AIRFLOW_CONN_FRESHRANK_SPARK": '{"conn_type": "spark", "host": "local[2]"}'}
+    assert "2013-08-31: promoted version 1" in freshrank("run", MOVIES, "--day", "2013-08-31", **spark).stdout
     status = freshrank.status(MOVIES)
     (run,) = status["runs"]
     assert (status["live"]["version"], status["live"]["day"]) == (1, "2013-08-31")

@@ -2,7 +2,7 @@ import pytest
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Verdict
-from freshrank.lifecycle.batch_sizes import batch_size_for
+from freshrank.lifecycle.batch_sizes import batch_size_for, batch_size_on
 from freshrank.lifecycle.lineage import Lineage, PastRun
 from freshrank.lifecycle.versions import Version
 from freshrank.periods import shifted
@@ -87,6 +87,24 @@ def test_a_refused_full_retrain_is_not_tried_again_at_once():
 def test_one_slice_cannot_be_both_learnt_and_held_out():
     with pytest.raises(RefusedError, match=r"400 rows .* leave no holdout"):
         plan_for(make_spec(), days(1, 1, 400, 200), Lineage())
+
+
+@pytest.mark.parametrize(
+    ("rows", "train", "workers", "accelerated", "expected"),
+    [
+        (10**10, {}, 1, False, 4096),
+        (10**10, {}, 3, False, 3 * 4096),
+        (10**10, {}, 8, True, 8 * 65_536),
+        (10**8, {}, 1, True, 32_768),
+        (10**8, {"keep_negatives": 0.25}, 1, True, 8192),
+        (10**5, {}, 64, True, 256),
+        (10**10, {"batch_size": 7}, 8, True, 7),
+    ],
+)
+def test_a_long_run_has_larger_batches_on_more_or_faster_devices(rows, train, workers, accelerated, expected):
+    plan = plan_for(make_spec(train=train), days(9, 1, rows // 10, rows // 100), Lineage())
+    assert plan.train_rows == pytest.approx(rows, rel=0.2)
+    assert batch_size_on(plan, workers, accelerated) == expected
 
 
 def test_batch_size_follows_the_rows_unless_the_spec_sets_it():

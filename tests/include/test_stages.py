@@ -1,8 +1,12 @@
+import os
+
 import pytest
 
 from freshrank.stages.declarations import GRAPH
 from freshrank.stages.graph import Artifact, Stage, StageGraph
+from freshrank_jobs.stages import runner
 from freshrank_jobs.stages.runner import stage_function
+from tests.builders import DAY, make_spec
 
 A, B, C, D = (Artifact(name, "run") for name in "abcd")
 DIAMOND = StageGraph(
@@ -37,3 +41,15 @@ def test_an_input_needs_exactly_one_producer(second, message):
 def test_every_declared_stage_has_its_function():
     working = [stage.name for stage in GRAPH if "logs" not in stage.needs]
     assert [stage_function(name).__name__ for name in working] == working
+
+
+@pytest.mark.parametrize(("stage", "visible"), [("train", "0,1"), ("evaluate", ""), ("deploy", "")])
+def test_only_the_stage_that_holds_the_pool_sees_the_gpus(tmp_path, monkeypatch, capsys, stage, visible):
+    (spec := tmp_path / "shop.yaml").write_text(make_spec().model_dump_json(exclude_defaults=True))
+    monkeypatch.setenv("FRESHRANK_HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr("sys.argv", ["runner", stage, str(spec), "--day", DAY])
+    monkeypatch.setattr(runner, "start_lean", lambda: None)
+    monkeypatch.setattr(runner, "run_stage", lambda *_: os.environ["CUDA_VISIBLE_DEVICES"])
+    runner.main()
+    assert capsys.readouterr().out == f"{visible}\n"

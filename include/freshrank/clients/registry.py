@@ -26,14 +26,19 @@ LONGEST_TAG = 1200
 _REFUSALS = {"INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST"}
 
 
+def configure_mlflow() -> None:
+    """Set what MLflow reads when it is imported."""
+    os.environ.update(OFFLINE)
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+
+
 class Registry:
     """A client for one pipeline. Every failure raises, so that an unreachable registry never looks empty."""
 
     def __init__(self, settings: Settings, name: str) -> None:
-        os.environ.update(OFFLINE)
-        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+        configure_mlflow()
         import mlflow
 
         self._name = name

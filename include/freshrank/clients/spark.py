@@ -25,6 +25,7 @@ def conf(input_bytes: int) -> dict[str, str]:
         "spark.driver.host": "127.0.0.1",
         "spark.driver.memory": "3g",
         "spark.driver.extraJavaOptions": java,
+        "spark.shuffle.compress": "false",  # No network is spared here, and it takes a twelfth of the job's time.
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.log.level": "WARN",

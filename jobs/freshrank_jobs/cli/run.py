@@ -1,6 +1,8 @@
 """`freshrank run` starts the DAG for each day, and shows its progress from the journal."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.status import Status
@@ -10,6 +12,7 @@ from freshrank.errors import FreshrankError, InputError, RefusedError
 from freshrank.links import airflow_link, dag_id
 from freshrank.periods import Period
 from freshrank.pipelines import find_pipelines, remember
+from freshrank.preloaded import PRELOADER
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank.stages.declarations import GRAPH, STAGES
@@ -23,13 +26,14 @@ from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.local.scheduler import Scheduler
 from freshrank_jobs.local.stack_record import recorded_stack
+from freshrank_jobs.local.standby import standing_by
 from freshrank_jobs.release.servers import model_server
 
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
     """Run the days in order and return the last one's exit code. A failure ends the loop; a refusal does not."""
     name = load_spec(spec_file).name
-    with model_server(settings) as url:
+    with _preloading(settings), model_server(settings) as url:
         airflow = LocalAirflow(settings, spec_file, url)
         if not airflow.is_ready:
             progress.print("Setting up Airflow's database, which is done once")
@@ -43,6 +47,20 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
     if summary.outcome == "promoted" and live and live.version != summary.version:
         results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")
     return RefusedError.exit_code if summary.outcome == "refused" else 0
+
+
+@contextmanager
+def _preloading(settings: Settings) -> Iterator[None]:
+    """Have the processes of this block forked from one that has imported the frameworks."""
+    if (stack := recorded_stack(settings)) and stack.is_running:  # It has its own server and scheduler.
+        yield
+        return
+    with standing_by(settings, PRELOADER, "freshrank_jobs.local.preloader") as variables:
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            os.environ.pop(PRELOADER, None)
 
 
 def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) -> Scheduler | None:
@@ -63,7 +81,7 @@ def _run_day(
 ) -> RunSummary:
     workspace = open_workspace(settings, name)
     log = airflow.log_file if isinstance(airflow, LocalAirflow) else airflow_link(settings, dag_id(name))
-    with progress.status(Text(f"{day}  starting Airflow")) as spinner:
+    with progress.status(Text(f"{day}  starting Airflow"), refresh_per_second=4) as spinner:
         follower = _Follower(workspace, day, spinner)
         try:
             airflow.run_day(name, day, full_retrain, follower.show_news)

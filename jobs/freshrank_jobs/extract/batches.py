@@ -119,7 +119,9 @@ def times_of(rows: pa.Table, logs: Logs) -> NDArray[np.int64]:
     name = TIMESTAMP if TIMESTAMP in rows.column_names else logs.time
     values = rows[name].combine_chunks() if name in rows.column_names else pa.nulls(len(rows))
     time = as_micros(values, logs)
-    doubtful = look_like_dates(time) & (logs.time_format is None and not pa.types.is_temporal(values.type))
+    if logs.time_format is not None or pa.types.is_temporal(values.type):
+        return time
+    doubtful = look_like_dates(time)
     return np.where(doubtful, NO_TIME, time) if doubtful.any() and doubtful[time != NO_TIME].mean() > 0.99 else time
 
 

@@ -1,5 +1,6 @@
 """Local Spark forks its Python workers from this process, so they need not import these modules again."""
 
+import gc
 import importlib
 
 from freshrank.startup import start_lean
@@ -8,4 +9,5 @@ if __name__ == "__main__":
     start_lean()
     for module in ("pandas", "pyspark.worker", "freshrank_jobs.extract.writing", "freshrank_jobs.extract.shaping"):
         importlib.import_module(module)
+    gc.freeze()  # A worker collects its garbage after each task.
     importlib.import_module("pyspark.daemon").manager()

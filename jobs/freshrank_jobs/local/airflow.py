@@ -8,8 +8,8 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,10 +18,12 @@ from filelock import FileLock
 from freshrank.errors import FreshrankError
 from freshrank.links import dag_id
 from freshrank.periods import Period
+from freshrank.preloaded import SPARK_STANDBY
 
 # DAG files that users copied from release 0.1 import GPU_POOL from here.
 from freshrank.settings import GPU_POOL, Settings, shipped
 from freshrank.storage.files import staged_file
+from freshrank_jobs.local.standby import standing_by
 
 USER = "admin"
 LOCAL_SPARK = json.dumps({"conn_type": "spark", "host": "local[*]", "extra": {"deploy-mode": "client"}})
@@ -38,7 +40,7 @@ def attended_run(day: Period, full_retrain: bool) -> dict[str, object]:
 
 class LocalAirflow:
     def __init__(self, settings: Settings, spec_file: Path, serving_url: str | None = None) -> None:
-        self._home = settings.home / "airflow"
+        self._settings, self._home = settings, settings.home / "airflow"
         self._home.mkdir(parents=True, exist_ok=True)
         self._follow_move()
         self._slots = str(settings.train_slots)
@@ -105,13 +107,20 @@ class LocalAirflow:
     def run_day(self, pipeline: str, day: Period, full_retrain: bool, tick: Callable[[], None]) -> None:
         """Run the DAG to its end. The journal tells how it went."""
         conf = json.dumps(attended_run(day, full_retrain))
-        self._call([sys.executable, "-P", "-m", "freshrank_airflow.attended", dag_id(pipeline), conf], tick)
+        command = [sys.executable, "-P", "-m", "freshrank_airflow.attended", dag_id(pipeline), conf]
+        is_local = self.environment.get(f"AIRFLOW_CONN_{self._settings.spark_conn_id.upper()}") == LOCAL_SPARK
+        spark = ("freshrank_jobs.local.spark_standby", self.environment["FRESHRANK_PIPELINES"], day)
+        with ExitStack() as stack:
+            variables = stack.enter_context(standing_by(self._settings, SPARK_STANDBY, *spark)) if is_local else {}
+            self._call(command, tick, variables)
 
-    def _call(self, command: list[str], tick: Callable[[], None] = lambda: None) -> int:
+    def _call(
+        self, command: list[str], tick: Callable[[], None] = lambda: None, variables: Mapping[str, str] = {}
+    ) -> int:
         with self.log_file.open("ab") as log:
             process = subprocess.Popen(
                 command,
-                env=self.environment,
+                env={**self.environment, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -2,13 +2,13 @@
 
 import socket
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
 from freshrank.errors import FreshrankError, PermanentError
+from freshrank.preloaded import module_command
 from freshrank.settings import Settings
 from freshrank.storage.files import staged_file
 from freshrank_jobs.release.folder import ServingFolder
@@ -25,7 +25,7 @@ def model_server(settings: Settings) -> Iterator[str]:
     config_file, log_file = ServingFolder(settings).config_file, settings.log_file("server")
     with socket.create_server((LOOPBACK, 0)) as listener, log_file.open("ab") as log:
         url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
-        command = [sys.executable, "-P", "-m", "freshrank_jobs.server.main", str(config_file), str(listener.fileno())]
+        command = module_command("freshrank_jobs.server.main", str(config_file), str(listener.fileno()))
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[listener.fileno()], start_new_session=True
         )

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from typing import Literal, get_args
 
 import tensorflow as tf
 
@@ -20,6 +21,7 @@ SHARDS_READ_AT_ONCE, SHARDS_READ_FOR_LARGE_BATCHES = 4, 16
 # From this size on, a batch is made of whole records, so that no one thread has to copy all rows.
 LARGE_BATCH = 4 * RECORD_ROWS
 THREADS = min(os.cpu_count() or 1, 16)
+Batching = Literal["by_record", "exact", "large"]
 
 
 class InputPipeline:
@@ -29,49 +31,51 @@ class InputPipeline:
         self._schema, self._keep_negatives, self._breakdowns = schema, keep_negatives, breakdowns
         files = tf.RaggedTensorSpec([None, None], tf.string)
         given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.int32)]
-        self._from_files = [tf.function(partial(self._read, large), given, autograph=False) for large in (False, True)]
+        self._from_files = {
+            batching: tf.function(partial(self._read, batching), given, autograph=False)
+            for batching in get_args(Batching)
+        }
 
-    def batches(self, records: Records, slices: Sequence[Slice], key_map: KeyMap, size: int) -> tf.data.Dataset:
-        """Yield each row of `slices` once, oldest first, in batches of `size`. `records` must be on this disk.
+    def batches(self, records: Records, slices: Sequence[Slice], key_map: KeyMap, size: int = 0) -> tf.data.Dataset:
+        """Yield each row of `slices` once, oldest first. `records` must be on this disk.
 
-        A large batch may be up to an eighth smaller.
+        A batch has `size` rows, or up to an eighth fewer if that is large. With no size, each record is a batch.
         """
         names = [str(part.path(records, shard.records)) for part in slices for shard in part.shards]
         count = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
+        read = self._from_files["large" if size >= LARGE_BATCH else "exact" if size else "by_record"]
         with tf.device("CPU"):
             lengths = tf.constant([len(part.shards) for part in slices], tf.int64)
             files = tf.RaggedTensor.from_row_lengths(tf.constant(names, tf.string), lengths, validate=False)
-            return _untuned(
-                self._from_files[size >= LARGE_BATCH](files, count, key_map.hash_table().resource_handle, size)
-            )
+            return _untuned(read(files, count, key_map.hash_table().resource_handle, size))
 
     def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap, size: int) -> tf.data.Dataset:
         """Make the same batches from a dataset of `count` serialised records."""
         table = key_map.hash_table().resource_handle
-        return _untuned(self._decode(serialised, tf.constant(count, tf.int64), table, tf.constant(size)))
+        return _untuned(self._decode("exact", serialised, tf.constant(count, tf.int64), table, tf.constant(size)))
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _read(
-        self, large: bool, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
+        self, batching: Batching, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
     ) -> tf.data.Dataset:
-        at_once = SHARDS_READ_FOR_LARGE_BATCHES if large else SHARDS_READ_AT_ONCE
+        at_once = SHARDS_READ_FOR_LARGE_BATCHES if batching == "large" else SHARDS_READ_AT_ONCE
         serialised = tf.data.Dataset.from_tensor_slices(files).flat_map(lambda own: _read_slice(own, at_once))
-        return self._decode(serialised, count, table, size, large)
+        return self._decode(batching, serialised, count, table, size)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _decode(
-        self, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor, large: bool = False
+        self, batching: Batching, serialised: tf.data.Dataset, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
     ) -> tf.data.Dataset:
         # A shard cut short between two records reads without an error.
         whole = serialised.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
         blocks = whole.map(lambda record: self._sample(decode(record, self._schema, table, self._breakdowns)), THREADS)
-        if large:
+        if batching == "exact":
+            blocks = _resize(blocks, size, size, count)
+        elif batching == "large":
             records = tf.cast(size // RECORD_ROWS, tf.int64)
-            blocks = blocks.ragged_batch(records, row_splits_dtype=tf.int32).map(Block.joined, THREADS)
-            count = -(-count // records)
-        return (
-            _resize(blocks, size, size - size // 8 if large else size, count).map(Block.as_batch, THREADS).prefetch(4)
-        )
+            groups = blocks.ragged_batch(records, row_splits_dtype=tf.int32).map(Block.joined, THREADS)
+            blocks = _resize(groups, size, size - size // 8, -(-count // records))
+        return blocks.map(Block.as_batch, THREADS).prefetch(4)
 
     def _sample(self, block: Block) -> Block:
         return block if self._keep_negatives is None else hide_some_keys(thin_negatives(block, self._keep_negatives))

@@ -14,7 +14,7 @@ from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.networks.ranker import Ranker
 
-SCORING_BATCH, BATCHES_A_MESSAGE = 4096, 32
+BATCHES_A_MESSAGE = 32
 
 
 class Scorer:
@@ -47,7 +47,7 @@ class Scorer:
 
     def _scored(self, folder: Records, slices: Sequence[Slice]) -> Iterator[Scored]:
         pipeline = input_pipeline(self._ranker.schema, breakdowns=1 + len(slices[0].shards[0].segments))
-        dataset = pipeline.batches(folder, slices, self._ranker.key_map, SCORING_BATCH)
+        dataset = pipeline.batches(folder, slices, self._ranker.key_map)
         scores = self._scores.get_concrete_function(dataset.element_spec.inputs)
         with naming_damage(self._records, slices):
             for batch in dataset:

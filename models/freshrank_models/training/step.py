@@ -69,7 +69,7 @@ class Step:
         # A CPU does this sparse product five times as fast. XLA lacks it, and a GPU would build its pairs on the host.
         count = tf.size(gradient.indices, tf.int64)
         # One 64-bit addition builds the (row, position) pairs, because `stack` would copy them one by one.
-        pairs = tf.bitcast(tf.cast(gradient.indices, tf.int64) + tf.range(count) * (1 << 32), tf.int32)
+        pairs = tf.bitcast(tf.cast(gradient.indices, tf.int64) + tf.range(0, count * (1 << 32), 1 << 32), tf.int32)
         shape = tf.stack([tf.cast(rows, tf.int64), count])
         return tf.raw_ops.SparseTensorDenseMatMul(
             a_indices=pairs, a_values=tf.ones([count]), a_shape=shape, b=gradient.values

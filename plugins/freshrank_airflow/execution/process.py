@@ -2,13 +2,13 @@
 
 import os
 import subprocess
-import sys
 from contextlib import suppress
 from typing import Any
 
 from airflow.sdk import BaseOperator
 
 from freshrank.pipelines import Pipeline
+from freshrank.preloaded import module_command
 from freshrank.startup import PARENT
 
 
@@ -27,7 +27,7 @@ class ProcessOperator(BaseOperator):
 
     def run_module(self, module: str, arguments: list[str]) -> None:
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],
+            module_command(module, *arguments),
             env=os.environ | {PARENT: str(os.getpid())},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -40,6 +40,9 @@ class ProcessOperator(BaseOperator):
             except BaseException:
                 self.on_kill()
                 raise
-        code = self._process.returncode
-        if code:
-            raise ChildProcessError(f"it was killed by signal {-code}." if code < 0 else f"it exited with {code}.")
+        require_success(self._process.returncode)
+
+
+def require_success(code: int) -> None:
+    if code:
+        raise ChildProcessError(f"it was killed by signal {-code}." if code < 0 else f"it exited with {code}.")

@@ -1,5 +1,7 @@
 """The task that runs a stage through spark-submit."""
 
+import os
+import subprocess
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -13,11 +15,13 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from freshrank.clients import spark
 from freshrank.errors import PermanentError
 from freshrank.pipelines import Pipeline
+from freshrank.preloaded import SPARK_STANDBY, module_command
 from freshrank.stages.declarations import DATASET, GRAPH
 from freshrank.stages.graph import Artifact
 from freshrank.state.attempts import Attempt
 from freshrank.state.datasets import find_input_files, is_extracted
 from freshrank_airflow.execution.attempts import RUNNER, attempt_stage, pull_inputs, stage_arguments
+from freshrank_airflow.execution.process import require_success
 
 
 class SparkStageOperator(SparkSubmitOperator):
@@ -39,6 +43,10 @@ class SparkStageOperator(SparkSubmitOperator):
         if GRAPH[self.task_id].output == DATASET and is_extracted(workspace, input_files):
             return input_files.dataset_name
         spark.require_java()
+        self.application_args = stage_arguments(self.pipeline, context, attempt, inputs)
+        if SPARK_STANDBY in os.environ:  # `freshrank run` has started a local Spark already.
+            require_success(subprocess.call(module_command(RUNNER, *self.application_args, through=SPARK_STANDBY)))
+            return None
         try:
             master = BaseHook.get_connection(settings.spark_conn_id).host or ""
         except AirflowNotFoundException:
@@ -50,7 +58,6 @@ class SparkStageOperator(SparkSubmitOperator):
             self.conf, self.env_vars = spark.conf(input_files.size), dict(spark.ENVIRONMENT)
         else:
             self.conf, self.env_vars = dict(spark.CLUSTER_CONF), dict(spark.CLUSTER_ENVIRONMENT)
-        self.application_args = stage_arguments(self.pipeline, context, attempt, inputs)
         super().execute(context)
         return None
 

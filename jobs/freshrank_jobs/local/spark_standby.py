@@ -1,0 +1,45 @@
+"""Starts local Spark for one day's extraction while Airflow starts, and then runs that stage: `MODULE SPEC DAY`."""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from freshrank.settings import load_settings
+from freshrank.spec.loading import load_spec
+from freshrank.startup import exit_with_parent, start_lean
+from freshrank.state.datasets import find_input_files, is_extracted
+from freshrank.state.opening import open_workspace
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.local.standby import Caller
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+
+def main(spec_file: Path, day: str) -> None:
+    settings, size = load_settings(), 0
+    with suppress(Exception):  # The tasks will meet the same error, and report it.
+        spec = load_spec(spec_file)
+        workspace = open_workspace(settings, spec.name)
+        size = (files := find_input_files(workspace, spec, day)).size
+        if not is_extracted(workspace, files):
+            _warm_up(quiet_spark(settings, size))
+    with socket.socket(fileno=os.dup(0)) as listener:
+        caller = Caller(listener.accept()[0])
+    caller.when_gone(lambda: os._exit(1))
+    quiet_spark(settings, size)
+    caller.tell_and_exit(caller.run())
+
+
+def _warm_up(spark: "SparkSession") -> None:
+    """Most of a small job's time goes to loading the classes that any job needs, and to starting Python's workers."""
+    spark.range(0, 2, 1, 2).repartition("id").mapInArrow(lambda batches: batches, "id long").collect()
+
+
+if __name__ == "__main__":
+    start_lean()
+    exit_with_parent()
+    main(Path(sys.argv[1]), sys.argv[2])
