@@ -24,9 +24,7 @@ def together(size, work, before=lambda addresses: None):
         try:
             return work(workers)
         finally:  # As when a process ends, so that the others do not wait for a worker that has failed.
-            for mesh in workers.meshes.values():
-                for connection in mesh._connections.values():
-                    connection.close()
+            workers.hang_up()
 
     with patch.object(Ranker, "__init__", one_at_a_time), ThreadPoolExecutor(size) as pool:
         return list(pool.map(worker, range(size)))

@@ -33,9 +33,9 @@ def main(address: str, *argv: str) -> None:
             standby.connect(address)
             socket.send_fds(standby, [b"\n"], files)
             standby.sendall(json.dumps(request).encode() + b"\n")
-            code = int(standby.makefile().readline() or -signal.SIGKILL)
-        except OSError:
-            sys.exit("The process that was to run this has ended. See standby.log in the logs of FRESHRANK_HOME.")
+            code = int(standby.makefile().readline())
+        except (OSError, ValueError):
+            sys.exit("The process that was to run this has died. See standby.log in the logs of FRESHRANK_HOME.")
     if code < 0:
         signal.raise_signal(-code)
     sys.exit(code)

@@ -107,6 +107,13 @@ def test_a_long_run_has_larger_batches_on_more_or_faster_devices(rows, train, wo
     assert batch_size_on(plan, workers, accelerated) == expected
 
 
+def test_rows_with_many_ids_make_smaller_batches_on_an_accelerator():
+    plan = plan_for(make_spec(), days(9, 1, 10**9, 10**8), Lineage())
+    (shard,) = plan.train[0].shards
+    plan.train[0].shards[0] = shard.model_copy(update={"lookups": 200 * shard.rows})
+    assert batch_size_on(plan, 1, accelerated=True) == 16_384
+
+
 def test_batch_size_follows_the_rows_unless_the_spec_sets_it():
     assert [batch_size_for(rows) for rows in (1, 500, 95_000, 10**6, 10**10)] == [32, 32, 256, 2048, 4096]
     assert plan_for(make_spec(train={"batch_size": 7}), days(9, 1, 900, 90), Lineage()).batch_size == 7

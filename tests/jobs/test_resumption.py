@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import FreshrankError
 from freshrank.lifecycle.lineage import Lineage
@@ -12,8 +13,12 @@ from freshrank.state.runs import Run, Training
 from freshrank.storage.scratch import PREFIX, scratch
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.learning import learn_plan
+from freshrank_jobs.training.loading import as_served
+from freshrank_models.training.scoring import score
 from freshrank_models.training.trainer import Trainer
 from tests.builders import DAY, make_spec, manifests_of, plan_for, publish_day, shop_rows
+from tests.threaded_workers import together
+from tests.waiting import until
 
 
 def planned(home):
@@ -47,6 +52,25 @@ def test_a_retry_repeats_only_the_unfinished_pass_and_ends_with_the_same_model(t
     ours, theirs = (each.checkpoint.folder for each in (run, undisturbed[0]))
     np.testing.assert_array_equal(np.load(ours / "table.npy"), np.load(theirs / "table.npy"))
     np.testing.assert_equal(dict(np.load(ours / "dense.npz")), dict(np.load(theirs / "dense.npz")))
+
+
+def test_three_workers_go_on_from_the_checkpoint_of_two_and_learn_each_row_once(tmp_path, monkeypatch):
+    (run, settings), learn = planned(tmp_path), Trainer.learn
+
+    def failing_late(trainer, batches, schedule, before, *others):
+        if trainer.workers.size == 2 and before.passes:
+            until(run.partial_checkpoints, pause=0.1)
+            raise FreshrankError("Lost.")
+        return learn(trainer, batches, schedule, before, *others)
+
+    monkeypatch.setattr(Trainer, "learn", failing_late)
+    with pytest.raises(FreshrankError, match="Lost"):
+        together(2, lambda workers: learn_plan(run, settings, workers))
+    together(3, lambda workers: learn_plan(run, settings, workers))
+    training = run.require(Training)
+    assert (training.rows, training.passes, training.workers) == (3000, 2, 3)
+    labels, scores, *_ = score(as_served(run), run.workspace.records, run.plan.holdout)
+    assert roc_auc_score(labels, scores) > 0.72
 
 
 def test_scratch_that_a_killed_process_left_is_cleared_and_that_in_use_is_not(tmp_path, monkeypatch):

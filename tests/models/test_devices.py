@@ -59,14 +59,14 @@ def test_every_op_of_the_step_that_custom_networks_take_has_a_gpu_kernel(tmp_pat
 
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build of TensorFlow lists no GPU kernels")
 @pytest.mark.parametrize("collective", ["all_to_all", "summed"])
-def test_tensors_on_a_gpu_are_exchanged_through_nccl(collective):
+def test_collectives_on_a_gpu_ask_for_nccl_and_avoid_its_all_to_all(collective):
     def exchange():
         with tf.device("GPU:0"):
-            return getattr(DeviceCollectives(2), collective)(tf.identity(tf.zeros([4, 3])))
+            return getattr(DeviceCollectives(0, 2), collective)(tf.identity(tf.zeros([4, 3])))
 
     (node,) = (node for node in nodes_of(tf.function(exchange, autograph=False)) if "Collective" in node.op)
     assert node.attr["communication_hint"].s == b"nccl"
-    assert runs_on_a_gpu(node)
+    assert node.op in ("CollectiveGatherV2", "CollectiveReduceV2")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="pip has CUDA for Linux only")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.schema import Schema
 from freshrank.spec import KeyTable
+from freshrank_models.distributed.mesh import LostWorkerError
 from freshrank_models.embedding.admission import admit
 from freshrank_models.embedding.sharding import by_owner
 from freshrank_models.training import checkpoint
@@ -101,6 +102,30 @@ def test_a_checkpoint_is_inherited_and_resumed_by_any_number_of_workers(tmp_path
 
     together(5, resume)
     assert_same_table(tmp_path / "again", warm)
+
+
+def test_workers_learn_a_model_of_numbers_alone(tmp_path):
+    spec = make_spec(features={"numeric": ["price"]})
+    slices = [write_slice(tmp_path, Schema.of(spec), [shop_rows(99), shop_rows(50)])]
+    assert together(2, lambda workers: Student(tmp_path, slices, spec, workers=workers).learn(32).rows) == [149, 149]
+
+
+def test_workers_that_fail_on_different_threads_do_not_wait_for_each_other(tmp_path, monkeypatch):
+    monkeypatch.setattr("freshrank.records.cache.TRANSFERS_AT_ONCE", 1)
+    monkeypatch.setattr("freshrank_models.training.passes.FIRST_PASS_SAMPLES", 1)
+    (part,) = slices = [write_slice(tmp_path, SCHEMA, [shop_rows(64, seed) for seed in range(6)])]
+
+    def train(workers):
+        student = Student(tmp_path, slices, SPEC, workers=workers)
+        # The first worker misses key counts of the second pass, and the other a shard of the first.
+        part.path(tmp_path, part.shards[1].records if workers.rank else part.shards[4].key_counts).unlink()
+        with pytest.raises(Exception, match=r".") as raised:
+            student.learn(32)
+        return raised.value
+
+    lost, cause = together(2, train)
+    assert isinstance(lost, LostWorkerError)
+    assert "0-1.tfrecord.gz" in str(cause)
 
 
 def test_workers_score_every_row_once_even_if_one_has_no_shard(tmp_path, monkeypatch):

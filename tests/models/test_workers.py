@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from freshrank.errors import PermanentError
 from freshrank_models.distributed.mesh import LostWorkerError
+from freshrank_models.distributed.workers import WorkerGroup
 from tests.threaded_workers import together
 
 
@@ -32,6 +34,13 @@ def test_a_caller_without_the_secret_is_not_taken_for_a_worker():
                 stranger.sendall(said)
 
     assert together(2, lambda workers: workers.each([workers.rank]).tolist(), call) == [[[0], [1]]] * 2
+
+
+def test_a_swap_that_returns_its_input_is_caught_before_training(monkeypatch):
+    together(3, WorkerGroup.require_sound)
+    monkeypatch.setattr(WorkerGroup, "all_to_all", lambda _, tensor: tensor)
+    with pytest.raises(PermanentError, match="do not exchange tensors correctly"):
+        together(3, WorkerGroup.require_sound)
 
 
 def test_a_worker_that_ends_is_missed_at_once():

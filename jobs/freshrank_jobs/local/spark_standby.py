@@ -30,8 +30,7 @@ def main(spec_file: Path, day: str) -> None:
     with socket.socket(fileno=os.dup(0)) as listener:
         caller = Caller(listener.accept()[0])
     caller.when_gone(lambda: os._exit(1))
-    quiet_spark(settings, size)
-    caller.tell_and_exit(caller.run())
+    caller.tell_and_exit(caller.run(first=lambda: quiet_spark(settings, size)))
 
 
 def _warm_up(spark: "SparkSession") -> None:

@@ -69,8 +69,8 @@ class Caller:
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def run(self) -> int:
-        """Take over the caller's files, folder and environment, run its module, and return the exit code."""
+    def run(self, first: Callable[[], object] = lambda: None) -> int:
+        """Take the caller's files, folder and environment. Call `first`, and return the module's exit code."""
         # The files are first moved out of the way, since one may have come under the number that another is to have.
         moved = [fcntl.fcntl(file, fcntl.F_DUPFD, max(self._request["files"]) + 1) for file in self._files]
         for file in self._files:
@@ -82,6 +82,7 @@ class Caller:
         os.environ.update(self._request["environment"])
         sys.argv = self._request["argv"]
         try:
+            first()
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         except SystemExit as ending:
             if isinstance(ending.code, int | None):

@@ -36,7 +36,8 @@ def lead(stage: WorkerStage, run: Run, settings: Settings, lease_token: str, is_
             if is_published():
                 return
             if problem:
-                raise rendezvous.failure() or FreshrankError(f"{problem} A retry goes on from the last checkpoint.")
+                retry = "goes on from the last checkpoint" if stage == "train" else "scores the holdout anew"
+                raise rendezvous.failure() or FreshrankError(f"{problem} A retry {retry}.")
             time.sleep(POLL_SECONDS)
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import time
 
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.settings import Settings
@@ -16,6 +17,8 @@ from freshrank.state.runs import Run
 from freshrank_jobs.training.rendezvous import Rendezvous
 
 log = logging.getLogger("freshrank")
+# The launcher reports the first worker that ends, which should be the one that knows what went wrong.
+SECONDS_FOR_THE_CAUSE = 60
 
 
 def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
@@ -43,9 +46,10 @@ def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
         rendezvous.report_failure(rank, error)
     except (LostWorkerError, tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
         log.warning("Worker %s lost touch with the others: %s", rank, error_summary(error))
+        time.sleep(SECONDS_FOR_THE_CAUSE)
     except Exception as error:
         log.exception("Worker %s failed", rank)
-        rendezvous.report_failure(rank, FreshrankError(f"Training worker {rank} failed: {error_summary(error)}"))
+        rendezvous.report_failure(rank, FreshrankError(f"Worker {rank} failed: {error_summary(error)}"))
     else:
         threading.Event().wait()  # The launcher ends us. TensorFlow would take an exit for a worker's failure.
     return 1

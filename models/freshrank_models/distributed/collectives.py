@@ -14,8 +14,8 @@ _OWN_KEYS = 1 << 30  # The strategy numbers its own collectives from zero, so ou
 
 
 class DeviceCollectives:
-    def __init__(self, size: int, strategy: tf.distribute.Strategy | None = None) -> None:
-        self._size, self._strategy, self._instances = size, strategy, dict[Hashable, int]()
+    def __init__(self, rank: int, size: int, strategy: tf.distribute.Strategy | None = None) -> None:
+        self._rank, self._size, self._strategy, self._instances = rank, size, strategy, dict[Hashable, int]()
 
     @classmethod
     def join(cls, addresses: Sequence[tuple[str, int]], rank: int) -> Self:
@@ -27,15 +27,19 @@ class DeviceCollectives:
             num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
             rpc_layer="grpc",
         )
-        collectives = cls(len(addresses), tf.distribute.MultiWorkerMirroredStrategy(resolver))
+        collectives = cls(rank, len(addresses), tf.distribute.MultiWorkerMirroredStrategy(resolver))
         hosts = {socket.gethostbyname(host) for host, _ in addresses}
         if hasattr(socket, "SO_BINDTODEVICE") and all(ipaddress.ip_address(host).is_loopback for host in hosts):
             _keep_to_loopback(addresses[rank][1])
         return collectives
 
     def all_to_all(self, tensor: tf.Tensor) -> tf.Tensor:
-        parts = tf.reshape(tensor, [self._size, -1])
-        return tf.reshape(tf.raw_ops.CollectiveAllToAllV2(**self._given("swap", parts)), tensor.shape)
+        """Gather everyone's tensors, and keep this worker's parts.
+
+        TensorFlow 2.21's own all-to-all swaps only among one process's GPUs, and would silently return its input.
+        """
+        everyones = tf.raw_ops.CollectiveGatherV2(**self._given("gather", tf.reshape(tensor, [1, self._size, -1])))
+        return tf.reshape(everyones[:, self._rank], tensor.shape)
 
     def summed(self, tensor: tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.CollectiveReduceV2(merge_op="Add", final_op="Id", **self._given("sum", tensor))

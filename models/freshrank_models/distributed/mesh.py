@@ -70,6 +70,11 @@ class Mesh:
             raise LostWorkerError(str(error)) from error
         return received
 
+    def hang_up(self) -> None:
+        for connection in self._connections.values():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
     def _send(self, arrays: Sequence[NDArray[Any]], peers: list[int]) -> None:
         for peer in peers:
             self._connections[peer].sendall(_LENGTH.pack(len(arrays[peer])))

@@ -10,10 +10,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from freshrank.errors import PermanentError
 from freshrank_models.distributed.collectives import DeviceCollectives
 from freshrank_models.distributed.mesh import Mesh
 
 Channel = Literal["main", "passes", "requests"]
+# On the devices, each worker receives all parts of a swap. That pays only over the fast links of one machine's GPUs.
+MOST_TO_SWAP_ON_DEVICES = 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,25 @@ class WorkerGroup:
         listener.close()  # TensorFlow's server takes its port.
         if not workers.each([on_devices]).all():
             return workers
-        return replace(workers, on_devices=DeviceCollectives.join(addresses, rank))
+        workers = replace(workers, on_devices=DeviceCollectives.join(addresses, rank))
+        workers.require_sound()
+        return workers
+
+    def require_sound(self) -> None:
+        """Try the exchanges of tensors. One that went wrong would teach the table nonsense, and raise no error."""
+        ranks = tf.range(self.size, dtype=tf.float32)
+        swapped, summed = self.all_to_all(ranks + self.size * self.rank), self.summed(ranks + self.rank)
+        expected = [self.size * ranks + self.rank, self.size * ranks + sum(range(self.size))]
+        if not np.array_equal([swapped, summed], expected):
+            raise PermanentError(
+                "The workers' devices do not exchange tensors correctly. Check the installation of NCCL, or train "
+                "with one worker."
+            )
+
+    def hang_up(self) -> None:
+        """End every wait for this worker, and every wait of its threads for the others."""
+        for mesh in self.meshes.values():
+            mesh.hang_up()
 
     def on(self, channel: Channel) -> Self:
         return replace(self, channel=channel)
@@ -66,7 +87,7 @@ class WorkerGroup:
 
     def all_to_all(self, tensor: tf.Tensor) -> tf.Tensor:
         """Cut a tensor into equal parts along its first axis, and swap them: worker w gets every worker's part w."""
-        if self.on_devices:
+        if self.on_devices and self.size <= MOST_TO_SWAP_ON_DEVICES:
             return self.on_devices.all_to_all(tensor)
         return tf.constant(np.concatenate(self.exchange(np.split(np.asarray(tensor), self.size))))
 

@@ -1,9 +1,9 @@
 """Trains in passes. Only the current pass's table rows are on the device, and the next is prepared meanwhile."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from freshrank.records.cache import fetched
 from freshrank.records.manifest import Records, Slice
+from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.disk_table import DiskTable, RowNumbers, Rows
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.inputs.requests import Directory
@@ -96,7 +97,7 @@ def learn(
 
     done, learnt, writes = resumed, trainer.unload(), list[Future[None]]()
     # A single thread does all disk work, so pass N is written before pass N + 2 is read.
-    with ExitStack() as cache, ThreadPoolExecutor(1) as disk:
+    with ExitStack() as cache, ThreadPoolExecutor(1) as disk, _hanging_up_on_failure(workers):
         ready = prepare(np.empty(0, np.int64))
         while ready:
             batches, downloads, assignment = ready.batches, ready.downloads, ready.assignment
@@ -115,3 +116,13 @@ def learn(
         for write in writes:
             write.result()
     return until_now(done)
+
+
+@contextmanager
+def _hanging_up_on_failure(workers: WorkerGroup) -> Iterator[None]:
+    """Otherwise the disk thread might wait for ever for a worker that in turn waits for this one."""
+    try:
+        yield
+    except BaseException:
+        workers.hang_up()
+        raise

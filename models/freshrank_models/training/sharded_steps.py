@@ -41,7 +41,7 @@ class ShardedSteps:
     def _take(self, requests: Requests, batch: TrainingBatch | None) -> tf.Tensor:
         """Take one step. A worker that has no batch left still serves its rows, and contributes zeros."""
         look_up, differentiate, update = self._parts
-        swap = self._workers.all_to_all if len(requests.slots) else tf.identity  # A model of numbers has no rows.
+        swap = self._workers.all_to_all
         values, lent = look_up(requests)
         borrowed = swap(lent)
         table, dense = (

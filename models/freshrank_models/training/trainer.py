@@ -71,12 +71,15 @@ class Trainer:
     def load(self, rows: Rows, most_rows: int = 0) -> None:
         """Copy to the device the embedding rows that the next batches use.
 
-        A compiled step gets a table of `most_rows`, the most that any pass has, so that its shape never changes.
+        A compiled step gets a table of `most_rows`, which no pass exceeds, so that its shape never changes.
         """
         self._loaded = len(rows.values)
-        length = max(self._loaded, most_rows, 1) if self.compiled else self._loaded
+        # Padding asks for the first row, even in a model of numbers alone.
+        length = max(self._loaded, most_rows if self.compiled else 0, 1)
         for variable, content in zip(self._table, rows, strict=True):
-            variable.assign(lengthened(tf.constant(content), length))
+            with tf.device("CPU"):
+                whole = lengthened(tf.constant(content), length)
+            variable.assign(whole)
 
     def unload(self) -> Rows:
         """Copy the embedding rows to the host and free the device."""
