@@ -25,12 +25,16 @@ test-state: $(READY)
 test-cluster: .cluster/.ready
 	tests/isolated $(BIN)/pytest -m "cluster and not faults and not clouds" -rP --show-capture=stdout $(ARGS)
 
-# The servers that those tests start. Airflow's HDFS provider comes without its Kerberos bindings, which need compiling.
-.cluster/.ready: tests/cluster/pom.xml $(READY)
+# The servers that those tests start.
+.cluster/.servers: tests/cluster/pom.xml
 	test -x .cluster/conda/bin/weed || micromamba create --yes --quiet --prefix $(CURDIR)/.cluster/conda \
 		--channel conda-forge postgresql=18 mysql-server=9 seaweedfs=4
 	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DexcludeTransitive -Dmdep.stripVersion \
 		-DoutputDirectory=$(CURDIR)/.cluster/jars
+	touch $@
+
+# Airflow's HDFS provider comes without its Kerberos bindings, which need compiling.
+.cluster/.ready: .cluster/.servers $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.txt --no-deps \
 		apache-airflow-providers-apache-hdfs hdfs docopt
 	touch $@

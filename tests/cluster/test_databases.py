@@ -50,9 +50,10 @@ def services(tmp_path_factory):
 
 
 class TestRaces(Races):
-    @pytest.fixture
-    def pipeline(self, services, database_url):
-        return Pipeline(Settings(home=services[0], serving_url=services[1], database_url=database_url))
+    @pytest.fixture(params=["postgres", pytest.param("mysql", marks=pytest.mark.faults)])
+    def pipeline(self, services, request):
+        url = request.getfixturevalue(request.param)
+        return Pipeline(Settings(home=services[0], serving_url=services[1], database_url=url))
 
 
 def test_with_postgresql_and_s3_each_stage_may_start_in_an_empty_home(postgres, s3, mlflow_server, tmp_path):
