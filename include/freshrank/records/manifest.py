@@ -113,6 +113,11 @@ class Slice(Value):
         )
 
 
+def by_shard(slices: Iterable[Slice]) -> list[Slice]:
+    """Cut slices into pieces of one shard each, in order."""
+    return [part.only(shard) for part in slices for shard in part.shards]
+
+
 def joined(pieces: Iterable[Slice]) -> list[Slice]:
     """Merge neighbouring pieces of the same slice into one."""
     runs = (list(run) for _, run in groupby(pieces, lambda piece: (piece.id, piece.revision)))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from freshrank.features.keys import Keys
 from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import KeyCounts
-from freshrank.records.manifest import Records, Slice
+from freshrank.records.manifest import Records, Slice, by_shard
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.disk_table import CHUNK_ROWS, DiskTable, Rows
 from freshrank_models.embedding.key_map import KeyMap
@@ -35,7 +35,7 @@ def by_owner(keys: Keys, workers: int) -> list[slice]:
 
 def own_counts(records: Records, slices: Sequence[Slice], workers: WorkerGroup) -> Iterator[KeyCounts]:
     """Yield each shard's counts of this worker's keys. One worker reads a shard's counts, and deals them out."""
-    shards = [part.only(shard) for part in slices for shard in part.shards]
+    shards = by_shard(slices)
     read = key_counts(records, shards[workers.rank :: workers.size])
     if workers.size == 1:
         yield from read

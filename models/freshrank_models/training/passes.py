@@ -11,7 +11,7 @@ from freshrank.errors import InputError
 from freshrank.features.keys import Keys
 from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import merge_counts
-from freshrank.records.manifest import Records, Slice, joined
+from freshrank.records.manifest import Records, Slice, by_shard, joined
 from freshrank.settings import CACHE_BYTES
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.disk_table import DiskTable, RowNumbers
@@ -106,7 +106,7 @@ def cut_passes(
 
     Each worker reads the key counts of its own shards, and asks the keys' owners for their rows.
     """
-    pieces, most = [part.only(shard) for part in slices for shard in part.shards], limits.most_rows(table)
+    pieces, most = by_shard(slices), limits.most_rows(table)
     groups = list(in_groups(pieces[skipped:], workers.size))
     read = key_counts(records, [piece for group in groups for piece in group[workers.rank]])
     draft, reached, before = _Draft(table.key_map, workers), skipped, sum(piece.rows for piece in pieces[:skipped])

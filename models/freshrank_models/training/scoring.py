@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from freshrank.evaluation.metrics import Scored
 from freshrank.records.cache import streamed
-from freshrank.records.manifest import Records, Slice, joined
+from freshrank.records.manifest import Records, Slice, by_shard, joined
 from freshrank.settings import CACHE_BYTES
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
@@ -29,7 +29,7 @@ class Scorer:
 
     def together(self, slices: Sequence[Slice], workers: WorkerGroup) -> Iterator[Scored]:
         """Score this worker's share of the shards. The first worker gets all scores, in one order for every model."""
-        shards = [part.only(shard) for part in slices for shard in part.shards]
+        shards = by_shard(slices)
         own = self.batches(joined(shards[workers.rank :: workers.size]))
         labels, segments = len(self._ranker.schema.labels), len(shards[0].shards[0].segments)
         nothing = Scored(

@@ -41,13 +41,12 @@ class ShardedSteps:
     def _take(self, requests: Requests, batch: TrainingBatch | None) -> tf.Tensor:
         """Take one step. A worker that has no batch left still serves its rows, and contributes zeros."""
         look_up, differentiate, update = self._parts
-        swap = self._workers.all_to_all
         values, lent = look_up(requests)
-        borrowed = swap(lent)
+        borrowed = self._workers.all_to_all(lent)
         table, dense = (
             differentiate(batch, borrowed) if batch else (tf.zeros_like(borrowed), tf.zeros([sum(self._sizes) + 2]))
         )
-        return update(requests, values, swap(table), self._workers.summed(dense))
+        return update(requests, values, self._workers.all_to_all(table), self._workers.summed(dense))
 
     def _look_up(self, requests: Requests) -> tuple[tf.Tensor, tf.Tensor]:
         values = tf.gather(self._step.ranker.table.values, requests.rows)
