@@ -47,7 +47,7 @@ def _day(folder: Path, rows: int) -> Figures:
 
 
 def _within_training(run: Run) -> Figures:
-    """Split the training time into the steps, which workers share, and the work that each worker repeats."""
+    """Split the training time into the steps and the work on key counts that prepares them."""
     records, slices, training = run.workspace.records, run.plan.train, run.require(Training)
     table, limits = (
         DiskTable.open(run.checkpoint.folder, SCHEMA.fields),

@@ -12,6 +12,7 @@ from benchmarks.examples import example
 from benchmarks.race import Figures, Rounds, per_second, race
 from benchmarks.workload import DAY, Scale
 from freshrank.settings import Settings
+from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec
 from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
@@ -23,13 +24,14 @@ from freshrank_jobs.stages.extract import extract
 def run(folder: Path, scale: Scale) -> Rounds:
     """The baseline is given fewer rows, since it has no fixed cost to spread and would take most of an hour."""
     rows, fewer = scale.rows(10_000_000), scale.rows(100_000)
-    spec = load_spec(simulate(folder / "all", Workload.REFERENCE, "reference", [DAY], rows, 0))
+    by_day = load_spec(simulate(folder / "all", Workload.REFERENCE, "reference", [DAY], rows, 0))
+    flat = by_day.model_copy(update={"logs": by_day.logs.model_copy(update={"path": f"{folder}/all/logs/dt={DAY}"})})
     simulate(folder / "fewer", Workload.REFERENCE, "reference", [DAY], fewer, 0)
     settings = Settings(home=folder / "home")
     spark = quiet_spark(settings, input_bytes=1 << 30)
     sample = spark.read.parquet(str(folder / "fewer/logs")).repartition(spark.sparkContext.defaultParallelism)
 
-    def ours() -> Figures:
+    def ours(spec: Spec) -> Figures:
         shutil.rmtree(settings.storage, ignore_errors=True)
         return {"speed": per_second(rows, lambda: extract(Context(settings, spec, DAY)))}
 
@@ -37,7 +39,8 @@ def run(folder: Path, scale: Scale) -> Rounds:
         return {"speed": per_second(fewer, lambda: sample.foreachPartition(partial(_write_examples, folder)))}
 
     by_row()  # Loads TensorFlow in the workers.
-    return race({"freshrank": ours, "one Example a row": by_row}, scale.rounds)
+    contenders = {"freshrank": partial(ours, by_day), "freshrank, without {day}": partial(ours, flat)}
+    return race(contenders | {"one Example a row": by_row}, scale.rounds)
 
 
 def _write_examples(folder: Path, rows: Iterable[Row]) -> None:

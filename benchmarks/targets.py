@@ -43,9 +43,8 @@ def targets(found: Medians) -> Iterator[Target]:
         yield Target("bytes / uncompressed Examples", ours["bytes"] / plain["bytes"], at_most=0.15)
         yield Target("bytes / gzip Examples", ours["bytes"] / gzip["bytes"], at_most=0.5)
     if jobs := found.get("extraction"):
-        yield Target(
-            "extraction / one Example a row", jobs["freshrank"]["speed"] / jobs["one Example a row"]["speed"], 35
-        )
+        slower = min(figures["speed"] for name, figures in jobs.items() if name.startswith("freshrank"))
+        yield Target("extraction / one Example a row", slower / jobs["one Example a row"]["speed"], 35)
     if layouts := found.get("layouts"):
         yield from _layouts({name: figures["seconds"] for name, figures in layouts.items()})
     if answers := found.get("first_answers"):
