@@ -17,7 +17,7 @@ from benchmarks.race import medians, run_suite
 from benchmarks.workload import Scale
 
 SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "first_answers", "workers", "whole_runs")
-ON_REQUEST = ("small_run", "train_stage", "compiled", "layouts", "big_day", "old_age")
+ON_REQUEST = ("small_run", "train_stage", "compiled", "layouts", "big_day", "serial_work", "old_age")
 
 
 def main() -> None:
