@@ -30,7 +30,8 @@ def _prepare(rows: int, steps: int) -> tuple[Trainer, tf.data.Dataset]:
     labels = (rng.random((steps, BATCH_SIZE, 1)) < 0.2).astype(np.float32)
 
     def to_batch(ids: tf.Tensor, numbers: tf.Tensor, labels: tf.Tensor) -> Batch:
-        inputs = Inputs.from_table_rows(ids, tf.zeros([0], tf.int32), tf.zeros([BATCH_SIZE, 0], tf.int32), numbers)
+        none = tf.zeros([BATCH_SIZE, 0], tf.int32)
+        inputs = Inputs.from_table_rows(ids, tf.zeros([0], tf.int32), none, numbers, none)
         return Batch(inputs, labels, tf.ones([BATCH_SIZE]), *(tf.zeros(s, tf.int64) for s in ([BATCH_SIZE], [0, 0])))
 
     batches = tf.data.Dataset.from_tensor_slices((ids, numbers, labels)).map(to_batch).cache()

@@ -60,6 +60,11 @@ def shop_rows(count, seed=0, informative=True):
     )
 
 
+def with_history(rows):
+    """Add `read`, a logged sequence of items."""
+    return rows.append_column("read", rows["tags"].take(np.arange(len(rows))[::-1]))
+
+
 def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
     """One shard for each table. Row ids count up from a million times the slice's index."""
     shards, first = [], index * 1_000_000

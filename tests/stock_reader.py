@@ -21,12 +21,14 @@ def read_rows(*paths):
         items = iter(keys[np.frombuffer(stored["list_indices"], "<i4")].tolist())
         numbers = np.frombuffer(stored["numbers"], "<f4").reshape(-1, count)
         labels = np.frombuffer(stored["labels"], "u1").reshape(-1, count)
+        places = keys[np.frombuffer(stored.get("sequences", b""), "<i4")].reshape(count, -1)
         rows += [
             {
                 "id": int(row_ids[row]),
                 "singles": [int(by_field[field][at]) for field, at in enumerate(indices[:, row])],
                 "lists": [[next(items) for _ in range(length)] for length in lengths[row]],
                 "numbers": numbers[:, row].tolist(),
+                "sequences": places[row].tolist(),
                 "labels": labels[:, row].tolist(),
                 "weight": float(np.frombuffer(stored["weights"], "<f4")[row]),
                 "group": int(groups[row]) if len(groups) else None,

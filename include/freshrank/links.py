@@ -12,6 +12,10 @@ def dag_id(pipeline: str) -> str:
     return f"retrain_{pipeline}"
 
 
+def refresh_dag_id(pipeline: str) -> str:
+    return f"refresh_{pipeline}"
+
+
 def airflow_link(settings: Settings, dag: str, run: str | None = None) -> str | None:
     path = f"/dags/{dag}" + (f"/runs/{quote(run, safe='')}" if run else "")
     return settings.airflow_url and settings.airflow_url + path

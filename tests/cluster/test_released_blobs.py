@@ -15,8 +15,8 @@ from freshrank.state.datasets import unverified_revision
 from freshrank.state.history import work_done
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
-from freshrank_jobs.training.evaluating import _probe
 from freshrank_jobs.training.loading import as_served
+from freshrank_jobs.training.probing import probe_of
 from freshrank_models.training.scoring import Scorer, score
 from tests.builders import DAY, shop_rows
 
@@ -55,7 +55,7 @@ def test_records_and_checkpoints_on_s3_are_found_after_the_import(released_pytho
     assert workspace.revision(DAY, unverified_revision(workspace, extraction_settings(spec), DAY)).exists()
     assert work_done(workspace, DAY, name).keys() == {"extract", "check", "plan", "train", "evaluate"}
     scored = score(as_served(run), workspace.records, run.plan.holdout)
-    probed = _probe(run, Scorer(as_served(run), workspace.records)).scores["click"]
+    probed = probe_of(run, Scorer(as_served(run), workspace.records)).scores["click"]
     assert probed == pytest.approx(run.require(Probe).scores["click"], abs=1e-6)
     # Rows of one item tie, except in the last bit, which depends on their place in a batch.
     stored = run.require(Evaluation).main[CANDIDATE].auc

@@ -7,6 +7,7 @@ import httpx
 import pytest
 from sqlalchemy import create_engine, text
 
+from freshrank_jobs.cli.demo import HISTORY
 from freshrank_jobs.local.scheduler import Scheduler
 from tests.cluster import outside
 from tests.cluster.servers import MASTER, POSTGRES
@@ -49,7 +50,7 @@ def test_two_days_go_from_hdfs_to_a_served_prediction(freshrank, servers, hdfs, 
         marker.unlink()
     outside.put_folder(spec.parent, f"{hdfs}/feed")
     content = re.sub(r"path: ([\w/={}.]*[\w}])", rf'path: "{hdfs}/feed/\1"', spec.read_text())
-    (spec := tmp_path / "feed.yaml").write_text(content + "schedule: {window: 10m, cron: '0 0 1 1 *'}\n")
+    (spec := tmp_path / "feed.yaml").write_text(content + HISTORY + "schedule: {window: 10m, cron: '0 0 1 1 *'}\n")
     applications = len(servers.spark_state()["completedapps"])
 
     printed = freshrank("up", spec).stdout
@@ -86,7 +87,9 @@ def test_two_days_go_from_hdfs_to_a_served_prediction(freshrank, servers, hdfs, 
     assert len(servers.spark_state()["completedapps"]) == applications + 2
     stored = [name.rpartition("/")[2] for name in outside.names(f"{hdfs}/freshrank/feed")]
     assert [stored.count(name) for name in ("manifest.json", "table.npy", "saved_model.pb")] == [2, 2, 2]
-    assert not [path for path in (tmp_path / "storage").rglob("*.*") if path.suffix in (".gz", ".npy", ".pb")]
+    assert not [
+        path for path in (tmp_path / "storage").rglob("*.*") if path.suffix in (".gz", ".npy", ".pb", ".parquet")
+    ]
 
     model = "http://127.0.0.1:8501/v1/models/feed"
     inputs = httpx.get(f"{model}/metadata", trust_env=False).json()["metadata"]["signature_def"]["signature_def"]

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.settings import Settings
+from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.release.folder import ServingFolder
 from tests.builders import shop_rows
 
@@ -37,7 +39,8 @@ def test_the_demo_shows_progress_verdicts_a_prediction_and_what_to_try(freshrank
     assert demo.stderr.count("training") == 3
     assert re.findall(r"(\S+): (promoted version \d)", demo.stdout)[-1] == ("2026-01-03", "promoted version 3")
     assert "Went on from version 2." in demo.stdout
-    assert demo.stdout.count('served: {"click": 0.') == 3
+    first, _, last = map(float, re.findall(r"post \d+  served: (\S+)", demo.stdout))
+    assert first > last
     suggested = [
         shlex.split(line)[1:]
         for line in demo.stdout.partition("What to try next")[2].splitlines()
@@ -151,3 +154,14 @@ def test_a_rollback_and_a_promotion_are_on_record(freshrank, spec):
         ("rollback", getpass.getuser(), "odd scores"),
         ("promote", "a bot", "sound"),
     ]
+
+
+def test_airflow_refreshes_the_live_model_even_though_its_spec_has_changed_since(freshrank, demo):
+    spec = freshrank.home / "demo/hourly.yaml"
+    spec.write_text(spec.with_name("pipeline.yaml").read_text() + "  refresh: 1h\n")
+    environment = LocalAirflow(Settings(home=freshrank.home), spec).environment
+    command = [sys.executable, "-P", "-m", "freshrank_airflow.attended", "refresh_demo", "{}"]
+    done = subprocess.run(command, env=environment, cwd=freshrank.home, capture_output=True, text=True)
+    live = freshrank.status(spec)["live"]
+    assert live["features_as_of"] == "2026-01-05T00:00:00Z", done.stdout[-5000:]
+    assert live["version"] == 3

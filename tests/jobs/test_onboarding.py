@@ -20,6 +20,8 @@ from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.paths import path_pattern
 from freshrank_jobs.onboarding.preview import Preview
 from freshrank_jobs.onboarding.services import tried
+from freshrank_jobs.simulate import Workload
+from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import SIMPLE, numbered, write
@@ -39,7 +41,7 @@ def test_a_drafted_spec_fits_the_logs_and_is_promoted_as_it_is(services, tmp_pat
     stranger = shape(folder)
     spec, text = init(services, tmp_path, stranger.path, stranger.label)
     assert spec.logs.model_dump(include=set(stranger.logs)) == stranger.logs
-    assert spec.features.model_dump(exclude_defaults=True) == stranger.features
+    assert spec.features.model_dump(exclude_defaults=True, exclude={"counters", "sequences"}) == stranger.features
     for name, reason in stranger.left_out.items():
         assert re.search(rf"# Left out, because .*{reason}.*: {name}$", text, re.MULTILINE)
 
@@ -235,3 +237,18 @@ def test_check_tries_each_service_that_is_set(services, monkeypatch):
         down = services.model_copy(update={"serving_url": url, "airflow_url": url, "mlflow_uri": url})
         failed = [name for name, works, _ in tried(down, "any") if not works]
     assert failed == ["Spark master", "MLflow", "model server", "Airflow"]
+
+
+def test_init_proposes_history_for_a_user_an_item_and_a_time_and_check_says_what_to_send(settings, tmp_path, capsys):
+    given = load_spec(simulate(tmp_path / "news", Workload.NEWS, "news", [DAY], 3000, 0))
+    spec, _ = init(settings, tmp_path, str(tmp_path / "news/logs"), "clicked")
+    assert spec.features.history_keys == {
+        "item_stats": ["article_id"],
+        "user_stats": ["user_id"],
+        "recent_items": ["user_id"],
+    }
+    check_spec(settings, given, DAY)
+    said = " ".join(capsys.readouterr().out.split())
+    assert (
+        "for every candidate: user_id, article_id The export looks up the rest: topic, section, article_stats" in said
+    )

@@ -22,7 +22,7 @@ def partitioned(places, starts, parts, batch_size):
         batches.append(SimpleNamespace(day="d", origin=origin, time=time, position=position, values=values))
     layout, tasks = partitioning.DayLayout(0, parts, starts), [0] * parts * (len(starts) + 1)
     partitioner = partitioning.Partitioner({"d": layout}, tasks, partitioning.VALUES_A_CHUNK // 4)
-    return {shard: table["n"].to_pylist() for shard, table in partitioning.gather(partitioner.partition(batches))}
+    return {shard: table["n"].to_pylist() for shard, table in partitioning.gather(partitioner.partition(batches), {})}
 
 
 @given(st.lists(PLACES, min_size=1, unique=True), st.lists(PLACES, max_size=4).map(sorted), st.integers(1, 40))

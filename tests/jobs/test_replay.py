@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from freshrank.clients.registry import Registry
 from freshrank.errors import InputError
@@ -28,8 +29,8 @@ def spec(tmp_path):
     return make_spec(name="hourly", logs=logs, features={"categorical": ["item"]}, holdout={"min_rows": 300})
 
 
-def test_a_replay_scores_each_period_with_the_model_before_it_and_touches_nothing_live(services, spec, capfd):
-    replay_days(services, spec, HOURS[1:], full_retrain=False)
+def test_a_replay_scores_each_period_with_the_model_before_it_and_touches_nothing_live(services, spec, capfd, tmp_path):
+    replay_days(services, spec, HOURS[1:], full_retrain=False, scores=tmp_path / "out/scores.parquet")
     assert "pooled" in capfd.readouterr().out
     (folder,) = (services.home / "replays").iterdir()
     with (folder / "days.csv").open() as file:
@@ -40,6 +41,11 @@ def test_a_replay_scores_each_period_with_the_model_before_it_and_touches_nothin
     ]
     assert days[0]["auc"] == days[0]["frozen_auc"]
     assert float(days[2]["auc"]) > 0.7 > 0.53 > float(days[2]["frozen_auc"])
+    scores = pq.read_table(tmp_path / "out/scores.parquet").to_pandas()
+    assert list(scores) == ["day", "group", "label", "score"]
+    assert scores["group"].isna().all()
+    by_day = [roc_auc_score(own["label"], own["score"]) for _, own in scores.groupby("day")]
+    assert by_day == pytest.approx([float(day["auc"]) for day in days])
 
     assert not Registry(services, "hourly").has_versions()
     assert not list(services.storage.glob("*hourly*")) + list(services.storage.glob(".replay*"))

@@ -8,7 +8,7 @@ import pytest
 from freshrank.records.schema import Schema
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.inputs.padding import Buckets
-from tests.builders import Student, make_spec, shop_rows, write_slice
+from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
 
 KINDS = ["wide", "wide_deep", "dcn", "dcn_v2", "ple"]
 
@@ -20,9 +20,13 @@ def spec_of(kind, **sections):
 @pytest.mark.parametrize("kind", KINDS)
 def test_over_200_steps_and_several_passes_it_learns_what_the_plain_step_does(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("freshrank_models.training.passes.FIRST_PASS_SAMPLES", 1)
-    spec = spec_of(kind)
+    features = make_spec().features.model_dump() | {"sequences": {"read": {"of": "item", "length": 3}}}
+    spec = spec_of(kind, features=features)
     sizes = [50, 1000, 5400]
-    slices = [write_slice(tmp_path, Schema.of(spec), [shop_rows(n, seed=n)], index=at) for at, n in enumerate(sizes)]
+    slices = [
+        write_slice(tmp_path, Schema.of(spec), [with_history(shop_rows(n, seed=n))], index=at)
+        for at, n in enumerate(sizes)
+    ]
     plain, compiled = Student(tmp_path, slices, spec), Student(tmp_path, slices, spec, compiled=True)
     expected, done = plain.learn(32), compiled.learn(32)
     assert (done.rows, done.steps, done.passes) == (6450, 203, 3)

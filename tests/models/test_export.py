@@ -16,7 +16,12 @@ from tests.builders import Student, make_spec, write_slice
 EVERYTHING = Features(
     categorical=["userId", "self", "a.b", "position"],
     numeric=["unit price", "name", "class", "userid"],
-    multi={"tags": {"separator": "||"}, "seen": {"separator": " ", "max_length": 2}},
+    multi={
+        "tags": {"separator": "||"},
+        "seen": {"separator": " ", "max_length": 2},
+        "late": {"separator": " ", "max_length": 1, "keep": "last"},
+    },
+    sequences={"read": {"of": "a.b", "length": 2, "separator": " "}, "liked": {"of": "self", "keep": "first"}},
     crosses=[["self", "userId"], ["userId", "self", "a.b"]],
     vectors={"image": 3},
     training_only={"position": "a", "name": 2},
@@ -102,6 +107,10 @@ def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, fea
         name: np.full_like(values[:1], np.nan if values.dtype == np.float32 else "") for name, values in sent.items()
     }
     assert 0 < servable.predict("", blank)["Click"].item() < 1
-    assert len(list(tf.data.TFRecordDataset(str(tmp_path / "export" / WARM_UP)))) == 2
+    for shared in (list(sent)[::2], list(sent)[1::2]):
+        repeated = {name: values[[3] * 400] if name in shared else values for name, values in sent.items()}
+        ranked = servable.predict("rank", sent | {name: np.asarray(sent[name][3]) for name in shared})["like"]
+        np.testing.assert_allclose(np.broadcast_to(ranked, 400), servable.predict("", repeated)["like"], atol=1e-6)
+    assert len(list(tf.data.TFRecordDataset(str(tmp_path / "export" / WARM_UP)))) == 3
     assert not ops_that_the_server_lacks(tmp_path / "export")
     assert json.loads((tmp_path / "export" / INTERFACE).read_text())["inputs"] == schema.served_inputs

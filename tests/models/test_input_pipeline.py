@@ -12,7 +12,7 @@ from freshrank.records.packing import Packer
 from freshrank.records.schema import Schema
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
-from tests.builders import Student, make_spec, shop_rows, write_slice
+from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
 from tests.stock_reader import read_rows
 
 SPEC = make_spec()
@@ -23,8 +23,11 @@ SCHEMA = Schema.of(SPEC)
 def test_every_row_comes_once_with_its_own_values_whatever_the_batch_size(tmp_path, size):
     # Of groups of four records, the first is short and is carried, and the second is nearly whole and passes it.
     layout = [[4500, 13], [1], [16_000], [700, 701, 3]] if size == 16_384 else [[4500, 13], [1], [700, 701, 3]]
+    schema = Schema.of(
+        make_spec(features=SPEC.features.model_dump() | {"sequences": {"read": {"of": "item", "length": 2}}})
+    )
     slices = [
-        write_slice(tmp_path, SCHEMA, [shop_rows(count, count) for count in counts], index=index)
+        write_slice(tmp_path, schema, [with_history(shop_rows(count, count)) for count in counts], index=index)
         for index, counts in enumerate(layout)
     ]
     stored = read_rows(*(part.path(tmp_path, shard.records) for part in slices for shard in part.shards))
@@ -36,16 +39,20 @@ def test_every_row_comes_once_with_its_own_values_whatever_the_batch_size(tmp_pa
             [row_of.get(key, 2) for key in row["lists"][0]],
             row["numbers"],
             row["labels"],
+            [row_of.get(key, 1) for key in row["sequences"][: int(row["numbers"][1])]],
         )
         for row in stored
     }
 
     got, sizes = [], []
-    dataset = input_pipeline(SCHEMA).batches(tmp_path, slices, KeyMap(SCHEMA.fields, np.array(admitted)), size)
+    dataset = input_pipeline(schema).batches(tmp_path, slices, KeyMap(schema.fields, np.array(admitted)), size)
     for inputs, labels, _, row_ids, _ in dataset.as_numpy_iterator():
         assert len(set(inputs.rows)) == len(inputs.rows)
         lists = np.split(inputs.rows[inputs.list_items], np.cumsum(inputs.list_lengths))[:-1]
-        columns = zip(inputs.rows[inputs.singles], lists, inputs.numbers, labels, strict=True)
+        items = (
+            own[: int(length)] for own, length in zip(inputs.rows[inputs.sequences], inputs.numbers[:, 1], strict=True)
+        )
+        columns = zip(inputs.rows[inputs.singles], lists, inputs.numbers, labels, items, strict=True)
         got += zip(row_ids.tolist(), (tuple(value.tolist() for value in row) for row in columns), strict=True)
         sizes.append(len(row_ids))
     assert (len(got), dict(got)) == (len(stored), expected)
@@ -108,7 +115,11 @@ def test_any_edit_of_a_shard_gives_its_rows_or_its_name(scored_shard, where, rem
 @pytest.mark.parametrize("name", ["indices", "list_indices"])
 def test_an_index_out_of_range_is_an_error_before_it_reaches_any_device(tmp_path, name):
     part = write_slice(tmp_path, SCHEMA, [shop_rows(50)])
-    record = {key: values.copy() for key, values in vars(next(Packer(shop_rows(50), SCHEMA).records(0))).items()}
+    record = {
+        key: values.copy()
+        for key, values in vars(next(Packer(shop_rows(50), SCHEMA).records(0))).items()
+        if values is not None
+    }
     record[name].flat[0] = record["keys_per_field"][0] if name == "indices" else len(record["keys"])
     example = tfrecord.example({key: values.tobytes() for key, values in record.items()})
     part.path(tmp_path, part.shards[0].records).write_bytes(gzip.compress(tfrecord.frame(example)))

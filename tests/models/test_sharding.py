@@ -15,10 +15,11 @@ from freshrank_models.embedding.admission import admit
 from freshrank_models.embedding.sharding import by_owner
 from freshrank_models.training import checkpoint
 from freshrank_models.training.scoring import Scorer
-from tests.builders import Student, make_spec, shop_rows, write_slice
+from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
 from tests.threaded_workers import together
 
-SPEC = make_spec(table={"max_rows": 200})
+FEATURES = make_spec().features.model_dump() | {"sequences": {"read": {"of": "item", "length": 3}}}
+SPEC = make_spec(features=FEATURES, table={"max_rows": 200})
 SCHEMA = Schema.of(SPEC)
 
 
@@ -63,11 +64,11 @@ def test_workers_admit_the_keys_that_sorting_all_of_them_would(entries, most, si
 @pytest.mark.parametrize(("size", "compiled"), [(3, False), (2, True)])
 def test_steps_of_several_workers_are_steps_of_one_on_all_their_rows(tmp_path, monkeypatch, size, compiled):
     monkeypatch.setattr("freshrank_models.embedding.sharding.CHUNK_ROWS", 50)
-    rows, batch = shop_rows(20 * size * 32), size * 32
+    rows, batch = with_history(shop_rows(20 * size * 32)), size * 32
     # A slice has one step's rows, in a shard for each worker. The last leaves all workers but one without any.
     shards = [rows.slice(start, 32) for start in range(0, len(rows), 32)]
     slices = [write_slice(tmp_path, SCHEMA, shards[at * size :][:size], index=at) for at in range(20)]
-    slices.append(write_slice(tmp_path, SCHEMA, [shop_rows(1, seed=1)], index=20))
+    slices.append(write_slice(tmp_path, SCHEMA, [with_history(shop_rows(1, seed=1))], index=20))
     monkeypatch.setattr("freshrank_models.training.passes.Pass.batch_size", lambda own, _, n: n // len(own.assignments))
     alone = Student(tmp_path, slices, SPEC)
     expected = alone.learn(batch)
@@ -88,9 +89,12 @@ def test_steps_of_several_workers_are_steps_of_one_on_all_their_rows(tmp_path, m
 
 
 def test_a_checkpoint_is_inherited_and_resumed_by_any_number_of_workers(tmp_path):
-    parent = Student(tmp_path, [write_slice(tmp_path, SCHEMA, [shop_rows(300)])], SPEC)
+    parent = Student(tmp_path, [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(300))])], SPEC)
     parent.learn(32)
-    inherited, slices = parent.saved(), [write_slice(tmp_path, SCHEMA, [shop_rows(300, seed=1)] * 2, index=1)]
+    inherited, slices = (
+        parent.saved(),
+        [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(300, seed=1))] * 2, index=1)],
+    )
     parent.saved = lambda: inherited
     warm = together(3, lambda workers: collected(Student(tmp_path, slices, SPEC, parent, workers=workers)))[0]
     assert_same_table(warm, Student(tmp_path, slices, SPEC, parent).saved())
@@ -106,14 +110,14 @@ def test_a_checkpoint_is_inherited_and_resumed_by_any_number_of_workers(tmp_path
 
 def test_workers_learn_a_model_of_numbers_alone(tmp_path):
     spec = make_spec(features={"numeric": ["price"]})
-    slices = [write_slice(tmp_path, Schema.of(spec), [shop_rows(99), shop_rows(50)])]
+    slices = [write_slice(tmp_path, Schema.of(spec), [with_history(shop_rows(99)), with_history(shop_rows(50))])]
     assert together(2, lambda workers: Student(tmp_path, slices, spec, workers=workers).learn(32).rows) == [149, 149]
 
 
 def test_workers_that_fail_on_different_threads_do_not_wait_for_each_other(tmp_path, monkeypatch):
     monkeypatch.setattr("freshrank.records.cache.TRANSFERS_AT_ONCE", 1)
     monkeypatch.setattr("freshrank_models.training.passes.FIRST_PASS_SAMPLES", 1)
-    (part,) = slices = [write_slice(tmp_path, SCHEMA, [shop_rows(64, seed) for seed in range(6)])]
+    (part,) = slices = [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(64, seed)) for seed in range(6)])]
 
     def train(workers):
         student = Student(tmp_path, slices, SPEC, workers=workers)
@@ -130,7 +134,7 @@ def test_workers_that_fail_on_different_threads_do_not_wait_for_each_other(tmp_p
 
 def test_workers_score_every_row_once_even_if_one_has_no_shard(tmp_path, monkeypatch):
     monkeypatch.setattr("freshrank_models.training.scoring.BATCHES_A_MESSAGE", 1)
-    slices = [write_slice(tmp_path, SCHEMA, [shop_rows(9000), shop_rows(70, seed=1)])]
+    slices = [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(9000)), with_history(shop_rows(70, seed=1))])]
     student = Student(tmp_path, slices, SPEC)
     ranker, expected = student.ranker(), student.score(slices)
     found = together(3, lambda workers: list(Scorer(ranker, tmp_path).together(slices, workers)))[0]

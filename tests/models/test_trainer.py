@@ -37,7 +37,7 @@ def test_the_logit_is_the_wide_sum_plus_the_deep_output():
     ranker.table.values.assign(table)
     for weight in ranker.dense_trainable:
         weight.assign(tf.ones_like(weight))
-    inputs = Inputs(*map(tf.constant, ([0, 1], [[0]], [1, 1, 1, 1], [[4]], [[math.e - 1]])))
+    inputs = Inputs(*map(tf.constant, ([0, 1], [[0]], [1, 1, 1, 1], [[4]], [[math.e - 1]])), tf.zeros([1, 0], tf.int32))
     # The list of four pools to twice its item, and x scales to 1.
     wide, deep = ranker.wide_gain * (10 + 200) + 1 + 1, (2 + 6 + 1 + 1) + 1
     assert ranker.logits(inputs, *ranker.table.look_up(inputs.rows), False).numpy().item() == pytest.approx(wide + deep)

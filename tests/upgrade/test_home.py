@@ -144,6 +144,7 @@ def test_a_moved_home_serves_rolls_back_and_runs_without_its_old_path(old, tmp_p
     assert not old.home.exists()
 
 
+@pytest.mark.faults
 def test_a_kill_before_any_statement_of_the_import_loses_nothing(old):
     before = files_in(old.home / "storage")
     done = subprocess.run(

@@ -49,10 +49,10 @@ class ServingClient:
         return int(self._content(reply)["model_spec"]["version"])
 
     def predict(
-        self, columns: Mapping[str, Sequence[object]], labels: Sequence[str], route: str = STABLE_ROUTE
+        self, columns: Mapping[str, object], labels: Sequence[str], route: str = STABLE_ROUTE, signature: str = ""
     ) -> dict[str, list[float]]:
         # Missing numbers travel as bare NaN, which the server reads and httpx's own encoder refuses.
-        reply = self._send("POST", f"{route}:predict", json.dumps({"inputs": columns}))
+        reply = self._send("POST", f"{route}:predict", json.dumps({"signature_name": signature, "inputs": columns}))
         outputs = self._content(reply)["outputs"]
         return {label: outputs[label] for label in labels} if isinstance(outputs, dict) else {labels[0]: outputs}
 

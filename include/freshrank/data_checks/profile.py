@@ -40,7 +40,7 @@ def profile(records: Records, day: Manifest, before: Manifest | None) -> Profile
     if not rows:
         return Profile(rows=0, rejected=day.rejected)
     moments = Moments.merge(shard.moments for shard in shards)
-    keyed = [feature.name for feature in (*schema.singles, *schema.lists) if feature.IS_LOGGED]
+    keyed = [feature.name for feature in (*schema.singles, *schema.lists) if feature.is_logged]
     missing = dict(zip(keyed, np.sum([shard.missing for shard in shards], 0), strict=True))
     # A dense feature is missing if its first number is.
     missing |= {name: rows - moments.count[start] for name, start in schema.number_starts.items()}

@@ -73,6 +73,13 @@ class Evaluation(Document):
 PROBE = "probe.json"
 
 
+class RankProbe(Value):
+    """A request to `rank`, with the scores that evaluation gave the records of the rows that it stands for."""
+
+    inputs: dict[str, list[Any]]
+    scores: dict[str, list[float]]
+
+
 class Probe(Document):
     """Raw rows of the holdout, as a request carries them, with the scores that evaluation gave their records."""
 
@@ -80,6 +87,9 @@ class Probe(Document):
 
     inputs: dict[str, list[Any]]
     scores: dict[str, list[float]]
+    rank: list[RankProbe] = []
+    has_snapshot: bool = False
+    signatures: dict[str, list[str]] = {}  # what each one takes
 
 
 def measure(

@@ -1,4 +1,4 @@
-"""What every kind of feature provides, and the three ways in which a record can store one."""
+"""What every kind of feature provides, and the ways in which a record can store one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -15,10 +15,21 @@ from freshrank.spec import DataCheck
 from freshrank.spec.features import Features
 
 
+class Setting(Protocol):
+    """What some kinds need to know of the rest of the spec."""
+
+    @property
+    def labels(self) -> list[str]: ...
+
+    @property
+    def timezone(self) -> str: ...
+
+
 class RawRows(Protocol):
     """The rows of one shard, in Arrow."""
 
-    def values(self, column: str) -> pa.Array: ...
+    def values(self, name: str) -> pa.Array:
+        """Return a logged feature's input, or what a counter or a sequence remembers for each row."""
 
     def keys(self, column: str) -> "EncodedKeys":
         """Return the encoding of another feature, which comes earlier in the spec."""
@@ -40,15 +51,18 @@ class Feature(ABC):
     TITLE: ClassVar[str]
     # The data checks that compare it with recent days.
     CHECKS: ClassVar[tuple[DataCheck, ...]]
-    # False for a kind that is computed from other features, and has no column or model input of its own.
-    IS_LOGGED: ClassVar[bool] = True
 
     name: str
 
     @classmethod
     @abstractmethod
-    def declared_in(cls, section: Features) -> list[Self]:
+    def declared_in(cls, section: Features, setting: Setting) -> list[Self]:
         """Return the features of this kind that a spec declares."""
+
+    @property
+    def is_logged(self) -> bool:
+        """False for a feature that is computed from others, and has no column or model input of its own."""
+        return True
 
     def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
         """Convert the logged column to the model's input, and say which rows' values are unusable."""

@@ -7,7 +7,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.features.base import EncodedKeys, KeyFeature, RawRows
+from freshrank.features.base import EncodedKeys, KeyFeature, RawRows, Setting
 from freshrank.features.keys import encode_values, value_keys
 from freshrank.spec.features import Features
 
@@ -18,7 +18,7 @@ class Categorical(KeyFeature):
     CHECKS = ("missing", "unseen")
 
     @classmethod
-    def declared_in(cls, section: Features) -> list[Self]:
+    def declared_in(cls, section: Features, setting: Setting) -> list[Self]:
         return [cls(name) for name in section.categorical]
 
     def encode(self, rows: RawRows) -> EncodedKeys:
@@ -27,8 +27,12 @@ class Categorical(KeyFeature):
         return EncodedKeys(keys, indices, missing=int(is_empty[indices].sum()) if is_empty.any() else 0)
 
     def summarise(self, values: pa.Array) -> tuple[int, str]:
-        present = (texts := values.cast(pa.string())).filter(pc.not_equal(texts, ""))
-        return len(present), describe_ids(present)
+        return summarise_ids(values)
+
+
+def summarise_ids(values: pa.Array) -> tuple[int, str]:
+    present = (texts := values.cast(pa.string())).filter(pc.not_equal(texts, ""))
+    return len(present), describe_ids(present)
 
 
 def describe_ids(ids: pa.Array) -> str:

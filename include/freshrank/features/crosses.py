@@ -6,7 +6,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.features.base import EncodedKeys, KeyFeature, RawRows
+from freshrank.features.base import EncodedKeys, KeyFeature, RawRows, Setting
 from freshrank.features.keys import cross_keys
 from freshrank.spec.features import Features
 
@@ -15,13 +15,16 @@ from freshrank.spec.features import Features
 class Cross(KeyFeature):
     TITLE = "cross"
     CHECKS = ()
-    IS_LOGGED = False
 
     columns: tuple[str, ...]
 
     @classmethod
-    def declared_in(cls, section: Features) -> list[Self]:
+    def declared_in(cls, section: Features, setting: Setting) -> list[Self]:
         return [cls("\x1f".join(columns), tuple(columns)) for columns in section.crosses]
+
+    @property
+    def is_logged(self) -> bool:
+        return False
 
     def encode(self, rows: RawRows) -> EncodedKeys:
         parts = [part.keys[part.indices] for part in map(rows.keys, self.columns)]

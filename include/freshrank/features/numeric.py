@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import DenseFeature, RawRows
+from freshrank.features.base import DenseFeature, RawRows, Setting
 from freshrank.logs.faults import Problem
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.spec.features import Features
@@ -22,7 +22,7 @@ class Numeric(DenseFeature):
     CHECKS = ("missing", "drift")
 
     @classmethod
-    def declared_in(cls, section: Features) -> list[Self]:
+    def declared_in(cls, section: Features, setting: Setting) -> list[Self]:
         return [cls(name) for name in section.numeric]
 
     @property

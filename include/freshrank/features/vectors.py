@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import DenseFeature, RawRows
+from freshrank.features.base import DenseFeature, RawRows, Setting
 from freshrank.features.numeric import as_floats
 from freshrank.logs.faults import Problem
 from freshrank.logs.lists import in_any_item, relisted
@@ -27,7 +27,7 @@ class Vector(DenseFeature):
     length: int
 
     @classmethod
-    def declared_in(cls, section: Features) -> list[Self]:
+    def declared_in(cls, section: Features, setting: Setting) -> list[Self]:
         return [cls(name, length) for name, length in section.vectors.items()]
 
     @property

@@ -1,5 +1,7 @@
 """A dataset version names the days that a run reads, each at one revision. Extraction publishes it."""
 
+from datetime import datetime
+
 from freshrank.logs.input_files import history_days
 from freshrank.periods import Period
 from freshrank.spec import Spec
@@ -19,6 +21,9 @@ class DatasetVersion(Document):
     bytes_read: int = 0  # of the logs, by the job that made this dataset
     table_versions: dict[str, str] = {}  # of the Delta and Iceberg tables that were read
     undated: dict[str, int] = {}  # by reason, the rows of a log without {day} that cannot be put in any day
+    snapshot: str | None = None  # the blob with the counters and sequences as of the cutoff
+    snapshot_cutoff: datetime | None = None  # the end of `day`, unless that was still under way
+    joined_tables: str | None = None  # the blob with what an export carries of the joined tables
 
     def until(self, spec: Spec, day: Period) -> "DatasetVersion":
         """Return the dataset that a run for an earlier day would have had."""

@@ -1,5 +1,6 @@
 """A plan says what a run will learn, from which start, and what it is judged on. It is stored before training."""
 
+from datetime import datetime
 from itertools import accumulate
 
 from freshrank.evaluation.results import OLD_ROLES
@@ -38,6 +39,9 @@ class Plan(Document):
     rows_filtered: int = 0
     rows_left_out: int = 0  # to fit the window
     table_versions: dict[str, str] = {}  # as in the dataset
+    snapshot: str | None = None  # likewise
+    snapshot_cutoff: datetime | None = None  # likewise
+    joined_tables: str | None = None  # likewise
 
     @classmethod
     def upgrade(cls, content: Json) -> Json:
@@ -81,7 +85,8 @@ class Plan(Document):
     @property
     def run_name(self) -> str:
         """The run's name, which is the same for the same work. So running a day again makes no second version."""
-        settings = self.spec.model_dump(include={"model", "table", "train", "holdout", "gate"}, exclude_defaults=True)
+        sections = {"model", "table", "train", "holdout", "gate", "serving"}
+        settings = self.spec.model_dump(include=sections, exclude_defaults=True)
         slices = [[(part.id, part.revision) for part in parts] for parts in (self.train, self.holdout)]
         work = (extraction_settings(self.spec), settings, self.network_code, slices, self.baseline, self.parent)
-        return f"{self.day}-{digest(*work)[:10]}"
+        return f"{self.day}-{digest(*work, *filter(None, [self.snapshot]))[:10]}"

@@ -73,6 +73,9 @@ def make_plan(
         batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
         rows_read=sum(manifest.read_rows for manifest in used) + sum(undated.values()),
         table_versions=dataset.table_versions,
+        snapshot=dataset.snapshot,
+        snapshot_cutoff=dataset.snapshot_cutoff,
+        joined_tables=dataset.joined_tables,
         rows_filtered=sum(manifest.filtered for manifest in used),
         rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter(undated)),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.results import BASELINE
@@ -14,6 +14,7 @@ from freshrank.lifecycle.lineage import Lineage
 from freshrank.lifecycle.plan import Plan
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
+from freshrank.records.manifest import delivery_of
 from freshrank.storage.documents import Document
 
 # A floor can be set too high, so it takes one of these checks, which compare with the baseline, to confirm a suspicion.
@@ -31,6 +32,12 @@ class Decision(Document):
     revision: str | None = None  # set when only this delivery of the day is meant
     settings: str | None = None  # what that revision was extracted with, unless other settings may be the cure
 
+    @field_validator("revision")
+    @classmethod
+    def _whatever_came_before(cls, revision: str | None) -> str | None:
+        """A day is no better for a correction of the days before it."""
+        return revision and delivery_of(revision)
+
 
 def in_force(made: Sequence[Decision], revisions: Mapping[Period, str]) -> dict[Period, Decision]:
     """Return the exclusions that hold for these revisions. A person's holds for any, until the day is readmitted."""
@@ -38,16 +45,31 @@ def in_force(made: Sequence[Decision], revisions: Mapping[Period, str]) -> dict[
     for decision in made:
         if decision.action == "readmit":
             holding.pop(decision.day, None)
-        elif decision.revision in (None, revisions.get(decision.day, decision.revision)):
+        elif decision.revision in (None, delivery_of(revisions.get(decision.day, decision.revision or ""))):
             holding[decision.day] = decision
     return holding
+
+
+def excluded_deliveries(made: Sequence[Decision]) -> list[tuple[Period, str | None]]:
+    """List each excluded day with the delivery that is meant, or None for any."""
+    excluded: list[tuple[Period, str | None]] = []
+    for decision in made:
+        if decision.action == "readmit":
+            excluded = [entry for entry in excluded if entry[0] != decision.day]
+        else:
+            excluded.append((decision.day, decision.revision))
+    return sorted(set(excluded), key=str)
 
 
 def carried_over(made: Sequence[Decision], dataset: DatasetVersion) -> list[Decision]:
     """Return the exclusions that move to a new revision because the spec was edited, though the logs are the same."""
     return [
         decision.model_copy(
-            update={"revision": dataset.revisions[day], "settings": dataset.settings, "at": datetime.now(UTC)}
+            update={
+                "revision": delivery_of(dataset.revisions[day]),
+                "settings": dataset.settings,
+                "at": datetime.now(UTC),
+            }
         )
         for day, decision in in_force(made, {}).items()
         if decision.settings not in (None, dataset.settings) and day in dataset.revisions

@@ -13,6 +13,7 @@ from freshrank.storage.documents import Document
 Action = Literal["release", "promote", "rollback"]
 # A version that has `passed` the gate has not been released yet.
 VersionOutcome = Literal["passed", "promoted", "refused", "archived", "rolled_back"]
+_REFRESHES = 10**10
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,15 @@ def displaced_by(release: Release, once_live: Iterable[Version]) -> Iterator[Ver
         elif release.action != "release" and (same_day or newer):
             reason = f"{release.by} put version {release.version} in its place: {release.reason}"
             yield replace(version, outcome="rolled_back", reason=reason)
+
+
+def refresh_number(version: int, seconds: float) -> int:
+    """Number a refreshed copy of a version for the servers, given the seconds since 1970. It is above every version."""
+    return version * _REFRESHES + int(seconds)
+
+
+def version_served_as(number: int) -> int:
+    return number // _REFRESHES or number
 
 
 def day_of_run(run: str) -> Period:

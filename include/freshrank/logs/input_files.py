@@ -1,7 +1,7 @@
 """Finds the files that a run reads, and names them by their content and by the settings that shape records."""
 
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from freshrank.errors import InputError
@@ -32,11 +32,15 @@ class InputFiles:
     beyond_history: list[Period]
     unread: list[Period]  # the excluded days within the history
     dataset_name: str = ""
+    # The quarantined days, which counters and sequences leave out, each with the delivery that is meant or None.
+    uncounted: Sequence[tuple[Period, str | None]] = ()
 
     @classmethod
-    def find(cls, spec: Spec, day: Period, excluded: Collection[Period] = ()) -> "InputFiles":
+    def find(
+        cls, spec: Spec, day: Period, excluded: Collection[Period] = (), may_be_under_way: bool = False
+    ) -> "InputFiles":
         """List the files. Earlier days in `excluded` are left unread, so a broken one stops nothing."""
-        logs = {day: require_day(spec.logs, check_kind(day, spec.logs.hourly))}
+        logs = {day: (list_day if may_be_under_way else require_day)(spec.logs, check_kind(day, spec.logs.hourly))}
         earlier = _earlier_days(spec, day)
         in_reach = {other: list_day(spec.logs, other) for other in earlier if _in_reach(spec, day, other)}
         logs |= {other: listing for other, listing in in_reach.items() if listing.files or not spec.logs.path}
@@ -67,9 +71,13 @@ class InputFiles:
             *unread,
         ]
         fingerprints += [READER_VERSION, *found.table_versions.values()]
+        fingerprints += spec.serving.model_dump(exclude_defaults=True).items()
         # Nothing tells whether a catalog's table has changed, so the query is always run.
         fingerprints += [] if spec.logs.path else [uuid.uuid4().hex]
         return replace(found, dataset_name=f"{day}-{digest(found.settings, spec.train.history, fingerprints)}")
+
+    def without_counting(self, uncounted: Sequence[tuple[Period, str | None]]) -> "InputFiles":
+        return replace(self, uncounted=uncounted, dataset_name=f"{self.day}-{digest(self.dataset_name, uncounted)}")
 
     @property
     def size(self) -> int:
@@ -100,6 +108,8 @@ def extraction_settings(spec: Spec) -> str:
         spec.segments,
         spec.weight,
         spec.features.model_dump(exclude_defaults=True),
+        # A history that went on from days to their hours would count them twice.
+        *(["hourly"] if spec.logs.hourly and spec.features.history_keys else []),
     )
 
 

@@ -58,9 +58,14 @@ def as_micros(values: pa.Array, logs: Logs) -> Micros:
     return micros
 
 
+def local_times(micros: Micros, zone: str) -> Micros:
+    """Return what the zone's clocks showed at each time, counted from their own 1970."""
+    return _shifted(micros, lambda time: time.replace(tzinfo=UTC).astimezone(ZoneInfo(zone)).utcoffset())
+
+
 def day_numbers(micros: Micros, zone: str) -> Micros:
     """Return the local day of each time, in days since 1970, or NO_TIME."""
-    local = _shifted(micros, lambda time: time.replace(tzinfo=UTC).astimezone(ZoneInfo(zone)).utcoffset())
+    local = local_times(micros, zone)
     return np.where(local == NO_TIME, NO_TIME, local // DAY_MICROS)
 
 

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version
 from freshrank.logs.sources import has_begun
+from freshrank.operations.history_retention import unneeded_history
 from freshrank.records.manifest import MANIFEST
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -36,7 +38,7 @@ def apply_retention(settings: Settings, spec: Spec, now: datetime) -> list[objec
         # Under this lease, no rollback can make an old version live while its files are chosen for removal.
         with workspace.lease(RELEASE_LEASE):
             needs = _Needs(workspace, spec, oldest)
-            for blob in needs.unneeded_blobs():
+            for blob in (*needs.unneeded_blobs(), *needs.unneeded_history(given_up)):
                 removed.append(blob.name)
                 if hidden := _unpublish(workspace, blob, now):
                     _remove(hidden)
@@ -65,6 +67,19 @@ class _Needs:
             *(blob for blob in old_records if records and blob not in records and _holds_records(blob)),
         ]
 
+    def unneeded_history(self, given_up: float) -> list[Blob]:
+        if not self._newest_datasets:  # This may be the wrong database.
+            return []
+        workspace, plans = self._workspace, [run.brief_plan for run in self._unfinished]
+        standing = [Run(workspace, each.run).brief_plan for each in Versions(workspace).last_live(2) if each.has_plan]
+        in_use: list[DatasetVersion | Plan] = [*self._newest_datasets, *plans, *standing]
+        named = [name for each in in_use for name in (each.snapshot, each.joined_tables)]
+        specs, first = (
+            [self._spec, *(plan.spec for plan in standing)],
+            min(min(each.revisions) for each in self._newest_datasets),
+        )
+        return unneeded_history(workspace, specs, first, set(filter(None, named)), self._oldest, given_up)
+
     def unneeded_models(self, rollback_versions: int) -> list[Version]:
         runs = self._runs(rollback_versions)
         return [version for version in Versions(self._workspace).with_stored_model() if version.run not in runs]
@@ -80,15 +95,19 @@ class _Needs:
         baselines = {other.run for plan in plans for other in (plan.baseline, plan.best_baseline) if other}
         return {run.name for run in self._recent} | {version.run for version in standing} | baselines
 
+    @cached_property
+    def _newest_datasets(self) -> list[DatasetVersion]:
+        datasets = self._workspace.documents.descending(DatasetVersion)
+        begun = (each for _, each in datasets if has_begun(self._spec.logs, each.day))
+        return list(next(groupby(begun, lambda dataset: dataset.day), (None, ()))[1])
+
     def _records(self) -> set[Blob]:
         """The next run reads at most the days of the newest dataset, and its own."""
         workspace, documents = self._workspace, self._workspace.documents
-        begun = (each for _, each in documents.descending(DatasetVersion) if has_begun(self._spec.logs, each.day))
-        newest = list(next(groupby(begun, lambda dataset: dataset.day), (None, ()))[1])
         recent = (
             documents.require(DatasetVersion, name) for name in documents.names(DatasetVersion, since=self._oldest)
         )
-        revisions = {entry for dataset in chain(newest, recent) for entry in dataset.revisions.items()}
+        revisions = {entry for dataset in chain(self._newest_datasets, recent) for entry in dataset.revisions.items()}
         plans = (run.brief_plan for run in self._unfinished)
         revisions |= {(part.day, part.revision) for plan in plans for part in (*plan.train, *plan.holdout)}
         return {workspace.revision(*entry) for entry in revisions}

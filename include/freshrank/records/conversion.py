@@ -13,8 +13,10 @@ from freshrank.logs.faults import Problem, faults_of, mask, whole
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.numbers import as_signs
 from freshrank.logs.rejections import Reason, Rejection
+from freshrank.logs.times import NO_TIME, Micros
 from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column, segment_column
 from freshrank.spec import Spec
+from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.limits import SEGMENT_CHARACTERS
 from freshrank.spec.logs import Logs
 
@@ -39,21 +41,23 @@ def model_inputs(
     """Return the model's input for each named column, and which rows' inputs are unusable."""
     inputs, problems = {}, list[Problem]()
     for name in names:
-        inputs[schema.inputs[name]], own = schema.logged[name].from_logs(_column(rows, name, logs, where))
+        inputs[schema.inputs[name]], own = schema.logged[name].from_logs(logged_column(rows, name, logs, where))
         problems += own
     return inputs, problems
 
 
-def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, untimed: NDArray[np.bool_]) -> Converted:
-    values, problems = model_inputs(rows, schema, schema.logged, spec.logs, where)
+def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micros) -> Converted:
+    values, problems = model_inputs(rows, schema, spec.features.columns, spec.logs, where)
+    if spec.features.time:
+        values[schema.inputs[REQUEST_TIME]] = request_times(times)
     extras = {segment_column(number): name for number, name in enumerate(spec.segments)}
     for target, name in (({GROUP: spec.group} if spec.group else {}) | extras).items():
-        values[target], own = _column(rows, name, spec.logs, where).as_ids()
+        values[target], own = logged_column(rows, name, spec.logs, where).as_ids()
         problems += own
         if target != GROUP and values[target].type == pa.string():  # Segments are named in manifests and reports.
             too_long = mask(pc.greater(pc.utf8_length(values[target]), SEGMENT_CHARACTERS))
             problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
-    problems.append((untimed, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
+    problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
     minus = {}
     for name, source in spec.labels.items():
         signs = label_signs(_either(rows, computed(label_column(name)), source), f"The label {name} ({source})")
@@ -64,6 +68,10 @@ def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, untimed: NDA
         weights = (values.setdefault(WEIGHT, logged.as_numbers()[0])).to_numpy(zero_copy_only=False)
         problems.append((~((weights >= 0) & (weights <= MAX_WEIGHT)), Rejection(Reason.BAD_WEIGHT)))
     return Converted(pa.table(values), faults_of(rows, problems), minus)
+
+
+def request_times(times: Micros) -> pa.Array:
+    return pa.array(times // 1_000_000, mask=times == NO_TIME)
 
 
 def with_text_ids(values: pa.Table) -> pa.Table:
@@ -83,7 +91,7 @@ def _either(rows: pa.Table, first: str, second: str) -> pa.Array:
     return _values(rows, first if first in rows.column_names else second)
 
 
-def _column(rows: pa.Table, name: str, logs: Logs, where: str) -> LoggedColumn:
+def logged_column(rows: pa.Table, name: str, logs: Logs, where: str) -> LoggedColumn:
     return LoggedColumn(name, _values(rows, name), logs, where)
 
 

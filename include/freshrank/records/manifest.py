@@ -19,6 +19,16 @@ MANIFEST = "manifest.json"
 SLICES_A_CUT = 10_000
 
 
+def revision_of(delivery: str, history: str) -> str:
+    """Name records that depend on earlier days as well as on their own rows. Others are named by `delivery` alone."""
+    return f"{delivery}-{history}"
+
+
+def delivery_of(revision: str) -> str:
+    """Return the part of a revision's name that is the digest of the day's own rows."""
+    return revision.partition("-")[0]
+
+
 class Records(Protocol):
     """Locates the folder of each revision of each day. A local folder with DAY/REVISION below it will do."""
 

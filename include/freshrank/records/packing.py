@@ -1,20 +1,31 @@
 """Turns an Arrow table of raw rows into the arrays of records."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import EncodedKeys, KeyFeature, ListFeature
+from freshrank.features.base import EncodedKeys
 from freshrank.features.keys import Keys, encode_values, value_keys
 from freshrank.features.numeric import as_floats
 from freshrank.records import tfrecord
-from freshrank.records.schema import ANONYMOUS, GROUP, SEGMENT, WEIGHT, Schema, label_column, segment_column
+from freshrank.records.schema import (
+    ANONYMOUS,
+    GROUP,
+    SEGMENT,
+    WEIGHT,
+    Schema,
+    history_column,
+    label_column,
+    segment_column,
+)
 
 # Indices are 16 bits wide, so this can be 65,536 at most.
 RECORD_ROWS = 4096
+_UNFILLED = -1
 
 
 @dataclass(frozen=True)
@@ -32,9 +43,10 @@ class Record:
     row_ids: Keys  # [N]
     groups: Keys  # [N], or empty where the spec names no group
     segments: Keys  # [segments, N]
+    sequences: NDArray[np.int32] | None  # [N, places], into `keys`; None where the spec has no sequences
 
     def serialised(self) -> bytes:
-        return tfrecord.example({name: values.tobytes() for name, values in vars(self).items()})
+        return tfrecord.example({name: values.tobytes() for name, values in vars(self).items() if values is not None})
 
 
 class Packer:
@@ -46,16 +58,27 @@ class Packer:
     def __init__(self, rows: pa.Table, schema: Schema) -> None:
         count, raw = rows.num_rows, _RawRows(rows, schema)
         singles, lists = ([raw.keys(feature.name) for feature in group] for group in (schema.singles, schema.lists))
+        histories = [_share_keys(singles, schema.field_of[each.of], raw.keys(each.name)) for each in schema.sequences]
         fields = [*singles, *lists]
         sizes = [len(field.keys) for field in fields]
         self.keys = _join([field.keys for field in fields])
         self.fields = np.repeat(np.arange(schema.fields, dtype=np.int32), sizes)
         self.counts = _join([np.bincount(field.indices, minlength=len(field.keys)) for field in fields])
         self.missing = [
-            raw.keys(feature.name).missing for feature in (*schema.singles, *schema.lists) if feature.IS_LOGGED
+            raw.keys(feature.name).missing for feature in (*schema.singles, *schema.lists) if feature.is_logged
         ]
         self._starts = np.cumsum([0, *sizes])
         self._singles = [field.indices for field in singles]
+
+        places = [np.empty((count, 0), np.int32)]
+        for sequence, history in zip(schema.sequences, histories, strict=True):
+            indices = history.indices + self._starts[schema.field_of[sequence.of]]
+            self.counts += np.bincount(indices, minlength=len(self.keys))
+            places.append(np.full((count, sequence.length), _UNFILLED, np.int32))
+            assert history.rows is not None
+            lengths = np.bincount(history.rows, minlength=count)
+            places[-1][np.arange(sequence.length) < lengths[:, None]] = indices
+        self._sequences = np.hstack(places)
 
         owners = [field.rows for field in lists if field.rows is not None]
         items = _join(
@@ -75,7 +98,8 @@ class Packer:
 
     def records(self, first_row_id: int) -> Iterator[Record]:
         count, single_starts = len(self._weights), self._starts[: len(self._singles), None]
-        present, position = np.zeros(len(self.keys), np.bool_), np.empty(len(self.keys), np.int32)
+        # The last entries are for a sequence's unfilled places.
+        present, position = np.zeros(len(self.keys) + 1, np.bool_), np.zeros(len(self.keys) + 1, np.int32)
         for start in range(0, count, RECORD_ROWS):
             stop = min(start + RECORD_ROWS, count)
             singles = np.array([at[start:stop] for at in self._singles], np.int64).reshape(-1, stop - start)
@@ -83,9 +107,15 @@ class Packer:
             items = self._items[self._item_starts[start] : self._item_starts[stop]]
             present[singles] = present[items] = True
             # In the order of their first rows, which puts frequent keys first: small indices compress well.
-            used = np.flatnonzero(present)
+            used, sequences = np.flatnonzero(present), self._sequences[start:stop]
+            if sequences.size:
+                # A field's other keys go after those of its own values, which must be within reach of 16 bits.
+                present[sequences] = True
+                present[used] = present[_UNFILLED] = False
+                used = np.concatenate([used, np.flatnonzero(present)])
+                used = used[np.argsort(self.fields[used], kind="stable")]
             present[used], position[used] = False, np.arange(len(used))
-            starts = np.searchsorted(used, self._starts).astype(np.int32)
+            starts = np.searchsorted(self.fields[used], np.arange(len(self._starts))).astype(np.int32)
             yield Record(
                 keys=self.keys[used],
                 keys_per_field=np.diff(starts),
@@ -98,12 +128,21 @@ class Packer:
                 row_ids=first_row_id + np.arange(start, stop, dtype=np.int64),
                 groups=self._groups[start:stop],
                 segments=self._segments[:, start:stop],
+                sequences=position.take(sequences) if sequences.size else None,
             )
 
 
 def segment_columns(rows: pa.Table) -> list[pa.ChunkedArray]:
     count = sum(name.startswith(SEGMENT) for name in rows.column_names)
     return [rows[segment_column(number)] for number in range(count)]
+
+
+def _share_keys(fields: list[EncodedKeys], field: int, items: EncodedKeys) -> EncodedKeys:
+    """Add a sequence's keys to those of its field, and return its items as indices into them."""
+    own = fields[field]
+    merged = pc.dictionary_encode(np.concatenate([own.keys, items.keys]))
+    fields[field] = replace(own, keys=merged.dictionary.to_numpy())
+    return replace(items, keys=fields[field].keys, indices=merged.indices.to_numpy()[len(own.keys) :][items.indices])
 
 
 def _join(parts: list[Keys]) -> Keys:
@@ -113,16 +152,17 @@ def _join(parts: list[Keys]) -> Keys:
 class _RawRows:
     def __init__(self, rows: pa.Table, schema: Schema) -> None:
         self._rows, self._inputs = rows, schema.inputs
-        self._features: dict[str, KeyFeature | ListFeature] = {each.name: each for each in schema.singles}
-        self._features |= {each.name: each for each in schema.lists}
+        self._encoders = {each.name: each.encode for each in schema.singles}
+        self._encoders |= {each.name: each.encode for each in schema.lists}
+        self._encoders |= {each.name: each.items for each in schema.sequences}
         self._encoded: dict[str, EncodedKeys] = {}
 
-    def values(self, column: str) -> pa.Array:
-        return self._rows[self._inputs[column]].combine_chunks()
+    def values(self, name: str) -> pa.Array:
+        return self._rows[self._inputs.get(name) or history_column(name)].combine_chunks()
 
     def keys(self, column: str) -> EncodedKeys:
         if column not in self._encoded:
-            self._encoded[column] = self._features[column].encode(self)
+            self._encoded[column] = self._encoders[column](self)
         return self._encoded[column]
 
 

@@ -2,13 +2,15 @@
 
 import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from freshrank.features.base import DenseFeature, Feature, KeyFeature, ListFeature
+from freshrank.features.counters import Counter
 from freshrank.features.kinds import features_of
+from freshrank.features.sequences import ItemSequence
 from freshrank.spec import Spec
 from freshrank.spec.features import Features
 from freshrank.storage.documents import Value
@@ -25,6 +27,10 @@ def label_column(name: str) -> str:
     return f"_label_{name}"
 
 
+def history_column(name: str) -> str:
+    return f"_history_{name}"
+
+
 def segment_column(number: int) -> str:
     return f"{SEGMENT}_{number}"
 
@@ -34,20 +40,24 @@ class Schema(Value):
 
     features: Features
     labels: list[str]
+    timezone: str = "UTC"  # of `features.time`
+    hourly: bool = False  # whether the runs are, where there are counters
 
     @classmethod
     def of(cls, spec: Spec) -> "Schema":
-        return cls(features=spec.features, labels=list(spec.labels))
+        hourly = spec.logs.hourly and bool(spec.features.counters)
+        zone = spec.logs.timezone if spec.features.time else "UTC"
+        return cls(features=spec.features, labels=list(spec.labels), timezone=zone, hourly=hourly)
 
     @cached_property
     def all(self) -> list[Feature]:
-        return features_of(self.features)
+        return features_of(self.features, self)
 
     @cached_property
     def logged(self) -> dict[str, Feature]:
-        """Map each column to its feature. Crosses have no column of their own, and are left out."""
-        by_name = {feature.name: feature for feature in self.all if feature.IS_LOGGED}
-        return {column: by_name[column] for column in self.features.columns}
+        """Map each column to its feature. Those that are computed from others are left out."""
+        by_name = {feature.name: feature for feature in self.all if feature.is_logged}
+        return {column: by_name[column] for column in self.features.inputs}
 
     @cached_property
     def singles(self) -> list[KeyFeature]:
@@ -60,6 +70,24 @@ class Schema(Value):
     @cached_property
     def dense(self) -> list[DenseFeature]:
         return [feature for feature in self.all if isinstance(feature, DenseFeature)]
+
+    @cached_property
+    def counters(self) -> list[Counter]:
+        return [feature for feature in self.all if isinstance(feature, Counter)]
+
+    @cached_property
+    def sequences(self) -> list[ItemSequence]:
+        return [feature for feature in self.all if isinstance(feature, ItemSequence)]
+
+    @property
+    def remembered(self) -> list[Counter | ItemSequence]:
+        """List the features that are computed from earlier rows."""
+        return [*self.counters, *(sequence for sequence in self.sequences if sequence.by)]
+
+    @property
+    def sequence_items(self) -> int:
+        """Count the places for items in a row, over all sequences."""
+        return sum(sequence.length for sequence in self.sequences)
 
     @property
     def single_fields(self) -> int:
@@ -96,14 +124,17 @@ class Schema(Value):
     @cached_property
     def inputs(self) -> dict[str, str]:
         """Map each column to the name of the model's input, which is the same wherever TensorFlow allows it."""
-        names: dict[str, str] = {}
-        taken = set(_RESERVED)
-        # Columns whose names will do go first, so that a repaired name never displaces one of them.
-        for column in sorted(self.features.columns, key=lambda column: not _LEGAL.fullmatch(column)):
-            name = re.sub(r"[^A-Za-z0-9_]", "_", column)
-            name = name if name[0].isalpha() else f"x{name}"
-            while name.lower() in taken:
-                name += "_"
-            names[column] = name
-            taken.add(name.lower())
-        return {column: names[column] for column in self.features.columns}
+        return input_names(self.features.inputs)
+
+
+def input_names(columns: Sequence[str], taken: Iterable[str] = ()) -> dict[str, str]:
+    names, used = {}, {*_RESERVED, *map(str.lower, taken)}
+    # Columns whose names will do go first, so that a repaired name never displaces one of them.
+    for column in sorted(columns, key=lambda column: not _LEGAL.fullmatch(column)):
+        name = re.sub(r"[^A-Za-z0-9_]", "_", column)
+        name = name if name[0].isalpha() else f"x{name}"
+        while name.lower() in used:
+            name += "_"
+        names[column] = name
+        used.add(name.lower())
+    return {column: names[column] for column in columns}

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self, get_args
 from croniter import croniter
 from pydantic import Field, field_validator, model_validator
 
-from freshrank.spec.common import SPAN, Count, Section, Text, length_of
+from freshrank.spec.common import NAME, SPAN, Count, Section, Text, length_of
 from freshrank.spec.features import Features
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned
@@ -95,6 +95,19 @@ class Gate(Section):
     max_latency_ms: float = Field(500, gt=0, description="The longest that a typical request of 50 rows may take.")
 
 
+class Serving(Section):
+    sent: list[Text] = Field(
+        [], description="Counters, sequences and joined columns that callers send, and that the export does not carry."
+    )
+    max_bundle_gb: float | None = Field(
+        None, gt=0, le=8, description="The most memory that what the export carries may take: 2 if left out."
+    )
+
+    @property
+    def most_gb(self) -> float:
+        return self.max_bundle_gb or 2
+
+
 class Schedule(Section):
     cron: str | None = Field(None, description="When to learn the period before, in the logs' time zone.")
     asset: Text | None = Field(None, description="The name of an Airflow asset whose events start runs instead.")
@@ -129,7 +142,7 @@ class Spec(Section):
         description="Names the DAG and the model: a letter, then up to 63 letters, digits, - or _.",
     )
     logs: Logs
-    labels: dict[Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")], Text] = Field(
+    labels: dict[Annotated[str, Field(pattern=NAME)], Text] = Field(
         min_length=1,
         description="A name (letters, digits and _) for each column or Spark SQL condition. The first is the main one.",
     )
@@ -143,6 +156,7 @@ class Spec(Section):
     holdout: Holdout = Holdout()
     checks: Checks = Checks()
     gate: Gate = Gate()
+    serving: Serving = Serving()
     schedule: Schedule = Schedule()
 
     @property
@@ -181,6 +195,25 @@ class Spec(Section):
     def _history_has_an_end(self) -> Self:
         if self.logs.sql and not self.logs.in_day_files and self.train.history == "all":
             raise ValueError("a query cannot tell which days there are; give train.history in days, such as 30d")
+        return self
+
+    @model_validator(mode="after")
+    def _history_can_be_computed(self) -> Self:
+        features = self.features
+        if (features.history_keys or features.time) and not self.logs.time:
+            raise ValueError("counters, sequences and `time` need to know when each row was shown; set logs.time")
+        for name, sequence in features.sequences.items():
+            if sequence.when not in (None, *self.labels):
+                raise ValueError(f"the `when` of {name} is {sequence.when!r}; give one of {', '.join(self.labels)}")
+        if self.logs.hourly and features.refresh and timedelta(hours=1) % length_of(features.refresh):
+            raise ValueError("each hourly run renews the features, so features.refresh must divide an hour: 15m, say")
+        return self
+
+    @model_validator(mode="after")
+    def _sends_what_exists(self) -> Self:
+        for name in self.serving.sent:
+            if name not in (*self.features.columns, *self.features.history_keys):
+                raise ValueError(f"serving.sent has {name!r}; give a counter, a sequence or a joined feature")
         return self
 
     @model_validator(mode="after")

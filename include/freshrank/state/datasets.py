@@ -1,6 +1,7 @@
 """Which input files have been extracted already."""
 
 from collections.abc import Mapping
+from itertools import starmap
 
 from freshrank.errors import DamagedError
 from freshrank.lifecycle.datasets import DatasetVersion
@@ -21,12 +22,17 @@ class Receipt(Document):
 
 
 def find_input_files(workspace: Workspace, spec: Spec, day: Period) -> InputFiles:
-    return InputFiles.find(spec, day, Quarantine(workspace).excluded_in_any_revision())
+    quarantine = Quarantine(workspace)
+    found = InputFiles.find(spec, day, quarantine.excluded_in_any_revision())
+    return found.without_counting(quarantine.uncounted_before(day)) if spec.features.history_keys else found
 
 
 def is_extracted(workspace: Workspace, input_files: InputFiles) -> bool:
     dataset = workspace.documents.get(DatasetVersion, input_files.dataset_name)
-    return dataset is not None and all(workspace.revision(*entry).exists() for entry in dataset.revisions.items())
+    if dataset is None:
+        return False
+    bundled = (workspace.blobs[name] for name in (dataset.snapshot, dataset.joined_tables) if name)
+    return all(blob.exists() for blob in (*bundled, *starmap(workspace.revision, dataset.revisions.items())))
 
 
 def record_receipt(workspace: Workspace, settings: str, day: Period, fingerprint: str, revision: str) -> None:

@@ -8,10 +8,17 @@ from datetime import UTC, datetime
 
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.lineage import Lineage
-from freshrank.lifecycle.quarantine import Decision, carried_over, in_force, not_yet_made, suspects_of
+from freshrank.lifecycle.quarantine import (
+    Decision,
+    carried_over,
+    excluded_deliveries,
+    in_force,
+    not_yet_made,
+    suspects_of,
+)
 from freshrank.periods import Period, shifted
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
+from freshrank.state.runs import Run, lineage_before
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 
@@ -32,6 +39,12 @@ class Quarantine:
     def excluded_in_any_revision(self) -> set[Period]:
         """Return the days that are excluded whatever their files hold, so that there is no need to read them."""
         return set(in_force([decision for decision in self.decisions() if decision.revision is None], {}))
+
+    def uncounted_before(self, day: Period) -> list[tuple[Period, str | None]]:
+        """List the deliveries that a run for `day` leaves out of its counters, with those that it will quarantine."""
+        made = self.decisions()
+        due = not_yet_made([*self.pending(), *suspects_of(lineage_before(self.workspace, day))], made)
+        return [entry for entry in excluded_deliveries([*made, *due]) if entry[0] < day]
 
     def review(self, dataset: DatasetVersion, called_for: Iterable[Decision] = ()) -> dict[Period, Decision]:
         """Record those of the exclusions that are new, and return all that hold for the dataset."""

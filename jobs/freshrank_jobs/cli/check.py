@@ -10,6 +10,7 @@ from rich.text import Text
 from freshrank.errors import FreshrankError, InputError
 from freshrank.logs.sources import days_on_disk, has_begun
 from freshrank.periods import Period, period_before
+from freshrank.records.signatures import RANK, Signatures
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank_jobs.cli.console import progress, results
@@ -43,6 +44,7 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     for row in preview.first_rows(SHOWN_ROWS):
         results.print(json.dumps(row, ensure_ascii=False))
     results.print(f"\nThe first as a request to the model server:\n{json.dumps(preview.request(), ensure_ascii=False)}")
+    _show_what_to_send(preview.signatures)
     table = Table("feature", "kind", "missing", "values", box=None, pad_edge=False)
     for name, kind, missing, sketch in preview.features():
         table.add_row(Text(name), kind, f"{missing:.1%}", Text(sketch))
@@ -57,3 +59,11 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         failed += [] if works else [service]
     if failed:
         raise FreshrankError(f"The spec fits the logs, but these do not work: {', '.join(failed)}.")
+
+
+def _show_what_to_send(signatures: Signatures) -> None:
+    sent = signatures.inputs(RANK)
+    results.print(f"\nA caller of `{RANK}` sends these, each once or for every candidate: {', '.join(sent.values())}")
+    joined = [column for table in signatures.tables for column in table.columns]
+    if carried := [*joined, *(each.name for each in signatures.schema.remembered if each.name not in sent)]:
+        results.print(f"The export looks up the rest: {', '.join(carried)}")

@@ -120,17 +120,26 @@ def run(
 
 
 @app.command()
+def refresh(spec: SpecFile) -> None:
+    """Renew the live model's counters, sequences and joined tables from the newest logs, without training."""
+    from freshrank_jobs.cli.refresh import refresh_live
+
+    refresh_live(_with_stack(), load_spec(spec))
+
+
+@app.command()
 def replay(
     spec: SpecFile,
     first: Annotated[str, typer.Option("--from", metavar="YYYY-MM-DD", help="The first day to score.")],
     to: Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The last.")],
     full: Annotated[bool, typer.Option("--full", help="Retrain from nothing each day.")] = False,
+    scores: Annotated[Path | None, typer.Option(dir_okay=False, help="A Parquet file for each row's score.")] = None,
 ) -> None:
     """Backtest: score each day with the day before's model, beside a frozen one. Touches nothing live."""
     from freshrank_jobs.cli.replay import replay_days
 
     loaded = load_spec(spec)
-    replay_days(load_settings(), loaded, periods_between(first, to, loaded.logs.hourly), full)
+    replay_days(load_settings(), loaded, periods_between(first, to, loaded.logs.hourly), full, scores)
 
 
 @app.command()
@@ -257,7 +266,7 @@ def simulate(
     day: Day = "2026-01-01",
     to: LastDay = None,
     rows: Annotated[int, typer.Option(min=1, help="Rows a day.")] = 100_000,
-    workload: Annotated[Workload, typer.Option(help="A social feed, or the benchmarks' logs.")] = Workload.FEED,
+    workload: Annotated[Workload, typer.Option(help="A social feed, news, or the benchmarks' logs.")] = Workload.FEED,
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Write simulated logs with a spec that reads them, and print the spec's path."""

@@ -9,23 +9,29 @@ import pyarrow as pa
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import InputError, PermanentError
 from freshrank.features.multi import IdList
+from freshrank.features.sequences import ItemSequence
 from freshrank.features.vectors import Vector
+from freshrank.history.samples import from_the_snapshot
 from freshrank.lifecycle.plan import Plan
 from freshrank.logs.faults import faults_of
 from freshrank.logs.formats import format_of, open_file
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.rejections import Rejection
 from freshrank.logs.sources import list_files, list_snapshots
+from freshrank.logs.times import needs_spark
 from freshrank.logs.wanted import Wanted
-from freshrank.records.conversion import model_inputs, with_text_ids
+from freshrank.records.conversion import model_inputs, request_times, with_text_ids
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.logs import Logs, Table
 from freshrank.spec.names import mentioned
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
+from freshrank.state.snapshots import live_snapshot
+from freshrank_jobs.extract.batches import times_of
 from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.partitioning import concatenated
 from freshrank_jobs.extract.reading import in_plain_types
@@ -55,16 +61,20 @@ def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
     with model_server(settings) as url:
         server = ServingClient.each(url, spec.name)[0]
         rows = raw_inputs(settings, spec.logs.model_copy(update={"derive": trained.logs.derive}), schema, file)
-        for chunk in rows.to_batches(ROWS_A_REQUEST):
+        snapshot = live_snapshot(run.workspace) if trained.serving.sent and len(rows) else None
+        remembered = from_the_snapshot(snapshot.bundle(run.workspace, trained), rows) if snapshot else {}
+        for start in range(0, len(rows), ROWS_A_REQUEST):
+            chunk = rows.slice(start, ROWS_A_REQUEST)
             columns = {name: schema.as_sent(column, chunk[name].to_pylist()) for column, name in names.items()}
+            columns |= {name: values[start : start + ROWS_A_REQUEST] for name, values in remembered.items()}
             for scores in zip(*server.predict(columns, schema.labels).values(), strict=True):
                 yield json.dumps(dict(zip(schema.labels, scores, strict=True)))
 
 
 def raw_inputs(settings: Settings, logs: Logs, schema: Schema, file: Path) -> pa.Table:
     """Return the model's inputs for each row of the file, in order. Missing columns come from joined tables."""
-    names, where = list(schema.served_inputs), str(file)
-    lists = [name for name in names if isinstance(schema.logged[name], IdList | Vector)]
+    names, where = [name for name in schema.served_inputs if name in schema.features.columns], str(file)
+    lists = [name for name in names if isinstance(schema.logged[name], IdList | ItemSequence | Vector)]
     inventory = Inventory(Wanted([*logs.mentioned_columns, *names], lists))
     reader = inventory.reader(_layout(file, logs, names), {_LATEST: list_files(str(file.resolve()))})
     present, joined = set(reader.columns), []
@@ -76,14 +86,17 @@ def raw_inputs(settings: Settings, logs: Logs, schema: Schema, file: Path) -> pa
     derive = _needed(logs.derive, names, present)
     require_columns([*present, *derive], names, where)
     found = reader.read(range(len(reader.parts)))
-    if joined or derive:
+    patterned = bool(schema.features.time) and needs_spark(logs) and logs.time in present
+    if joined or derive or patterned:
         from freshrank_jobs.extract.frames import CANNOT_READ, configure, translate_errors
         from freshrank_jobs.extract.joins import Lookup
         from freshrank_jobs.extract.shaping import Shaper
 
         configure(spark := quiet_spark(settings, file.stat().st_size), logs)
         own = logs.model_copy(update={"derive": derive, "where": None})
-        shaper = Shaper(spark, own, [Lookup(*each) for each in joined], {}, names, where)
+        shaper = Shaper(
+            spark, own, [Lookup(*each) for each in joined], {}, [*names, *[logs.time or ""] * patterned], where
+        )
         with translate_errors(*CANNOT_READ):
             found = reader.completed([in_plain_types(shaper.of_parts(reader, False).toArrow())])
     tables = list[pa.Table]()
@@ -93,6 +106,8 @@ def raw_inputs(settings: Settings, logs: Logs, schema: Schema, file: Path) -> pa
             at = faults.is_valid().index(True).as_py()
             rejection = Rejection.from_code(faults[at].as_py())
             raise InputError(f"Row {sum(map(len, tables)) + at + 1} of {file}: {rejection}. Correct or remove it.")
+        if schema.features.time:  # A row that has no time is scored as of now.
+            inputs[schema.inputs[REQUEST_TIME]] = request_times(times_of(rows, logs))
         tables.append(with_text_ids(pa.table(inputs)))
     return concatenated(tables) if tables else pa.table({})
 

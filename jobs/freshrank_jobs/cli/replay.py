@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.table import Table
 
@@ -10,18 +11,21 @@ from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.experiments.scores import scores_file
 from freshrank_jobs.local.output import output_to
 from freshrank_jobs.local.spark_session import quiet_spark
 
 
-def replay_days(settings: Settings, spec: Spec, days: Sequence[Period], full_retrain: bool) -> None:
+def replay_days(
+    settings: Settings, spec: Spec, days: Sequence[Period], full_retrain: bool, scores: Path | None = None
+) -> None:
     quiet_spark(settings, InputFiles.find(spec, days[-1]).size)
     logging.basicConfig(format="%(asctime)s %(message)s")
-    with output_to(settings.log_file("replay")) as terminal:
+    with output_to(settings.log_file("replay")) as terminal, scores_file(scores) as keep:
         from freshrank_jobs.experiments import report
         from freshrank_jobs.experiments.backtest import backtest
 
-        result = backtest(settings, spec, days, full_retrain, lambda line: print(line, file=terminal, flush=True))
+        result = backtest(settings, spec, days, full_retrain, lambda line: print(line, file=terminal, flush=True), keep)
 
     table = Table("day", "model of", box=None, pad_edge=False)
     for heading in ("rows", "AUC", "frozen", "gain"):

@@ -1,5 +1,9 @@
 """`freshrank status` shows the live version, the runs, the overrides and the quarantine."""
 
+from datetime import UTC, datetime
+from operator import not_
+
+from pydantic import Field
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +18,7 @@ from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
+from freshrank.state.snapshots import live_snapshot
 from freshrank.state.versions import Versions
 from freshrank.storage.documents import Value
 from freshrank_jobs.cli.console import results
@@ -29,6 +34,9 @@ class Live(Value):
     version: int
     day: Period
     learnt_through: Period | None  # the holdout is not learnt, so this may lag `day`
+    # The cutoff of its counters and sequences, and the folder that has those. Other models' status has neither key.
+    features_as_of: datetime | None = Field(None, exclude_if=not_)
+    snapshot: str | None = Field(None, exclude_if=not_)
 
 
 class Status(Value):
@@ -53,6 +61,9 @@ def read_status(settings: Settings, spec: Spec, days: int | None = None) -> Stat
         run = Run(workspace, release.run)
         learnt = (run.brief_plan.coverage.learnt or run.plan.coverage.learnt) if run.has(Plan) else {}
         live = Live(version=release.version, day=release.day, learnt_through=max(learnt, default=None))
+        if (snapshot := live_snapshot(workspace)) and snapshot.history:
+            place = str(workspace.blobs[snapshot.history])
+            live = live.model_copy(update={"features_as_of": snapshot.cutoff.astimezone(UTC), "snapshot": place})
     return Status(
         name=spec.name,
         live=live,
@@ -67,6 +78,8 @@ def show_status(status: Status) -> None:
     if live := status.live:
         learnt = f" It has learnt rows up to {live.learnt_through}." if live.learnt_through else ""
         results.print(f"{status.name}: version {live.version}, of {live.day}, is live.{learnt}", style="bold")
+        if live.features_as_of:
+            results.print(f"Its counters and sequences are as of {live.features_as_of:%Y-%m-%d %H:%M} UTC.")
     else:
         results.print(f"{status.name}: nothing is live.", style="bold")
     for release in status.overrides:

@@ -24,6 +24,7 @@ from freshrank.state.runs import Run, lineage_before
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 from freshrank_jobs.context import Context
+from freshrank_jobs.experiments.scores import KeepScores
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.runner import stage_function
 from freshrank_jobs.training.loading import as_served
@@ -50,9 +51,14 @@ class Backtest:
 
 
 def backtest(
-    settings: Settings, spec: Spec, days: Sequence[Period], full_retrain: bool, tell: Callable[[str], None]
+    settings: Settings,
+    spec: Spec,
+    days: Sequence[Period],
+    full_retrain: bool,
+    tell: Callable[[str], None],
+    keep: KeepScores = lambda *_: None,
 ) -> Backtest:
-    """Replay the days. This needs a Spark session in this process."""
+    """Replay the days, and give `keep` the scores of each. This needs a Spark session in this process."""
     settings.storage.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".replay-", dir=settings.storage) as scratch:
         alone = {"database_url": None, "bulk_storage": None, "train_workers": 1, "train_hosts": 1}
@@ -63,7 +69,7 @@ def backtest(
             if decision.revision is None:
                 Quarantine(context.workspace).record(decision)
         tell("extracting records with Spark")
-        return _walk(context, _extract(context, days[-1]), days, tell)
+        return _walk(context, _extract(context, days[-1]), days, tell, keep)
 
 
 def _extract(context: Context, last: Period) -> DatasetVersion:
@@ -77,7 +83,9 @@ def _extract(context: Context, last: Period) -> DatasetVersion:
     return context.workspace.documents.require(DatasetVersion, extract(replace(context, spec=spec, day=last)))
 
 
-def _walk(context: Context, dataset: DatasetVersion, days: Sequence[Period], tell: Callable[[str], None]) -> Backtest:
+def _walk(
+    context: Context, dataset: DatasetVersion, days: Sequence[Period], tell: Callable[[str], None], keep: KeepScores
+) -> Backtest:
     workspace = context.workspace
     manifests = {day: found for day, at in dataset.revisions.items() if (found := workspace.manifest(day, at)).kept}
     excluded = in_force(Quarantine(workspace).decisions(), {})
@@ -89,6 +97,7 @@ def _walk(context: Context, dataset: DatasetVersion, days: Sequence[Period], tel
         live = _live(workspace, day)[0]
         slices = manifests[day].slices
         ours, theirs = (scoring.score(model, workspace.records, slices) for model in (as_served(live), frozen))
+        keep(day, ours)
         pooled.append(np.stack([ours.labels[:, 0], ours.scores[:, 0], theirs.scores[:, 0], ours.weights]))
         learnt = sum(p.rows for m in manifests.values() for p in m.slices if live.plan.coverage.has_learnt(p))
         results.append(DayResult(day, len(ours.labels), *_aucs(pooled[-1]), live.plan.day, learnt))

@@ -82,7 +82,7 @@ class Batcher:
         for period, part, rows in self._tables(given):
             time = times_of(rows, logs)
             for day, own, own_time in [(period, rows, time)] if logs.by_day else self._by_day(rows, time):
-                yield Batch(day, part, own, convert(own, self.spec, schema, self.where, own_time == NO_TIME), own_time)
+                yield Batch(day, part, own, convert(own, self.spec, schema, self.where, own_time), own_time)
 
     def _tables(self, given: Iterable[pa.RecordBatch]) -> Iterator[tuple[Period, Part | None, pa.Table]]:
         reader, logs = self.reader, self.spec.logs

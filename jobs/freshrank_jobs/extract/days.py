@@ -125,6 +125,14 @@ class Days:
             frames.append(shaper.of_query(result, day))
         return united(frames)
 
+    def logged_columns(self, start_spark: Callable[[], "SparkSession"]) -> list[str]:
+        """List the columns that the rows have before any join."""
+        if not self.spec.logs.sql:
+            return self.reader.columns
+        from freshrank_jobs.extract.queries import queried
+
+        return queried(start_spark(), self.spec.logs, self.inventory, self.input_files, self.input_files.day).columns
+
     def first_rows(self, count: int, start_spark: Callable[[], "SparkSession"]) -> pa.RecordBatch:
         """Return what the batcher needs to read the first rows in this process."""
         if not self.needs_spark:

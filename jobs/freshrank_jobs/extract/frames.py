@@ -117,7 +117,7 @@ def translate_errors(cause: str, remedy: str, only_files: bool = False) -> Itera
     except Exception as error:
         # Of an error in a task, only the text reaches the driver.
         if ours := re.search(
-            r"^\s*freshrank\.errors\.(Freshrank|Permanent|Input)Error: (.*)", str(error), re.MULTILINE
+            r"^\s*freshrank\.errors\.(Freshrank|Permanent|Input|Damaged)Error: (.*)", str(error), re.MULTILINE
         ):
             raise getattr(errors, f"{ours[1]}Error")(ours[2]) from None
         complaint = re.search(r"\[(FAILED_READ_FILE|CANNOT_READ_FILE)[\w.]*\] ([^\n{][^\n]*)", str(error))

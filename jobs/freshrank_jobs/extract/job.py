@@ -4,27 +4,36 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
+from typing import NamedTuple
 
 from pyspark import StorageLevel
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from freshrank.errors import FreshrankError, InputError
+from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
+from freshrank.records.manifest import delivery_of
 from freshrank.records.schema import Schema
+from freshrank.spec import Spec
 from freshrank.state.datasets import record_receipt
 from freshrank.state.quarantine import Quarantine
+from freshrank.state.workspace import Workspace
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
+from freshrank_jobs.extract.batches import Batcher
+from freshrank_jobs.extract.bundling import bundle_tables
 from freshrank_jobs.extract.cluster import require_wanted, supervised
 from freshrank_jobs.extract.frames import CANNOT_READ, mapped, numbered_tasks, translate_errors
+from freshrank_jobs.extract.history import History
 from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.publishing import publish_days
-from freshrank_jobs.extract.selection import select, unread_days
+from freshrank_jobs.extract.selection import Selection, select, unread_days
 from freshrank_jobs.extract.shaping import in_packs
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys, survey
 
@@ -40,9 +49,18 @@ def extract_dataset(context: Context, input_files: InputFiles) -> None:
         context.workspace.documents.put(input_files.dataset_name, dataset)
 
 
-def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cleanup: ExitStack) -> DatasetVersion:
-    spec, workspace = context.spec, context.workspace
-    with _offering_exclusion(context.day, unread_days(workspace, input_files)[1]), translate_errors(*CANNOT_READ):
+class FirstPass(NamedTuple):
+    """What the first pass over the logs has found, and how the second reads the same rows."""
+
+    selection: Selection
+    batcher: Batcher
+    given: DataFrame
+    found: Surveys
+
+    @classmethod
+    def of(
+        cls, spark: SparkSession, workspace: Workspace, spec: Spec, input_files: InputFiles, cleanup: ExitStack
+    ) -> "FirstPass":
         selection = select(workspace, spec, input_files, Inventory(Wanted.of(spec), partial(mapped, spark)))
         batcher = selection.days.batcher(spark.sparkContext.defaultParallelism, selection.only)
         if selection.days.needs_spark:
@@ -52,18 +70,32 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         else:
             given = numbered_tasks(spark, len(batcher.tasks))
         found = survey(given, batcher, len(batcher.reader.tasks(1)) or spark.sparkContext.defaultParallelism)
+        return cls(selection, batcher, given, found)
+
+
+def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cleanup: ExitStack) -> DatasetVersion:
+    spec, workspace = context.spec, context.workspace
+    with _offering_exclusion(context.day, unread_days(workspace, spec, input_files)[1]), translate_errors(*CANNOT_READ):
+        selection, batcher, given, found = FirstPass.of(spark, workspace, spec, input_files, cleanup)
     _check_usable(context, input_files, found, selection.rows)
     dated = {day: content for day, content in found.items() if day}
     sizes = selection.sizes or _shares(input_files, dated)
-    history = history_days(spec, context.day, sizes)
-    days = {day: dated[day] for day in history if day in dated}
+    in_reach = history_days(spec, context.day, sizes)
+    days = {day: dated[day] for day in in_reach if day in dated}
     with _offering_exclusion(context.day, days):
         for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
+    deliveries = {day: delivery_of(revision) for day, revision in selection.known.items()}
+    deliveries |= {day: content.delivery(input_files.settings) for day, content in days.items()}
+    clock = Clock.of(spec)
+    cutoff = min(clock.end(context.day), clock.last_cutoff(micros(datetime.now(UTC) - EPOCH)))
+    history = History(workspace, spec, input_files, deliveries, cutoff) if spec.features.history_keys else None
     with translate_errors(*CANNOT_READ, only_files=True):
         revisions = publish_days(
-            context, input_files.settings, given, replace(batcher, only=days), days, selection.days.from_joins
+            context, input_files.settings, given, replace(batcher, only=days), days, selection.days.from_joins, history
         )
+    if history:
+        history.record()
     for day in revisions.keys() & selection.fingerprints:
         record_receipt(workspace, input_files.settings, day, selection.fingerprints[day], revisions[day])
     revisions = dict(sorted((selection.known | revisions).items()))
@@ -73,11 +105,14 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         settings=input_files.settings,
         revisions=revisions,
         sizes={day: sizes[day] for day in revisions},
-        beyond_history=input_files.beyond_history + sorted(day for day in sizes if day < history[0]),
+        beyond_history=input_files.beyond_history + sorted(day for day in sizes if day < in_reach[0]),
         unread=input_files.unread,
         bytes_read=sum([part.size for part in batcher.reader.parts] if selection.only else read),
         table_versions=input_files.table_versions,
         undated=by_message(found.get(None, DaySurvey()).rejected),
+        snapshot=history.snapshot if history else None,
+        snapshot_cutoff=moment(cutoff) if history else None,
+        joined_tables=bundle_tables(context, spark, selection.days),
     )
 
 

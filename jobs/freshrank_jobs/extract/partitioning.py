@@ -41,38 +41,52 @@ class Partitioner:
     width: int  # values a row
 
     def partition(self, batches: Iterable[Batch]) -> Iterator[pa.RecordBatch]:
+        for rows, shards in self.chunks((batch, batch.values) for batch in batches):
+            yield from self.blocks(rows, shards)
+
+    def chunks(self, batches: Iterable[tuple[Batch, pa.Table]]) -> Iterator[tuple[pa.Table, NDArray[np.int32]]]:
+        """Given each batch with the columns that its shards need, yield many rows at a time with the shard of each."""
         held, shards, size = list[pa.Table](), list[NDArray[np.int32]](), max(VALUES_A_CHUNK // self.width, 1)
-        for batch in batches:
+        for batch, values in batches:
             if batch.day is None or batch.day not in self.days or not len(batch.time):
                 continue
             order, own = _shards(self.days[batch.day], *batch.origin, batch.time, batch.position, size)
-            held.append(batch.values.append_column(ORDER, pa.array(order)))
+            held.append(values.append_column(ORDER, pa.array(order)))
             shards.append(own)
             if sum(map(len, held)) >= size:
-                yield from self._blocks(concatenated(held), np.concatenate(shards))
+                yield concatenated(held), np.concatenate(shards)
                 held, shards = [], []
         if held:
-            yield from self._blocks(concatenated(held), np.concatenate(shards))
+            yield concatenated(held), np.concatenate(shards)
 
-    def _blocks(self, rows: pa.Table, shards: NDArray[np.int32]) -> Iterator[pa.RecordBatch]:
+    def blocks(self, rows: pa.Table, shards: NDArray[np.int32]) -> Iterator[pa.RecordBatch]:
         by_shard = np.argsort(shards, kind="stable")
         rows = pa.table([_narrowed(values) for values in rows.columns], rows.column_names)
         rows, shards = rows.take(by_shard), shards[by_shard]
         size = max(VALUES_A_BLOCK // self.width, 1)
         for start, stop in runs(shards):
-            for block in rows.slice(start, stop - start).to_batches(size):
-                shard = int(shards[start])
-                numbers = (pa.array([number], pa.int32()) for number in (self.tasks[shard], shard))
-                yield pa.record_batch([*numbers, packed(block)], ["task", "shard", "rows"])
+            for some in rows.slice(start, stop - start).to_batches(size):
+                yield block(self.tasks[shards[start]], int(shards[start]), some)
 
 
-def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, pa.Table]]:
-    """Yield each of this task's shards, shuffled in an order that does not depend on how its blocks arrived."""
+def block(task: int, shard: int, content: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
+    numbers = (pa.array([number], pa.int32()) for number in (task, shard))
+    return pa.record_batch([*numbers, packed(content)], ["task", "shard", "rows"])
+
+
+def gather(batches: Iterator[pa.RecordBatch], others: dict[int, list[pa.Table]]) -> Iterator[tuple[int, pa.Table]]:
+    """Yield each of this task's shards, shuffled in an order that does not depend on how its blocks arrived.
+
+    Blocks that hold anything but rows are put in `others`, before the first shard is yielded.
+    """
     blocks: dict[int, list[pa.Table]] = defaultdict(list)
     joined: dict[int, list[pa.Table]] = defaultdict(list)
     for batch in batches:
         for shard, content in zip(batch["shard"].to_pylist(), batch["rows"], strict=True):
-            blocks[shard].append(unpacked(content))
+            if ORDER not in (table := unpacked(content)).column_names:
+                others.setdefault(shard, []).append(table)
+                continue
+            blocks[shard].append(table)
             # A column of a few rows takes far more memory than its values.
             if len(blocks[shard]) == BLOCKS_JOINED_AT_ONCE:
                 joined[shard].append(concatenated(blocks[shard]).combine_chunks())

@@ -20,6 +20,7 @@ from freshrank.storage.files import attempt_path
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.cluster import require_wanted
+from freshrank_jobs.extract.history import Additions, History
 from freshrank_jobs.extract.survey import Boundaries, DaySurvey
 from freshrank_jobs.extract.verification import are_alike
 from freshrank_jobs.extract.writing import DayToWrite, ShardName, write_shards
@@ -34,13 +35,11 @@ def publish_days(
     batcher: Batcher,
     days: Mapping[Period, DaySurvey],
     from_joins: Collection[str],
+    history: History | None,
 ) -> dict[Period, str]:
     """Return each day's revision. An older reader's is kept, and not learnt again, if its records prove right."""
     workspace = context.workspace
-    revisions = {
-        day: digest(settings, s.kept, s.filtered, s.content, sorted(by_message(s.rejected).items()))
-        for day, s in days.items()
-    }
+    revisions = {day: history.chain.revision(day) if history else days[day].delivery(settings) for day in days}
     verified = reusable_revisions(workspace, settings, revisions)
     new = {
         day: days[day] for day in days if day not in verified and not workspace.revision(day, revisions[day]).exists()
@@ -54,9 +53,14 @@ def publish_days(
         if content.kept
     }
     try:
-        shards = write_shards(given, batcher, layout) if layout else {}
+        additions = history and Additions(history, days, attempt)
+        work = additions.work(layout, given.sparkSession.sparkContext.defaultParallelism) if additions else None
+        shards, written = write_shards(given, batcher, layout, work) if layout or work else ({}, [])
+        manifests = {day: _manifest(Schema.of(context.spec), day, revisions[day], new[day], shards) for day in new}
+        if additions:
+            additions.publish(context, written)
         for day, content in new.items():
-            manifest = _manifest(Schema.of(context.spec), day, revisions[day], content, shards)
+            manifest = manifests[day]
             # Records hold no times, but the boundaries hold the last one.
             same_times = (boundaries := earlier[day]) is not None and boundaries.end[0] == content.end[0]
             if older := unverified_revision(workspace, settings, day):

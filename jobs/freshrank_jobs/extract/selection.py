@@ -13,6 +13,7 @@ from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location
 from freshrank_jobs.extract.days import Days
+from freshrank_jobs.extract.history import still_right
 from freshrank_jobs.extract.inventory import Inventory, can_skip_days
 
 
@@ -26,15 +27,16 @@ class Selection:
     rows: int | None = None  # of all the days in such files
 
 
-def unread_days(workspace: Workspace, input_files: InputFiles) -> tuple[dict[Period, str], list[Period]]:
+def unread_days(workspace: Workspace, spec: Spec, input_files: InputFiles) -> tuple[dict[Period, str], list[Period]]:
     """Return the revisions of the earlier periods whose files have not changed, and the periods that are left."""
     earlier = {day: input_files.fingerprint(day) for day in input_files.logs if day != input_files.day}
     known = reusable_revisions(workspace, input_files.settings, earlier)
+    known = still_right(workspace, spec, input_files, known, earlier)
     return known, [day for day in input_files.logs if day not in known]
 
 
 def select(workspace: Workspace, spec: Spec, input_files: InputFiles, inventory: Inventory) -> Selection:
-    known, periods = unread_days(workspace, input_files)
+    known, periods = unread_days(workspace, spec, input_files)
     days = Days.open(spec, input_files, inventory, periods)
     if spec.logs.by_day:
         sizes = {day: float(listing.size) for day, listing in input_files.logs.items()}
@@ -58,6 +60,7 @@ def _within_files(workspace: Workspace, days: Days) -> Selection:
     listings = {day: (input_files.logs[own_day].only(files[day]), *(own[day] for own in snapshots)) for day in history}
     fingerprints = {day: digest([listing.fingerprint for listing in own]) for day, own in listings.items()}
     known = reusable_revisions(workspace, input_files.settings, {day: fingerprints[day] for day in history[:-1]})
+    known = still_right(workspace, spec, input_files, known, history)
     unread = Counter[Period | None](day for day in history if day not in known)
     kept = [part for part, own in zip(parts, counts, strict=True) if own & unread or None in own]
     only = [day for day in unread if day]

@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 
 from freshrank.features.keys import salt
 from freshrank.logs.faults import mask
-from freshrank.logs.rejections import FILTERED, Rejection
+from freshrank.logs.rejections import FILTERED, Rejection, by_message
 from freshrank.logs.times import DAY_MICROS
 from freshrank.periods import Period
 from freshrank.records.manifest import SLICES_A_CUT
 from freshrank.records.row_hashes import mixed, row_hashes
 from freshrank.records.schema import label_column
-from freshrank.storage.documents import Document
+from freshrank.storage.documents import Document, digest
 from freshrank_jobs.extract.batches import QUERY, Batch, Batcher
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ class DaySurvey:
     filled: set[str] = field(default_factory=set)  # the columns that have a value in some row
     content: int = 0  # a digest of the rows that depends neither on their order nor on their files
     draws: list[tuple[int, Place]] = field(default_factory=list)  # the places that drew the lowest numbers
+    start: int = 2**63 - 1  # the earliest time
     end: Place = (-(2**63), "", 0, 0)
     names: set[str] = field(default_factory=set)  # of the files
 
@@ -109,6 +110,7 @@ class DaySurvey:
         drawn = np.argpartition(draws, min(SAMPLED_PLACES, len(draws) - 1))[:SAMPLED_PLACES]
         triples = zip(draws[drawn].tolist(), time[drawn].tolist(), position[drawn].tolist(), strict=True)
         found.draws = [(draw, (at, file, block, row)) for draw, at, row in triples]
+        found.start = int(time.min())
         found.end = int(time.max()), file, block, int(position[time == time.max()].max())
         return found
 
@@ -124,7 +126,7 @@ class DaySurvey:
         self.filled |= other.filled
         self.names |= other.names
         self.content, self.end = (self.content + other.content) % 2**64, max(self.end, other.end)
-        self.draws = sorted(self.draws + other.draws)[:SAMPLED_PLACES]
+        self.start, self.draws = min(self.start, other.start), sorted(self.draws + other.draws)[:SAMPLED_PLACES]
 
     @property
     def places(self) -> list[Place]:
@@ -138,6 +140,10 @@ class DaySurvey:
     def rows(self) -> int:
         """Count the rows that passed the filter, whether they are usable or not."""
         return self.kept + self.rejected.total()
+
+    def delivery(self, settings: str) -> str:
+        """Name these rows, as they were read with these settings."""
+        return digest(settings, self.kept, self.filtered, self.content, sorted(by_message(self.rejected).items()))
 
     def boundaries(self, earlier: Boundaries | None) -> Boundaries:
         """Choose where slices begin. Rows that come after an earlier delivery's last get slices of their own."""

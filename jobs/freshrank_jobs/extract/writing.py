@@ -1,12 +1,16 @@
 """The second pass over the logs lays out the shards, shuffles rows into them, and writes them on executors."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
+from pyspark import StorageLevel
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
 
 from freshrank.features.keys import salt
 from freshrank.periods import Period
@@ -17,6 +21,7 @@ from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
 from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.partitioning import BLOCKS, DayLayout, Partitioner, gather
+from freshrank_jobs.extract.remembering import FOR_A_RANGE, FOR_THE_DRIVER, Remembering, Written, with_answers
 from freshrank_jobs.extract.survey import Boundaries
 
 # Sizes are counted in values, so that a task's memory does not depend on how many features there are.
@@ -41,10 +46,12 @@ class DayToWrite:
     folder: Location
 
 
-def write_shards(given: DataFrame, batcher: Batcher, days: Mapping[Period, DayToWrite]) -> dict[ShardName, Shard]:
+def write_shards(
+    given: DataFrame, batcher: Batcher, days: Mapping[Period, DayToWrite], remembering: Remembering | None
+) -> tuple[dict[ShardName, Shard], list[Written]]:
     """Write `SLICE-PART.*` in each day's folder. A task that runs twice writes the same files, and is counted once."""
     schema = Schema.of(batcher.spec)
-    width = schema.fields + schema.numbers
+    width = schema.fields + schema.numbers + schema.sequence_items
     names, sizes, layouts = list[ShardName](), list[float](), {}
     for day, content in days.items():
         starts, first = content.boundaries.starts, content.boundaries.first_index
@@ -55,12 +62,29 @@ def write_shards(given: DataFrame, batcher: Batcher, days: Mapping[Period, DayTo
         sizes += [slice_values / parts] * (len(names) - len(sizes))
     tasks = _tasks(sizes, min(sum(sizes) / given.sparkSession.sparkContext.defaultParallelism, SHARD_VALUES))
     folders, partitioner = {day: content.folder for day, content in days.items()}, Partitioner(layouts, tasks, width)
-    written = (
-        given.mapInArrow(lambda batches: partitioner.partition(batcher.batches(batches)), BLOCKS)
-        .repartitionById(tasks[-1] + 1, "task")
-        .mapInArrow(partial(_write, schema.model_dump_json(), names, folders), "number int, shard string")
+    deal = partial(remembering.dealt, partitioner) if remembering else partitioner.partition
+    blocks = given.mapInArrow(lambda batches: deal(batcher.batches(batches)), BLOCKS)
+    with _with_answers(blocks, remembering, tasks) if remembering else nullcontext(blocks) as all_blocks:
+        by_task = all_blocks.repartitionById(max(tasks, default=0) + 1, "task")
+        write = partial(_write, schema.model_dump_json(), names, folders)
+        results = by_task.mapInArrow(write, "number int, result string").collect()
+    shards = {names[number]: Shard.model_validate_json(result) for number, result in results if number >= 0}
+    return shards, [json.loads(result) for number, result in results if number == FOR_THE_DRIVER]
+
+
+@contextmanager
+def _with_answers(blocks: DataFrame, remembering: Remembering, tasks: list[int]) -> Iterator[DataFrame]:
+    """Yield the blocks of rows, together with the answers that the ranges' tasks give to the other blocks."""
+    blocks, for_a_range = blocks.persist(StorageLevel.DISK_ONLY), sql.col("shard") == FOR_A_RANGE
+    # A range that gets no block still has its part of each snapshot to write.
+    every_range = blocks.sparkSession.range(0, remembering.ranges, 1, 1).select(
+        sql.col("id").cast("int"), sql.lit(FOR_A_RANGE), sql.lit(None).cast("binary")
     )
-    return {names[number]: Shard.model_validate_json(shard) for number, shard in written.collect()}
+    by_range = blocks.where(for_a_range).union(every_range).repartitionById(remembering.ranges, "task")
+    try:
+        yield blocks.where(~for_a_range).union(by_range.mapInArrow(partial(remembering.answered, tasks), BLOCKS))
+    finally:
+        blocks.unpersist()
 
 
 def _tasks(sizes: list[float], values_a_task: float) -> list[int]:
@@ -77,11 +101,17 @@ def _tasks(sizes: list[float], values_a_task: float) -> list[int]:
 def _write(
     schema_json: str, names: list[ShardName], folders: Mapping[Period, Location], batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    schema = Schema.model_validate_json(schema_json)
-    for number, rows in gather(batches):
-        name = names[number]
+    schema, others = Schema.model_validate_json(schema_json), dict[int, list[pa.Table]]()
+    for number, unanswered in gather(batches, others):
+        name, rows = names[number], with_answers(unanswered, others.pop(number, []), schema)
         # A row id has 32 bits that name the shard, and then 32 that count its rows.
         first_row_id = salt(name.day, name.stem) >> 32 << 32
         with filling(folders[name.day]) as folder:
             shard = write_shard(rows, schema, name.day, folder / name.stem, first_row_id)
-        yield pa.record_batch({"number": pa.array([number], pa.int32()), "shard": [shard.model_dump_json()]})
+        yield _result(number, shard.model_dump_json())
+    for report in others.get(FOR_THE_DRIVER, []):
+        yield _result(FOR_THE_DRIVER, report["written"][0].as_py())
+
+
+def _result(number: int, content: str) -> pa.RecordBatch:
+    return pa.record_batch({"number": pa.array([number], pa.int32()), "result": [content]})

@@ -14,6 +14,7 @@ from freshrank_jobs.onboarding.sampling import Sample
 
 SMALL_DAY, LARGE_DAY = 10_000, 20_000_000
 _USER = re.compile(r"(user|member|customer|visitor|viewer|account|u)(id|key|hash)?|deviceid")
+_ITEM = re.compile(r"(item|article|news|post|product|movie|video|song|track|ad|content|doc|listing|sku)(id|key|hash)?")
 _VAGUE_NAME = re.compile(
     r"((logs?|data(set)?|all|train(ing)?|test|valid(ation)?|dev|sample|part|raw|out(put)?|export|tmp|metadata|v|\d+)_?)*",
     re.IGNORECASE,
@@ -36,6 +37,7 @@ def draft(sample: Sample) -> str:
         f"  {_yaml(label_name or 'label')}: {_yaml(label)}",
         *([f"group: {_yaml(users[0])}  # for per-user AUC"] if users else []),
         *_features(roles),
+        *_history(sample, roles, users),
         *_volume(sample),
     ]
     return "\n".join(lines)
@@ -123,6 +125,21 @@ def _features(roles: Mapping[str, Role]) -> Iterator[str]:
     for reason in reasons:
         names = [_yaml(name) for name, role in roles.items() if role.why_not == reason]
         yield from _comment(f"Left out, because {reason}: {', '.join(names)}")
+
+
+def _history(sample: Sample, roles: Mapping[str, Role], users: list[str]) -> Iterator[str]:
+    items = [name for name, role in roles.items() if role.kind == "categorical" and _ITEM.fullmatch(folded(name))]
+    names = {"item_stats", "user_stats", "recent_items"}
+    if not (users and items and sample.logs.time and names.isdisjoint(roles)):
+        return
+    user, item = _yaml(users[0]), _yaml(items[0])
+    yield "  counters:  # computed from earlier rows, and looked up inside the served model"
+    yield f"    item_stats: {{by: {item}, windows: [1d, 7d, 30d]}}"
+    yield f"    user_stats: {{by: {user}, windows: [7d, 30d]}}"
+    yield "  sequences:"
+    yield f"    recent_items: {{by: {user}, of: {item}, length: 20}}"
+    if not sample.logs.hourly:
+        yield "  # refresh: 1h  # if logs arrive all day; where items live for hours, add a window of 1h too"
 
 
 def _comment(text: str) -> list[str]:

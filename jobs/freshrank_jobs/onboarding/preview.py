@@ -8,13 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.errors import InputError
+from freshrank.features.counters import Counter
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.conversion import with_text_ids
 from freshrank.records.schema import Schema, label_column
+from freshrank.records.signatures import Signatures
 from freshrank.spec import Spec
 from freshrank_jobs.extract import rejects
+from freshrank_jobs.extract.carried import Origins
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.partitioning import concatenated
@@ -45,6 +48,7 @@ class Preview:
     tally: DaySurvey
     is_whole: bool
     days: list[Period]
+    signatures: Signatures
 
     @classmethod
     def of(cls, spec: Spec, day: Period, start_spark: Callable[[], "SparkSession"]) -> "Preview":
@@ -62,7 +66,10 @@ class Preview:
             raise InputError(f"None of the first {read:,} rows of {day} is kept. Check logs.where, or the day.")
         kept = concatenated([batch.values for batch in batches])
         found = sorted({batch.day for batch in batches if batch.day and len(batch.time)})
-        return cls(spec, with_text_ids(kept), tally, read < most, found)
+        joined = [reader.columns for reader, _ in days.joined]
+        tables = Origins(spec, days.logged_columns(start_spark), joined).tables() if joined else []
+        signatures = Signatures(Schema.of(spec), tables, spec.serving.sent)
+        return cls(spec, with_text_ids(kept), tally, read < most, found, signatures)
 
     def first_rows(self, count: int) -> Iterator[dict[str, object]]:
         names = Schema.of(self.spec).inputs | {name: label_column(name) for name in self.spec.labels}
@@ -73,6 +80,8 @@ class Preview:
         """Return the body of a REST request for the first row."""
         schema, row = Schema.of(self.spec), self.kept.slice(0, 1).to_pylist()[0]
         sent = {own: _rounded(schema.as_sent(name, [row[own]])[0]) for name, own in schema.served_inputs.items()}
+        for feature in (each for each in schema.remembered if each.name in self.spec.serving.sent):
+            sent[self.signatures.names[feature.name]] = [0] * feature.width if isinstance(feature, Counter) else ""
         return {"instances": [sent]}
 
     def label_rates(self) -> dict[str, float]:

@@ -12,7 +12,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from freshrank.clients.serving import STABLE
 from freshrank.errors import DamagedError, PermanentError
-from freshrank.lifecycle.versions import Release
+from freshrank.lifecycle.versions import Release, version_served_as
 from freshrank.settings import Settings
 from freshrank.spec import CANARY
 from freshrank.storage.documents import Document, Value
@@ -26,6 +26,11 @@ class Entry(Value):
 
     versions: frozenset[int] = frozenset()
     stable: int | None = None
+
+    @property
+    def live_version(self) -> int | None:
+        """Return the version whose weights have the label, whether they have been refreshed or not."""
+        return self.stable and version_served_as(self.stable)
 
 
 class ReleaseCopies(Document):
@@ -57,7 +62,7 @@ class ServingFolder:
         """Tell whether this machine sees the folder. Only `deploy` and overrides must."""
         return (settings.serving_folder / CONFIG).exists()
 
-    def stage(self, name: str, version: int, run: str, fill: Callable[[Path], None]) -> Path:
+    def stage(self, name: str, version: int, run: str, fill: Callable[[Path], object]) -> Path:
         """Add a version's files. They get their number last, because a server loads any numbered folder."""
         if not self.holds(name, version, run):
             with staged_folder(self._versions(name) / str(version)) as attempt:

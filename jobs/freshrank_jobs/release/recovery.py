@@ -31,7 +31,7 @@ def missed_releases(settings: Settings, workspace: Workspace, is_pending: bool) 
         same_history = last not in copies or copies[last].run == live.run
         return {number: release for number, release in copies.items() if number > last and same_history}
     # Without copies, all that there is to go by is the version that has the label.
-    stable = folder.entry(workspace.name).stable
+    stable = folder.entry(workspace.name).live_version
     if is_pending or stable is None or stable == live.version or not (run := folder.run_of(workspace.name, stable)):
         return {}
     # A folder that is no longer in use has an old version under the label too, so going back needs MLflow's word.

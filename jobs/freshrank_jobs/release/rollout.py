@@ -4,6 +4,7 @@ The entry in the release log is the moment of commitment. A release makes it onc
 moved. A rollback makes it before it moves the label, so that no crash or dead server can bring the bad model back.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -12,14 +13,15 @@ from pathlib import Path
 
 from freshrank.clients.registry import Registry
 from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
-from freshrank.errors import FreshrankError, InputError
+from freshrank.errors import FreshrankError, InputError, PermanentError
 from freshrank.evaluation.results import PROBE, Probe
-from freshrank.lifecycle.versions import Release
+from freshrank.lifecycle.versions import Release, refresh_number, version_served_as
 from freshrank.settings import Settings
 from freshrank.spec import CANARY, Spec
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import RELEASE_LEASE, ReleaseLog
 from freshrank.state.runs import Run
+from freshrank.state.snapshots import LIVE, Refresh
 from freshrank.state.versions import Versions
 from freshrank.storage.documents import Document
 from freshrank_jobs.release import verification
@@ -39,13 +41,14 @@ class Pending(Document):
 
     KIND = "pending_release"
 
-    change: Release
+    change: Release | None  # None for a refresh, which is undone if its process dies
     before: Entry
 
     @property
     def after(self) -> Entry:
         """The version before stays loaded, unless its number is higher: unlabelled requests go to the highest."""
-        version, stable = self.change.version, self.before.stable
+        assert self.change
+        version, stable = self.change.version, self.before.live_version
         return Entry(versions=frozenset({version, min(stable or version, version)}), stable=version)
 
 
@@ -73,11 +76,11 @@ class Rollout:
             with self.workspace.transaction():
                 catch_up(self.workspace, missed)
                 self.workspace.documents.delete(Pending, _PENDING)
-        elif pending and live == pending.change:
+        elif pending and pending.change and live == pending.change:
             self._settle(pending)
         elif pending:
             self._restore(pending.before)
-        elif not live and (stable := self._folder.entry(self._name).stable):
+        elif not live and (stable := self._folder.entry(self._name).live_version):
             raise unknown_version(self.workspace, stable)
 
     def put_live(self, release: Release) -> None:
@@ -85,12 +88,14 @@ class Rollout:
         loaded = self._folder.holds(self._name, version, release.run) and version in before.versions
         if self._folder.has_moved(self._name):
             self._folder.configure(self._name, before)
-        if not (loaded and before.stable == version and live and live.run == release.run):
+        if loaded and before.live_version == version and live and live.run == release.run:
+            version = before.stable or version
+        else:
             pending = Pending(change=release, before=before)
             self.workspace.documents.put(_PENDING, pending)
             try:
                 if not loaded:
-                    self._load_verified(release, before)
+                    self._load_verified(version, release.run, partial(self._fetch, release), before)
                 self._commit(release, before)
             except BaseException:
                 if self.releases.live != release:
@@ -98,6 +103,30 @@ class Rollout:
                 raise
             self._settle(pending)
         self._confirm(version)
+
+    def put_refreshed(self, refresh: Refresh, export: Path) -> None:
+        """Serve this export in place of the live version's own, which stays loaded for a rollback to return to."""
+        before, live = self._folder.entry(self._name), self.releases.live
+        if not live or before.live_version != live.version or self._folder.has_moved(self._name):
+            raise PermanentError(
+                f"{self._folder.config_file} does not serve the live model. Check FRESHRANK_SERVING_FOLDER and "
+                "FRESHRANK_SERVING_MOUNT; `freshrank promote` of the live version serves it from there."
+            )
+        number = max(refresh_number(live.version, time.time()), max(before.versions) + 1)
+        self.workspace.documents.put(_PENDING, Pending(change=None, before=before))
+        try:
+            self._load_verified(number, live.run, partial(shutil.copytree, export, dirs_exist_ok=True), before)
+            self._switch(number, before)
+        except BaseException:
+            self._restore(before)
+            raise
+        with self.workspace.transaction():
+            self.workspace.documents.put(LIVE, refresh)
+            self.workspace.documents.delete(Pending, _PENDING)
+        kept = {each for each in before.versions if each == version_served_as(each)} | {number}
+        self._folder.configure(self._name, Entry(versions=frozenset(kept), stable=number))
+        if not self._unconfirmed(number):
+            self._folder.prune(self._name, kept)
 
     @cached_property
     def _folder(self) -> ServingFolder:
@@ -111,11 +140,11 @@ class Rollout:
     def _servers(self) -> list[ServingClient]:
         return ServingClient.each(self._urls, self._name)
 
-    def _load_verified(self, release: Release, before: Entry) -> None:
-        version, canaries = release.version, ServingClient.each(self._urls, self._name + CANARY)
+    def _load_verified(self, version: int, run: str, fill: Callable[[Path], object], before: Entry) -> None:
+        canaries = ServingClient.each(self._urls, self._name + CANARY)
         # Every server is asked first, so that nothing is changed while one is down.
         had_failed = {server: verification.has_failed(server, version) for server in (*canaries, *self._servers)}
-        files = self._folder.stage(self._name, version, release.run, partial(self._fetch, release))
+        files = self._folder.stage(self._name, version, run, fill)
         probe = Probe.read(files / PROBE)
         self._folder.configure(self._name, before, canary=version)
         for server in canaries:
@@ -150,9 +179,7 @@ class Rollout:
         if release.action == "rollback":
             self.releases.add(release)
             return
-        self._folder.configure(self._name, Entry(versions=before.versions | {release.version}, stable=release.version))
-        for server in self._servers:
-            verification.await_route(server, STABLE_ROUTE, release.version)
+        self._switch(release.version, before)
         try:
             move_alias(self.workspace, self.registry, release.version)
             self.releases.add(release)
@@ -160,6 +187,11 @@ class Rollout:
             with suppress(FreshrankError):
                 self.update_registry()
             raise
+
+    def _switch(self, number: int, before: Entry) -> None:
+        self._folder.configure(self._name, Entry(versions=before.versions | {number}, stable=number))
+        for server in self._servers:
+            verification.await_route(server, STABLE_ROUTE, number)
 
     def _settle(self, pending: Pending) -> None:
         self._folder.configure(self._name, pending.after)

@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import FreshrankError, RefusedError
 from freshrank.evaluation.results import Probe
+from freshrank.records.signatures import RANK
 
 LOAD_SECONDS, SWITCH_SECONDS = 600, 60
 # An earlier attempt's error goes on showing until the server next polls.
@@ -42,14 +43,24 @@ def await_route(server: ServingClient, route: str, version: int | None) -> None:
 
 
 def compare_scores(server: ServingClient, version: int, probe: Probe) -> None:
-    for start in range(0, len(next(iter(probe.scores.values()))), REQUEST_ROWS):
-        for label, served in _request(server, version, probe, start).items():
-            for got, expected in zip(served, probe.scores[label][start : start + REQUEST_ROWS], strict=True):
-                if not abs(got - expected) <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * expected:
+    # A lookup that misses changes a score only a little, so an export with a snapshot gets no allowance.
+    relative = 0 if probe.has_snapshot else RELATIVE_TOLERANCE
+
+    def compare(what: str, served: Mapping[str, list[float]], wanted: Mapping[str, list[float]]) -> None:
+        for label, scores in served.items():
+            for got, expected in zip(scores, wanted[label], strict=True):
+                if not abs(got - expected) <= ABSOLUTE_TOLERANCE + relative * expected:
                     raise RefusedError(
-                        f"Train/serve skew: version {version} on {server.address} gives a raw row {got:.6f} for "
+                        f"Train/serve skew: version {version} on {server.address} gives {what} {got:.6f} for "
                         f"{label}, where evaluation gave its record {expected:.6f}."
                     )
+
+    for start in range(0, len(next(iter(probe.scores.values()))), REQUEST_ROWS):
+        wanted = {label: scores[start : start + REQUEST_ROWS] for label, scores in probe.scores.items()}
+        compare("a raw row", _request(server, version, probe, start), wanted)
+    for request in probe.rank:
+        served = server.predict(request.inputs, list(request.scores), f"/versions/{version}", RANK)
+        compare("a candidate of `rank`", served, request.scores)
 
 
 def check_latency(server: ServingClient, version: int, probe: Probe, most_ms: float) -> None:

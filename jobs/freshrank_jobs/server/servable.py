@@ -34,8 +34,9 @@ class Servable:
                 self._types[name] = {key: tf.as_dtype(i.dtype).name for key, i in sorted(signature.inputs.items())}
                 ends = ({key: i.name for key, i in side.items()} for side in (signature.inputs, signature.outputs))
                 run = partial(_run, self._session, *ends)
-                # Only of our own models is it known that a row's score does not depend on the other rows.
-                self._runners[name] = Batcher(run) if (folder / "assets.extra/freshrank.json").exists() else run
+                # Only here is it known that each input has a value for each row, and that rows are scored apart.
+                by_row = name == DEFAULT_SIGNATURE and (folder / "assets.extra/freshrank.json").exists()
+                self._runners[name] = Batcher(run) if by_row else run
             self._warm_up(folder / "assets.extra" / "tf_serving_warmup_requests")
         except ServingError:
             raise

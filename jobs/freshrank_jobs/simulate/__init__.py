@@ -5,4 +5,5 @@ from enum import StrEnum
 
 class Workload(StrEnum):
     FEED = "feed"
+    NEWS = "news"
     REFERENCE = "reference"

@@ -1,5 +1,6 @@
 """Acts on the verdict: a model that passed goes to the servers, and becomes MLflow's champion."""
 
+import logging
 from dataclasses import replace
 from typing import Literal
 
@@ -15,9 +16,13 @@ from freshrank.state.deadlines import newer_day_under_way
 from freshrank.state.journal import Journal
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Outcome, Run
+from freshrank.state.snapshots import Snapshot
 from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import Rollout, rollout
+from freshrank_jobs.stages.refreshing import renew
+
+log = logging.getLogger("freshrank")
 
 
 def deploy(context: Context) -> str:
@@ -27,11 +32,22 @@ def deploy(context: Context) -> str:
         outcome = _release(releasing, run, verdict)
         Journal(run.workspace).record_outcome(run, outcome)
         live = releasing.releases.live
+    has_sound_labels = all(check.passed for check in verdict.checks if check.name == "labels")
+    if Snapshot.of(run.brief_plan).blobs and has_sound_labels and outcome.outcome != "archived":
+        _keep_features_fresh(context, run)
     if outcome.outcome == "refused":
         raise RefusedError(outcome.reason)
     if live and live.run == run.name and live.action == "release":
         announce(context.settings, context.spec, live)
     return run.name
+
+
+def _keep_features_fresh(context: Context, run: Run) -> None:
+    """Give the live model this run's snapshot if its own model was refused, or the last refresh's if that is newer."""
+    try:
+        renew(context.settings, context.spec, [Snapshot.of(run.brief_plan)])
+    except FreshrankError as error:  # The run's outcome stands, and stale features have an alert of their own.
+        log.warning("The live model keeps the features that it has. %s", error)
 
 
 def _release(releasing: Rollout, run: Run, verdict: Verdict) -> Outcome:

@@ -11,6 +11,7 @@ from freshrank.lifecycle.quarantine import refuse_if_excluded, suspects_of
 from freshrank.spec import Model
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Outcome, Run, lineage_before
+from freshrank.state.snapshots import bundle_of
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import reconcile
@@ -37,6 +38,8 @@ def plan(context: Context) -> str:
         full_retrain=context.full_retrain,
     )
     log.info("%s", planned.start)
+    if not context.is_backtest:
+        bundle_of(workspace, planned).require_within(context.spec.serving.most_gb)
     records = workspace.records
     for part in (*planned.train, *planned.holdout):
         part.verify(records)

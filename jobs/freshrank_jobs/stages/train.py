@@ -7,6 +7,7 @@ from freshrank.operations.forecast import RuntimeEstimator, Size
 from freshrank.records.shards import read_sample
 from freshrank.settings import Settings
 from freshrank.state.runs import Retirement, Run
+from freshrank.state.snapshots import bundle_of
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.launcher import lead
 
@@ -51,4 +52,9 @@ def _export(run: Run) -> None:
     from freshrank_models.export.saved_model import export
 
     with run.export.staged() as attempt:
-        export(as_served(run), read_sample(run.workspace.records, run.plan.holdout[-1]), attempt)
+        export(
+            as_served(run),
+            read_sample(run.workspace.records, run.plan.holdout[-1]),
+            attempt,
+            bundle_of(run.workspace, run.plan),
+        )

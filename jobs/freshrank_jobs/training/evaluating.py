@@ -8,7 +8,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from freshrank.errors import FreshrankError
@@ -20,7 +19,6 @@ from freshrank.evaluation.results import (
     BaselineInfo,
     Evaluation,
     Obstacle,
-    Probe,
     Role,
     measure,
 )
@@ -28,16 +26,14 @@ from freshrank.evaluation.scoreboard import scoreboard
 from freshrank.features.keys import value_keys
 from freshrank.lifecycle.plan import Baseline, Plan
 from freshrank.lifecycle.planner import may_have_seen
-from freshrank.records.manifest import some_shards
 from freshrank.records.schema import SEGMENT
-from freshrank.records.shards import SEGMENT_VALUES, read_sample
+from freshrank.records.shards import SEGMENT_VALUES
 from freshrank.settings import Settings
 from freshrank.state.runs import Run
 from freshrank_jobs.training.loading import as_served, from_any_copy
+from freshrank_jobs.training.probing import probe_of
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.training.scoring import Scorer
-
-PROBED_SHARDS = 5
 
 
 def evaluate_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(), on_this_host: int = 1) -> None:
@@ -80,8 +76,9 @@ def _score_all(
 
     scorer = Scorer(as_served(run), records, cache_bytes)
     keep(CANDIDATE, scorer.together(plan.holdout, workers))
-    if workers.rank == 0:
-        run.put(_probe(run, scorer))
+    # A backtest exports nothing, and so has no snapshot.
+    if workers.rank == 0 and (plan.snapshot or not plan.columns.remembered):
+        run.put(probe_of(run, scorer))
     del scorer  # It holds the table.
     named: dict[Role, Baseline | None] = {BASELINE: plan.baseline, BEST_BASELINE: plan.best_baseline}
     return {role: score_baseline(role, which) for role, which in named.items() if which}
@@ -102,18 +99,3 @@ def _segment_values(plan: Plan) -> dict[str, list[str]]:
             total.update(own)
     commonest = ([value for value, _ in total.most_common(SEGMENT_VALUES)] for total in counts)
     return dict(zip(plan.spec.segments, commonest, strict=True))
-
-
-def _probe(run: Run, scorer: Scorer) -> Probe:
-    """Pair the raw sample of some shards, which is their first rows, with the scores of the same rows' records."""
-    schema, samples, scores = run.plan.columns, [], []
-    for part in some_shards(run.plan.holdout, PROBED_SHARDS):
-        samples.append(read_sample(run.workspace.records, part))
-        scores.append(next(scorer.batches([part])).scores[: len(samples[-1])])
-    return Probe(
-        inputs={
-            name: [value for sample in samples for value in schema.as_sent(column, sample[name].to_pylist())]
-            for column, name in schema.served_inputs.items()
-        },
-        scores=dict(zip(schema.labels, np.concatenate(scores).T.tolist(), strict=True)),
-    )

@@ -41,13 +41,23 @@ class SortedKeys(tf.Module):  # type: ignore[misc]
 
     def __init__(self, key_map: KeyMap) -> None:
         super().__init__()
-        self._fields, self._count = key_map.fields, len(key_map.keys)
-        # A sentinel at the end keeps a search for a very large key within bounds.
-        self._keys = tf.Variable(np.append(key_map.keys, np.iinfo(np.int64).max), trainable=False, name="keys")
+        self._fields, self._keys = key_map.fields, searchable(key_map.keys)
 
     def rows(self, keys: tf.Tensor, fields: tf.Tensor) -> tf.Tensor:
-        # `tf.searchsorted` fails on empty input, as when every list in a request is empty. The raw op does not.
-        at = tf.raw_ops.LowerBound(sorted_inputs=tf.reshape(self._keys, [1, -1]), values=tf.reshape(keys, [1, -1]))
-        at = tf.reshape(at, tf.shape(keys))
-        found = tf.equal(tf.gather(self._keys, at), keys) & (at < self._count)
+        at, found = search(self._keys, keys)
         return tf.where(found, at + self._fields, fields)
+
+
+def searchable(keys: Keys) -> tf.Variable:
+    """Hold sorted keys. A sentinel at the end keeps a search for a very large key within bounds."""
+    return tf.Variable(np.append(keys, np.iinfo(np.int64).max), trainable=False, name="keys")
+
+
+def search(among: tf.Variable, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return each key's position, and whether it is there."""
+    # Once a variable has been gathered from, each read of it is a copy. So the gathering is from what was read.
+    known = among.value()
+    # `tf.searchsorted` fails on empty input, as when every list in a request is empty. The raw op does not.
+    at = tf.raw_ops.LowerBound(sorted_inputs=tf.reshape(known, [1, -1]), values=tf.reshape(keys, [1, -1]))
+    at = tf.ensure_shape(tf.reshape(at, tf.shape(keys)), keys.shape)
+    return at, tf.equal(tf.gather(known, at), keys) & (at < known.shape[0] - 1)

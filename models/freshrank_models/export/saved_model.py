@@ -1,5 +1,7 @@
 """A SavedModel for TensorFlow Serving that takes raw values and carries its own warm-up requests."""
 
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,20 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
 from freshrank.errors import DamagedError, error_summary
+from freshrank.features.multi import IdList
+from freshrank.features.sequences import ItemSequence
+from freshrank.history.bundle import Bundle
+from freshrank.history.clock import moment
+from freshrank.history.samples import SampleRequest, sample_requests
 from freshrank.records.schema import Schema
+from freshrank.records.signatures import DEFAULT, Signatures
 from freshrank.spec import Model
 from freshrank.storage.documents import Document
 from freshrank_models.embedding.device_table import FloatTable
-from freshrank_models.embedding.key_map import KeyMap, SortedKeys
-from freshrank_models.inputs import raw_inputs
+from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.export.signatures import Served
 from freshrank_models.networks.ranker import Ranker
 
-SIGNATURE = "serving_default"
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 INTERFACE = "assets.extra/freshrank.json"
 
@@ -28,28 +35,31 @@ class Interface(Document):
     inputs: dict[str, str]
     separators: dict[str, str]
     outputs: list[str]
+    signatures: dict[str, dict[str, str]] = {}  # the inputs of the others
+    features_as_of: datetime | None = None  # the cutoff of the snapshot
 
 
-def export(ranker: Ranker, sample: pa.Table, folder: Path) -> None:
+def export(ranker: Ranker, sample: pa.Table, folder: Path, bundle: Bundle | None = None) -> None:
     """Write the SavedModel. `sample` holds raw rows for the warm-up, with columns named after the model's inputs."""
-    schema, keys = ranker.schema, SortedKeys(ranker.key_map)
-    specs = raw_inputs.signature(schema)
-
-    def serve(raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        scores = ranker.scores(raw_inputs.encode(raw, schema, keys))
-        return dict(zip(schema.labels, tf.unstack(scores, axis=1), strict=True))
-
+    schema, bundle = ranker.schema, bundle or Bundle(ranker.schema)
+    served, signatures = Served(ranker, bundle), bundle.signatures
     # Every variable is listed by hand. One that Keras hides would load in Python and then fail in the server.
     root = tf.Module()
-    root.state = [keys, ranker.table, *ranker.dense_state]
-    function = tf.function(serve, autograph=False).get_concrete_function(specs)
-    tf.saved_model.save(root, str(folder), {SIGNATURE: function})
+    root.state, root.lookups = [served.keys, ranker.table, *ranker.dense_state], served.lookups
+    tf.saved_model.save(root, str(folder), served.functions())
 
-    separators = {feature.name: feature.separator for feature in schema.lists}
-    Interface(inputs=schema.served_inputs, separators=separators, outputs=schema.labels).write(folder / INTERFACE)
+    Interface(
+        inputs=signatures.inputs(DEFAULT),
+        separators={each.name: each.separator for each in schema.all if isinstance(each, IdList | ItemSequence)},
+        outputs=schema.labels,
+        signatures={name: signatures.inputs(name) for name in signatures.columns if name != DEFAULT},
+        features_as_of=moment(bundle.snapshot.contents.until) if bundle.snapshot else None,
+    ).write(folder / INTERFACE)
+    plain, rank, *_ = sample_requests(bundle, sample)
+    first_row = replace(plain, inputs={name: values[:1] for name, values in plain.inputs.items()})
     with tf.io.TFRecordWriter(str(folder / WARM_UP)) as writer:
-        for rows in (sample.slice(0, 1), sample):
-            log = prediction_log_pb2.PredictLog(request=_request(rows, schema, specs))
+        for request in (first_row, plain, rank):
+            log = prediction_log_pb2.PredictLog(request=_as_proto(request, signatures))
             writer.write(prediction_log_pb2.PredictionLog(predict_log=log).SerializeToString())
 
 
@@ -76,10 +86,10 @@ def load_export(folder: Path, schema: Schema, model: Model) -> Ranker:
     return ranker
 
 
-def _request(rows: pa.Table, schema: Schema, specs: dict[str, tf.TensorSpec]) -> predict_pb2.PredictRequest:
+def _as_proto(sample: SampleRequest, signatures: Signatures) -> predict_pb2.PredictRequest:
     request = predict_pb2.PredictRequest()
-    request.model_spec.signature_name = SIGNATURE
-    for column, name in schema.served_inputs.items():
-        values = schema.as_sent(column, rows[name].to_pylist())
-        request.inputs[name].CopyFrom(tf.make_tensor_proto(values, specs[name].dtype))
+    request.model_spec.signature_name = sample.signature
+    for column, name in signatures.inputs(sample.signature).items():
+        dtype = tf.as_dtype(signatures.features[column].request_type[0])
+        request.inputs[name].CopyFrom(tf.make_tensor_proto(sample.inputs[name], dtype))
     return request

@@ -13,15 +13,25 @@ class Inputs(NamedTuple):
     list_items: tf.Tensor  # [items], sample after sample
     list_lengths: tf.Tensor  # [N, lists]
     numbers: tf.Tensor  # [N, numeric features], raw
+    sequences: tf.Tensor  # [N, places]; in a request whose rows all have the same, [1, places]
 
     @classmethod
     def from_table_rows(
-        cls, singles: tf.Tensor, list_items: tf.Tensor, list_lengths: tf.Tensor, numbers: tf.Tensor
+        cls,
+        singles: tf.Tensor,
+        list_items: tf.Tensor,
+        list_lengths: tf.Tensor,
+        numbers: tf.Tensor,
+        sequences: tf.Tensor,
     ) -> "Inputs":
-        rows, at = tf.unique(tf.concat([tf.reshape(singles, [-1]), list_items], 0))
-        count = tf.size(singles)
-        singles_at = tf.ensure_shape(tf.reshape(at[:count], tf.shape(singles)), singles.shape)
-        return cls(rows, singles_at, at[count:], list_lengths, numbers)
+        ids = singles, list_items, sequences
+        rows, at = tf.unique(tf.concat([tf.reshape(each, [-1]) for each in ids], 0))
+        pieces = tf.split(at, [tf.size(each) for each in ids])
+        singles, list_items, sequences = (
+            tf.ensure_shape(tf.reshape(piece, tf.shape(each)), each.shape)
+            for piece, each in zip(pieces, ids, strict=True)
+        )
+        return cls(rows, singles, list_items, list_lengths, numbers, sequences)
 
 
 class Batch(NamedTuple):

@@ -25,14 +25,15 @@ _STORED_AS = {
 class Block(NamedTuple):
     """Any number of samples. All members but `rows` and `list_items` have one entry for each sample.
 
-    After decoding, `singles` and `list_items` are indices into `rows`, which begins with each field's fallback row and
-    has no duplicates. After `resolved`, they are row numbers of the table, and `rows` is empty.
+    After decoding, the ids are indices into `rows`, which begins with each field's fallback row and has no
+    duplicates. After `resolved`, they are row numbers of the table, and `rows` is empty.
     """
 
     rows: tf.Tensor
     list_items: tf.Tensor
     list_lengths: tf.Tensor
     singles: tf.Tensor
+    sequences: tf.Tensor
     numbers: tf.Tensor
     labels: tf.Tensor
     weights: tf.Tensor
@@ -40,8 +41,10 @@ class Block(NamedTuple):
     breakdowns: tf.Tensor
 
     def resolved(self) -> "Block":
-        singles, items = tf.gather(self.rows, self.singles), tf.gather(self.rows, self.list_items)
-        return self._replace(rows=self.rows[:0], singles=singles, list_items=items)
+        singles, items, sequences = (
+            tf.gather(self.rows, ids) for ids in (self.singles, self.list_items, self.sequences)
+        )
+        return self._replace(rows=self.rows[:0], singles=singles, list_items=items, sequences=sequences)
 
     def cut(self, start: tf.Tensor, stop: tf.Tensor) -> "Block":
         first, last = (tf.reduce_sum(self.list_lengths[:at]) for at in (start, stop))
@@ -58,11 +61,13 @@ class Block(NamedTuple):
         rows, at = tf.unique(blocks.rows.values)
         starts = blocks.rows.row_starts()
         items = tf.gather(at, (blocks.list_items + starts[:, None]).values)
-        singles = tf.gather(at, blocks.singles.values + tf.gather(starts, blocks.singles.value_rowids())[:, None])
-        return cls(*(column.values for column in blocks))._replace(rows=rows, list_items=items, singles=singles)
+        sample_starts = tf.gather(starts, blocks.singles.value_rowids())[:, None]
+        singles, sequences = (tf.gather(at, ids.values + sample_starts) for ids in (blocks.singles, blocks.sequences))
+        whole = cls(*(column.values for column in blocks))
+        return whole._replace(rows=rows, list_items=items, singles=singles, sequences=sequences)
 
     def as_batch(self) -> Batch:
-        rest = self.singles, self.list_items, self.list_lengths, self.numbers
+        rest = self.singles, self.list_items, self.list_lengths, self.numbers, self.sequences
         inputs = tf.cond(
             tf.size(self.rows) > 0, lambda: Inputs(self.rows, *rest), lambda: Inputs.from_table_rows(*rest)
         )
@@ -74,8 +79,12 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int 
 
     `table` is the handle of a `KeyMap.hash_table`. `breakdowns` is how many of the group and segment columns to keep.
     """
-    parsed = tf.io.parse_single_example(record, dict.fromkeys(_STORED_AS, tf.io.FixedLenFeature([], tf.string)))
-    stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in _STORED_AS.items()}
+    types = _STORED_AS | ({"sequences": tf.int32} if schema.sequences else {})
+    parsed = tf.io.parse_single_example(record, dict.fromkeys(types, tf.io.FixedLenFeature([], tf.string)))
+    stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in types.items()}
+    places = tf.reshape(
+        stored.get("sequences", tf.zeros([0], tf.int32)), [tf.size(stored["row_ids"]), schema.sequence_items]
+    )
     count, lists = tf.size(stored["row_ids"]), len(schema.lists)
 
     def by_sample(name: str, width: int) -> tf.Tensor:
@@ -101,6 +110,7 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int 
         list_items=tf.gather(at, stored["list_indices"]),
         list_lengths=tf.ensure_shape(tf.reshape(stored["list_lengths"], [count, lists]), [None, lists]),
         singles=tf.ensure_shape(singles, [None, schema.single_fields]),
+        sequences=tf.ensure_shape(tf.gather(at, places), [None, schema.sequence_items]),
         numbers=by_sample("numbers", schema.numbers),
         labels=tf.cast(by_sample("labels", len(schema.labels)), tf.float32),
         weights=stored["weights"],

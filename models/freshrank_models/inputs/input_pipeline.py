@@ -14,7 +14,7 @@ from freshrank.records.packing import RECORD_ROWS
 from freshrank.records.schema import Schema
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.block import Block, decode
-from freshrank_models.inputs.sampling import hide_some_keys, thin_negatives
+from freshrank_models.inputs.sampling import hide_new_keys, hide_some_keys, thin_negatives
 
 # These are constants, so that the order of batches does not depend on the machine.
 SHARDS_READ_AT_ONCE, SHARDS_READ_FOR_LARGE_BATCHES = 4, 16
@@ -78,7 +78,9 @@ class InputPipeline:
         return blocks.map(Block.as_batch, THREADS).prefetch(4)
 
     def _sample(self, block: Block) -> Block:
-        return block if self._keep_negatives is None else hide_some_keys(thin_negatives(block, self._keep_negatives))
+        if self._keep_negatives is None:
+            return block
+        return hide_new_keys(hide_some_keys(thin_negatives(block, self._keep_negatives)), self._schema)
 
 
 def input_pipeline(schema: Schema, keep_negatives: float | None = None, breakdowns: int = 0) -> InputPipeline:

@@ -43,6 +43,7 @@ def padded(batch: TrainingBatch, samples: int, rows: int, items: int) -> Trainin
             list_items=lengthened(inputs.list_items, items),
             list_lengths=lengthened(inputs.list_lengths, samples),
             numbers=lengthened(inputs.numbers, samples),
+            sequences=lengthened(inputs.sequences, samples),
         ),
         lengthened(batch.labels, samples),
         lengthened(batch.weights, samples),

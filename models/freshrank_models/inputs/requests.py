@@ -57,6 +57,6 @@ def with_requests(
 
 
 def _in_slots(batch: Batch, slots: NDArray[np.int32]) -> TrainingBatch:
-    ids = (np.empty(0, np.int32), batch.inputs.singles, batch.inputs.list_items)
-    rows, singles, items = (tf.constant(slots.take(np.asarray(each))) for each in ids)
-    return TrainingBatch.of(batch._replace(inputs=batch.inputs._replace(rows=rows, singles=singles, list_items=items)))
+    ids = {name: getattr(batch.inputs, name) for name in ("singles", "list_items", "sequences")}
+    moved = {name: tf.constant(slots.take(np.asarray(own))) for name, own in (ids | {"rows": slots[:0]}).items()}
+    return TrainingBatch.of(batch._replace(inputs=batch.inputs._replace(**moved)))

@@ -2,10 +2,13 @@
 
 import tensorflow as tf
 
+from freshrank.records.schema import Schema
+from freshrank.spec.common import length_of
 from freshrank_models.inputs.block import Block
 
 HIDE_ONE_IN = 100
-_THINNING_SEED, _HIDING_SEED = 0x5EED1, 0x5EED2
+HIDDEN_PERCENT_OF_NEW = 90
+_THINNING_SEED, _HIDING_SEED, _NOVELTY_SEED = 0x5EED1, 0x5EED2, 0x5EED3
 
 
 def thin_negatives(block: Block, share: float) -> Block:
@@ -33,6 +36,35 @@ def hide_some_keys(block: Block) -> Block:
     fallbacks = tf.where(hidden == tf.range(singles, singles + lists), hidden, -1)
     by_item = tf.repeat(tf.reshape(fallbacks, [-1]), tf.reshape(block.list_lengths, [-1]))
     return block._replace(list_items=tf.where(by_item >= 0, by_item, block.list_items))
+
+
+def hide_new_keys(block: Block, schema: Schema) -> Block:
+    """Hide most of the ids that the live model would not have known when the row was shown, as a counter tells.
+
+    Training has a row for each of the day's new items, and serving has none for tomorrow's. A model that leant on
+    those rows would not learn to use the counters, which are all that it will have.
+    """
+    ages = _ages_of_fields(schema)
+    if not ages:
+        return block
+    # Between runs, a refreshed snapshot comes to know keys for up to a period before the model does.
+    head_start = (1 if schema.hourly else 24) * bool(schema.features.refresh)
+    drawn = tf.cast(_draw(block.row_ids, _NOVELTY_SEED, 10_000)[:, None], tf.float32)
+    age = tf.gather(block.numbers, [ages.get(field, 0) for field in range(schema.single_fields)], axis=1)
+    is_new = (tf.math.is_nan(age) | (age < head_start * (drawn // 100) / 100)) & (drawn % 100 < HIDDEN_PERCENT_OF_NEW)
+    # Where there is no history yet, the ids are all that there is to learn from.
+    applies = tf.reduce_any(age >= 0, 0) & [field in ages for field in range(schema.single_fields)]
+    return block._replace(singles=tf.where(is_new & applies, tf.range(schema.single_fields), block.singles))
+
+
+def _ages_of_fields(schema: Schema) -> dict[int, int]:
+    """Map each field that has a counter of its own, reaching back a day or more, to the position of its keys' age."""
+    reaches = {counter: max(map(length_of, counter.windows)) for counter in schema.counters if len(counter.by) == 1}
+    return {
+        schema.field_of[counter.by[0]]: schema.number_starts[counter.name]
+        for counter in sorted(reaches, key=reaches.__getitem__)
+        if counter.by[0] in schema.field_of and reaches[counter].days
+    }
 
 
 def _draw(row_ids: tf.Tensor, seed: int, choices: int) -> tf.Tensor:

@@ -1,94 +1,115 @@
 """The TensorFlow twin of each kind of feature. From a request, it computes what the kind's `encode` puts in a record.
 
 A twin is given all features of its kind at once, so that a request takes few ops. It returns, by the way that its kind
-is stored: keys of shape [N, features]; numbers of shape [N, total width]; or each list's keys with their rows.
+is stored: each feature's keys; numbers of shape [N, total width]; or each list's keys, their rows, and how many rows.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from freshrank.features.base import Feature
+from freshrank.features.base import Feature, ListFeature
 from freshrank.features.categorical import Categorical
+from freshrank.features.counters import Counter
 from freshrank.features.crosses import Cross
-from freshrank.features.keys import CROSS_MULTIPLIER, salt
+from freshrank.features.keys import salt
 from freshrank.features.multi import IdList
 from freshrank.features.numeric import Numeric
+from freshrank.features.sequences import ItemSequence
+from freshrank.features.text import AFTER_LOWERING, BEFORE_LOWERING, MOST_WORDS, FreeText
+from freshrank.features.time import PARTS, TimePart
 from freshrank.features.vectors import Vector
-from freshrank.logs.ids import EXACT, WHOLE_FLOAT, WITH_EXPONENT
+from freshrank.spec.features import REQUEST_TIME, End
+from freshrank_models.inputs.local_time import local_seconds
+from freshrank_models.inputs.raw_request import Items, RawRequest, padded_items, text_keys
+
+Lists = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
-@dataclass
-class RawRequest:
-    count: tf.Tensor  # N, the number of rows
-    columns: dict[str, tf.Tensor]
-    keys: dict[str, Callable[[], tf.Tensor]] = field(default_factory=dict)  # of the features encoded so far
+def _categorical(features: Sequence[Categorical], request: RawRequest) -> list[tf.Tensor]:
+    return request.keys([feature.name for feature in features])
 
 
-def _categorical(features: Sequence[Categorical], request: RawRequest) -> tf.Tensor:
-    texts = tf.stack([request.columns[feature.name] for feature in features], 1)
-    keys = _keys(texts, [salt(feature.name) for feature in features])
-    request.keys |= {feature.name: partial(tf.gather, keys, at, axis=1) for at, feature in enumerate(features)}
-    return keys
+def _crosses(features: Sequence[Cross], request: RawRequest) -> list[tf.Tensor]:
+    return [request.crossed(feature.columns) for feature in features]
 
 
-def _crosses(features: Sequence[Cross], request: RawRequest) -> tf.Tensor:
-    def crossed(columns: Sequence[str]) -> tf.Tensor:
-        mixed, *others = (tf.bitcast(request.keys[column](), tf.uint64) for column in columns)
-        for part in others:
-            mixed = mixed * tf.constant(np.uint64(CROSS_MULTIPLIER)) + part
-        return tf.bitwise.bitwise_xor(tf.bitcast(mixed, tf.int64), tf.constant(salt(*columns), tf.int64))
-
-    return tf.stack([crossed(feature.columns) for feature in features], 1)
+def _time_parts(features: Sequence[TimePart], request: RawRequest) -> list[tf.Tensor]:
+    seconds = local_seconds(request.columns[REQUEST_TIME], features[0].timezone)
+    parts = (PARTS[feature.part] for feature in features)
+    indices = ((seconds // length + first) % count for length, count, first in parts)
+    return [tf.gather(feature.keys, at) for feature, at in zip(features, indices, strict=True)]
 
 
-def _id_lists(features: Sequence[IdList], request: RawRequest) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    def split(feature: IdList) -> tuple[tf.Tensor, tf.Tensor]:
-        parts = tf.raw_ops.StringSplitV2(input=request.columns[feature.name], sep=feature.separator)
-        present = tf.not_equal(parts.values, "")
-        values, rows = parts.values[present], tf.cast(parts.indices[:, 0][present], tf.int32)
-        if feature.max_length:
-            sizes = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, request.count)
-            early = tf.range(tf.size(rows)) - tf.gather(tf.cumsum(sizes, exclusive=True), rows) < feature.max_length
-            values, rows = values[early], rows[early]
-        return _keys(values, salt(feature.name)), rows
+def _id_lists(features: Sequence[IdList], request: RawRequest) -> list[Lists]:
+    return [_lists(each, request.columns[each.name], each.max_length, each.keep) for each in features]
 
-    return [split(feature) for feature in features]
+
+def _texts(features: Sequence[FreeText], request: RawRequest) -> list[Lists]:
+    def words(texts: tf.Tensor) -> tf.Tensor:
+        for pattern, replacement in BEFORE_LOWERING:
+            texts = tf.strings.regex_replace(texts, pattern, replacement)
+        texts = tf.strings.lower(texts, "utf-8")
+        for pattern, replacement in AFTER_LOWERING:
+            texts = tf.strings.regex_replace(texts, pattern, replacement)
+        return texts
+
+    return [_lists(each, words(request.columns[each.name]), MOST_WORDS, "first") for each in features]
+
+
+def _lists(feature: ListFeature, texts: tf.Tensor, most: int | None, keep: End) -> Lists:
+    values, rows, _ = _split(texts, feature.separator, most, keep)
+    return text_keys(values, tf.constant(salt(feature.name), tf.int64)), rows, tf.size(texts)
 
 
 def _numeric(features: Sequence[Numeric], request: RawRequest) -> tf.Tensor:
-    return tf.stack([request.columns[feature.name] for feature in features], 1)
+    columns = [request.columns[feature.name] for feature in features]
+    return request.spread(tf.concat(columns, 0), tf.concat(tf.shape_n(columns), 0))
 
 
-def _vectors(features: Sequence[Vector], request: RawRequest) -> tf.Tensor:
-    return tf.concat([request.columns[feature.name] for feature in features], 1)
+def _vectors(features: Sequence[Vector | Counter], request: RawRequest) -> tf.Tensor:
+    return tf.concat([request.for_each_row(request.columns[feature.name]) for feature in features], 1)
 
 
-def _as_ids(texts: tf.Tensor) -> tf.Tensor:
-    """Write 42.0 and 4.2E1 as 42. Few ids are like that, so one pattern finds them and the rest is done on those."""
-    where = tf.where(tf.strings.regex_full_match(texts, f"{WHOLE_FLOAT}|{WITH_EXPONENT}"))
-    own = tf.gather_nd(texts, where)
-    numbers = tf.strings.to_number(own, tf.float64)
-    exact = tf.equal(numbers, tf.floor(numbers)) & (tf.abs(numbers) <= EXACT[64])
-    digits = tf.strings.as_string(tf.cast(tf.where(exact, numbers, tf.zeros_like(numbers)), tf.int64))
-    raised = exact & tf.strings.regex_full_match(own, WITH_EXPONENT)
-    plain = tf.where(raised, digits, tf.strings.regex_replace(own, WHOLE_FLOAT, r"\1"))
-    return tf.tensor_scatter_nd_update(texts, where, plain)
+def _sequences(features: Sequence[ItemSequence], request: RawRequest) -> tf.Tensor:
+    """Also leaves the items of each sequence that was sent as text in `request.sequences`."""
+    numbers = []
+    for feature in features:
+        if feature.name not in request.sequences:
+            request.sequences[feature.name] = sent_items(feature, request.columns[feature.name])
+        items, (own,) = request.sequences[feature.name], request.keys([feature.of])
+        numbers += [items.lengths, tf.reduce_sum(tf.cast(tf.equal(items.keys, own[:, None]), tf.int32), 1)]
+    return tf.cast(tf.stack([request.for_each_row(each) for each in numbers], 1), tf.float32)
 
 
-def _keys(texts: tf.Tensor, salts: int | list[int]) -> tf.Tensor:
-    hashes = tf.bitcast(tf.fingerprint(_as_ids(tf.reshape(texts, [-1]))), tf.int64)
-    return tf.bitwise.bitwise_xor(tf.reshape(hashes, tf.shape(texts)), tf.constant(salts, tf.int64))
+def sent_items(feature: ItemSequence, texts: tf.Tensor) -> Items:
+    values, rows, places = _split(texts, feature.separator, feature.length, feature.keep)
+    keys = text_keys(values, tf.constant(salt(feature.of), tf.int64))
+    return padded_items(keys, rows, places, tf.size(texts), feature.length)
+
+
+def _split(texts: tf.Tensor, separator: str, most: int | None, keep: End) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Return the items that count, the row of each, and how far each is from the end that is kept."""
+    parts = tf.raw_ops.StringSplitV2(input=texts, sep=separator)
+    present = tf.not_equal(parts.values, "")
+    values, rows = parts.values[present], tf.cast(parts.indices[:, 0][present], tf.int32)
+    sizes, at = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, tf.size(texts)), tf.range(tf.size(rows))
+    ends = tf.gather(tf.cumsum(sizes, exclusive=keep == "first"), rows)
+    places = at - ends if keep == "first" else ends - 1 - at
+    if most is None:
+        return values, rows, places
+    return values[places < most], rows[places < most], places[places < most]
 
 
 TWINS: dict[type[Feature], Callable[[Any, RawRequest], Any]] = {
     Categorical: _categorical,
     Cross: _crosses,
     IdList: _id_lists,
+    FreeText: _texts,
+    TimePart: _time_parts,
     Numeric: _numeric,
     Vector: _vectors,
+    Counter: _vectors,
+    ItemSequence: _sequences,
 }

@@ -1,5 +1,7 @@
 """The ranking model: one embedding table for all features, a linear (wide) part, and a network."""
 
+import inspect
+
 import keras
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,9 @@ from freshrank_models.distributed.devices import has_bfloat16
 from freshrank_models.embedding.device_table import FloatTable, Int8Table
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.batch import Inputs
+from freshrank_models.networks.attention import Attended, Attention
 from freshrank_models.networks.building import build_network
+from freshrank_models.networks.rates import Rates
 
 SEED = 0
 CLIP_DEVIATIONS = 6.0
@@ -29,7 +33,8 @@ class Ranker(tf.Module):  # type: ignore[misc]
         labels = len(schema.labels)
         # A missing flag for each numeric feature, and one for each vector, from its first entry.
         self._flagged = tuple(schema.number_starts.values())
-        scaled = schema.numbers + len(self._flagged)
+        self.rates = Rates(schema) if schema.counters else None
+        scaled = schema.numbers + len(self._flagged) + (self.rates.count if self.rates else 0)
         # This gain scales the wide weights' steps. All fields' steps add up, so with many fields they must be small.
         self.wide_gain = min(max(16 / max(schema.fields, 1), 1), 5)
         self.row_width = model.vector_width + labels
@@ -37,25 +42,39 @@ class Ranker(tf.Module):  # type: ignore[misc]
         self.table: FloatTable | Int8Table = FloatTable(np.empty((0, self.row_width), np.float32), model.vector_width)
         self.mean = tf.Variable(tf.zeros([schema.numbers]), trainable=False, name="mean")
         self.deviation = tf.Variable(tf.ones([schema.numbers]), trainable=False, name="deviation")
+        # Which numbers training has seen any history for. The weights of the others are still random.
+        self.informed = tf.Variable(np.ones(schema.numbers, np.bool_), trainable=False) if schema.remembered else None
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
         self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
         # bfloat16 has the range of float32, so the loss needs no scaling.
         is_mixed = has_bfloat16() if mixed_precision == "auto" else mixed_precision
         keras.config.set_dtype_policy("mixed_bfloat16" if is_mixed else "float32")
         self.network = build_network(model, labels)
+        self._attentions: list[Attention] = []
         if self.network is not None:
-            _build(self.network, tf.zeros([2, schema.fields, model.vector_width]), tf.zeros([2, scaled]), labels)
+            # A custom network that asks for the sequences attends to them in its own way.
+            self._wants_sequences = "sequences" in inspect.signature(self.network.call).parameters
+            if not self._wants_sequences:
+                self._attentions = [Attention(model.vector_width, each.length) for each in schema.sequences]
+            self._build(tf.zeros([2, scaled]))
         keras.config.set_dtype_policy("float32")
 
     @property
     def dense_trainable(self) -> list[tf.Variable]:
-        return [self.bias, self.slopes, *(weight.value for weight in getattr(self.network, "trainable_weights", ()))]
+        of_network = (weight.value for weight in getattr(self.network, "trainable_weights", ()))
+        return [self.bias, self.slopes, *of_network, *self._attention_weights]
+
+    @property
+    def _attention_weights(self) -> list[tf.Variable]:
+        return [weight for each in self._attentions for weight in (each.likeness, each.recency)]
 
     @property
     def dense_state(self) -> list[tf.Variable]:
         """All variables except the embedding table, in the order in which checkpoints store them."""
         own = [self.mean, self.deviation, self.bias, self.slopes]
-        return [*own, *(variable.value for variable in getattr(self.network, "variables", ()))]
+        of_network = (variable.value for variable in getattr(self.network, "variables", ()))
+        of_history = (each for each in (self.informed, self.rates and self.rates.overall) if each is not None)
+        return [*own, *of_network, *self._attention_weights, *of_history]
 
     def scores(self, inputs: Inputs) -> tf.Tensor:
         """Return probabilities of shape [N, labels], with training-only features set to their constants."""
@@ -67,11 +86,53 @@ class Ranker(tf.Module):  # type: ignore[misc]
         linear = self.wide_gain * tf.reduce_sum(_by_field(wide, inputs), 1) + numbers @ self.slopes + self.bias
         if self.network is None:
             return linear
-        return linear + tf.cast(self.network(_by_field(vectors, inputs), numbers, training=training), tf.float32)
+        fields = _by_field(vectors, inputs)
+        return linear + self._deep(fields, self._sequences(inputs, vectors), numbers, training)
+
+    def _deep(self, fields: tf.Tensor, sequences: dict[str, Attended], numbers: tf.Tensor, training: bool) -> tf.Tensor:
+        assert self.network is not None
+        more = {}
+        if self._wants_sequences:
+            more["sequences"] = {name: own.for_each_row() for name, own in sequences.items()}
+        elif sequences:
+            attended = [attend(own) for attend, own in zip(self._attentions, sequences.values(), strict=True)]
+            fields = tf.concat([fields, tf.stack(attended, 1)], 1)
+        return tf.cast(self.network(fields, numbers, training=training, **more), tf.float32)
+
+    def _sequences(self, inputs: Inputs, vectors: tf.Tensor) -> dict[str, Attended]:
+        schema, found, start = self.schema, {}, 0
+        for each in schema.sequences:
+            candidate = tf.gather(vectors, inputs.singles[:, schema.field_of[each.of]])
+            items = tf.gather(vectors, inputs.sequences[:, start : start + each.length])
+            lengths = inputs.numbers[:, schema.number_starts[each.name], None]
+            found[each.name] = Attended(candidate, items, np.arange(each.length, dtype=np.float32) < lengths)
+            start += each.length
+        return found
+
+    def _build(self, numbers: tf.Tensor) -> None:
+        """Call the network once, to create its weights and to check that a custom one returns the right shape."""
+        schema, width, (rows, _) = self.schema, self.model.vector_width, numbers.shape
+        sequences = {
+            each.name: Attended(
+                tf.zeros([rows, width]), tf.zeros([rows, each.length, width]), tf.ones([rows, each.length], tf.bool)
+            )
+            for each in schema.sequences
+        }
+        try:
+            shape = tuple(self._deep(tf.zeros([rows, schema.fields, width]), sequences, numbers, False).shape)
+        except Exception as error:
+            problem = f"model.network: calling it with (fields, numbers) failed: {error_summary(error)}."
+            raise InputError(problem) from error
+        if shape != (wanted := (rows, len(schema.labels))):
+            raise InputError(f"model.network must return [rows, labels], here {wanted}, and gave {shape}.")
 
     def _held(self, inputs: Inputs) -> Inputs:
         schema = self.schema
         rows, singles, numbers = inputs.rows, inputs.singles, inputs.numbers
+        if self.informed is not None:
+            unknown = np.zeros(schema.numbers, np.float32)
+            unknown[[schema.number_starts[counter.name] for counter in schema.counters]] = np.nan
+            numbers = tf.where(self.informed, numbers, unknown)
         for column, constant in schema.features.training_only.items():
             if column in schema.number_starts:
                 numbers = tf.where(np.arange(schema.numbers) == schema.number_starts[column], float(constant), numbers)
@@ -83,23 +144,13 @@ class Ranker(tf.Module):  # type: ignore[misc]
         return inputs._replace(rows=rows, singles=singles, numbers=numbers)
 
     def _scale(self, raw: tf.Tensor) -> tf.Tensor:
-        """Take the signed logarithm of the numbers, standardise and clip it, and append flags for missing values."""
+        """Take the signed logarithm of the numbers, standardise and clip it, and append missing flags and rates."""
         missing = tf.math.is_nan(raw)
         standard = (tf.sign(raw) * tf.math.log1p(tf.abs(raw)) - self.mean) / self.deviation
         clipped = tf.clip_by_value(tf.where(missing, 0.0, standard), -CLIP_DEVIATIONS, CLIP_DEVIATIONS)
         one_each = len(self._flagged) == self.schema.numbers
         flags = missing if one_each else tf.gather(missing, np.array(self._flagged, np.int32), axis=1)
-        return tf.concat([clipped, tf.cast(flags, tf.float32)], 1)
-
-
-def _build(network: keras.layers.Layer, fields: tf.Tensor, numbers: tf.Tensor, labels: int) -> None:
-    """Call the network once, to create its weights and to check that a custom one returns the right shape."""
-    try:
-        shape = tuple(network(fields, numbers).shape)
-    except Exception as error:
-        raise InputError(f"model.network: calling it with (fields, numbers) failed: {error_summary(error)}.") from error
-    if shape != (len(fields), labels):
-        raise InputError(f"model.network must return [rows, labels], here {(len(fields), labels)}, and gave {shape}.")
+        return tf.concat([clipped, tf.cast(flags, tf.float32), *([self.rates(raw)] if self.rates else [])], 1)
 
 
 def _by_field(values: tf.Tensor, inputs: Inputs) -> tf.Tensor:

@@ -4,12 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from freshrank.evaluation.metrics import Scored
 from freshrank.records.cache import streamed
 from freshrank.records.manifest import Records, Slice, by_shard, joined
+from freshrank.records.schema import label_column
+from freshrank.records.shards import write_shard
 from freshrank.settings import CACHE_BYTES
+from freshrank.storage.scratch import scratch
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
 from freshrank_models.networks.ranker import Ranker
@@ -26,6 +31,17 @@ class Scorer:
         """Yield the scores batch by batch. The order of the rows is the same for every model."""
         for folder, stretch in streamed(self._records, slices, self._cache_bytes):
             yield from self._scored(folder, stretch)
+
+    def of_rows(self, tables: Sequence[pa.Table]) -> list[NDArray[np.float32]]:
+        """Score tables of raw rows without labels, by way of the records that extraction would make of them."""
+        schema, rows = self._ranker.schema, pa.concat_tables(tables, promote_options="permissive")
+        for label in schema.labels:
+            rows = rows.append_column(label_column(label), pa.array(np.zeros(len(rows), np.int8)))
+        with scratch() as folder:
+            part = Slice(day="1970-01-01", index=0, revision="0", shards=[])
+            shard = write_shard(rows, schema, part.day, folder / part.day / part.revision / "rows", 0)
+            scores = _in_one_piece(self._scored(folder, [part.only(shard)])).scores
+        return np.split(scores, np.cumsum([len(table) for table in tables])[:-1])
 
     def together(self, slices: Sequence[Slice], workers: WorkerGroup) -> Iterator[Scored]:
         """Score this worker's share of the shards. The first worker gets all scores, in one order for every model."""

@@ -47,6 +47,7 @@ def start(
         begun = trainer, _rearranged(folder, key_map, counts, trainer, theirs)
     else:
         begun = cold(folder, key_map, slices, spec, workers)
+    _note_history(begun[0].ranker, slices, is_cold=parent is None)
     counts.write(folder / checkpoint.COUNTS)
     return begun
 
@@ -59,6 +60,13 @@ def cold(
     rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
     mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
     ranker = Ranker(Schema.of(spec), spec.model, spec.train.mixed_precision)
+    for feature in (*ranker.schema.counters, *ranker.schema.sequences):
+        # These fill up as days pass, so their spread on the first days says little.
+        own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
+        deviation[own] = np.maximum(deviation[own], 1)
+    if ranker.rates:
+        ranker.rates.overall.assign(rates.astype(np.float32))
+        ranker.slopes[-ranker.rates.count :].assign(ranker.rates.starting_slopes)
     ranker.mean.assign(mean)
     ranker.deviation.assign(deviation)
     ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
@@ -76,6 +84,20 @@ def cold(
         return Rows(values, np.broadcast_to(trainer.optimizer.initial_accumulators, values.shape))
 
     return trainer, DiskTable.create(folder, key_map, ranker.row_width, fill)
+
+
+def _note_history(ranker: Ranker, slices: Sequence[Slice], is_cold: bool) -> None:
+    """A first day has no history to learn from, so its model must not use the snapshot that it is served with."""
+    if ranker.informed is None or not slices:
+        return
+    moments, informed = (
+        Moments.merge(shard.moments for part in slices for shard in part.shards),
+        ranker.informed.numpy(),
+    )
+    for feature in ranker.schema.remembered:
+        own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
+        informed[own] = any(moments.total[own]) or (informed[start] and not is_cold)
+    ranker.informed.assign(informed)
 
 
 def _require_constants(schema: Schema, key_map: KeyMap, workers: WorkerGroup) -> None:

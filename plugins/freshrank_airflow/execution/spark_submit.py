@@ -1,4 +1,4 @@
-"""The task that runs a stage through spark-submit."""
+"""The tasks that run through spark-submit."""
 
 import os
 import subprocess
@@ -24,13 +24,37 @@ from freshrank_airflow.execution.attempts import RUNNER, attempt_stage, pull_inp
 from freshrank_airflow.execution.process import require_success
 
 
-class SparkStageOperator(SparkSubmitOperator):
+class SparkOperator(SparkSubmitOperator):
+    """Submits a module of the jobs to the master that the pipeline's connection names."""
+
+    def __init__(self, *, module: str, pipeline: Pipeline, **kwargs: Any) -> None:
+        name = f"freshrank-{pipeline.spec.name}"
+        super().__init__(application=_file_of(module), conn_id=pipeline.settings.spark_conn_id, name=name, **kwargs)
+        self.pipeline = pipeline
+
+    def submit(self, context: Context, arguments: list[str], input_bytes: int) -> None:
+        connection = self.pipeline.settings.spark_conn_id
+        spark.require_java()
+        try:
+            master = BaseHook.get_connection(connection).host or ""
+        except AirflowNotFoundException:
+            # Left to itself, the provider would submit to YARN.
+            raise PermanentError(
+                f"Airflow has no connection {connection!r}. Add one of type Spark, with the master as host."
+            ) from None
+        if master == "local" or master.startswith("local["):
+            self.conf, self.env_vars = spark.conf(input_bytes), dict(spark.ENVIRONMENT)
+        else:
+            self.conf, self.env_vars = dict(spark.CLUSTER_CONF), dict(spark.CLUSTER_ENVIRONMENT)
+        self.application_args = arguments
+        super().execute(context)
+
+
+class SparkStageOperator(SparkOperator):
     """Submits the declared stage that has the task's name. Extraction is skipped if these files have been extracted."""
 
-    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
-        name = f"freshrank-{pipeline.spec.name}"
-        super().__init__(application=_runner_file(), conn_id=pipeline.settings.spark_conn_id, name=name, **kwargs)
-        self.pipeline = pipeline
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(module=RUNNER, **kwargs)
 
     def execute(self, context: Context) -> Any:
         inputs = pull_inputs(GRAPH[self.task_id], context)
@@ -38,33 +62,22 @@ class SparkStageOperator(SparkSubmitOperator):
         return attempt_stage(self.pipeline, self.task_id, context, next(iter(inputs.values()), None), work)
 
     def _submit(self, context: Context, inputs: Mapping[Artifact, str], attempt: Attempt) -> str | None:
-        workspace, settings = self.pipeline.workspace, self.pipeline.settings
+        workspace = self.pipeline.workspace
         input_files = find_input_files(workspace, self.pipeline.spec, attempt.day)
         if GRAPH[self.task_id].output == DATASET and is_extracted(workspace, input_files):
             return input_files.dataset_name
-        spark.require_java()
-        self.application_args = stage_arguments(self.pipeline, context, attempt, inputs)
+        arguments = stage_arguments(self.pipeline, context, attempt, inputs)
         if SPARK_STANDBY in os.environ:  # `freshrank run` has started a local Spark already.
-            require_success(subprocess.call(module_command(RUNNER, *self.application_args, through=SPARK_STANDBY)))
-            return None
-        try:
-            master = BaseHook.get_connection(settings.spark_conn_id).host or ""
-        except AirflowNotFoundException:
-            # Left to itself, the provider would submit to YARN.
-            raise PermanentError(
-                f"Airflow has no connection {settings.spark_conn_id!r}. Add one of type Spark, with the master as host."
-            ) from None
-        if master == "local" or master.startswith("local["):
-            self.conf, self.env_vars = spark.conf(input_files.size), dict(spark.ENVIRONMENT)
+            spark.require_java()
+            require_success(subprocess.call(module_command(RUNNER, *arguments, through=SPARK_STANDBY)))
         else:
-            self.conf, self.env_vars = dict(spark.CLUSTER_CONF), dict(spark.CLUSTER_ENVIRONMENT)
-        super().execute(context)
+            self.submit(context, arguments, input_files.size)
         return None
 
 
-def _runner_file() -> str:
-    """Locate the runner's file, which spark-submit needs, without importing its package."""
-    package, *inside = RUNNER.split(".")
+def _file_of(module: str) -> str:
+    """Locate a module's file, which spark-submit needs, without importing its package."""
+    package, *inside = module.split(".")
     found = find_spec(package)
     if not (found and found.origin):
         raise PermanentError(f"{package} is not installed beside the Airflow plugin. Install freshrank again.")

@@ -14,6 +14,7 @@ from freshrank_airflow import assets
 from freshrank_airflow.execution.operators import StageOperator
 from freshrank_airflow.execution.sensor import LogsSensor
 from freshrank_airflow.execution.spark_submit import SparkStageOperator
+from freshrank_airflow.factories.refresh import refresh_dag
 from freshrank_airflow.monitoring.failures import page_failure
 from freshrank_airflow.priority import DeadlineFirst
 from freshrank_airflow.run_params import PARAMS
@@ -30,8 +31,9 @@ SHORT_TASK = timedelta(minutes=30)
 
 
 def retraining_dags() -> list[DAG]:
-    """Make the DAG `retrain_NAME` for each spec."""
-    return [retraining_dag(pipeline) for pipeline in find_pipelines(load_settings())[0]]
+    """Make the DAG `retrain_NAME` for each spec, and `refresh_NAME` for each that has `features.refresh`."""
+    pipelines = find_pipelines(load_settings())[0]
+    return [*map(retraining_dag, pipelines), *(refresh_dag(each) for each in pipelines if each.spec.features.refresh)]
 
 
 def retraining_dag(pipeline: Pipeline) -> DAG:

@@ -63,7 +63,10 @@ def warn_task_failed(context: Context) -> None:
 def resolve_task_failure(context: Context) -> None:
     pipeline, dag = _pipeline(context["task"]), context["dag_run"].dag_id
     incidents = Incidents.of(pipeline.settings, pipeline.spec.name)
-    incidents.resolve(lambda incident: incident.alert.dag == dag, "The task has succeeded since.")
+    incidents.resolve(
+        lambda incident: (incident.alert.kind, incident.alert.dag) == ("task-failed", dag),
+        "The task has succeeded since.",
+    )
 
 
 def _pipeline(task: Any) -> Pipeline:

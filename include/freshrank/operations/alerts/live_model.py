@@ -2,7 +2,9 @@
 
 from datetime import UTC, datetime
 
+from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.versions import Release
+from freshrank.links import refresh_dag_id
 from freshrank.operations.alerts.incidents import ABOUT_A_RUN, Incident, Incidents
 from freshrank.operations.alerts.messages import Alert
 from freshrank.operations.schedule import scheduled_before, span
@@ -10,6 +12,9 @@ from freshrank.periods import end_of, period_before
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank.state.snapshots import live_snapshot
+from freshrank.state.workspace import Workspace
 
 
 def announce(settings: Settings, spec: Spec, release: Release) -> None:
@@ -28,6 +33,7 @@ def announce(settings: Settings, spec: Spec, release: Release) -> None:
         return kind in ABOUT_A_RUN and max(incident.days) <= release.day
 
     incidents.resolve(is_over, f"Version {release.version}, of {release.day}, went live.")
+    resolve_fresh_features(incidents, datetime.now(UTC))
 
 
 def is_stale(spec: Spec, live: Release, now: datetime) -> bool:
@@ -45,3 +51,25 @@ def check_freshness(settings: Settings, spec: Spec, now: datetime) -> None:
         incidents.report(Alert(kind="stale-model", day=live.day, stage="deploy", cause=cause))
     else:
         incidents.resolve(lambda incident: incident.alert.kind == "stale-model", "The live model is recent.")
+    if live and (cutoff := _stale_cutoff(incidents.workspace, now)):
+        age, dag = span((now - cutoff).total_seconds()), refresh_dag_id(spec.name) if spec.features.refresh else None
+        cause = f"The live model's counters and sequences ended {age} ago, and it was trained on fresher ones."
+        incidents.report(Alert(kind="stale-features", day=live.day, stage="refresh", cause=cause, dag=dag))
+    resolve_fresh_features(incidents, now)
+
+
+def resolve_fresh_features(incidents: Incidents, now: datetime) -> None:
+    def is_over(incident: Incident) -> bool:
+        return incident.alert.kind == "stale-features" and not _stale_cutoff(incidents.workspace, now)
+
+    incidents.resolve(is_over, "The live features are recent.")
+
+
+def _stale_cutoff(workspace: Workspace, now: datetime) -> datetime | None:
+    """Return the live snapshot's cutoff if the two after it should both have been live by now."""
+    live, snapshot = ReleaseLog(workspace).live, live_snapshot(workspace)
+    if not (live and snapshot and snapshot.history):
+        return None
+    clock = Clock.of(Run(workspace, live.run).brief_plan.spec)
+    due = clock.last_cutoff(micros(now - EPOCH) - clock.lag)
+    return snapshot.cutoff if snapshot.cutoff < moment(clock.last_cutoff(due - 1)) else None

@@ -21,6 +21,7 @@ Kind = Literal[
     "failure",
     "refusal",
     "stale-model",
+    "stale-features",
     "not-started",
     "airflow-down",
 ]

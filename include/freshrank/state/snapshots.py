@@ -1,0 +1,72 @@
+"""Which snapshot of the counters, sequences and joined tables is live, and which is the newest."""
+
+from datetime import datetime
+from typing import Self
+
+from freshrank.history.bundle import TABLES, Bundle, JoinedTables
+from freshrank.history.files import Stored
+from freshrank.lifecycle.plan import Plan
+from freshrank.logs.input_files import extraction_settings
+from freshrank.periods import end_of
+from freshrank.records.schema import Schema
+from freshrank.spec import Spec
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import Document, digest
+
+NEWEST, LIVE = "newest", "live"
+
+
+class Snapshot(Document):
+    """Names the blobs that an export carries. The one that the last refresh made is stored as NEWEST."""
+
+    KIND = "snapshot"
+
+    fits: str  # what `fit_of` gives for the specs that it suits
+    cutoff: datetime
+    history: str | None
+    joined_tables: str | None
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        cutoff = plan.snapshot_cutoff or end_of(plan.day, plan.spec.logs.timezone)
+        return cls(fits=fit_of(plan.spec), cutoff=cutoff, history=plan.snapshot, joined_tables=plan.joined_tables)
+
+    @property
+    def blobs(self) -> list[str]:
+        return [name for name in (self.history, self.joined_tables) if name]
+
+    def bundle(self, workspace: Workspace, spec: Spec) -> Bundle:
+        history, rows = (
+            Stored.open(workspace.blobs[n].location) if n else None for n in (self.history, self.joined_tables)
+        )
+        joined = JoinedTables.read(rows.folder / TABLES) if rows else JoinedTables()
+        return Bundle(Schema.of(spec), spec.serving.sent, history, joined, rows)
+
+
+class Refresh(Document):
+    """The last snapshot that was put behind live weights. It is stored as LIVE, and lapses with the next release."""
+
+    KIND = "refresh"
+
+    release: int  # its number in the release log
+    snapshot: Snapshot
+
+
+def fit_of(spec: Spec) -> str:
+    return digest(extraction_settings(spec), sorted(spec.serving.sent))
+
+
+def bundle_of(workspace: Workspace, plan: Plan) -> Bundle:
+    return Snapshot.of(plan).bundle(workspace, plan.spec)
+
+
+def live_snapshot(workspace: Workspace) -> Snapshot | None:
+    """Return None if nothing is live, if the live model carries nothing, or if the record of its run is lost."""
+    for number, release in ReleaseLog(workspace).newest(1).items():
+        if (refresh := workspace.documents.get(Refresh, LIVE)) and refresh.release == number:
+            return refresh.snapshot
+        if (run := Run(workspace, release.run)).has(Plan) and (own := Snapshot.of(run.brief_plan)).blobs:
+            return own
+    return None

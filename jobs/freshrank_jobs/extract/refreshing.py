@@ -1,0 +1,64 @@
+"""Makes a snapshot from the newest logs, whose last period may still be under way. It writes no records."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import datetime
+
+from pyspark.sql import SparkSession
+
+from freshrank.history.clock import EPOCH, Clock, micros, moment
+from freshrank.logs.input_files import InputFiles
+from freshrank.logs.sources import days_on_disk, list_day
+from freshrank.periods import Period, day_number, shifted
+from freshrank.records.manifest import delivery_of
+from freshrank.state.quarantine import Quarantine
+from freshrank.state.snapshots import Snapshot, fit_of
+from freshrank.storage.files import attempt_folder
+from freshrank_jobs.context import Context
+from freshrank_jobs.extract import rejects
+from freshrank_jobs.extract.bundling import bundle_tables
+from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
+from freshrank_jobs.extract.history import Additions, History
+from freshrank_jobs.extract.job import FirstPass
+from freshrank_jobs.extract.writing import write_shards
+
+
+def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot:
+    """`context` has the live model's day and spec. The cutoff never passes the logs, so an outage empties no window."""
+    spec, workspace, clock = context.spec, context.workspace, Clock.of(context.spec)
+    allowed = clock.last_cutoff(micros(now - spec.logs.delay - EPOCH))
+    input_files = _files_until(context, clock.period_of(allowed - 1))
+    spark = SparkSession.builder.appName(f"freshrank {spec.name} refresh").getOrCreate()
+    with ExitStack() as cleanup, translate_errors(*CANNOT_READ):
+        first = FirstPass.of(spark, workspace, spec, input_files, cleanup)
+        days = {day: content for day, content in first.found.items() if day and context.day <= day <= input_files.day}
+        logged = max((content.end[0] for content in days.values() if content.kept), default=0)
+        cutoff = max(min(clock.next_cutoff(logged), allowed), micros(live.cutoff - EPOCH))
+        tables = bundle_tables(replace(context, day=input_files.day), spark, first.selection.days)
+        if not spec.features.history_keys:
+            return Snapshot(fits=fit_of(spec), cutoff=moment(cutoff), history=None, joined_tables=tables)
+        own_day = clock.period_of(cutoff - 1)
+        days = {day: content for day, content in days.items() if day <= own_day}
+        for day, content in days.items():
+            if not {(day, None), (day, content.delivery(input_files.settings))} & set(input_files.uncounted):
+                rejects.require_fit(content, content.rows, rejects.MAX_REJECTED_SHARE, f"rows of {day}")
+        deliveries = {day: delivery_of(revision) for day, revision in first.selection.known.items()}
+        deliveries |= {day: content.delivery(input_files.settings) for day, content in days.items()}
+        history = History(workspace, spec, replace(input_files, day=own_day), deliveries, cutoff)
+        with attempt_folder(workspace.root / "snapshots/newest") as attempt:
+            additions = Additions(history, days, attempt)
+            if work := additions.work([], spark.sparkContext.defaultParallelism):
+                additions.publish(context, write_shards(first.given, replace(first.batcher, only=days), {}, work)[1])
+    return Snapshot(fits=fit_of(spec), cutoff=moment(cutoff), history=history.snapshot, joined_tables=tables)
+
+
+def _files_until(context: Context, last: Period) -> InputFiles:
+    """List the logs from the live model's day on. Those that a run has extracted will not be read again."""
+    spec, quarantine = context.spec, Quarantine(context.workspace)
+    logged = (each for each in reversed(days_on_disk(spec.logs)) if each <= last and list_day(spec.logs, each).files)
+    day = max(context.day, next(logged, context.day) if spec.logs.in_day_files else last)
+    span = math.floor(day_number(day) - day_number(context.day)) + 1
+    since_live = spec.model_copy(update={"train": spec.train.model_copy(update={"history": f"{span}d"})})
+    found = InputFiles.find(since_live, day, quarantine.excluded_in_any_revision(), may_be_under_way=True)
+    return found.without_counting(quarantine.uncounted_before(shifted(day, 1)))

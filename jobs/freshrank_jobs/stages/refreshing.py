@@ -1,0 +1,119 @@
+"""The two steps of a refresh: `python -m freshrank_jobs.stages.refreshing STEP SPEC`.
+
+`snapshot` needs Spark, and `spark-submit` runs this same file for it. `release` needs the model servers' folder.
+"""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from freshrank.errors import FreshrankError, InputError, PermanentError
+from freshrank.evaluation.results import PROBE, Probe
+from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.alerts.live_model import resolve_fresh_features
+from freshrank.records.signatures import RANK
+from freshrank.settings import Settings, load_settings
+from freshrank.spec import Spec
+from freshrank.spec.loading import load_spec
+from freshrank.startup import exit_with_parent, hide_gpus, start_lean
+from freshrank.state.opening import open_workspace
+from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
+from freshrank.state.snapshots import NEWEST, Refresh, Snapshot, fit_of, live_snapshot
+from freshrank.storage.scratch import scratch
+from freshrank_jobs.context import Context
+from freshrank_jobs.release.rollout import rollout
+
+log = logging.getLogger("freshrank")
+
+
+def make_snapshot(settings: Settings, spec: Spec, now: datetime) -> Snapshot:
+    """Make the newest snapshot that suits the live model, which may be of an earlier spec."""
+    workspace = open_workspace(settings, spec.name)
+    if (release := ReleaseLog(workspace).live) is None:
+        raise PermanentError(f"No model of {spec.name} is live. `freshrank run` makes one.")
+    if (live := live_snapshot(workspace)) is None:
+        raise InputError(
+            f"Version {release.version} has no counter, sequence or joined table, or the record of its run is lost. "
+            "The next run that has any gives a model that can be refreshed."
+        )
+    from freshrank_jobs.extract.refreshing import newest_snapshot
+
+    trained = spec if fit_of(spec) == live.fits else Run(workspace, release.run).brief_plan.spec
+    newest = newest_snapshot(Context(settings, trained, release.day), live, now)
+    workspace.documents.put(NEWEST, newest)
+    return newest
+
+
+def renew(settings: Settings, spec: Spec, others: Sequence[Snapshot] = ()) -> bool:
+    """Put the newest suitable snapshot behind the live weights. Return False if they have it already.
+
+    A run gives its own snapshot in `others`, and wants only a later cutoff. A refresh may also correct the live one.
+    """
+    workspace = open_workspace(settings, spec.name)
+    releases, live = ReleaseLog(workspace).newest(1), live_snapshot(workspace)
+    if live is None:
+        return False
+    # Of two with the same cutoff, the first is taken.
+    known = [*([live] if others else []), *others, *filter(None, [workspace.documents.get(Snapshot, NEWEST)]), live]
+    newest = max((each for each in known if each.fits == live.fits), key=lambda each: each.cutoff)
+    if newest.blobs == live.blobs:
+        return False
+    ((number, release),) = releases.items()
+    with scratch() as folder:
+        _export(settings, Run(workspace, release.run), release.version, newest, folder)
+        with rollout(settings, spec, needs_registry=False) as releasing:
+            if releasing.releases.newest(1) != releases or live_snapshot(workspace) != live:
+                raise FreshrankError("What is live changed during this refresh, so it was not released. Refresh again.")
+            releasing.put_refreshed(Refresh(release=number, snapshot=newest), folder)
+    resolve_fresh_features(Incidents.of(settings, spec.name), datetime.now(UTC))
+    return True
+
+
+def _export(settings: Settings, run: Run, version: int, snapshot: Snapshot, folder: Path) -> None:
+    from freshrank_jobs.training.loading import from_any_copy
+    from freshrank_jobs.training.probing import probe_for, sample_of
+    from freshrank_models.export.saved_model import export
+    from freshrank_models.training.scoring import Scorer
+
+    spec = run.brief_plan.spec
+    (bundle := snapshot.bundle(run.workspace, spec)).require_within(spec.serving.most_gb)
+    if bundle.signatures.columns != (before := run.require(Probe).signatures):
+        raise InputError(
+            f"With today's joined tables, callers of version {version} would have to send other inputs than "
+            f"{', '.join(before[RANK])}. Put the tables' columns back, or let the next run make a new version."
+        )
+    if (ranker := from_any_copy(run, version, settings)) is None:
+        raise PermanentError(f"No sound copy of version {version} is left to refresh. The next run makes a new one.")
+    sample = sample_of(run.require(Probe), ranker.schema)
+    export(ranker, sample, folder, bundle)
+    probe_for(bundle, sample, Scorer(ranker, folder)).write(folder / PROBE)
+
+
+def main() -> int:
+    start_lean()
+    hide_gpus()
+    exit_with_parent()
+    parser = argparse.ArgumentParser(description="Run one step of a refresh.")
+    parser.add_argument("step", choices=["snapshot", "release"])
+    parser.add_argument("spec", type=Path)
+    arguments = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
+    try:
+        settings, spec = load_settings(), load_spec(arguments.spec)
+        if arguments.step == "snapshot":
+            log.info("The newest snapshot is as of %s.", make_snapshot(settings, spec, datetime.now(UTC)).cutoff)
+        else:
+            log.info("It is live now." if renew(settings, spec) else "The live model has it already.")
+    except FreshrankError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

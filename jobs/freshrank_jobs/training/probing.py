@@ -1,0 +1,55 @@
+"""Makes the requests, and the scores for them, against which a release checks each server."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from freshrank.evaluation.results import Probe, RankProbe
+from freshrank.history.bundle import Bundle
+from freshrank.history.samples import sample_requests
+from freshrank.records.manifest import some_shards
+from freshrank.records.schema import Schema
+from freshrank.records.shards import read_sample
+from freshrank.state.runs import Run
+from freshrank.state.snapshots import bundle_of
+from freshrank_models.training.scoring import Scorer
+
+PROBED_SHARDS = 5
+
+
+def probe_of(run: Run, scorer: Scorer) -> Probe:
+    """Take the raw sample of some shards of the holdout, which is their first rows."""
+    parts, bundle = some_shards(run.plan.holdout, PROBED_SHARDS), bundle_of(run.workspace, run.plan)
+    samples = [read_sample(run.workspace.records, part) for part in parts]
+    probe = probe_for(bundle, pa.concat_tables(samples, promote_options="permissive"), scorer)
+    if bundle.snapshot:  # The holdout's own records have the counters of earlier snapshots.
+        return probe
+    scores = [next(scorer.batches([part])).scores[: len(own)] for part, own in zip(parts, samples, strict=True)]
+    return probe.model_copy(update={"scores": _by_label(bundle, np.concatenate(scores))})
+
+
+def probe_for(bundle: Bundle, sample: pa.Table, scorer: Scorer) -> Probe:
+    requests = sample_requests(bundle, sample)
+    plain, *ranked = (_by_label(bundle, scores) for scores in scorer.of_rows([each.rows for each in requests]))
+    return Probe(
+        inputs=requests[0].inputs,
+        scores=plain,
+        rank=[RankProbe(inputs=each.inputs, scores=own) for each, own in zip(requests[1:], ranked, strict=True)],
+        has_snapshot=bundle.snapshot is not None,
+        signatures=bundle.signatures.columns,
+    )
+
+
+def sample_of(probe: Probe, schema: Schema) -> pa.Table:
+    """Recover the raw rows of a probe, which outlasts the records that they came from."""
+    count, columns = len(probe.scores[schema.labels[0]]), {}
+    for column, name in schema.inputs.items():
+        kind, shape = schema.logged[column].request_type
+        values = probe.inputs.get(name) or [schema.features.training_only[column]] * count
+        texts = kind == "string"
+        columns[name] = pa.array(map(str, values) if texts else values, None if texts or shape else pa.float32())
+    return pa.table(columns)
+
+
+def _by_label(bundle: Bundle, scores: NDArray[np.float32]) -> dict[str, list[float]]:
+    return dict(zip(bundle.schema.labels, scores.T.tolist(), strict=True))

@@ -1,0 +1,73 @@
+"""Holds a request's values while they are encoded. Each has N rows, or one that all N share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from freshrank.features.keys import CROSS_MULTIPLIER, salt
+from freshrank.logs.ids import EXACT, WHOLE_FLOAT, WITH_EXPONENT
+
+
+class Items(NamedTuple):
+    """A sequence's items."""
+
+    keys: tf.Tensor  # [rows, length], newest first, and NOBODY in the unfilled places
+    lengths: tf.Tensor  # [rows]
+
+
+@dataclass
+class RawRequest:
+    count: tf.Tensor  # N
+    columns: dict[str, tf.Tensor]  # and each counter's numbers
+    sequences: dict[str, Items] = field(default_factory=dict)
+    _keys: dict[str, tf.Tensor] = field(default_factory=dict)
+
+    def keys(self, columns: Sequence[str]) -> list[tf.Tensor]:
+        """Return the keys of these columns of ids. Those that are new are hashed together, which takes fewer ops."""
+        if new := [column for column in dict.fromkeys(columns) if column not in self._keys]:
+            sizes = tf.concat(tf.shape_n(texts := [self.columns[column] for column in new]), 0)
+            salts = tf.repeat(tf.constant([salt(column) for column in new], tf.int64), sizes)
+            found = tf.split(text_keys(tf.concat(texts, 0), salts), sizes, num=len(new))
+            self._keys |= dict(zip(new, found, strict=True))
+        return [self._keys[column] for column in columns]
+
+    def crossed(self, columns: Sequence[str]) -> tf.Tensor:
+        """Return one key for each row's ids in these columns. With an id missing, it is one that nothing is under."""
+        mixed, *others = (tf.bitcast(keys, tf.uint64) for keys in self.keys(columns))
+        for part in others:
+            mixed = mixed * tf.constant(np.uint64(CROSS_MULTIPLIER)) + part
+        return tf.bitwise.bitwise_xor(tf.bitcast(mixed, tf.int64), tf.constant(salt(*columns), tf.int64))
+
+    def spread(self, values: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+        """Given several columns one after the other, and the size of each, return them as [N, columns]."""
+        return tf.gather(
+            values, tf.cumsum(sizes, exclusive=True) + tf.minimum(tf.range(self.count)[:, None], sizes - 1)
+        )
+
+    def for_each_row(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.broadcast_to(values, [self.count, *values.shape[1:]])
+
+
+def text_keys(texts: tf.Tensor, salts: tf.Tensor) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(tf.bitcast(tf.fingerprint(_as_ids(texts)), tf.int64), salts)
+
+
+def padded_items(keys: tf.Tensor, rows: tf.Tensor, places: tf.Tensor, count: tf.Tensor, length: int) -> Items:
+    """Put each key in its row and place. The other places get zero, which is NOBODY."""
+    placed = tf.math.unsorted_segment_sum(keys, rows * length + places, count * length)
+    return Items(tf.reshape(placed, [-1, length]), tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, count))
+
+
+def _as_ids(texts: tf.Tensor) -> tf.Tensor:
+    """Write 42.0 and 4.2E1 as 42. Few ids are like that, so one pattern finds them and the rest is done on those."""
+    where = tf.where(tf.strings.regex_full_match(texts, f"{WHOLE_FLOAT}|{WITH_EXPONENT}"))
+    own = tf.gather_nd(texts, where)
+    numbers = tf.strings.to_number(own, tf.float64)
+    exact = tf.equal(numbers, tf.floor(numbers)) & (tf.abs(numbers) <= EXACT[64])
+    digits = tf.strings.as_string(tf.cast(tf.where(exact, numbers, tf.zeros_like(numbers)), tf.int64))
+    raised = exact & tf.strings.regex_full_match(own, WITH_EXPONENT)
+    plain = tf.where(raised, digits, tf.strings.regex_replace(own, WHOLE_FLOAT, r"\1"))
+    return tf.tensor_scatter_nd_update(texts, where, plain)
