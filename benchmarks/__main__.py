@@ -17,7 +17,17 @@ from benchmarks.race import medians, run_suite
 from benchmarks.workload import Scale
 
 SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "first_answers", "workers", "whole_runs")
-ON_REQUEST = ("small_run", "train_stage", "compiled", "layouts", "big_day", "serial_work", "old_age")
+ON_REQUEST = (
+    "small_run",
+    "train_stage",
+    "compiled",
+    "layouts",
+    "big_day",
+    "serial_work",
+    "old_age",
+    "history_cost",
+    "ranking",
+)
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 from freshrank.periods import day_number, periods_between
 from freshrank.settings import Settings, shipped
 from freshrank.spec import Holdout, Model, Spec, Train
+from freshrank.spec.features import Counter
 from freshrank.spec.loading import load_spec
 from freshrank_jobs.experiments.backtest import Backtest, backtest
 from freshrank_jobs.simulate import Workload
@@ -33,10 +34,13 @@ def simulated_feed(settings: Settings) -> dict[str, float]:
     return {"warm": warm.pooled_auc, "frozen": warm.pooled_frozen_auc, "from_nothing": from_nothing.pooled_auc}
 
 
-def movietweetings(settings: Settings) -> dict[str, float]:
+def movietweetings(settings: Settings, counters: bool = False) -> dict[str, float]:
     """Pooled next-day AUC over August 2013, with default training settings and a holdout of 1,000 rows."""
     spec = load_spec(shipped("include/pipelines") / "movietweetings.yaml")
     spec = spec.model_copy(update={"holdout": Holdout(min_rows=1000), "train": Train(), "model": Model()})
+    if counters:
+        by = {f"by_{key}": Counter(by=[key], windows=["30d", "365d"]) for key in ("user_id", "movie_id")}
+        spec = spec.model_copy(update={"features": spec.features.model_copy(update={"counters": by})})
     started = time.perf_counter()
     result = _replay(settings, spec, periods_between("2013-08-01", "2013-08-31", hourly=False))
     seconds = time.perf_counter() - started

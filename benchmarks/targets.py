@@ -70,6 +70,13 @@ def targets(found: Medians) -> Iterator[Target]:
     if "the release" in (small := found.get("small_run", {})):
         ratio = small["freshrank"]["seconds"] / small["the release"]["seconds"]
         yield Target("a warm start on 100,000 rows / the release's", ratio, at_most=0.5)
+    if days := found.get("history_cost"):
+        yield from _history_cost({name: figures["seconds"] for name, figures in days.items()})
+    if requests := found.get("ranking"):
+        for api in ("REST", "gRPC"):
+            rank, whole = requests[f"rank, {api}"], requests[f"serving_default, {api}"]
+            yield Target(f"{api}: the server's CPU, rank / whole rows", rank["cpu_ms"] / whole["cpu_ms"], at_most=0.5)
+            yield Target(f"{api}: the bytes of a request to rank", rank["bytes"], at_most=5000)
     if runs := found.get("whole_runs"):
         yield from _whole_runs(runs)
 
@@ -101,6 +108,18 @@ def _layouts(seconds: dict[str, float]) -> Iterator[Target]:
     for name, own in seconds.items():
         most = 1.3 if name in ("one flat folder", "Delta", "Iceberg") else 4
         yield Target(f"time from {name} / from {{day}} folders", own / first, at_most=most)
+
+
+def _history_cost(seconds: Mapping[str, float]) -> Iterator[Target]:
+    large = "ten times the rows"
+    for name, other, most in (
+        ("day 5", "without", 2),
+        (large, f"{large}, without", 2),
+        ("day 60", "day 5", 1),
+        (large, "day 5", 10),
+        (f"{large}, one hot key", "day 5", 10),
+    ):
+        yield Target(f"extraction's time: {name} / {other}", seconds[name] / seconds[other], at_most=most)
 
 
 def _whole_runs(found: Mapping[str, Figures]) -> Iterator[Target]:

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from benchmarks import freshness
+from benchmarks import freshness, news
 from freshrank.lifecycle.batch_sizes import batch_size_for
 from freshrank.records.schema import Schema
 from tests.builders import Student, make_spec, write_slice
@@ -27,6 +27,24 @@ def test_on_movietweetings_warm_starts_match_a_daily_regression_and_beat_a_froze
     print(auc)
     assert auc["warm"] >= auc["regression"] - 0.004
     assert auc["warm"] >= auc["frozen"] + 0.01
+
+
+@pytest.mark.usefixtures("spark", "public_data")
+def test_on_movietweetings_counters_beat_the_daily_regression(settings):
+    auc = freshness.movietweetings(settings, counters=True)
+    print(auc)
+    assert auc["warm"] > auc["regression"]
+
+
+@pytest.mark.usefixtures("spark")
+def test_on_news_history_beats_ids_and_comes_close_to_lightgbm(settings):
+    auc = news.within_a_request(settings)
+    print(auc)
+    assert auc["counters"] >= auc["ids"] + 0.08
+    assert auc["all"] > auc["all, refreshed daily"]
+    assert auc["all"] >= auc["LightGBM"] - 0.01
+    assert auc["a logged sequence"] > auc["the same as a pooled list"]
+    assert auc["LightGBM on random labels"] == pytest.approx(0.5, abs=0.01)
 
 
 def test_where_the_signal_is_in_interactions_every_deep_network_beats_the_wide_one(tmp_path):
