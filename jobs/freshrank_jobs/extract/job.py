@@ -18,7 +18,6 @@ from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
-from freshrank.records.manifest import delivery_of
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.state.datasets import record_receipt
@@ -85,9 +84,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
     with _offering_exclusion(context.day, days):
         for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
-    deliveries = {day: delivery_of(revision) for day, revision in selection.known.items()}
-    deliveries |= {day: content.delivery(input_files.settings) for day, content in days.items()}
-    clock = Clock.of(spec)
+    deliveries, clock = selection.deliveries(days), Clock.of(spec)
     cutoff = min(clock.end(context.day), clock.last_cutoff(micros(datetime.now(UTC) - EPOCH)))
     history = History(workspace, spec, input_files, deliveries, cutoff) if spec.features.history_keys else None
     with translate_errors(*CANNOT_READ, only_files=True):

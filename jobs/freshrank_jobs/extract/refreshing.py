@@ -11,7 +11,6 @@ from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.sources import days_on_disk, list_day
 from freshrank.periods import Period, day_number, shifted
-from freshrank.records.manifest import delivery_of
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.snapshots import Snapshot, fit_of
 from freshrank.storage.files import attempt_folder
@@ -40,11 +39,10 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
             return Snapshot(fits=fit_of(spec), cutoff=moment(cutoff), history=None, joined_tables=tables)
         own_day = clock.period_of(cutoff - 1)
         days = {day: content for day, content in days.items() if day <= own_day}
+        deliveries = first.selection.deliveries(days)
         for day, content in days.items():
-            if not {(day, None), (day, content.delivery(input_files.settings))} & set(input_files.uncounted):
+            if not {(day, None), (day, deliveries[day])} & set(input_files.uncounted):
                 rejects.require_fit(content, content.rows, rejects.MAX_REJECTED_SHARE, f"rows of {day}")
-        deliveries = {day: delivery_of(revision) for day, revision in first.selection.known.items()}
-        deliveries |= {day: content.delivery(input_files.settings) for day, content in days.items()}
         history = History(workspace, spec, replace(input_files, day=own_day), deliveries, cutoff)
         with attempt_folder(workspace.root / "snapshots/newest") as attempt:
             additions = Additions(history, days, attempt)

@@ -1,11 +1,13 @@
 """Decides which days a run has to read, and which of them already have records."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.sources import list_snapshots
 from freshrank.periods import Period
+from freshrank.records.manifest import delivery_of
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.state.datasets import reusable_revisions
@@ -15,6 +17,7 @@ from freshrank.storage.location import Location
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.history import still_right
 from freshrank_jobs.extract.inventory import Inventory, can_skip_days
+from freshrank_jobs.extract.survey import DaySurvey
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Selection:
     sizes: dict[Period, float] | None  # each day's bytes of logs, or None if only reading them all can tell
     only: list[Period] | None = None  # the days to keep, of files that hold many
     rows: int | None = None  # of all the days in such files
+
+    def deliveries(self, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
+        """Name the rows of the known days, and of those that have been read."""
+        known = {day: delivery_of(revision) for day, revision in self.known.items()}
+        return known | {day: content.delivery(self.days.input_files.settings) for day, content in read.items()}
 
 
 def unread_days(workspace: Workspace, spec: Spec, input_files: InputFiles) -> tuple[dict[Period, str], list[Period]]:
