@@ -18,6 +18,7 @@ from freshrank.history.events import (
     Impressions,
     Positions,
     Span,
+    in_order,
     integers,
     starts_of_runs,
 )
@@ -80,18 +81,20 @@ class CounterTimeline:
     """Gives a counter's values at any cutoff from `base` on, as far as the events reach."""
 
     def __init__(self, counting: Counting, snapshot: pa.Table, base: int, events: pa.Table) -> None:
-        self._counting, self._base, self._longest = counting, base, max(counting.windows)
+        self._counting, self._longest = counting, max(counting.windows)
         # Each key of the snapshot becomes an event that counts nothing, and comes after all that the snapshot includes.
         keys = np.concatenate([integers(events, KEY), integers(snapshot, KEY)])
         times = np.concatenate([integers(events, TIME), integers(snapshot, LAST_SEEN)])
-        self._order = order = np.lexsort((times, keys))
+        self._order = order = in_order(keys, times, goes_last=np.arange(len(keys)) >= len(events))
         self._index, self._times = EventIndex(keys[order], times[order]), times[order]
         self._ids = pa.chunked_array([*events[IDS].chunks, *snapshot[IDS].chunks], events[IDS].type)
 
         counts = np.pad(_matrix(events, counting.counted), ((0, len(snapshot)), (0, 0)))
         self._sums = np.pad(np.cumsum(counts[order], 0), ((1, 0), (0, 0)))
-        self._totals = np.zeros((len(self._index.keys) + 1, len(counting.totals)), np.int64)
-        self._totals[self._index.ranks(integers(snapshot, KEY))] = _matrix(snapshot, counting.totals)
+        # With these added, the sums within the windows at `base` are the snapshot's. The last are for an unknown key.
+        self._offsets = np.zeros((len(self._index.keys) + 1, len(counting.totals)), np.int64)
+        self._offsets[:-1] = -self._within(self._edges(np.arange(len(self._index.keys)), base))
+        self._offsets[self._index.ranks(integers(snapshot, KEY))] += _matrix(snapshot, counting.totals)
 
         was_forgotten = np.diff(self._times, prepend=0) > self._longest
         begins = self._index.is_first | was_forgotten | (order >= len(events))
@@ -100,38 +103,38 @@ class CounterTimeline:
 
     def at(self, keys: Keys, cutoffs: Micros) -> pa.Array:
         """Return the feature's numbers for each key, as of its cutoff."""
-        ranks = self._index.ranks(keys)
-        known, last = self._last_events(ranks, cutoffs)
+        known, last, counts = self._state(self._index.ranks(keys), cutoffs)
         values = np.full((len(keys), self._counting.feature.width), np.nan, np.float32)
-        values[known, 0], values[:, 1:] = (cutoffs[known] - self._first_seen[last]) / HOUR, self._counts(ranks, cutoffs)
+        values[known, 0], values[:, 1:] = (cutoffs[known] - self._first_seen[last]) / HOUR, counts
         return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
     def snapshot(self, cutoff: int) -> pa.Table:
-        known, last = self._last_events(np.arange(len(self._index.keys)), cutoff)
+        known, last, counts = self._state(np.arange(len(self._index.keys)), cutoff)
         seen = self._first_seen[last], self._times[last]
-        columns = [self._index.keys[known], self._ids.take(self._order[last]), *seen, *self._counts(known, cutoff).T]
+        columns = [self._index.keys[known], self._ids.take(self._order[last]), *seen, *counts[known].T]
         return pa.table(columns, schema=self._counting.snapshot_schema)
 
-    def _last_events(self, ranks: Positions, cutoffs: Micros | int) -> tuple[Positions, Positions]:
-        """Return which keys were shown within the longest window, and the position of the last event of each."""
-        start, stop = (self._index.before(ranks, cutoffs - back) for back in (self._longest, 0))
-        known = np.flatnonzero(stop > start)
-        return known, stop[known] - 1
+    def _state(self, ranks: Positions, cutoffs: Micros | int) -> tuple[Positions, Positions, Counts]:
+        """Return which keys were shown within the longest window, the last event of each of those, and all counts."""
+        edges = self._edges(ranks, cutoffs)
+        known = np.flatnonzero(edges[0] > edges[self._longest])
+        return known, edges[0][known] - 1, self._offsets.take(ranks, 0) + self._within(edges)
 
-    def _counts(self, ranks: Positions, cutoffs: Micros | int) -> Counts:
-        def between(back: int) -> Counts:
-            start, stop = (self._index.before(ranks, time - back) for time in (self._base, cutoffs))
-            return np.asarray(self._sums[stop] - self._sums[start])
+    def _edges(self, ranks: Positions, cutoffs: Micros | int) -> dict[int, Positions]:
+        """Return where each key's events end, and where each window starts, by how far back that is."""
+        return {back: self._index.before(ranks, cutoffs - back) for back in (0, *self._counting.windows)}
 
-        entered = between(0)
-        return np.asarray(self._totals[ranks] + np.hstack([entered - between(back) for back in self._counting.windows]))
+    def _within(self, edges: dict[int, Positions]) -> Counts:
+        until = self._sums.take(edges[0], 0)
+        return np.hstack([until - self._sums.take(edges[back], 0) for back in self._counting.windows])
 
 
 def _summed(keys: Keys, times: Micros, counts: Counts) -> tuple[Positions, Counts]:
     """Return one row for each distinct key and time, in order, and the sum of the counts of each."""
-    order = np.lexsort((times, keys))
+    order = in_order(keys, times)
     starts = np.flatnonzero(starts_of_runs(keys[order], times[order]))
-    return order[starts], np.add.reduceat(counts[order], starts)
+    sums = np.pad(np.cumsum(counts.take(order, 0), 0), ((1, 0), (0, 0)))
+    return order[starts], np.diff(sums.take(np.append(starts, len(order)), 0), axis=0)
 
 
 def _matrix(table: pa.Table, names: list[str]) -> Counts:

@@ -49,6 +49,13 @@ class EventIndex:
         return np.searchsorted(self._places, _places(ranks, times))
 
 
+def in_order(keys: Keys, times: Micros, goes_last: NDArray[np.bool_] | bool = False) -> Positions:
+    """Return the order by key and minute. These two sorts take a third of the time that `np.lexsort` does."""
+    order = np.argsort(keys)
+    places = _places(np.cumsum(starts_of_runs(keys[order])), times[order])
+    return order[np.argsort(2 * places + np.broadcast_to(goes_last, len(keys))[order])]
+
+
 def starts_of_runs(*columns: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Mark the first row, and each that differs from the one before it."""
     starts = np.ones(len(columns[0]), np.bool_)
