@@ -46,7 +46,8 @@ class Deep(keras.layers.Layer):  # type: ignore[misc]
         flat = _flat(fields)
         # Two separate products avoid concatenating the inputs and splitting their gradients.
         for_fields, for_numbers = tf.split(first.kernel, [flat.shape[1], numbers.shape[1]])
-        values = tf.nn.relu(tf.nn.bias_add(tf.matmul(numbers, for_numbers), first.bias) + tf.matmul(flat, for_fields))
+        # With the bias inside the sum, TensorFlow fails to fuse this for oneDNN, and gives up its later optimisations.
+        values = tf.nn.relu(tf.nn.bias_add(tf.matmul(numbers, for_numbers) + tf.matmul(flat, for_fields), first.bias))
         for layer in others:
             values = layer(values)
         return values
