@@ -16,13 +16,15 @@ from freshrank_jobs.server.json_tensors import Tensors
 
 DEFAULT_SIGNATURE = "serving_default"
 MAX_WARM_UP_RECORDS = 1000
+# A request is hundreds of tiny ops. Handing them to other threads costs more than running them.
+INLINE = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
 
 
 class Servable:
     """Runs a SavedModel in a TF1 session, as the real server does. `tf.saved_model.load` would hide some faults."""
 
     def __init__(self, folder: Path) -> None:
-        self._session = tf.compat.v1.Session(graph=tf.Graph())
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=INLINE)
         try:
             with self._session.graph.as_default():
                 self.signatures = tf.compat.v1.saved_model.loader.load(
