@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -24,7 +25,14 @@ from tests.models.test_export import ops_that_the_server_lacks
 pytestmark = pytest.mark.usefixtures("spark")
 DAYS = periods_between("2026-01-01", "2026-01-03", hourly=False)
 DESKS = [
-    {"section": f"section{n}", "desk": f"desk{n % 3}", "staff": 10 * n, "beats": [f"b{n}", "all"]} for n in range(11)
+    {
+        "section": f"section{n}",
+        "desk": f"desk{n % 3}",
+        "staff": 10 * n,
+        "beats": [f"b{n}", "all", "more"][: n % 4],
+        "motto": f"News, and MORE of it: {n}" if n else None,
+    }
+    for n in range(11)
 ]
 
 
@@ -42,7 +50,7 @@ class Site:
         content["logs"]["joins"].append({"path": write(folder / "desks.parquet", DESKS), "key": "section"})
         content["logs"]["derive"] = {"size": "coalesce(staff, -1) / 10", "odd": "user_id % 2"}
         content["features"]["categorical"] += ["desk", "odd"]
-        content["features"] |= {"numeric": ["size"], "multi": {"beats": {}}}
+        content["features"] |= {"numeric": ["size"], "multi": {"beats": {"max_length": 2}}, "text": ["motto"]}
         content["gate"] |= {"min_auc": 0.5, "max_miscalibration": 5}
         self.spec = Spec.model_validate(content | {"model": {"embedding_dim": 4, "hidden": [8]}})
         self.context = run_stages(Context(settings, self.spec, DAYS[-1]))
@@ -63,6 +71,7 @@ class Site:
                 (desk for desk in DESKS if desk["section"] == own["section"]), {"desk": "", "staff": -1, "beats": []}
             )
             joined = {"desk": desk["desk"], "size": desk["staff"] / 10, "beats": "|".join(desk["beats"])}
+            joined["motto"] = desk.get("motto") or ""
             rows.append({"user_id": user, "article_id": article, "odd": "1", **own, **joined})
         return {name: [row[name] for row in rows] for name in rows[0]}
 
@@ -100,7 +109,7 @@ def test_a_request_may_have_no_candidates_but_not_unequally_many(site):
 
 def test_a_caller_can_send_a_new_items_attributes_and_a_fresher_history(site):
     def overriding(articles, **sent):
-        nothing = {"topic": "", "section": "", "desk": "", "beats": "", "size": float("nan"), "recent": ""}
+        nothing = dict.fromkeys(["topic", "section", "desk", "beats", "motto", "recent"], "") | {"size": float("nan")}
         return site.scores("rank_overriding", user_id="1", odd="1", article_id=articles, **nothing | sent)
 
     articles = ["100", "101", "new"]
@@ -111,6 +120,12 @@ def test_a_caller_can_send_a_new_items_attributes_and_a_fresher_history(site):
     assert sent == pytest.approx(site.scores("serving_default", **site.whole_rows("1", articles)), abs=1e-6)
     assert abs(sent[2] - bundled[2]) > 1e-4
     del site.articles["new"]
+    for beats in (["", "b1|b2|b3", "|"], ["b5"]):
+        rows = site.whole_rows("1", articles) | {"size": [7.0] * 3}
+        rows["beats"] = [sent or own for sent, own in zip(cycle(beats), rows["beats"])]
+        assert overriding(articles, beats=beats, size=7.0) == pytest.approx(
+            site.scores("serving_default", **rows), abs=1e-6
+        )
     history = [row["item"] for row in site.snapshot("recent") if row["ids"]["user_id"] == "1"]
     assert overriding(articles, recent="|".join(history)) == pytest.approx(bundled, abs=1e-6)
     assert overriding(articles, recent=site.articles["100"]["topic"])[0] != pytest.approx(bundled[0], abs=1e-4)

@@ -96,8 +96,11 @@ class ListFeature(Feature):
 
     separator: str
 
+    def encode(self, rows: RawRows) -> EncodedKeys:
+        return self.encode_texts(rows.values(self.name))
+
     @abstractmethod
-    def encode(self, rows: RawRows) -> EncodedKeys: ...
+    def encode_texts(self, texts: pa.Array) -> EncodedKeys: ...
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import EncodedKeys, ListFeature, RawRows, Setting
+from freshrank.features.base import EncodedKeys, ListFeature, Setting
 from freshrank.features.categorical import describe_ids
 from freshrank.features.keys import encode_values
 from freshrank.logs.faults import Problem
@@ -41,8 +41,8 @@ class IdList(ListFeature):
             problems.append((items > LIST_ITEMS, Rejection(Reason.LIST_TOO_LONG, self.name, LIST_ITEMS)))
         return texts, problems
 
-    def encode(self, rows: RawRows) -> EncodedKeys:
-        return encode_lists(self.name, rows.values(self.name), self.separator, self.max_length, self.keep)
+    def encode_texts(self, texts: pa.Array) -> EncodedKeys:
+        return encode_lists(self.name, texts, self.separator, self.max_length, self.keep)
 
     def summarise(self, values: pa.Array) -> tuple[int, str]:
         return summarise_lists(values, self.separator)

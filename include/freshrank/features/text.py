@@ -6,7 +6,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.features.base import EncodedKeys, ListFeature, RawRows, Setting
+from freshrank.features.base import EncodedKeys, ListFeature, Setting
 from freshrank.features.multi import encode_lists, summarise_lists
 from freshrank.logs.faults import Problem
 from freshrank.logs.logged_column import LoggedColumn
@@ -35,8 +35,8 @@ class FreeText(ListFeature):
     def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
         return column.as_text(), []
 
-    def encode(self, rows: RawRows) -> EncodedKeys:
-        return encode_lists(self.name, _words(rows.values(self.name)), self.separator, MOST_WORDS, "first")
+    def encode_texts(self, texts: pa.Array) -> EncodedKeys:
+        return encode_lists(self.name, _words(texts), self.separator, MOST_WORDS, "first")
 
     def summarise(self, values: pa.Array) -> tuple[int, str]:
         return summarise_lists(pc.utf8_trim_whitespace(_words(values)), self.separator)

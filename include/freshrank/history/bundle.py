@@ -3,11 +3,15 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 
 import pyarrow as pa
 
 from freshrank.errors import InputError
+from freshrank.features.base import Feature, ListFeature
+from freshrank.features.categorical import Categorical
 from freshrank.features.counters import Counter
+from freshrank.features.remembered import KeyColumn
 from freshrank.features.sequences import ItemSequence
 from freshrank.history.files import Stored
 from freshrank.records.schema import Schema
@@ -15,13 +19,23 @@ from freshrank.records.signatures import JoinedTable, Signatures
 from freshrank.storage.documents import Document
 
 TABLES = "tables.json"
-# What a server takes for a key, for a short text, and for an item of a sequence.
+# What a server takes for a key, for a short text, and for a number or an index.
 KEY_BYTES, TEXT_BYTES, ITEM_BYTES = 8, 24, 4
 
 
 def value_column(name: str) -> str:
     """Name the column in which a joined table is stored with a feature's values."""
     return f"value_{name}"
+
+
+def bytes_in_a_server(feature: Feature, values: pa.Array) -> int:
+    """Estimate what a joined column takes. An export has ids and lists as rows of its embedding table."""
+    if isinstance(feature, Categorical | KeyColumn):
+        return (KEY_BYTES + ITEM_BYTES) * len(values)
+    if isinstance(feature, ListFeature):
+        return ITEM_BYTES * (len(values) + len(feature.encode_texts(values.cast(pa.string()).fill_null("")).indices))
+    kind, shape = feature.request_type
+    return int(values.nbytes + TEXT_BYTES * len(values) if kind == "string" else ITEM_BYTES * prod(shape) * len(values))
 
 
 class JoinedTables(Document):

@@ -10,9 +10,10 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from freshrank.features.remembered import NOBODY, combined_keys, id_keys
-from freshrank.history.bundle import KEY_BYTES, TABLES, TEXT_BYTES, JoinedTables, too_large, value_column
+from freshrank.history.bundle import KEY_BYTES, TABLES, JoinedTables, bytes_in_a_server, too_large, value_column
 from freshrank.history.events import IDS, KEY, integers
 from freshrank.history.files import CONTENTS, Contents, write_range
+from freshrank.logs.faults import whole
 from freshrank.logs.files import FAULT
 from freshrank.records.conversion import logged_column, with_text_ids
 from freshrank.records.schema import Schema
@@ -81,14 +82,15 @@ class _Bundler:
         for rows, is_default in self._derived(table, reader, derived) if derived else _as_they_are(reader):
             own = self._converted(table, rows)
             parts.append(own if is_default else own.filter(integers(own, KEY) != NOBODY))
-            values = own.drop_columns([KEY, IDS])
-            texts = sum(kind == pa.string() for kind in values.schema.types)
-            self.sizes[title] += values.nbytes + len(own) * (KEY_BYTES + TEXT_BYTES * texts)
+            self.sizes[title] += KEY_BYTES * len(own) + sum(
+                bytes_in_a_server(self._signatures.features[name], whole(own[value_column(name)]))
+                for name in table.columns
+            )
             if sum(self.sizes.values()) > self._most_gb * 1e9:
                 raise _TooLargeError
-        whole = pa.concat_tables(parts, promote_options="permissive")
-        write_range(whole.take(np.argsort(integers(whole, KEY))), folder, str(table.join), 0)
-        return len(whole)
+        kept = pa.concat_tables(parts, promote_options="permissive")
+        write_range(kept.take(np.argsort(integers(kept, KEY))), folder, str(table.join), 0)
+        return len(kept)
 
     def _converted(self, table: JoinedTable, rows: pa.Table) -> pa.Table:
         """A value that extraction would reject a row for is missing here."""

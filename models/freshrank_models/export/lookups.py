@@ -1,16 +1,15 @@
 """The snapshot and the joined tables inside an export. They are plain variables, which any server can load."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 
-from freshrank.features.base import Feature
+from freshrank.features.base import Feature, ListFeature
+from freshrank.features.categorical import Categorical
 from freshrank.features.counters import Counter
-from freshrank.features.keys import Keys
-from freshrank.features.remembered import NOBODY
+from freshrank.features.keys import Keys, encode_values
+from freshrank.features.remembered import NOBODY, KeyColumn
 from freshrank.features.sequences import ItemSequence
 from freshrank.history.bundle import Bundle, value_column
 from freshrank.history.clock import HOUR
@@ -19,8 +18,8 @@ from freshrank.history.events import KEY, integers, starts_of_runs
 from freshrank.history.recalling import ITEM_KEY
 from freshrank.logs.faults import whole
 from freshrank.records.signatures import JoinedTable
-from freshrank_models.embedding.key_map import search, searchable
-from freshrank_models.inputs.raw_request import Items
+from freshrank_models.embedding.key_map import KeyMap, search, searchable
+from freshrank_models.inputs.raw_request import Items, Lists, RawRequest, ranges
 
 
 class _Lookup(tf.Module):  # type: ignore[misc]
@@ -71,21 +70,46 @@ class SequenceLookup(_Lookup):
 
 
 class TableLookup(_Lookup):
-    """Holds each column as a caller would send it, so that both ways of getting a value are encoded alike."""
+    """Its ids, lists and texts are hashed and looked up when the export is made, so a request only gathers them."""
 
-    def __init__(self, bundle: Bundle, table: JoinedTable) -> None:
-        rows, signatures = bundle.rows_of(table), bundle.signatures
+    def __init__(self, bundle: Bundle, table: JoinedTable, key_map: KeyMap) -> None:
+        rows, fields = bundle.rows_of(table), bundle.schema.field_of
         keys = integers(rows, KEY)
         rows = rows.take(np.argsort(keys == NOBODY, kind="stable"))
         super().__init__(keys[keys != NOBODY])
-        self._names = tuple(table.columns)
-        self._columns = [
-            _constant(_as_sent(signatures.features[name], whole(rows[value_column(name)]))) for name in table.columns
-        ]
+        ids, lists, others = dict[str, list[np.ndarray]](), dict[str, list[np.ndarray]](), dict[str, np.ndarray]()
+        for name in table.columns:
+            feature, values = bundle.signatures.features[name], whole(rows[value_column(name)])
+            if isinstance(feature, Categorical | KeyColumn):
+                distinct, at = encode_values(name, values)
+                ids[name] = [distinct[at], _embedding_rows(key_map, distinct, fields.get(name, 0))[at]]
+            elif isinstance(feature, ListFeature):
+                own = feature.encode_texts(values.cast(pa.string()).fill_null(""))
+                assert own.rows is not None
+                starts = np.searchsorted(own.rows, np.arange(len(values) + 1)).astype(np.int32)
+                lists[name] = [_embedding_rows(key_map, own.keys, fields[name])[own.indices], starts]
+            else:
+                others[name] = _as_sent(feature, values)
+        self._by, self._names = tuple(table.keys), (tuple(ids), tuple(lists), tuple(others))
+        self._ids = [_constant(np.column_stack(part)) for part in zip(*ids.values(), strict=True)]
+        self._lists = [[_constant(part) for part in own] for own in lists.values()]
+        self._others = [_constant(values) for values in others.values()]
 
-    def columns(self, keys: tf.Tensor) -> Mapping[str, tf.Tensor]:
-        at = self._find(keys)
-        return {name: tf.gather(values, at) for name, values in zip(self._names, self._columns, strict=True)}
+    def join(self, request: RawRequest) -> None:
+        at, (ids, lists, others) = self._find(request.crossed(self._by)), self._names
+        for name, *own in zip(ids, *(tf.unstack(tf.gather(part, at), axis=1) for part in self._ids), strict=True):
+            request.join_ids(name, *own)
+        for name, (items, starts) in zip(lists, self._lists, strict=True):
+            first, last = tf.gather(starts, at), tf.gather(starts, at + 1)
+            lengths = last - first
+            own = tf.gather(items, ranges(first, last))
+            request.lists[name] = Lists(own, tf.cumsum(lengths, exclusive=True), lengths)
+        for name, values in zip(others, self._others, strict=True):
+            request.join_values(name, tf.gather(values, at))
+
+
+def _embedding_rows(key_map: KeyMap, keys: Keys, field: int) -> np.ndarray:
+    return key_map.find(keys, np.array(field)).astype(np.int32)
 
 
 def _as_sent(feature: Feature, values: pa.Array) -> np.ndarray:

@@ -6,9 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from freshrank.features.categorical import Categorical
 from freshrank.features.counters import Counter
+from freshrank.features.remembered import KeyColumn
 from freshrank.history.bundle import Bundle
-from freshrank.records.signatures import DEFAULT, RANK
+from freshrank.records.signatures import DEFAULT
 from freshrank_models.embedding.key_map import SortedKeys
 from freshrank_models.export.lookups import CounterLookup, SequenceLookup, TableLookup
 from freshrank_models.inputs import raw_inputs
@@ -21,7 +23,7 @@ class Served:
     def __init__(self, ranker: Ranker, bundle: Bundle) -> None:
         self._ranker, self._bundle, self._signatures = ranker, bundle, bundle.signatures
         self.keys = SortedKeys(ranker.key_map)
-        self._tables = [TableLookup(bundle, table) for table in bundle.joined.tables]
+        self._tables = [TableLookup(bundle, table, ranker.key_map) for table in bundle.joined.tables]
         self._remembered = [
             CounterLookup(bundle, each) if isinstance(each, Counter) else SequenceLookup(bundle, each)
             for each in bundle.remembered
@@ -60,22 +62,14 @@ class Served:
         request.columns |= {
             column: tf.zeros([1], features[column].request_type[0]) for column in schema.features.training_only
         }
-        if signature != DEFAULT:
-            self._join(request)
+        request.keys([column for column in request.columns if isinstance(features[column], Categorical | KeyColumn)])
+        for table in self._tables if signature != DEFAULT else ():
+            table.join(request)
         self._remember(request)
         scores = self._scores(raw_inputs.encode(request, schema, self.keys))
         return dict(zip(schema.labels, tf.unstack(scores, axis=1), strict=True))
 
-    def _join(self, request: RawRequest) -> None:
-        sent = self._signatures.columns[RANK]
-        request.keys([key for table in self._bundle.joined.tables for key in table.keys if key in sent])
-        for table, lookup in zip(self._bundle.joined.tables, self._tables, strict=True):
-            for column, values in lookup.columns(request.crossed(table.keys)).items():
-                request.columns[column] = _unless_sent(request.columns.get(column), values)
-
     def _remember(self, request: RawRequest) -> None:
-        features = self._ranker.schema.features
-        request.keys([*features.categorical, *features.keys_only])
         for feature, lookup in zip(self._bundle.remembered, self._remembered, strict=True):
             keys = request.crossed(feature.by)
             if isinstance(feature, Counter):
@@ -99,9 +93,3 @@ def _count(columns: Mapping[str, tf.Tensor], may_share: bool) -> tf.Tensor:
     rule = "Each input must have a value for each row" + ", or one for all" * may_share
     with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=[rule])]):
         return tf.identity(count)
-
-
-def _unless_sent(sent: tf.Tensor | None, bundled: tf.Tensor) -> tf.Tensor:
-    if sent is None:
-        return bundled
-    return tf.where(tf.equal(sent, "") if sent.dtype == tf.string else tf.math.is_nan(sent), bundled, sent)

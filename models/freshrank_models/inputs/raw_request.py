@@ -18,12 +18,40 @@ class Items(NamedTuple):
     lengths: tf.Tensor  # [rows]
 
 
+class Lists(NamedTuple):
+    """A list feature's items, as rows of the embedding table."""
+
+    items: tf.Tensor
+    starts: tf.Tensor  # [rows], where each row's are among them
+    lengths: tf.Tensor  # [rows]
+
+    def unless(self, is_blank: tf.Tensor, others: "Lists") -> "Lists":
+        starts = tf.where(is_blank, others.starts + tf.size(self.items), self.starts)
+        return Lists(tf.concat([self.items, others.items], 0), starts, tf.where(is_blank, others.lengths, self.lengths))
+
+
 @dataclass
 class RawRequest:
     count: tf.Tensor  # N
     columns: dict[str, tf.Tensor]  # and each counter's numbers
     sequences: dict[str, Items] = field(default_factory=dict)
+    # What joined tables have given, already encoded.
+    embedding_rows: dict[str, tf.Tensor] = field(default_factory=dict)
+    lists: dict[str, Lists] = field(default_factory=dict)
     _keys: dict[str, tf.Tensor] = field(default_factory=dict)
+
+    def join_values(self, column: str, values: tf.Tensor) -> None:
+        """Take a joined table's values, except where the caller has sent one."""
+        if (sent := self.columns.get(column)) is not None:
+            values = tf.where(tf.equal(sent, "") if sent.dtype == tf.string else tf.math.is_nan(sent), values, sent)
+        self.columns[column] = values
+
+    def join_ids(self, column: str, keys: tf.Tensor, embedding_rows: tf.Tensor) -> None:
+        """Take a joined table's ids, except where the caller has sent one."""
+        if column in self.columns:
+            self._keys[column] = tf.where(tf.equal(self.columns[column], ""), keys, *self.keys([column]))
+        else:
+            self._keys[column], self.embedding_rows[column] = keys, embedding_rows
 
     def keys(self, columns: Sequence[str]) -> list[tf.Tensor]:
         """Return the keys of these columns of ids. Those that are new are hashed together, which takes fewer ops."""
@@ -41,11 +69,9 @@ class RawRequest:
             mixed = mixed * tf.constant(np.uint64(CROSS_MULTIPLIER)) + part
         return tf.bitwise.bitwise_xor(tf.bitcast(mixed, tf.int64), tf.constant(salt(*columns), tf.int64))
 
-    def spread(self, values: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
-        """Given several columns one after the other, and the size of each, return them as [N, columns]."""
-        return tf.gather(
-            values, tf.cumsum(sizes, exclusive=True) + tf.minimum(tf.range(self.count)[:, None], sizes - 1)
-        )
+    def side_by_side(self, columns: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Return columns of single values as [N, columns]."""
+        return tf.stack([self.for_each_row(column) for column in columns], 1)
 
     def for_each_row(self, values: tf.Tensor) -> tf.Tensor:
         return tf.broadcast_to(values, [self.count, *values.shape[1:]])
@@ -53,6 +79,11 @@ class RawRequest:
 
 def text_keys(texts: tf.Tensor, salts: tf.Tensor) -> tf.Tensor:
     return tf.bitwise.bitwise_xor(tf.bitcast(tf.fingerprint(_as_ids(texts)), tf.int64), salts)
+
+
+def ranges(starts: tf.Tensor, stops: tf.Tensor) -> tf.Tensor:
+    """Return the numbers from each start up to its stop, one range after the other."""
+    return tf.raw_ops.RaggedRange(starts=starts, limits=stops, deltas=1).rt_dense_values
 
 
 def padded_items(keys: tf.Tensor, rows: tf.Tensor, places: tf.Tensor, count: tf.Tensor, length: int) -> Items:

@@ -24,7 +24,7 @@ from freshrank.spec.features import REQUEST_TIME, End
 from freshrank_models.inputs.local_time import local_seconds
 from freshrank_models.inputs.raw_request import Items, RawRequest, padded_items, text_keys
 
-Lists = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+ListKeys = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
 def _categorical(features: Sequence[Categorical], request: RawRequest) -> list[tf.Tensor]:
@@ -42,11 +42,11 @@ def _time_parts(features: Sequence[TimePart], request: RawRequest) -> list[tf.Te
     return [tf.gather(feature.keys, at) for feature, at in zip(features, indices, strict=True)]
 
 
-def _id_lists(features: Sequence[IdList], request: RawRequest) -> list[Lists]:
+def _id_lists(features: Sequence[IdList], request: RawRequest) -> list[ListKeys]:
     return [_lists(each, request.columns[each.name], each.max_length, each.keep) for each in features]
 
 
-def _texts(features: Sequence[FreeText], request: RawRequest) -> list[Lists]:
+def _texts(features: Sequence[FreeText], request: RawRequest) -> list[ListKeys]:
     def words(texts: tf.Tensor) -> tf.Tensor:
         for pattern, replacement in BEFORE_LOWERING:
             texts = tf.strings.regex_replace(texts, pattern, replacement)
@@ -58,14 +58,13 @@ def _texts(features: Sequence[FreeText], request: RawRequest) -> list[Lists]:
     return [_lists(each, words(request.columns[each.name]), MOST_WORDS, "first") for each in features]
 
 
-def _lists(feature: ListFeature, texts: tf.Tensor, most: int | None, keep: End) -> Lists:
+def _lists(feature: ListFeature, texts: tf.Tensor, most: int | None, keep: End) -> ListKeys:
     values, rows, _ = _split(texts, feature.separator, most, keep)
     return text_keys(values, tf.constant(salt(feature.name), tf.int64)), rows, tf.size(texts)
 
 
 def _numeric(features: Sequence[Numeric], request: RawRequest) -> tf.Tensor:
-    columns = [request.columns[feature.name] for feature in features]
-    return request.spread(tf.concat(columns, 0), tf.concat(tf.shape_n(columns), 0))
+    return request.side_by_side([request.columns[feature.name] for feature in features])
 
 
 def _vectors(features: Sequence[Vector | Counter], request: RawRequest) -> tf.Tensor:
@@ -80,7 +79,7 @@ def _sequences(features: Sequence[ItemSequence], request: RawRequest) -> tf.Tens
             request.sequences[feature.name] = sent_items(feature, request.columns[feature.name])
         items, (own,) = request.sequences[feature.name], request.keys([feature.of])
         numbers += [items.lengths, tf.reduce_sum(tf.cast(tf.equal(items.keys, own[:, None]), tf.int32), 1)]
-    return tf.cast(tf.stack([request.for_each_row(each) for each in numbers], 1), tf.float32)
+    return tf.cast(request.side_by_side(numbers), tf.float32)
 
 
 def sent_items(feature: ItemSequence, texts: tf.Tensor) -> Items:
