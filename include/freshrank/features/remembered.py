@@ -1,6 +1,6 @@
 """The keys by which counters and sequences remember earlier rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -35,6 +35,10 @@ def id_keys(column: str, values: pa.Array) -> Keys:
     """Return the key of each value, or NOBODY where it is missing."""
     keys, at = encode_values(column, values)
     return np.where(keys == value_keys(column, pa.array([""])), NOBODY, keys)[at]
+
+
+def keys_by(columns: Sequence[str], values: Mapping[str, pa.Array]) -> Keys:
+    return combined_keys(columns, [id_keys(column, values[column]) for column in columns])
 
 
 def combined_keys(columns: Sequence[str], parts: Sequence[Keys]) -> Keys:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from freshrank.features.counters import Counter
 from freshrank.features.keys import Keys, encode_values
-from freshrank.features.remembered import NOBODY, combined_keys, id_keys
+from freshrank.features.remembered import NOBODY, keys_by
 from freshrank.features.sequences import ItemSequence
 from freshrank.history.bundle import Bundle, value_column
 from freshrank.history.counting import Counting
@@ -37,7 +37,7 @@ def sample_requests(bundle: Bundle, sample: pa.Table) -> list[SampleRequest]:
     logged = {column: whole(sample[name]) for column, name in bundle.schema.inputs.items()}
     drafts = [(DEFAULT, logged, set[str]()), *_rank_drafts(bundle, logged, len(sample))]
     remembered = {
-        feature.name: _remembered(bundle, feature, np.concatenate([_keys(feature.by, own) for _, own, _ in drafts]))
+        feature.name: _remembered(bundle, feature, np.concatenate([keys_by(feature.by, own) for _, own, _ in drafts]))
         for feature in bundle.schema.remembered
     }
     requests, start = [], 0
@@ -58,7 +58,7 @@ def from_the_snapshot(bundle: Bundle, rows: pa.Table) -> dict[str, list[Any]]:
     schema, names = bundle.schema, bundle.signatures.names
     found = {}
     for feature in (each for each in schema.remembered if each.name in bundle.sent):
-        keys = _keys(feature.by, {column: whole(rows[schema.inputs[column]]) for column in feature.by})
+        keys = keys_by(feature.by, {column: whole(rows[schema.inputs[column]]) for column in feature.by})
         found[names[feature.name]] = _as_sent(bundle, feature.name, _remembered(bundle, feature, keys))
     return found
 
@@ -78,13 +78,9 @@ def _rank_drafts(bundle: Bundle, logged: Columns, count: int) -> Iterator[tuple[
         columns = {name: values.take(np.full_like(at, start) if name in once else at) for name, values in given.items()}
         for table, rows in tables:
             known = whole(rows[KEY])
-            found = pc.index_in(_keys(table.keys, columns), known).fill_null(known.index(NOBODY).as_py())
+            found = pc.index_in(keys_by(table.keys, columns), known).fill_null(known.index(NOBODY).as_py())
             columns |= {name: whole(rows[value_column(name)]).take(found) for name in table.columns}
         yield RANK, columns, once
-
-
-def _keys(by: tuple[str, ...] | list[str], columns: Columns) -> Keys:
-    return combined_keys(by, [id_keys(column, columns[column]) for column in by])
 
 
 def _remembered(bundle: Bundle, feature: Counter | ItemSequence, keys: Keys) -> pa.Array:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from freshrank.features.remembered import NOBODY, combined_keys, id_keys
+from freshrank.features.remembered import NOBODY, keys_by
 from freshrank.history.bundle import KEY_BYTES, TABLES, JoinedTables, bytes_in_a_server, too_large, value_column
 from freshrank.history.events import IDS, KEY, integers
 from freshrank.history.files import CONTENTS, Contents, write_range
@@ -97,7 +97,7 @@ class _Bundler:
         logs, signatures = self._spec.logs, self._signatures
         join = logs.joins[table.join]
         ids = [logged_column(rows, name, logs, join.path).as_ids()[0].cast(pa.string()) for name in join.keys.values()]
-        keys = combined_keys(table.keys, [id_keys(name, own) for name, own in zip(table.keys, ids, strict=True)])
+        keys = keys_by(table.keys, dict(zip(table.keys, ids, strict=True)))
         values = {
             value_column(name): signatures.features[name].from_logs(logged_column(rows, name, logs, join.path))[0]
             for name in table.columns
