@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from freshrank.periods import Period
 from freshrank_jobs.simulate.sampling import chunk_times, sigmoid, zipf
 
-SECTIONS, TOPICS_A_SECTION, INTERESTS = 12, 10, 3
+SECTIONS, TOPICS_A_SECTION, INTERESTS = 12, 4, 3
 SHOWN_AT_ONCE = 10
 MEAN_AGE_DAYS, DAILY_CHANGE = 0.3, 0.1
 
@@ -38,7 +38,7 @@ class News:
 
     def __init__(self, seed: int, rows: int, days: int) -> None:
         self._seed, self._rows = seed, rows
-        self._users, self._articles_a_day = max(rows // 20, 20), max(rows // 300, 30)
+        self._users, self._articles_a_day = max(rows // 50, 20), max(rows // 300, 30)
         # The day before the first has articles too.
         count = (days + 1) * self._articles_a_day
         self._topics = self._random(0).integers(0, SECTIONS * TOPICS_A_SECTION, count)
@@ -62,7 +62,7 @@ class News:
             article = ((number + 1 + seconds[asked_at] / 86_400 - age) * self._articles_a_day).astype(np.int64)
             topic = self._topics[article][:, None]
             liked, near = ((interests[user] // size == topic // size).any(1) for size in (1, TOPICS_A_SECTION))
-            p_click = sigmoid(-2.6 + keenness[user] + self._quality[article] - age + 1.2 * near + 1.5 * liked)
+            p_click = sigmoid(-3 + keenness[user] + self._quality[article] - age + near + 2.5 * liked)
             yield pa.table(
                 {
                     "shown_at": times.take(asked_at),
