@@ -24,6 +24,12 @@ from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.extract import extract
 
 HOT_SHARE = 0.3
+# The news spec's history for the reference workload, in which c22 has 217,000 values, c18 28,000 and c3 14.
+WIDE_HISTORY = {
+    "counters": {"item": {"by": "c18", "windows": ["1h", "1d"]}, "taste": {"by": ["c22", "c3"], "windows": ["7d"]}},
+    "sequences": {"recent": {"by": "c22", "of": "c18", "length": 50}},
+    "refresh": "1h",
+}
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
@@ -33,6 +39,8 @@ def run(folder: Path, scale: Scale) -> Rounds:
         load_spec(simulate(folder / name, Workload.NEWS, "news", days[:length], times * rows, 0))
         for name, length, times in (("usual", 60, 1), ("large", 3, 10), ("hot", 3, 10))
     )
+    wide = load_spec(simulate(folder / "wide", Workload.REFERENCE, "news", days[:3], 10 * rows, 0)).model_dump()
+    wide["features"] |= WIDE_HISTORY
     for file in (folder / "hot/logs").rglob("*.parquet"):
         _heat(file)
 
@@ -56,15 +64,19 @@ def run(folder: Path, scale: Scale) -> Rounds:
         return name, timed
 
     def without(spec: Spec) -> Spec:
-        return spec.model_copy(update={"features": Features(categorical=spec.features.categorical)})
+        plain = Features(categorical=spec.features.categorical, numeric=spec.features.numeric)
+        return spec.model_copy(update={"features": plain})
 
     contenders = [
         contender("without", without(usual), 5),
         contender("day 5", usual, 5),
+        contender("day 30", usual, 30),
         contender("day 60", usual, 60),
         contender("ten times the rows, without", without(large), 3),
         contender("ten times the rows", large, 3),
         contender("ten times the rows, one hot key", hot, 3),
+        contender("39 features, without", without(Spec.model_validate(wide)), 3),
+        contender("39 features", Spec.model_validate(wide), 3),
     ]
     return race(dict(contenders), scale.rounds)
 

@@ -115,6 +115,7 @@ def _history_cost(seconds: Mapping[str, float]) -> Iterator[Target]:
     for name, other, most in (
         ("day 5", "without", 2),
         (large, f"{large}, without", 2),
+        ("39 features", "39 features, without", 2),
         ("day 60", "day 5", 1),
         (large, "day 5", 10),
         (f"{large}, one hot key", "day 5", 10),
