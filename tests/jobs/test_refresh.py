@@ -182,3 +182,13 @@ def test_retention_keeps_only_what_the_next_run_and_refresh_need(paper):
     paper.log_until(at(5, 3))
     assert paper.refresh(at(5, 3, 5))
     assert paper.live() == (1, at(5, 3))
+
+
+def test_a_day_whose_labels_the_gate_doubts_does_not_reach_the_live_features(paper):
+    rows = paper.rows[DAYS[4]]
+    shuffled = rows["clicked"].take(np.random.default_rng(0).permutation(len(rows)))
+    paper.rows[DAYS[4]] = rows.set_column(rows.column_names.index("clicked"), "clicked", shuffled)
+    paper.log_until(at(6))
+    with pytest.raises(RefusedError, match="labels"):
+        paper.run(5, gate=Gate(min_auc=0.6))
+    assert paper.live() == (1, at(5, 3))
