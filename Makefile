@@ -52,6 +52,7 @@ stack: $(READY)
 	$(BIN)/pytest -m stack -rP --show-capture=stdout
 
 quality: $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.txt catboost
 	$(BIN)/pytest -m quality -rP --show-capture=stdout
 
 lint: $(READY)

@@ -27,6 +27,8 @@ ON_REQUEST = (
     "old_age",
     "history_cost",
     "ranking",
+    "comparing",
+    "ten_million",
 )
 
 

@@ -23,6 +23,7 @@ from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.extract import extract
 from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.inputs.block import Breakdowns
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.networks.rates import Rates
 
@@ -78,7 +79,7 @@ def _replayed(settings: Settings, spec: Spec) -> float:
         lambda line: print(line, file=sys.stderr),
         lambda _, own: days.append(own),
     )
-    scored = Scored(*map(np.concatenate, zip(*days, strict=True)))
+    scored = Scored.joined(days)
     return grouped_auc(scored.labels[:, 0], scored.scores[:, 0], scored.groups)
 
 
@@ -90,7 +91,9 @@ def _boosted(settings: Settings, spec: Spec) -> float:
     for day, revision in dataset.revisions.items():
         slices = context.workspace.manifest(day, revision).slices
         batches = list(
-            input_pipeline(schema, breakdowns=1).batches(records, slices, KeyMap(schema.fields, np.empty(0, np.int64)))
+            input_pipeline(schema, breakdowns=Breakdowns()).batches(
+                records, slices, KeyMap(schema.fields, np.empty(0, np.int64))
+            )
         )
         numbers = np.concatenate([batch.inputs.numbers for batch in batches])
         labels, groups = (

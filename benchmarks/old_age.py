@@ -86,7 +86,7 @@ def aged_pipeline(settings: Settings, runs: int) -> tuple[Context, float]:
     workspace, records = open_workspace(settings, SPEC.name), settings.storage / SPEC.name / "records"
     revision, hours = extraction_settings(SPEC), [shifted(FIRST_HOUR, at) for at in range(runs + 1)]
     rows = pa.table({"item": np.arange(200) % 30, "_label_click": np.arange(200, dtype=np.int64) % 2})
-    shard = write_shard(rows, Schema.of(SPEC), FIRST_HOUR, records / ".shard/0", 0)
+    shard = write_shard(rows, Schema.of(SPEC), FIRST_HOUR, records / ".shard/0")
 
     def manifest(hour: Period, revision: str) -> Manifest:
         slices = [Slice(day=hour, index=at, revision=revision, shards=[shard]) for at in range(SLICES)]
@@ -117,7 +117,7 @@ def aged_pipeline(settings: Settings, runs: int) -> tuple[Context, float]:
 
 def _store_run(workspace: Workspace, plan: Plan, number: int) -> PastRun:
     run, reason = Run(workspace, plan.run_name), "AUC 0.7500 meets the floor of 0.55 (gate.min_auc)."
-    scores = Scores.model_validate(dict.fromkeys(Scores.model_fields, 0) | {"auc": 0.75})
+    scores = Scores.model_validate(dict.fromkeys(Scores.model_fields, 0) | {"auc": 0.75, "gap_errors": {}})
     verdict = Verdict(checks=[Check(name="floor", outcome="passed", detail=reason)], sets_the_bar=True)
     for document in (
         plan,

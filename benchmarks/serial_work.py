@@ -47,7 +47,7 @@ def _planning(folder: Path, slice_rows: int) -> Figures:
     dataset = DatasetVersion.model_construct(day=DAY, settings="", revisions={DAY: real.revision}, sizes={DAY: 1.0})
     workspace = open_workspace(Settings(home=folder / "home"), SPEC.name)
     started = time.perf_counter()
-    profile(folder, Manifest.read(folder / MANIFEST), Manifest.read(folder / MANIFEST))
+    profile(folder, Manifest.read(folder / MANIFEST), [Manifest.read(folder / MANIFEST)] * 2)
     checked = time.perf_counter()
     plan = make_plan(SPEC, dataset, lambda *_: Manifest.read(folder / MANIFEST), Lineage())
     Run(workspace, plan.run_name).put(plan)

@@ -62,7 +62,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
 
 def _encoded(tables: Callable[[], Iterator[pa.Table]]) -> tf.data.Dataset:
     def records() -> Iterator[bytes]:
-        for number, table in enumerate(tables()):
-            yield from (record.serialised() for record in Packer(table, SCHEMA).records(number << 32))
+        for table in tables():
+            yield from (record.serialised() for record in Packer(table, SCHEMA).records())
 
     return tf.data.Dataset.from_generator(records, output_signature=tf.TensorSpec([], tf.string))

@@ -70,6 +70,9 @@ def targets(found: Medians) -> Iterator[Target]:
     if "the release" in (small := found.get("small_run", {})):
         ratio = small["freshrank"]["seconds"] / small["the release"]["seconds"]
         yield Target("a warm start on 100,000 rows / the release's", ratio, at_most=0.5)
+    if commands := found.get("comparing"):
+        ratio = commands["compare"]["seconds"] / commands["replay"]["seconds"]
+        yield Target("comparing three variants / one replay", ratio, at_most=2)
     if days := found.get("history_cost"):
         yield from _history_cost({name: figures["seconds"] for name, figures in days.items()})
     if requests := found.get("ranking"):

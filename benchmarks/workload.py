@@ -11,7 +11,7 @@ from freshrank.evaluation.metrics import Array
 from freshrank.features.keys import Keys, value_keys
 from freshrank.periods import shifted
 from freshrank.records.manifest import Slice
-from freshrank.records.schema import Schema, label_column
+from freshrank.records.schema import ROW_ID, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.spec import Spec
 from freshrank.spec.features import Features
@@ -64,9 +64,9 @@ def make_part(records: Path, number: int, rows: int, slices: int = 1) -> Part:
     day = shifted(DAY, number)
     table = pa.concat_tables(Reference(seed=0, rows=rows).day(number, day))
     table = table.append_column(label_column("click"), table["clicked"].cast(pa.int8()))
-    size = -(-rows // slices)
+    size, with_ids = -(-rows // slices), table.append_column(ROW_ID, pa.array(range(rows), pa.int64()))
     shards = [
-        write_shard(table.slice(start, size), SCHEMA, day, records / day / "benchmark" / str(start), start)
+        write_shard(with_ids.slice(start, size), SCHEMA, day, records / day / "benchmark" / str(start))
         for start in range(0, rows, size)
     ]
     return Part(table, [Slice(day=day, index=at, revision="benchmark", shards=[s]) for at, s in enumerate(shards)])

@@ -14,7 +14,7 @@ from freshrank.lifecycle.versions import Release
 from freshrank.logs.input_files import extraction_settings
 from freshrank.records.manifest import MANIFEST, File, Manifest, Shard, Slice
 from freshrank.records.moments import Moments
-from freshrank.records.schema import Schema, label_column
+from freshrank.records.schema import ROW_ID, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -32,6 +32,8 @@ def workspace_in(folder, name="shop"):
 
 
 def make_spec(**sections):
+    """A trial of epochs doubles the time of a small run, so there is one only if a test asks for it."""
+    sections["train"] = {"epochs": 1} | dict(sections.get("train", {}))
     return Spec.model_validate(
         {
             "name": "shop",
@@ -69,7 +71,8 @@ def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
     """One shard for each table. Row ids count up from a million times the slice's index."""
     shards, first = [], index * 1_000_000
     for part, table in enumerate(tables):
-        shards.append(write_shard(table, schema, day, records / day / revision / f"{index}-{part}", first))
+        numbered = table.append_column(ROW_ID, pa.array(first + np.arange(table.num_rows)))
+        shards.append(write_shard(numbered, schema, day, records / day / revision / f"{index}-{part}"))
         first += table.num_rows
     return Slice(day=day, index=index, revision=revision, shards=shards)
 
@@ -77,11 +80,11 @@ def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
 class Student:
     """A model in training, with its checkpoint in a new folder beside the records."""
 
-    def __init__(self, records, slices, spec, parent=None, compiled=False, **group):
+    def __init__(self, records, slices, spec, parent=None, compiled=False, **options):
         from freshrank_models.training.starts import start
 
         self.records, self.slices, self.folder = records, slices, Path(tempfile.mkdtemp(dir=records))
-        self.trainer, self.table = start(self.folder, records, slices, spec, parent and parent.saved(), **group)
+        self.trainer, self.table = start(self.folder, records, slices, spec, parent and parent.saved(), **options)
         self.trainer.compiled = compiled
 
     def learn(self, batch_size, budget_bytes=1 << 30, **options):

@@ -5,9 +5,16 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from benchmarks import freshness, news
+from benchmarks import freshness, news, tabular
 from freshrank.lifecycle.batch_sizes import batch_size_for
+from freshrank.periods import periods_between
 from freshrank.records.schema import Schema
+from freshrank.spec.loading import load_spec, spec_text
+from freshrank.state.experiments import Experiment
+from freshrank_jobs.cli.experiments import tune_spec
+from freshrank_jobs.experiments.backtest import backtest
+from freshrank_jobs.simulate import Workload
+from freshrank_jobs.simulate.write import simulate
 from tests.builders import Student, make_spec, write_slice
 
 pytestmark = pytest.mark.quality
@@ -45,6 +52,37 @@ def test_on_news_history_beats_ids_and_comes_close_to_lightgbm(settings):
     assert auc["all"] >= auc["LightGBM"] - 0.01
     assert auc["a logged sequence"] > auc["the same as a pooled list"]
     assert auc["LightGBM on random labels"] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.usefixtures("spark")
+@pytest.mark.parametrize("name", [*tabular.LOGS, "MovieTweetings"])
+def test_untuned_we_are_level_with_the_best_of_a_regression_lightgbm_and_catboost(settings, request, name):
+    from benchmarks import defaults  # Only `make quality` installs CatBoost.
+
+    if name in tabular.LOGS:
+        log = tabular.LOGS[name](np.random.default_rng(1))
+    else:
+        log = defaults.movietweetings(request.getfixturevalue("public_data"))
+    auc = defaults.aucs(settings, log)
+    print(auc)
+    assert auc["freshrank"] >= max(auc.values()) - 0.005
+
+
+@pytest.mark.usefixtures("spark")
+def test_twenty_trials_from_a_bad_spec_recover_the_defaults_on_later_days(settings, tmp_path, capfd):
+    days = periods_between("2026-01-01", "2026-01-04", hourly=False)
+    defaults = simulate(tmp_path / "feed", Workload.FEED, "feed", days, 20_000, seed=1)
+    bad, tuned = defaults.with_name("bad.yaml"), defaults.with_name("tuned.yaml")
+    changes = {"train.learning_rate": 0.05, "train.embedding_rate": 0.002, "train.epochs": 3, "model.embedding_dim": 2}
+    bad.write_text(spec_text(defaults, changes))
+    tune_spec(settings, Experiment.search(bad, 20, days[1], days[-1]))
+    tuned.write_text((searched := capfd.readouterr()).out)
+    auc = {
+        file.stem: backtest(settings, load_spec(file), days[1:], False, len).days[-1].auc for file in (defaults, tuned)
+    }
+    print(searched.err, auc)
+    assert "tuned wins" in searched.err
+    assert auc["tuned"] >= auc[defaults.stem] - 0.001
 
 
 def test_where_the_signal_is_in_interactions_every_deep_network_beats_the_wide_one(tmp_path):

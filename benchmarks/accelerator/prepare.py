@@ -19,7 +19,7 @@ from freshrank_models.embedding.disk_table import Rows
 from freshrank_models.inputs.batch import Batch, Inputs, TrainingBatch
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.training.compiled_steps import CompiledSteps
-from freshrank_models.training.optimizer import TABLE_RATE, dense_rate
+from freshrank_models.training.optimizer import dense_rate
 from freshrank_models.training.step import Step
 from freshrank_models.training.trainer import Trainer
 
@@ -65,7 +65,9 @@ def _prepare(folder: Path, scratch: Path, size: int) -> None:
     stacked = dict(zip(BATCH_ARRAYS, map(np.stack, zip(*map(tf.nest.flatten, fixed), strict=True)), strict=True))
     start = {name: variable.numpy() for name, variable in _named_state(trainer).items() if name not in table}
     start["initial_accumulators"] = trainer.optimizer.initial_accumulators
-    start |= {"rate": dense_rate(float(size)), "table_rate": TABLE_RATE, "wide_gain": trainer.ranker.wide_gain}
+    train = trainer.optimizer.train
+    start |= {"rate": dense_rate(train.learning_rate, float(size)), "table_rate": train.embedding_rate}
+    start |= {"wide_gain": trainer.ranker.wide_gain}
     Workload(stacked, start, _on_the_cpu(trainer, batches)).write(folder, size)
 
 

@@ -41,7 +41,7 @@ class TorchStep:
         return np.asarray(self._state["table"][torch.tensor(rows, device=DEVICE).long()].cpu())
 
     def _loss(self, values: torch.Tensor, dense: list[torch.Tensor], *batch: torch.Tensor) -> torch.Tensor:
-        (singles, raw, labels, weights), (bias, slopes, *layers) = batch, dense
+        (singles, raw, labels, weights), (bias, slopes, *layers, heights) = batch, dense
         standard = (raw.sign() * raw.abs().log1p() - self._state["mean"]) / self._state["deviation"]
         numbers = torch.cat([standard.nan_to_num(0).clamp(-6, 6), raw.isnan().float()], 1)
         found = values[singles]
@@ -49,6 +49,9 @@ class TorchStep:
         for at in range(0, len(layers), 2):
             deep = torch.addmm(layers[at + 1].to(self._dtype), deep.relu() if at else deep, layers[at].to(self._dtype))
         logits = self._wide_gain * found[:, :, -1:].sum(1) + numbers @ slopes + bias + deep.float()
+        place = (numbers[:, : raw.shape[1]].clamp(-2.5, 2.5) + 2.5) * 3
+        nearness = (1 - (place[:, :, None] - torch.arange(16, device=DEVICE)).abs()).relu()
+        logits = logits + 10 * nearness.flatten(1) @ heights
         return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels, weights[:, None], reduction="sum")
 
     def _take(self, rows: torch.Tensor, *batch: torch.Tensor) -> torch.Tensor:

@@ -44,7 +44,7 @@ class Context:
     def dataset(self, artifact: Artifact | None = None) -> DatasetVersion:
         """Open an input of the kind `dataset`, by default the first."""
         dataset = self.workspace.documents.require(DatasetVersion, self._name(artifact))
-        if dataset.settings != extraction_settings(self.spec):
+        if dataset.settings != extraction_settings(self.spec.with_found_crosses(dataset.found_crosses)):
             raise PermanentError("The spec has changed since these records were extracted. Run again, from `extract`.")
         return dataset
 

@@ -1,6 +1,7 @@
 """freshrank's DAG factories, operators and plugin for Airflow. Importing them loads neither TensorFlow nor Spark.
 
-A DAG file calls the factories: `retraining_dags()`, `override_dags()`, `housekeeping_dag()` and `check_specs()`.
+A DAG file calls the factories: `retraining_dags()`, `override_dags()`, `experiment_dags()`, `housekeeping_dag()` and
+`check_specs()`.
 """
 
 import importlib
@@ -10,9 +11,15 @@ from typing import TYPE_CHECKING, Any
 from freshrank_airflow._released import ReleasedNames
 
 if TYPE_CHECKING:
-    from freshrank_airflow.factories import check_specs, housekeeping_dag, override_dags, retraining_dags
+    from freshrank_airflow.factories import (
+        check_specs,
+        experiment_dags,
+        housekeeping_dag,
+        override_dags,
+        retraining_dags,
+    )
 
-__all__ = ["check_specs", "housekeeping_dag", "override_dags", "retraining_dags"]
+__all__ = ["check_specs", "experiment_dags", "housekeeping_dag", "override_dags", "retraining_dags"]
 
 sys.meta_path.append(ReleasedNames())
 

@@ -40,12 +40,12 @@ def folder(tmp_path_factory):
 
 def test_it_parses_with_one_plugin_and_without_the_frameworks(folder):
     assert (folder["errors"], folder["plugins"], folder["heavy"]) == ([{}, {}], ["freshrank"], [])
-    per_spec = [f"{kind}_{name}" for kind in ("override", "retrain") for name in SPECS]
-    assert sorted(folder["notes"]) == ["freshrank_housekeeping", *per_spec]
+    per_spec = [f"{kind}_{name}" for kind in ("experiment", "override", "retrain") for name in SPECS]
+    assert set(folder["notes"]) == {"freshrank_housekeeping", *per_spec}
 
 
 def test_every_task_has_a_timeout_an_alert_and_a_pool_that_is_made(folder):
-    assert len(folder["tasks"]) == 11 * len(SPECS)
+    assert len(folder["tasks"]) == 15 * len(SPECS)
     for task in folder["tasks"]:
         assert task["timeout"], task
         assert task["alerts"] == ["freshrank_airflow.monitoring.failures"], task

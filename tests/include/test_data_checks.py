@@ -82,6 +82,21 @@ def test_a_first_weekend_a_calendar_feature_and_tiny_days_raise_nothing(tmp_path
     assert not any(days.check(offset, shop_rows(count, offset)) for offset, count in enumerate(sizes))
 
 
+def test_values_from_before_yesterday_are_seen_and_a_few_users_new_ones_raise_nothing(tmp_path):
+    days = Days(tmp_path, features={"categorical": ["job"]})
+
+    def check(offset, jobs, count):
+        return days.check(offset, shop_rows(count, offset).append_column("job", [np.resize(jobs, count)]))
+
+    assert not any(check(offset, range(20), 600) for offset in range(4))
+    assert check(4, range(4), 600) is None
+    assert check(5, range(4, 20), 600) is None
+    assert "unseen" in check(6, range(20, 40), 600)
+    days = Days(tmp_path / "small", features={"categorical": ["job"]})
+    assert not any(check(offset, range(4), 60) for offset in range(5))
+    assert check(5, range(4, 8), 47) is None
+
+
 def test_short_lived_ids_a_timestamp_and_a_rare_flag_raise_nothing_even_after_a_refused_day(tmp_path):
     days = Days(tmp_path, features={"categorical": ["post"], "numeric": ["created", "flag"]})
     for offset in range(9):

@@ -1,10 +1,13 @@
 from math import nan
 
+import numpy as np
 import pytest
+from pydantic import ValidationError
 
 from benchmarks import gate_rates
+from freshrank.evaluation.explanation import Explanation, Worth
 from freshrank.evaluation.gate import judge
-from freshrank.evaluation.metrics import Scores
+from freshrank.evaluation.metrics import METRICS, Scores
 from freshrank.evaluation.results import BaselineInfo, Evaluation, Segment
 from tests.builders import make_spec
 
@@ -100,8 +103,58 @@ def test_verdicts(tmp_path, given, check, outcome, says):
     given.write(tmp_path / "stored")
     verdict = judge(Evaluation.read(tmp_path / "stored"), make_spec(gate={"min_auc": 0.6}))
     (found,) = (entry for entry in verdict.checks if entry.name == check)
-    assert (found.outcome, verdict.passed, len(verdict.checks)) == (outcome, outcome != "failed", 9)
+    assert (found.outcome, verdict.passed, len(verdict.checks)) == (outcome, outcome != "failed", 10)
     assert says in (found.detail if verdict.passed else verdict.reason)
+
+
+def jumped(auc, live_auc, **worths):
+    features = [Worth(name=name, auc_drop=drop, low=drop, high=drop) for name, drop in worths.items()]
+    explanation = Explanation(rows=1000, auc=auc, features=features, worst_slices=[])
+    return evaluation(model(auc), baseline=model(live_auc)).model_copy(update={"explanation": explanation})
+
+
+@pytest.mark.parametrize(
+    ("given", "trusted", "outcome", "says"),
+    [
+        (jumped(0.95, 0.8, price=0.3, item=0.02), [], "failed", "jumped by 0.1500, to 0.9500, and shuffling 'price'"),
+        (jumped(0.95, 0.8, price=0.3, item=0.02), ["price"], "passed", "trusted"),
+        (jumped(0.95, 0.8, price=0.3, item=0.02), ["item"], "failed", "shuffling 'price'"),
+        (jumped(0.95, 0.8, seen=0.3, price=0.02), [], "passed", "computed from earlier rows"),
+        (jumped(0.88, 0.8, price=0.3), [], "passed", "not jumped"),
+        (jumped(0.82, 0.55, price=0.3), [], "passed", "not jumped"),  # The live model had 0.8 before it aged.
+        (evaluation(model(0.95), baseline="other_inputs"), [], "failed", "no feature explains it"),
+        (evaluation(model(0.99)), [], "skipped", "No earlier model"),
+    ],
+)
+def test_an_implausible_jump_stops_a_model_and_names_the_feature(given, trusted, outcome, says):
+    features = {"categorical": ["item"], "numeric": ["price"], "counters": {"seen": {"by": "item"}}}
+    spec = make_spec(logs={"path": "/logs", "time": "at"}, features=features, gate={"trusted": trusted})
+    (found,) = (check for check in judge(given, spec).checks if check.name == "leak")
+    assert found.outcome == outcome
+    assert says in found.detail
+
+
+@pytest.mark.parametrize("metric", ["request_auc", "ndcg", "mrr"])
+def test_the_spec_sets_the_metric_by_which_models_are_compared(metric):
+    def ranking(auc, within):
+        return model(auc, gap_errors={metric: 0.001}, **{metric: within})
+
+    spec = make_spec(request="page", gate={"metric": metric})
+    assert judge(evaluation(ranking(0.7, 0.62), baseline=ranking(0.75, 0.6)), spec).passed
+    refusal = judge(evaluation(ranking(0.75, 0.6), baseline=ranking(0.7, 0.62)), spec)
+    assert f"{METRICS[metric].heading} is -0.0200 ± 0.0020" in refusal.reason
+    assert "needs requests that have both classes" in judge(evaluation(GOOD, baseline=GOOD), spec).reason
+    with pytest.raises(ValidationError, match="name their column in `request`"):
+        make_spec(gate={"metric": metric})
+
+
+def test_a_first_model_is_not_refused_for_the_habits_of_a_few_heavy_users(tmp_path):
+    def refusals(find):
+        rng = np.random.default_rng(0)
+        return sum(not gate_rates.verdict_with_heavy_users(rng, tmp_path, [], find).passed for _ in range(20))
+
+    assert refusals(find=False) >= 2
+    assert refusals(find=True) == 0
 
 
 def test_the_spec_sets_how_far_calibration_may_be_off():

@@ -38,7 +38,7 @@ class Pipeline:
     def excluded(self):
         return in_force(self.decisions, {day: manifest.revision for day, manifest in self.logs.items()})
 
-    def run(self, offset, failing=None, full=False, release=True):
+    def run(self, offset, failing=None, full=False, release=True, shortfall=0):
         day = shifted(DAY, offset)
         if day not in self.logs:
             self.deliver(offset)
@@ -66,10 +66,8 @@ class Pipeline:
             )
         if plan.run_name not in self.runs:
             self.check(plan, days)
-            self.runs[plan.run_name] = (
-                plan,
-                Verdict(checks=[Check(name=failing or "", outcome="failed" if failing else "passed", detail="")]),
-            )
+            check = Check(name=failing or "", outcome="failed" if failing else "passed", detail="")
+            self.runs[plan.run_name] = plan, Verdict(checks=[check], shortfall=shortfall)
             self.versions.append(
                 Version(len(self.versions) + 1, day, plan.run_name, "refused" if failing else "passed", "")
             )
@@ -171,7 +169,9 @@ def quarantined(pipeline):
         (["floor", "baseline"], [1]),
         (["baseline", "baseline"], [1]),
         (["baseline", "baseline", "baseline"], [1]),
-        (["baseline"] * 4, [1, 0, 2, 3]),
+        (["baseline"] * 4, [1, 2]),
+        (["baseline"] * 6, [1, 2, 0]),
+        (["leak"] * 3, []),
         (["labels"], [1]),
         (["calibration", "segments"], [1]),
         (["best_baseline"] * 3, []),
@@ -184,6 +184,28 @@ def test_a_day_is_quarantined_after_two_refusals_of_which_the_last_lost_to_the_b
     for offset, failing in enumerate([None, *failures, None]):
         pipeline.run(offset, failing)
     assert quarantined(pipeline) == days
+
+
+@pytest.mark.parametrize("bad", [{1, 2}, {1, 3}, {2, 5}])
+def test_two_bad_days_put_no_good_one_in_quarantine(bad):
+    pipeline = Pipeline()
+    for offset in range(9):
+        pipeline.deliver(offset)
+        lineage = Lineage.before(shifted(DAY, offset), pipeline.versions, lambda v: PastRun(v, *pipeline.runs[v.run]))
+        pipeline.decisions += not_yet_made(suspects_of(lineage), pipeline.decisions)
+        is_poisoned = any(day <= offset for day in bad - set(quarantined(pipeline)))
+        pipeline.run(offset, "baseline" if is_poisoned else None, shortfall=0.05 * (offset in bad))
+    assert set(quarantined(pipeline)) == bad
+    assert pipeline.versions[-1].outcome == "promoted"
+
+
+@pytest.mark.parametrize("edit", [{"features": {"categorical": ["user"]}}, {"train": {"learning_rate": 0.5}}])
+def test_the_refusals_of_a_harmful_edit_count_against_no_day(edit):
+    pipeline = Pipeline()
+    pipeline.run(0)
+    pipeline.spec = make_spec(**edit)
+    assert all(pipeline.run(offset, "baseline").parent for offset in range(1, 5))
+    assert quarantined(pipeline) == []
 
 
 @pytest.mark.parametrize("release", [lambda p: p.deliver(1), lambda p: p.decide(1, "readmit")])

@@ -58,10 +58,12 @@ def test_a_warm_start_learns_the_last_holdout_and_the_new_day():
 @pytest.mark.parametrize(
     ("sections", "options", "reason"),
     [
-        ({"features": {"categorical": ["item", "user"]}}, {}, "the features changed since version 1"),
+        ({"features": {"categorical": ["os"]}}, {}, "the features changed since version 1"),
+        ({"features": {"categorical": ["item", "user"]}}, {}, None),
         ({"labels": {"click": "dwell > 5"}}, {}, "the labels changed"),
         ({"weight": "dwell"}, {}, "the weight changed"),
-        ({"logs": {"path": "/{day}", "joins": [{"path": "a", "key": "item"}]}}, {}, "columns or joins changed"),
+        ({"logs": {"path": "/{day}", "joins": [{"path": "a", "key": "item"}]}}, {}, None),
+        ({"logs": {"path": "/{day}", "columns": ["user", "item"]}}, {}, "the logs' columns changed"),
         ({"model": {"kind": "dcn"}}, {}, "the model changed"),
         ({}, {"network_code": "edited"}, "the network's code changed"),
         ({}, {"full_retrain": True}, "asked for"),

@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -58,7 +59,7 @@ def test_every_metric_of_every_label_and_segment_matches_its_reference():
     scores = (rng.integers(1, 40, (rows, 2)) / 64).astype(np.float32)
     labels, weights = rng.random((rows, 2)) < scores * 0.8, rng.choice([0, 0.5, 1, 3], rows)
     users, segments = rng.choice([ANONYMOUS, *range(40)], rows), rng.integers(7, 11, (rows, 1))
-    scored = Scored(labels, scores, weights, users, segments)
+    scored = Scored.of(labels, scores, weights)._replace(groups=users, segments=segments)
     with scoreboard(segment_keys=[[8, 7]]) as board:
         board.add("candidate", (Scored(*(c[at : at + 400] for c in scored)) for at in range(0, rows, 400)))
         found = measure(board, ["a", "b"], {"os": ["eight", "seven"]}, {})
@@ -98,7 +99,8 @@ def test_standard_errors_match_the_spread_over_fresh_samples(spread_of_weights, 
     # Each sample is a segment.
     with scoreboard(segment_keys=[range(shape[0])]) as board:
         for name, scores in models.items():
-            board.add(name, [Scored(labels.reshape(-1, 1), scores.reshape(-1, 1), weights.ravel(), users, samples)])
+            scored = Scored.of(labels.ravel(), scores.ravel(), weights.ravel())
+            board.add(name, [scored._replace(units=users, segments=samples)])
         found = board.measure(0, 0)["theirs"].values()
     ours, theirs = (
         np.array(
@@ -109,6 +111,56 @@ def test_standard_errors_match_the_spread_over_fresh_samples(spread_of_weights, 
     spreads = [theirs.std(), (theirs - ours).std(), np.average(models["theirs"] - labels, 1, weights).std()]
     errors = np.mean([[s.auc_error, s.gap_error, s.mean_error] for s in found], 0)
     assert errors == pytest.approx(spreads, rel=0.2)
+
+
+@pytest.mark.parametrize("distinct", [4, 10**9])
+def test_the_metrics_within_requests_match_their_references(distinct):
+    rng = np.random.default_rng(0)
+    scores, requests = rng.integers(0, distinct, 600) / distinct, rng.integers(0, 90, 600)
+    labels = rng.random(600) < 0.1 + 0.3 * scores
+    with scoreboard() as board:
+        board.add("", [Scored.of(labels, scores)._replace(requests=requests)])
+        found = board.measure(0)[""][0]
+    lists = [(labels[requests == own], scores[requests == own]) for own in set(requests) - {ANONYMOUS}]
+    lists = [(y, s) for y, s in lists if 0 < y.sum() < len(y)]
+
+    def first_place(y, s):
+        """The mean, over every order of the rows that tie with the best positive."""
+        tied = s == s[y].max()
+        return (s > s[y].max()).sum() + np.mean(
+            [min(own) + 1 for own in combinations(range(tied.sum()), y[tied].sum())]
+        )
+
+    assert found["request_auc"] == pytest.approx(np.mean([reference.roc_auc_score(y, s) for y, s in lists]))
+    assert found["ndcg"] == pytest.approx(np.mean([reference.ndcg_score([y], [s]) for y, s in lists]))
+    assert found["mrr"] == pytest.approx(np.mean([1 / first_place(y, s) for y, s in lists]))
+
+
+def test_the_error_of_a_gap_in_ndcg_is_that_of_a_paired_mean():
+    rng = np.random.default_rng(0)
+    labels, models = np.tile([1, 0, 0, 0], 400), rng.random((2, 1600))
+    with scoreboard() as board:
+        for at, scores in enumerate(models):
+            board.add(str(at), [Scored.of(labels, scores)._replace(requests=1 + np.arange(1600) // 4)])
+        found = board.measure(0)["1"][0]
+    places = (models.reshape(2, 400, 4) >= models[:, ::4, None]).sum(2)
+    gaps = np.diff(1 / np.log2(places + 1), axis=0)
+    assert found.error_of_gap("ndcg") == pytest.approx(gaps.std(ddof=1) / 20, rel=0.01)
+
+
+def test_scores_from_other_records_are_matched_by_the_rows_ids():
+    rng = np.random.default_rng(0)
+    labels, ours, theirs = rng.random(400) < 0.4, rng.random(400), rng.random(400)
+    kept = rng.permutation(400)[:300]
+    with scoreboard() as board:
+        board.add("ours", [Scored.of(np.c_[labels, ~labels], np.c_[ours, ours])])
+        other = Scored.of(np.zeros((400, 2)), np.c_[ours, theirs])
+        assert not board.add_matched("theirs", [other.only(kept[:199])], [1, None])
+        assert board.add_matched("theirs", [other.only(kept)], [1, None])
+        main, second = board.measure(0), board.measure(1)
+    for name, scores in (("ours", ours), ("theirs", theirs)):
+        assert main[name][0].auc == pytest.approx(reference.roc_auc_score(labels[kept], scores[kept]))
+    assert math.isnan(second["theirs"][0].auc)
 
 
 def test_a_metric_that_is_added_to_the_registry_is_measured_and_stored_and_is_nan_in_older_documents(monkeypatch):
@@ -128,14 +180,14 @@ def test_with_few_groups_rows_are_taken_to_be_independent():
     rows = Scored.of(rng.random(500) < 0.3, rng.random(500))
     with scoreboard() as board, scoreboard() as grouped:
         board.add("", [rows])
-        grouped.add("", [rows._replace(groups=np.zeros(500, int))])
+        grouped.add("", [rows._replace(units=np.arange(500) % 3 + 1)])
         assert grouped.measure(0)[""][0].auc_error == pytest.approx(board.measure(0)[""][0].auc_error)
 
 
 LARGE = """
 import re, sys
 import numpy as np
-from freshrank import scoreboard
+from freshrank.evaluation import scoreboard
 from freshrank.evaluation.metrics import Scored
 
 def batches(rng):

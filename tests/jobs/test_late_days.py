@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from freshrank.operations.retention import apply_retention
 from freshrank.state.deadlines import Deadline
 from freshrank.state.runs import Outcome, Retirement, Run
@@ -9,6 +11,7 @@ from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.stages.runner import run_stage
 
 
+@pytest.mark.faults
 def test_a_backfill_gives_way_to_a_newer_scheduled_run_and_retention_breaks_no_rerun(pipeline):
     now, workspace = datetime.now(UTC), pipeline.workspace
     first, backfill, scheduled = pipeline.run(0), pipeline.prepare(1), pipeline.prepare(3, stages=["check", "plan"])

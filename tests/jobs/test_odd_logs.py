@@ -189,7 +189,8 @@ def test_numbers_in_text_are_numbers_and_text_stays_text_wherever_an_expression_
         tmp_path / "a.jsonl", [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     )
     derive = {f"d{at}": source for at, source in enumerate(expected)}
-    rows, rejected = previewed(logs={"path": path, "derive": derive}, features={"categorical": list(derive)})
+    sections = {"features": {"categorical": list(derive)}, "gate": {"trusted": list(derive)}}
+    rows, rejected = previewed(logs={"path": path, "derive": derive}, **sections)
     assert ({source: [row[name] for row in rows] for name, source in derive.items()}, rejected) == (expected, {})
 
 

@@ -247,6 +247,8 @@ def test_init_proposes_history_for_a_user_an_item_and_a_time_and_check_says_what
         "user_stats": ["user_id"],
         "recent_items": ["user_id"],
     }
+    assert spec.request == "request_id"
+    assert "request_id" not in spec.features.columns
     check_spec(settings, given, DAY)
     said = " ".join(capsys.readouterr().out.split())
     assert (

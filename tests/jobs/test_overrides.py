@@ -20,6 +20,7 @@ from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY
 
 
+@pytest.mark.faults
 def test_a_rolled_back_version_stays_out_and_an_older_one_comes_back_from_the_registry(pipeline):
     settings, spec = pipeline.settings, pipeline.spec
     with pytest.raises(InputError, match="has none"):
@@ -56,7 +57,9 @@ def test_the_day_of_a_rolled_back_version_is_shown_and_can_be_readmitted_before_
     settings, spec, day = pipeline.settings, pipeline.spec, shifted(DAY, 1)
     pipeline.run(0)
     pipeline.run(1)
-    roll_back(settings, spec, None, "on-call", "a slip")
+    roll_back(settings, spec, None, "on-call", "a slip", keep_days=True)
+    assert read_status(settings, spec).quarantine == []
+    assert day in pipeline.prepare(2, stages=["plan"]).run().plan.coverage.learnt
     promote(settings, spec, 2, "on-call", "it was sound")
     assert read_status(settings, pipeline.spec).quarantine == []
 

@@ -104,13 +104,13 @@ def test_a_custom_network_warm_starts_until_its_code_is_edited(pipeline, documen
         pipeline.prepare(3, model={"kind": "custom", "network": "nowhere.nets:Net"})
 
 
-def test_divergence_exports_nothing(pipeline, monkeypatch):
-    monkeypatch.setattr("freshrank_models.training.optimizer.DENSE_RATE", 1e30)
+def test_divergence_exports_nothing(pipeline):
     with pytest.raises(PermanentError, match="diverged by step 16"):
-        pipeline.prepare(0)
+        pipeline.prepare(0, train={"learning_rate": 1e30})
     assert not list(pipeline.workspace.root.glob("runs/*/*"))
 
 
+@pytest.mark.faults
 def test_a_day_run_again_with_its_first_spec_puts_its_first_version_back(pipeline):
     pipeline.run(0)
     assert (pipeline.run(0, model={"kind": "wide"}).version, pipeline.live()) == (2, 2)
@@ -133,6 +133,7 @@ def test_an_older_day_is_archived_and_is_not_judged_against_its_future(pipeline)
     assert (older.outcome, older.baseline_auc, pipeline.live()) == ("archived", None, 1)
 
 
+@pytest.mark.faults
 def test_a_champion_with_other_features_does_not_block_its_successor(pipeline):
     pipeline.run(0)
     changed = pipeline.run(1, features={"categorical": ["item"]})
@@ -140,6 +141,7 @@ def test_a_champion_with_other_features_does_not_block_its_successor(pipeline):
     assert "was not compared" in changed.reason
 
 
+@pytest.mark.faults
 def test_a_label_made_harder_under_its_old_name_does_not_get_the_day_blamed(pipeline):
     pipeline.run(0)
     context = pipeline.prepare(
@@ -149,6 +151,7 @@ def test_a_label_made_harder_under_its_old_name_does_not_get_the_day_blamed(pipe
     assert checks["labels"] == "skipped"
 
 
+@pytest.mark.faults
 def test_a_run_whose_baseline_was_replaced_meanwhile_is_not_released(pipeline):
     waiting = pipeline.prepare(1)
     pipeline.run(0)
@@ -174,12 +177,14 @@ def test_deployment_needs_only_the_registry_and_is_undone_if_the_alias_cannot_mo
         assert pipeline.live() == offset + 1
 
 
+@pytest.mark.faults
 def test_a_slow_model_is_not_released(pipeline):
     with pytest.raises(FreshrankError, match=r"ms for 50 rows, and gate.max_latency_ms allows 0.01"):
         pipeline.run(0, gate={"max_latency_ms": 0.01})
     assert (pipeline.live(), pipeline.on_disk()) == (None, [])
 
 
+@pytest.mark.faults
 def test_two_pipelines_release_to_one_server_at_once(services):
     both = [Pipeline(services) for _ in range(2)]
     contexts = [pipeline.prepare(0) for pipeline in both]

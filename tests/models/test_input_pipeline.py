@@ -117,7 +117,7 @@ def test_an_index_out_of_range_is_an_error_before_it_reaches_any_device(tmp_path
     part = write_slice(tmp_path, SCHEMA, [shop_rows(50)])
     record = {
         key: values.copy()
-        for key, values in vars(next(Packer(shop_rows(50), SCHEMA).records(0))).items()
+        for key, values in vars(next(Packer(shop_rows(50), SCHEMA).records())).items()
         if values is not None
     }
     record[name].flat[0] = record["keys_per_field"][0] if name == "indices" else len(record["keys"])

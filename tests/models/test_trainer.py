@@ -38,8 +38,8 @@ def test_the_logit_is_the_wide_sum_plus_the_deep_output():
     for weight in ranker.dense_trainable:
         weight.assign(tf.ones_like(weight))
     inputs = Inputs(*map(tf.constant, ([0, 1], [[0]], [1, 1, 1, 1], [[4]], [[math.e - 1]])), tf.zeros([1, 0], tf.int32))
-    # The list of four pools to twice its item, and x scales to 1.
-    wide, deep = ranker.wide_gain * (10 + 200) + 1 + 1, (2 + 6 + 1 + 1) + 1
+    # The list of four pools to twice its item, x scales to 1, and its curve is flat at 10.
+    wide, deep = ranker.wide_gain * (10 + 200) + 1 + 1 + 10, (2 + 6 + 1 + 1) + 1
     assert ranker.logits(inputs, *ranker.table.look_up(inputs.rows), False).numpy().item() == pytest.approx(wide + deep)
 
 
@@ -111,10 +111,10 @@ def test_with_a_tenth_of_the_negatives_the_served_mean_is_the_true_rate(tmp_path
         labels = {"_label_click": (rng.random(count) < chance).astype(np.int8)}
         return pa.table({"user": user.astype(str), "item": item.astype(str), **labels})
 
-    spec = make_spec(features={"categorical": ["user", "item"]}, model={})
+    spec = make_spec(features={"categorical": ["user", "item"]}, model={}, train={"keep_negatives": 0.1})
     slices, fresh = [write_slice(tmp_path, Schema.of(spec), [rows(600_000, 0)])], rows(50_000, 1)
     student = Student(tmp_path, slices, spec)
-    done = student.learn(batch_size_for(70_800), keep_negatives=0.1)
+    done = student.learn(batch_size_for(70_800))
     export(student.ranker(), fresh.slice(0, 1), tmp_path / "export")
     raw = {name: fresh[name].to_numpy() for name in ("user", "item")}
     served = Servable(tmp_path / "export").predict("", raw)["click"].mean()

@@ -79,6 +79,7 @@ class Registry:
         tags: Mapping[str, str],
         params: Mapping[str, str],
         metrics: Mapping[str, float],
+        curves: Mapping[str, Sequence[tuple[int, float]]],
     ) -> int:
         """Register the run named in `tags`, unless it is registered already, and return its version."""
         with self._translate_errors():
@@ -97,6 +98,7 @@ class Registry:
             client.finalize_logged_model(model, "READY")
             # A NaN metric can make MLflow drop the rest, and the verdict already says what was not a number.
             finite = [Metric(k, v, now, 0, model_id=model) for k, v in metrics.items() if math.isfinite(v)]
+            finite += [Metric(name, value, now, step) for name, points in curves.items() for step, value in points]
             client.log_batch(run_id, metrics=finite, params=[Param(k, v[:6000]) for k, v in params.items()])
             client.set_terminated(run_id)
             if not self.has_versions():
@@ -133,13 +135,19 @@ class Registry:
             self._client.set_terminated(run_id, "FAILED")
 
     def log_backtest(
-        self, title: str, params: Mapping[str, str], series: Mapping[str, Sequence[float]], files: Path
-    ) -> None:
-        """Log a run that makes no version. Each series is a metric, with a step for each value."""
+        self,
+        title: str,
+        params: Mapping[str, str],
+        series: Mapping[str, Sequence[float]],
+        files: Path | None = None,
+        parent: str | None = None,
+    ) -> str:
+        """Log a run that makes no version, and return its id. Each series is a metric, with a step for each value."""
         from mlflow.entities import Metric, Param
 
         with self._translate_errors():
-            run = self._client.create_run(self._experiment(), run_name=title).info
+            tags = {"mlflow.parentRunId": parent} if parent else {}
+            run = self._client.create_run(self._experiment(), tags=tags, run_name=title[:250]).info
             metrics = [
                 Metric(name, value, run.start_time, step)
                 for name, values in series.items()
@@ -147,8 +155,10 @@ class Registry:
                 if math.isfinite(value)
             ]
             self._client.log_batch(run.run_id, metrics=metrics, params=[Param(k, v[:6000]) for k, v in params.items()])
-            self._client.log_artifacts(run.run_id, str(files))
+            if files:
+                self._client.log_artifacts(run.run_id, str(files))
             self._client.set_terminated(run.run_id)
+        return str(run.run_id)
 
     def download(self, version: int, folder: Path) -> None:
         from mlflow.artifacts import download_artifacts

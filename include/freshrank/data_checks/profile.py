@@ -1,17 +1,17 @@
 """Computes the statistics of one day that the data checks compare. The cost does not grow with the day's size."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from freshrank.records.cache import key_counts, sample_of
 from freshrank.records.key_counts import KeyCounts, merge_counts
-from freshrank.records.manifest import Manifest, Records, some_shards
+from freshrank.records.manifest import Manifest, Records
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
 from freshrank.spec import DataCheck
 from freshrank.storage.documents import Value
-
-ROWS_FOR_UNSEEN = 500_000
 
 
 class Spread(Value):
@@ -27,7 +27,7 @@ class Profile(Value):
     rejected: dict[str, int]
     rates: dict[str, float] = {}  # of each label
     missing: dict[str, float] = {}
-    unseen: dict[str, float] = {}  # the share of a feature's values that the period before did not have
+    unseen: dict[str, float] = {}  # the share of a feature's values that earlier periods did not have
     numbers: dict[str, Spread] = {}
 
     @property
@@ -35,7 +35,8 @@ class Profile(Value):
         return sum(self.rejected.values()) / max(self.rows + sum(self.rejected.values()), 1)
 
 
-def profile(records: Records, day: Manifest, before: Manifest | None) -> Profile:
+def profile(records: Records, day: Manifest, before: Sequence[Manifest]) -> Profile:
+    """`before` has the periods whose values count as seen, the newest first."""
     shards, schema, rows = [shard for part in day.slices for shard in part.shards], day.columns, day.kept
     if not rows:
         return Profile(rows=0, rejected=day.rejected)
@@ -66,19 +67,19 @@ def _spread(moments: Moments, at: int) -> Spread:
     return Spread(count=count, mean=mean, deviation=math.sqrt(max(moments.squares[at] / count - mean**2, 0)))
 
 
-def _unseen(records: Records, day: Manifest, before: Manifest) -> dict[str, float]:
-    schema, ours, theirs = day.columns, _some_counts(records, day), _some_counts(records, before)
+def _unseen(records: Records, day: Manifest, before: Sequence[Manifest]) -> dict[str, float]:
+    schema, ours, last = day.columns, _some_counts(records, [day]), _some_counts(records, before[:1])
+    theirs = merge_counts([last, _some_counts(records, before[1:])])
     total = np.bincount(ours.fields, ours.counts, schema.fields)
     new = np.bincount(ours.fields, ours.counts * ~np.isin(ours.keys, theirs.keys, assume_unique=True), schema.fields)
-    values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (ours, theirs)))
+    values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (ours, last)))
     named = [(schema.field_of[name], name) for name in _checked(schema, "unseen")]
     # A column that has one value all day, such as the month, is expected to change it.
     return {name: new[at] / total[at] for at, name in named if total[at] and values[at] > 1}
 
 
-def _some_counts(records: Records, day: Manifest) -> KeyCounts:
-    shards = sum(len(part.shards) for part in day.slices)
-    parts = some_shards(day.slices, math.ceil(shards * ROWS_FOR_UNSEEN / day.kept))
+def _some_counts(records: Records, days: Sequence[Manifest]) -> KeyCounts:
+    parts = sample_of([part for day in days for part in day.slices])
     for part in parts:
         part.verify(records)
-    return merge_counts(KeyCounts.read(part.path(records, part.shards[0].key_counts)) for part in parts)
+    return merge_counts(key_counts(records, parts))

@@ -13,6 +13,8 @@ from freshrank.storage.documents import Value
 
 MIN_RECENT_DAYS = 3
 STANDARD_ERRORS = 4
+# A user's rows come in bursts, and have the same attributes. So this many rows count as one observation of a feature.
+BURST_ROWS = 20
 MAX_REJECTED, REJECTED_RISE = 0.1, 0.02
 VOLUME_FALL, VOLUME_RISE = 3, 5
 ODDS_CHANGE = 2
@@ -59,7 +61,9 @@ def _label_rates(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
     for label, rate, usual in _by_column(day, recent, lambda profile: profile.rates):
         edge = min(max(rate, min(usual)), max(usual))
         ours, theirs = rate * (1 - edge), edge * (1 - rate)  # Their ratio is that of the odds.
-        failed = max(ours, theirs) > ODDS_CHANGE * min(ours, theirs) and _beyond_chance(rate, edge, day.rows)
+        # Users differ far more in a common label than in a rare one.
+        observations = day.rows / (1 + BURST_ROWS * edge * (1 - edge))
+        failed = max(ours, theirs) > ODDS_CHANGE * min(ours, theirs) and _beyond_chance(rate, edge, observations)
         detail = f"the label {label} is true in {_percent(rate)} of the rows{_against(usual)}"
         yield Finding(check="label_rate", column=label, passed=not failed, detail=detail)
 
@@ -69,14 +73,13 @@ def _missing(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
         most = max(usual)
         far = share > most + MISSING_RISE or (1 - share) * PRESENT_FALL < 1 - most
         detail = f"{column} is missing in {_percent(share)} of the rows{_against(usual)}"
-        yield Finding(
-            check="missing", column=column, passed=not (far and _beyond_chance(share, most, day.rows)), detail=detail
-        )
+        failed = far and _beyond_chance(share, most, day.rows / BURST_ROWS)
+        yield Finding(check="missing", column=column, passed=not failed, detail=detail)
 
 
 def _unseen(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
     for column, share, usual in _by_column(day, recent, lambda profile: profile.unseen):
-        failed = share > max(usual) + UNSEEN_RISE and _beyond_chance(share, max(usual), day.rows)
+        failed = share > max(usual) + UNSEEN_RISE and _beyond_chance(share, max(usual), day.rows / BURST_ROWS)
         detail = f"{_percent(share)} of the values of {column} are unseen{_against(usual)}"
         yield Finding(check="unseen", column=column, passed=not failed, detail=detail)
 
@@ -89,7 +92,8 @@ def _drift(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
             continue
         means, spreads = [other.mean for other in usual], [other.deviation for other in usual]
         # The range's own width is added for what grows day by day, such as a timestamp.
-        allowed = deviation * (DRIFT_DEVIATIONS + STANDARD_ERRORS / math.sqrt(ours.count)) + max(means) - min(means)
+        noise = STANDARD_ERRORS / math.sqrt(max(ours.count / BURST_ROWS, 1))
+        allowed = deviation * (DRIFT_DEVIATIONS + noise) + max(means) - min(means)
         passed = min(means) - allowed <= ours.mean <= max(means) + allowed
         detail = f"a typical value of {column} is {_unlogged(ours.mean)}{_against(means, _unlogged)}"
         if passed and ours.deviation * SPREAD_FALL < min(spreads) and _always_varies(usual, ours.count):
@@ -116,9 +120,9 @@ def _by_column(
             yield column, share, usual
 
 
-def _beyond_chance(share: float, usual: float, rows: int) -> bool:
+def _beyond_chance(share: float, usual: float, observations: float) -> bool:
     middle = (share + usual) / 2
-    return (share - usual) ** 2 * rows > 2 * STANDARD_ERRORS**2 * middle * (1 - middle)
+    return (share - usual) ** 2 * observations > 2 * STANDARD_ERRORS**2 * middle * (1 - middle)
 
 
 def _percent(share: float) -> str:

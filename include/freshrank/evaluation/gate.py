@@ -4,7 +4,7 @@ import math
 from statistics import NormalDist
 from typing import Literal
 
-from freshrank.evaluation.metrics import MIN_GROUPS, Scores
+from freshrank.evaluation.metrics import METRICS, Scores
 from freshrank.evaluation.results import BASELINE, BEST_BASELINE, CANDIDATE, OBSTACLES, OLD_ROLES, Evaluation, Role
 from freshrank.spec import Spec
 from freshrank.storage.documents import Document, Json, Value
@@ -14,6 +14,10 @@ ERRORS = 2
 AS_FAR_OFF = 0.05
 # Every further comparison is a further chance to refuse a good model, so these take more evidence.
 BEST_BASELINE_ERRORS, SEGMENTS_FALSE_ALARMS = 2.5, 0.01
+# A segment with fewer users than this is not judged.
+SEGMENT_UNITS = 30
+# A gain is implausible if it is this large, and also this share of all that there was to gain.
+JUMP, JUMP_SHARE = 0.1, 0.5
 
 Outcome = Literal["passed", "failed", "inconclusive", "skipped"]
 
@@ -34,6 +38,7 @@ class Verdict(Document):
     format: int = 2
     checks: list[Check]
     sets_the_bar: bool = False  # whether later candidates are held to this one, and no longer to an older one
+    shortfall: float = 0  # how far the baseline's AUC on these rows is below its own, beyond the noise
 
     @classmethod
     def upgrade(cls, content: Json) -> Json:
@@ -60,17 +65,35 @@ def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
         "finite": _finite,
         "labels": _labels,
         "floor": _floor,
-        BASELINE: lambda *_: _versus(evaluation, BASELINE, ERRORS),
+        BASELINE: lambda *_: _versus(evaluation, spec, BASELINE, ERRORS),
+        "leak": _leak,
         "chance": _chance,
         "calibration": _calibration,
-        BEST_BASELINE: lambda *_: _versus(evaluation, BEST_BASELINE, BEST_BASELINE_ERRORS),
+        BEST_BASELINE: lambda *_: _versus(evaluation, spec, BEST_BASELINE, BEST_BASELINE_ERRORS),
         "segments": _segments,
     }
     found = {name: rule(evaluation, spec) for name, rule in rules.items()}
     checks = [Check(name=name, outcome=outcome, detail=detail) for name, (outcome, detail) in found.items()]
     bar = evaluation.main.get(BEST_BASELINE if BEST_BASELINE in evaluation.baselines else BASELINE)
-    better = bar is None or evaluation.main[CANDIDATE].auc - bar.auc > BEST_BASELINE_ERRORS * bar.gap_error
-    return Verdict(checks=checks, sets_the_bar=better)
+    ours, metric = evaluation.main[CANDIDATE], spec.gate.metric
+    better = bar is None or ours[metric] - bar[metric] > BEST_BASELINE_ERRORS * bar.error_of_gap(metric)
+    return Verdict(checks=checks, sets_the_bar=better, shortfall=_shortfall(evaluation))
+
+
+def implausible_jump(evaluation: Evaluation) -> float | None:
+    """Return the candidate's gain in AUC, if it is too large to believe. A live model that has aged is no yardstick."""
+    if BASELINE not in evaluation.baselines or math.isnan(before := evaluation.baselines[BASELINE].own_auc):
+        return None
+    before = max(before, evaluation.main[BASELINE].auc) if BASELINE in evaluation.main else before
+    gain = (ours := evaluation.main[CANDIDATE]).auc - before
+    return gain if gain >= max(JUMP, JUMP_SHARE * (1 - before), ERRORS * ours.auc_error) else None
+
+
+def _shortfall(evaluation: Evaluation) -> float:
+    if BASELINE not in evaluation.main:
+        return 0
+    theirs = evaluation.main[BASELINE]
+    return max(0, evaluation.baselines[BASELINE].own_auc - theirs.auc - ERRORS * theirs.auc_error)
 
 
 def _if(passed: bool) -> Outcome:
@@ -118,6 +141,26 @@ def _floor(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     return _if(passed), f"AUC {auc:.4f} {'meets' if passed else 'is short of'} the floor of {floor:g} (gate.min_auc)."
 
 
+def _leak(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    if (gain := implausible_jump(evaluation)) is None:
+        if BASELINE not in evaluation.baselines or math.isnan(evaluation.baselines[BASELINE].own_auc):
+            return "skipped", "No earlier model has the same labels."
+        return "passed", "AUC has not jumped."
+    jump = f"AUC has jumped by {gain:.4f}, to {evaluation.main[CANDIDATE].auc:.4f}"
+    worths = evaluation.explanation.features if evaluation.explanation else []
+    # Counters and sequences see only earlier rows.
+    cleared = {*spec.gate.trusted, *spec.features.history_keys}
+    if sum(each.auc_drop for each in worths if each.name in cleared) >= gain / 2:
+        return "passed", f"{jump}, through features that are trusted or computed from earlier rows."
+    if (suspect := next((each for each in worths if each.name not in cleared), None)) is None:
+        return "failed", f"{jump}, and no feature explains it. If it is real, `freshrank promote` the version."
+    return "failed", (
+        f"{jump}, and shuffling {suspect.name!r} takes {suspect.auc_drop:.4f} away: it may give the label away. Check "
+        "that its value is known before a row is shown. If it is, list it in gate.trusted, or `freshrank promote` "
+        "the version."
+    )
+
+
 def _chance(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
     ours = evaluation.main[CANDIDATE]
     margin = ERRORS * ours.auc_error
@@ -125,31 +168,36 @@ def _chance(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
     return _if(passed), f"AUC {ours.auc:.4f} ± {margin:.4f} is {'' if passed else 'not '}clearly better than chance."
 
 
-def _versus(evaluation: Evaluation, role: Role, errors: float) -> tuple[Outcome, str]:
+def _versus(evaluation: Evaluation, spec: Spec, role: Role, errors: float) -> tuple[Outcome, str]:
     baseline = evaluation.baselines.get(role)
     if baseline is None:
         return "skipped", f"There is no {'earlier model' if role == BASELINE else 'older champion'} to compare with."
     if baseline.not_compared:
-        return "skipped", f"Version {baseline.version} {OBSTACLES[baseline.not_compared]}, so it was not compared."
-    theirs = evaluation.main[role]
-    gain, margin = evaluation.main[CANDIDATE].auc - theirs.auc, errors * theirs.gap_error
+        obstacle = f"Version {baseline.version} {OBSTACLES[baseline.not_compared]}, so it was not compared."
+        return "skipped", f"{obstacle} {baseline.detail}".rstrip()
+    theirs, metric = evaluation.main[role], spec.gate.metric
+    name, subject = METRICS[metric].heading, "It" if metric == "auc" else f"Its {METRICS[metric].heading}"
+    gain, margin = evaluation.main[CANDIDATE][metric] - theirs[metric], errors * theirs.error_of_gap(metric)
+    if metric != "auc" and math.isnan(margin):
+        return "failed", f"{name} (gate.metric) needs requests that have both classes, and the holdout has too few."
     tolerated = max(TOLERATED_DROP, margin)
     whose = (
         f"version {baseline.version}'s" if role == BASELINE else f"the older champion, version {baseline.version}, at"
     )
-    detail = f"is {gain:+.4f} ± {margin:.4f} against {whose} {theirs.auc:.4f} on the same rows"
+    detail = f"is {gain:+.4f} ± {margin:.4f} against {whose} {theirs[metric]:.4f} on the same rows"
     if not (math.isfinite(margin) and gain >= -tolerated):
-        return "failed", f"AUC {detail}, and a drop of {tolerated:.4f} is the most that passes."
+        return "failed", f"{name} {detail}, and a drop of {tolerated:.4f} is the most that passes."
     if abs(gain) > margin:
-        return "passed", f"It {detail}."
+        return "passed", f"{subject} {detail}."
     return "inconclusive", (
         f"It is about as good as version {baseline.version}: the difference is within noise, so the fresher model "
-        f"passes. It {detail}, and the smallest drop that would show is {tolerated:.4f}."
+        f"passes. {subject} {detail}, and the smallest drop that would show is {tolerated:.4f}."
     )
 
 
 def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     details = []
+    same_labels = BASELINE in evaluation.baselines and not math.isnan(evaluation.baselines[BASELINE].own_auc)
     for label, models in evaluation.results.items():
         ours = models[CANDIDATE]
         if not _enough(ours, spec):
@@ -157,7 +205,9 @@ def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
         noise = ERRORS * ours.mean_error / (ours.rate * (1 - ours.rate) or math.nan)
         off = abs(ours.log_odds_off)
         # The day's last hours may differ from the rest. Keeping a baseline that is as far off would help nobody.
-        no_worse = BASELINE in models and off <= abs(models[BASELINE].log_odds_off) + max(noise, AS_FAR_OFF)
+        no_worse = (
+            same_labels and BASELINE in models and off <= abs(models[BASELINE].log_odds_off) + max(noise, AS_FAR_OFF)
+        )
         details.append(f"{label} is {ours.mean_score:.4g} on average, where its rate is {ours.rate:.4g}")
         if not (off <= math.log1p(spec.gate.max_miscalibration) + noise or no_worse):
             return "failed", f"The model is miscalibrated: its score for {details[-1]} (gate.max_miscalibration)."
@@ -168,19 +218,19 @@ def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
 
 def _segments(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     models = [(segment, segment.results[spec.main_label]) for segment in evaluation.segments]
-    large = [
-        (s, m) for s, m in models if BASELINE in m and _enough(m[CANDIDATE], spec) and m[BASELINE].units >= MIN_GROUPS
-    ]
+    metric = spec.gate.metric
+    compared = [(s, m) for s, m in models if BASELINE in m and (metric == "auc" or metric in m[BASELINE].gap_errors)]
+    large = [(s, m) for s, m in compared if _enough(m[CANDIDATE], spec) and m[BASELINE].units >= SEGMENT_UNITS]
     if not large:
         return "skipped", "No segment has the live model's scores, and enough positives and users."
     errors = NormalDist().inv_cdf(1 - SEGMENTS_FALSE_ALARMS / len(large))
     for segment, scores in large:
         ours, theirs = scores[CANDIDATE], scores[BASELINE]
-        tolerated = max(TOLERATED_SEGMENT_DROP, errors * theirs.gap_error)
-        if not ours.auc - theirs.auc >= -tolerated:
+        tolerated = max(TOLERATED_SEGMENT_DROP, errors * theirs.error_of_gap(metric))
+        if not ours[metric] - theirs[metric] >= -tolerated:
             value = "one of its rarer values" if segment.value is None else f"{segment.value!r:.80}"
             return "failed", (
-                f"Where {segment.column} is {value}, AUC is {ours.auc:.4f} against the live model's {theirs.auc:.4f}, "
-                f"and a drop of {tolerated:.4f} is the most that passes."
+                f"Where {segment.column} is {value}, {METRICS[metric].heading} is {ours[metric]:.4f} against the live "
+                f"model's {theirs[metric]:.4f}, and a drop of {tolerated:.4f} is the most that passes."
             )
     return "passed", f"None of {len(large)} segments is clearly worse than with the live model."

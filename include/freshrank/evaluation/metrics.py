@@ -5,7 +5,7 @@ shown in the report. Evaluations that were stored before have NaN for it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,29 +18,48 @@ from freshrank.storage.documents import Value
 
 Array = NDArray[Any]
 
-# With fewer groups than this, their spread says little.
-MIN_GROUPS = 30
+# The columns of the table `requests` that are metrics.
+WITHIN_REQUESTS = ("request_auc", "ndcg", "mrr")
 
 
 class Scored(NamedTuple):
     labels: NDArray[np.bool_]  # [rows, labels]
     scores: NDArray[np.float32]  # [rows, labels]
     weights: NDArray[np.float32]  # [rows]
+    ids: NDArray[np.int64]  # [rows]
+    units: NDArray[np.int64]  # [rows], keys; rows that share one are not independent
     groups: NDArray[np.int64]  # [rows], keys
+    requests: NDArray[np.int64]  # [rows], keys
     segments: NDArray[np.int64]  # [rows, segments], keys
 
     @classmethod
     def of(cls, labels: Array, scores: Array, weights: Array | None = None) -> "Scored":
-        """Wrap independent rows that have one label."""
-        count = len(labels)
-        weights = np.ones(count, np.float32) if weights is None else weights
-        return cls(labels[:, None] > 0, scores[:, None], weights, np.full(count, ANONYMOUS), np.empty((count, 0), int))
+        """Wrap independent rows. With one label, the labels and the scores may be vectors."""
+        count, (labels, scores) = len(labels), (np.column_stack([each]) for each in (labels, scores))
+        weights, nobody = np.ones(count, np.float32) if weights is None else weights, np.full(count, ANONYMOUS)
+        return cls(labels > 0, scores, weights, np.arange(count), nobody, nobody, nobody, np.empty((count, 0), int))
+
+    @classmethod
+    def joined(cls, batches: Iterable["Scored"]) -> "Scored":
+        return cls(*map(np.concatenate, zip(*batches, strict=True)))
+
+    def only(self, which: Array | slice) -> "Scored":
+        return Scored._make(column[which] for column in self)
+
+    def without_requests(self) -> "Scored":
+        """Keep the units, and spare the work on the metrics within groups and requests."""
+        nobody = np.full(len(self.ids), ANONYMOUS)
+        units = np.where(self.units == ANONYMOUS, self.requests, self.units)
+        return self._replace(units=units, groups=nobody, requests=nobody)
+
+    def of_labels(self, positions: list[int]) -> "Scored":
+        return self._replace(labels=self.labels[:, positions], scores=self.scores[:, positions])
 
 
 class Scores(Value):
     """What was measured of one model on one label. `scores[name]` gives any metric, and the fields are the gate's.
 
-    The errors are standard errors, and allow for the rows of one group being alike.
+    The errors are standard errors, and allow for the rows of one unit being alike.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -52,6 +71,7 @@ class Scores(Value):
     auc: float
     auc_error: float
     gap_error: float  # the error of the difference between this AUC and the candidate's
+    gap_errors: dict[str, float] = {}  # likewise, for each metric within requests
     log_loss: float
     mean_score: float
     mean_error: float  # the error of the difference between `mean_score` and `rate`
@@ -59,6 +79,9 @@ class Scores(Value):
     def __getitem__(self, name: str) -> float:
         formula = METRICS[name].formula
         return formula(self) if formula else float(getattr(self, name, math.nan))
+
+    def error_of_gap(self, metric: str) -> float:
+        return self.gap_error if metric == "auc" else self.gap_errors.get(metric, math.nan)
 
     @property
     def log_odds_off(self) -> float:
@@ -82,7 +105,7 @@ class Metric:
 
     The SQL reads the view `scored`, whose columns are `part` (the segment), `user`, the weight `w`, the label `y` and
     the score `s`. A query may also read the tables `aucs` and `user_aucs`, which have each part's and each user's `auc`
-    with the weights `p` of its positives and `n` of its negatives.
+    with the weights `p` of its positives and `n` of its negatives, and `requests`, which has each request's metrics.
 
     Attributes:
         heading: Its column in the report. Without one, it is only logged to MLflow.
@@ -106,11 +129,18 @@ def _normalised_entropy(scores: Scores) -> float:
     return scores.log_loss / -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate)) if 0 < rate < 1 else math.nan
 
 
+def _over_requests(column: str) -> str:
+    return f"select part, sum(w * {column}) / sum(w) from requests group by part"
+
+
 METRICS = {
     "auc": Metric("AUC", query="select part, auc from aucs"),
     "user_auc": Metric(
         "per-user AUC", query="select part, sum(auc * (p + n)) / sum(p + n) from user_aucs group by part"
     ),
+    "request_auc": Metric("AUC within a request", query=_over_requests("request_auc")),
+    "ndcg": Metric("NDCG", query=_over_requests("ndcg")),
+    "mrr": Metric("MRR", query=_over_requests("mrr")),
     "log_loss": Metric(
         "log loss", aggregate="sum(-w * ln(greatest(if(y = 1, s::double, 1 - s::double), 1e-12))) / sum(w)"
     ),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final, Literal
 
+from freshrank.evaluation.explanation import Explanation
 from freshrank.evaluation.metrics import Bin, Scores
 from freshrank.storage.documents import Document, Json, Value, renamed
 
@@ -32,6 +33,7 @@ Results = dict[str, dict[str, Scores]]
 class BaselineInfo(Value):
     version: int
     not_compared: Obstacle | None = None
+    detail: str = ""  # more on the obstacle
     own_auc: float = math.nan  # on its own holdout, if the labels meant then what they mean now
 
 
@@ -49,6 +51,7 @@ class Evaluation(Document):
     results: Results
     segments: list[Segment] = []
     bins: dict[str, list[Bin]] = {}  # for each model, on the main label
+    explanation: Explanation | None = None  # of the candidate
 
     @classmethod
     def upgrade(cls, content: Json) -> Json:

@@ -2,43 +2,30 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from freshrank.evaluation.metrics import METRICS, MIN_GROUPS, Array, Bin, Scored, Scores
-from freshrank.records.schema import ANONYMOUS
+from freshrank.evaluation import queries
+from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Array, Bin, Scored, Scores
+from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS
 
 MEMORY_BYTES = 1 << 30
 BINS = 50
 OTHER = -1
-
-# For each distinct score within the keys, the weight of each class at it, and below it with ties counting half.
-_STEPS = """
-    select *, sum(pos) over upto - pos / 2 as pos_below, sum(neg) over upto - neg / 2 as neg_below
-    from (select {keys}, s, sum(w * y) as pos, sum(w * (1 - y)) as neg from scored where {only} group by all)
-    window upto as (partition by {keys} order by s rows unbounded preceding)"""
-_AUCS = """
-    select {keys}, sum(pos) as p, sum(neg) as n, sum(pos * neg_below) / (sum(pos) * sum(neg)) as auc
-    from ({steps}) group by all having p > 0 and n > 0"""
-
-# How far each unit moves the AUC (DeLong and others, 1988; for clusters, Obuchowski, 1997) and the mean residual.
-_INFLUENCE = """
-    select part, unit,
-        sum(w * if(y = 1, (neg_below / n - auc) / p, (1 - pos_below / p - auc) / n)) as on_auc,
-        sum(w * (y - s - (p - predicted) / (p + n)) / (p + n)) as on_mean
-    from scored join steps using (part, s) join aucs using (part)
-        join (select part, sum(w * s) as predicted from scored group by part) using (part)
-    group by all"""
-_ERROR = "sqrt(sum(({}) ** 2) * count(*) / (count(*) - 1))"
+# With fewer units than this their spread says nothing, and rows are taken to be independent.
+FEWEST_UNITS = 5
+# Two models are compared only if both have scored this share of the first one's rows.
+LEAST_SHARED = 0.5
 
 
 class Scoreboard:
-    """Several models' scores on the same rows, in the same order. A *part* is a segment value's position, or OTHER."""
+    """Several models' scores on the same rows. A *part* is a segment value's position, or OTHER."""
 
     def __init__(self, database: Any, segment_keys: Sequence[Sequence[int]]) -> None:
         self._database, self._segment_keys = database, segment_keys
@@ -47,57 +34,105 @@ class Scoreboard:
         self.bins: dict[str, list[Bin]] = {}
 
     def add(self, model: str, batches: Iterable[Scored]) -> None:
+        """Add a model's scores. All but the first model must have the first one's rows, in the same order."""
         self._models.append(model)
-        table, done = self._table(model), 0
-        for batch in batches:
-            columns = {"row": done + np.arange(len(batch.weights)), "w": batch.weights.astype(np.float64)}
-            columns["user"] = pa.array(batch.groups, mask=batch.groups == ANONYMOUS)
-            for at in range(batch.labels.shape[1]):
-                columns |= {f"y{at}": batch.labels[:, at].astype(np.int8), f"s{at}": batch.scores[:, at]}
-            for at, keys in enumerate(self._segment_keys):
-                matches = batch.segments[:, at, None] == np.array(keys, np.int64)
-                columns[f"part{at}"] = np.where(matches.any(1), matches.argmax(1), OTHER).astype(np.int8)
-            self._database.register("batch", pa.table(columns))
-            self._run(f"insert into {table} from batch" if done else f"create table {table} as from batch")
-            done += len(batch.weights)
+        self._load(self._table(model), batches, self._segment_keys)
+
+    def add_matched(self, model: str, batches: Iterable[Scored], labels: Sequence[int | None]) -> bool:
+        """Add scores from other records of the same logs, and keep only the rows that every model has.
+
+        `labels` gives the position among these scores of each of the board's labels. All else is the first model's.
+        Return False, and change nothing, if too few rows are shared. No model can be added by `add` afterwards.
+        """
+        self._load("unmatched", batches, ())
+        numbered = "(select *, row_number() over (partition by id order by row) as nth from {})".format
+        scores = (f"{'null::float' if at is None else f'theirs.s{at}'} as s{own}" for own, at in enumerate(labels))
+        self._run(f"""
+            create or replace table matched as select ours.* exclude (nth) replace ({", ".join(scores)})
+            from {numbered("model0")} as ours join {numbered("unmatched")} as theirs using (id, nth)""")
+        ((share,),) = self._run("select (select count(*) from matched) / count(*) from model0")
+        if share < LEAST_SHARED:
+            return False
+        for table in map(self._table, self._models):
+            self._run(f"delete from {table} where row not in (select row from matched)")
+        self._models.append(model)
+        self._run(f"alter table matched rename to {self._table(model)}")
+        return True
 
     def measure(self, label: int, segment: int | None = None) -> dict[str, dict[int, Scores]]:
         """Return the metrics by model and part, with gaps from the first model. With no segment, all is part 0."""
-        ((users,),) = self._run(f"select count(distinct user) from {self._table(self._models[0])}")
-        found = {}
+        found, unit = {}, self._unit()
         for model in self._models:
-            self._choose(model, label, segment, by_user=users >= MIN_GROUPS)
-            found[model] = self._scores(first=model == self._models[0])
+            found[model] = self._scores(self._prepare(model, label, segment, unit))
             if (label, segment) == (0, None):
                 self.bins[model] = self._bins()
         return found
 
+    def error_of_mean_gap(self, model: str, metric: str, weights: Mapping[int, float]) -> float:
+        """Return the error of a weighted sum of the gaps in the first segment's parts. A unit may be in several."""
+        unit = self._unit()
+        for each in (self._models[0], model):
+            self._prepare(each, 0, 0, unit)
+        self._database.register("weights", pa.table({"part": list(weights), "weight": list(weights.values())}))
+        ((spread,),) = self._run(f"""
+            select {queries.spread("gap")} from (
+                select sum(ours.size) as size, sum(weight * ours.share) as share,
+                    sum(weight * (ours.{metric} - theirs.{metric})) as gap
+                from others as ours join firsts as theirs using (part, unit) join weights using (part)
+                group by unit)""")
+        return _standard_error(spread)
+
+    def _load(self, table: str, batches: Iterable[Scored], segment_keys: Sequence[Sequence[int]]) -> None:
+        done = 0
+        for batch in batches:
+            columns = {"row": done + np.arange(len(batch.weights)), "w": batch.weights.astype(np.float64)}
+            columns["id"] = batch.ids & (1 << IDENTITY_BITS) - 1
+            for name, keys in (("unit", batch.units), ("user", batch.groups), ("request", batch.requests)):
+                columns[name] = pa.array(keys, mask=keys == ANONYMOUS)
+            for at in range(batch.labels.shape[1]):
+                columns |= {f"y{at}": batch.labels[:, at].astype(np.int8), f"s{at}": batch.scores[:, at]}
+            for at, known in enumerate(segment_keys):
+                columns[f"part{at}"] = pc.index_in(batch.segments[:, at], pa.array(known, pa.int64())).fill_null(OTHER)
+            self._database.register("batch", pa.table(columns))
+            self._run(f"insert into {table} from batch" if done else f"create or replace table {table} as from batch")
+            done += len(batch.weights)
+
+    def _unit(self) -> str:
+        unit = "coalesce(unit, request, row)"
+        ((count,),) = self._run(f"select count(distinct {unit}) from model0")
+        return unit if count >= FEWEST_UNITS else "row"
+
+    def _prepare(self, model: str, label: int, segment: int | None, unit: str) -> str:
+        """Make the tables that the metrics read, and return the name of the one with each unit's influence."""
+        influence = "firsts" if model == self._models[0] else "others"
+        self._run(f"""
+            create or replace view scored as select {0 if segment is None else f"part{segment}"} as part,
+                {unit} as unit, user, request, w, y{label} as y, s{label} as s from {self._table(model)};
+            create or replace table steps as {queries.steps("part")};
+            create or replace table aucs as {queries.aucs("part", "from steps")};
+            create or replace view user_aucs as
+                {queries.aucs("part, user", queries.steps("part, user", "user is not null"))};
+            create or replace table requests as {queries.REQUESTS};
+            create or replace table {influence} as {queries.INFLUENCE}""")
+        return influence
+
     def _bins(self) -> list[Bin]:
         rows = self._run(f"""
-            select sum(pos), sum(neg), sum(s * (pos + neg)) from steps where pos + neg > 0
+            select sum(pos), sum(neg), sum(s * (pos + neg)) from steps where pos + neg > 0 and s is not null
             group by floor({BINS} * (pos_below + neg_below) / (select sum(w) from scored)) order by min(s)""")
         return [Bin(positive=pos, negative=neg, predicted=predicted) for pos, neg, predicted in rows]
 
-    def _choose(self, model: str, label: int, segment: int | None, by_user: bool) -> None:
-        part, unit = 0 if segment is None else f"part{segment}", "coalesce(user, row)" if by_user else "row"
-        self._run(f"""
-            create or replace view scored as
-            select {part} as part, {unit} as unit, user, w, y{label} as y, s{label} as s from {self._table(model)}""")
-
-    def _scores(self, first: bool) -> dict[int, Scores]:
-        self._run(f"create or replace table steps as {_STEPS.format(keys='part', only='true')}")
-        self._run(f"create or replace table aucs as {_AUCS.format(keys='part', steps='from steps')}")
-        ours = "firsts" if first else "others"
-        self._run(f"create or replace table {ours} as {_INFLUENCE}")
-        errors = ", ".join(map(_ERROR.format, ("ours.on_auc", "ours.on_mean", "ours.on_auc - theirs.on_auc")))
+    def _scores(self, influence: str) -> dict[int, Scores]:
+        within = WITHIN_REQUESTS if self._run("from requests limit 1") else ()
+        influences = {"auc_error": "ours.auc", "mean_error": "ours.mean", "gap_error": "ours.auc - theirs.auc"}
+        influences |= {name: f"ours.{name} - theirs.{name}" for name in within}
         spreads = self._by_part(f"""
-            select part, count(*), {errors}
-            from {ours} as ours join firsts as theirs using (part, unit) join aucs using (part) group by part""")
-        users = _AUCS.format(keys="part, user", steps=_STEPS.format(keys="part, user", only="user is not null"))
-        self._run(f"create or replace view user_aucs as {users}")
+            select part, count(*), {", ".join(map(queries.spread, influences.values()))}
+            from {influence} as ours join (select * exclude (size, share) from firsts) as theirs using (part, unit)
+            group by part""")
         aggregates = {name: metric.aggregate for name, metric in METRICS.items() if metric.aggregate}
         totals = self._by_part(f"""
-            select part, count(*), sum(y), bool_and(isfinite(s)), {", ".join(aggregates.values())}
+            select part, count(*), sum(y), bool_and(coalesce(isfinite(s), false)), {", ".join(aggregates.values())}
             from scored group by part""")
         queried = {name: self._by_part(metric.query) for name, metric in METRICS.items() if metric.query}
 
@@ -107,15 +142,14 @@ class Scoreboard:
             measured |= {name: by_part.get(part, [math.nan])[0] for name, by_part in queried.items()}
             if not finite:
                 measured |= {name: math.nan for name in measured if METRICS[name].needs_finite_scores}
-            units, auc_error, mean_error, gap_error = (
-                spreads[part] if finite and part in spreads else [0, *[math.nan] * 3]
-            )
+            units, *own = spreads[part] if finite and part in spreads else [0, *[[None]] * len(influences)]
             counts = {"rows": int(rows), "positives": int(positives), "units": int(units)}
-            spread = {"auc_error": auc_error, "mean_error": mean_error, "gap_error": gap_error}
-            found[part] = Scores.model_validate(counts | spread | measured)
+            errors = dict(zip(influences, map(_standard_error, own), strict=True))
+            gaps = {name: error for name in within if math.isfinite(error := errors.pop(name))}
+            found[part] = Scores.model_validate({**counts, **errors, **measured, "gap_errors": gaps})
         return found
 
-    def _by_part(self, query: str) -> dict[int, list[float]]:
+    def _by_part(self, query: str) -> dict[int, list[Any]]:
         return {part: [math.nan if value is None else value for value in rest] for part, *rest in self._run(query)}
 
     def _table(self, model: str) -> str:
@@ -123,6 +157,17 @@ class Scoreboard:
 
     def _run(self, query: str) -> list[Any]:
         return list(self._database.execute(query).fetchall())
+
+
+def _standard_error(spread: Sequence[Any]) -> float:
+    """Where a few units dominate, the error is itself uncertain, so it is widened as Student's t would have it."""
+    if None in spread or spread[3] < 2:
+        return math.nan
+    variance, squares, fourths, units, largest = spread
+    if largest == 1 or not fourths:
+        return math.sqrt(variance)
+    freedom = min(units - 1, 3 * squares**2 / fourths)
+    return math.sqrt(variance) * float(1 + 1.25 / freedom + 1.53 / freedom**2)
 
 
 @contextmanager

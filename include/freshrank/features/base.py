@@ -64,6 +64,15 @@ class Feature(ABC):
         """False for a feature that is computed from others, and has no column or model input of its own."""
         return True
 
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The columns that it is made of."""
+        return (self.name,)
+
+    @property
+    def shown_name(self) -> str:
+        return self.name
+
     def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
         """Convert the logged column to the model's input, and say which rows' values are unusable."""
         return column.as_ids()

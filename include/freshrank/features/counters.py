@@ -37,6 +37,10 @@ class Counter(DenseFeature):
         return False
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        return self.by
+
+    @property
     def width(self) -> int:
         return 1 + len(self.windows) * (1 + len(self.labels))
 

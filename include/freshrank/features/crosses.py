@@ -17,14 +17,25 @@ class Cross(KeyFeature):
     CHECKS = ()
 
     columns: tuple[str, ...]
+    is_wide: bool  # then only its wide weights are used
 
     @classmethod
     def declared_in(cls, section: Features, setting: Setting) -> list[Self]:
-        return [cls("\x1f".join(columns), tuple(columns)) for columns in section.crosses]
+        return [
+            cls("\x1f".join(columns), tuple(columns), columns not in section.crosses) for columns in section.all_crosses
+        ]
 
     @property
     def is_logged(self) -> bool:
         return False
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.columns
+
+    @property
+    def shown_name(self) -> str:
+        return " x ".join(self.columns)
 
     def encode(self, rows: RawRows) -> EncodedKeys:
         parts = [part.keys[part.indices] for part in map(rows.keys, self.columns)]

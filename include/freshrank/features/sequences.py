@@ -52,6 +52,10 @@ class ItemSequence(DenseFeature):
         return not self.by
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        return self.of, *(self.by or [self.name])
+
+    @property
     def width(self) -> int:
         return 2
 

@@ -18,6 +18,7 @@ class DatasetVersion(Document):
     sizes: dict[Period, float]  # bytes of logs, for each of `revisions`
     beyond_history: list[Period] = []
     unread: list[Period] = []  # days within the history that were not read, because a person has excluded them
+    found_crosses: list[list[str]] = []  # what `wide_crosses: auto` stands for in these records
     bytes_read: int = 0  # of the logs, by the job that made this dataset
     table_versions: dict[str, str] = {}  # of the Delta and Iceberg tables that were read
     undated: dict[str, int] = {}  # by reason, the rows of a log without {day} that cannot be put in any day
@@ -32,6 +33,7 @@ class DatasetVersion(Document):
         return DatasetVersion(
             day=day,
             settings=self.settings,
+            found_crosses=self.found_crosses,
             table_versions=self.table_versions,
             revisions={other: self.revisions[other] for other in read},
             sizes={other: self.sizes[other] for other in read},

@@ -29,9 +29,12 @@ class Plan(Document):
     baseline: Baseline | None
     best_baseline: Baseline | None  # an older champion that none since has clearly beaten
     cold_start: str | None  # why the run does not go on from its baseline; None when it does
+    new_features: list[str] = []  # those that the parent lacks, or means something else by
     last_cold_start: Period
     train: list[Slice]
     holdout: list[Slice]
+    baseline_holdout: list[Slice] = []  # the same slices with the baseline's features, where those differ
+    no_baseline_holdout: str = ""  # why they could not be extracted
     coverage: Coverage  # once `train` is learnt
     batch_size: int
     rows_read: int  # in the periods that `train` and `holdout` draw on, and those of no period
@@ -71,6 +74,8 @@ class Plan(Document):
     @property
     def start(self) -> str:
         origin = f"Went on from version {self.parent.version}." if self.parent else f"Started cold: {self.cold_start}."
+        if added := [each.shown_name for each in self.columns.all if each.name in self.new_features]:
+            origin += f" New features: {', '.join(added)}."
         cut = f" The oldest {self.rows_left_out:,} rows were left out, to fit the window."
         return origin + cut if self.rows_left_out else origin
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from freshrank.errors import RefusedError
 from freshrank.lifecycle.batch_sizes import batch_size_for
+from freshrank.lifecycle.changes import new_features, why_not_warm
 from freshrank.lifecycle.coverage import Coverage, SkipReason
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.lineage import Lineage
@@ -66,6 +67,7 @@ def make_plan(
         baseline=baseline.as_baseline() if baseline else None,
         best_baseline=baseline.best_baseline_for_successors() if baseline else None,
         cold_start=cold_start,
+        new_features=new_features(baseline.plan.spec, spec) if baseline and not cold_start else [],
         last_cold_start=day if cold_start else lineage.last_cold_start(day),
         train=train,
         holdout=holdout,
@@ -109,11 +111,8 @@ def _why_cold(spec: Spec, day: Period, lineage: Lineage, network_code: str | Non
         return "there is no earlier model"
     if lineage.baseline.checkpoint_loss:
         return f"the checkpoint of version {lineage.baseline.version.number} {lineage.baseline.checkpoint_loss}"
-    theirs, ours = (
-        _meaning(lineage.baseline.plan.spec, lineage.baseline.plan.network_code),
-        _meaning(spec, network_code),
-    )
-    if changed := [name for name in ours if ours[name] != theirs[name]]:
+    theirs = lineage.baseline.plan
+    if changed := why_not_warm(theirs.spec, spec) + ["the network's code"] * (theirs.network_code != network_code):
         return f"{' and '.join(changed)} changed since version {lineage.baseline.version.number}"
     if asked:
         return "a full retrain was asked for"
@@ -121,20 +120,6 @@ def _why_cold(spec: Spec, day: Period, lineage: Lineage, network_code: str | Non
     if every and day_number(day) - day_number(lineage.last_cold_start(day)) >= days_in(every):
         return f"a full retrain is due every {every}"
     return None
-
-
-def _meaning(spec: Spec, network_code: str | None) -> dict[str, object]:
-    """Collect all that gives the weights their meaning. Order counts, so mappings are compared as lists or text."""
-    return {
-        "the labels": list(spec.labels.items()),
-        "the features": spec.features.model_dump_json(),
-        "the weight": spec.weight,
-        "the logs' columns or joins": (spec.logs.columns, [(join.key, join.columns) for join in spec.logs.joins]),
-        "the derived columns": list(spec.logs.derive.items()),
-        "the model": spec.model,
-        "the network's code": network_code,
-        "the logs' time settings or query": spec.logs.timing,
-    }
 
 
 def may_have_seen(theirs: Plan, spec: Spec, part: Slice) -> bool:

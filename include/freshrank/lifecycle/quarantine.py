@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.results import BASELINE
+from freshrank.lifecycle.changes import learns_otherwise
 from freshrank.lifecycle.coverage import Coverage
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.lineage import Lineage
@@ -94,7 +95,7 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
         yield Decision(day=version.day, action="exclude", reason=f"its version, {version.number}, was rolled back")
     trusted = lineage.baseline.plan.coverage if lineage.baseline else None
     strikes: dict[tuple[Period, str], tuple[Period, int]] = {}
-    convicted = False
+    shortfalls, convictions = {run.plan.day: run.verdict.shortfall for run in lineage.rejected}, 0
     for run in lineage.rejected:
         number, suspects = run.version.number, _first_learnt(run.plan, trusted)
         failed = {check.name for check in run.verdict.checks if not check.passed}
@@ -110,14 +111,16 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
                 )
                 yield _exclusion(run.plan, newest.day, newest.revision, reason)
                 continue
-            # When a quarantine has not helped, the baseline's holdout, which every candidate learns, is suspect too.
-            suspects = _learnt(run.plan) if convicted else suspects
+            if "leak" in failed or (lineage.baseline and learns_otherwise(lineage.baseline.plan.spec, run.plan.spec)):
+                continue
+            # When two quarantines have not helped, the baseline's holdout, which every candidate learns, is suspect.
+            suspects = _learnt(run.plan) if convictions >= 2 else suspects
             again = [key for key in suspects if key in strikes and strikes[key][0] != run.plan.day]
             if again and failed & LOSSES:
-                for key in again:
-                    reason = f"versions {strikes[key][1]} and {number} learnt it and were refused"
-                    yield _exclusion(run.plan, *key, reason)
-                strikes, convicted = {}, True  # The other days that these runs learnt are cleared.
+                # One day at a time: the one that the live model could least predict, and otherwise the oldest.
+                key = max(again, key=lambda each: shortfalls.get(each[0], 0))
+                yield _exclusion(run.plan, *key, f"versions {strikes[key][1]} and {number} learnt it and were refused")
+                strikes, convictions = {}, convictions + 1  # The other days that these runs learnt are cleared.
             else:
                 strikes = dict.fromkeys(suspects, (run.plan.day, number)) | strikes
 

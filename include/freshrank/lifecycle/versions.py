@@ -39,6 +39,7 @@ class Release(Document):
     reason: str
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     undone: bool = False  # set only by release 0.1, for a release that failed
+    keeps_days: bool = False  # whether a rollback leaves the days of the versions that it displaces in training
     was: str = "passed"  # the version's outcome until then
 
     @property

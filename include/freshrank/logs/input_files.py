@@ -110,6 +110,7 @@ def extraction_settings(spec: Spec) -> str:
         spec.features.model_dump(exclude_defaults=True),
         # A history that went on from days to their hours would count them twice.
         *(["hourly"] if spec.logs.hourly and spec.features.history_keys else []),
+        *([("request", spec.request)] if spec.request else []),
     )
 
 

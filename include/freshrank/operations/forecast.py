@@ -93,10 +93,12 @@ def _measure(workspace: Workspace, summary: RunSummary) -> _Measured | None:
         return None
     day, planning = summary.day, work_done(workspace, summary.day, run.name).get(GRAPH.producer(PLAN).name)
     dataset = workspace.documents.get(DatasetVersion, planning.source or "", only=day) if planning else None
+    epochs = run.brief_plan.spec.train.epochs
     return _Measured(
         size=Size.of(run.brief_plan, dataset.bytes_read if dataset else 0),
         seconds=summary.seconds,
-        learning_seconds=training.rows / training.rows_per_second,
+        # Epochs that a run chose for itself are given up when time is short.
+        learning_seconds=training.rows * (1 if epochs == "auto" else epochs) / training.rows_per_second,
         day_bytes=dataset.sizes[day] if dataset else 0,
         day_rows=_day_rows(workspace.documents.require(Plan, run.name, only=day)),
     )

@@ -1,7 +1,7 @@
 """Removes old records, checkpoints, exports, MLflow's copies of models and abandoned attempts. Run history stays."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -18,6 +18,8 @@ from freshrank.records.manifest import MANIFEST
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.blobs import Blob
+from freshrank.state.datasets import as_extracted
+from freshrank.state.experiments import experiments_folder
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import RELEASE_LEASE
 from freshrank.state.reserve import using_reserve
@@ -33,6 +35,7 @@ def apply_retention(settings: Settings, spec: Spec, now: datetime) -> list[objec
     given_up = (now - max(2 * spec.schedule.window_length, timedelta(days=1))).timestamp()
     with using_reserve(settings.storage):
         removed: list[object] = [*map(_remove, _abandoned(settings.storage / spec.name, given_up))]
+        removed += map(_remove, _untouched(experiments_folder(settings, spec.name).glob("*"), oldest))
         workspace = open_workspace(settings, spec.name)
         removed += _remove_old_rejects(workspace, oldest)
         # Under this lease, no rollback can make an old version live while its files are chosen for removal.
@@ -75,7 +78,7 @@ class _Needs:
         in_use: list[DatasetVersion | Plan] = [*self._newest_datasets, *plans, *standing]
         named = [name for each in in_use for name in (each.snapshot, each.joined_tables)]
         specs, first = (
-            [self._spec, *(plan.spec for plan in standing)],
+            [as_extracted(workspace, self._spec), *(plan.spec for plan in standing)],
             min(min(each.revisions) for each in self._newest_datasets),
         )
         return unneeded_history(workspace, specs, first, set(filter(None, named)), self._oldest, given_up)
@@ -109,7 +112,8 @@ class _Needs:
         )
         revisions = {entry for dataset in chain(self._newest_datasets, recent) for entry in dataset.revisions.items()}
         plans = (run.brief_plan for run in self._unfinished)
-        revisions |= {(part.day, part.revision) for plan in plans for part in (*plan.train, *plan.holdout)}
+        parts = (part for plan in plans for part in (*plan.train, *plan.holdout, *plan.baseline_holdout))
+        revisions |= {(part.day, part.revision) for part in parts}
         return {workspace.revision(*entry) for entry in revisions}
 
 
@@ -153,10 +157,14 @@ def _remove_old_rejects(workspace: Workspace, oldest: float) -> list[Location]:
 
 def _abandoned(root: Path, oldest: float) -> Iterator[Path]:
     for depth in ("*", "*/[!.]*", "runs/*/progress"):
-        for path in list(root.glob(f"{depth}/.attempt-*")):
-            with suppress(FileNotFoundError):  # It has just been published.
-                if all(each.stat().st_mtime < oldest for each in (path, *path.rglob("*"))):
-                    yield path
+        yield from _untouched(root.glob(f"{depth}/.attempt-*"), oldest)
+
+
+def _untouched(paths: Iterable[Path], oldest: float) -> Iterator[Path]:
+    for path in list(paths):
+        with suppress(FileNotFoundError):  # It has just been published.
+            if all(each.stat().st_mtime < oldest for each in (path, *path.rglob("*"))):
+                yield path
 
 
 def _remove(path: Path) -> Path:

@@ -14,7 +14,7 @@ from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.numbers import as_signs
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import NO_TIME, Micros
-from freshrank.records.schema import GROUP, WEIGHT, Schema, label_column, segment_column
+from freshrank.records.schema import GROUP, REQUEST, WEIGHT, Schema, label_column, segment_column
 from freshrank.spec import Spec
 from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.limits import SEGMENT_CHARACTERS
@@ -51,10 +51,11 @@ def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micro
     if spec.features.time:
         values[schema.inputs[REQUEST_TIME]] = request_times(times)
     extras = {segment_column(number): name for number, name in enumerate(spec.segments)}
-    for target, name in (({GROUP: spec.group} if spec.group else {}) | extras).items():
+    units = {target: name for target, name in ((GROUP, spec.group), (REQUEST, spec.request)) if name}
+    for target, name in (units | extras).items():
         values[target], own = logged_column(rows, name, spec.logs, where).as_ids()
         problems += own
-        if target != GROUP and values[target].type == pa.string():  # Segments are named in manifests and reports.
+        if target in extras and values[target].type == pa.string():  # Segments are named in manifests and reports.
             too_long = mask(pc.greater(pc.utf8_length(values[target]), SEGMENT_CHARACTERS))
             problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
     problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))

@@ -15,6 +15,8 @@ from freshrank.records import tfrecord
 from freshrank.records.schema import (
     ANONYMOUS,
     GROUP,
+    REQUEST,
+    ROW_ID,
     SEGMENT,
     WEIGHT,
     Schema,
@@ -42,6 +44,7 @@ class Record:
     weights: NDArray[np.float32]  # [N]
     row_ids: Keys  # [N]
     groups: Keys  # [N], or empty where the spec names no group
+    requests: Keys | None  # [N]; None where the spec names no request
     segments: Keys  # [segments, N]
     sequences: NDArray[np.int32] | None  # [N, places], into `keys`; None where the spec has no sequences
 
@@ -50,7 +53,7 @@ class Record:
 
 
 class Packer:
-    """Encodes rows that hold the model's inputs, the label columns and, optionally, group, segments and weight.
+    """Encodes rows that hold the model's inputs, the label columns and, optionally, ids, breakdowns and weights.
 
     All rows are encoded at once, so that a value is hashed once however many records it is in.
     """
@@ -92,11 +95,11 @@ class Packer:
         self.labels = np.array([rows[label_column(name)].to_numpy() for name in schema.labels], np.uint8)
         weighted = WEIGHT in rows.column_names
         self._weights = as_floats(rows[WEIGHT].combine_chunks()) if weighted else np.ones(count, np.float32)
-        self._groups = _row_keys(GROUP, rows[GROUP]) if GROUP in rows.column_names else np.empty(0, np.int64)
-        self._groups[self._groups == value_keys(GROUP, pa.array([""]))] = ANONYMOUS
+        self._ids = rows[ROW_ID].to_numpy().astype(np.int64) if ROW_ID in rows.column_names else np.arange(count)
+        self._groups, self._requests = _named_keys(GROUP, rows), _named_keys(REQUEST, rows)
         self._segments = np.array([_row_keys(SEGMENT, c) for c in segment_columns(rows)], np.int64).reshape(-1, count)
 
-    def records(self, first_row_id: int) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         count, single_starts = len(self._weights), self._starts[: len(self._singles), None]
         # The last entries are for a sequence's unfilled places.
         present, position = np.zeros(len(self.keys) + 1, np.bool_), np.zeros(len(self.keys) + 1, np.int32)
@@ -125,8 +128,9 @@ class Packer:
                 numbers=self._numbers[:, start:stop],
                 labels=self.labels[:, start:stop],
                 weights=self._weights[start:stop],
-                row_ids=first_row_id + np.arange(start, stop, dtype=np.int64),
+                row_ids=self._ids[start:stop],
                 groups=self._groups[start:stop],
+                requests=self._requests[start:stop] if len(self._requests) else None,
                 segments=self._segments[:, start:stop],
                 sequences=position.take(sequences) if sequences.size else None,
             )
@@ -164,6 +168,12 @@ class _RawRows:
         if column not in self._encoded:
             self._encoded[column] = self._encoders[column](self)
         return self._encoded[column]
+
+
+def _named_keys(name: str, rows: pa.Table) -> Keys:
+    """Return each row's key for the group or the request, and nothing if the rows lack that column."""
+    keys = _row_keys(name, rows[name]) if name in rows.column_names else np.empty(0, np.int64)
+    return np.where(keys == value_keys(name, pa.array([""])), ANONYMOUS, keys)
 
 
 def _row_keys(name: str, values: pa.ChunkedArray) -> Keys:

@@ -9,14 +9,17 @@ from typing import Any
 
 from freshrank.features.base import DenseFeature, Feature, KeyFeature, ListFeature
 from freshrank.features.counters import Counter
+from freshrank.features.crosses import Cross
 from freshrank.features.kinds import features_of
 from freshrank.features.sequences import ItemSequence
 from freshrank.spec import Spec
 from freshrank.spec.features import Features
 from freshrank.storage.documents import Value
 
-GROUP, SEGMENT, WEIGHT = "_group", "_segment", "_weight"
-# A row that names no group has this in place of the group's key.
+GROUP, REQUEST, SEGMENT, WEIGHT, ROW_ID = "_group", "_request", "_segment", "_weight", "_row_id"
+# So many low bits of a row's id are the same whichever features are extracted.
+IDENTITY_BITS = 48
+# A row that names no group or no request has this in place of the key.
 ANONYMOUS = 0
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # A signature's inputs become Python arguments, and must differ in more than case.
@@ -108,6 +111,11 @@ class Schema(Value):
         return {feature.name: field for field, feature in enumerate((*self.singles, *self.lists))}
 
     @cached_property
+    def wide_only(self) -> list[str]:
+        """Name the fields whose vectors the network does not get."""
+        return [feature.name for feature in self.singles if isinstance(feature, Cross) and feature.is_wide]
+
+    @cached_property
     def number_starts(self) -> dict[str, int]:
         """Map each dense feature to the position of its first number."""
         starts = accumulate((feature.width for feature in self.dense), initial=0)
@@ -116,6 +124,10 @@ class Schema(Value):
     @property
     def served_inputs(self) -> dict[str, str]:
         return {column: name for column, name in self.inputs.items() if column not in self.features.training_only}
+
+    def positions_of(self, labels: Sequence[str]) -> list[int | None]:
+        """Find another spec's labels among these. Its main one, if it is lacking, is stood in for by our main one."""
+        return [self.labels.index(own) if own in self.labels else None if at else 0 for at, own in enumerate(labels)]
 
     def as_sent(self, column: str, values: Iterable[Any]) -> list[Any]:
         """Return a column's values as a request carries them."""

@@ -22,7 +22,7 @@ SAMPLE_ROWS = 100
 SEGMENT_VALUES = 20
 
 
-def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path, first_row_id: int) -> Shard:
+def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shard:
     """Write `stem.*`. The same rows give the same bytes, so a repeated task does no harm."""
     records, counts, sample = (Path(f"{stem}.{end}") for end in ("tfrecord.gz", "keys.parquet", "sample.parquet"))
     packer, moments = Packer(rows, schema), []
@@ -31,7 +31,7 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path, first_r
         attempt.open("wb") as file,
         igzip.IGzipFile(filename="", fileobj=file, mode="wb", compresslevel=1, mtime=0) as compressed,
     ):
-        for record in packer.records(first_row_id):
+        for record in packer.records():
             compressed.write(tfrecord.frame(record.serialised()))
             moments.append(Moments.of(record.numbers))
     with staged_file(counts) as attempt:

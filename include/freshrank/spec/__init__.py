@@ -16,6 +16,7 @@ Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
 MixedPrecision = bool | Literal["auto"]
 Precision = Literal["float32", "int8"]
 DataCheck = Literal["rejected", "volume", "label_rate", "missing", "unseen", "drift"]
+GateMetric = Literal["auc", "request_auc", "ndcg", "mrr"]
 CANARY = "-canary"
 
 _NETWORK_OPTIONS = {
@@ -49,10 +50,15 @@ class Model(Section):
     def vector_width(self) -> int:
         return 0 if self.kind == "wide" else self.embedding_dim
 
+    @property
+    def options(self) -> set[str]:
+        """The keys that have an effect on this kind."""
+        return _NETWORK_OPTIONS[self.kind]
+
     @model_validator(mode="after")
     def _options_fit_the_kind(self) -> Self:
         for name, field in type(self).model_fields.items():
-            if name not in {"kind", *_NETWORK_OPTIONS[self.kind]} and getattr(self, name) != field.default:
+            if name not in {"kind", *self.options} and getattr(self, name) != field.default:
                 raise ValueError(f"`{name}` has no effect on the kind {self.kind}; remove it, or change the kind")
         if self.kind == "custom" and self.network is None:
             raise ValueError("the kind custom needs `network`, as package.module:Class")
@@ -71,6 +77,14 @@ class Train(Section):
         None, pattern=r"^([1-9]\d{0,4}d|all)$", description="Days to read, the run's own included: 30d, or all."
     )
     batch_size: Count | None = Field(None, description="Follows the number of rows if left out.")
+    epochs: Annotated[int, Field(gt=0, le=100)] | Literal["auto"] = Field(
+        "auto", description="How many passes a run makes over its rows. With auto, a small run tries what is best."
+    )
+    learning_rate: float = Field(0.001, gt=0, description="Adam's rate, for the network.")
+    embedding_rate: float = Field(0.05, gt=0, description="Adagrad's rate, for the table.")
+    dropout: float = Field(0, ge=0, lt=1, description="The share of the embeddings' entries that each step zeroes.")
+    weight_decay: float = Field(0, ge=0, le=10, description="A step shrinks a weight by this times its rate.")
+    seed: int = Field(0, ge=0, lt=2**31, description="Decides the starting weights, and the dropout.")
     keep_negatives: float = Field(1, ge=0.001, le=1, description="The share of rows with no positive label to learn.")
     full_every: Days | None = Field(None, description="Start from nothing this often: 7d.")
     require_gpu: bool = Field(False, description="Fail where there is no GPU, instead of training on the CPU.")
@@ -91,6 +105,8 @@ class Checks(Section):
 
 class Gate(Section):
     min_auc: float = Field(0.55, ge=0.5, le=1, description="A model below this AUC on the main label is refused.")
+    metric: GateMetric = Field("auc", description="What to compare models by. All but auc are taken within requests.")
+    trusted: list[Text] = Field([], description="Features that are known to be no leak, whatever the leak checks find.")
     max_miscalibration: float = Field(0.25, gt=0, description="How far the mean score's odds may be from the label's.")
     max_latency_ms: float = Field(500, gt=0, description="The longest that a typical request of 50 rows may take.")
 
@@ -147,6 +163,7 @@ class Spec(Section):
         description="A name (letters, digits and _) for each column or Spark SQL condition. The first is the main one.",
     )
     group: Text | None = Field(None, description="The column that tells users apart, for per-user AUC and the gate.")
+    request: Text | None = Field(None, description="The column that tells requests apart. By default, the group.")
     segments: list[Text] = Field([], max_length=8, description="Columns, such as platform, to judge a model by.")
     weight: Text | None = Field(None, description="A column or Spark SQL expression: how much each row counts.")
     features: Features
@@ -167,7 +184,18 @@ class Spec(Section):
     def mentioned_columns(self) -> list[str]:
         """List every word of the spec that could name a column. Plain names come last, so their spelling wins."""
         words = mentioned([*self.labels.values(), self.weight or ""])
-        return [*words, *self.logs.mentioned_columns, self.group or "", *self.segments, *self.features.columns]
+        return [*words, *self.logs.mentioned_columns, *self.breakdowns, *self.features.columns]
+
+    @property
+    def breakdowns(self) -> list[str]:
+        """List the columns by which evaluation groups rows."""
+        return [*filter(None, [self.group, self.request]), *self.segments]
+
+    def with_found_crosses(self, found: list[list[str]]) -> Self:
+        """Put these in place of `wide_crosses: auto`."""
+        if not found or self.features.wide_crosses != "auto":
+            return self
+        return self.model_copy(update={"features": self.features.model_copy(update={"wide_crosses": found})})
 
     def as_parameters(self) -> dict[str, str]:
         """Flatten the keys that shape a model into parameters by which MLflow can compare runs."""
@@ -214,6 +242,15 @@ class Spec(Section):
         for name in self.serving.sent:
             if name not in (*self.features.columns, *self.features.history_keys):
                 raise ValueError(f"serving.sent has {name!r}; give a counter, a sequence or a joined feature")
+        return self
+
+    @model_validator(mode="after")
+    def _gate_has_what_it_needs(self) -> Self:
+        if self.gate.metric != "auc" and not (self.request or self.group):
+            raise ValueError(f"gate.metric {self.gate.metric} is taken within requests; name their column in `request`")
+        for name in self.gate.trusted:
+            if name not in self.features.columns:
+                raise ValueError(f"gate.trusted has {name!r}; give a column that is among the features")
         return self
 
     @model_validator(mode="after")

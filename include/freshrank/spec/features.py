@@ -10,7 +10,7 @@ from freshrank.spec.common import NAME, Count, Section, Text, length_of
 from freshrank.spec.limits import LIST_ITEMS, SEQUENCE_ITEMS
 
 # The keys of the section that declare no features.
-OPTIONS = ("training_only", "refresh", "refresh_lag")
+OPTIONS = ("wide_crosses", "training_only", "refresh", "refresh_lag")
 # The model's input for `features.time`.
 REQUEST_TIME = "request_time"
 SHORTEST_REFRESH = timedelta(minutes=5)
@@ -66,6 +66,9 @@ class Features(Section):
     crosses: list[Annotated[list[Text], Field(min_length=2)]] = Field(
         [], description="Combinations of categorical features that get weights of their own."
     )
+    wide_crosses: list[Annotated[list[Text], Field(min_length=2)]] | Literal["auto"] = Field(
+        "auto", description="Crosses that the network does not see. With auto, the first extraction finds useful pairs."
+    )
     vectors: dict[Text, Annotated[Count, Field(le=8192)]] = Field(
         {}, description="Columns that hold a list of numbers, each with its fixed length."
     )
@@ -88,6 +91,10 @@ class Features(Section):
     @property
     def columns(self) -> list[str]:
         return [*self._declared_columns, *self.keys_only]
+
+    @property
+    def all_crosses(self) -> list[list[str]]:
+        return [*self.crosses, *([] if self.wide_crosses == "auto" else self.wide_crosses)]
 
     @property
     def inputs(self) -> list[str]:
@@ -118,12 +125,12 @@ class Features(Section):
         computed = [*self.counters, *(name for name, options in self.sequences.items() if options.by)]
         for column in set(self.keys_only) & set(self._declared_columns):
             raise ValueError(f"{column!r} is not a column of single ids, so nothing can go by it; derive one that is")
-        for name, times in collections.Counter([*self.inputs, *map(tuple, self.crosses), *computed]).items():
+        for name, times in collections.Counter([*self.inputs, *map(tuple, self.all_crosses), *computed]).items():
             if times > 1:
                 raise ValueError(f"{name!r} is listed {times} times; keep one")
         if len(set(self.time)) < len(self.time):
             raise ValueError("`time` has the same part twice; keep one")
-        for cross in self.crosses:
+        for cross in self.all_crosses:
             for column in cross:
                 if column not in self.categorical:
                     raise ValueError(f"the cross {cross} uses {column!r}; add it to `categorical`")

@@ -1,10 +1,11 @@
 """Reads a spec from YAML, and reports each mistake with its line."""
 
 import difflib
+import io
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,11 @@ _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 Location = Sequence[int | str]
 
 
-def load_spec(path: Path) -> Spec:
-    """Load and validate the spec in this file, and make its paths absolute."""
+def load_spec(path: Path, changes: Mapping[str, object] | None = None) -> Spec:
+    """Load and validate the spec in this file, and make its paths absolute. `changes` has keys such as model.kind."""
     content = _read(path)
     try:
-        tree = _parse(path, content)
+        tree = _changed(_parse(path, content), changes or {})
         spec = Spec.model_validate(tree, strict=True)
     except (InputError, ValidationError) as error:
         # YAML takes this for a letter, so the error would be about something else.
@@ -44,6 +45,24 @@ def load_spec(path: Path) -> Spec:
     located = {"path": spec.logs.path and _locate(spec.logs, path), "joins": joins, "tables": tables}
     logs = spec.logs.model_copy(update=located)
     return spec.model_copy(update={"logs": logs})
+
+
+def spec_text(path: Path, changes: Mapping[str, object]) -> str:
+    """Return the file with these changes, and with its comments and its order."""
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = SPEC_BYTES
+    yaml.dump(_changed(_parse(path, _read(path)), changes), text)
+    return text.getvalue()
+
+
+def parse_change(change: str) -> dict[str, object]:
+    key, equals, value = change.partition("=")
+    if not (equals and key.strip()):
+        raise InputError(f"The change {change!r} is not KEY=VALUE. Write it as model.kind=dcn_v2, say.")
+    try:
+        return {key.strip(): YAML().load(value)}
+    except YAMLError as error:
+        raise InputError(f"The value in {change!r} is not valid YAML: {error_summary(error)}. Correct it.") from None
 
 
 def json_schema() -> str:
@@ -85,6 +104,17 @@ def _parse(path: Path, content: bytes) -> CommentedMap:
     return tree
 
 
+def _changed(tree: CommentedMap, changes: Mapping[str, object]) -> CommentedMap:
+    for key, value in changes.items():
+        *sections, last = key.split(".")
+        node = tree
+        for section in sections:
+            if not isinstance(node := node.setdefault(section, CommentedMap()), CommentedMap):
+                raise InputError(f"{key} cannot be set, since {section} has no keys. Give all of {section} instead.")
+        node[last] = value
+    return tree
+
+
 def _require_small(path: Path, tree: object) -> None:
     """Refuse a spec with too many values. With YAML's aliases, a few lines can stand for billions."""
     waiting, count = [tree], 0
@@ -114,6 +144,8 @@ def _describe(problem: ErrorDetails) -> str:
     name = ".".join(map(str, location))
     match problem["type"]:
         case "extra_forbidden":
+            if len(location) == 1 and (section := name.partition(".")[0]) in Spec.model_fields:
+                return f"unknown key {name!r}. Put {name.partition('.')[2]} on a line of its own under `{section}:`."
             known = list(_schema_at(location[:-1]).get("properties", ()))
             return f"unknown key {name!r}. {did_you_mean(str(location[-1]), known)}"
         case "missing":
@@ -139,7 +171,9 @@ def _schema_at(location: Location) -> dict[str, Any]:
     root = Spec.model_json_schema()
     node = {key: value for key, value in root.items() if key != "description"}
     for part in location:
-        child = node.get("properties", {}).get(part) or node.get("items") or node.get("additionalProperties") or {}
+        by_pattern = next(iter(node.get("patternProperties", {}).values()), None)
+        child = node.get("properties", {}).get(part) or node.get("items") or by_pattern
+        child = child or node.get("additionalProperties") or {}
         node = root["$defs"][child["$ref"].rpartition("/")[2]] if "$ref" in child else child
     return node
 

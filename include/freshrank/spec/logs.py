@@ -106,6 +106,13 @@ class Logs(Table):
         keys = [name for join in self.joins for pair in join.keys.items() for name in pair]
         return [*words, *lists, *keys, self.time or ""]
 
+    def definition(self, source: str) -> list[str]:
+        """Return a column or an expression, and after it the expression of each derived column that it rests on."""
+        found = [source]
+        for name, expression in reversed(self.derive.items()):
+            found += [expression] * (name in mentioned(found))
+        return found
+
     @field_validator("timezone")
     @classmethod
     def _known_zone(cls, name: str) -> str:

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from itertools import starmap
 
 from freshrank.errors import DamagedError
+from freshrank.lifecycle.changes import has_other_inputs
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.logs.input_files import READER_VERSION, InputFiles
+from freshrank.logs.input_files import READER_VERSION, InputFiles, extraction_settings
 from freshrank.periods import Period
 from freshrank.spec import Spec
 from freshrank.state.quarantine import Quarantine
+from freshrank.state.runs import lineage_before
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, digest
 
@@ -21,9 +23,44 @@ class Receipt(Document):
     revision: str
 
 
+class BaselineDataset(Document):
+    """Names the dataset that has a run's logs as the live model's spec shapes them, or says why there is none."""
+
+    KIND = "baseline_dataset"
+
+    dataset: str | None
+    problem: str = ""
+
+
+class FoundCrosses(Document):
+    """What `wide_crosses: auto` stands for under the extraction settings that this is named after."""
+
+    KIND = "found_crosses"
+
+    crosses: list[list[str]]
+
+
+def as_extracted(workspace: Workspace, spec: Spec) -> Spec:
+    found = workspace.documents.get(FoundCrosses, extraction_settings(spec))
+    return spec.with_found_crosses(found.crosses) if found else spec
+
+
+def baseline_dataset_name(dataset: str, theirs: Spec) -> str:
+    return f"{dataset}/{extraction_settings(theirs)}"
+
+
+def unextracted_baseline(workspace: Workspace, spec: Spec, input_files: InputFiles) -> Spec | None:
+    """Return the live model's spec, if that model needs records of its own and these logs have not given them yet."""
+    baseline = lineage_before(workspace, input_files.day).baseline
+    if baseline is None or not has_other_inputs(theirs := baseline.plan.spec, as_extracted(workspace, spec)):
+        return None
+    known = workspace.documents.has(BaselineDataset, baseline_dataset_name(input_files.dataset_name, theirs))
+    return None if known else theirs
+
+
 def find_input_files(workspace: Workspace, spec: Spec, day: Period) -> InputFiles:
     quarantine = Quarantine(workspace)
-    found = InputFiles.find(spec, day, quarantine.excluded_in_any_revision())
+    found = InputFiles.find(as_extracted(workspace, spec), day, quarantine.excluded_in_any_revision())
     return found.without_counting(quarantine.uncounted_before(day)) if spec.features.history_keys else found
 
 

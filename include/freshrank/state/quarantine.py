@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage
 from freshrank.lifecycle.quarantine import (
     Decision,
     carried_over,
@@ -18,7 +17,7 @@ from freshrank.lifecycle.quarantine import (
 )
 from freshrank.periods import Period, shifted
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run, lineage_before
+from freshrank.state.runs import lineage_among, lineage_before
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 
@@ -69,7 +68,7 @@ class Quarantine:
             return []
         next_day = shifted(max(version.day for version in once_live), 1)
         released = [version for version in versions.around(next_day) if version.last_release is not None]
-        lineage = Lineage.before(next_day, released, lambda version: Run(self.workspace, version.run).as_past(version))
+        lineage = lineage_among(self.workspace, next_day, released)
         return [due.model_copy(update={"at": live.at}) for due in not_yet_made(suspects_of(lineage), self.decisions())]
 
     def record_pending(self, days: Collection[Period]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from freshrank.lifecycle.versions import Release, Version, displaced_by
+from freshrank.state.runs import Blameless
 from freshrank.state.tables import releases
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
@@ -45,6 +46,10 @@ class ReleaseLog:
             database.insert(releases, {"number": number, "action": release.action, "body": release.model_dump_json()})
             for displaced in displaced_by(release, versions.once_live(since=release.day)):
                 versions.record_outcome(displaced)
+                if release.keeps_days:
+                    self.workspace.documents.put(displaced.run, Blameless())
+                else:
+                    self.workspace.documents.delete(Blameless, displaced.run)
             live = Version(release.version, release.day, release.run, "promoted", release.explanation, number)
             versions.add(replace(live, has_plan=False))
             versions.record_outcome(live)

@@ -1,5 +1,6 @@
 """The documents and blobs of one run, which each stage from planning onward adds to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -23,6 +24,15 @@ PROFILE = "profile"
 D = TypeVar("D", bound=Document)
 
 
+class Epochs(Document):
+    """How many times the run learns its rows. It is stored before training, so that a retry does the same."""
+
+    KIND = "epochs"
+
+    count: int
+    held_back_losses: list[float] = []  # after each epoch of the trial, if there was one
+
+
 class Training(Document):
     KIND = "training"
 
@@ -37,6 +47,8 @@ class Training(Document):
     device: str
     workers: int = 1
     batch_size: int | None = None  # of all workers together; where it is missing, it was the plan's
+    epochs: int = 1  # `rows` counts each row once, and `rows_per_second` every time
+    loss_curve: list[tuple[int, float]] = []  # a step, and the mean loss since the point before
 
 
 class Registration(Document):
@@ -53,6 +65,12 @@ class Retirement(Document):
 
     at: datetime
     damaged: bool = False
+
+
+class Blameless(Document):
+    """This run's version was rolled back for a reason that has nothing to do with the days that it learnt."""
+
+    KIND = "blameless"
 
 
 class Outcome(Document):
@@ -139,5 +157,9 @@ class Run:
 
 
 def lineage_before(workspace: Workspace, day: Period) -> Lineage:
-    versions = Versions(workspace).around(day)
-    return Lineage.before(day, versions, lambda version: Run(workspace, version.run).as_past(version))
+    return lineage_among(workspace, day, Versions(workspace).around(day))
+
+
+def lineage_among(workspace: Workspace, day: Period, versions: Iterable[Version]) -> Lineage:
+    counted = [v for v in versions if v.outcome != "rolled_back" or not Run(workspace, v.run).has(Blameless)]
+    return Lineage.before(day, counted, lambda version: Run(workspace, version.run).as_past(version))

@@ -48,6 +48,8 @@ Day = Annotated[
 Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.", callback=_require_reason)]
 By = Annotated[str, typer.Option(default_factory=getpass.getuser, show_default=False, help="Who decided, if not you.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")]
+FirstDay = Annotated[str, typer.Option("--from", metavar="YYYY-MM-DD", help="The first day to score.")]
+AsJson = Annotated[bool, typer.Option("--json", help="For programs.")]
 LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, day by day, through this one.")]
 
 
@@ -130,7 +132,7 @@ def refresh(spec: SpecFile) -> None:
 @app.command()
 def replay(
     spec: SpecFile,
-    first: Annotated[str, typer.Option("--from", metavar="YYYY-MM-DD", help="The first day to score.")],
+    first: FirstDay,
     to: Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The last.")],
     full: Annotated[bool, typer.Option("--full", help="Retrain from nothing each day.")] = False,
     scores: Annotated[Path | None, typer.Option(dir_okay=False, help="A Parquet file for each row's score.")] = None,
@@ -143,18 +145,62 @@ def replay(
 
 
 @app.command()
+def compare(
+    specs: Annotated[list[Path], typer.Argument(metavar="SPEC...", help="The others are compared with the first.")],
+    first: FirstDay,
+    to: Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The last.")],
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One more variant, of the first spec.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay variants on the same days, and say which is better. Touches nothing live."""
+    from freshrank.state.experiments import Experiment
+
+    experiment = Experiment.comparison(specs, changes or [], first, to)
+    from freshrank_jobs.cli.experiments import compare_variants
+
+    compare_variants(load_settings(), experiment, as_json)
+
+
+@app.command()
+def tune(
+    spec: SpecFile,
+    first: FirstDay,
+    to: Annotated[str, typer.Option(metavar="YYYY-MM-DD", help="The last. The last third is kept for the verdict.")],
+    trials: Annotated[int, typer.Option(min=1, max=1000, help="How many settings to try.")] = 20,
+) -> None:
+    """Search for better rates, sizes, regularisation and epochs, and print the best spec. Touches nothing live."""
+    from freshrank.state.experiments import Experiment
+
+    experiment = Experiment.search(spec, trials, first, to)
+    from freshrank_jobs.cli.experiments import tune_spec
+
+    tune_spec(load_settings(), experiment)
+
+
+@app.command()
+def explain(spec: SpecFile, as_json: AsJson = False) -> None:
+    """Show what each feature is worth to the live model, and where that model is worst."""
+    from freshrank_jobs.cli.explain import explain_live
+
+    explain_live(load_settings(), load_spec(spec), as_json)
+
+
+@app.command()
 def rollback(
     spec: SpecFile,
     by: By,
     to: Annotated[int | None, typer.Option(metavar="VERSION", min=1, help="By default, the one before.")] = None,
     reason: Reason = "no reason given",
+    keep_days: Annotated[bool, typer.Option("--keep-days", help="The data was sound: quarantine no day.")] = False,
 ) -> None:
     """Put back a version that was live before. Later runs go on from that one."""
     from freshrank_jobs.cli.quarantine import show_suspects
     from freshrank_jobs.release.overrides import roll_back
 
     settings, loaded = _with_stack(), load_spec(spec)
-    release = roll_back(settings, loaded, to, by, reason)
+    release = roll_back(settings, loaded, to, by, reason, keep_days)
     results.print(f"Rolled back: version {release.version}, of {release.day}, is live.")
     show_suspects(settings, loaded)
 
@@ -185,7 +231,7 @@ def readmit(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> Non
 
 
 @app.command()
-def status(spec: SpecFile, as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False) -> None:
+def status(spec: SpecFile, as_json: AsJson = False) -> None:
     """Show what is live, and the runs."""
     from freshrank_jobs.cli.status import DAYS_SHOWN, read_status, show_status
 

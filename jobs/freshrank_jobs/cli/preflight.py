@@ -6,7 +6,7 @@ from freshrank.logs.sources import require_begun
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank_jobs.onboarding.preview import opened
+from freshrank_jobs.extract.days import opened
 
 FILES_TRIED = 10
 

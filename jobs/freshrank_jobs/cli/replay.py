@@ -31,9 +31,10 @@ def replay_days(
     for heading in ("rows", "AUC", "frozen", "gain"):
         table.add_column(heading, justify="right")
     lines = [(day.day, day.model_day, day.rows, day.auc, day.frozen_auc) for day in result.days]
-    pooled = ("pooled", "", sum(day.rows for day in result.days), result.pooled_auc, result.pooled_frozen_auc)
-    for day, model, rows, ours, frozen in (*lines, pooled):
+    total = sum(day.rows for day in result.days)
+    for day, model, rows, ours, frozen in (*lines, ("mean", "", total, *result.means)):
         table.add_row(day, model, f"{rows:,}", f"{ours:.4f}", f"{frozen:.4f}", f"{ours - frozen:+.4f}")
+    table.add_row("pooled", "", f"{total:,}", f"{result.pooled_auc:.4f}", f"{result.pooled_frozen_auc:.4f}")
     results.print(table)
     folder = report.publish(settings, spec, result, full_retrain)
     progress.print(f"The table and a plot are in {folder}, and in MLflow's experiment {report.experiment_name(spec)}.")

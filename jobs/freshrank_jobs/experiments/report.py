@@ -1,6 +1,7 @@
 """Publishes a backtest as a CSV table, a plot and an MLflow run."""
 
 import csv
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,9 +33,11 @@ def publish(settings: Settings, spec: Spec, result: Backtest, full_retrain: bool
             table.writeheader()
             table.writerows(map(asdict, result.days))
         _plot(result, f"{spec.name}: {title}").savefig(attempt / "auc.png", dpi=120)
-    series = {
+    series: dict[str, Sequence[float]] = {
         "next_day_auc": [day.auc for day in result.days],
         "frozen_auc": [day.frozen_auc for day in result.days],
+        "mean_auc": result.means[:1],
+        "mean_frozen_auc": result.means[1:],
         "pooled_auc": [result.pooled_auc],
         "pooled_frozen_auc": [result.pooled_frozen_auc],
     }
@@ -47,8 +50,8 @@ def _plot(result: Backtest, title: str) -> Figure:
     figure = Figure((8, 4), layout="constrained")
     axes = figure.add_subplot(title=title, ylabel="AUC on the day's rows")
     when = np.array([day.day for day in result.days], "datetime64[h]")
-    axes.plot(when, [day.auc for day in result.days], "o-", label=f"retrained (pooled {result.pooled_auc:.4f})")
-    axes.plot(when, [d.frozen_auc for d in result.days], "s--", label=f"frozen (pooled {result.pooled_frozen_auc:.4f})")
+    axes.plot(when, [day.auc for day in result.days], "o-", label=f"retrained (mean {result.means[0]:.4f})")
+    axes.plot(when, [d.frozen_auc for d in result.days], "s--", label=f"frozen (mean {result.means[1]:.4f})")
     axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
     axes.grid(alpha=0.3)
     axes.legend()

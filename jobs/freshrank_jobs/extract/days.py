@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from freshrank.errors import InputError
 from freshrank.logs.input_files import InputFiles, joined_days
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names
 from freshrank.logs.sources import list_snapshots
 from freshrank.logs.times import needs_spark
+from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.conversion import computed
 from freshrank.records.schema import WEIGHT, label_column
@@ -24,6 +26,8 @@ from freshrank_jobs.extract.reading import Reader, packed
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+
+    from freshrank_jobs.extract.shaping import Shaper
 
 log = logging.getLogger("freshrank")
 
@@ -101,18 +105,25 @@ class Days:
         tasks = [] if self.needs_spark else self.reader.tasks(least_tasks)
         return Batcher(self.spec, self.reader, self.where(self.input_files.day), tasks, only)
 
-    def shaped(self, start_spark: Callable[[], "SparkSession"]) -> "DataFrame":
-        """Return what Spark computes for each row. Spark is imported only here, since that alone takes a second."""
+    def shaper(self, spark: "SparkSession") -> "Shaper":
+        """Spark is imported only once it is needed, since that alone takes a second."""
         from freshrank_jobs.extract.frames import configure
         from freshrank_jobs.extract.joins import Lookup
+        from freshrank_jobs.extract.shaping import Shaper
+
+        spec, logs = self.spec, self.spec.logs
+        configure(spark, logs)
+        lookups = [Lookup(join, *own) for join, own in zip(logs.joins, self.joined, strict=True)]
+        plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.features.columns]
+        return Shaper(spark, logs, lookups, self._outputs, set(filter(None, plain)), self.where(self.input_files.day))
+
+    def shaped(self, start_spark: Callable[[], "SparkSession"]) -> "DataFrame":
+        """Return what Spark computes for each row."""
         from freshrank_jobs.extract.queries import queried
-        from freshrank_jobs.extract.shaping import Shaper, united
+        from freshrank_jobs.extract.shaping import united
 
         spec, logs, own_day = self.spec, self.spec.logs, self.input_files.day
-        configure(spark := start_spark(), logs)
-        lookups = [Lookup(join, *own) for join, own in zip(logs.joins, self.joined, strict=True)]
-        plain = [*spec.labels.values(), spec.weight, logs.time, spec.group, *spec.segments, *spec.features.columns]
-        shaper = Shaper(spark, logs, lookups, self._outputs, set(filter(None, plain)), self.where(own_day))
+        shaper = self.shaper(spark := start_spark())
         if not logs.sql:
             return shaper.of_parts(self.reader, has_windows(spec))
         frames = []
@@ -151,3 +162,16 @@ class Days:
         sources |= {WEIGHT: ("the weight", self.spec.weight)} if self.spec.weight else {}
         logged = set(self.reader.columns)
         return {computed(target): own for target, own in sources.items() if own[1] not in logged}
+
+
+def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:
+    """Open enough of a day to read its first rows. A column is called missing only once all has been looked at."""
+    day, listing = input_files.day, input_files.logs[input_files.day]
+    files = listing.files[: None if spec.logs.sql else rows]
+    try:
+        return Days.open(
+            spec, replace(input_files, logs={day: listing.only(files)}), Inventory(Wanted.of(spec, rows)), [day]
+        )
+    except InputError:
+        days = Days.open(spec, input_files, Inventory(Wanted.of(spec)), [day])
+        return replace(days, reader=replace(days.reader, most_rows=rows))

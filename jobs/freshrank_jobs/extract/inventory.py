@@ -73,7 +73,7 @@ def require_spec_columns(spec: Spec, present: Collection[str], where: str, but: 
     """Refuse a spec that names a column which is neither among those `present` nor derived."""
     sources = {*spec.labels.values(), spec.weight or "", spec.logs.where or "", *spec.logs.derive.values()} - {*present}
     plain = [name for source in sorted(sources) for name in plain_columns(source) or [source] * source.isidentifier()]
-    names = [spec.logs.time, spec.group, *spec.segments, *spec.features.columns, *plain]
+    names = [spec.logs.time, *spec.breakdowns, *spec.features.columns, *plain]
     require_columns([*present, *spec.logs.derive], [name for name in names if name and name not in but], where)
 
 

@@ -39,13 +39,27 @@ from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys, surv
 log = logging.getLogger("freshrank")
 
 
+def session_for(context: Context) -> SparkSession:
+    return SparkSession.builder.appName(f"freshrank {context.spec.name} {context.day}").getOrCreate()
+
+
 def extract_dataset(context: Context, input_files: InputFiles) -> None:
-    spark = SparkSession.builder.appName(f"freshrank {context.spec.name} {context.day}").getOrCreate()
-    with supervised(spark, context), ExitStack() as cleanup:
+    with supervised(spark := session_for(context), context), ExitStack() as cleanup:
         dataset = _extract(spark, context, input_files, cleanup)
     with context.workspace.transaction():
         require_wanted(context)
         context.workspace.documents.put(input_files.dataset_name, dataset)
+
+
+def rows_to_read(
+    spark: SparkSession, workspace: Workspace, spec: Spec, input_files: InputFiles
+) -> tuple[Selection, Batcher, DataFrame]:
+    """Return the days that lack records, and the batcher that turns what the frame holds into their rows."""
+    selection = select(workspace, spec, input_files, Inventory(Wanted.of(spec), partial(mapped, spark)))
+    batcher = selection.days.batcher(spark.sparkContext.defaultParallelism, selection.only)
+    if selection.days.needs_spark:
+        return selection, batcher, in_packs(selection.days.shaped(lambda: spark))
+    return selection, batcher, numbered_tasks(spark, len(batcher.tasks))
 
 
 class FirstPass(NamedTuple):
@@ -60,28 +74,24 @@ class FirstPass(NamedTuple):
     def of(
         cls, spark: SparkSession, workspace: Workspace, spec: Spec, input_files: InputFiles, cleanup: ExitStack
     ) -> "FirstPass":
-        selection = select(workspace, spec, input_files, Inventory(Wanted.of(spec), partial(mapped, spark)))
-        batcher = selection.days.batcher(spark.sparkContext.defaultParallelism, selection.only)
+        selection, batcher, given = rows_to_read(spark, workspace, spec, input_files)
         if selection.days.needs_spark:
             # Both passes then see the same rows, and Spark computes them once.
-            given = in_packs(selection.days.shaped(lambda: spark)).persist(StorageLevel.DISK_ONLY)
-            cleanup.callback(given.unpersist)
-        else:
-            given = numbered_tasks(spark, len(batcher.tasks))
+            cleanup.callback(given.persist(StorageLevel.DISK_ONLY).unpersist)
         found = survey(given, batcher, len(batcher.reader.tasks(1)) or spark.sparkContext.defaultParallelism)
         return cls(selection, batcher, given, found)
 
 
 def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cleanup: ExitStack) -> DatasetVersion:
     spec, workspace = context.spec, context.workspace
-    with _offering_exclusion(context.day, unread_days(workspace, spec, input_files)[1]), translate_errors(*CANNOT_READ):
+    with offering_exclusion(context.day, unread_days(workspace, spec, input_files)[1]), translate_errors(*CANNOT_READ):
         selection, batcher, given, found = FirstPass.of(spark, workspace, spec, input_files, cleanup)
     _check_usable(context, input_files, found, selection.rows)
     dated = {day: content for day, content in found.items() if day}
     sizes = selection.sizes or _shares(input_files, dated)
     in_reach = history_days(spec, context.day, sizes)
     days = {day: dated[day] for day in in_reach if day in dated}
-    with _offering_exclusion(context.day, days):
+    with offering_exclusion(context.day, days):
         for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
     deliveries, clock = selection.deliveries(days), Clock.of(spec)
@@ -100,6 +110,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
     return DatasetVersion(
         day=context.day,
         settings=input_files.settings,
+        found_crosses=[] if spec.features.wide_crosses == "auto" else spec.features.wide_crosses,
         revisions=revisions,
         sizes={day: sizes[day] for day in revisions},
         beyond_history=input_files.beyond_history + sorted(day for day in sizes if day < in_reach[0]),
@@ -114,7 +125,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
 
 
 @contextmanager
-def _offering_exclusion(own_day: Period, days: Collection[Period]) -> Iterator[None]:
+def offering_exclusion(own_day: Period, days: Collection[Period]) -> Iterator[None]:
     """Add the way out to an error from reading, if the broken file may belong to an earlier day."""
     try:
         yield

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from freshrank.features.keys import salt
 from freshrank.periods import Period
-from freshrank.records.row_hashes import mixed
+from freshrank.records.row_hashes import mixed, row_hashes
+from freshrank.records.schema import GROUP, IDENTITY_BITS, REQUEST, ROW_ID, label_column
 from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.reading import packed, runs, unpacked
 from freshrank_jobs.extract.survey import SLICES, Place
@@ -51,6 +52,8 @@ class Partitioner:
             if batch.day is None or batch.day not in self.days or not len(batch.time):
                 continue
             order, own = _shards(self.days[batch.day], *batch.origin, batch.time, batch.position, size)
+            if batch.part is None:
+                values = values.append_column(ROW_ID, pa.array(_ids_without_places(batch, order)))
             held.append(values.append_column(ORDER, pa.array(order)))
             shards.append(own)
             if sum(map(len, held)) >= size:
@@ -93,7 +96,10 @@ def gather(batches: Iterator[pa.RecordBatch], others: dict[int, list[pa.Table]])
                 blocks[shard] = []
     for shard in sorted(blocks):
         rows = concatenated(joined.pop(shard, []) + blocks.pop(shard))
-        yield shard, rows.drop_columns(ORDER).take(np.argsort(rows[ORDER].to_numpy()))
+        order = rows[ORDER].to_numpy()
+        if ROW_ID not in rows.column_names:  # The rank depends only on the row's time and its place in its file.
+            rows = rows.append_column(ROW_ID, pa.array((order >> (64 - IDENTITY_BITS)).view(np.int64)))
+        yield shard, rows.drop_columns(ORDER).take(np.argsort(order))
 
 
 def concatenated(tables: list[pa.Table]) -> pa.Table:
@@ -102,6 +108,15 @@ def concatenated(tables: list[pa.Table]) -> pa.Table:
         texts = {field.name for schema in schemas for field in schema if field.type == pa.string()}
         tables = [t.cast(pa.schema((f.name, pa.string()) if f.name in texts else f for f in t.schema)) for t in tables]
     return pa.concat_tables(tables, promote_options="permissive")
+
+
+def _ids_without_places(batch: Batch, order: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Identify a query's rows by all that a metric sees of them. Those that share an identity are interchangeable."""
+    names = [
+        name for name in batch.values.column_names if name in (GROUP, REQUEST) or name.startswith(label_column(""))
+    ]
+    identity = row_hashes(batch.values.select(names), batch.time) >> (64 - IDENTITY_BITS)
+    return (order >> IDENTITY_BITS << IDENTITY_BITS | identity).view(np.int64)
 
 
 def _narrowed(values: pa.ChunkedArray) -> pa.ChunkedArray:

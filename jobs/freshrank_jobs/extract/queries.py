@@ -36,12 +36,22 @@ _ALL_COLUMNS = re.compile(
 )
 
 
-def queried(spark: SparkSession, logs: Logs, inventory: Inventory, input_files: InputFiles, day: Period) -> DataFrame:
-    """Return the query's rows, and after them the files' unreadable lines, so that those are counted."""
+def queried(
+    spark: SparkSession,
+    logs: Logs,
+    inventory: Inventory,
+    input_files: InputFiles,
+    day: Period,
+    main: DataFrame | None = None,
+) -> DataFrame:
+    """Return the query's rows, and after them the files' unreadable lines, so that those are counted.
+
+    `main` stands in for the files of `logs.path`.
+    """
     inventory = replace(
         inventory, wanted=replace(inventory.wanted, rows=None, every=bool(_ALL_COLUMNS.search(logs.sql or "")))
     )
-    tables: dict[str, Table] = logs.tables | ({MAIN_TABLE: logs} if logs.path else {})
+    tables: dict[str, Table] = logs.tables | ({MAIN_TABLE: logs} if logs.path and main is None else {})
     listings, views, unreadable = input_files.tables[day] | {MAIN_TABLE: input_files.logs[day]}, {}, []
     for name, table in tables.items():
         reader = inventory.reader(table, {day: listings[name]})
@@ -50,7 +60,7 @@ def queried(spark: SparkSession, logs: Logs, inventory: Inventory, input_files: 
         views[name] = frame.where(sql.col(FAULT).isNull()).drop(PART, POSITION, FAULT, LINE)
         if any(part.format in ("csv", "jsonl") for part in reader.parts):
             unreadable.append(frame.where(sql.col(FAULT).isNotNull()).select(FAULT, LINE))
-    frame = _result(spark, logs, day, views)
+    frame = _result(spark, logs, day, views if main is None else views | {MAIN_TABLE: main})
     if len(set(frame.columns)) < len(frame.columns):
         raise InputError(f"logs.sql gives two columns of one name, among {', '.join(frame.columns):.300}. Drop one.")
     frame = frame.toDF(*respelt(frame.columns, inventory.wanted.names))

@@ -12,7 +12,6 @@ from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from freshrank.features.keys import salt
 from freshrank.periods import Period
 from freshrank.records.manifest import Shard
 from freshrank.records.schema import Schema
@@ -104,10 +103,8 @@ def _write(
     schema, others = Schema.model_validate_json(schema_json), dict[int, list[pa.Table]]()
     for number, unanswered in gather(batches, others):
         name, rows = names[number], with_answers(unanswered, others.pop(number, []), schema)
-        # A row id has 32 bits that name the shard, and then 32 that count its rows.
-        first_row_id = salt(name.day, name.stem) >> 32 << 32
         with filling(folders[name.day]) as folder:
-            shard = write_shard(rows, schema, name.day, folder / name.stem, first_row_id)
+            shard = write_shard(rows, schema, name.day, folder / name.stem)
         yield _result(number, shard.model_dump_json())
     for report in others.get(FOR_THE_DRIVER, []):
         yield _result(FOR_THE_DRIVER, report["written"][0].as_py())

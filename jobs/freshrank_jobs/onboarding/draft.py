@@ -19,6 +19,7 @@ _VAGUE_NAME = re.compile(
     r"((logs?|data(set)?|all|train(ing)?|test|valid(ation)?|dev|sample|part|raw|out(put)?|export|tmp|metadata|v|\d+)_?)*",
     re.IGNORECASE,
 )
+_REQUEST = re.compile(r"(request|req|impression|pageview|slate|search)id")
 _YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}
 
 
@@ -28,6 +29,8 @@ def draft(sample: Sample) -> str:
         reasons = "; ".join(f"{name}: {role.why_not}" for name, role in list(roles.items())[:10])
         raise InputError(f"No column of {sample.file} can be a feature ({reasons or 'there are no others'}). Log some.")
     users = [name for name, role in roles.items() if role.kind == "categorical" and _USER.fullmatch(folded(name))]
+    requests = [name for name, role in roles.items() if role.kind == "categorical" and _REQUEST.fullmatch(folded(name))]
+    roles |= dict.fromkeys(requests, Role(None, "it names a request, and tomorrow's will be new"))
     label_name = _plain(label) if folded(label) in map(folded, sample.columns) else ""
     lines = [
         f"# Drafted from {len(sample.labels):,} rows, in {sample.labels.mean():.2%} of which the label is true.",
@@ -36,6 +39,7 @@ def draft(sample: Sample) -> str:
         "labels:",
         f"  {_yaml(label_name or 'label')}: {_yaml(label)}",
         *([f"group: {_yaml(users[0])}  # for per-user AUC"] if users else []),
+        *([f"request: {_yaml(requests[0])}  # for NDCG and MRR"] if requests else []),
         *_features(roles),
         *_history(sample, roles, users),
         *_volume(sample),

@@ -1,7 +1,7 @@
 """Previews the first rows of a day as a model would get them, and summarises each feature."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from freshrank.errors import InputError
 from freshrank.features.counters import Counter
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.conversion import with_text_ids
 from freshrank.records.schema import Schema, label_column
@@ -18,27 +17,14 @@ from freshrank.records.signatures import Signatures
 from freshrank.spec import Spec
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.carried import Origins
-from freshrank_jobs.extract.days import Days
-from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.days import opened
+from freshrank_jobs.extract.leaks import require_no_leak
 from freshrank_jobs.extract.partitioning import concatenated
 from freshrank_jobs.extract.survey import DaySurvey
 from freshrank_jobs.onboarding.sampling import SAMPLE_ROWS, SAMPLE_VALUES
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
-
-
-def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:
-    """Open enough of a day to read its first rows. A column is called missing only once all has been looked at."""
-    day, listing = input_files.day, input_files.logs[input_files.day]
-    files = listing.files[: None if spec.logs.sql else rows]
-    try:
-        return Days.open(
-            spec, replace(input_files, logs={day: listing.only(files)}), Inventory(Wanted.of(spec, rows)), [day]
-        )
-    except InputError:
-        days = Days.open(spec, input_files, Inventory(Wanted.of(spec)), [day])
-        return replace(days, reader=replace(days.reader, most_rows=rows))
 
 
 @dataclass(frozen=True)
@@ -64,6 +50,7 @@ class Preview:
             raise InputError(f"There are no logs for {day} in {days.where(day)}. It has columns, but no rows.")
         if not tally.kept:
             raise InputError(f"None of the first {read:,} rows of {day} is kept. Check logs.where, or the day.")
+        require_no_leak(spec, days.input_files, start_spark)
         kept = concatenated([batch.values for batch in batches])
         found = sorted({batch.day for batch in batches if batch.day and len(batch.time)})
         joined = [reader.columns for reader, _ in days.joined]

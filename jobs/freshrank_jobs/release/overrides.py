@@ -14,7 +14,9 @@ from freshrank.state.versions import Versions
 from freshrank_jobs.release.rollout import catch_up_with_servers, rollout
 
 
-def roll_back(settings: Settings, spec: Spec, version: int | None, by: str, reason: str) -> Release:
+def roll_back(
+    settings: Settings, spec: Spec, version: int | None, by: str, reason: str, keep_days: bool = False
+) -> Release:
     catch_up_with_servers(settings, spec)
     meant = ReleaseLog(open_workspace(settings, spec.name)).live
     with _announcing(settings, spec), rollout(settings, spec, needs_registry=False, urgent=True) as releasing:
@@ -31,7 +33,13 @@ def roll_back(settings: Settings, spec: Spec, version: int | None, by: str, reas
                 f"{spec.name} has {known or 'none'}. `freshrank promote` puts any other live."
             )
         release = Release(
-            action="rollback", version=target.number, day=target.day, run=target.run, by=by, reason=reason
+            action="rollback",
+            version=target.number,
+            day=target.day,
+            run=target.run,
+            by=by,
+            reason=reason,
+            keeps_days=keep_days,
         )
         releasing.put_live(release)
     return release

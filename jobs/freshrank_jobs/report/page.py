@@ -9,8 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from freshrank.data_checks.report import DataReport
 from freshrank.evaluation.gate import Verdict
-from freshrank.evaluation.metrics import METRICS, Bin
-from freshrank.evaluation.results import Evaluation
+from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin
+from freshrank.evaluation.results import CANDIDATE, Evaluation
 
 BINS_A_POINT = 5
 Points = list[tuple[float, float]]
@@ -37,12 +37,11 @@ class Page:
     verdict: Verdict | None = None
 
     def html(self) -> str:
-        templates = Environment(
-            loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-        )
-        templates.filters["figure"] = lambda value, form=".4f": format(value, form) if math.isfinite(value) else "n/a"
-        shown = {name: metric for name, metric in METRICS.items() if metric.heading}
-        return templates.get_template("page.html").render(vars(self), plots=self._plots(), metrics=shown)
+        # Without requests there is nothing to take some metrics within.
+        measured = self.evaluation.main[CANDIDATE].gap_errors if self.evaluation else {}
+        lacking = set(WITHIN_REQUESTS) - measured.keys()
+        shown = {name: metric for name, metric in METRICS.items() if metric.heading and name not in lacking}
+        return templates(__package__).get_template("page.html").render(vars(self), plots=self._plots(), metrics=shown)
 
     def _plots(self) -> list[Plot]:
         if not self.evaluation:
@@ -55,6 +54,12 @@ class Page:
             Plot("ROC", "false positive rate", "true positive rate", 1, roc),
             Plot("Calibration", "mean score", "observed rate", math.ceil(highest / step) * step, reliability),
         ]
+
+
+def templates(package: str) -> Environment:
+    found = Environment(loader=PackageLoader(package, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    found.filters["figure"] = lambda value, form=".4f": format(value, form) if math.isfinite(value) else "n/a"
+    return found
 
 
 def _roc(bins: Sequence[Bin]) -> Points:

@@ -8,6 +8,7 @@ from freshrank.data_checks.rules import VOLUME_FALL, findings
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, refuse_if_excluded
 from freshrank.periods import Period, day_number, shifted
+from freshrank.records.manifest import Manifest
 from freshrank.spec import Spec
 from freshrank.state.data_reports import RECENT_DAYS, DataReports
 from freshrank.state.quarantine import Quarantine
@@ -39,16 +40,22 @@ def _examine(
 ) -> DataReport:
     recent = DataReports(workspace, dataset.settings).recent(day, dataset.revisions, excluded)
     judged = day == dataset.day or any(other.judged for other in recent)
-    manifest, before = workspace.manifest(day, dataset.revisions[day]), None
-    if judged or day_number(dataset.day) - day_number(day) <= RECENT_DAYS:
-        day_before = shifted(day, -1)
-        if day_before in dataset.revisions and day_before not in excluded:
-            before = workspace.manifest(day_before, dataset.revisions[day_before])
-    # More is unseen after a gap or a thin day, and a refusal for that would widen the gap.
-    comparable = before and before.kept and before.kept * VOLUME_FALL >= manifest.kept
-    figures = profile(workspace.records, manifest, before if comparable else None)
+    manifest = workspace.manifest(day, dataset.revisions[day])
+    is_recent = judged or day_number(dataset.day) - day_number(day) <= RECENT_DAYS
+    figures = profile(workspace.records, manifest, _seen(workspace, dataset, manifest, excluded) if is_recent else [])
     found = findings(figures, [other.profile for other in recent if judged], spec.checks.ignore)
     return DataReport(day=day, revision=manifest.revision, profile=figures, judged=judged, findings=found)
+
+
+def _seen(workspace: Workspace, dataset: DatasetVersion, day: Manifest, excluded: Collection[Period]) -> list[Manifest]:
+    """Return the periods whose values count as seen, the newest first."""
+    earlier = sorted((each for each in dataset.revisions if each < day.day and each not in excluded), reverse=True)
+    manifests = (workspace.manifest(each, dataset.revisions[each]) for each in earlier[:RECENT_DAYS])
+    last = next(manifests, None)
+    # More is unseen after a gap or a thin day, and a refusal for that would widen the gap.
+    if last is None or last.day != shifted(day.day, -1) or not last.kept or last.kept * VOLUME_FALL < day.kept:
+        return []
+    return [last, *manifests]
 
 
 def _exclusion(report: DataReport, settings: str) -> Decision:

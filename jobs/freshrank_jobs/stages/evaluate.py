@@ -22,7 +22,7 @@ def evaluate(context: Context) -> str:
     else:
         from freshrank_jobs.training.evaluating import evaluate_plan
 
-        evaluate_plan(run, settings)
+        evaluate_plan(run, settings, for_release=not context.is_backtest)
     return run.name
 
 

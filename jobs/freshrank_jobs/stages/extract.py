@@ -1,13 +1,59 @@
-"""Turns logs into records, in one Spark job for all the days that a run needs and lacks."""
+"""Turns logs into records, in one Spark job for all the days that a run needs and lacks.
 
-from freshrank.state.datasets import find_input_files, is_extracted
+If the live model has other features, a second job makes its records too, so that the gate can compare the two.
+"""
+
+import logging
+from dataclasses import replace
+
+from freshrank.errors import InputError
+from freshrank.logs.input_files import InputFiles
+from freshrank.spec import Spec
+from freshrank.state.datasets import (
+    BaselineDataset,
+    as_extracted,
+    baseline_dataset_name,
+    find_input_files,
+    is_extracted,
+    unextracted_baseline,
+)
 from freshrank_jobs.context import Context
+
+log = logging.getLogger("freshrank")
 
 
 def extract(context: Context) -> str:
     input_files = find_input_files(context.workspace, context.spec, context.day)
     if not is_extracted(context.workspace, input_files):
+        from freshrank_jobs.extract.examining import examine_spec
+
+        if examine_spec(context, input_files):
+            input_files = find_input_files(context.workspace, context.spec, context.day)
+        _extract(replace(context, spec=as_extracted(context.workspace, context.spec)), input_files)
+    if theirs := unextracted_baseline(context.workspace, context.spec, input_files):
+        name = baseline_dataset_name(input_files.dataset_name, theirs)
+        context.workspace.documents.put(name, _for_baseline(context, theirs))
+    return input_files.dataset_name
+
+
+def _extract(context: Context, input_files: InputFiles) -> None:
+    if not is_extracted(context.workspace, input_files):
         from freshrank_jobs.extract.job import extract_dataset
 
         extract_dataset(context, input_files)
-    return input_files.dataset_name
+
+
+def _for_baseline(context: Context, theirs: Spec) -> BaselineDataset:
+    ours = context.spec
+    if theirs.logs.timing != ours.logs.timing:
+        return BaselineDataset(dataset=None, problem="Its time settings or its query differ, and so would its rows.")
+    if ours.logs.sql and theirs.labels != ours.labels:
+        return BaselineDataset(dataset=None, problem="A query's rows cannot be matched once their labels change.")
+    log.info("The live model has other features. Extracting those too, to compare it on the same rows.")
+    moved = theirs.model_copy(update={"logs": theirs.logs.model_copy(update={"path": ours.logs.path})})
+    try:
+        _extract(replace(context, spec=moved), input_files := find_input_files(context.workspace, moved, context.day))
+        return BaselineDataset(dataset=input_files.dataset_name)
+    except InputError as error:
+        log.warning("The live model cannot be compared, since its spec no longer fits the logs. %s", error)
+        return BaselineDataset(dataset=None, problem=f"Its spec no longer fits the logs: {error}")

@@ -1,14 +1,15 @@
 """Decides which rows the run trains and is evaluated on, and verifies those records before a GPU is taken."""
 
-import importlib.util
 import logging
-from pathlib import Path
+from dataclasses import replace
 
-from freshrank.errors import InputError
+from freshrank.lifecycle.changes import has_other_inputs, network_code
+from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.planner import make_plan
 from freshrank.lifecycle.quarantine import refuse_if_excluded, suspects_of
-from freshrank.spec import Model
+from freshrank.spec import Spec
+from freshrank.state.datasets import BaselineDataset, baseline_dataset_name
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Outcome, Run, lineage_before
 from freshrank.state.snapshots import bundle_of
@@ -21,6 +22,7 @@ log = logging.getLogger("freshrank")
 
 def plan(context: Context) -> str:
     workspace, dataset = context.workspace, context.dataset()
+    context = replace(context, spec=context.spec.with_found_crosses(dataset.found_crosses))
     if not context.is_backtest:
         reconcile(context.settings, context.spec)
     lineage = lineage_before(workspace, context.day)
@@ -34,14 +36,16 @@ def plan(context: Context) -> str:
         workspace.manifest,
         lineage,
         quarantined=excluded,
-        network_code=_network_code(context.spec.model),
+        network_code=network_code(context.spec.model),
         full_retrain=context.full_retrain,
     )
+    if lineage.baseline and has_other_inputs(lineage.baseline.plan.spec, context.spec):
+        planned = _with_baseline_holdout(context, planned, lineage.baseline.plan.spec)
     log.info("%s", planned.start)
     if not context.is_backtest:
         bundle_of(workspace, planned).require_within(context.spec.serving.most_gb)
     records = workspace.records
-    for part in (*planned.train, *planned.holdout):
+    for part in (*planned.train, *planned.holdout, *planned.baseline_holdout):
         part.verify(records)
     run = Run(workspace, planned.run_name)
     while _was_refused_when_shortened(run):
@@ -58,15 +62,16 @@ def _was_refused_when_shortened(run: Run) -> bool:
     return outcome is not None and outcome.outcome == "refused" and run.is_shortened
 
 
-def _network_code(model: Model) -> str | None:
-    """Return a digest of a custom network's module. Weights belong to their code, so an edit must start afresh."""
-    if model.network is None:
-        return None
-    module = model.network.partition(":")[0]
-    try:
-        found = importlib.util.find_spec(module)
-    except ImportError:
-        found = None
-    if found is None or found.origin is None or not found.has_location:
-        raise InputError(f"model.network: there is no module {module!r}. Install it, or put its folder on PYTHONPATH.")
-    return digest(Path(found.origin).read_bytes())
+def _with_baseline_holdout(context: Context, planned: Plan, theirs: Spec) -> Plan:
+    """Add the holdout's slices as the baseline's spec shapes them. A day is always cut at the same rows."""
+    workspace = context.workspace
+    own = workspace.documents.get(BaselineDataset, baseline_dataset_name(context.source, theirs))
+    if own is None or own.dataset is None:
+        return planned.model_copy(update={"no_baseline_holdout": own.problem if own else ""})
+    revisions, held = workspace.documents.require(DatasetVersion, own.dataset).revisions, planned.holdout
+    days = sorted({part.day for part in held} & revisions.keys())
+    stored = (
+        workspace.manifest(day, revisions[day]) for day in days if workspace.revision(day, revisions[day]).exists()
+    )
+    slices = [part for manifest in stored for part in manifest.slices if part.id in {each.id for each in held}]
+    return planned.model_copy(update={"baseline_holdout": slices})

@@ -19,6 +19,7 @@ from freshrank.settings import Settings, load_settings
 from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec
 from freshrank.startup import exit_with_parent, hide_gpus, start_lean
+from freshrank.state.datasets import as_extracted
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
@@ -42,6 +43,7 @@ def make_snapshot(settings: Settings, spec: Spec, now: datetime) -> Snapshot:
         )
     from freshrank_jobs.extract.refreshing import newest_snapshot
 
+    spec = as_extracted(workspace, spec)
     trained = spec if fit_of(spec) == live.fits else Run(workspace, release.run).brief_plan.spec
     newest = newest_snapshot(Context(settings, trained, release.day), live, now)
     workspace.documents.put(NEWEST, newest)

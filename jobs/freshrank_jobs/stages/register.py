@@ -6,7 +6,7 @@ from freshrank.evaluation.results import BASELINE, CANDIDATE, PROBE, Evaluation,
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version, VersionOutcome
 from freshrank.stages.declarations import EVALUATION, MODEL, VERDICT
-from freshrank.state.runs import Registration, Retirement, Training
+from freshrank.state.runs import Epochs, Registration, Retirement, Training
 from freshrank.state.versions import Versions
 from freshrank.storage.scratch import scratch
 from freshrank_jobs.context import Context
@@ -24,10 +24,12 @@ def register(context: Context) -> str:
         "trained_on.device": training.device,
         "trained_on.workers": str(training.workers),
     }
+    curves = {"train.loss_curve": training.loss_curve}
+    curves["train.held_back_loss"] = list(enumerate(epochs.held_back_losses, 1)) if (epochs := run.get(Epochs)) else []
     registry = context.registry()
     with run.workspace.lease("register"), run.export.on_disk() as export, scratch() as folder:
         run.require(Probe).write(folder / PROBE)
-        number = registry.register(export, folder / PROBE, tags, parameters, metrics)
+        number = registry.register(export, folder / PROBE, tags, parameters, metrics, curves)
         registration = Registration(version=number, page=registry.page_of(number))
         with run.workspace.transaction():
             Versions(run.workspace).add(Version(number, run.plan.day, run.name, outcome, verdict.reason))
@@ -66,6 +68,7 @@ def _metrics(plan: Plan, evaluation: Evaluation, training: Training) -> dict[str
         "train.input_wait": training.input_wait,
         "train.gpu_busy": training.gpu_busy,
         "train.passes": training.passes,
+        "train.epochs": training.epochs,
     }
     for label, models in evaluation.results.items():
         values |= {f"{label}.{name}": models[CANDIDATE][name] for name in METRICS}

@@ -1,15 +1,19 @@
 """Learns the plan's slices, then exports the model."""
 
+import math
 from datetime import UTC, datetime
 
 from freshrank.lifecycle.plan import Plan
 from freshrank.operations.forecast import RuntimeEstimator, Size
 from freshrank.records.shards import read_sample
 from freshrank.settings import Settings
-from freshrank.state.runs import Retirement, Run
+from freshrank.state.runs import Epochs, Retirement, Run
 from freshrank.state.snapshots import bundle_of
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.launcher import lead
+
+# The time to spare that a trial of epochs, and then the most epochs, are sure to fit in.
+SECONDS_FOR_EPOCHS = 30 * 60
 
 
 def train(context: Context) -> str:
@@ -20,7 +24,7 @@ def train(context: Context) -> str:
             return run.name
         if not run.checkpoint.exists():
             if not run.partial_checkpoints():
-                run.set_shortened_plan(_fitted_to_window(run, context.due))
+                _fit_to_window(run, context.due)
             run = context.run()
             _learn(run, context.settings, token)
         for blob in run.partial_checkpoints():
@@ -30,12 +34,14 @@ def train(context: Context) -> str:
     return run.name
 
 
-def _fitted_to_window(run: Run, due: datetime | None) -> Plan | None:
-    """Shorten the plan if time is short. This is not done in `plan`, because the wait for a GPU comes after that."""
-    if not (due and (estimator := RuntimeEstimator.recent(run.workspace))):
-        return None
-    whole = run.require(Plan)
-    return whole.shortened(estimator.rows_within((due - datetime.now(UTC)).total_seconds(), Size.of(whole)))
+def _fit_to_window(run: Run, due: datetime | None) -> None:
+    """Do less if time is short. This is not decided in `plan`, because the wait for a GPU comes after that."""
+    whole, estimator = run.require(Plan), RuntimeEstimator.recent(run.workspace) if due else None
+    left, size = (due - datetime.now(UTC)).total_seconds() if due else math.inf, Size.of(whole)
+    run.set_shortened_plan(whole.shortened(estimator.rows_within(left, size)) if estimator else None)
+    spare = left - (estimator.seconds_from("train", size) if estimator else 0)
+    if spare < SECONDS_FOR_EPOCHS and whole.spec.train.epochs == "auto":
+        run.put(Epochs(count=1))
 
 
 def _learn(run: Run, settings: Settings, lease_token: str) -> None:

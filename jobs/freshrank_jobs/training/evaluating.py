@@ -5,12 +5,15 @@ With several workers, each scores its share of the shards, and the first compute
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
-from freshrank.errors import FreshrankError
+from freshrank.errors import FreshrankError, InputError
+from freshrank.evaluation.bursts import Bursts, find_bursts
+from freshrank.evaluation.gate import implausible_jump
 from freshrank.evaluation.metrics import Scored
 from freshrank.evaluation.results import (
     BASELINE,
@@ -22,73 +25,128 @@ from freshrank.evaluation.results import (
     Role,
     measure,
 )
-from freshrank.evaluation.scoreboard import scoreboard
+from freshrank.evaluation.scoreboard import Scoreboard, scoreboard
 from freshrank.features.keys import value_keys
+from freshrank.lifecycle.changes import has_other_inputs, network_code
 from freshrank.lifecycle.plan import Baseline, Plan
 from freshrank.lifecycle.planner import may_have_seen
 from freshrank.records.schema import SEGMENT
 from freshrank.records.shards import SEGMENT_VALUES
 from freshrank.settings import Settings
 from freshrank.state.runs import Run
+from freshrank_jobs.training.explaining import explain
 from freshrank_jobs.training.loading import as_served, from_any_copy
 from freshrank_jobs.training.probing import probe_of
 from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.networks.ranker import Ranker
 from freshrank_models.training.scoring import Scorer
 
 
-def evaluate_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(), on_this_host: int = 1) -> None:
-    cache_bytes = settings.cache_size // on_this_host
+def evaluate_plan(
+    run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(), on_this_host: int = 1, for_release: bool = True
+) -> None:
+    """A model that is not for release gets no probe, and is explained only if the gate needs that."""
+    scoring = _Scoring(run, settings, workers, settings.cache_size // on_this_host)
     if workers.rank:
-        _score_all(run, settings, workers, cache_bytes, lambda _, batches: deque(batches, maxlen=0))
+        scoring.candidate(None)
+        scoring.baselines(None)
         return
     segments = _segment_values(run.plan)
     keys = [value_keys(SEGMENT, pa.array(values)).tolist() for values in segments.values()]
     # Scores that outgrow the memory go to the storage's disk, which is more likely to have room than TMPDIR.
     (spill_folder := run.workspace.root / "runs").mkdir(parents=True, exist_ok=True)
     with scoreboard(spill_folder, keys) as board:
-        baselines = _score_all(run, settings, workers, cache_bytes, board.add)
-        evaluation = measure(board, run.plan.columns.labels, segments, baselines)
-    run.put(evaluation)
+        scorer, explanation = scoring.candidate(board), None
+        if for_release:
+            run.put(probe_of(run, scorer))
+            explanation = explain(run, scorer)
+        del scorer  # It holds the table.
+        evaluation = measure(board, run.plan.columns.labels, segments, scoring.baselines(board))
+    if explanation is None and implausible_jump(evaluation):
+        explanation = explain(run, scoring.scorer(as_served(run)))
+    run.put(evaluation.model_copy(update={"explanation": explanation}))
 
 
-def _score_all(
-    run: Run, settings: Settings, workers: WorkerGroup, cache_bytes: int, keep: Callable[[str, Iterator[Scored]], Any]
-) -> dict[Role, BaselineInfo]:
-    """Give each model's name and scores to `keep`, and return what is known of the baselines."""
-    plan, records = run.plan, run.workspace.records
+@dataclass(frozen=True)
+class _Scoring:
+    """Only the first worker has a board. The others send it their scores."""
 
-    def score_baseline(role: Role, which: Baseline) -> BaselineInfo:
-        theirs = Run(run.workspace, which.run)
-        if obstacle := _obstacle(theirs.plan, plan):
-            return BaselineInfo(version=which.version, not_compared=obstacle)
-        ranker = from_any_copy(theirs, which.version, settings)
-        loaded = workers.each([ranker is not None])
-        if loaded.any() and not loaded.all():
-            raise FreshrankError(
-                f"Only some workers can read version {which.version}. Give every host the same storage and MLflow."
-            )
-        if ranker is None:
-            return BaselineInfo(version=which.version, not_compared="deleted")
-        keep(role, Scorer(ranker, records, cache_bytes).together(plan.holdout, workers))
+    run: Run
+    settings: Settings
+    workers: WorkerGroup
+    cache_bytes: int
+
+    def scorer(self, ranker: Ranker) -> Scorer:
+        return Scorer(ranker, self.run.workspace.records, self.cache_bytes, self._bursts)
+
+    @cached_property
+    def _bursts(self) -> Bursts | None:
+        plan = self.run.plan
+        return find_bursts(plan.spec, self.run.workspace.records, plan.holdout, plan.train)
+
+    def candidate(self, board: Scoreboard | None) -> Scorer:
+        scorer = self.scorer(as_served(self.run))
+        _add(board, CANDIDATE, scorer.together(self.run.plan.holdout, self.workers))
+        return scorer
+
+    def baselines(self, board: Scoreboard | None) -> dict[Role, BaselineInfo]:
+        plan = self.run.plan
+        named: dict[Role, Baseline | None] = {BASELINE: plan.baseline, BEST_BASELINE: plan.best_baseline}
+        # Matching narrows the board to the rows that both models have, so it comes last.
+        order = reversed(named) if plan.baseline_holdout else named
+        found = {role: self._baseline(board, role, which) for role in order if (which := named[role])}
+        return {role: found[role] for role in named if role in found}
+
+    def _baseline(self, board: Scoreboard | None, role: Role, which: Baseline) -> BaselineInfo:
+        plan, theirs = self.run.plan, Run(self.run.workspace, which.run)
         same_labels = (theirs.plan.spec.labels, theirs.plan.spec.weight) == (plan.spec.labels, plan.spec.weight)
         own_auc = theirs.require(Evaluation).main[CANDIDATE].auc if same_labels else math.nan
+
+        def not_compared(obstacle: Obstacle, detail: str = "") -> BaselineInfo:
+            return BaselineInfo(version=which.version, own_auc=own_auc, not_compared=obstacle, detail=detail)
+
+        own_holdout = plan.baseline_holdout if role == BASELINE else []
+        if not _has_its_code(theirs.plan):
+            return not_compared("other_inputs", "Its network's module has been edited or removed.")
+        if has_other_inputs(theirs.plan.spec, plan.spec) and not own_holdout:
+            return not_compared("other_inputs", plan.no_baseline_holdout if role == BASELINE else "")
+        if any(may_have_seen(theirs.plan, plan.spec, part) for part in plan.holdout):
+            return not_compared("seen_rows")
+        if (ranker := self._loaded(theirs, which.version)) is None:
+            return not_compared("deleted")
+        records = self.run.workspace.records
+        if not own_holdout:
+            _add(board, role, self.scorer(ranker).together(plan.holdout, self.workers))
+            return BaselineInfo(version=which.version, own_auc=own_auc)
+        batches = Scorer(ranker, records, self.cache_bytes).together(own_holdout, self.workers)
+        if board is None:
+            deque(batches, maxlen=0)
+        elif not board.add_matched(role, batches, ranker.schema.positions_of(plan.columns.labels)):
+            return not_compared("other_inputs", "Its spec keeps under half of the holdout's rows.")
         return BaselineInfo(version=which.version, own_auc=own_auc)
 
-    scorer = Scorer(as_served(run), records, cache_bytes)
-    keep(CANDIDATE, scorer.together(plan.holdout, workers))
-    # A backtest exports nothing, and so has no snapshot.
-    if workers.rank == 0 and (plan.snapshot or not plan.columns.remembered):
-        run.put(probe_of(run, scorer))
-    del scorer  # It holds the table.
-    named: dict[Role, Baseline | None] = {BASELINE: plan.baseline, BEST_BASELINE: plan.best_baseline}
-    return {role: score_baseline(role, which) for role, which in named.items() if which}
+    def _loaded(self, theirs: Run, version: int) -> Ranker | None:
+        ranker = from_any_copy(theirs, version, self.settings)
+        loaded = self.workers.each([ranker is not None])
+        if loaded.any() and not loaded.all():
+            raise FreshrankError(
+                f"Only some workers can read version {version}. Give every host the same storage and MLflow."
+            )
+        return ranker
 
 
-def _obstacle(theirs: Plan, ours: Plan) -> Obstacle | None:
-    same_code = theirs.network_code in (None, ours.network_code)
-    if not (same_code and theirs.columns.model_dump_json() == ours.columns.model_dump_json()):
-        return "other_inputs"
-    return "seen_rows" if any(may_have_seen(theirs, ours.spec, part) for part in ours.holdout) else None
+def _add(board: Scoreboard | None, model: str, batches: Iterator[Scored]) -> None:
+    if board is None:
+        deque(batches, maxlen=0)
+    else:
+        board.add(model, batches)
+
+
+def _has_its_code(theirs: Plan) -> bool:
+    try:
+        return network_code(theirs.spec.model) == theirs.network_code
+    except InputError:
+        return False
 
 
 def _segment_values(plan: Plan) -> dict[str, list[str]]:

@@ -4,23 +4,26 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import tensorflow as tf
 from pydantic import TypeAdapter
 
 from freshrank.errors import DamagedError, FreshrankError, PermanentError
 from freshrank.lifecycle.batch_sizes import batch_size_on
+from freshrank.records.manifest import Slice
 from freshrank.settings import Settings
-from freshrank.state.runs import PROFILE, Retirement, Run, Training
+from freshrank.state.runs import PROFILE, Epochs, Retirement, Run, Training
 from freshrank.storage.scratch import scratch
 from freshrank_jobs.meters import gpu_busy_share, readings
 from freshrank_jobs.training import resumption
@@ -28,6 +31,7 @@ from freshrank_models.distributed import devices
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.disk_table import DiskTable
 from freshrank_models.training import checkpoint
+from freshrank_models.training.epochs import split_for_trial, try_epochs
 from freshrank_models.training.learning import BetweenPasses, learn
 from freshrank_models.training.passes import Limits
 from freshrank_models.training.starts import start
@@ -36,11 +40,14 @@ from freshrank_models.training.trainer import Progress, Trainer
 log = logging.getLogger("freshrank")
 SECONDS_BETWEEN_REPORTS = 15
 PROFILED_STEPS = 64
+CURVE_POINTS = 100
 
 
 def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(), on_this_host: int = 1) -> None:
     plan, leading = run.plan, workers.rank == 0
     devices.find_gpus(required=plan.spec.train.require_gpu)
+    epochs = int(workers.each([_epochs(run, settings) if leading else 0])[0, 0])
+    reports = list[Progress]()
     with (
         run.checkpoint.staged() if leading else scratch() as folder,
         nullcontext(folder) if workers.size == 1 else scratch() as share,
@@ -51,18 +58,19 @@ def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(
         batch_size = batch_size_on(plan, workers.size, accelerated=device != "CPU")
         where = f"the {device}" if workers.size == 1 else f"{workers.size} {device} workers"
         log.info("%s Learning %s rows on %s, %s a batch.", plan.start, f"{plan.train_rows:,}", where, batch_size)
+        reports.append(resumed)
         with (
             readings(gpu_busy_share if device == "GPU" else lambda: math.nan) as busy,
-            _watching(folder / PROFILE if settings.profile and leading else None) as report,
+            _watching(folder / PROFILE if settings.profile and leading else None, reports) as report,
         ):
             done = learn(
                 trainer,
                 table,
                 run.workspace.records,
                 plan.train,
+                epochs=epochs,
                 batch_size=batch_size,
                 limits=limits,
-                keep_negatives=plan.spec.train.keep_negatives,
                 resumed=resumed,
                 report=report,
                 between_passes=_keeping(run, trainer, table, folder, settings.checkpoint_seconds),
@@ -70,7 +78,7 @@ def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(
         checkpoint.save(trainer, folder)
         checkpoint.collect_table(table, folder, workers)
         training = Training(
-            rows=done.rows,
+            rows=done.rows // epochs,
             steps=done.steps,
             passes=done.passes,
             loss=done.loss,
@@ -81,9 +89,38 @@ def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(
             device=device,
             workers=workers.size,
             batch_size=batch_size,
+            epochs=epochs,
+            loss_curve=_loss_curve(reports),
         )
         if leading:
             run.put(training)
+
+
+def _epochs(run: Run, settings: Settings) -> int:
+    """Return the spec's number of epochs, or find the best in a trial on this worker alone."""
+    plan = run.plan
+    if (chosen := run.get(Epochs)) is not None:
+        return chosen.count
+    if plan.spec.train.epochs != "auto":
+        return plan.spec.train.epochs
+    if run.partial_checkpoints() or (split := split_for_trial(plan.train)) is None:
+        return 1
+    with scratch() as folder:
+        trainer, table = _started(run, split[0], folder, WorkerGroup())
+        limits = Limits(settings.table_memory, settings.cache_size)
+        count, losses = try_epochs(trainer, table, run.workspace.records, split, plan.batch_size, limits)
+    log.info(
+        "The held-back loss after each epoch is %s, so the run makes %s.", [round(each, 4) for each in losses], count
+    )
+    run.put(Epochs(count=count, held_back_losses=losses))
+    return count
+
+
+def _loss_curve(reports: list[Progress]) -> list[tuple[int, float]]:
+    points = [reports[at] for at in np.unique(np.linspace(0, len(reports) - 1, CURVE_POINTS + 1).astype(int))]
+    return [
+        (b.steps, (b.summed_loss - a.summed_loss) / (b.rows - a.rows)) for a, b in pairwise(points) if b.rows > a.rows
+    ]
 
 
 def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskTable, Progress]:
@@ -93,7 +130,7 @@ def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskT
         try:
             with earlier[-1].on_disk() as kept:
                 resumed = TypeAdapter(Progress).validate_python(resumption.reached(kept))
-                trainer, whole = checkpoint.resume(kept, plan.spec.train.mixed_precision, workers)
+                trainer, whole = checkpoint.resume(kept, plan.spec.train, workers)
                 table = checkpoint.take_share(whole, folder, workers)
         except PermanentError:
             for blob in earlier:
@@ -103,12 +140,17 @@ def _begin(run: Run, folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskT
             ) from None
         log.info("Going on after pass %s, with %s rows learnt.", resumed.passes, f"{resumed.rows:,}")
         return trainer, table, resumed
+    return *_started(run, plan.train, folder, workers), Progress()
+
+
+def _started(run: Run, slices: Sequence[Slice], folder: Path, workers: WorkerGroup) -> tuple[Trainer, DiskTable]:
+    plan, records = run.plan, run.workspace.records
     if plan.parent is None:
-        return *start(folder, run.workspace.records, plan.train, plan.spec, None, workers), Progress()
+        return start(folder, records, slices, plan.spec, None, workers)
     parent = Run(run.workspace, plan.parent.run)
     try:
         with parent.checkpoint.on_disk() as inherited:
-            return *start(folder, run.workspace.records, plan.train, plan.spec, inherited, workers), Progress()
+            return start(folder, records, slices, plan.spec, inherited, workers, plan.new_features)
     except DamagedError as error:
         if parent.checkpoint.exists():  # One that is missing may only not be mounted here, and `plan` can tell.
             parent.put(Retirement(at=datetime.now(UTC), damaged=True))
@@ -153,12 +195,13 @@ def _keeping(run: Run, trainer: Trainer, table: DiskTable, folder: Path, seconds
 
 
 @contextmanager
-def _watching(profile: Path | None) -> Iterator[Callable[[Progress], None]]:
-    """Yield a callback that logs progress. If `profile` is a folder, trace the first steps into it."""
+def _watching(profile: Path | None, reports: list[Progress]) -> Iterator[Callable[[Progress], None]]:
+    """Yield a callback that logs and keeps progress. If `profile` is a folder, trace the first steps into it."""
     last = time.monotonic()
 
     def report(progress: Progress) -> None:
         nonlocal last
+        reports.append(progress)
         if progress.steps >= PROFILED_STEPS:
             tracing.close()
         if time.monotonic() - last >= SECONDS_BETWEEN_REPORTS:

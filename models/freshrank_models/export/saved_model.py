@@ -79,8 +79,10 @@ def load_export(folder: Path, schema: Schema, model: Model) -> Ranker:
             else:
                 values = stored("1/values")
             ranker.table = FloatTable(values, model.vector_width)
-            for place, variable in enumerate(ranker.dense_state, 2):
-                variable.assign(stored(str(place)))
+            required = len(ranker.dense_state) - len(ranker.optional_state)
+            for at, variable in enumerate(ranker.dense_state):
+                if at < required or reader.has_tensor(f"state/{at + 2}/.ATTRIBUTES/VARIABLE_VALUE"):
+                    variable.assign(stored(str(at + 2)))
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
         raise DamagedError(f"The export {folder} is damaged ({error_summary(error)}).") from None
     return ranker

@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     labels: tf.Tensor  # [N, labels]
     weights: tf.Tensor  # [N]
     row_ids: tf.Tensor  # [N]
-    breakdowns: tf.Tensor  # [N, 0] in training; in scoring, the keys of the group and of each segment
+    breakdowns: tf.Tensor  # [N, 0] in training; in scoring, the keys that `Breakdowns` describes
 
 
 class TrainingBatch(NamedTuple):

@@ -74,13 +74,23 @@ class Block(NamedTuple):
         return Batch(inputs, self.labels, self.weights, self.row_ids, self.breakdowns)
 
 
-def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int = 0) -> Block:
+class Breakdowns(NamedTuple):
+    """Asks for the keys that evaluation needs: the group's, the request's, one field's and then each segment's."""
+
+    segments: int = 0
+    field: int | None = None
+
+
+def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: Breakdowns | None = None) -> Block:
     """Parse one record, and look up the table rows of its keys.
 
-    `table` is the handle of a `KeyMap.hash_table`. `breakdowns` is how many of the group and segment columns to keep.
+    `table` is the handle of a `KeyMap.hash_table`.
     """
     types = _STORED_AS | ({"sequences": tf.int32} if schema.sequences else {})
-    parsed = tf.io.parse_single_example(record, dict.fromkeys(types, tf.io.FixedLenFeature([], tf.string)))
+    wanted = dict.fromkeys(types, tf.io.FixedLenFeature([], tf.string))
+    if breakdowns is not None:
+        types["requests"], wanted["requests"] = tf.int64, tf.io.FixedLenFeature([], tf.string, "")
+    parsed = tf.io.parse_single_example(record, wanted)
     stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in types.items()}
     places = tf.reshape(
         stored.get("sequences", tf.zeros([0], tf.int32)), [tf.size(stored["row_ids"]), schema.sequence_items]
@@ -103,8 +113,14 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int 
     inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
     with tf.control_dependencies([tf.Assert(inside, ["A record holds an index beyond its field's keys."])]):
         singles = tf.transpose(tf.gather(at, indices + starts[: schema.single_fields, None]))
-    anonymous = tf.fill([count - tf.size(stored["groups"])], tf.constant(ANONYMOUS, tf.int64))
-    stored["breakdowns"] = tf.concat([stored["groups"], anonymous, stored["segments"]], 0)[: breakdowns * count]
+    keys = tf.zeros([count, 0], tf.int64)
+    if breakdowns is not None:
+        field = breakdowns.field
+        of_field = stored["keys"][:0] if field is None else tf.gather(stored["keys"], indices[field] + starts[field])
+        named = (stored["groups"], stored["requests"], of_field)
+        filled = [tf.pad(each, [[0, count - tf.size(each)]], constant_values=ANONYMOUS) for each in named]
+        stored["breakdowns"] = tf.concat([*filled, stored["segments"][: breakdowns.segments * count]], 0)
+        keys = by_sample("breakdowns", len(named) + breakdowns.segments)
     return Block(
         rows=tf.concat([tf.range(schema.fields), tf.gather(found, tf.where(admitted)[:, 0])], 0),
         list_items=tf.gather(at, stored["list_indices"]),
@@ -115,5 +131,5 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: int 
         labels=tf.cast(by_sample("labels", len(schema.labels)), tf.float32),
         weights=stored["weights"],
         row_ids=stored["row_ids"],
-        breakdowns=by_sample("breakdowns", breakdowns) if breakdowns else tf.zeros([count, 0], tf.int64),
+        breakdowns=keys,
     )

@@ -13,7 +13,7 @@ from freshrank.records.manifest import Records, Slice
 from freshrank.records.packing import RECORD_ROWS
 from freshrank.records.schema import Schema
 from freshrank_models.embedding.key_map import KeyMap
-from freshrank_models.inputs.block import Block, decode
+from freshrank_models.inputs.block import Block, Breakdowns, decode
 from freshrank_models.inputs.sampling import hide_new_keys, hide_some_keys, thin_negatives
 
 # These are constants, so that the order of batches does not depend on the machine.
@@ -27,7 +27,7 @@ Batching = Literal["by_record", "exact", "large"]
 class InputPipeline:
     """A traced pipeline for any slices and key map. Tracing takes a second, so `input_pipeline` caches it."""
 
-    def __init__(self, schema: Schema, keep_negatives: float | None, breakdowns: int) -> None:
+    def __init__(self, schema: Schema, keep_negatives: float | None, breakdowns: Breakdowns | None) -> None:
         self._schema, self._keep_negatives, self._breakdowns = schema, keep_negatives, breakdowns
         files = tf.RaggedTensorSpec([None, None], tf.string)
         given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.int32)]
@@ -83,13 +83,15 @@ class InputPipeline:
         return hide_new_keys(hide_some_keys(thin_negatives(block, self._keep_negatives)), self._schema)
 
 
-def input_pipeline(schema: Schema, keep_negatives: float | None = None, breakdowns: int = 0) -> InputPipeline:
+def input_pipeline(
+    schema: Schema, keep_negatives: float | None = None, breakdowns: Breakdowns | None = None
+) -> InputPipeline:
     """Return a cached pipeline. With `keep_negatives` it samples rows for training; without, it keeps them all."""
     return _cached(schema.model_dump_json(), keep_negatives, breakdowns)
 
 
 @lru_cache(8)
-def _cached(schema: str, keep_negatives: float | None, breakdowns: int) -> InputPipeline:
+def _cached(schema: str, keep_negatives: float | None, breakdowns: Breakdowns | None) -> InputPipeline:
     return InputPipeline(Schema.model_validate_json(schema), keep_negatives, breakdowns)
 
 

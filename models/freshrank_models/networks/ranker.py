@@ -1,6 +1,7 @@
 """The ranking model: one embedding table for all features, a linear (wide) part, and a network."""
 
 import inspect
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -10,25 +11,27 @@ import tensorflow as tf
 from freshrank.errors import InputError, error_summary
 from freshrank.features.keys import value_keys
 from freshrank.records.schema import Schema
-from freshrank.spec import MixedPrecision, Model
+from freshrank.spec import Model, Train
 from freshrank_models.distributed.devices import has_bfloat16
 from freshrank_models.embedding.device_table import FloatTable, Int8Table
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.batch import Inputs
 from freshrank_models.networks.attention import Attended, Attention
 from freshrank_models.networks.building import build_network
+from freshrank_models.networks.curves import Curves
 from freshrank_models.networks.rates import Rates
 
-SEED = 0
 CLIP_DEVIATIONS = 6.0
+# A wide cross has no vector to help it, so its weight must move faster than the others.
+WIDE_CROSS_GAIN = 4.0
 
 
 class Ranker(tf.Module):  # type: ignore[misc]
     """A ranker starts with an empty table. Training loads rows for each pass, and `checkpoint.load` loads all."""
 
-    def __init__(self, schema: Schema, model: Model, mixed_precision: MixedPrecision = False) -> None:
+    def __init__(self, schema: Schema, model: Model, train: Train = Train()) -> None:
         super().__init__()
-        keras.utils.set_random_seed(SEED)
+        keras.utils.set_random_seed(train.seed)
         self.schema, self.model = schema, model
         labels = len(schema.labels)
         # A missing flag for each numeric feature, and one for each vector, from its first entry.
@@ -36,7 +39,10 @@ class Ranker(tf.Module):  # type: ignore[misc]
         self.rates = Rates(schema) if schema.counters else None
         scaled = schema.numbers + len(self._flagged) + (self.rates.count if self.rates else 0)
         # This gain scales the wide weights' steps. All fields' steps add up, so with many fields they must be small.
-        self.wide_gain = min(max(16 / max(schema.fields, 1), 1), 5)
+        self.wide_gain = min(max(16 / max(schema.fields - len(schema.wide_only), 1), 1), 5)
+        self.field_gains = np.array(
+            [WIDE_CROSS_GAIN if name in schema.wide_only else self.wide_gain for name in schema.field_of], np.float32
+        )
         self.row_width = model.vector_width + labels
         self.key_map = KeyMap(schema.fields, np.empty(0, np.int64))
         self.table: FloatTable | Int8Table = FloatTable(np.empty((0, self.row_width), np.float32), model.vector_width)
@@ -46,27 +52,33 @@ class Ranker(tf.Module):  # type: ignore[misc]
         self.informed = tf.Variable(np.ones(schema.numbers, np.bool_), trainable=False) if schema.remembered else None
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
         self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
+        self.curves = Curves(len(schema.features.numeric), labels) if schema.features.numeric else None
         # bfloat16 has the range of float32, so the loss needs no scaling.
-        is_mixed = has_bfloat16() if mixed_precision == "auto" else mixed_precision
+        is_mixed = has_bfloat16() if train.mixed_precision == "auto" else train.mixed_precision
         keras.config.set_dtype_policy("mixed_bfloat16" if is_mixed else "float32")
         self.network = build_network(model, labels)
-        self._attentions: list[Attention] = []
+        self.attentions: list[Attention] = []
         if self.network is not None:
             # A custom network that asks for the sequences attends to them in its own way.
             self._wants_sequences = "sequences" in inspect.signature(self.network.call).parameters
             if not self._wants_sequences:
-                self._attentions = [Attention(model.vector_width, each.length) for each in schema.sequences]
+                self.attentions = [Attention(model.vector_width, each.length) for each in schema.sequences]
             self._build(tf.zeros([2, scaled]))
         keras.config.set_dtype_policy("float32")
 
     @property
     def dense_trainable(self) -> list[tf.Variable]:
         of_network = (weight.value for weight in getattr(self.network, "trainable_weights", ()))
-        return [self.bias, self.slopes, *of_network, *self._attention_weights]
+        return [self.bias, self.slopes, *of_network, *self._attention_weights, *self.optional_state]
+
+    @property
+    def optional_state(self) -> list[tf.Variable]:
+        """The last variables, which a stored model may lack. They start at zero, where they have no effect."""
+        return [self.curves.heights] if self.curves else []
 
     @property
     def _attention_weights(self) -> list[tf.Variable]:
-        return [weight for each in self._attentions for weight in (each.likeness, each.recency)]
+        return [weight for each in self.attentions for weight in (each.likeness, each.recency)]
 
     @property
     def dense_state(self) -> list[tf.Variable]:
@@ -74,20 +86,36 @@ class Ranker(tf.Module):  # type: ignore[misc]
         own = [self.mean, self.deviation, self.bias, self.slopes]
         of_network = (variable.value for variable in getattr(self.network, "variables", ()))
         of_history = (each for each in (self.informed, self.rates and self.rates.overall) if each is not None)
-        return [*own, *of_network, *self._attention_weights, *of_history]
+        return [*own, *of_network, *self._attention_weights, *of_history, *self.optional_state]
 
     def scores(self, inputs: Inputs) -> tf.Tensor:
         """Return probabilities of shape [N, labels], with training-only features set to their constants."""
         inputs = self._held(inputs)
         return tf.sigmoid(self.logits(inputs, *self.table.look_up(inputs.rows), training=False))
 
-    def logits(self, inputs: Inputs, vectors: tf.Tensor, wide: tf.Tensor, training: bool) -> tf.Tensor:
+    def logits(
+        self,
+        inputs: Inputs,
+        vectors: tf.Tensor,
+        wide: tf.Tensor,
+        training: bool,
+        dropout: Callable[[tf.Tensor], tf.Tensor] = lambda fields: fields,
+    ) -> tf.Tensor:
         numbers = self._scale(inputs.numbers)
-        linear = self.wide_gain * tf.reduce_sum(_by_field(wide, inputs), 1) + numbers @ self.slopes + self.bias
+        linear = (
+            tf.reduce_sum(self.field_gains[:, None] * _by_field(wide, inputs), 1) + numbers @ self.slopes + self.bias
+        )
+        linear += self.curves(numbers) if self.curves else 0
         if self.network is None:
             return linear
-        fields = _by_field(vectors, inputs)
+        fields = dropout(_by_field(vectors, self._for_network(inputs)))
         return linear + self._deep(fields, self._sequences(inputs, vectors), numbers, training)
+
+    def _for_network(self, inputs: Inputs) -> Inputs:
+        if not self.schema.wide_only:
+            return inputs
+        seen = [at for at, feature in enumerate(self.schema.singles) if feature.name not in self.schema.wide_only]
+        return inputs._replace(singles=tf.gather(inputs.singles, seen, axis=1))
 
     def _deep(self, fields: tf.Tensor, sequences: dict[str, Attended], numbers: tf.Tensor, training: bool) -> tf.Tensor:
         assert self.network is not None
@@ -95,7 +123,7 @@ class Ranker(tf.Module):  # type: ignore[misc]
         if self._wants_sequences:
             more["sequences"] = {name: own.for_each_row() for name, own in sequences.items()}
         elif sequences:
-            attended = [attend(own) for attend, own in zip(self._attentions, sequences.values(), strict=True)]
+            attended = [attend(own) for attend, own in zip(self.attentions, sequences.values(), strict=True)]
             fields = tf.concat([fields, tf.stack(attended, 1)], 1)
         return tf.cast(self.network(fields, numbers, training=training, **more), tf.float32)
 
@@ -118,8 +146,9 @@ class Ranker(tf.Module):  # type: ignore[misc]
             )
             for each in schema.sequences
         }
+        fields = tf.zeros([rows, schema.fields - len(schema.wide_only), width])
         try:
-            shape = tuple(self._deep(tf.zeros([rows, schema.fields, width]), sequences, numbers, False).shape)
+            shape = tuple(self._deep(fields, sequences, numbers, False).shape)
         except Exception as error:
             problem = f"model.network: calling it with (fields, numbers) failed: {error_summary(error)}."
             raise InputError(problem) from error

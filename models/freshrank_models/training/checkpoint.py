@@ -14,7 +14,7 @@ import tensorflow as tf
 from freshrank.errors import DamagedError, FreshrankError, error_summary
 from freshrank.records.key_counts import KeyCounts, write_counts
 from freshrank.records.schema import Schema
-from freshrank.spec import MixedPrecision, Model, Precision
+from freshrank.spec import Model, Precision, Train
 from freshrank.storage.documents import Document
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.device_table import FloatTable, Int8Table
@@ -22,6 +22,7 @@ from freshrank_models.embedding.disk_table import DiskTable
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.embedding.sharding import all_counts, all_rows, copy_share, key_range
 from freshrank_models.networks.ranker import Ranker
+from freshrank_models.training.optimizer import BETAS
 from freshrank_models.training.trainer import Trainer
 
 COUNTS = "counts.parquet"
@@ -49,13 +50,11 @@ def load(folder: Path, precision: Precision = "float32") -> Ranker:
     return ranker
 
 
-def resume(
-    folder: Path, mixed_precision: MixedPrecision = False, workers: WorkerGroup = WorkerGroup()
-) -> tuple[Trainer, DiskTable]:
+def resume(folder: Path, train: Train = Train(), workers: WorkerGroup = WorkerGroup()) -> tuple[Trainer, DiskTable]:
     with _reading(folder):
-        ranker, table = _open(folder, mixed_precision)
-        trainer = Trainer(ranker, workers)
-        _assign(trainer.optimizer.adam_state, folder / "adam.npz")
+        ranker, table = _open(folder, train)
+        trainer = Trainer(ranker, train, workers)
+        _assign(trainer.optimizer.adam_state, folder / "adam.npz", len(BETAS) * len(ranker.optional_state))
     return trainer, table
 
 
@@ -88,18 +87,19 @@ def collect_table(share: DiskTable, folder: Path, workers: WorkerGroup) -> None:
         deque(chain(rows, counts), maxlen=0)
 
 
-def _open(folder: Path, mixed_precision: MixedPrecision = False) -> tuple[Ranker, DiskTable]:
+def _open(folder: Path, train: Train = Train()) -> tuple[Ranker, DiskTable]:
     description = Description.read(folder / "model.json")
-    ranker = Ranker(description.columns, description.model, mixed_precision)
+    ranker = Ranker(description.columns, description.model, train)
     table = DiskTable.open(folder, description.columns.fields)
-    _assign(ranker.dense_state, folder / "dense.npz")
+    _assign(ranker.dense_state, folder / "dense.npz", len(ranker.optional_state))
     table.read(np.array(range(table.key_map.rows)[-1:], np.int64))  # Fails if a file is cut short.
     return ranker, table
 
 
-def _assign(variables: list[tf.Variable], path: Path) -> None:
+def _assign(variables: list[tf.Variable], path: Path, optional: int) -> None:
     with np.load(path) as stored:
-        for variable, name in zip(variables, stored.files, strict=True):
+        required = variables[: len(variables) - optional]
+        for variable, name in zip(required if len(stored) == len(required) else variables, stored.files, strict=True):
             variable.assign(stored[name])
 
 

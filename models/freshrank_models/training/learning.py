@@ -51,7 +51,7 @@ def learn(
     *,
     batch_size: int,
     limits: Limits,
-    keep_negatives: float = 1,
+    epochs: int = 1,
     resumed: Progress = Progress(),
     report: Callable[[Progress], None] = lambda _: None,
     between_passes: BetweenPasses = lambda _: None,
@@ -61,9 +61,10 @@ def learn(
     The time between two passes counts as waiting for input. The time before the first does not.
     """
     started, workers = time.perf_counter() - resumed.seconds, trainer.workers
-    passes = cut_passes(records, slices, table, limits, workers.on("passes"), resumed.shards)
+    keep_negatives = trainer.optimizer.train.keep_negatives
+    passes = cut_passes(records, [*slices] * epochs, table, limits, workers.on("passes"), resumed.shards)
     rows, positives = sum(part.rows for part in slices), sum(part.positives() for part in slices)
-    schedule = Schedule(batch_size, positives + keep_negatives * (rows - positives))
+    schedule = Schedule(batch_size, positives + keep_negatives * (rows - positives), epochs)
     most_rows = min(table.key_map.rows, limits.most_rows(table))
 
     pipeline = input_pipeline(trainer.ranker.schema, keep_negatives)

@@ -1,11 +1,13 @@
 """Creates the model that a run starts from: a new one, or its parent with the table rearranged for new keys."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from freshrank.errors import InputError
 from freshrank.features.keys import value_keys
@@ -19,11 +21,13 @@ from freshrank_models.embedding.admission import admit
 from freshrank_models.embedding.disk_table import DiskTable, RowNumbers, Rows
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.embedding.sharding import own_counts
-from freshrank_models.networks.ranker import SEED, Ranker
+from freshrank_models.networks.ranker import Ranker
 from freshrank_models.training import checkpoint
 from freshrank_models.training.trainer import Trainer
+from freshrank_models.training.transfer import carry_over
 
 INITIAL_SPREAD = 0.01
+NO_FIELD = -1
 
 
 def start(
@@ -33,60 +37,78 @@ def start(
     spec: Spec,
     parent: Path | None = None,
     workers: WorkerGroup = WorkerGroup(),
+    new_features: Collection[str] = (),
 ) -> tuple[Trainer, DiskTable]:
     """Write this worker's share of the starting table and of the key counts into `folder`.
 
-    `parent` is a checkpoint to copy from, and is only read.
+    `parent` is a checkpoint to copy from, and is only read. It lacks the `new_features`, or means other things by them.
     """
-    inherited = [checkpoint.load_counts(parent, workers)] if parent else []
-    fresh = own_counts(records, slices, workers)
-    key_map, counts = admit(Schema.of(spec).fields, merge_counts(chain(inherited, fresh)), spec.table, workers)
-    _require_constants(Schema.of(spec), key_map, workers)
-    if parent:
-        trainer, theirs = checkpoint.resume(parent, spec.train.mixed_precision, workers)
-        begun = trainer, _rearranged(folder, key_map, counts, trainer, theirs)
+    schema, fresh = Schema.of(spec), own_counts(records, slices, workers)
+    if parent is None:
+        key_map, counts = admit(schema.fields, merge_counts(fresh), spec.table, workers)
+        trainer, table = cold(folder, key_map, slices, spec, workers)
     else:
-        begun = cold(folder, key_map, slices, spec, workers)
-    _note_history(begun[0].ranker, slices, is_cold=parent is None)
+        trainer, theirs = checkpoint.resume(parent, spec.train, workers)
+        before, gains = trainer.ranker.schema, trainer.ranker.field_gains
+        inherited = checkpoint.load_counts(parent, workers)
+        inherited = replace(inherited, fields=_fields_in(schema, before, new_features)[inherited.fields])
+        inherited = inherited.only(inherited.fields != NO_FIELD)
+        key_map, counts = admit(schema.fields, merge_counts(chain([inherited], fresh)), spec.table, workers)
+        if new_features or before.model_dump_json() != schema.model_dump_json():
+            trainer = carry_over(trainer, _untrained(slices, spec, workers), new_features)
+        table = _rearranged(folder, key_map, counts, trainer, theirs, _fields_in(before, schema, new_features), gains)
+    _require_constants(schema, key_map, workers)
+    _note_history(trainer.ranker, slices, new_features if parent else [each.name for each in schema.all])
     counts.write(folder / checkpoint.COUNTS)
-    return begun
+    return trainer, table
 
 
 def cold(
     folder: Path, key_map: KeyMap, slices: Sequence[Slice], spec: Spec, workers: WorkerGroup = WorkerGroup()
 ) -> tuple[Trainer, DiskTable]:
-    """Create an untrained model, whose bias makes it score every row at about the label's base rate."""
-    shards = [shard for part in slices for shard in part.shards]
-    rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
-    mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
-    ranker = Ranker(Schema.of(spec), spec.model, spec.train.mixed_precision)
-    for feature in (*ranker.schema.counters, *ranker.schema.sequences):
-        # These fill up as days pass, so their spread on the first days says little.
-        own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
-        deviation[own] = np.maximum(deviation[own], 1)
-    if ranker.rates:
-        ranker.rates.overall.assign(rates.astype(np.float32))
-        ranker.slopes[-ranker.rates.count :].assign(ranker.rates.starting_slopes)
-    ranker.mean.assign(mean)
-    ranker.deviation.assign(deviation)
-    ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
-    trainer, bits = Trainer(ranker, workers), np.random.PCG64(SEED)
+    trainer, bits = _untrained(slices, spec, workers), np.random.PCG64(spec.train.seed)
+    width = trainer.ranker.row_width
     # Skip the earlier workers' draws, two to a step, so that a row starts the same however the table is shared.
-    steps, odd = divmod(int(workers.each([len(key_map.keys)])[: workers.rank].sum()) * ranker.row_width, 2)
+    steps, odd = divmod(int(workers.each([len(key_map.keys)])[: workers.rank].sum()) * width, 2)
     rng = np.random.Generator(bits.advance(steps))
     rng.random(odd, np.float32)
-
-    def fill(rows: RowNumbers) -> Rows:
-        values = rng.random((len(rows), ranker.row_width), np.float32)
-        values -= 0.5
-        values *= 2 * INITIAL_SPREAD
-        values[:, spec.model.vector_width :] = 0
-        return Rows(values, np.broadcast_to(trainer.optimizer.initial_accumulators, values.shape))
-
-    return trainer, DiskTable.create(folder, key_map, ranker.row_width, fill)
+    return trainer, DiskTable.create(folder, key_map, width, lambda rows: _new_rows(trainer, len(rows), rng))
 
 
-def _note_history(ranker: Ranker, slices: Sequence[Slice], is_cold: bool) -> None:
+def _untrained(slices: Sequence[Slice], spec: Spec, workers: WorkerGroup) -> Trainer:
+    """Create a model whose bias makes it score every row at about the label's base rate."""
+    ranker = Ranker(Schema.of(spec), spec.model, spec.train)
+    if shards := [shard for part in slices for shard in part.shards]:
+        rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
+        mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
+        for feature in (*ranker.schema.counters, *ranker.schema.sequences):
+            # These fill up as days pass, so their spread on the first days says little.
+            own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
+            deviation[own] = np.maximum(deviation[own], 1)
+        if ranker.rates:
+            ranker.rates.overall.assign(rates.astype(np.float32))
+            ranker.slopes[-ranker.rates.count :].assign(ranker.rates.starting_slopes)
+        ranker.mean.assign(mean)
+        ranker.deviation.assign(deviation)
+        ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
+    return Trainer(ranker, spec.train, workers)
+
+
+def _new_rows(trainer: Trainer, count: int, rng: np.random.Generator) -> Rows:
+    values = rng.random((count, trainer.ranker.row_width), np.float32)
+    values -= 0.5
+    values *= 2 * INITIAL_SPREAD
+    values[:, trainer.ranker.model.vector_width :] = 0
+    return Rows(values, np.broadcast_to(trainer.optimizer.initial_accumulators, values.shape))
+
+
+def _fields_in(target: Schema, source: Schema, without: Collection[str]) -> NDArray[np.int32]:
+    """Give each of the source's fields its number in the target."""
+    known = {name: field for name, field in target.field_of.items() if name not in without}
+    return np.array([known.get(name, NO_FIELD) for name in source.field_of], np.int32)
+
+
+def _note_history(ranker: Ranker, slices: Sequence[Slice], new_features: Collection[str]) -> None:
     """A first day has no history to learn from, so its model must not use the snapshot that it is served with."""
     if ranker.informed is None or not slices:
         return
@@ -96,7 +118,7 @@ def _note_history(ranker: Ranker, slices: Sequence[Slice], is_cold: bool) -> Non
     )
     for feature in ranker.schema.remembered:
         own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
-        informed[own] = any(moments.total[own]) or (informed[start] and not is_cold)
+        informed[own] = any(moments.total[own]) or (informed[start] and feature.name not in new_features)
     ranker.informed.assign(informed)
 
 
@@ -110,15 +132,38 @@ def _require_constants(schema: Schema, key_map: KeyMap, workers: WorkerGroup) ->
             )
 
 
-def _rearranged(folder: Path, key_map: KeyMap, counts: KeyCounts, trainer: Trainer, theirs: DiskTable) -> DiskTable:
-    """Copy the parent's table into the new key order. A new key starts from its fallback row, so its score holds."""
-    fields = counts.fields[np.searchsorted(counts.keys, key_map.keys)]
-    sources = np.concatenate([np.arange(key_map.fields), theirs.key_map.find(key_map.keys, fields)])
+def _rearranged(
+    folder: Path,
+    key_map: KeyMap,
+    counts: KeyCounts,
+    trainer: Trainer,
+    theirs: DiskTable,
+    former: NDArray[np.int32],
+    gains: NDArray[np.float32],
+) -> DiskTable:
+    """Copy the parent's table into the new key order. A new key starts from its fallback row, so its score holds.
+
+    `former` has each field's number in the parent, and `gains` what the parent multiplies each one's wide weights by.
+    """
+    of_keys = counts.fields[np.searchsorted(counts.keys, key_map.keys)]
+    own = np.concatenate([np.arange(key_map.fields), of_keys], dtype=np.int32)
+    fields = former[own]
+    sources = np.append(former, theirs.key_map.find(key_map.keys, fields[key_map.fields :]))
+    rng = np.random.default_rng(trainer.optimizer.train.seed)
+    wide = slice(trainer.ranker.model.vector_width, None)
 
     def fill(rows: RowNumbers) -> Rows:
-        copied = theirs.read(sources[rows])
-        is_new = (sources[rows] < key_map.fields) & (rows >= key_map.fields)
+        kept = fields[rows] != NO_FIELD
+        copied = theirs.read(sources[rows[kept]])
+        growth = (gains[fields[rows[kept]]] / trainer.ranker.field_gains[own[rows[kept]]])[:, None]
+        copied.values[:, wide] *= growth
+        copied.accumulators[:, wide] /= growth**2
+        is_new = (sources[rows[kept]] < theirs.key_map.fields) & (rows[kept] >= key_map.fields)
         copied.accumulators[is_new] = trainer.optimizer.initial_accumulators
-        return copied
+        if kept.all():
+            return copied
+        whole = Rows(*map(np.copy, _new_rows(trainer, len(rows), rng)))
+        whole.values[kept], whole.accumulators[kept] = copied
+        return whole
 
     return DiskTable.create(folder, key_map, trainer.ranker.row_width, fill)

@@ -49,7 +49,7 @@ class Step:
         looked_up = tf.split(values, [ranker.model.vector_width, len(ranker.schema.labels)], 1)
         with tf.GradientTape() as tape:
             tape.watch(looked_up)
-            logits = ranker.logits(batch.inputs, looked_up[0], looked_up[1], training=True)
+            logits = ranker.logits(batch.inputs, looked_up[0], looked_up[1], training=True, dropout=self._dropout)
             losses = tf.nn.sigmoid_cross_entropy_with_logits(batch.labels, logits)
             loss = tf.reduce_sum(losses * batch.weights[:, None])
             # Keras adds regularisers to a mean loss, and this one is a sum.
@@ -60,6 +60,14 @@ class Step:
         )
         table = tf.concat([self.summed_by_row(part, tf.shape(values)[0]) for part in sparse], 1)
         return Gradients(table, list(map(tf.convert_to_tensor, dense)), loss)
+
+    def _dropout(self, fields: tf.Tensor) -> tf.Tensor:
+        """The draws follow from the step's number, so that a retry makes the same ones."""
+        train = self.optimizer.train
+        if not train.dropout:
+            return fields
+        seed = tf.stack([tf.constant(train.seed, tf.int64), self.optimizer.steps])
+        return tf.nn.experimental.stateless_dropout(fields, train.dropout, seed)
 
     def summed_by_row(self, gradient: tf.IndexedSlices | tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         if not isinstance(gradient, tf.IndexedSlices):

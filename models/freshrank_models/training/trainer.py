@@ -9,6 +9,7 @@ from functools import cached_property
 import tensorflow as tf
 
 from freshrank.errors import PermanentError
+from freshrank.spec import Train
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.disk_table import Rows
 from freshrank_models.inputs.padding import lengthened
@@ -42,17 +43,19 @@ class Progress:
 @dataclass(frozen=True)
 class Schedule:
     batch_size: int  # of all workers together
-    rows: float  # that the whole run is expected to learn
+    rows: float  # that one epoch is expected to learn
+    epochs: int = 1
 
     def rate_scale(self, learnt: int) -> float:
-        """Slowing down over the second half leaves the model calibrated to the run, not to its last few batches."""
+        """Slowing down over an epoch's second half leaves the model calibrated to it, not to its last few batches."""
+        learnt -= int(min(learnt // max(self.rows, 1), self.epochs - 1) * self.rows)
         left = 1 - (learnt + self.batch_size * STEPS_BETWEEN_CHECKS / 2) / max(self.rows, self.batch_size)
         return min(max(2 * left, FINAL_RATE_SCALE), 1)
 
 
 class Trainer:
-    def __init__(self, ranker: Ranker, workers: WorkerGroup = WorkerGroup()) -> None:
-        self.ranker, self.workers, self.optimizer = ranker, workers, Optimizer(ranker)
+    def __init__(self, ranker: Ranker, train: Train = Train(), workers: WorkerGroup = WorkerGroup()) -> None:
+        self.ranker, self.workers, self.optimizer = ranker, workers, Optimizer(ranker, train)
         # A user's network may have ops that XLA lacks, or batch statistics that padding would distort.
         self.compiled = self.device != "CPU" and ranker.model.kind != "custom"
         self._loaded = 0
@@ -98,6 +101,7 @@ class Trainer:
         """Train one pass, or stop at a loss that is not a number. Only several workers need the `directory`."""
         started, done = time.perf_counter(), replace(before, passes=before.passes + 1)
         self.optimizer.rate_scale.assign(schedule.rate_scale(done.rows))
+        self.optimizer.steps.assign(done.steps)
         for new in self._tallies(iter(batches), schedule, directory):
             done = replace(
                 done,
@@ -109,7 +113,8 @@ class Trainer:
             )
             if not math.isfinite(done.summed_loss):
                 raise PermanentError(
-                    f"Training diverged by step {done.steps}: the loss is {done.summed_loss}. Nothing was exported."
+                    f"Training diverged by step {done.steps}: the loss is {done.summed_loss}. Nothing was exported. "
+                    "If the spec raises train.learning_rate or train.embedding_rate, lower it."
                 )
             report(done)
             self.optimizer.rate_scale.assign(schedule.rate_scale(done.rows))

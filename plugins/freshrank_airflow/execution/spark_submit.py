@@ -19,7 +19,7 @@ from freshrank.preloaded import SPARK_STANDBY, module_command
 from freshrank.stages.declarations import DATASET, GRAPH
 from freshrank.stages.graph import Artifact
 from freshrank.state.attempts import Attempt
-from freshrank.state.datasets import find_input_files, is_extracted
+from freshrank.state.datasets import find_input_files, is_extracted, unextracted_baseline
 from freshrank_airflow.execution.attempts import RUNNER, attempt_stage, pull_inputs, stage_arguments
 from freshrank_airflow.execution.process import require_success
 
@@ -62,9 +62,10 @@ class SparkStageOperator(SparkOperator):
         return attempt_stage(self.pipeline, self.task_id, context, next(iter(inputs.values()), None), work)
 
     def _submit(self, context: Context, inputs: Mapping[Artifact, str], attempt: Attempt) -> str | None:
-        workspace = self.pipeline.workspace
-        input_files = find_input_files(workspace, self.pipeline.spec, attempt.day)
-        if GRAPH[self.task_id].output == DATASET and is_extracted(workspace, input_files):
+        workspace, spec = self.pipeline.workspace, self.pipeline.spec
+        input_files = find_input_files(workspace, spec, attempt.day)
+        is_done = is_extracted(workspace, input_files) and not unextracted_baseline(workspace, spec, input_files)
+        if GRAPH[self.task_id].output == DATASET and is_done:
             return input_files.dataset_name
         arguments = stage_arguments(self.pipeline, context, attempt, inputs)
         if SPARK_STANDBY in os.environ:  # `freshrank run` has started a local Spark already.

@@ -1,0 +1,68 @@
+"""Chooses how many times to learn a run's rows, by trying it on all but the newest of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from freshrank.evaluation.metrics import Scored
+from freshrank.records.manifest import Records, Slice
+from freshrank_models.embedding.disk_table import DiskTable
+from freshrank_models.training import checkpoint
+from freshrank_models.training.learning import learn
+from freshrank_models.training.passes import Limits
+from freshrank_models.training.scoring import Scorer
+from freshrank_models.training.trainer import Trainer
+
+MOST_EPOCHS = 8
+# A run learns at most so many rows over all its epochs, so a large one makes a single pass and no trial.
+MOST_ROWS = 4_000_000
+HELD_BACK_SHARE, LEAST_OF_EACH_CLASS = 0.1, 200
+
+
+def split_for_trial(slices: Sequence[Slice]) -> tuple[Sequence[Slice], Sequence[Slice]] | None:
+    """Return the slices to learn and those to hold back, or None if the run is too large or too small for a trial."""
+    total, rows, positives = sum(part.rows for part in slices), 0, 0
+    if 2 * total > MOST_ROWS:
+        return None
+    for held, part in enumerate(reversed(slices), 1):
+        rows, positives = rows + part.rows, positives + part.positives()
+        if 3 * rows > total:
+            break
+        if rows >= HELD_BACK_SHARE * total and min(positives, rows - positives) >= LEAST_OF_EACH_CLASS:
+            return slices[:-held], slices[-held:]
+    return None
+
+
+def try_epochs(
+    trainer: Trainer,
+    table: DiskTable,
+    records: Records,
+    split: tuple[Sequence[Slice], Sequence[Slice]],
+    batch_size: int,
+    limits: Limits,
+) -> tuple[int, list[float]]:
+    """Train until an epoch no longer clearly lowers the held-back loss. Return how many did, and each one's loss."""
+    learnt, held_back = split
+    checkpoint.save(trainer, table.folder)
+    scorer = Scorer(checkpoint.load(table.folder), records)
+    batches, losses = list(scorer.read(held_back)), list[NDArray[np.float64]]()
+    for _ in range(min(MOST_EPOCHS, MOST_ROWS // sum(part.rows for part in (*learnt, *held_back)))):
+        learn(trainer, table, records, learnt, batch_size=batch_size, limits=limits)
+        scorer.ranker.table.values.assign(table.values())
+        for ours, trained in zip(scorer.ranker.dense_state, trainer.ranker.dense_state, strict=True):
+            ours.assign(trained)
+        losses.append(_log_losses(Scored.joined(map(scorer.scored, batches))))
+        if len(losses) > 1 and not _is_clearly_lower(losses[-1], losses[-2]):
+            return len(losses) - 1, [float(each.mean()) for each in losses]
+    return len(losses), [float(each.mean()) for each in losses]
+
+
+def _log_losses(scored: Scored) -> NDArray[np.float64]:
+    """Return each row's weighted loss, summed over the labels."""
+    likelihood = np.where(scored.labels, scored.scores, 1 - scored.scores.astype(np.float64))
+    return np.asarray(-np.log(np.maximum(likelihood, 1e-12)).sum(1) * scored.weights)
+
+
+def _is_clearly_lower(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> bool:
+    return bool((theirs - ours).mean() > (theirs - ours).std() / np.sqrt(len(ours)))
