@@ -23,7 +23,7 @@ from freshrank.spec.features import Features
 from freshrank.storage.scratch import scratch
 
 AUC, CLICK_RATE, CORRELATION = 0.75, 0.1, 0.9
-ROWS, SIMULATIONS, DAYS, DAILY_DROP = 50_000, 500, 60, 0.001
+ROWS, SIMULATIONS, DAYS, DAILY_DROP = 50_000, 1000, 60, 0.001
 HEAVY_USERS = 10
 BASELINES: list[Role] = ["baseline", "best_baseline"]
 
@@ -116,7 +116,9 @@ def main() -> None:
     for rows in (1000, 5000, ROWS):
         print(f"as good as the champion, {rows:,} rows: {refused(rows, SIMULATIONS):.1%} refused", flush=True)
     for share in (1, 0.5):
-        print(f"ten users with {share:.0%} of the rows: {refused_with_heavy_users(share, SIMULATIONS):.1%} refused")
+        print(
+            f"ten users with {share:.0%} of the rows: {refused_with_heavy_users(share, SIMULATIONS // 2):.1%} refused"
+        )
     print(f"0.01 worse, {ROWS:,} rows: {passed(0.01, SIMULATIONS):.1%} passed", flush=True)
     print("lost in sixty days:", *(f"{lost_in_sixty_days(seed):.3f}" for seed in range(5)))
 
