@@ -76,11 +76,11 @@ def test_a_search_resumes_and_prints_a_spec_that_is_judged_on_later_days(service
     spec.write_text(spec.read_text().replace("epochs: 1", "epochs: 1, embedding_rate: 5.0"))
     experiment, scored, scored_days = Experiment.search(spec, 3, *DAYS[1:]), [], lab.Lab.scored_days
 
-    def watched(self, own, days, wanted):
-        scored.append(list(wanted))
+    def watched(self, own, days):
+        scored.append(list(days))
         if len(scored) == 2:
             raise KeyboardInterrupt
-        return scored_days(self, own, days, wanted)
+        return scored_days(self, own, days)
 
     monkeypatch.setattr(lab.Lab, "scored_days", watched)
     with pytest.raises(KeyboardInterrupt):
@@ -88,7 +88,8 @@ def test_a_search_resumes_and_prints_a_spec_that_is_judged_on_later_days(service
     assert [each.number for each in search.tried(lab.Lab(services, experiment.folder(services), print))] == [1]
     tune_spec(services, experiment)
     printed = capfd.readouterr()
-    assert scored == [DAYS[1:2]] * 4 + [DAYS[2:]] * 2
+    assert scored[:5] == [DAYS[1:2]] * 4 + [DAYS[1:]]
+    assert "1 of 1" in printed.err
     assert "Trial 3 of 3" in printed.err
     assert "# kept" in printed.out
     spec.write_text(printed.out)

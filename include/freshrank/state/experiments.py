@@ -68,6 +68,10 @@ class Experiment(Document):
     def judged_days(self) -> list[Period]:
         return self.days[-math.ceil(len(self.days) / 3) :] if self.trials else self.days
 
+    @property
+    def searched_days(self) -> list[Period]:
+        return self.days[: -len(self.judged_days)]
+
     def folder(self, settings: Settings) -> Path:
         """Name the folder after the work, so that the same command goes on where it was stopped."""
         work = digest([(name, spec.model_dump()) for name, spec in self.variants.items()], self.days, bool(self.trials))

@@ -1,7 +1,7 @@
 """Does the work of an experiment in its folder. Variants share the records that they can, and nothing else."""
 
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -51,10 +51,8 @@ class Lab:
                 context = sandbox(self.settings, self._renamed(spec), days[0], self.folder / "shared")
                 extract_days(context, days[-1]).write(self._dataset(spec))
 
-    def scored_days(
-        self, spec: Spec, days: Sequence[Period], scored: Collection[Period]
-    ) -> Iterator[tuple[Period, Iterator[Scored]]]:
-        """Replay the days, and yield the scores of some of them for the experiment's main label."""
+    def scored_days(self, spec: Spec, days: Sequence[Period]) -> Iterator[tuple[Period, Iterator[Scored]]]:
+        """Replay the days, and yield each one's scores for the experiment's main label."""
         from freshrank_jobs.training.loading import as_served
         from freshrank_models.training.scoring import Scorer
 
@@ -63,28 +61,27 @@ class Lab:
             (root := context.workspace.root).mkdir(exist_ok=True)
             (root / "records").symlink_to(self.folder / "shared" / root.name / "records")
             for served in served_days(context, DatasetVersion.read(self._dataset(spec)), days, self.tell):
-                if served.day in scored:
-                    records, ranker = context.workspace.records, as_served(served.live)
-                    bursts = find_bursts(spec, records, served.slices, served.learnt)
-                    label = ranker.schema.positions_of([self.experiment.spec.main_label])[0] or 0
-                    batches = Scorer(ranker, records, bursts=bursts).batches(served.slices)
-                    yield served.day, (batch.of_labels([label]) for batch in batches)
+                records, ranker = context.workspace.records, as_served(served.live)
+                bursts = find_bursts(spec, records, served.slices, served.learnt)
+                label = ranker.schema.positions_of([self.experiment.spec.main_label])[0] or 0
+                batches = Scorer(ranker, records, bursts=bursts).batches(served.slices)
+                yield served.day, (batch.of_labels([label]) for batch in batches)
 
     def replay(self, name: str, spec: Spec) -> None:
-        """Store a variant's scores on the judged days, or why it has none."""
+        """Store a variant's scores, or why it has none."""
         if self._scores(spec).exists():
             return
         with staged_folder(self._scores(spec)) as attempt:
             try:
-                for day, batches in self.scored_days(spec, self.experiment.days, self.experiment.judged_days):
+                for day, batches in self.scored_days(spec, self.experiment.days):
                     _write(attempt / f"{day}.parquet", batches)
                     self.tell(f"{name}: scored {day}")
             except RefusedError as refusal:
                 (attempt / _FAILURE).write_text(str(refusal), encoding="utf-8")
 
-    def compared(self, variants: Mapping[str, Spec]) -> Comparison:
+    def compared(self, variants: Mapping[str, Spec], days: Sequence[Period]) -> Comparison:
         """Compare variants that have been replayed."""
-        days, folders = self.experiment.judged_days, {name: self._scores(spec) for name, spec in variants.items()}
+        folders = {name: self._scores(spec) for name, spec in variants.items()}
         failures = {name: own / _FAILURE for name, own in folders.items() if (own / _FAILURE).exists()}
         problems = {name: file.read_text(encoding="utf-8") for name, file in failures.items()}
         if (first := next(iter(variants))) in problems:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optuna
@@ -28,6 +28,7 @@ CHOICES: dict[str, list[Any]] = {
 }
 # So many trials draw at random, and so many end before any is pruned.
 RANDOM_TRIALS, UNPRUNED_TRIALS = 8, 4
+STARTS = 2  # the defaults, and the spec as it is
 
 
 class Tried(Value):
@@ -46,7 +47,7 @@ def run_trial(lab: Lab, number: int) -> None:
         study.tell(earlier.number, state=TrialState.FAIL, skip_if_finished=True)
     space, spec = _space(experiment.spec), experiment.spec
     starts = [_parameters(spec, space, of_defaults=True), _parameters(spec, space)]
-    if number < len(starts) and starts[number] not in starts[:number]:
+    if number < STARTS and starts[number] not in starts[:number]:
         study = _study(lab, number, starts[number])
     trial = study.ask(space)
     trial.set_user_attr("number", number)
@@ -79,6 +80,21 @@ def tried(lab: Lab) -> list[Tried]:
     return sorted(found, key=lambda each: (each.outcome != "complete", -each.value))
 
 
+def chosen(lab: Lab, trials: Sequence[Tried]) -> Tried:
+    """The best of many trials is partly lucky. So it must clearly beat the better of the defaults and the spec."""
+    best, spec = trials[0], lab.experiment.spec
+    known = next((each for each in trials if each.number <= STARTS and each.outcome == "complete" and each.value), best)
+    if known is best:
+        return best
+    finalists = {f"trial {each.number}": changed(spec, each.changes) for each in (known, best)}
+    for name, own in finalists.items():
+        lab.replay(name, own)
+    if lab.compared(finalists, lab.experiment.searched_days).winner == f"trial {best.number}":
+        return best
+    lab.tell(f"Trial {best.number} is not clearly better than trial {known.number}, which is therefore kept.")
+    return known
+
+
 def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     content = spec.model_dump()
     for key, value in changes.items():
@@ -89,9 +105,8 @@ def changed(spec: Spec, changes: Mapping[str, Any]) -> Spec:
 
 def _value(lab: Lab, spec: Spec, trial: optuna.Trial) -> float | None:
     """Replay the days before the judged ones. Return None once the trial trails the median of the others."""
-    days = lab.experiment.days[: -len(lab.experiment.judged_days)]
-    total, rows = 0.0, 0
-    for day, batches in lab.scored_days(spec, days, days):
+    days, total, rows = lab.experiment.searched_days, 0.0, 0
+    for day, batches in lab.scored_days(spec, days):
         with scoreboard(lab.folder) as board:
             board.add("", batches)
             scores = board.measure(0)[""][0]

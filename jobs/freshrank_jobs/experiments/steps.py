@@ -39,19 +39,19 @@ def replay(lab: Lab, number: int) -> None:
 def conclude(lab: Lab) -> Findings:
     """Compare the variants, or a search's best trial with the spec as given. Then publish that, and clear up."""
     from freshrank_jobs.experiments.findings import publish
-    from freshrank_jobs.experiments.search import changed, tried
+    from freshrank_jobs.experiments.search import changed, chosen, tried
 
     experiment, variants, best_spec = lab.experiment, lab.experiment.variants, None
     if trials := tried(lab) if experiment.trials else []:
         if not trials[0].value:
             raise RefusedError("No trial gave a model that passed the gate. `freshrank replay` shows why.")
-        variants = {AS_GIVEN: experiment.spec, TUNED: changed(experiment.spec, trials[0].changes)}
+        variants = {AS_GIVEN: experiment.spec, TUNED: changed(experiment.spec, changes := chosen(lab, trials).changes)}
         for name, spec in variants.items():
             lab.replay(name, spec)
         if not lab.has_scores(experiment.spec):
             variants = dict(reversed(variants.items()))
-        best_spec = spec_text(experiment.file, trials[0].changes)
-    comparison = lab.compared(variants)
+        best_spec = spec_text(experiment.file, changes)
+    comparison = lab.compared(variants, experiment.judged_days)
     report = publish(lab.settings, experiment, variants, comparison, trials, best_spec)
     shutil.rmtree(lab.folder)
     return Findings(comparison, best_spec, report)
