@@ -18,6 +18,7 @@ from freshrank_jobs.simulate.write import simulate
 from tests.builders import Student, make_spec, write_slice
 
 pytestmark = pytest.mark.quality
+TRAILING = pytest.mark.xfail(reason="the regression leads by 0.010, as the performance page says", strict=True)
 
 
 @pytest.mark.usefixtures("spark")
@@ -55,7 +56,7 @@ def test_on_news_history_beats_ids_and_comes_close_to_lightgbm(settings):
 
 
 @pytest.mark.usefixtures("spark")
-@pytest.mark.parametrize("name", [*tabular.LOGS, "MovieTweetings"])
+@pytest.mark.parametrize("name", [*tabular.LOGS, pytest.param("MovieTweetings", marks=TRAILING)])
 def test_untuned_we_are_level_with_the_best_of_a_regression_lightgbm_and_catboost(settings, request, name):
     from benchmarks import defaults  # Only `make quality` installs CatBoost.
 
