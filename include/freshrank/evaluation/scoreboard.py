@@ -142,7 +142,8 @@ class Scoreboard:
             measured |= {name: by_part.get(part, [math.nan])[0] for name, by_part in queried.items()}
             if not finite:
                 measured |= {name: math.nan for name in measured if METRICS[name].needs_finite_scores}
-            units, *own = spreads[part] if finite and part in spreads else [0, *[[None]] * len(influences)]
+            unknown: list[Any] = [0, *[[None]] * len(influences)]
+            units, *own = spreads.get(part, unknown) if finite else unknown
             counts = {"rows": int(rows), "positives": int(positives), "units": int(units)}
             errors = dict(zip(influences, map(_standard_error, own), strict=True))
             gaps = {name: error for name in within if math.isfinite(error := errors.pop(name))}
