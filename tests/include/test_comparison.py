@@ -45,6 +45,8 @@ def test_the_first_wins_only_if_all_others_lose_and_a_variant_without_scores_say
     found = compare({"first": first, "worse": worse, "broken": "It was refused."}, DAYS, "auc")
     assert found.winner == "first"
     assert found.variants[2].problem == "It was refused."
+    alone = compare({"first": first, "broken": "It was refused."}, DAYS, "auc")
+    assert alone.verdict == "No winner: nothing could be compared with first."
 
 
 @pytest.mark.faults

@@ -73,7 +73,7 @@ def test_variants_are_compared_day_by_day_and_nothing_live_is_touched(services, 
 @pytest.mark.faults
 @pytest.mark.usefixtures("spark")
 def test_a_search_resumes_and_prints_a_spec_that_is_judged_on_later_days(services, spec, capfd, monkeypatch):
-    spec.write_text(spec.read_text().replace("epochs: 1", "epochs: 1, embedding_rate: 5.0"))
+    spec.write_text(spec.read_text().replace("epochs: 1", "epochs: 1, embedding_rate: 1.5"))
     experiment, scored, scored_days = Experiment.search(spec, 3, *DAYS[1:]), [], lab.Lab.scored_days
 
     def watched(self, own, days):
@@ -93,7 +93,7 @@ def test_a_search_resumes_and_prints_a_spec_that_is_judged_on_later_days(service
     assert "Trial 3 of 3" in printed.err
     assert "# kept" in printed.out
     spec.write_text(printed.out)
-    assert load_spec(spec).train.embedding_rate < 5
+    assert load_spec(spec).train.embedding_rate < 1
 
 
 @pytest.mark.faults

@@ -46,6 +46,8 @@ class Comparison(Value):
     def verdict(self) -> str:
         first, *others = self.variants
         heading = METRICS[self.metric].heading
+        if all(each.problem for each in others):
+            return f"No winner: nothing could be compared with {first.name}."
         if self.winner is None:
             return f"No winner: no variant is clearly better than {first.name}, and not all are clearly worse."
         if self.winner == first.name:
