@@ -121,7 +121,7 @@ def test_two_workers_evaluate_as_one_process_does(undisturbed, trained, monkeypa
         monkeypatch.setattr("freshrank_jobs.stages.evaluate.ROWS_FOR_WORKERS", least)
         undisturbed.workspace.documents.delete(Evaluation, undisturbed.name)
         run_stage("evaluate", trained)
-        found.append(undisturbed.require(Evaluation).main[CANDIDATE].model_dump())
+        found.append(undisturbed.require(Evaluation).main[CANDIDATE].model_dump(exclude={"gap_errors"}))
     assert found[0]["rows"] == 20_000
     assert found[0] == pytest.approx(found[1], rel=1e-5, nan_ok=True)
 

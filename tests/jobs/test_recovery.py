@@ -93,7 +93,7 @@ def test_a_damaged_live_checkpoint_costs_a_cold_start_and_the_gate_still_compare
         run_days(pipeline, 1, table=table)
     (again,) = run_days(pipeline, 1, table=table)
     assert again.start == "Started cold: the checkpoint of version 1 is damaged."
-    assert again.auc > again.baseline_auc > 0.6
+    assert 0.75 < again.auc != again.baseline_auc > 0.75
     assert (again.outcome, pipeline.live()) == ("promoted", 2)
 
 

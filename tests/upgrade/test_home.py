@@ -73,6 +73,12 @@ def serving(home):
         yield Settings(home=home, serving_url=url)
 
 
+def assert_same_status(old, name):
+    then = json.loads(old.status[name])
+    then["overrides"] = [override | {"keeps_days": False} for override in then["overrides"]]
+    assert old.freshrank.status(getattr(old, name)) == then
+
+
 def run_day(settings, spec_file, day):
     context = Context(settings, load_spec(spec_file), day)
     for stage in STAGES:
@@ -92,7 +98,7 @@ def test_status_scores_and_incidents_are_unchanged_and_the_old_files_are_kept(ol
     before = files_in(old.home / "storage")
     with serving(old.home) as settings:
         for name in ("shop", "news"):
-            assert old.freshrank("status", getattr(old, name), "--json").stdout == old.status[name]
+            assert_same_status(old, name)
             version, scores = served(settings, name, old.request)
             assert scores == old.scores[name][version]
     assert [each.alert.kind for each in Incidents.of(settings, "shop").unresolved()] == ["rollback"]
@@ -152,7 +158,7 @@ def test_a_kill_before_any_statement_of_the_import_loses_nothing(old):
     )
     print(int(done.stdout), "kills")
     assert int(done.stdout) > 200
-    assert old.freshrank("status", old.shop, "--json").stdout == old.status["shop"]
+    assert_same_status(old, "shop")
     assert files_in(old.home / "storage").items() >= before.items()
 
 
@@ -202,4 +208,4 @@ def test_a_damaged_exclusion_stops_the_import_until_it_is_restored(old):
     decision.write_text("")
     assert "It excluded or readmitted a day" in old.freshrank("status", old.shop, expect=1).stderr
     decision.write_text(content)
-    assert old.freshrank("status", old.shop, "--json").stdout == old.status["shop"]
+    assert_same_status(old, "shop")

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from bisect import insort
 
 import psutil
 import pytest
@@ -76,8 +77,11 @@ def test_the_released_dag_files_and_todays_give_the_tasks_that_the_release_had(o
     environment = LocalAirflow(Settings(home=old.home), old.folder).environment
     then = last_json(released_python("-c", DAGS, released / "dags", **environment))
     assert len(then) == 22
-    for folder in (released / "dags", shipped("dags")):
-        assert last_json(python("-c", DAGS, folder, environment=environment)) == then
+    for name in ("news", "shop"):
+        insort(then[f"override_{name}.override"][-2], "keep_days")  # The form has gained an optional field.
+    assert last_json(python("-c", DAGS, released / "dags", environment=environment)) == then
+    now = last_json(python("-c", DAGS, shipped("dags"), environment=environment))
+    assert {name: task for name, task in now.items() if not name.startswith("experiment_")} == then
 
 
 def test_the_released_dag_files_retrain_roll_back_and_keep_house(old, released):

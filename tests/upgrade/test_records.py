@@ -65,7 +65,8 @@ def test_only_the_days_that_were_misread_get_new_records_and_each_is_looked_at_o
     logs = {"path": f"{tmp_path}/{{day}}", "time": "at", "timezone": "Asia/Tokyo"}
     features = {"categorical": ["user"], "numeric": ["price"], "multi": {"tags": {}}}
     spec, settings = make_spec(logs=logs, features=features, group="user"), Settings(home=tmp_path / "home")
-    released_python("-c", EXTRACT, settings.home, spec.model_dump_json(exclude_defaults=True), shifted(DAY, -1))
+    released_spec = spec.model_dump_json(exclude_defaults=True, exclude={"train"})
+    released_python("-c", EXTRACT, settings.home, released_spec, shifted(DAY, -1))
     workspace = Context(settings, spec, DAY).workspace
     released = dict(blob.name.split("/")[1:] for blob in workspace.blobs.find("records/*/" + "?" * 16))
 
