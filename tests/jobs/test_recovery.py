@@ -166,6 +166,11 @@ def test_retention_removes_mlflows_copies_but_not_those_that_a_rollback_or_an_al
     assert pipeline.live() == 1
 
 
+def test_a_healthy_server_is_not_blamed_for_another_error(tmp_path):
+    with pytest.raises(InputError, match=r"^the caller's own$"), model_server(Settings(home=tmp_path)):
+        raise InputError("the caller's own")
+
+
 @pytest.mark.faults
 def test_following_the_advice_of_a_server_that_cannot_start_keeps_the_other_pipelines(tmp_path):
     settings = Settings(home=tmp_path)

@@ -33,7 +33,8 @@ def model_server(settings: Settings) -> Iterator[str]:
         try:
             yield url
         except FreshrankError:
-            if process.poll() is None:
+            process.communicate()  # This ends a healthy server, with code 0.
+            if process.returncode == 0:
                 raise
             last_line = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
             raise PermanentError(f"{last_line} (from {log_file})") from None

@@ -60,6 +60,7 @@ if __name__ == "__main__":
     start_lean()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+        # The original stays open, so that waiting clients are not cut off before the cause of a failure is logged.
+        serve(Path(sys.argv[1]), socket.socket(fileno=os.dup(int(sys.argv[2]))))
     except PermanentError as error:
         sys.exit(str(error))
