@@ -45,6 +45,8 @@ def within_a_request(settings: Settings) -> dict[str, float]:
     variants = {
         "ids": spec(**NO_HISTORY),
         "counters": spec(sequences={}),
+        "ids, uncrossed": spec(**NO_HISTORY, wide_crosses=[]),
+        "counters, uncrossed": spec(sequences={}, wide_crosses=[]),
         "all": spec(),
         "all, refreshed daily": spec(refresh=None),
         "a logged sequence": spec(**counted | {"sequences": {"read": {"of": "topic"}}}),
@@ -85,8 +87,9 @@ def _replayed(settings: Settings, spec: Spec) -> float:
 
 def _boosted(settings: Settings, spec: Spec) -> float:
     """Refit LightGBM each day on all earlier rows, with the records' numbers and their smoothed rates."""
-    context, schema = Context(settings, spec, DAYS[-1], is_backtest=True), Schema.of(spec)
+    context = Context(settings, spec, DAYS[-1], is_backtest=True)
     dataset, records = Context(settings, spec, DAYS[-1], extract(context)).dataset(), context.workspace.records
+    schema = Schema.of(spec.with_found_crosses(dataset.found_crosses))
     rates, days = Rates(schema), list[tuple[Any, Any, Any]]()
     for day, revision in dataset.revisions.items():
         slices = context.workspace.manifest(day, revision).slices
