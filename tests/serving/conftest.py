@@ -53,6 +53,8 @@ class Server:
         rest, rpc = free_port(), free_port()
         ours = [sys.executable, "-m", "freshrank_jobs.cli", "serve", f"--port={rest}", f"--grpc-port={rpc}"]
         real = [REAL, f"--rest_api_port={rest}", f"--port={rpc}", f"--model_config_file={self.folder}/models.config"]
+        (self.folder / "monitoring.config").write_text("prometheus_config { enable: true }")
+        real.append(f"--monitoring_config_file={self.folder}/monitoring.config")
         environment = os.environ | {"FRESHRANK_SERVING_FOLDER": str(self.folder)}
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen([*real, *FLAGS] if REAL else ours, env=environment, stderr=log)

@@ -91,3 +91,32 @@ def test_a_model_that_cannot_load_stops_a_start(unstarted):
     finally:
         unstarted.process.kill()
     assert "1 servable(s) did not become available" in (unstarted.folder / "log").read_text()
+
+
+def test_a_new_model_without_files_holds_up_every_later_config_until_it_has_some(server):
+    server.add("known", 1)
+    server.configure("known", [1], stable=1)
+    server.comes_to(partial(server.states, "known"), [(1, *UP)])
+    server.configure("unseen")
+    server.polls()
+    del server.entries["unseen"]
+    server.add("known", 2)
+    server.configure("known", [1, 2], stable=1)
+    server.polls()
+    assert server.states("known") == [(1, *UP)]
+    server.add("unseen", 1)
+    server.comes_to(partial(server.states, "known"), [(2, *UP), (1, *UP)])
+
+
+def test_a_known_model_with_a_missing_path_stops_all_loading_until_the_config_is_corrected(server):
+    for name in ("moved", "bystander"):
+        server.add(name, 1)
+        server.configure(name)
+        server.comes_to(partial(server.states, name), [(1, *UP)])
+    server.configure("moved", path="/nowhere")
+    server.polls()
+    server.add("bystander", 2)
+    server.polls()
+    assert (server.states("moved"), server.states("bystander")) == ([(1, *UP)], [(1, *UP)])
+    server.configure("moved")
+    server.comes_to(partial(server.states, "bystander"), [(2, *UP), (1, *DOWN)])

@@ -5,6 +5,7 @@ import math
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 
 M = "/v1/models/m"
 
@@ -123,3 +124,19 @@ VALUES = st.recursive(
 def test_any_request_gets_an_answer_or_a_reason(http, key, value, signature, end):
     reply = http.post(f"{M}:predict", content=json.dumps({key: value, "signature_name": signature})[:end])
     assert (reply.status_code, *reply.json()) in {(200, "outputs"), (200, "predictions"), (400, "error")}
+
+
+def test_predictions_are_counted_and_timed_for_prometheus(http):
+    def value(name, **labels):
+        families = text_string_to_metric_families(http.get("/monitoring/prometheus/metrics").text)
+        samples = (each for family in families for each in family.samples if each.name == f":tensorflow:serving:{name}")
+        return sum(each.value for each in samples if each.labels.items() >= (labels | {"model_name": "m"}).items())
+
+    def figures():
+        counts = [value("request_count", status=status) for status in ("OK", "INVALID_ARGUMENT")]
+        return [*counts, value("request_latency_count", entrypoint="REST")]
+
+    before = figures()
+    for inputs in (1, 2, "text"):
+        http.post("/v1/models/m:predict", json={"inputs": inputs})
+    assert [now - then for now, then in zip(figures(), before, strict=True)] == [2, 1, 2]

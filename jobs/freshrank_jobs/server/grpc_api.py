@@ -16,6 +16,7 @@ from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 from freshrank_jobs.server.errors import ServingError
 from freshrank_jobs.server.limits import MAX_NESTING, MAX_REQUEST_BYTES, MAX_VALUES
 from freshrank_jobs.server.manager import Manager
+from freshrank_jobs.server.metrics import measured
 from freshrank_jobs.server.servable import DEFAULT_SIGNATURE, Servable
 
 # Most threads only wait for the batch that their request is in.
@@ -66,6 +67,11 @@ def _resolve(manager: Manager, spec: Any, reply: Any) -> Servable:
 
 
 def _predict(manager: Manager, request: Any) -> Any:
+    with measured(manager, request.model_spec.name, "GRPC"):
+        return _prediction(manager, request)
+
+
+def _prediction(manager: Manager, request: Any) -> Any:
     reply, signature = predict_pb2.PredictResponse(), request.model_spec.signature_name or DEFAULT_SIGNATURE
     servable, reply.model_spec.signature_name = _resolve(manager, request.model_spec, reply), signature
     types = servable.input_types(signature)
@@ -75,11 +81,11 @@ def _predict(manager: Manager, request: Any) -> Any:
     for name in request.output_filter or outputs:
         if name not in outputs:
             raise ServingError(f"output tensor alias not found in signature: {name}")
-        if (values := outputs[name]).dtype != np.float32:
-            raise ServingError(f"The output {name} is {values.dtype}, and this server gives only floats")
-        tensor = reply.outputs[name]
-        tensor.dtype = DT_FLOAT
-        tensor.float_val.extend(values.ravel().tolist())
+        values, tensor = outputs[name], reply.outputs[name]
+        if values.dtype not in (np.float32, object):
+            raise ServingError(f"The output {name} is {values.dtype}, and this server gives only floats and strings")
+        tensor.dtype, field = (DT_STRING, tensor.string_val) if values.dtype == object else (DT_FLOAT, tensor.float_val)
+        field.extend(values.ravel().tolist())
         for size in values.shape:
             tensor.tensor_shape.dim.add(size=size)
     return reply
@@ -90,9 +96,11 @@ def _array(name: str, tensor: Any, wanted: str | None) -> NDArray[Any]:
     # A shape alone can ask for any amount of memory, since missing values are filled in.
     if len(shape) > MAX_NESTING or min(shape, default=0) < 0 or math.prod(shape) > MAX_VALUES:
         raise ServingError(f"{name} may have {MAX_NESTING} axes and {MAX_VALUES:,} values, and its shape is {shape}")
-    # This is the usual form of a tensor, and `make_ndarray` takes several times as long to convert it.
+    # These are the usual forms of a tensor, and `make_ndarray` takes several times as long to convert them.
     if wanted == "string" and tensor.dtype == DT_STRING and shape == [len(tensor.string_val)]:
         return np.array(tensor.string_val[:], object)
+    if wanted == "float32" and tensor.dtype == DT_FLOAT and shape == [len(tensor.float_val)]:
+        return np.array(tensor.float_val[:], np.float32)
     try:
         if wanted not in (None, given := tf.as_dtype(tensor.dtype).name):
             message = f"Expects arg {name} to be {wanted} but {given} is provided"

@@ -1,4 +1,4 @@
-"""Converts between TensorFlow Serving's JSON and arrays, for float and string inputs and float outputs."""
+"""Converts between TensorFlow Serving's JSON and arrays, for floats and strings."""
 
 import base64
 import json
@@ -117,4 +117,6 @@ def _wrong_type(name: str, item: object, kind: str) -> ServingError:
 
 def _shortened(tensor: NDArray[Any]) -> Any:
     """Return nested lists in which each float has the fewest digits that give back the same float32."""
+    if tensor.dtype == object:
+        return np.vectorize(bytes.decode, [object])(tensor).tolist()
     return tensor.astype(str).astype(np.float64).tolist()

@@ -1,5 +1,7 @@
 """Keeps the loaded versions in step with the config file and the model folders."""
 
+import ctypes
+import gc
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,8 +34,11 @@ class Manager:
         self._configs: dict[str, ModelConfig] = {}
         self._slots: dict[tuple[str, int], Slot] = {}
         self._wanted: set[tuple[str, int]] = set()
-        self._complaint = ""
-        self._read_config()
+        self._complaint, self._awaited, self._has_unloaded = "", set[str](), False
+        self._configs = self._parsed_config()
+        # Unlike TensorFlow Serving, which needs a release to correct the paths, this starts in a home that was moved.
+        paths = (Path(config.base_path) for config in self._configs.values())
+        self._moved_from = {path.parent for path in paths if not path.exists() and self._beside(path).is_dir()}
         self._follow_folders()
         failed = [
             f"{name} version {version}: {slot.error}" for (name, version), slot in self._slots.items() if slot.error
@@ -43,7 +48,9 @@ class Manager:
 
     def poll(self) -> None:
         """Apply changes to the config file and the folders. An invalid config is logged, and changes nothing."""
-        complaint = ""
+        complaint, self._has_unloaded, had_unloaded = "", False, self._has_unloaded
+        if had_unloaded:  # The requests that were still using it have ended by now.
+            _free_memory()
         for step in (self._read_config, self._follow_folders):
             try:
                 step()
@@ -52,6 +59,9 @@ class Manager:
         if complaint and complaint != self._complaint:
             log.error("%s", complaint)
         self._complaint = complaint
+
+    def knows(self, name: str) -> bool:
+        return name in self._configs
 
     def status(self, name: str, version: int | None) -> dict[int, Slot]:
         """Return the state of one version, or of every version seen since the start, highest first."""
@@ -75,6 +85,12 @@ class Manager:
         raise ServingError(f"Servable not found for request: {request}", "NOT_FOUND")
 
     def _read_config(self) -> None:
+        """As in TensorFlow Serving, a new model name holds up every later config until a version of it has loaded."""
+        if not self._awaited:
+            configs = self._parsed_config()
+            self._awaited, self._configs = configs.keys() - self._configs.keys(), configs
+
+    def _parsed_config(self) -> dict[str, ModelConfig]:
         try:
             parsed = text_format.Parse(self._config_file.read_text(encoding="utf-8"), ModelServerConfig())
         except (OSError, ValueError, text_format.ParseError) as error:
@@ -86,11 +102,14 @@ class Manager:
             raise ServingError("Illegal to list a model multiple times in config list")
         for config in configs.values():
             self._validate(config)
-            # Unlike TensorFlow Serving, which needs a release to correct the path, this follows a home that was moved.
-            beside = self._config_file.parent.absolute() / "models" / Path(config.base_path).name
-            if beside.is_dir() and not Path(config.base_path).exists():
-                config.base_path = str(beside)
-        self._configs = configs
+        return configs
+
+    def _beside(self, base_path: Path) -> Path:
+        return self._config_file.parent.absolute() / "models" / base_path.name
+
+    def _folder(self, config: ModelConfig) -> Path:
+        path = Path(config.base_path)
+        return self._beside(path) if path.parent in self._moved_from else path
 
     def _validate(self, config: ModelConfig) -> None:
         if config.model_platform != "tensorflow" or not Path(config.base_path).is_absolute():
@@ -106,7 +125,12 @@ class Manager:
                 )
 
     def _follow_folders(self) -> None:
-        wanted = {(c.name, version): folder for c in self._configs.values() for version, folder in _wanted(c).items()}
+        wanted = {
+            (config.name, version): folder
+            for config in self._configs.values()
+            for version, folder in _wanted(config, self._folder(config)).items()
+        }
+        self._awaited -= {name for name, _ in wanted}
         fresh = [key for key in wanted if key not in self._wanted and not self._slots.get(key, Slot("END")).servable]
         self._wanted = set(wanted)
         for key in sorted(fresh, reverse=True):
@@ -123,12 +147,19 @@ class Manager:
                 other for other, slot in self._slots.items() if slot.servable and other[0] == key[0] and other != key
             ]
             if others or all(name != key[0] for name, _ in wanted):
-                self._slots = self._slots | {key: Slot("END")}
+                self._slots, self._has_unloaded = self._slots | {key: Slot("END")}, True
 
 
-def _wanted(config: ModelConfig) -> dict[int, Path]:
+def _free_memory() -> None:
+    """A graph is held by reference cycles, and the C library keeps what it frees unless it is told otherwise."""
+    gc.collect()
+    with suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _wanted(config: ModelConfig, folder: Path) -> dict[int, Path]:
     try:
-        children = list(Path(config.base_path).iterdir())
+        children = list(folder.iterdir())
     except OSError:
         raise ServingError(f"Could not find base path {config.base_path} for {config.name}", "NOT_FOUND") from None
     found = {}

@@ -1,4 +1,4 @@
-"""Answers the REST routes for status, metadata and predictions."""
+"""Answers the REST routes for status, metadata, predictions and metrics."""
 
 import re
 import zlib
@@ -9,8 +9,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from google.protobuf.json_format import MessageToDict
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from freshrank_jobs.server import json_tensors
+from freshrank_jobs.server import json_tensors, metrics
 from freshrank_jobs.server.errors import ServingError
 from freshrank_jobs.server.limits import MAX_REQUEST_BYTES
 from freshrank_jobs.server.manager import Manager
@@ -41,6 +42,10 @@ def create_app(manager: Manager) -> FastAPI:
             return JSONResponse(_metadata(manager, target) if action else _status(manager, target))
         except ServingError as error:
             return JSONResponse({"error": str(error).encode(errors="replace").decode()}, error.http_status)
+
+    @app.get("/monitoring/prometheus/metrics")
+    def scrape() -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
 
@@ -97,9 +102,9 @@ def _metadata(manager: Manager, target: Target) -> dict[str, Any]:
 
 
 def _predict(manager: Manager, target: Target, body: bytes) -> str:
-    request = json_tensors.parse(body)
-    _, servable = manager.resolve(target.name, target.version, target.label)
-    name = request.get("signature_name", "")
-    return json_tensors.encode(
-        request, servable.predict(name, json_tensors.decode(request, servable.input_types(name)))
-    )
+    with metrics.measured(manager, target.name, "REST"):
+        request = json_tensors.parse(body)
+        _, servable = manager.resolve(target.name, target.version, target.label)
+        name = request.get("signature_name", "")
+        outputs = servable.predict(name, json_tensors.decode(request, servable.input_types(name)))
+        return json_tensors.encode(request, outputs)

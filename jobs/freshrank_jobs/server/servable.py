@@ -16,8 +16,8 @@ from freshrank_jobs.server.json_tensors import Tensors
 
 DEFAULT_SIGNATURE = "serving_default"
 MAX_WARM_UP_RECORDS = 1000
-# A request is hundreds of tiny ops. Handing them to other threads costs more than running them.
-INLINE = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
+# A request is hundreds of tiny ops. Handing them, or parts of them, to other threads costs more than running them.
+INLINE = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1)
 
 
 class Servable:
