@@ -21,6 +21,7 @@ import sqlalchemy as sa
 
 from benchmarks.race import Figures, Rounds, race
 from benchmarks.workload import Scale
+from freshrank.clients.registry import CHAMPION
 from freshrank.evaluation.gate import Check, Verdict
 from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.results import CANDIDATE, Evaluation
@@ -167,7 +168,7 @@ def _fill_registry(context: Context) -> None:
                 for key in ("day", "run", "outcome", "reason")
             ],
         )
-    registry.make_champion(versions[-1].number)
+    registry.set_alias(CHAMPION, versions[-1].number)
 
 
 def measure_costs(context: Context, bytes_a_run: float) -> Figures:

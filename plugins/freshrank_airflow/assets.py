@@ -8,6 +8,7 @@ from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.pipelines import Pipeline
 from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.versions import Versions
 
 
 def trigger(spec: Spec) -> Any:
@@ -26,6 +27,16 @@ def model_if_live(spec: Spec) -> AssetAlias:
     return AssetAlias(f"freshrank/{spec.name}/releases")
 
 
+def challenger(spec: Spec) -> Asset:
+    return Asset(f"freshrank/{spec.name}/challenger")
+
+
+def tell_if_held(pipeline: Pipeline, context: Context, run: str | None) -> None:
+    if (held := Versions(pipeline.workspace).held()) and held.run == run:
+        extra: Any = {"day": held.day, "version": held.number}
+        context["outlet_events"][model_if_live(pipeline.spec)].add(challenger(pipeline.spec), extra)
+
+
 def tell_of_features(pipeline: Pipeline, context: Context, dataset_name: str) -> None:
     """Add the day and the place of its records to the task's event."""
     dataset = pipeline.workspace.documents.require(DatasetVersion, dataset_name)
@@ -33,10 +44,10 @@ def tell_of_features(pipeline: Pipeline, context: Context, dataset_name: str) ->
     context["outlet_events"][features(pipeline.spec)].extra = {"day": dataset.day, "records": str(records.location)}
 
 
-def tell_if_live(pipeline: Pipeline, context: Context, run: str | None = None) -> None:
-    """Emit an event if the live model changed during this DAG run and, if `run` is given, to that run's model."""
+def tell_if_live(pipeline: Pipeline, context: Context, run: str | None = None, by: str | None = None) -> None:
+    """Emit an event if the live model changed during this DAG run: to the model of `run` and through `by`, if given."""
     live, began = ReleaseLog(pipeline.workspace).live, context["dag_run"].start_date
-    if live and began and live.at >= began and run in (None, live.run):
+    if live and began and live.at >= began and run in (None, live.run) and by in (None, live.by):
         model = Asset(f"freshrank/{pipeline.spec.name}/model")
         extra: Any = {"day": live.day, "version": live.version, "action": live.action}
         context["outlet_events"][model_if_live(pipeline.spec)].add(model, extra)

@@ -45,7 +45,7 @@ def test_it_parses_with_one_plugin_and_without_the_frameworks(folder):
 
 
 def test_every_task_has_a_timeout_an_alert_and_a_pool_that_is_made(folder):
-    assert len(folder["tasks"]) == 15 * len(SPECS)
+    assert len(folder["tasks"]) == 16 * len(SPECS)
     for task in folder["tasks"]:
         assert task["timeout"], task
         assert task["alerts"] == ["freshrank_airflow.monitoring.failures"], task

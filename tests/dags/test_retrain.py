@@ -29,7 +29,7 @@ LOGS = Logs(path="/{day}", timezone=ZONE)
 
 
 def test_the_tasks_form_one_chain(dag):
-    order = ["wait", "extract", "check", "plan", "train", "evaluate", "gate", "register", "deploy"]
+    order = ["wait", "extract", "check", "monitor", "plan", "train", "evaluate", "gate", "register", "deploy"]
     assert [task.task_id for task in dag.topological_sort()] == order
     assert all(dag.get_task(b).upstream_task_ids == {a} for a, b in zip(order, order[1:], strict=False))  # noqa: RUF007
     assert isinstance(dag.get_task("extract"), SparkSubmitOperator)

@@ -10,9 +10,10 @@ import pytest
 from aiosmtpd.controller import Controller
 
 from freshrank.errors import FreshrankError, InputError
+from freshrank.lifecycle.versions import Version
 from freshrank.operations.alerts import watchdog
 from freshrank.operations.alerts.incidents import Incident, Incidents
-from freshrank.operations.alerts.live_model import announce, check_freshness
+from freshrank.operations.alerts.live_model import announce, check_freshness, is_stale
 from freshrank.operations.alerts.messages import Alert
 from freshrank.settings import Settings
 from freshrank.state.deadlines import Deadline
@@ -221,3 +222,15 @@ def test_the_watchdog_probes_one_address_and_links_to_another(paging, pager):
     assert watch_once(paging, f"http://127.0.0.1:{pager.server_port}") == 1  # It is no Airflow.
     assert f"does not answer at http://127.0.0.1:{pager.server_port}" in pager.taken[0]["message"]
     assert "Run: https://airflow.example/" in pager.taken[0]["message"]
+
+
+def test_a_held_version_counts_as_a_new_model_for_as_long_as_a_trial_may_take(incidents):
+    spec, live = make_spec(), go_live(incidents.workspace, DAY)
+
+    def is_stale_with(held_day, now):
+        return is_stale(spec, live, at(now), Version(2, held_day, "run2", "held"))
+
+    assert not is_stale_with("2026-03-12", "2026-03-13T06:01")
+    assert is_stale_with("2026-03-12", "2026-03-15T06:01")
+    assert not is_stale_with("2026-03-19", "2026-03-20T05:59")
+    assert is_stale_with("2026-03-19", "2026-03-20T06:01")

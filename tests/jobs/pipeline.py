@@ -10,6 +10,7 @@ import mlflow
 from freshrank.clients.registry import Registry
 from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
 from freshrank.errors import FreshrankError, RefusedError
+from freshrank.lifecycle.versions import version_served_as
 from freshrank.periods import shifted
 from freshrank.state.history import history
 from freshrank.state.opening import open_workspace
@@ -47,6 +48,7 @@ class Pipeline:
     def live(self):
         """The version on which the release log, the alias and every server, with or without the label, must agree."""
         served = {server.answering(route) for server in self.servers() for route in (STABLE_ROUTE, UNLABELLED_ROUTE)}
+        served = {number and version_served_as(number) for number in served}
         recorded = ReleaseLog(self.workspace).live
         (version,) = served | {recorded and recorded.version, Registry(self.settings, self.name).champion()}
         return version
@@ -73,7 +75,7 @@ class Pipeline:
                 for route in (STABLE_ROUTE, UNLABELLED_ROUTE):
                     try:
                         server.predict(ROW, ["click"], route)
-                        reached.add(server.answering(route))
+                        reached.add(version_served_as(server.answering(route)))
                     except FreshrankError as error:
                         reached.add(str(error))
 

@@ -2,17 +2,25 @@ import json
 import shutil
 from dataclasses import replace
 
+import mlflow
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from freshrank.clients.serving import ServingClient
 from freshrank.errors import InputError, PermanentError
+from freshrank.evaluation.results import Probe
 from freshrank.features.counters import Counter
 from freshrank.features.kinds import feature_kinds
+from freshrank.logs.sources import list_files
 from freshrank.records.schema import Schema
-from freshrank_jobs.cli.predict import predict_file, raw_inputs
+from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.context import Context
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.prediction.reading import Rows
+from freshrank_jobs.prediction.scoring import Scoring
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.training import checkpoint
@@ -97,11 +105,26 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
 
     for folder in (context.run().checkpoint.folder, context.run().export.folder, workspace.root / "records"):
         shutil.rmtree(folder)
-    lines = [json.loads(line) for line in predict_file(services, spec, tmp_path / "2020-01-01.parquet")]
+    lines = [json.loads(line) for line in Prediction(services, spec, tmp_path / "2020-01-01.parquet").lines()]
     served = np.array([[line["click"], line["skip"]] for line in lines])
     print(f"largest difference: {np.abs(served - expected).max():.1e}")
     np.testing.assert_allclose(served, expected, atol=1e-5, rtol=0)
     assert expected.std() > 0.1
+
+    (folder := tmp_path / "folder").mkdir()
+    for half, rows in enumerate(pq.read_table(tmp_path / "2020-01-01.parquet").to_batches(500)):
+        pq.write_table(pa.table(rows), folder / f"{half}.parquet")
+    assert Prediction(services, spec, folder, keep=["n"]).write(tmp_path / "scored") == 1000
+    in_spark = pq.read_table(tmp_path / "scored")
+    assert in_spark["n"].to_pylist() == list(range(1000))
+    np.testing.assert_allclose(np.column_stack([in_spark["click"], in_spark["skip"]]), expected, atol=1e-5, rtol=0)
+
+    # MLflow's copy, on rows as callers send them.
+    probe, model = context.run().require(Probe), mlflow.pyfunc.load_model("models:/parity@champion")
+    from_servers = ServingClient(services.serving_url, "parity").predict(probe.inputs, ["click", "skip"])
+    frame = pd.DataFrame(probe.inputs).replace("", None)
+    np.testing.assert_allclose(model.predict(frame), pd.DataFrame(from_servers), atol=1e-5, rtol=0)
+    assert model.predict(model.input_example).shape == (3, 2)
 
 
 HEADERLESS = make_spec(
@@ -111,8 +134,17 @@ HEADERLESS = make_spec(
 
 
 def read(settings, path, text, spec=HEADERLESS):
+    """Return the rows as the model gets them."""
     path.write_text(text)
-    return [tuple(row.values()) for row in raw_inputs(settings, spec.logs, Schema.of(spec), path).to_pylist()]
+    sent = []
+
+    def model(columns):
+        sent.extend(zip(*columns.values(), strict=True))
+        return {"click": [0.5] * len(columns["user"])}
+
+    scoring = Scoring(Rows.open(list_files(str(path)), spec.logs, Schema.of(spec)), None)
+    list(scoring.in_this_process(model, lambda: quiet_spark(settings, 0)))
+    return [tuple(None if value != value else value for value in row) for row in sent]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +175,7 @@ def test_an_unreadable_row_is_named_and_nothing_is_scored(settings, tmp_path, te
 def test_with_nothing_live_it_says_so(services, tmp_path):
     (tmp_path / "rows.csv").write_text("user\n1\n")
     with pytest.raises(PermanentError, match="No model of shop is live"):
-        list(predict_file(services, HEADERLESS, tmp_path / "rows.csv"))
+        list(Prediction(services, HEADERLESS, tmp_path / "rows.csv").lines())
 
 
 @pytest.mark.usefixtures("spark")

@@ -18,14 +18,16 @@ from freshrank.operations.retention import apply_retention
 from freshrank.periods import periods_between
 from freshrank.spec import Gate, Model
 from freshrank.spec.loading import load_spec
+from freshrank.spec.release import ReleasePolicy
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
+from freshrank_client import Client
 from freshrank_jobs.cli.refresh import refresh_live
 from freshrank_jobs.cli.status import read_status
 from freshrank_jobs.context import Context
 from freshrank_jobs.release import rollout, verification
 from freshrank_jobs.release.folder import ServingFolder
-from freshrank_jobs.release.overrides import roll_back
+from freshrank_jobs.release.overrides import approve, roll_back
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.refreshing import make_snapshot, renew
@@ -41,13 +43,13 @@ def at(day, hour=0, minute=0):
 
 
 class Paper:
-    def __init__(self, settings, folder):
-        self.settings, self.folder = settings, folder
-        spec = load_spec(simulate(folder, Workload.NEWS, "paper", DAYS, 20_000, 0))
+    def __init__(self, settings, folder, name="paper"):
+        self.settings, self.folder, self.name = settings, folder, name
+        spec = load_spec(simulate(folder, Workload.NEWS, name, DAYS, 20_000, 0))
         lenient = {"model": Model(embedding_dim=4, hidden=[8]), "gate": Gate(min_auc=0.5, max_miscalibration=5)}
-        self.spec, self.workspace = spec.model_copy(update=lenient), open_workspace(settings, "paper")
+        self.spec, self.workspace = spec.model_copy(update=lenient), open_workspace(settings, name)
         self.rows = {day: pq.read_table(self._file(day), partitioning=None) for day in DAYS}
-        self.server = ServingClient(settings.serving_url, "paper")
+        self.server = ServingClient(settings.serving_url, name)
         self.log_until(at(3))
 
     def log_until(self, moment):
@@ -73,12 +75,14 @@ class Paper:
         """The version on which everything must agree, and the time of its features."""
         (served,) = {self.server.answering(route) for route in (STABLE_ROUTE, UNLABELLED_ROUTE)}
         live = read_status(self.settings, self.spec).live
-        assert version_served_as(served) == live.version == Registry(self.settings, "paper").champion()
+        assert version_served_as(served) == live.version == Registry(self.settings, self.name).champion()
         return live.version, live.features_as_of
 
     def loaded(self):
-        entry = ServingFolder(self.settings).entry("paper")
-        assert {int(path.name) for path in (self.settings.serving_folder / "models/paper").iterdir()} == entry.versions
+        entry = ServingFolder(self.settings).entry(self.name)
+        assert {
+            int(path.name) for path in (self.settings.serving_folder / "models" / self.name).iterdir()
+        } == entry.versions
         return sorted(map(version_served_as, entry.versions))
 
     def _file(self, day):
@@ -192,3 +196,24 @@ def test_a_day_whose_labels_the_gate_doubts_does_not_reach_the_live_features(pap
     with pytest.raises(RefusedError, match="labels"):
         paper.run(5, gate=Gate(min_auc=0.6))
     assert paper.live() == (1, at(5, 3))
+
+
+def test_a_challenger_is_refreshed_with_the_live_model_and_keeps_its_features_when_it_is_approved(
+    services, spark, tmp_path
+):
+    paper = Paper(services, tmp_path / "logs", "held_paper")
+    paper.run(1)
+    paper.run(2, release=ReleasePolicy(mode="approve"))
+    paper.log_until(at(3, 9, 40))
+    with Client(services.serving_url, "held_paper", share=1, timeout=60) as client:
+        asked = {"user_id": 0}, [{"article_id": n} for n in range(150, 350)]
+        before = client.rank(*asked)
+        assert paper.refresh(at(3, 9, 40))
+        assert paper.live() == (1, at(3, 9))
+        assert paper.loaded() == [1, 1, 2, 2]
+        after = client.rank(*asked)
+    assert before.version == after.version == 2
+    assert np.abs(np.subtract(before.scores, after.scores)).max() > 0.01
+    approve(services, paper.spec, 2, "ann", "it looks fine")
+    assert (paper.live(), paper.loaded()) == ((2, at(3, 9)), [1, 2, 2])
+    np.testing.assert_allclose(paper.scores(), after.scores, atol=1e-6)

@@ -169,7 +169,7 @@ def test_deployment_needs_only_the_registry_and_is_undone_if_the_alias_cannot_mo
         context = pipeline.prepare(offset)
         context.run().export.discard()
         with monkeypatch.context() as patch:
-            patch.setattr(Registry, "make_champion", down)
+            patch.setattr(Registry, "set_alias", down)
             with pytest.raises(FreshrankError, match="MLflow is down"):
                 run_stage("deploy", context)
         assert (pipeline.live(), pipeline.outcomes()[-1]) == (offset or None, "passed")

@@ -7,11 +7,14 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.framework import kernels
 
+from freshrank.logs.logged_column import LoggedColumn
+from freshrank.records.interface import INTERFACE
 from freshrank.records.schema import Schema
 from freshrank.spec.features import Features
+from freshrank_jobs.server.errors import ServingError
 from freshrank_jobs.server.servable import Servable
-from freshrank_models.export.saved_model import INTERFACE, WARM_UP, export
-from tests.builders import Student, make_spec, write_slice
+from freshrank_models.export.saved_model import WARM_UP, export
+from tests.builders import Student, make_spec, shop_rows, write_slice
 
 EVERYTHING = Features(
     categorical=["userId", "self", "a.b", "position"],
@@ -114,3 +117,23 @@ def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, fea
     assert len(list(tf.data.TFRecordDataset(str(tmp_path / "export" / WARM_UP)))) == 3
     assert not ops_that_the_server_lacks(tmp_path / "export")
     assert json.loads((tmp_path / "export" / INTERFACE).read_text())["inputs"] == schema.served_inputs
+
+
+def test_strict_json_can_say_that_a_number_is_missing_and_an_oversized_list_is_refused(tmp_path):
+    spec, rows = make_spec(), shop_rows(400)
+    student = Student(tmp_path, [write_slice(tmp_path, Schema.of(spec), [rows])], spec)
+    student.learn(16)
+    export(student.ranker(), rows.slice(0, 5), tmp_path / "export")
+    servable = Servable(tmp_path / "export")
+
+    def score(price=1.0, tags=("1",)):
+        texts = {"user": np.array(["1"], object), "item": np.array(["2"], object), "tags": np.array(tags, object)}
+        return servable.predict("", texts | {"price": np.array([price], np.float32)})["click"].item()
+
+    assert score(-1e38) == score(np.nan) != score(-1e37)
+    assert LoggedColumn("price", pa.array([-1e38, 2]), spec.logs, "").as_numbers()[0].to_pylist() == [None, 2]
+    assert 0 < score(tags=["1|" * 999_999]) < 1
+    with pytest.raises(ServingError, match="A request may have 1,000,000 items of tags"):
+        score(tags=["1|" * 8_000_000])
+    with pytest.raises(ServingError, match=r"The lengths of user, item, tags, price are.*1 1 2 1"):
+        score(tags=["1", "2"])

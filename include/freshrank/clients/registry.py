@@ -4,8 +4,9 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,10 +16,12 @@ from freshrank.clients.embedded_mlflow import follow_move
 from freshrank.errors import DamagedError, FreshrankError, error_summary
 from freshrank.links import REPORT
 from freshrank.settings import Settings
+from freshrank.storage.scratch import scratch
 
 log = logging.getLogger("freshrank")
 
-CHAMPION = "champion"
+CHAMPION, LIVE_QUALITY = "champion", "live quality"
+SPEC_FILE = "spec.yaml"
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow refuses tags of over 5,000 characters in some of its stores, and MySQL counts bytes.
 LONGEST_TAG = 1200
@@ -75,13 +78,16 @@ class Registry:
     def register(
         self,
         export: Path,
-        probe: Path,
+        write_beside: Callable[[Path, dict[str, str]], None],
         tags: Mapping[str, str],
         params: Mapping[str, str],
         metrics: Mapping[str, float],
         curves: Mapping[str, Sequence[tuple[int, float]]],
     ) -> int:
-        """Register the run named in `tags`, unless it is registered already, and return its version."""
+        """Register the run named in `tags`, unless it is registered already, and return its version.
+
+        `write_beside` fills a new folder with the model's other files, given the ids of its run and its model.
+        """
         with self._translate_errors():
             if known := self._client.search_model_versions(f"name = '{self._name}' AND tags.run = '{tags['run']}'"):
                 return min(int(version.version) for version in known)
@@ -94,7 +100,10 @@ class Registry:
             run_id, now = run.info.run_id, run.info.start_time
             model = client.create_logged_model(experiment, name=self._name, source_run_id=run_id).model_id
             client.log_model_artifacts(model, str(export))
-            client.log_model_artifact(model, str(probe))
+            with scratch() as folder:
+                write_beside(folder / "model", {"run_id": run_id, "model_id": model})
+                client.log_model_artifacts(model, str(folder / "model"))
+                client.log_artifact(run_id, str(folder / "model" / SPEC_FILE))
             client.finalize_logged_model(model, "READY")
             # A NaN metric can make MLflow drop the rest, and the verdict already says what was not a number.
             finite = [Metric(k, v, now, 0, model_id=model) for k, v in metrics.items() if math.isfinite(v)]
@@ -133,6 +142,19 @@ class Registry:
             run_id = self._tagged_run(self._experiment(), tags).info.run_id
             self._client.log_text(run_id, report, REPORT)
             self._client.set_terminated(run_id, "FAILED")
+
+    def log_live_quality(self, version: int, metrics: Mapping[str, float], step: int, moment: datetime) -> None:
+        """Add a period to the version's run, and to the one run that spans all versions. A repeat adds nothing."""
+        from mlflow.entities import Metric
+
+        points = [Metric(name, value, round(1000 * moment.timestamp()), step) for name, value in metrics.items()]
+        with self._translate_errors():
+            with self._tolerating_refusal():
+                run_id = self._tagged_run(self._experiment(), {"run": LIVE_QUALITY, "day": LIVE_QUALITY}).info.run_id
+                self._client.log_batch(run_id, points)
+                self._client.set_terminated(run_id)
+            with self._tolerating_refusal():
+                self._client.log_batch(self._version(version).run_id, points)
 
     def log_backtest(
         self,
@@ -192,12 +214,12 @@ class Registry:
                 with self._tolerating_refusal():
                     self._client.set_tag(run_id, key, value)
 
-    def make_champion(self, version: int | None) -> None:
+    def set_alias(self, alias: str, version: int | None) -> None:
         with self._translate_errors():
             if version is None:
-                self._client.delete_registered_model_alias(self._name, CHAMPION)
+                self._client.delete_registered_model_alias(self._name, alias)
             else:
-                self._client.set_registered_model_alias(self._name, CHAMPION, str(version))
+                self._client.set_registered_model_alias(self._name, alias, str(version))
 
     def _version(self, number: int) -> Any:
         return self._client.get_model_version(self._name, str(number))

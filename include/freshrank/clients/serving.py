@@ -9,8 +9,8 @@ import httpx
 
 from freshrank.errors import FreshrankError, error_summary
 
-STABLE = "stable"
-STABLE_ROUTE, UNLABELLED_ROUTE = f"/labels/{STABLE}", ""
+STABLE, CHALLENGER = "stable", "challenger"
+STABLE_ROUTE, CHALLENGER_ROUTE, UNLABELLED_ROUTE = f"/labels/{STABLE}", f"/labels/{CHALLENGER}", ""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,14 @@ class ServingClient:
         reply = self._send("POST", f"{route}:predict", json.dumps({"signature_name": signature, "inputs": columns}))
         outputs = self._content(reply)["outputs"]
         return {label: outputs[label] for label in labels} if isinstance(outputs, dict) else {labels[0]: outputs}
+
+    def refusal_of(self, rows: Sequence[Mapping[str, object]], route: str, signature: str) -> str | None:
+        """Return why the request is refused, if it is. As over gRPC, rows may have no input too many or too few."""
+        reply = self._send("POST", f"{route}:predict", json.dumps({"signature_name": signature, "instances": rows}))
+        if reply.status_code == httpx.codes.BAD_REQUEST:
+            return str(reply.json()["error"])
+        self._content(reply)
+        return None
 
     def _send(self, method: str, suffix: str, body: str | None = None) -> httpx.Response:
         try:

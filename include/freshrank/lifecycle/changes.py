@@ -36,6 +36,11 @@ def learns_otherwise(before: Spec, after: Spec) -> bool:
     return has_other_inputs(before, after) or (before.train, before.table) != (after.train, after.table)
 
 
+def is_same_recipe(before: Spec, after: Spec) -> bool:
+    """Tell whether two models differ only in the days that they have learnt."""
+    return not (learns_otherwise(before, after) or why_not_warm(before, after))
+
+
 def network_code(model: Model) -> str | None:
     """Return a digest of a custom network's module. Weights belong to their code, so an edit must start afresh."""
     if model.network is None:

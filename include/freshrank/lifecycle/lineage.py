@@ -35,13 +35,13 @@ class PastRun:
 @dataclass(frozen=True)
 class Lineage:
     baseline: PastRun | None = None
-    rejected: Sequence[PastRun] = ()  # the runs that were refused or rolled back since that baseline, oldest first
+    rejected: Sequence[PastRun] = ()  # the runs refused, withdrawn or rolled back since that baseline, oldest first
     rolled_back_without_plan: Sequence[Version] = ()  # likewise, but only their day is known
 
     @classmethod
     def before(cls, day: Period, versions: Sequence[Version], load: Callable[[Version], PastRun]) -> "Lineage":
         baseline = baseline_for(day, versions)
-        lost = [v for v in versions if v.outcome in ("refused", "rolled_back") and v.day < day]
+        lost = [v for v in versions if v.outcome in ("refused", "withdrawn", "rolled_back") and v.day < day]
         # Running a rolled-back day again must not bring back what it taught, unless a version of that day still stands.
         own = [version for version in versions if version.day == day]
         if all(version.outcome != "promoted" for version in own):

@@ -94,4 +94,4 @@ class Plan(Document):
         settings = self.spec.model_dump(include=sections, exclude_defaults=True)
         slices = [[(part.id, part.revision) for part in parts] for parts in (self.train, self.holdout)]
         work = (extraction_settings(self.spec), settings, self.network_code, slices, self.baseline, self.parent)
-        return f"{self.day}-{digest(*work, *filter(None, [self.snapshot]))[:10]}"
+        return f"{self.day}-{digest(*work, *filter(None, [self.snapshot, self.spec.release.canary_share]))[:10]}"

@@ -10,10 +10,11 @@ from pydantic import Field
 from freshrank.periods import Period
 from freshrank.storage.documents import Document
 
-Action = Literal["release", "promote", "rollback"]
-# A version that has `passed` the gate has not been released yet.
-VersionOutcome = Literal["passed", "promoted", "refused", "archived", "rolled_back"]
-_REFRESHES = 10**10
+Action = Literal["release", "approve", "promote", "rollback"]
+# A version that has `passed` the gate has not been released yet. At most one is `held`, and it is the challenger.
+VersionOutcome = Literal["passed", "held", "promoted", "refused", "withdrawn", "archived", "rolled_back"]
+BY_THE_CANARY = "the canary"
+_COPIES = 10**6
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,12 @@ class Release(Document):
 
     @property
     def explanation(self) -> str:
-        verb = "promoted it" if self.action == "promote" else "rolled back to it"
-        return self.reason if self.action == "release" else f"{self.by} {verb}: {self.reason}"
+        verbs = {"approve": "approved it", "promote": "promoted it", "rollback": "rolled back to it"}
+        return f"{self.by} {verbs[self.action]}: {self.reason}" if self.action in verbs else self.reason
+
+    @property
+    def is_override(self) -> bool:
+        return self.action in ("promote", "rollback")
 
 
 def displaced_by(release: Release, once_live: Iterable[Version]) -> Iterator[Version]:
@@ -55,22 +60,22 @@ def displaced_by(release: Release, once_live: Iterable[Version]) -> Iterator[Ver
         newer = version.day > release.day and version.outcome != "rolled_back"
         if version.number == release.version:
             continue
-        if release.action == "release" and same_day:
+        if not release.is_override and same_day:
             yield replace(
                 version, outcome="archived", reason=f"Version {release.version}, of the same day, replaced it."
             )
-        elif release.action != "release" and (same_day or newer):
+        elif release.is_override and (same_day or newer):
             reason = f"{release.by} put version {release.version} in its place: {release.reason}"
             yield replace(version, outcome="rolled_back", reason=reason)
 
 
-def refresh_number(version: int, seconds: float) -> int:
-    """Number a refreshed copy of a version for the servers, given the seconds since 1970. It is above every version."""
-    return version * _REFRESHES + int(seconds)
+def copy_number(version: int, seconds: float, above: int) -> int:
+    """Number a copy of a version for the servers: the seconds since 1970, and then six digits of the version."""
+    return max(int(seconds), above // _COPIES + 1) * _COPIES + version
 
 
 def version_served_as(number: int) -> int:
-    return number // _REFRESHES or number
+    return number % _COPIES
 
 
 def day_of_run(run: str) -> Period:

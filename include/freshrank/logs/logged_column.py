@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from freshrank.errors import InputError
 from freshrank.logs import ids, lists, numbers
@@ -21,27 +22,30 @@ class LoggedColumn:
     where: str  # describes its origin in errors
 
     def as_text(self) -> pa.Array:
-        return ids.as_text(self._singles())
+        return ids.as_text(self.singles())
 
     def as_ids(self) -> tuple[pa.Array, list[Problem]]:
-        values, lost = ids.as_ids(self._singles())
+        values, lost = ids.as_ids(self.singles())
         return values, [(lost, Rejection(Reason.LOST_DIGITS, self.name))]
 
     def as_joined_ids(self, separator: str) -> tuple[pa.Array, list[Problem]]:
         kind = self.values.type
         listed = pa.types.is_list(kind) and not pa.types.is_nested(kind.value_type)
-        return lists.as_joined_ids(self.values if listed else self._singles(), self.name, separator)
+        return lists.as_joined_ids(self.values if listed else self.singles(), self.name, separator)
 
     def as_numbers(self) -> tuple[pa.Array, list[Problem]]:
         """Return the values as float32. The last problem covers all that are not numbers."""
-        values, unreadable = numbers.as_numbers(self._singles(), self.logs.decimal)
+        values, unreadable = numbers.as_numbers(self.singles(), self.logs.decimal)
         unclear = unreadable & numbers.has_unclear_comma(self.values) if unreadable.any() else unreadable
-        return values.cast(pa.float32(), safe=False), [
+        values = values.cast(pa.float32(), safe=False)
+        if (stands_in := pc.equal(values, pa.scalar(numbers.STANDS_FOR_MISSING))).true_count:
+            values = pc.if_else(stands_in, None, values)
+        return values, [
             (unclear, Rejection(Reason.AMBIGUOUS_COMMA, self.name)),
             (unreadable, Rejection(Reason.NOT_A_NUMBER, self.name)),
         ]
 
-    def _singles(self) -> pa.Array:
+    def singles(self) -> pa.Array:
         kind = self.values.type
         if pa.types.is_nested(kind):
             raise InputError(

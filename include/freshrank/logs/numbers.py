@@ -11,6 +11,8 @@ from freshrank.logs.faults import Mask, mask
 from freshrank.logs.ids import as_text, may_have
 
 MISSING_NUMBERS = ["", "na", "n/a", "nan", "null", "none", r"\n"]
+# Strict JSON has no NaN, so a request may have this in its place. It means the same in logs.
+STANDS_FOR_MISSING = np.float32(-1e38)
 # 1,250 is either a thousand and more, or one and a bit. And where there is 1.250,5, so is 1.250.
 _AMBIGUOUS = r"^\s*[-+]?[1-9]\d{0,2}([.,]\d{3})+([.,]\d+)?\s*$"
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"

@@ -60,7 +60,7 @@ class RuntimeEstimator:
         """Measure the recent runs. Return None if none has gone all the way."""
         ended = [run for run in recent_history(workspace, 2 * RECENT_RUNS) if run.outcome != "failed"]
         # The others never reach the servers, so they make `deploy` look quick.
-        telling = [run for run in ended if run.outcome == "promoted"] or ended
+        telling = [run for run in ended if run.outcome in ("promoted", "held")] or ended
         measured = [found for run in telling if (found := _measure(workspace, run))]
         return cls(measured[-RECENT_RUNS:]) if measured else None
 

@@ -10,7 +10,7 @@ from freshrank.periods import Period, shifted
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.state.blobs import Blob
-from freshrank.state.snapshots import NEWEST, Snapshot, live_snapshot
+from freshrank.state.snapshots import FOR_THE_CHALLENGER, NEWEST, Snapshot, challenger_snapshot, live_snapshot
 from freshrank.state.workspace import Workspace
 
 
@@ -23,7 +23,9 @@ def unneeded_history(
     before. What hourly runs and refreshes have made in between goes at `given_up`.
     """
     documents = workspace.documents
-    in_use = filter(None, [live_snapshot(workspace), documents.get(Snapshot, NEWEST)])
+    theirs = challenger_snapshot(workspace)
+    made = [documents.get(Snapshot, NEWEST), theirs and documents.get(Snapshot, FOR_THE_CHALLENGER)]
+    in_use = filter(None, [live_snapshot(workspace), theirs, *made])
     needed, ledgers = {*named, *(name for each in in_use for name in each.blobs)}, documents.all(Deliveries)
     of_runs = {events_name(*entry) for ledger in ledgers.values() for entry in ledger.periods.items()}
     found = {

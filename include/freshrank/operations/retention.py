@@ -74,7 +74,7 @@ class _Needs:
         if not self._newest_datasets:  # This may be the wrong database.
             return []
         workspace, plans = self._workspace, [run.brief_plan for run in self._unfinished]
-        standing = [Run(workspace, each.run).brief_plan for each in Versions(workspace).last_live(2) if each.has_plan]
+        standing = [Run(workspace, each.run).brief_plan for each in self._standing(2) if each.has_plan]
         in_use: list[DatasetVersion | Plan] = [*self._newest_datasets, *plans, *standing]
         named = [name for each in in_use for name in (each.snapshot, each.joined_tables)]
         specs, first = (
@@ -89,7 +89,7 @@ class _Needs:
 
     def _runs(self, rollback_versions: int) -> set[str]:
         """Name the recent runs, the live one, so many fallbacks, and the baselines that their successors would face."""
-        workspace, standing = self._workspace, Versions(self._workspace).last_live(1 + rollback_versions)
+        workspace, standing = self._workspace, self._standing(1 + rollback_versions)
         # After a restore, the next run goes on from the newest version whose run is on record.
         if standing and not standing[0].has_plan:
             standing += Versions(workspace).around(standing[0].day)
@@ -97,6 +97,11 @@ class _Needs:
         plans = (run.brief_plan for run in (*planned, *self._unfinished))
         baselines = {other.run for plan in plans for other in (plan.baseline, plan.best_baseline) if other}
         return {run.name for run in self._recent} | {version.run for version in standing} | baselines
+
+    def _standing(self, count: int) -> list[Version]:
+        """Return so many versions from the live one backwards, and then the challenger."""
+        versions = Versions(self._workspace)
+        return [*versions.last_live(count), *filter(None, [versions.held()])]
 
     @cached_property
     def _newest_datasets(self) -> list[DatasetVersion]:

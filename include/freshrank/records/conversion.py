@@ -15,6 +15,7 @@ from freshrank.logs.numbers import as_signs
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import NO_TIME, Micros
 from freshrank.records.schema import GROUP, REQUEST, WEIGHT, Schema, label_column, segment_column
+from freshrank.records.served import served_columns
 from freshrank.spec import Spec
 from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.limits import SEGMENT_CHARACTERS
@@ -68,6 +69,10 @@ def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micro
         logged = LoggedColumn(spec.weight, _either(rows, computed(WEIGHT), spec.weight), spec.logs, where)
         weights = (values.setdefault(WEIGHT, logged.as_numbers()[0])).to_numpy(zero_copy_only=False)
         problems.append((~((weights >= 0) & (weights <= MAX_WEIGHT)), Rejection(Reason.BAD_WEIGHT)))
+    if spec.logs.served_version:
+        names = spec.logs.served_version, spec.logs.served_score or ""
+        versions, scores = (logged_column(rows, name, spec.logs, where).singles() for name in names)
+        values |= served_columns(versions, scores, times, spec.logs)
     return Converted(pa.table(values), faults_of(rows, problems), minus)
 
 

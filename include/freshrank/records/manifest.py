@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from operator import not_
 from pathlib import Path
 from typing import Protocol
 
 from isal import isal_zlib
+from pydantic import Field
 
 from freshrank.errors import PermanentError
 from freshrank.periods import Period
@@ -59,6 +61,7 @@ class Shard(Value):
     moments: Moments
     missing: list[int]  # rows without a value, for each categorical feature and then each list
     segments: list[dict[str, int]]  # for each segment column, the rows of its commonest values
+    served: File | None = Field(None, exclude_if=not_)  # where the logs name the version that scored each row
 
 
 class Slice(Value):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from freshrank.features.base import EncodedKeys
 from freshrank.features.keys import Keys, encode_values, value_keys
 from freshrank.features.numeric import as_floats
-from freshrank.records import tfrecord
+from freshrank.records import served, tfrecord
 from freshrank.records.schema import (
     ANONYMOUS,
     GROUP,
@@ -24,6 +24,7 @@ from freshrank.records.schema import (
     label_column,
     segment_column,
 )
+from freshrank.records.served import ServedRows
 
 # Indices are 16 bits wide, so this can be 65,536 at most.
 RECORD_ROWS = 4096
@@ -98,6 +99,14 @@ class Packer:
         self._ids = rows[ROW_ID].to_numpy().astype(np.int64) if ROW_ID in rows.column_names else np.arange(count)
         self._groups, self._requests = _named_keys(GROUP, rows), _named_keys(REQUEST, rows)
         self._segments = np.array([_row_keys(SEGMENT, c) for c in segment_columns(rows)], np.int64).reshape(-1, count)
+
+    def served(self, rows: pa.Table) -> ServedRows:
+        """Return what live quality needs of the rows that this was made of."""
+        windows, versions = (rows[name].to_numpy().astype(np.int64) for name in (served.WINDOW, served.VERSION))
+        users = self._groups if len(self._groups) else np.full(len(rows), ANONYMOUS)
+        return ServedRows(
+            self._ids, users, windows, versions, rows[served.SCORE].to_numpy(), self.labels[0], self._weights
+        )
 
     def records(self) -> Iterator[Record]:
         count, single_starts = len(self._weights), self._starts[: len(self._singles), None]

@@ -1,4 +1,4 @@
-"""Writes one shard: its records, its key counts and a few raw rows."""
+"""Writes one shard: its records, its key counts, a few raw rows, and what was served for each row."""
 
 import math
 from pathlib import Path
@@ -16,6 +16,7 @@ from freshrank.records.manifest import File, Records, Shard, Slice
 from freshrank.records.moments import Moments
 from freshrank.records.packing import Packer, segment_columns
 from freshrank.records.schema import Schema
+from freshrank.records.served import VERSION
 from freshrank.storage.files import staged_file
 
 SAMPLE_ROWS = 100
@@ -39,6 +40,10 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
         KeyCounts(packer.keys, packer.fields, packer.counts, seen).only(np.argsort(packer.keys)).write(attempt)
     with staged_file(sample) as attempt:
         pq.write_table(_as_requested(rows.slice(0, SAMPLE_ROWS), schema), attempt)
+    served = Path(f"{stem}.served.parquet") if VERSION in rows.column_names else None
+    if served:
+        with staged_file(served) as attempt:
+            pq.write_table(packer.served(rows).as_table(), attempt)
     return Shard(
         records=File.of(records),
         key_counts=File.of(counts),
@@ -49,6 +54,7 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
         moments=Moments.merge(moments),
         missing=packer.missing,
         segments=[_commonest(column) for column in segment_columns(rows)],
+        served=File.of(served) if served else None,
     )
 
 

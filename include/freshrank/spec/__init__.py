@@ -11,6 +11,7 @@ from freshrank.spec.common import NAME, SPAN, Count, Section, Text, length_of
 from freshrank.spec.features import Features
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned
+from freshrank.spec.release import Monitoring, ReleasePolicy
 
 Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
 MixedPrecision = bool | Literal["auto"]
@@ -174,6 +175,8 @@ class Spec(Section):
     checks: Checks = Checks()
     gate: Gate = Gate()
     serving: Serving = Serving()
+    release: ReleasePolicy = ReleasePolicy()
+    monitoring: Monitoring = Monitoring()
     schedule: Schedule = Schedule()
 
     @property
@@ -190,6 +193,11 @@ class Spec(Section):
     def breakdowns(self) -> list[str]:
         """List the columns by which evaluation groups rows."""
         return [*filter(None, [self.group, self.request]), *self.segments]
+
+    @property
+    def newer_columns(self) -> list[str]:
+        """List the columns that the logs of earlier days may lack."""
+        return [*self.features.columns, *self.segments, *self.logs.served_columns]
 
     def with_found_crosses(self, found: list[list[str]]) -> Self:
         """Put these in place of `wide_crosses: auto`."""
@@ -211,7 +219,7 @@ class Spec(Section):
     @classmethod
     def _not_a_canary(cls, name: str) -> str:
         if name.endswith(CANARY):
-            raise ValueError(f"a name that ends in {CANARY} is kept for trying out releases; pick another")
+            raise ValueError(f"a name that ends in {CANARY} is reserved in the model servers' config; pick another")
         return name
 
     @field_validator("segments")
@@ -251,6 +259,14 @@ class Spec(Section):
         for name in self.gate.trusted:
             if name not in self.features.columns:
                 raise ValueError(f"gate.trusted has {name!r}; give a column that is among the features")
+        return self
+
+    @model_validator(mode="after")
+    def _canary_can_be_read_out(self) -> Self:
+        if self.release.mode == "canary" and not (self.group and self.logs.served_version):
+            raise ValueError(
+                "a canary is judged by user and by version; name those columns in group and logs.served_version"
+            )
         return self
 
     @model_validator(mode="after")

@@ -76,6 +76,8 @@ class Logs(Table):
     joins: list[Join] = Field([], description="Tables to left-join, in order.")
     derive: dict[Text, Text] = Field({}, description="New columns, each a Spark SQL expression, in order.")
     where: Text | None = Field(None, description="A Spark SQL condition. Other rows are counted as filtered.")
+    served_version: Text | None = Field(None, description="The column with the version that scored each row.")
+    served_score: Text | None = Field(None, description="The column with the score that it gave for the main label.")
 
     @property
     def in_day_files(self) -> bool:
@@ -104,7 +106,11 @@ class Logs(Table):
         words = mentioned([self.sql or "", self.where or "", *self.derive.values()])
         lists = [self.expand.shown, self.expand.clicked] if self.expand else []
         keys = [name for join in self.joins for pair in join.keys.items() for name in pair]
-        return [*words, *lists, *keys, self.time or ""]
+        return [*words, *lists, *keys, *self.served_columns, self.time or ""]
+
+    @property
+    def served_columns(self) -> list[str]:
+        return list(filter(None, [self.served_version, self.served_score]))
 
     def definition(self, source: str) -> list[str]:
         """Return a column or an expression, and after it the expression of each derived column that it rests on."""
@@ -135,6 +141,8 @@ class Logs(Table):
             raise ValueError("`tables` are for the query in `sql`; to add a table's columns, use `joins`")
         if MAIN_TABLE in map(str.lower, self.tables):
             raise ValueError(f"the table name {MAIN_TABLE} is kept for the files of `path`; pick another")
+        if self.served_score and not self.served_version:
+            raise ValueError("a score can be checked only against the version that gave it; set `served_version` too")
         if self.delay > LONGEST_DELAY:
             raise ValueError(f"`label_delay` may be at most {LONGEST_DELAY.days} days")
         return self

@@ -5,6 +5,7 @@ from freshrank.stages.graph import Artifact, Stage, StageGraph
 LOGS = Artifact("logs", "path")
 DATASET = Artifact("dataset", "dataset")
 CHECKED_DATASET = Artifact("checked_dataset", "dataset")
+MONITORED_DATASET = Artifact("monitored_dataset", "dataset")
 PLAN = Artifact("plan", "run")
 MODEL = Artifact("model", "run")
 EVALUATION = Artifact("evaluation", "run")
@@ -47,9 +48,17 @@ GRAPH = StageGraph(
         ),
     ),
     Stage(
+        "monitor",
+        "scoring the day with the live model",
+        inputs=(CHECKED_DATASET,),
+        output=MONITORED_DATASET,
+        needs=("registry", "servers"),
+        triage=(("MLflow is down, or a server is when a canary is decided on", "mend it, then clear the task"),),
+    ),
+    Stage(
         "plan",
         "planning",
-        inputs=(CHECKED_DATASET,),
+        inputs=(CHECKED_DATASET, MONITORED_DATASET),
         output=PLAN,
         triage=(("damaged records, too few rows, or MLflow is down", "follow the message, then clear from `extract`"),),
     ),

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from freshrank.errors import PermanentError
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.quarantine import (
     Decision,
@@ -17,7 +18,7 @@ from freshrank.lifecycle.quarantine import (
 )
 from freshrank.periods import Period, shifted
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import lineage_among, lineage_before
+from freshrank.state.runs import Run, lineage_among, lineage_before
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 
@@ -77,3 +78,14 @@ class Quarantine:
             with self.workspace.transaction():
                 if due.day in days and not_yet_made([due], self.decisions()):
                     self.record(due.model_copy(update={"at": datetime.now(UTC)}))
+
+
+def excluded_since(run: Run) -> list[Period]:
+    """List the days that the run has learnt, and that are in quarantine now."""
+    quarantine, learnt = Quarantine(run.workspace), {part.day: part.revision for part in run.brief_plan.train}
+    return sorted(in_force([*quarantine.decisions(), *quarantine.pending()], learnt).keys() & learnt.keys())
+
+
+def require_admitted_days(run: Run, remedy: str) -> None:
+    if excluded := excluded_since(run):
+        raise PermanentError(f"{excluded[0]} was excluded after this run had learnt it. {remedy}")

@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from freshrank.lifecycle.versions import Release, Version, displaced_by
+from freshrank.state.holds import end_hold
 from freshrank.state.runs import Blameless
 from freshrank.state.tables import releases
 from freshrank.state.versions import Versions
@@ -30,8 +31,10 @@ class ReleaseLog:
         return self._read(self.workspace.database.select(releases).order_by(releases.c.number.desc()).limit(count))
 
     def overrides(self) -> list[Release]:
-        """Return every rollback and every promotion by a person, oldest first."""
-        query = self.workspace.database.select(releases).where(releases.c.action.in_(["rollback", "promote"]))
+        """Return every rollback, promotion and approval by a person, oldest first."""
+        query = self.workspace.database.select(releases).where(
+            releases.c.action.in_(["rollback", "promote", "approve"])
+        )
         return list(self._read(query).values())
 
     def fallbacks(self, count: int) -> list[Version]:
@@ -44,6 +47,7 @@ class ReleaseLog:
         with database.transaction():
             number = number or max(self.newest(1), default=0) + 1
             database.insert(releases, {"number": number, "action": release.action, "body": release.model_dump_json()})
+            self._end_hold(release)
             for displaced in displaced_by(release, versions.once_live(since=release.day)):
                 versions.record_outcome(displaced)
                 if release.keeps_days:
@@ -53,6 +57,16 @@ class ReleaseLog:
             live = Version(release.version, release.day, release.run, "promoted", release.explanation, number)
             versions.add(replace(live, has_plan=False))
             versions.record_outcome(live)
+
+    def _end_hold(self, release: Release) -> None:
+        """Any release ends a hold, since the challenger was judged against the model that is no longer live."""
+        held = Versions(self.workspace).held()
+        if held and held.number == release.version:
+            end_hold(self.workspace, "promoted", release.explanation)
+        elif release.action == "rollback":
+            end_hold(self.workspace, "withdrawn", f"It was held when {release.by} rolled back the model before it.")
+        else:
+            end_hold(self.workspace, "archived", f"It was held, and version {release.version} went live instead.")
 
     def _read(self, query: sa.Select[*tuple[Any, ...]]) -> dict[int, Release]:
         rows = sorted(self.workspace.database.rows(query))

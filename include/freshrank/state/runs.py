@@ -18,7 +18,7 @@ from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document
 
-Ending = Literal["promoted", "refused", "archived"]
+Ending = Literal["promoted", "held", "refused", "archived"]
 PROFILE = "profile"
 
 D = TypeVar("D", bound=Document)

@@ -12,14 +12,18 @@ from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, digest
 
-NEWEST, LIVE = "newest", "live"
+NEWEST, FOR_THE_CHALLENGER, LIVE = "newest", "newest/challenger", "live"
 
 
 class Snapshot(Document):
-    """Names the blobs that an export carries. The one that the last refresh made is stored as NEWEST."""
+    """Names the blobs that an export carries. The one that the last refresh made is stored as NEWEST.
+
+    If the challenger has other features, the one that was made for it is stored as FOR_THE_CHALLENGER.
+    """
 
     KIND = "snapshot"
 
@@ -46,7 +50,10 @@ class Snapshot(Document):
 
 
 class Refresh(Document):
-    """The last snapshot that was put behind live weights. It is stored as LIVE, and lapses with the next release."""
+    """The last snapshot that was put behind live weights. It is stored as LIVE, and lapses with the next release.
+
+    A challenger's is stored under the name of its run.
+    """
 
     KIND = "refresh"
 
@@ -67,6 +74,16 @@ def live_snapshot(workspace: Workspace) -> Snapshot | None:
     for number, release in ReleaseLog(workspace).newest(1).items():
         if (refresh := workspace.documents.get(Refresh, LIVE)) and refresh.release == number:
             return refresh.snapshot
-        if (run := Run(workspace, release.run)).has(Plan) and (own := Snapshot.of(run.brief_plan)).blobs:
-            return own
+        return _own_snapshot(Run(workspace, release.run))
     return None
+
+
+def challenger_snapshot(workspace: Workspace) -> Snapshot | None:
+    if (held := Versions(workspace).held()) is None:
+        return None
+    refresh = (run := Run(workspace, held.run)).get(Refresh)
+    return refresh.snapshot if refresh else _own_snapshot(run)
+
+
+def _own_snapshot(run: Run) -> Snapshot | None:
+    return own if run.has(Plan) and (own := Snapshot.of(run.brief_plan)).blobs else None

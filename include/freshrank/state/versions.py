@@ -46,6 +46,13 @@ class Versions:
         standing = versions.c.last_release.is_not(None), versions.c.outcome != "rolled_back"
         return self._find(*standing, order=[versions.c.last_release.desc()], limit=limit)
 
+    def held(self) -> Version | None:
+        return next(iter(self._find(versions.c.outcome == "held")), None)
+
+    def has_served(self, day: Period) -> bool:
+        """Tell whether a version of this day or a later one is live or held."""
+        return bool(self._find(versions.c.outcome.in_(["promoted", "held"]), versions.c.day >= day, limit=1))
+
     def rolled_back(self) -> list[Version]:
         return self._find(versions.c.outcome == "rolled_back")
 

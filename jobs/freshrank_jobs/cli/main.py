@@ -47,6 +47,7 @@ Day = Annotated[
 ]
 Reason = Annotated[str, typer.Option(help="Why. It is kept, with your user name.", callback=_require_reason)]
 By = Annotated[str, typer.Option(default_factory=getpass.getuser, show_default=False, help="Who decided, if not you.")]
+HeldVersion = Annotated[int, typer.Argument(metavar="VERSION", help="As `freshrank status` names it.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")]
 FirstDay = Annotated[str, typer.Option("--from", metavar="YYYY-MM-DD", help="The first day to score.")]
 AsJson = Annotated[bool, typer.Option("--json", help="For programs.")]
@@ -215,6 +216,24 @@ def promote(spec: SpecFile, version: Annotated[int, typer.Argument(metavar="VERS
 
 
 @app.command()
+def approve(spec: SpecFile, version: HeldVersion, reason: Reason, by: By) -> None:
+    """Let a held version go live, on record."""
+    from freshrank_jobs.release import overrides
+
+    release = overrides.approve(_with_stack(), load_spec(spec), version, by, reason)
+    results.print(f"Approved: version {release.version}, of {release.day}, is live.")
+
+
+@app.command()
+def reject(spec: SpecFile, version: HeldVersion, reason: Reason, by: By) -> None:
+    """Take a held version off the servers, on record."""
+    from freshrank_jobs.release import overrides
+
+    overrides.reject(_with_stack(), load_spec(spec), version, by, reason)
+    results.print(f"Rejected: version {version} is withdrawn.")
+
+
+@app.command()
 def exclude(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> None:
     """Keep days out of training and holdouts, on record."""
     from freshrank_jobs.cli.quarantine import decide
@@ -243,13 +262,21 @@ def status(spec: SpecFile, as_json: AsJson = False) -> None:
 
 @app.command()
 def predict(
-    spec: SpecFile, file: Annotated[Path, typer.Argument(help="Raw rows: Parquet, CSV or JSON lines.")]
+    spec: SpecFile,
+    file: Annotated[Path, typer.Argument(help="Raw rows: Parquet, CSV or JSON lines, or a folder of those.")],
+    version: Annotated[int | None, typer.Option(min=1, help="By default, the live one.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="An id to put beside the scores.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Write Parquet here: a file, or for a folder a folder.")] = None,
 ) -> None:
-    """Score raw rows with the live model: one JSON line for each, in order."""
-    from freshrank_jobs.cli.predict import predict_file
+    """Score raw rows, in order: one JSON line for each, or Parquet."""
+    from freshrank_jobs.cli.predict import Prediction
 
-    for line in predict_file(load_settings(), load_spec(spec), file):
-        print(line)
+    prediction = Prediction(load_settings(), load_spec(spec), file, version, keep or ())
+    if output:
+        results.print(f"Scored {prediction.write(output):,} rows, into {output}.")
+    else:
+        for line in prediction.lines():
+            print(line)
 
 
 @app.command()

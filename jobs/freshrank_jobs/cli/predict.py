@@ -1,130 +1,137 @@
-"""`freshrank predict` scores a file. It reads rows with extraction's code, so they mean the same as in training."""
+"""`freshrank predict` scores a file or a folder of raw rows, with the live model or any other version."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import InputError, PermanentError
-from freshrank.features.multi import IdList
-from freshrank.features.sequences import ItemSequence
-from freshrank.features.vectors import Vector
-from freshrank.history.samples import from_the_snapshot
 from freshrank.lifecycle.plan import Plan
-from freshrank.logs.faults import faults_of
-from freshrank.logs.formats import format_of, open_file
-from freshrank.logs.logged_column import require_columns
-from freshrank.logs.rejections import Rejection
-from freshrank.logs.sources import list_files, list_snapshots
-from freshrank.logs.times import needs_spark
-from freshrank.logs.wanted import Wanted
-from freshrank.records.conversion import model_inputs, request_times, with_text_ids
+from freshrank.lifecycle.versions import Version
+from freshrank.logs.sources import Listing, list_files
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.spec.features import REQUEST_TIME
-from freshrank.spec.logs import Logs, Table
-from freshrank.spec.names import mentioned
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
-from freshrank.state.snapshots import live_snapshot
-from freshrank_jobs.extract.batches import times_of
-from freshrank_jobs.extract.inventory import Inventory
-from freshrank_jobs.extract.partitioning import concatenated
-from freshrank_jobs.extract.reading import in_plain_types
+from freshrank.state.snapshots import Snapshot, live_snapshot
+from freshrank.state.versions import Versions
+from freshrank.storage.files import staged_file, staged_folder
+from freshrank.storage.scratch import scratch
+from freshrank_jobs.local.output import output_to
 from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.prediction.reading import Rows
+from freshrank_jobs.prediction.scoring import Model, Scoring, loaded, write_parquet
+from freshrank_jobs.release.exports import fetch_export
+from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.release.servers import model_server
 
-# This stays under the 1,000 rows that a batching server accepts by default.
-ROWS_A_REQUEST = 500
-# Rows are joined to the newest snapshot of a table, as a request would be.
-_LATEST = "9999-12-31"
 
+@dataclass(frozen=True)
+class Prediction:
+    settings: Settings
+    spec: Spec
+    source: Path
+    number: int | None = None  # None for the live model, with the snapshot that it is served with
+    keep: Sequence[str] = ()
 
-def predict_file(settings: Settings, spec: Spec, file: Path) -> Iterator[str]:
-    if not file.is_file():
-        raise InputError(f"There is no file {file}. Give a Parquet, CSV or JSON lines file of rows to score.")
-    champion = ReleaseLog(open_workspace(settings, spec.name)).live
-    if champion is None:
-        raise PermanentError(
-            f"No model of {spec.name} is live. `freshrank run` makes one; `status` tells of past runs."
-        )
-    # The spec may have been edited since: what counts is what the live model takes.
-    run = Run(open_workspace(settings, spec.name), champion.run)
-    trained = run.brief_plan.spec if run.has(Plan) else spec
-    names = (schema := Schema.of(trained)).served_inputs
-    if not file.stat().st_size:
-        return
-    with model_server(settings) as url:
-        server = ServingClient.each(url, spec.name)[0]
-        rows = raw_inputs(settings, spec.logs.model_copy(update={"derive": trained.logs.derive}), schema, file)
-        snapshot = live_snapshot(run.workspace) if trained.serving.sent and len(rows) else None
-        remembered = from_the_snapshot(snapshot.bundle(run.workspace, trained), rows) if snapshot else {}
-        for start in range(0, len(rows), ROWS_A_REQUEST):
-            chunk = rows.slice(start, ROWS_A_REQUEST)
-            columns = {name: schema.as_sent(column, chunk[name].to_pylist()) for column, name in names.items()}
-            columns |= {name: values[start : start + ROWS_A_REQUEST] for name, values in remembered.items()}
-            for scores in zip(*server.predict(columns, schema.labels).values(), strict=True):
-                yield json.dumps(dict(zip(schema.labels, scores, strict=True)))
+    def lines(self) -> Iterator[str]:
+        if self.source.is_dir():
+            raise InputError(
+                f"{self.source} is a folder, whose scores go into a folder of Parquet files. Name it in --output."
+            )
+        for table in self._tables():
+            yield from (json.dumps(row, default=str) for row in table.to_pylist())
 
+    def write(self, output: Path) -> int:
+        """Write Parquet, which appears only once it is whole. Return how many rows it has."""
+        if output.exists():
+            raise InputError(f"{output} exists. Give --output a new name.")
+        if not self._has_rows:
+            raise InputError(f"There are no rows to score in {self.source}.")
+        if not self.source.is_dir():
+            with staged_file(output) as attempt:
+                return write_parquet(self._tables(), self._scoring.result, attempt)
+        scoring = self._scoring
+        with self._export() as export, staged_folder(output.resolve()) as attempt:
+            return scoring.in_spark(quiet_spark(self.settings, self._listing.size), export, attempt)
 
-def raw_inputs(settings: Settings, logs: Logs, schema: Schema, file: Path) -> pa.Table:
-    """Return the model's inputs for each row of the file, in order. Missing columns come from joined tables."""
-    names, where = [name for name in schema.served_inputs if name in schema.features.columns], str(file)
-    lists = [name for name in names if isinstance(schema.logged[name], IdList | ItemSequence | Vector)]
-    inventory = Inventory(Wanted([*logs.mentioned_columns, *names], lists))
-    reader = inventory.reader(_layout(file, logs, names), {_LATEST: list_files(str(file.resolve()))})
-    present, joined = set(reader.columns), []
-    for join in logs.joins:
-        if join.keys.keys() <= present and not present.issuperset(names):
-            listing = list_snapshots(join, [_LATEST])[_LATEST]
-            joined.append((join, inventory.reader(join, {listing.path: listing}), {_LATEST: listing.path}))
-            present |= set(joined[-1][1].columns)
-    derive = _needed(logs.derive, names, present)
-    require_columns([*present, *derive], names, where)
-    found = reader.read(range(len(reader.parts)))
-    patterned = bool(schema.features.time) and needs_spark(logs) and logs.time in present
-    if joined or derive or patterned:
-        from freshrank_jobs.extract.frames import CANNOT_READ, configure, translate_errors
-        from freshrank_jobs.extract.joins import Lookup
-        from freshrank_jobs.extract.shaping import Shaper
+    def _tables(self) -> Iterator[pa.Table]:
+        if self._has_rows:
+            scoring = self._scoring
+            with self._model() as model:
+                yield from scoring.in_this_process(model, partial(quiet_spark, self.settings, self._listing.size))
 
-        configure(spark := quiet_spark(settings, file.stat().st_size), logs)
-        own = logs.model_copy(update={"derive": derive, "where": None})
-        shaper = Shaper(
-            spark, own, [Lookup(*each) for each in joined], {}, [*names, *[logs.time or ""] * patterned], where
-        )
-        with translate_errors(*CANNOT_READ):
-            found = reader.completed([in_plain_types(shaper.of_parts(reader, False).toArrow())])
-    tables = list[pa.Table]()
-    for _, rows in found:
-        inputs, problems = model_inputs(rows, schema, names, logs, where)
-        if (faults := faults_of(rows, problems)).null_count < len(rows):
-            at = faults.is_valid().index(True).as_py()
-            rejection = Rejection.from_code(faults[at].as_py())
-            raise InputError(f"Row {sum(map(len, tables)) + at + 1} of {file}: {rejection}. Correct or remove it.")
-        if schema.features.time:  # A row that has no time is scored as of now.
-            inputs[schema.inputs[REQUEST_TIME]] = request_times(times_of(rows, logs))
-        tables.append(with_text_ids(pa.table(inputs)))
-    return concatenated(tables) if tables else pa.table({})
+    @cached_property
+    def _has_rows(self) -> bool:
+        if not self.source.exists():
+            raise InputError(f"There is no file {self.source}. Give Parquet, CSV or JSON lines, or a folder of those.")
+        return bool(self._version and self._listing.size)
 
+    @cached_property
+    def _listing(self) -> Listing:
+        return list_files(str(self.source.resolve()))
 
-def _needed(derive: Mapping[str, str], inputs: Collection[str], present: set[str]) -> dict[str, str]:
-    needed = set(inputs) - present
-    for name, expression in reversed(list(derive.items())):
-        needed |= set(mentioned([expression])) - present if name in needed else set()
-    # One that takes the place of a logged column is worked out from that, as it was in training.
-    return {n: source for n, source in derive.items() if n in needed or (n in present and n in mentioned([source]))}
+    @cached_property
+    def _version(self) -> Version:
+        name, workspace = self.spec.name, open_workspace(self.settings, self.spec.name)
+        live = ReleaseLog(workspace).live
+        if version := Versions(workspace).get(self.number or (live.version if live else 0)):
+            return version
+        if self.number:
+            raise InputError(f"{name} has no version {self.number}. `freshrank status` lists those that it has.")
+        raise PermanentError(f"No model of {name} is live. `freshrank run` makes one; `status` tells of past runs.")
 
+    @cached_property
+    def _run(self) -> Run:
+        return Run(open_workspace(self.settings, self.spec.name), self._version.run)
 
-def _layout(file: Path, logs: Logs, wanted: list[str]) -> Table:
-    """Describe the file by its own header if it has one, and otherwise by the layout of the logs."""
-    own = Table(path=str(file), encoding=logs.encoding)
-    if format_of(file, logs.encoding) == "csv":
-        for table in (own.model_copy(update={"delimiter": logs.delimiter}), own):
-            if set(open_file(file, "csv", table, Wanted(wanted)).schema.names) & set(wanted) - {""}:
-                return table
-    return own.model_copy(update={"delimiter": logs.delimiter, "columns": logs.columns})
+    @cached_property
+    def _scoring(self) -> Scoring:
+        # The spec may have been edited since: what counts is what the version takes.
+        run, keep = self._run, list(dict.fromkeys(self.keep))
+        trained = run.brief_plan.spec if run.has(Plan) else self.spec
+        if clash := [name for name in keep if name in trained.labels]:
+            raise InputError(f"The scores' column is called {clash[0]!r} too. Keep an id, and join on that.")
+        logs = self.spec.logs.model_copy(update={"derive": trained.logs.derive})
+        snapshot = None
+        if trained.serving.sent:
+            snapshot = Snapshot.of(run.brief_plan) if self.number else live_snapshot(run.workspace)
+        rows = Rows.open(self._listing, logs, Schema.of(trained), keep)
+        return Scoring(rows, snapshot.bundle(run.workspace, trained) if snapshot else None)
+
+    @contextmanager
+    def _model(self) -> Iterator[Model]:
+        if self.number is None:
+            with model_server(self.settings) as url:
+                yield partial(
+                    ServingClient.each(url, self.spec.name)[0].predict, labels=self._scoring.rows.schema.labels
+                )
+        else:
+            with self._export() as export, output_to(self.settings.log_file("predict")):
+                model = loaded(export)
+            yield model.scores
+
+    @contextmanager
+    def _export(self) -> Iterator[Path]:
+        """Yield a copy, which no release can remove. A refreshed export is nowhere but in the servers' folder."""
+        settings, run, name = self.settings, self._run, self.spec.name
+        snapshot = None if self.number else live_snapshot(run.workspace)
+        with scratch() as folder:
+            if not (snapshot and run.has(Plan)) or snapshot == Snapshot.of(run.brief_plan):
+                fetch_export(settings, run.workspace, self._version.number, run.name, folder)
+            elif ServingFolder.exists(settings) and (stable := (serving := ServingFolder(settings)).entry(name).stable):
+                shutil.copytree(serving.files(name, stable), folder, dirs_exist_ok=True)
+            else:
+                raise InputError(
+                    "The live model has been refreshed, and this machine does not see FRESHRANK_SERVING_FOLDER. "
+                    f"--version {self._version.number} scores with the features that it was released with."
+                )
+            yield folder

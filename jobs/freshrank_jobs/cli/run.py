@@ -31,7 +31,7 @@ from freshrank_jobs.release.servers import model_server
 
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
-    """Run the days in order and return the last one's exit code. A failure ends the loop; a refusal does not."""
+    """Run the days in order and return the last one's exit code. Only a failure ends the loop."""
     name = load_spec(spec_file).name
     with _preloading(settings), model_server(settings) as url:
         airflow = LocalAirflow(settings, spec_file, url)
@@ -46,7 +46,7 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
     live = ReleaseLog(open_workspace(settings, name)).live
     if summary.outcome == "promoted" and live and live.version != summary.version:
         results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")
-    return RefusedError.exit_code if summary.outcome == "refused" else 0
+    return RefusedError.exit_code if summary.outcome in ("refused", "held") else 0
 
 
 @contextmanager

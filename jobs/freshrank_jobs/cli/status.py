@@ -1,5 +1,6 @@
-"""`freshrank status` shows the live version, the runs, the overrides and the quarantine."""
+"""`freshrank status` shows what is live and held, live quality, the runs, the overrides and the quarantine."""
 
+import json
 from datetime import UTC, datetime
 from operator import not_
 
@@ -7,6 +8,7 @@ from pydantic import Field
 from rich.table import Table
 from rich.text import Text
 
+from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.quarantine import Decision
 from freshrank.lifecycle.versions import Release
@@ -14,6 +16,8 @@ from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.history import RunSummary, history, recent_history
+from freshrank.state.holds import challenger_of
+from freshrank.state.live_quality import recent_quality
 from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
@@ -24,7 +28,14 @@ from freshrank.storage.documents import Value
 from freshrank_jobs.cli.console import results
 from freshrank_jobs.release.rollout import catch_up_with_servers
 
-_COLOURS = {"promoted": "green", "refused": "yellow", "rolled back": "yellow", "archived": "dim", "failed": "red"}
+_COLOURS = {
+    "promoted": "green",
+    "held": "cyan",
+    "refused": "yellow",
+    "rolled back": "yellow",
+    "archived": "dim",
+    "failed": "red",
+}
 
 
 DAYS_SHOWN = 60
@@ -39,17 +50,33 @@ class Live(Value):
     snapshot: str | None = Field(None, exclude_if=not_)
 
 
+class Held(Value):
+    version: int
+    day: Period
+    reason: str
+    caller_changes: list[str]
+
+
 class Status(Value):
     name: str
     live: Live | None
+    held: Held | None = Field(None, exclude_if=not_)
+    live_quality: list[LiveQuality] = Field([], exclude_if=not_)  # of the newest periods, oldest first
     runs: list[RunSummary]
     quarantine: list[Decision]  # every exclusion and readmission, oldest first
-    overrides: list[Release]  # every rollback and promotion by a person, oldest first
+    overrides: list[Release]  # every rollback, promotion and approval by a person, oldest first
     rolled_back: list[int]
 
     def as_json(self) -> str:
-        internal = {"runs": {"__all__": {"format", "cold_start"}}}
-        return self.model_dump_json(indent=2, by_alias=True, exclude=internal)
+        content = self.model_dump(mode="json", by_alias=True, exclude={"runs": {"__all__": {"format", "cold_start"}}})
+        if self.live_quality:
+            content["live_quality"] = [_as_json(each) for each in self.live_quality]
+        return json.dumps(content, indent=2, ensure_ascii=False)
+
+
+def _as_json(quality: LiveQuality) -> dict[str, object]:
+    figures = {name.removeprefix("live."): value for name, value in quality.metrics.items()}
+    return {"day": quality.day, **figures, "summary": " ".join(quality.sentences)}
 
 
 def read_status(settings: Settings, spec: Spec, days: int | None = None) -> Status:
@@ -64,9 +91,14 @@ def read_status(settings: Settings, spec: Spec, days: int | None = None) -> Stat
         if (snapshot := live_snapshot(workspace)) and snapshot.history:
             place = str(workspace.blobs[snapshot.history])
             live = live.model_copy(update={"features_as_of": snapshot.cutoff.astimezone(UTC), "snapshot": place})
+    held = challenger_of(workspace)
     return Status(
         name=spec.name,
         live=live,
+        held=Held(version=held.number, day=held.version.day, reason=held.hold.reason, caller_changes=held.hold.changes)
+        if held
+        else None,
+        live_quality=recent_quality(workspace),
         runs=history(workspace) if days is None else recent_history(workspace, days),
         quarantine=[*quarantine.decisions(), *quarantine.pending()],
         overrides=releases.overrides(),
@@ -82,6 +114,10 @@ def show_status(status: Status) -> None:
             results.print(f"Its counters and sequences are as of {live.features_as_of:%Y-%m-%d %H:%M} UTC.")
     else:
         results.print(f"{status.name}: nothing is live.", style="bold")
+    if held := status.held:
+        results.print(f"Version {held.version}, of {held.day}, is held. {held.reason}", style="bold")
+    for quality in status.live_quality[-1:]:
+        results.print(" ".join(quality.sentences))
     for release in status.overrides:
         results.print(f"Version {release.version}: on {release.at:%Y-%m-%d at %H:%M} UTC, {release.explanation}")
     for decision in status.quarantine:
@@ -101,7 +137,7 @@ def show_status(status: Status) -> None:
         table.add_row(str(run.day), Text(outcome, _COLOURS[outcome]), str(run.version or ""), *aucs, *counts)
     results.print(table)
     for run in status.runs:
-        if run.outcome != "promoted":
+        if run.outcome not in ("promoted", "held"):
             results.print(f"{run.day} {run.outcome}: {run.reason}")
         if run.cold_start:
             results.print(f"{run.day}: {run.start}")

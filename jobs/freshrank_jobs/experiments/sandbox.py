@@ -98,6 +98,8 @@ def _run_day(context: Context, dataset: DatasetVersion) -> str | None:
         for stage in GRAPH.descendants(GRAPH.producer(DATASET).name):
             if set(stage.needs) <= {"gpu", "workers", "spark"} and published.keys() >= set(stage.inputs):
                 published[stage.output] = stage_function(stage.name)(context.given(stage, published))
+            elif stage.output.kind == "dataset":
+                published[stage.output] = day
     except RefusedError as refusal:
         return str(refusal)
     verdict, versions = Run(workspace, published[VERDICT]).require(Verdict), Versions(workspace)

@@ -114,7 +114,7 @@ class Days:
         spec, logs = self.spec, self.spec.logs
         configure(spark, logs)
         lookups = [Lookup(join, *own) for join, own in zip(logs.joins, self.joined, strict=True)]
-        plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.features.columns]
+        plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns]
         return Shaper(spark, logs, lookups, self._outputs, set(filter(None, plain)), self.where(self.input_files.day))
 
     def shaped(self, start_spark: Callable[[], "SparkSession"]) -> "DataFrame":
@@ -130,9 +130,7 @@ class Days:
         for day in sorted(self.periods, reverse=True):
             result = queried(spark, logs, self.inventory, self.input_files, day)
             present = [*result.columns, *(name for reader, _ in self.joined for name in reader.columns)]
-            require_spec_columns(
-                spec, present, shaper.where, [*spec.features.columns, *spec.segments] * (day != own_day)
-            )
+            require_spec_columns(spec, present, shaper.where, spec.newer_columns * (day != own_day))
             frames.append(shaper.of_query(result, day))
         return united(frames)
 

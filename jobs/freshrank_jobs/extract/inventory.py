@@ -73,7 +73,7 @@ def require_spec_columns(spec: Spec, present: Collection[str], where: str, but: 
     """Refuse a spec that names a column which is neither among those `present` nor derived."""
     sources = {*spec.labels.values(), spec.weight or "", spec.logs.where or "", *spec.logs.derive.values()} - {*present}
     plain = [name for source in sorted(sources) for name in plain_columns(source) or [source] * source.isidentifier()]
-    names = [spec.logs.time, *spec.breakdowns, *spec.features.columns, *plain]
+    names = [spec.logs.time, *spec.breakdowns, *spec.newer_columns, *plain]
     require_columns([*present, *spec.logs.derive], [name for name in names if name and name not in but], where)
 
 
@@ -81,7 +81,7 @@ def check_days(
     spec: Spec, reader: Reader, added: Collection[str], own_day: Period, where: Mapping[Period, str]
 ) -> None:
     """Check each day's columns, beside those `added` by joins. Features may be newer than the earlier days."""
-    optional, by_day = [*spec.features.columns, *spec.segments], dict[Period, list[Part]]()
+    optional, by_day = spec.newer_columns, dict[Period, list[Part]]()
     for day, part in zip(reader.days, reader.parts, strict=True):
         by_day.setdefault(day, []).append(part)
     for day, parts in sorted(by_day.items(), reverse=True):

@@ -15,9 +15,14 @@ from freshrank_jobs.local.standby import Caller
 MODULES = (
     "freshrank_jobs.training.learning",
     "freshrank_jobs.training.evaluating",
+    "freshrank_jobs.training.live_scoring",
     "freshrank_jobs.server.rest",
     "freshrank_jobs.report.publishing",
-    *(f"freshrank_jobs.stages.{name}" for name in ("check", "plan", "train", "evaluate", "gate", "register", "deploy")),
+    *(
+        f"freshrank_jobs.stages.{name}"
+        for name in ("check", "monitor", "plan", "train", "evaluate", "gate", "register", "deploy")
+    ),
+    "mlflow.pyfunc",
     "mlflow.store.tracking.sqlalchemy_store",
     "mlflow.store.model_registry.sqlalchemy_store",
     "uvicorn",

@@ -10,7 +10,7 @@ from filelock import FileLock
 from google.protobuf import text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
-from freshrank.clients.serving import STABLE
+from freshrank.clients.serving import CHALLENGER, STABLE
 from freshrank.errors import DamagedError, PermanentError
 from freshrank.lifecycle.versions import Release, version_served_as
 from freshrank.settings import Settings
@@ -26,11 +26,37 @@ class Entry(Value):
 
     versions: frozenset[int] = frozenset()
     stable: int | None = None
+    challenger: int | None = None  # while there is none, its label is on the stable version, so that no request fails
+    base_path: str | None = None  # None for the one that the settings give
 
     @property
     def live_version(self) -> int | None:
         """Return the version whose weights have the label, whether they have been refreshed or not."""
         return self.stable and version_served_as(self.stable)
+
+    @property
+    def held_version(self) -> int | None:
+        return self.challenger and version_served_as(self.challenger)
+
+    def but(self, **changes: object) -> "Entry":
+        return self.model_copy(update=changes)
+
+    def fallback_of(self, version: int | None) -> int | None:
+        """Return what stays loaded for a rollback while `version` is live: the one before, if its number is lower."""
+        others = self.versions - {self.held_version} if version == self.live_version else {self.live_version or 0}
+        return max((number for number in others if 0 < number < (version or 0)), default=None)
+
+    def settled(self, stable: int | None, challenger: int | None, fallback: int | None) -> "Entry":
+        """Keep only these, with the originals of refreshed ones, and a shield if the highest would not be live."""
+        labelled = {number for number in (stable, challenger) if number}
+        kept = labelled | self.versions & {fallback, *map(version_served_as, labelled)}
+        if (
+            stable
+            and max(kept) > stable
+            and version_served_as(shield := max(self.versions)) == version_served_as(stable)
+        ):
+            kept.add(shield)
+        return self.but(versions=frozenset(kept), stable=stable, challenger=challenger)
 
 
 class ReleaseCopies(Document):
@@ -68,6 +94,9 @@ class ServingFolder:
             with staged_folder(self._versions(name) / str(version)) as attempt:
                 fill(attempt)
                 (attempt / RUN_MARKER).write_text(run)
+        return self.files(name, version)
+
+    def files(self, name: str, version: int) -> Path:
         return self._versions(name) / str(version)
 
     def holds(self, name: str, version: int, run: str) -> bool:
@@ -93,10 +122,15 @@ class ServingFolder:
         with self._guard():
             ReleaseCopies(releases=releases).write(self._root / "releases" / f"{name}.json")
 
-    def has_moved(self, name: str) -> bool:
-        """Tell whether the config has the model under a path other than today's."""
+    def other_pipelines(self, name: str) -> dict[str, str]:
+        """Map the other models of this folder to the base path that `name` would have under the same mount."""
         models = self._read().model_config_list.config
-        return any(model.name == name and model.base_path != self._base_path(name) for model in models)
+        ours = (each for each in models if each.name != name and each.base_path.endswith(f"/models/{each.name}"))
+        return {
+            each.name: each.base_path.removesuffix(each.name) + name
+            for each in ours
+            if self._versions(each.name).is_dir()
+        }
 
     def prune(self, name: str, kept: Collection[int]) -> None:
         for path in list(self._versions(name).glob("*")):
@@ -109,25 +143,33 @@ class ServingFolder:
     def entry(self, name: str) -> Entry:
         for model in self._read().model_config_list.config:
             if model.name == name:
-                listed = frozenset(model.model_version_policy.specific.versions)
-                return Entry(versions=listed, stable=model.version_labels.get(STABLE))
+                stable, challenger = (model.version_labels.get(label) for label in (STABLE, CHALLENGER))
+                return Entry(
+                    versions=frozenset(model.model_version_policy.specific.versions),
+                    stable=stable,
+                    challenger=None if challenger == stable else challenger,
+                    base_path=None if model.base_path == self.base_path(name) else model.base_path,
+                )
         return Entry()
 
-    def configure(self, name: str, entry: Entry, canary: int | None = None) -> None:
-        """Set a pipeline's entry. The canary reads the model's folder, so the files that are verified will serve."""
-        wanted = {name: entry, name + CANARY: Entry(versions=frozenset([] if canary is None else [canary]))}
+    def configure(self, name: str, entry: Entry) -> None:
+        labels = {STABLE: entry.stable, CHALLENGER: entry.challenger or entry.stable}
         with self._lock, self._guard():
             config = ModelServerConfig()
             models = config.model_config_list.config
-            models.extend(model for model in self._read().model_config_list.config if model.name not in wanted)
-            for served_as, content in wanted.items():
-                if content.versions:
-                    model = models.add(name=served_as, base_path=self._base_path(name), model_platform="tensorflow")
-                    model.model_version_policy.specific.versions.extend(sorted(content.versions))
-                    model.version_labels.update({} if content.stable is None else {STABLE: content.stable})
+            # Release 0.1 tried versions out under the second name, and left it behind if it was killed.
+            models.extend(
+                each for each in self._read().model_config_list.config if each.name not in (name, name + CANARY)
+            )
+            if entry.versions:
+                model = models.add(
+                    name=name, base_path=entry.base_path or self.base_path(name), model_platform="tensorflow"
+                )
+                model.model_version_policy.specific.versions.extend(sorted(entry.versions))
+                model.version_labels.update({label: number for label, number in labels.items() if number})
             self._write(config)
 
-    def _base_path(self, name: str) -> str:
+    def base_path(self, name: str) -> str:
         return f"{self._as_mounted}/models/{name}"
 
     def _versions(self, name: str) -> Path:

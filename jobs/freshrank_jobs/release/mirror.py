@@ -1,8 +1,11 @@
-"""Makes MLflow's alias and tags follow the state."""
+"""Makes MLflow's aliases and tags follow the state."""
 
-from freshrank.clients.registry import Registry
+from freshrank.clients.registry import CHAMPION, Registry
+from freshrank.clients.serving import CHALLENGER
 from freshrank.errors import InputError, PermanentError
+from freshrank.state.holds import Hold
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 
@@ -28,18 +31,21 @@ def unknown_version(workspace: Workspace, version: int) -> InputError:
     )
 
 
-def move_alias(workspace: Workspace, registry: Registry, version: int | None) -> None:
+def move_alias(workspace: Workspace, registry: Registry, version: int | None, alias: str = CHAMPION) -> None:
     wanted = version if version and registry.tag_of(version, "run") is not None else None
-    if registry.champion() != wanted:
+    if registry.aliases().get(alias) != wanted:
         with workspace.transaction():  # It raises if this process has lost its lease.
             pass
-        registry.make_champion(wanted)
+        registry.set_alias(alias, wanted)
 
 
 def mirror_state(workspace: Workspace, registry: Registry) -> None:
     require_same_pipeline(workspace, registry)
     live, versions = ReleaseLog(workspace).live, Versions(workspace)
     move_alias(workspace, registry, live.version if live else None)
+    held, aliased = versions.held(), versions.get(registry.aliases().get(CHALLENGER, 0))
+    if held or (aliased and Run(workspace, aliased.run).has(Hold)):  # Otherwise a person has set that alias.
+        move_alias(workspace, registry, held.number if held else None, CHALLENGER)
     for version in versions.unmirrored():
         registry.record_outcome(version.number, version.outcome, version.reason)
         versions.mark_mirrored(version)

@@ -1,17 +1,19 @@
-"""Rollback and promotion, by which a person overrides the gate."""
+"""What a person can decide: a rollback, a promotion, and the approval or rejection of a held version."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from freshrank.errors import InputError
-from freshrank.lifecycle.versions import Release
-from freshrank.operations.alerts.live_model import announce
+from freshrank.lifecycle.versions import Release, Version
+from freshrank.operations.alerts.live_model import announce, announce_hold
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.opening import open_workspace
+from freshrank.state.quarantine import require_admitted_days
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
-from freshrank_jobs.release.rollout import catch_up_with_servers, rollout
+from freshrank_jobs.release.rollout import Rollout, catch_up_with_servers, rollout
 
 
 def roll_back(
@@ -19,7 +21,7 @@ def roll_back(
 ) -> Release:
     catch_up_with_servers(settings, spec)
     meant = ReleaseLog(open_workspace(settings, spec.name)).live
-    with _announcing(settings, spec), rollout(settings, spec, needs_registry=False, urgent=True) as releasing:
+    with announcing(settings, spec), rollout(settings, spec, needs_registry=False, urgent=True) as releasing:
         live = releasing.releases.live
         if live and live != meant and version is None:
             raise InputError(f"Version {live.version} went live just now. Say which version to go back to, with --to.")
@@ -47,7 +49,7 @@ def roll_back(
 
 def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) -> Release:
     """Put a version live whatever the gate said. The checks on the servers still apply."""
-    with _announcing(settings, spec), rollout(settings, spec) as releasing:
+    with announcing(settings, spec), rollout(settings, spec) as releasing:
         releasing.update_registry()
         if (ours := Versions(releasing.workspace).get(version)) is None:
             raise InputError(f"{spec.name} has no version {version}. `freshrank status` lists those that it has.")
@@ -58,8 +60,43 @@ def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) 
     return release
 
 
+def approve(settings: Settings, spec: Spec, version: int, by: str, reason: str) -> Release:
+    """Put the held version live. Approving it once more only confirms that."""
+    with announcing(settings, spec), rollout(settings, spec) as releasing:
+        release = releasing.releases.live
+        if not (release and (release.action, release.version) == ("approve", version)):
+            ours = _require_held(releasing, version)
+            require_admitted_days(Run(releasing.workspace, ours.run), "Reject it; the next run makes one without it.")
+            release = Release(
+                action="approve", version=version, day=ours.day, run=ours.run, by=by, reason=reason, was="held"
+            )
+        releasing.put_live(release)
+    return release
+
+
+def reject(settings: Settings, spec: Spec, version: int, by: str, reason: str) -> None:
+    try:
+        with rollout(settings, spec, needs_registry=False) as releasing:
+            _require_held(releasing, version)
+            releasing.withdraw(f"{by} rejected it: {reason}")
+    finally:
+        announce_hold(settings, spec)
+
+
+def _require_held(releasing: Rollout, version: int) -> Version:
+    held, ours = releasing.versions.held(), releasing.versions.get(version)
+    if held and held.number == version:
+        return held
+    state = (
+        f"Version {version} is {ours.outcome.replace('_', ' ')}: {ours.reason}"
+        if ours
+        else f"There is no version {version}."
+    )
+    raise InputError(f"{state} " + (f"The one that is held is version {held.number}." if held else "None is held."))
+
+
 @contextmanager
-def _announcing(settings: Settings, spec: Spec) -> Iterator[None]:
+def announcing(settings: Settings, spec: Spec) -> Iterator[None]:
     """Alert on a change of the live model, even if the block then fails because a server has not confirmed it."""
     workspace = open_workspace(settings, spec.name)
     before = ReleaseLog(workspace).live

@@ -2,38 +2,43 @@
 
 The entry in the release log is the moment of commitment. A release makes it once the servers and MLflow's alias have
 moved. A rollback makes it before it moves the label, so that no crash or dead server can bring the bad model back.
+A hold is committed like a release, and a withdrawal like a rollback.
 """
 
+import logging
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
 from freshrank.clients.registry import Registry
-from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
-from freshrank.errors import FreshrankError, InputError, PermanentError
-from freshrank.evaluation.results import PROBE, Probe
-from freshrank.lifecycle.versions import Release, refresh_number, version_served_as
+from freshrank.errors import FreshrankError, PermanentError
+from freshrank.lifecycle.versions import Release, Version, version_served_as
 from freshrank.settings import Settings
-from freshrank.spec import CANARY, Spec
+from freshrank.spec import Spec
+from freshrank.state.holds import Hold, begin_hold, end_hold
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import RELEASE_LEASE, ReleaseLog
 from freshrank.state.runs import Run
-from freshrank.state.snapshots import LIVE, Refresh
+from freshrank.state.snapshots import LIVE, Refresh, Snapshot
 from freshrank.state.versions import Versions
 from freshrank.storage.documents import Document
 from freshrank_jobs.release import verification
+from freshrank_jobs.release.exports import fetch_export
+from freshrank_jobs.release.fleet import Fill, Fleet
 from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.release.mirror import mirror_state, move_alias, unknown_version
 from freshrank_jobs.release.recovery import COPIED_RELEASES, catch_up, missed_releases
 from freshrank_jobs.release.servers import model_server
 
-POLL_SECONDS = 1
+log = logging.getLogger("freshrank")
+
 # A rollback holds this lease while it waits for its turn, and a release that sees it gives way.
 URGENT_LEASE = "urgent"
 _PENDING = "pending"
+# It is given what callers would have to change, and returns the hold if the version is not to go live yet.
+Holding = Callable[[list[str]], Hold | None]
 
 
 class Pending(Document):
@@ -45,11 +50,13 @@ class Pending(Document):
     before: Entry
 
     @property
-    def after(self) -> Entry:
-        """The version before stays loaded, unless its number is higher: unlabelled requests go to the highest."""
+    def number(self) -> int:
+        """The number under which the servers get the version. A challenger keeps that of its last refresh."""
         assert self.change
-        version, stable = self.change.version, self.before.live_version
-        return Entry(versions=frozenset({version, min(stable or version, version)}), stable=version)
+        challenger = self.before.challenger
+        return (
+            challenger if challenger and version_served_as(challenger) == self.change.version else self.change.version
+        )
 
 
 class Rollout:
@@ -58,7 +65,7 @@ class Rollout:
     def __init__(self, settings: Settings, spec: Spec, start_servers: Callable[[], str]) -> None:
         self._settings, self._spec, self._name, self._start_servers = settings, spec, spec.name, start_servers
         self.workspace = open_workspace(settings, spec.name)
-        self.releases = ReleaseLog(self.workspace)
+        self.releases, self.versions = ReleaseLog(self.workspace), Versions(self.workspace)
 
     @cached_property
     def registry(self) -> Registry:
@@ -68,7 +75,7 @@ class Rollout:
         mirror_state(self.workspace, self.registry)
 
     def recover(self) -> None:
-        """Catch up after a restore, and finish or undo a release whose process died."""
+        """Catch up after a restore, and finish or undo a change whose process died."""
         if not ServingFolder.exists(self._settings):
             return
         pending, live = self.workspace.documents.get(Pending, _PENDING), self.releases.live
@@ -80,156 +87,140 @@ class Rollout:
             self._settle(pending)
         elif pending:
             self._restore(pending.before)
-        elif not live and (stable := self._folder.entry(self._name).live_version):
+        elif not live and (stable := self._fleet.entry.live_version):
             raise unknown_version(self.workspace, stable)
+        self._tidy()
 
-    def put_live(self, release: Release) -> None:
-        before, version, live = self._folder.entry(self._name), release.version, self.releases.live
-        loaded = self._folder.holds(self._name, version, release.run) and version in before.versions
-        if self._folder.has_moved(self._name):
-            self._folder.configure(self._name, before)
-        if loaded and before.live_version == version and live and live.run == release.run:
-            version = before.stable or version
-        else:
-            pending = Pending(change=release, before=before)
-            self.workspace.documents.put(_PENDING, pending)
-            try:
+    def put_live(self, release: Release, holding: Holding | None = None) -> Hold | None:
+        """Make the version live. With `holding`, it may become the challenger instead, and the hold is returned."""
+        self._fleet.follow_move()
+        before, live, hold = self._fleet.entry, self.releases.live, None
+        loaded = self._fleet.has_loaded(release.version, release.run)
+        if not (loaded and before.live_version == release.version and live and live.run == release.run):
+            with self._undone_on_failure(pending := Pending(change=release, before=before)):
                 if not loaded:
-                    self._load_verified(version, release.run, partial(self._fetch, release), before)
-                self._commit(release, before)
-            except BaseException:
-                if self.releases.live != release:
-                    self._restore(before)
-                raise
-            self._settle(pending)
-        self._confirm(version)
+                    fetch = partial(fetch_export, self._settings, self.workspace, release.version, release.run)
+                    self._load(release.version, release.run, fetch)
+                number = pending.number if loaded else release.version
+                changes = [] if release.action == "rollback" else self._fleet.caller_changes(number)
+                if hold := holding and holding(changes):
+                    self._commit_hold(release, number, hold)
+                else:
+                    self._commit(release, number)
+            if hold:
+                self._tidy()
+            else:
+                self._settle(pending)
+                if changes:
+                    log.warning("Callers of the version before must now %s.", "; ".join(changes))
+        self._confirm(f"Version {release.version} is {'held' if hold else 'live'}")
+        return hold
 
-    def put_refreshed(self, refresh: Refresh, export: Path) -> None:
-        """Serve this export in place of the live version's own, which stays loaded for a rollback to return to."""
-        before, live = self._folder.entry(self._name), self.releases.live
-        if not live or before.live_version != live.version or self._folder.has_moved(self._name):
+    def withdraw(self, reason: str) -> None:
+        """Take the challenger off the servers. As with a rollback, the state comes first."""
+        end_hold(self.workspace, "withdrawn", reason)
+        self._tidy()
+        self._confirm("The challenger is withdrawn")
+
+    def put_refreshed(self, version: Version, snapshot: Snapshot, export: Path) -> None:
+        """Serve this export in place of the live version's or the challenger's own, which stays loaded."""
+        before, is_held = self._fleet.entry, version.outcome == "held"
+        if (before.held_version if is_held else before.live_version) != version.number:
             raise PermanentError(
-                f"{self._folder.config_file} does not serve the live model. Check FRESHRANK_SERVING_FOLDER and "
-                "FRESHRANK_SERVING_MOUNT; `freshrank promote` of the live version serves it from there."
+                f"{self._folder.config_file} does not serve version {version.number}. Check FRESHRANK_SERVING_FOLDER; "
+                "running that version's day again serves it from there."
             )
-        number = max(refresh_number(live.version, time.time()), max(before.versions) + 1)
-        self.workspace.documents.put(_PENDING, Pending(change=None, before=before))
-        try:
-            self._load_verified(number, live.run, partial(shutil.copytree, export, dirs_exist_ok=True), before)
-            self._switch(number, before)
-        except BaseException:
-            self._restore(before)
-            raise
-        with self.workspace.transaction():
-            self.workspace.documents.put(LIVE, refresh)
-            self.workspace.documents.delete(Pending, _PENDING)
-        kept = {each for each in before.versions if each == version_served_as(each)} | {number}
-        self._folder.configure(self._name, Entry(versions=frozenset(kept), stable=number))
-        if not self._unconfirmed(number):
-            self._folder.prune(self._name, kept)
+        number = self._fleet.number_for_a_copy(version.number)
+        with self._undone_on_failure(Pending(change=None, before=before)):
+            self._load(number, version.run, partial(shutil.copytree, export, dirs_exist_ok=True))
+            self._fleet.label(**{"challenger" if is_held else "stable": number})
+            with self.workspace.transaction():
+                refresh = Refresh(release=max(self.releases.newest(1), default=0), snapshot=snapshot)
+                self.workspace.documents.put(version.run if is_held else LIVE, refresh)
+                self.workspace.documents.delete(Pending, _PENDING)
+        self._tidy()
+        self._fleet.confirm(verification.POLL_SECONDS)
 
     @cached_property
     def _folder(self) -> ServingFolder:
         return ServingFolder(self._settings, self.workspace.transaction)
 
     @cached_property
-    def _urls(self) -> str:
-        return self._start_servers()
+    def _fleet(self) -> Fleet:
+        return Fleet(self._folder, self._name, self._start_servers, self._give_way)
 
-    @cached_property
-    def _servers(self) -> list[ServingClient]:
-        return ServingClient.each(self._urls, self._name)
+    @contextmanager
+    def _undone_on_failure(self, pending: Pending) -> Iterator[None]:
+        self.workspace.documents.put(_PENDING, pending)
+        try:
+            yield
+        except BaseException:
+            is_committed = pending.change is not None and self.releases.live == pending.change
+            if not is_committed and self.workspace.documents.has(Pending, _PENDING):
+                self._restore(pending.before)
+            raise
 
-    def _load_verified(self, version: int, run: str, fill: Callable[[Path], object], before: Entry) -> None:
-        canaries = ServingClient.each(self._urls, self._name + CANARY)
-        # Every server is asked first, so that nothing is changed while one is down.
-        had_failed = {server: verification.has_failed(server, version) for server in (*canaries, *self._servers)}
-        files = self._folder.stage(self._name, version, run, fill)
-        probe = Probe.read(files / PROBE)
-        self._folder.configure(self._name, before, canary=version)
-        for server in canaries:
-            verification.await_load(server, version, had_failed[server], self._give_way)
-            verification.compare_scores(server, version, probe)
-            verification.check_latency(server, version, probe, self._spec.gate.max_latency_ms)
-        self._folder.configure(self._name, Entry(versions=before.versions | {version}, stable=before.stable))
-        for server in self._servers:
-            verification.await_load(server, version, had_failed[server], self._give_way)
-            verification.compare_scores(server, version, probe)
-
-    def _fetch(self, release: Release, folder: Path) -> None:
-        """Copy the model from the run's own export, or from MLflow once retention has removed that."""
-        run, version = Run(self.workspace, release.run), Versions(self.workspace).get(release.version)
-        if run.export.exists() and (probe := run.get(Probe)):
-            run.export.copy_to(folder)
-            probe.write(folder / PROBE)
-        elif version and version.model == "removed":
-            raise InputError(
-                f"Retention has removed the files of version {version.number}. Pick a newer one. "
-                "FRESHRANK_ROLLBACK_VERSIONS, or an alias in MLflow, keeps more of them in future."
-            )
-        else:
-            self.registry.download(release.version, folder)
+    def _load(self, number: int, run: str, fill: Fill) -> None:
+        self._fleet.load(number, run, fill, self._spec.gate.max_latency_ms)
 
     def _give_way(self) -> None:
         """Stop if a rollback is waiting, because a large model takes minutes to load."""
         if self.workspace.is_leased(URGENT_LEASE):
             raise FreshrankError("This release gave way to a rollback.")
 
-    def _commit(self, release: Release, before: Entry) -> None:
+    def _commit(self, release: Release, number: int) -> None:
         if release.action == "rollback":
             self.releases.add(release)
             return
-        self._switch(release.version, before)
+        self._fleet.label(stable=number)
         try:
             move_alias(self.workspace, self.registry, release.version)
-            self.releases.add(release)
+            with self.workspace.transaction():
+                self.releases.add(release)
+                if number != release.version and (refresh := Run(self.workspace, release.run).get(Refresh)):
+                    newest = max(self.releases.newest(1))
+                    self.workspace.documents.put(LIVE, Refresh(release=newest, snapshot=refresh.snapshot))
         except BaseException:
             with suppress(FreshrankError):
                 self.update_registry()
             raise
 
-    def _switch(self, number: int, before: Entry) -> None:
-        self._folder.configure(self._name, Entry(versions=before.versions | {number}, stable=number))
-        for server in self._servers:
-            verification.await_route(server, STABLE_ROUTE, number)
+    def _commit_hold(self, release: Release, number: int, hold: Hold) -> None:
+        self._fleet.label(challenger=number)
+        with self.workspace.transaction():
+            version = self.versions.get(release.version)
+            assert version
+            begin_hold(self.workspace, version, hold)
+            if number == release.version:
+                self.workspace.documents.delete(Refresh, release.run)
+            self.workspace.documents.delete(Pending, _PENDING)
 
     def _settle(self, pending: Pending) -> None:
-        self._folder.configure(self._name, pending.after)
+        entry, version = self._fleet.entry, version_served_as(pending.number)
+        number = pending.number if entry.stable == pending.number else version
+        self._fleet.configure(entry.settled(number, None, pending.before.fallback_of(version)))
         self._folder.keep_release_copies(self._name, self.releases.newest(COPIED_RELEASES))
         self.workspace.documents.delete(Pending, _PENDING)
 
+    def _tidy(self) -> None:
+        """Unload a challenger whose hold has ended, and each copy that is no longer needed."""
+        entry, held = self._fleet.entry, self.versions.held()
+        challenger = entry.challenger if held and held.number == entry.held_version else None
+        if (settled := entry.settled(entry.stable, challenger, entry.fallback_of(entry.live_version))) != entry:
+            self._fleet.configure(settled)
+
     def _restore(self, before: Entry) -> None:
-        changed = self._folder.entry(self._name) != before
-        self._folder.configure(self._name, before)
-        # A server tries a failed version again only if one of its polls has found it unwanted.
-        time.sleep(2 * POLL_SECONDS)
-        # Files that a lagging server's label still points at must stay.
-        if not (changed and self._unconfirmed(before.stable)):
-            self._folder.prune(self._name, before.versions)
+        self._fleet.restore(before)
         self.workspace.documents.delete(Pending, _PENDING)
 
-    def _confirm(self, version: int) -> None:
-        problems = self._unconfirmed(version)
-        if not problems:
-            self._folder.prune(self._name, self._folder.entry(self._name).versions)
+    def _confirm(self, done: str) -> None:
+        problems = self._fleet.confirm(verification.CONFIRM_SECONDS)
         try:
             self.update_registry()
         except FreshrankError as error:
             problems.append(f"{error} The next run or release brings it up to date.")
         if problems:
-            raise FreshrankError(
-                f"Version {version} is live, but that is not confirmed everywhere. {' '.join(problems)}"
-            )
-
-    def _unconfirmed(self, version: int | None) -> list[str]:
-        problems = []
-        for server in self._servers:
-            try:
-                for route in (STABLE_ROUTE, UNLABELLED_ROUTE):
-                    verification.await_route(server, route, version)
-            except FreshrankError as error:
-                problems.append(str(error))
-        return problems
+            raise FreshrankError(f"{done}, but that is not confirmed everywhere. {' '.join(problems)}")
 
 
 @contextmanager

@@ -9,9 +9,11 @@ from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import FreshrankError, RefusedError
 from freshrank.evaluation.results import Probe
+from freshrank.lifecycle.versions import version_served_as
 from freshrank.records.signatures import RANK
 
-LOAD_SECONDS, SWITCH_SECONDS = 600, 60
+# A server has so long to act on a new config, to load a version, and to follow a change that is final.
+POLL_SECONDS, LOAD_SECONDS, CONFIRM_SECONDS = 60, 600, 300
 # An earlier attempt's error goes on showing until the server next polls.
 STALE_ERROR_SECONDS = 20
 # The relative part leaves room for a GPU's shorter floats.
@@ -27,19 +29,28 @@ def has_failed(server: ServingClient, version: int) -> bool:
 def await_load(server: ServingClient, version: int, had_failed: bool, meanwhile: Callable[[], None]) -> None:
     errors_count_from = time.monotonic() + (STALE_ERROR_SECONDS if had_failed else 0)
 
-    def available() -> bool:
+    def is_in(*states: str) -> bool:
         meanwhile()
         state = server.state(version)
         if state and state.error and time.monotonic() >= errors_count_from:
-            raise FreshrankError(f"The server at {server.address} could not load version {version}: {state.error}.")
-        return state is not None and state.state == "AVAILABLE"
+            raise FreshrankError(f"The server at {server.address} could not load {_named(version)}: {state.error}.")
+        return state is not None and state.state in states
 
-    _await(available, LOAD_SECONDS, f"The server at {server.address} did not load version {version}")
+    whose = f"The server at {server.address}"
+    _await(lambda: is_in("START", "LOADING", "AVAILABLE"), POLL_SECONDS, f"{whose} did not find {_named(version)}")
+    _await(lambda: is_in("AVAILABLE"), LOAD_SECONDS, f"{whose} did not load {_named(version)}")
 
 
-def await_route(server: ServingClient, route: str, version: int | None) -> None:
-    failure = f"The server at {server.address} did not switch to version {version}"
-    _await(lambda: server.answering(route) == version, SWITCH_SECONDS, failure)
+def await_route(
+    server: ServingClient, route: str, version: int | None, seconds: float, meanwhile: Callable[[], None]
+) -> None:
+    def has_switched() -> bool:
+        if server.answering(route) == version:
+            return True
+        meanwhile()
+        return False
+
+    _await(has_switched, seconds, f"The server at {server.address} did not switch to {_named(version or 0)}")
 
 
 def compare_scores(server: ServingClient, version: int, probe: Probe) -> None:
@@ -76,6 +87,11 @@ def check_latency(server: ServingClient, version: int, probe: Probe, most_ms: fl
         )
 
 
+def _named(number: int) -> str:
+    version = version_served_as(number)
+    return f"version {version}" if version == number else f"a copy of version {version} (as {number})"
+
+
 def _request(server: ServingClient, version: int, probe: Probe, start: int) -> dict[str, list[float]]:
     columns = {name: values[start : start + REQUEST_ROWS] for name, values in probe.inputs.items()}
     return server.predict(columns, list(probe.scores), f"/versions/{version}")
@@ -86,6 +102,6 @@ def _await(condition: Callable[[], bool], seconds: float, failure: str) -> None:
         Retrying(stop=stop_after_delay(seconds), wait=wait_fixed(0.1), retry=retry_if_not_result(bool))(condition)
     except RetryError:
         raise FreshrankError(
-            f"{failure} in {seconds} s. Check that it polls models.config in FRESHRANK_SERVING_FOLDER, "
-            "and sees that folder at FRESHRANK_SERVING_MOUNT."
+            f"{failure} in {seconds} s. Check that it polls models.config in FRESHRANK_SERVING_FOLDER and the models' "
+            "folders every second, and sees that folder at FRESHRANK_SERVING_MOUNT."
         ) from None

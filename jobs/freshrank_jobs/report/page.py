@@ -9,8 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from freshrank.data_checks.report import DataReport
 from freshrank.evaluation.gate import Verdict
+from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin
 from freshrank.evaluation.results import CANDIDATE, Evaluation
+from freshrank.operations.quality_plots import quality_plots
 
 BINS_A_POINT = 5
 Points = list[tuple[float, float]]
@@ -35,13 +37,17 @@ class Page:
     seconds: dict[str, float]
     evaluation: Evaluation | None = None
     verdict: Verdict | None = None
+    quality: Sequence[LiveQuality] = ()  # up to the run's own day
 
     def html(self) -> str:
         # Without requests there is nothing to take some metrics within.
         measured = self.evaluation.main[CANDIDATE].gap_errors if self.evaluation else {}
         lacking = set(WITHIN_REQUESTS) - measured.keys()
         shown = {name: metric for name, metric in METRICS.items() if metric.heading and name not in lacking}
-        return templates(__package__).get_template("page.html").render(vars(self), plots=self._plots(), metrics=shown)
+        template = templates(__package__).get_template("page.html")
+        return template.render(
+            vars(self), plots=self._plots(), metrics=shown, quality_plots=quality_plots(self.quality)
+        )
 
     def _plots(self) -> list[Plot]:
         if not self.evaluation:

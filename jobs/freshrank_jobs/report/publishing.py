@@ -3,8 +3,10 @@
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.results import Evaluation
 from freshrank.logs.input_files import extraction_settings
+from freshrank.periods import shifted
 from freshrank.state.data_reports import DataReports
 from freshrank.state.history import history, work_done
+from freshrank.state.live_quality import recent_quality
 from freshrank.state.runs import PROFILE, Outcome, Registration
 from freshrank.storage.scratch import scratch
 from freshrank_jobs.context import Context
@@ -31,6 +33,7 @@ def publish_run(context: Context, failure: str) -> None:
         seconds={stage: attempt.seconds or 0 for stage, attempt in sorted(stages.items(), key=lambda e: e[1].started)},
         evaluation=run.require(Evaluation),
         verdict=verdict,
+        quality=recent_quality(run.workspace, before=shifted(plan.day, 1)),
     )
     costs = {f"seconds.{stage}": seconds for stage, seconds in page.seconds.items()}
     costs |= {f"peak_mb.{stage}": round(done.peak_bytes / 1e6) for stage, done in stages.items() if done.peak_bytes}

@@ -1,24 +1,27 @@
-"""Acts on the verdict: a model that passed goes to the servers, and becomes MLflow's champion."""
+"""Acts on the verdict: a model that passed goes to the servers, as the live model or as the challenger."""
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from freshrank.errors import FreshrankError, PermanentError, RefusedError
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.results import BASELINE, Evaluation
 from freshrank.lifecycle.lineage import newest_promoted, release_decision
-from freshrank.lifecycle.quarantine import in_force
 from freshrank.lifecycle.versions import Release, Version
-from freshrank.operations.alerts.live_model import announce
+from freshrank.operations.alerts.live_model import announce, announce_hold
+from freshrank.spec import Spec
 from freshrank.stages.declarations import VERDICT, VERSION
 from freshrank.state.deadlines import newer_day_under_way
+from freshrank.state.holds import Hold
 from freshrank.state.journal import Journal
-from freshrank.state.quarantine import Quarantine
+from freshrank.state.quarantine import require_admitted_days
 from freshrank.state.runs import Outcome, Run
 from freshrank.state.snapshots import Snapshot
 from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
+from freshrank_jobs.release.holding import hold_for
 from freshrank_jobs.release.rollout import Rollout, rollout
 from freshrank_jobs.stages.refreshing import renew
 
@@ -29,7 +32,7 @@ def deploy(context: Context) -> str:
     run, verdict = context.run(VERSION), context.run(VERDICT).require(Verdict)
     with rollout(context.settings, context.spec) as releasing:
         releasing.update_registry()
-        outcome = _release(releasing, run, verdict)
+        outcome = _release(releasing, run, verdict, context.spec)
         Journal(run.workspace).record_outcome(run, outcome)
         live = releasing.releases.live
     has_sound_labels = all(check.passed for check in verdict.checks if check.name == "labels")
@@ -39,60 +42,64 @@ def deploy(context: Context) -> str:
         raise RefusedError(outcome.reason)
     if live and live.run == run.name and live.action == "release":
         announce(context.settings, context.spec, live)
+    announce_hold(context.settings, context.spec)
     return run.name
 
 
 def _keep_features_fresh(context: Context, run: Run) -> None:
-    """Give the live model this run's snapshot if its own model was refused, or the last refresh's if that is newer."""
+    """Give the live model this run's snapshot if its own is not live, or the last refresh's if that is newer."""
     try:
         renew(context.settings, context.spec, [Snapshot.of(run.brief_plan)])
     except FreshrankError as error:  # The run's outcome stands, and stale features have an alert of their own.
         log.warning("The live model keeps the features that it has. %s", error)
 
 
-def _release(releasing: Rollout, run: Run, verdict: Verdict) -> Outcome:
-    if (ours := Versions(run.workspace).of_run(run.name)) is None:
+def _release(releasing: Rollout, run: Run, verdict: Verdict, spec: Spec) -> Outcome:
+    if (ours := releasing.versions.of_run(run.name)) is None:
         raise FreshrankError(f"The run {run.name} has not been registered. Run the day again.")
-    if not verdict.passed:
-        return Outcome(outcome="refused", reason=verdict.reason)
-    versions = Versions(run.workspace).around(ours.day)
-    match release_decision(ours, run.brief_plan.baseline, versions), newest_promoted(versions):
-        case "leave", _:
-            return Outcome(outcome="promoted", reason=verdict.reason)
-        case "archive", Version(number=number, day=day):
-            return _hold_back(
-                releasing, ours, "archived", f"It passed the gate, but version {number}, of {day}, is newer."
-            )
-        case "outdated", _:
-            raise PermanentError(
-                "What is live changed while this run trained, so it was compared with the wrong model. "
-                "Run again, from `plan`."
-            )
-    if ours.outcome != "promoted":
-        if newer := newer_day_under_way(run.workspace, ours.day):
-            reason = f"It passed the gate, but the scheduled run for {newer} is under way."
-            return _hold_back(releasing, ours, "archived", reason)
-        _require_admitted_days(run)
-        if unmet := _not_compared_with(run, newest_promoted(versions)):
+    if not verdict.passed or ours.outcome == "withdrawn":
+        return Outcome(outcome="refused", reason=ours.reason if verdict.passed else verdict.reason)
+    versions, held = releasing.versions.around(ours.day), releasing.versions.held()
+    decision, newest = release_decision(ours, run.brief_plan.baseline, versions), newest_promoted(versions)
+    if decision == "leave":
+        return Outcome(outcome="promoted", reason=verdict.reason)
+    newer = newest if decision == "archive" else held if held and held.day > ours.day else None
+    if newer and ours.outcome != "promoted":
+        reason = f"It passed the gate, but version {newer.number}, of {newer.day}, is newer."
+        return _set_aside(releasing, ours, "archived", reason)
+    # A challenger that went live while this run trained is no reason to fail the run. Its model is held instead.
+    overtaken_by = newest.number if decision == "outdated" and newest and _was_held(run, newest) else None
+    if decision == "outdated" and not overtaken_by:
+        raise PermanentError(
+            "What is live changed while this run trained, so it was compared with the wrong model. "
+            "Run again, from `plan`."
+        )
+    if ours.outcome not in ("promoted", "held"):
+        if under_way := newer_day_under_way(run.workspace, ours.day):
+            reason = f"It passed the gate, but the scheduled run for {under_way} is under way."
+            return _set_aside(releasing, ours, "archived", reason)
+        require_admitted_days(run, "Run again, from `plan`.")
+        if not overtaken_by and (unmet := _not_compared_with(run, newest)):
             reason = (
                 f"No sound copy of version {unmet} is left, so the two could not be compared. "
                 "If this one is sound, `freshrank promote` it, and later runs go on from it."
             )
-            return _hold_back(releasing, ours, "refused", reason)
+            return _set_aside(releasing, ours, "refused", reason)
     release = Release(
         action="release", version=ours.number, day=ours.day, run=ours.run, by="the gate", reason=verdict.reason
     )
+    holding = None if ours.outcome == "promoted" else partial(hold_for, run, ours, spec.release, overtaken_by)
     try:
-        releasing.put_live(release)
+        hold = releasing.put_live(release, holding)
     except RefusedError as skew:
-        return _hold_back(releasing, ours, "refused", str(skew))
-    return Outcome(outcome="promoted", reason=verdict.reason)
+        return _set_aside(releasing, ours, "refused", str(skew))
+    return Outcome(outcome="held", reason=hold.reason) if hold else Outcome(outcome="promoted", reason=verdict.reason)
 
 
-def _require_admitted_days(run: Run) -> None:
-    quarantine, learnt = Quarantine(run.workspace), {part.day: part.revision for part in run.brief_plan.train}
-    if excluded := sorted(in_force([*quarantine.decisions(), *quarantine.pending()], learnt).keys() & learnt.keys()):
-        raise PermanentError(f"{excluded[0]} was excluded after this run had learnt it. Run again, from `plan`.")
+def _was_held(run: Run, live: Version) -> bool:
+    """Tell whether the live version was a challenger of the model that this run was compared with."""
+    theirs = Run(run.workspace, live.run)
+    return theirs.has(Hold) and theirs.brief_plan.baseline == run.brief_plan.baseline
 
 
 def _not_compared_with(run: Run, live: Version | None) -> int | None:
@@ -102,7 +109,7 @@ def _not_compared_with(run: Run, live: Version | None) -> int | None:
     return live.number if live and live.day < run.brief_plan.day else None
 
 
-def _hold_back(releasing: Rollout, ours: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:
+def _set_aside(releasing: Rollout, ours: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:
     if ours.last_release is None:  # Once a version has been live, only releases change its outcome.
         Versions(releasing.workspace).record_outcome(replace(ours, outcome=outcome, reason=reason))
         releasing.update_registry()

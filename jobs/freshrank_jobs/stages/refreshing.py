@@ -6,14 +6,16 @@
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from freshrank.errors import FreshrankError, InputError, PermanentError
 from freshrank.evaluation.results import PROBE, Probe
+from freshrank.lifecycle.versions import Release, Version
 from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.live_model import resolve_fresh_features
+from freshrank.records.interface import Canary
 from freshrank.records.signatures import RANK
 from freshrank.settings import Settings, load_settings
 from freshrank.spec import Spec
@@ -23,7 +25,9 @@ from freshrank.state.datasets import as_extracted
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
-from freshrank.state.snapshots import NEWEST, Refresh, Snapshot, fit_of, live_snapshot
+from freshrank.state.snapshots import FOR_THE_CHALLENGER, NEWEST, Snapshot, challenger_snapshot, fit_of, live_snapshot
+from freshrank.state.versions import Versions
+from freshrank.state.workspace import Workspace
 from freshrank.storage.scratch import scratch
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import rollout
@@ -44,9 +48,15 @@ def make_snapshot(settings: Settings, spec: Spec, now: datetime) -> Snapshot:
     from freshrank_jobs.extract.refreshing import newest_snapshot
 
     spec = as_extracted(workspace, spec)
-    trained = spec if fit_of(spec) == live.fits else Run(workspace, release.run).brief_plan.spec
-    newest = newest_snapshot(Context(settings, trained, release.day), live, now)
-    workspace.documents.put(NEWEST, newest)
+
+    def made_for(version: Release | Version, served: Snapshot) -> Snapshot:
+        trained = spec if fit_of(spec) == served.fits else Run(workspace, version.run).brief_plan.spec
+        return newest_snapshot(Context(settings, trained, version.day), served, now)
+
+    workspace.documents.put(NEWEST, newest := made_for(release, live))
+    held, theirs = Versions(workspace).held(), challenger_snapshot(workspace)
+    if held and theirs and theirs.fits != live.fits:
+        workspace.documents.put(FOR_THE_CHALLENGER, made_for(held, theirs))
     return newest
 
 
@@ -54,23 +64,42 @@ def renew(settings: Settings, spec: Spec, others: Sequence[Snapshot] = ()) -> bo
     """Put the newest suitable snapshot behind the live weights. Return False if they have it already.
 
     A run gives its own snapshot in `others`, and wants only a later cutoff. A refresh may also correct the live one.
+    The challenger gets one too, or it would lose its trial for having older features.
     """
+    versions = Versions(workspace := open_workspace(settings, spec.name))
+    if held := versions.held():
+        try:
+            _renew(settings, spec, held, challenger_snapshot, others)
+        except FreshrankError as error:
+            log.warning("The challenger keeps the features that it has. %s", error)
+    live = (release := ReleaseLog(workspace).live) and versions.get(release.version)
+    return bool(live and _renew(settings, spec, live, live_snapshot, others))
+
+
+def _renew(
+    settings: Settings,
+    spec: Spec,
+    version: Version,
+    snapshot_in: Callable[[Workspace], Snapshot | None],
+    others: Sequence[Snapshot],
+) -> bool:
     workspace = open_workspace(settings, spec.name)
-    releases, live = ReleaseLog(workspace).newest(1), live_snapshot(workspace)
-    if live is None:
+    if (served := snapshot_in(workspace)) is None:
         return False
+    made = filter(None, (workspace.documents.get(Snapshot, name) for name in (NEWEST, FOR_THE_CHALLENGER)))
     # Of two with the same cutoff, the first is taken.
-    known = [*([live] if others else []), *others, *filter(None, [workspace.documents.get(Snapshot, NEWEST)]), live]
-    newest = max((each for each in known if each.fits == live.fits), key=lambda each: each.cutoff)
-    if newest.blobs == live.blobs:
+    known = [*([served] if others else []), *others, *made, served]
+    newest = max((each for each in known if each.fits == served.fits), key=lambda each: each.cutoff)
+    if newest.blobs == served.blobs:
         return False
-    ((number, release),) = releases.items()
+    releases = ReleaseLog(workspace).newest(1)
     with scratch() as folder:
-        _export(settings, Run(workspace, release.run), release.version, newest, folder)
+        _export(settings, Run(workspace, version.run), version.number, newest, folder)
         with rollout(settings, spec, needs_registry=False) as releasing:
-            if releasing.releases.newest(1) != releases or live_snapshot(workspace) != live:
+            now = releasing.releases.newest(1), releasing.versions.get(version.number), snapshot_in(workspace)
+            if now != (releases, version, served):
                 raise FreshrankError("What is live changed during this refresh, so it was not released. Refresh again.")
-            releasing.put_refreshed(Refresh(release=number, snapshot=newest), folder)
+            releasing.put_refreshed(version, newest, folder)
     resolve_fresh_features(Incidents.of(settings, spec.name), datetime.now(UTC))
     return True
 
@@ -91,7 +120,7 @@ def _export(settings: Settings, run: Run, version: int, snapshot: Snapshot, fold
     if (ranker := from_any_copy(run, version, settings)) is None:
         raise PermanentError(f"No sound copy of version {version} is left to refresh. The next run makes a new one.")
     sample = sample_of(run.require(Probe), ranker.schema)
-    export(ranker, sample, folder, bundle)
+    export(ranker, sample, folder, bundle, Canary.of(spec))
     probe_for(bundle, sample, Scorer(ranker, folder)).write(folder / PROBE)
 
 

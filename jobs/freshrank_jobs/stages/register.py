@@ -1,15 +1,17 @@
 """Makes the run a version in MLflow, whatever its verdict, with all that is needed to compare it with others."""
 
+from functools import partial
+
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.metrics import METRICS
-from freshrank.evaluation.results import BASELINE, CANDIDATE, PROBE, Evaluation, Probe
+from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation, Probe
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version, VersionOutcome
 from freshrank.stages.declarations import EVALUATION, MODEL, VERDICT
 from freshrank.state.runs import Epochs, Registration, Retirement, Training
 from freshrank.state.versions import Versions
-from freshrank.storage.scratch import scratch
 from freshrank_jobs.context import Context
+from freshrank_jobs.mlflow_model.packaging import write_model_files
 
 
 def register(context: Context) -> str:
@@ -27,9 +29,9 @@ def register(context: Context) -> str:
     curves = {"train.loss_curve": training.loss_curve}
     curves["train.held_back_loss"] = list(enumerate(epochs.held_back_losses, 1)) if (epochs := run.get(Epochs)) else []
     registry = context.registry()
-    with run.workspace.lease("register"), run.export.on_disk() as export, scratch() as folder:
-        run.require(Probe).write(folder / PROBE)
-        number = registry.register(export, folder / PROBE, tags, parameters, metrics, curves)
+    with run.workspace.lease("register"), run.export.on_disk() as export:
+        beside = partial(write_model_files, run.plan.spec, run.require(Probe))
+        number = registry.register(export, beside, tags, parameters, metrics, curves)
         registration = Registration(version=number, page=registry.page_of(number))
         with run.workspace.transaction():
             Versions(run.workspace).add(Version(number, run.plan.day, run.name, outcome, verdict.reason))

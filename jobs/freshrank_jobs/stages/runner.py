@@ -16,11 +16,12 @@ from freshrank.errors import FreshrankError, InputError, RefusedError, error_sum
 from freshrank.periods import parse_period
 from freshrank.settings import load_settings
 from freshrank.spec.loading import load_spec
-from freshrank.stages.declarations import GRAPH
+from freshrank.stages.declarations import GRAPH, RELEASE
 from freshrank.stages.graph import Artifact, Result, Stage
 from freshrank.startup import exit_with_parent, hide_gpus, start_lean
 from freshrank.state.attempts import Attempt
 from freshrank.state.journal import Journal
+from freshrank.state.runs import Outcome, Run
 from freshrank_jobs.context import Context
 from freshrank_jobs.meters import readings, resident_bytes
 
@@ -102,7 +103,13 @@ def main() -> int:
         if arguments.attempt:
             attempt = context.workspace.documents.require(Attempt, f"{day}/{arguments.attempt.stem}")
             context = replace(context, attempt=attempt)
-        print(run_stage(stage.name, context.given(stage, _inputs(stage, arguments.source, arguments.input))))
+        print(
+            published := run_stage(stage.name, context.given(stage, _inputs(stage, arguments.source, arguments.input)))
+        )
+        # A script must not take a held version for a live one. To Airflow, which gives an attempt, a hold is success.
+        outcome = Run(context.workspace, published).get(Outcome) if stage.output == RELEASE else None
+        if outcome and outcome.outcome == "held" and not arguments.attempt:
+            raise RefusedError(outcome.reason)
     except FreshrankError as error:
         print(error, file=sys.stderr)
         return error.exit_code

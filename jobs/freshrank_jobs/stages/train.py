@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from freshrank.lifecycle.plan import Plan
 from freshrank.operations.forecast import RuntimeEstimator, Size
+from freshrank.records.interface import Canary
 from freshrank.records.shards import read_sample
 from freshrank.settings import Settings
 from freshrank.state.runs import Epochs, Retirement, Run
@@ -63,4 +64,5 @@ def _export(run: Run) -> None:
             read_sample(run.workspace.records, run.plan.holdout[-1]),
             attempt,
             bundle_of(run.workspace, run.plan),
+            Canary.of(run.plan.spec),
         )

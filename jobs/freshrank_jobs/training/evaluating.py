@@ -11,7 +11,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from freshrank.errors import FreshrankError, InputError
+from freshrank.errors import FreshrankError
 from freshrank.evaluation.bursts import Bursts, find_bursts
 from freshrank.evaluation.gate import implausible_jump
 from freshrank.evaluation.metrics import Scored
@@ -27,7 +27,7 @@ from freshrank.evaluation.results import (
 )
 from freshrank.evaluation.scoreboard import Scoreboard, scoreboard
 from freshrank.features.keys import value_keys
-from freshrank.lifecycle.changes import has_other_inputs, network_code
+from freshrank.lifecycle.changes import has_other_inputs
 from freshrank.lifecycle.plan import Baseline, Plan
 from freshrank.lifecycle.planner import may_have_seen
 from freshrank.records.schema import SEGMENT
@@ -35,7 +35,7 @@ from freshrank.records.shards import SEGMENT_VALUES
 from freshrank.settings import Settings
 from freshrank.state.runs import Run
 from freshrank_jobs.training.explaining import explain
-from freshrank_jobs.training.loading import as_served, from_any_copy
+from freshrank_jobs.training.loading import as_served, from_any_copy, has_its_code
 from freshrank_jobs.training.probing import probe_of
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.networks.ranker import Ranker
@@ -106,7 +106,7 @@ class _Scoring:
             return BaselineInfo(version=which.version, own_auc=own_auc, not_compared=obstacle, detail=detail)
 
         own_holdout = plan.baseline_holdout if role == BASELINE else []
-        if not _has_its_code(theirs.plan):
+        if not has_its_code(theirs.plan):
             return not_compared("other_inputs", "Its network's module has been edited or removed.")
         if has_other_inputs(theirs.plan.spec, plan.spec) and not own_holdout:
             return not_compared("other_inputs", plan.no_baseline_holdout if role == BASELINE else "")
@@ -140,13 +140,6 @@ def _add(board: Scoreboard | None, model: str, batches: Iterator[Scored]) -> Non
         deque(batches, maxlen=0)
     else:
         board.add(model, batches)
-
-
-def _has_its_code(theirs: Plan) -> bool:
-    try:
-        return network_code(theirs.spec.model) == theirs.network_code
-    except InputError:
-        return False
 
 
 def _segment_values(plan: Plan) -> dict[str, list[str]]:

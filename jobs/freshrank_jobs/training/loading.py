@@ -6,7 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from freshrank.clients.registry import Registry
-from freshrank.errors import DamagedError
+from freshrank.errors import DamagedError, InputError
+from freshrank.lifecycle.changes import network_code
+from freshrank.lifecycle.plan import Plan
 from freshrank.settings import Settings
 from freshrank.state.runs import Run
 from freshrank.storage.scratch import scratch
@@ -41,3 +43,10 @@ def from_any_copy(run: Run, version: int, settings: Settings) -> Ranker | None:
         except DamagedError as error:
             log.info("One copy of version %s cannot be used. %s", version, error)
     return None
+
+
+def has_its_code(theirs: Plan) -> bool:
+    try:
+        return network_code(theirs.spec.model) == theirs.network_code
+    except InputError:
+        return False

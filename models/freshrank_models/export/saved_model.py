@@ -1,7 +1,6 @@
 """A SavedModel for TensorFlow Serving that takes raw values and carries its own warm-up requests."""
 
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,45 +15,38 @@ from freshrank.features.sequences import ItemSequence
 from freshrank.history.bundle import Bundle
 from freshrank.history.clock import moment
 from freshrank.history.samples import SampleRequest, sample_requests
+from freshrank.records.interface import DESCRIBE, INTERFACE, Canary, Interface
 from freshrank.records.schema import Schema
 from freshrank.records.signatures import DEFAULT, Signatures
 from freshrank.spec import Model
-from freshrank.storage.documents import Document
 from freshrank_models.embedding.device_table import FloatTable
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.export.signatures import Served
 from freshrank_models.networks.ranker import Ranker
 
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
-INTERFACE = "assets.extra/freshrank.json"
 
 
-class Interface(Document):
-    """Tells callers which input takes each column, how lists are joined, and what the outputs are."""
-
-    inputs: dict[str, str]
-    separators: dict[str, str]
-    outputs: list[str]
-    signatures: dict[str, dict[str, str]] = {}  # the inputs of the others
-    features_as_of: datetime | None = None  # the cutoff of the snapshot
-
-
-def export(ranker: Ranker, sample: pa.Table, folder: Path, bundle: Bundle | None = None) -> None:
+def export(
+    ranker: Ranker, sample: pa.Table, folder: Path, bundle: Bundle | None = None, canary: Canary | None = None
+) -> None:
     """Write the SavedModel. `sample` holds raw rows for the warm-up, with columns named after the model's inputs."""
     schema, bundle = ranker.schema, bundle or Bundle(ranker.schema)
     served, signatures = Served(ranker, bundle), bundle.signatures
     # Every variable is listed by hand. One that Keras hides would load in Python and then fail in the server.
     root = tf.Module()
     root.state, root.lookups = [served.keys, ranker.table, *ranker.dense_state], served.lookups
-    tf.saved_model.save(root, str(folder), served.functions())
-
-    Interface(
+    interface = Interface(
         inputs=signatures.inputs(DEFAULT),
         separators={each.name: each.separator for each in schema.all if isinstance(each, IdList | ItemSequence)},
         outputs=schema.labels,
         signatures={name: signatures.inputs(name) for name in signatures.columns if name != DEFAULT},
         features_as_of=moment(bundle.snapshot.contents.until) if bundle.snapshot else None,
-    ).write(folder / INTERFACE)
+        vectors={column: shape[0] for column, own in signatures.features.items() if (shape := own.request_type[1])},
+        canary=canary or Canary(),
+    )
+    tf.saved_model.save(root, str(folder), served.functions() | {DESCRIBE: _constant(interface.model_dump_json())})
+    interface.write(folder / INTERFACE)
     plain, rank, *_ = sample_requests(bundle, sample)
     first_row = replace(plain, inputs={name: values[:1] for name, values in plain.inputs.items()})
     with tf.io.TFRecordWriter(str(folder / WARM_UP)) as writer:
@@ -86,6 +78,12 @@ def load_export(folder: Path, schema: Schema, model: Model) -> Ranker:
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
         raise DamagedError(f"The export {folder} is damaged ({error_summary(error)}).") from None
     return ranker
+
+
+def _constant(text: str) -> Any:
+    """Make a signature that returns this text, since a server gives callers no access to an export's files."""
+    answer = tf.function(lambda ignored: {"interface": tf.fill(tf.shape(ignored), text)}, autograph=False)
+    return answer.get_concrete_function(tf.TensorSpec([None], tf.string, "ignored"))
 
 
 def _as_proto(sample: SampleRequest, signatures: Signatures) -> predict_pb2.PredictRequest:

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from freshrank.features.categorical import Categorical
 from freshrank.features.counters import Counter
 from freshrank.features.remembered import KeyColumn
 from freshrank.history.bundle import Bundle
+from freshrank.logs.numbers import STANDS_FOR_MISSING
 from freshrank.records.signatures import DEFAULT
 from freshrank_models.embedding.key_map import SortedKeys
 from freshrank_models.export.lookups import CounterLookup, SequenceLookup, TableLookup
@@ -52,7 +54,7 @@ class Served:
         schema, features = self._ranker.schema, self._signatures.features
         # Servers do not check shapes, and [N, 1] must not broadcast into something else.
         sent = {
-            column: tf.reshape(raw[name], [-1, *features[column].request_type[1]])
+            column: _with_nans(tf.reshape(raw[name], [-1, *features[column].request_type[1]]))
             for column, name in self._signatures.inputs(signature).items()
         }
         count = _count(sent, may_share=signature != DEFAULT)
@@ -85,11 +87,18 @@ class Served:
             request.sequences[feature.name] = items
 
 
+def _with_nans(values: tf.Tensor) -> tf.Tensor:
+    return values if values.dtype == tf.string else tf.where(tf.equal(values, STANDS_FOR_MISSING), np.nan, values)
+
+
 def _count(columns: Mapping[str, tf.Tensor], may_share: bool) -> tf.Tensor:
     """Return the number of rows, or fail if the inputs do not agree on it."""
     sizes = tf.stack([tf.size(own) if own.shape.rank == 1 else tf.shape(own)[0] for own in columns.values()])
     count = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
     fits = tf.equal(sizes, count) | tf.equal(sizes, 1) if may_share else tf.equal(sizes, count)
     rule = "Each input must have a value for each row" + ", or one for all" * may_share
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=[rule])]):
+    facts = [f"{rule}. The lengths of {', '.join(columns)} are", sizes]
+    with tf.control_dependencies(
+        [tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=facts, summarize=len(columns))]
+    ):
         return tf.identity(count)

@@ -21,6 +21,7 @@ from freshrank.features.text import AFTER_LOWERING, BEFORE_LOWERING, MOST_WORDS,
 from freshrank.features.time import PARTS, TimePart
 from freshrank.features.vectors import Vector
 from freshrank.spec.features import REQUEST_TIME, End
+from freshrank.spec.limits import REQUEST_ITEMS, REQUEST_TEXT_BYTES
 from freshrank_models.inputs.local_time import local_seconds
 from freshrank_models.inputs.raw_request import Items, RawRequest, padded_items, text_keys
 
@@ -47,7 +48,10 @@ def _id_lists(features: Sequence[IdList], request: RawRequest) -> list[ListKeys]
 
 
 def _texts(features: Sequence[FreeText], request: RawRequest) -> list[ListKeys]:
-    def words(texts: tf.Tensor) -> tf.Tensor:
+    def words(feature: FreeText) -> tf.Tensor:
+        size = tf.reduce_sum(tf.strings.length(texts := request.columns[feature.name]))
+        with _at_most(size, REQUEST_TEXT_BYTES, f"bytes of {feature.name}"):
+            texts = tf.identity(texts)
         for pattern, replacement in BEFORE_LOWERING:
             texts = tf.strings.regex_replace(texts, pattern, replacement)
         texts = tf.strings.lower(texts, "utf-8")
@@ -55,11 +59,11 @@ def _texts(features: Sequence[FreeText], request: RawRequest) -> list[ListKeys]:
             texts = tf.strings.regex_replace(texts, pattern, replacement)
         return texts
 
-    return [_lists(each, words(request.columns[each.name]), MOST_WORDS, "first") for each in features]
+    return [_lists(each, words(each), MOST_WORDS, "first") for each in features]
 
 
 def _lists(feature: ListFeature, texts: tf.Tensor, most: int | None, keep: End) -> ListKeys:
-    values, rows, _ = _split(texts, feature.separator, most, keep)
+    values, rows, _ = _split(feature, texts, most, keep)
     return text_keys(values, tf.constant(salt(feature.name), tf.int64)), rows, tf.size(texts)
 
 
@@ -83,15 +87,24 @@ def _sequences(features: Sequence[ItemSequence], request: RawRequest) -> tf.Tens
 
 
 def sent_items(feature: ItemSequence, texts: tf.Tensor) -> Items:
-    values, rows, places = _split(texts, feature.separator, feature.length, feature.keep)
+    values, rows, places = _split(feature, texts, feature.length, feature.keep)
     keys = text_keys(values, tf.constant(salt(feature.of), tf.int64))
     return padded_items(keys, rows, places, tf.size(texts), feature.length)
 
 
-def _split(texts: tf.Tensor, separator: str, most: int | None, keep: End) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _at_most(size: tf.Tensor, most: int, what: str) -> Any:
+    """Return a context whose ops run only within the limit, so that one request cannot occupy a server for long."""
+    rule = f"A request may have {most:,} {what}. Send fewer rows, or shorter values"
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=size <= most, data=[rule])])
+
+
+def _split(
+    feature: ListFeature | ItemSequence, texts: tf.Tensor, most: int | None, keep: End
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Return the items that count, the row of each, and how far each is from the end that is kept."""
-    parts = tf.raw_ops.StringSplitV2(input=texts, sep=separator)
-    present = tf.not_equal(parts.values, "")
+    parts = tf.raw_ops.StringSplitV2(input=texts, sep=feature.separator, maxsplit=REQUEST_ITEMS)
+    with _at_most(tf.size(parts.values), REQUEST_ITEMS, f"items of {feature.name}"):
+        present = tf.not_equal(parts.values, "")
     values, rows = parts.values[present], tf.cast(parts.indices[:, 0][present], tf.int32)
     sizes, at = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, tf.size(texts)), tf.range(tf.size(rows))
     ends = tf.gather(tf.cumsum(sizes, exclusive=keep == "first"), rows)

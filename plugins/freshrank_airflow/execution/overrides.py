@@ -1,4 +1,4 @@
-"""The form and the task of the DAG that rolls back or promotes."""
+"""The form and the task of the DAG that rolls back, promotes, approves or rejects."""
 
 from airflow.sdk import Context, Param
 from airflow.sdk.exceptions import AirflowFailException
@@ -7,13 +7,13 @@ from freshrank_airflow.assets import tell_if_live
 from freshrank_airflow.execution.process import ProcessOperator
 
 FORM = {
-    "action": Param("rollback", enum=["rollback", "promote"], title="Action"),
+    "action": Param("rollback", enum=["rollback", "promote", "approve", "reject"], title="Action"),
     "version": Param(
         None,
         type=["null", "integer"],
         minimum=1,
         title="Version",
-        description="The one to put live. For a rollback, leave it empty to take the one before.",
+        description="The one to put live or to reject. For a rollback, leave it empty to take the one before.",
     ),
     "reason": Param(type="string", pattern=r"\S", title="Reason", description="It is kept, with your user name."),
     "keep_days": Param(
@@ -25,11 +25,13 @@ FORM = {
 class OverrideOperator(ProcessOperator):
     def execute(self, context: Context) -> None:
         action, version, reason = (context["params"][name] for name in ("action", "version", "reason"))
-        if action == "promote" and not version:
-            raise AirflowFailException("A promotion needs a version. Trigger the DAG again, and give one.")
-        user = getattr(context["dag_run"], "triggering_user_name", None) or "an Airflow user"
-        chosen = [] if not version else [str(version)] if action == "promote" else [f"--to={version}"]
-        arguments = [action, str(self.pipeline.file), *chosen, f"--reason={reason}", f"--by={user}"]
-        arguments += ["--keep-days"] if action == "rollback" and context["params"].get("keep_days") else []
-        self.run_module("freshrank_jobs.cli", arguments)
+        if action != "rollback" and not version:
+            raise AirflowFailException(f"To {action}, it needs a version. Trigger the DAG again, and give one.")
+        chosen = [] if not version else [f"--to={version}"] if action == "rollback" else [str(version)]
+        chosen += ["--keep-days"] if action == "rollback" and context["params"].get("keep_days") else []
+        self.decide(context, action, chosen, reason, getattr(context["dag_run"], "triggering_user_name", None))
+
+    def decide(self, context: Context, action: str, chosen: list[str], reason: str, user: str | None) -> None:
+        options = [f"--reason={reason}", f"--by={user or 'an Airflow user'}"]
+        self.run_module("freshrank_jobs.cli", [action, str(self.pipeline.file), *chosen, *options])
         tell_if_live(self.pipeline, context)

@@ -8,11 +8,13 @@ from freshrank.pipelines import Pipeline, find_pipelines
 from freshrank.settings import load_settings
 from freshrank_airflow.assets import model_if_live
 from freshrank_airflow.execution.overrides import FORM, OverrideOperator
+from freshrank_airflow.factories.approval import approval_dag
 from freshrank_airflow.monitoring.failures import resolve_task_failure, warn_task_failed
 
 NOTES = """
 Trigger this DAG to change the live model by hand. `rollback` puts back a version that was live before, and the next
 run goes on from that one. `promote` puts any version live, whatever the gate said, once the servers have verified it.
+`approve` puts the held version live, and `reject` takes it off the servers.
 
 If the task is red, its log says why, and whether the change was made. `freshrank status SPEC` shows what is live.
 Clearing a rollback that names no version rolls back once more.
@@ -20,8 +22,12 @@ Clearing a rollback that names no version rolls back once more.
 
 
 def override_dags() -> list[DAG]:
-    """Make the DAG `override_NAME` for each spec."""
-    return [_override_dag(pipeline) for pipeline in find_pipelines(load_settings())[0]]
+    """Make the DAG `override_NAME` for each spec, and `approve_NAME` for each whose releases need approval."""
+    pipelines = find_pipelines(load_settings())[0]
+    return [
+        *map(_override_dag, pipelines),
+        *(approval_dag(each) for each in pipelines if each.spec.release.mode == "approve"),
+    ]
 
 
 def _override_dag(pipeline: Pipeline) -> DAG:

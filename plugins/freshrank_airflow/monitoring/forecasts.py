@@ -17,8 +17,8 @@ from freshrank.settings import Settings
 from freshrank.stages.declarations import DATASET, GRAPH, MODEL
 from freshrank.state.deadlines import Deadline
 from freshrank.state.opening import open_workspace
-from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
 from freshrank_airflow.run_params import log_day
 
 log = logging.getLogger("freshrank")
@@ -119,7 +119,6 @@ def never_failing() -> Iterator[None]:
 
 
 def report_window(settings: Settings, name: str, deadline: Deadline, kind: Kind, stage: str, cause: str) -> None:
-    live = ReleaseLog(open_workspace(settings, name)).live
-    if not (live and live.day >= deadline.day):
+    if not Versions(open_workspace(settings, name)).has_served(deadline.day):
         alert = Alert(kind=kind, day=deadline.day, stage=stage, cause=cause, airflow_run=deadline.airflow_run)
         Incidents.of(settings, name).report(alert)

@@ -6,12 +6,15 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 from freshrank import links
-from freshrank.lifecycle.versions import Release
+from freshrank.evaluation.live_quality import LiveQuality
+from freshrank.lifecycle.versions import Release, Version
 from freshrank.operations.alerts.incidents import Incident, Incidents
+from freshrank.operations.quality_plots import quality_plots
 from freshrank.periods import end_of
 from freshrank.pipelines import Pipeline
 from freshrank.stages.declarations import STAGES
 from freshrank.state.history import RunSummary, recent_history
+from freshrank.state.live_quality import recent_quality
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
@@ -47,6 +50,18 @@ class Overview:
         return (now - live.at).total_seconds(), (
             now - end_of(live.day, self.pipeline.spec.logs.timezone)
         ).total_seconds()
+
+    @cached_property
+    def challenger(self) -> Version | None:
+        return Versions(self.workspace).held()
+
+    @cached_property
+    def quality(self) -> list[LiveQuality]:
+        return recent_quality(self.workspace)
+
+    @property
+    def quality_plots(self) -> str:
+        return quality_plots(self.quality)
 
     @cached_property
     def incidents(self) -> list[Incident]:

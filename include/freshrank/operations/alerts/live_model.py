@@ -2,24 +2,28 @@
 
 from datetime import UTC, datetime
 
+from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.history.clock import EPOCH, Clock, micros, moment
-from freshrank.lifecycle.versions import Release
+from freshrank.lifecycle.versions import Release, Version
 from freshrank.links import refresh_dag_id
 from freshrank.operations.alerts.incidents import ABOUT_A_RUN, Incident, Incidents
-from freshrank.operations.alerts.messages import Alert
+from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.operations.schedule import scheduled_before, span
-from freshrank.periods import end_of, period_before
+from freshrank.periods import Period, end_of, period_before
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.state.holds import challenger_of
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank.state.snapshots import live_snapshot
+from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 
 
 def announce(settings: Settings, spec: Spec, release: Release) -> None:
     """After a release, resolve the incidents that it ends. After a rollback, send a warning."""
     incidents = Incidents.of(settings, spec.name)
+    announce_hold(settings, spec)
     if release.action == "rollback":
         incidents.report(Alert(kind="rollback", day=release.day, stage="override", cause=release.explanation))
         return
@@ -27,8 +31,8 @@ def announce(settings: Settings, spec: Spec, release: Release) -> None:
     def is_over(incident: Incident) -> bool:
         kind = incident.alert.kind
         if kind == "stale-model":
-            return not is_stale(spec, release, datetime.now(UTC))
-        if kind == "rollback":
+            return not _is_late(spec, release.day, datetime.now(UTC))
+        if kind in ("rollback", "withdrawn"):
             return incident.opened < release.at
         return kind in ABOUT_A_RUN and max(incident.days) <= release.day
 
@@ -36,18 +40,56 @@ def announce(settings: Settings, spec: Spec, release: Release) -> None:
     resolve_fresh_features(incidents, datetime.now(UTC))
 
 
-def is_stale(spec: Spec, live: Release, now: datetime) -> bool:
-    """Say whether two windows in a row have ended without a new model."""
+def announce_hold(settings: Settings, spec: Spec) -> None:
+    """Warn of a held version that needs a person, and resolve what its run or the end of an earlier hold has ended."""
+    incidents = Incidents.of(settings, spec.name)
+    held = challenger_of(incidents.workspace)
+    cause = held and f"Version {held.number} is held. {held.hold.reason}"
+    incidents.resolve(lambda each: each.alert.kind == "held" and each.alert.cause != cause, "That hold has ended.")
+    if held and cause:
+        day = held.version.day
+        incidents.resolve(
+            lambda each: each.alert.kind in ABOUT_A_RUN and max(each.days) <= day,
+            f"Version {held.number}, of {day}, passed the gate and is held.",
+        )
+        if held.hold.changes or spec.release.mode != "canary":
+            incidents.report(Alert(kind="held", day=day, stage="deploy", cause=cause))
+
+
+def report_quality(settings: Settings, spec: Spec, quality: LiveQuality) -> None:
+    """Page for a fall or for skew. Either is resolved only by a day on which it was measured and is gone."""
+    incidents = Incidents.of(settings, spec.name)
+
+    def follow(kind: Kind, cause: str | None, was_measured: bool) -> None:
+        if cause:
+            incidents.report(Alert(kind=kind, day=quality.day, stage="monitor", cause=cause))
+        elif was_measured:
+            incidents.resolve(lambda incident: incident.alert.kind == kind, f"On {quality.day} it was as usual.")
+
+    follow("live-quality", quality.fall, quality.scores is not None)
+    follow("skew", quality.skew, bool(quality.skews) or not spec.logs.served_score)
+
+
+def is_stale(spec: Spec, live: Release, now: datetime, held: Version | None = None) -> bool:
+    """Say whether two windows in a row have ended without a new model. A held one counts, for as long as a trial."""
+    is_excused = (
+        held and not _is_late(spec, held.day, now) and not _is_late(spec, live.day, now - spec.release.trial_length)
+    )
+    return _is_late(spec, live.day, now) and not is_excused
+
+
+def _is_late(spec: Spec, day: Period, now: datetime) -> bool:
     last_but_one = scheduled_before(spec, scheduled_before(spec, now - spec.schedule.window_length))
-    return live.day < period_before(last_but_one, spec.logs.timezone, spec.logs.hourly)
+    return day < period_before(last_but_one, spec.logs.timezone, spec.logs.hourly)
 
 
 def check_freshness(settings: Settings, spec: Spec, now: datetime) -> None:
     incidents = Incidents.of(settings, spec.name)
     live = ReleaseLog(incidents.workspace).live
-    if live and is_stale(spec, live, now):
+    if live and is_stale(spec, live, now, held := Versions(incidents.workspace).held()):
         age = span((now - end_of(live.day, spec.logs.timezone)).total_seconds())
         cause = f"The live model's logs ended {age} ago, and at least two windows have passed without a new one."
+        cause += f" Version {held.number} is held." if held else ""
         incidents.report(Alert(kind="stale-model", day=live.day, stage="deploy", cause=cause))
     else:
         incidents.resolve(lambda incident: incident.alert.kind == "stale-model", "The live model is recent.")

@@ -16,17 +16,21 @@ Kind = Literal[
     "window-at-risk",
     "late-logs",
     "rollback",
+    "held",
     "task-failed",
     "window-missed",
     "failure",
     "refusal",
+    "withdrawn",
+    "live-quality",
+    "skew",
     "stale-model",
     "stale-features",
     "not-started",
     "airflow-down",
 ]
 Level = Literal["warning", "failure", "success"]
-WARNINGS: tuple[Kind, ...] = ("window-at-risk", "late-logs", "rollback", "task-failed")
+WARNINGS: tuple[Kind, ...] = ("window-at-risk", "late-logs", "rollback", "held", "task-failed")
 # PagerDuty cuts a message at 1,024 characters, and the links must survive.
 LONGEST_CAUSE = 450
 

@@ -17,7 +17,7 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.deadlines import deadline_of
 from freshrank.state.opening import open_workspace
-from freshrank.state.releases import ReleaseLog
+from freshrank.state.versions import Versions
 
 GRACE = timedelta(minutes=15)
 # The triggerer sends the page for a missed window, and the DAG processor that for a killed task.
@@ -62,8 +62,8 @@ def airflow_problem(url: str) -> str | None:
 def _check_started(settings: Settings, spec: Spec, now: datetime) -> None:
     incidents = Incidents.of(settings, spec.name)
     scheduled = scheduled_before(spec, now - min(GRACE, spec.schedule.window_length))
-    day, live = period_before(scheduled, spec.logs.timezone, spec.logs.hourly), ReleaseLog(incidents.workspace).live
-    if not (deadline_of(incidents.workspace, day) or (live and live.day >= day)):
+    day = period_before(scheduled, spec.logs.timezone, spec.logs.hourly)
+    if not (deadline_of(incidents.workspace, day) or Versions(incidents.workspace).has_served(day)):
         cause = (
             f"The run of {scheduled:%Y-%m-%d %H:%M} UTC has not begun. "
             "Its DAG is paused or missing, or an earlier run is still going."

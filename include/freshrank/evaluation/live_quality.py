@@ -1,0 +1,120 @@
+"""How the live model did on a day that it had not learnt, and the rules by which that pages someone."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from freshrank.evaluation.metrics import Scores
+from freshrank.evaluation.readout import Readout
+from freshrank.periods import Period
+from freshrank.spec import Spec
+from freshrank.storage.documents import Document, Value
+
+RECENT_DAYS, FEWEST_DAYS = 7, 3
+STANDARD_ERRORS = 3
+# A logged score differs if it is off by more than this share of the recomputed one, beyond its own rounding.
+SCORE_TOLERANCE = 0.02
+FEWEST_DIFFERING_ROWS = 20
+SKEW, SKEW_WITH_SNAPSHOTS, RISE_IN_SKEW = 0.05, 0.5, 0.1
+
+
+class Skew(Value):
+    """The logged scores of one version, against those that it gives the same rows as they were logged."""
+
+    version: int
+    rows: int
+    differing: int
+    logged_mean: float
+    recomputed_mean: float
+
+    @classmethod
+    def of(cls, version: int, logged: NDArray[np.float32], recomputed: NDArray[np.float32]) -> Self:
+        exact, rounding = logged.astype(np.float64), 1e-5
+        for digits in (4, 3, 2):
+            rounding = 0.51 * 10**-digits if np.abs(exact - exact.round(digits)).max() < 1e-7 else rounding
+        allowed = rounding + SCORE_TOLERANCE * np.minimum(recomputed, 1 - recomputed)
+        return cls(
+            version=version,
+            rows=len(logged),
+            differing=int(np.count_nonzero(np.abs(exact - recomputed) > allowed)),
+            logged_mean=exact.mean(),
+            recomputed_mean=float(recomputed.mean(dtype=np.float64)),
+        )
+
+    @property
+    def share(self) -> float:
+        return self.differing / self.rows
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"In {self.share:.1%} of {self.rows:,} rows, version {self.version} served another score than it gives the "
+            f"logged features: {self.logged_mean:.4f} on average, against {self.recomputed_mean:.4f}."
+        )
+
+
+class LiveQuality(Document):
+    KIND = "live_quality"
+
+    day: Period
+    revision: str
+    version: int
+    scores: Scores | None  # on the main label; None if it could not be scored
+    skews: list[Skew] = []
+    readout: Readout | None = None
+    notes: list[str] = []  # on what could not be measured
+    fall: str | None = None  # why its AUC pages
+    skew: str | None = None  # why its logged scores do
+
+    @property
+    def auc(self) -> float:
+        return self.scores.auc if self.scores else math.nan
+
+    @property
+    def skew_share(self) -> float:
+        return max((each.share for each in self.skews), default=math.nan)
+
+    @property
+    def sentences(self) -> list[str]:
+        scored = f"On {self.day}, which it had not learnt, version {self.version} had an AUC of {self.auc:.4f}."
+        found = [self.fall or (self.scores and scored), self.skew, self.readout and self.readout.sentence]
+        return [*(each for each in found if each), *self.notes]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        found = {name: self.scores[name] for name in ("auc", "log_loss", "calibration", "rate") if self.scores}
+        found |= {"version": self.version, "skew": self.skew_share}
+        found |= {f"challenger_{name}": getattr(self.readout, name) for name in ("gain", "low", "high") if self.readout}
+        return {f"live.{name}": value for name, value in found.items() if math.isfinite(value)}
+
+    def judged(self, earlier: Sequence["LiveQuality"], spec: Spec) -> Self:
+        """Fill in what pages, given the days before."""
+        recent, limit = earlier[-RECENT_DAYS:], _skew_limit(earlier, spec)
+        skewed = [
+            each.sentence for each in self.skews if each.share > limit and each.differing >= FEWEST_DIFFERING_ROWS
+        ]
+        return self.model_copy(update={"fall": self._fall(recent, spec), "skew": " ".join(skewed) or None})
+
+    def _fall(self, recent: Sequence["LiveQuality"], spec: Spec) -> str | None:
+        aucs = [each.auc for each in recent if math.isfinite(each.auc)]
+        if self.scores is None or len(aucs) < FEWEST_DAYS:
+            return None
+        usual = median(aucs)
+        noise = max(self.scores.auc_error, 1.48 * median(abs(auc - usual) for auc in aucs))
+        if not usual - self.auc > max(spec.monitoring.max_auc_drop, STANDARD_ERRORS * noise):
+            return None
+        return f"On {self.day}, version {self.version} had an AUC of {self.auc:.4f}, where {usual:.4f} is usual."
+
+
+def _skew_limit(earlier: Sequence[LiveQuality], spec: Spec) -> float:
+    """Training only estimates when each snapshot went live, so with snapshots some rows differ every day."""
+    if spec.monitoring.max_skew or not (spec.features.history_keys or spec.logs.joins):
+        return spec.monitoring.max_skew or SKEW
+    shares = [each.skew_share for each in earlier if each.skews and not each.skew][-RECENT_DAYS:]
+    return (
+        min(median(shares) + RISE_IN_SKEW, SKEW_WITH_SNAPSHOTS) if len(shares) >= FEWEST_DAYS else SKEW_WITH_SNAPSHOTS
+    )

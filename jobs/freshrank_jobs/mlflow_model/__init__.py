@@ -1,0 +1,1 @@
+"""What makes an export a model that MLflow can load."""

@@ -1,0 +1,135 @@
+"""Reads the rows to score with extraction's code, so that they mean the same as in training."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import pyarrow as pa
+
+from freshrank.errors import InputError
+from freshrank.features.multi import IdList
+from freshrank.features.sequences import ItemSequence
+from freshrank.features.vectors import Vector
+from freshrank.logs.column_types import conformed, settled
+from freshrank.logs.faults import faults_of, whole
+from freshrank.logs.formats import format_of, open_file
+from freshrank.logs.logged_column import require_columns
+from freshrank.logs.parts import stored_types
+from freshrank.logs.rejections import Rejection
+from freshrank.logs.sources import Listing, list_snapshots
+from freshrank.logs.times import needs_spark
+from freshrank.logs.wanted import Wanted
+from freshrank.periods import Period
+from freshrank.records.conversion import model_inputs, request_times, with_text_ids
+from freshrank.records.schema import Schema
+from freshrank.spec.features import REQUEST_TIME
+from freshrank.spec.logs import Join, Logs, Table
+from freshrank.spec.names import mentioned
+from freshrank.storage.location import Location
+from freshrank_jobs.extract.batches import times_of
+from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.reading import Reader
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+# Rows are joined to the newest snapshot of a table, as a request would be.
+_LATEST = "9999-12-31"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some files, and how their rows become a model's inputs. Columns that they lack come from joined tables."""
+
+    reader: Reader
+    logs: Logs  # with only the derived columns that are needed
+    schema: Schema
+    joined: Sequence[tuple[Join, Reader, Mapping[Period, str]]]
+    kept: pa.Schema  # the columns that are passed through, each in one type for all files
+    where: str
+
+    @classmethod
+    def open(cls, listing: Listing, logs: Logs, schema: Schema, keep: Sequence[str] = ()) -> Self:
+        names, where = _names(schema), listing.path
+        lists = [name for name in names if isinstance(schema.logged[name], IdList | ItemSequence | Vector)]
+        inventory = Inventory(Wanted([*logs.mentioned_columns, *names, *keep], lists))
+        reader = inventory.reader(_layout(listing.files[0], logs, names), {_LATEST: listing})
+        present, joined = set(reader.columns), []
+        require_columns(present, keep if reader.parts else (), where)
+        for join in logs.joins:
+            if join.keys.keys() <= present and not present.issuperset(names):
+                own = list_snapshots(join, [_LATEST])[_LATEST]
+                joined.append((join, inventory.reader(join, {own.path: own}), {_LATEST: own.path}))
+                present |= set(joined[-1][1].columns)
+        derive = _needed(logs.derive, names, present)
+        require_columns([*present, *derive], names, where)
+        kept = pa.schema((name, settled(stored_types(reader.parts, name))) for name in keep)
+        return cls(reader, logs.model_copy(update={"derive": derive, "where": None}), schema, joined, kept, where)
+
+    @property
+    def needs_spark(self) -> bool:
+        return bool(self.joined or self.logs.derive or self._has_time_pattern)
+
+    def shaped(self, spark: "SparkSession") -> "DataFrame":
+        """Return what Spark computes for each row, which the reader completes."""
+        from freshrank_jobs.extract.frames import configure
+        from freshrank_jobs.extract.joins import Lookup
+        from freshrank_jobs.extract.shaping import Shaper
+
+        configure(spark, self.logs)
+        used = [*_names(self.schema), *[self.logs.time or ""] * self._has_time_pattern]
+        shaper = Shaper(spark, self.logs, [Lookup(*each) for each in self.joined], {}, used, self.where)
+        return shaper.of_parts(self.reader, False)
+
+    def converted(self, found: Iterable[tuple[int, pa.Table]]) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """Given each table with the number of its part, yield the model's inputs and the kept columns."""
+        schema, done = self.schema, dict[object, int]()
+        for number, rows in found:
+            file = self.reader.parts[number].file.location
+            if number == 0 or self.reader.parts[number - 1].file.location != file:
+                done.setdefault(file, 0)
+            inputs, problems = model_inputs(rows, schema, _names(schema), self.logs, self.where)
+            if (faults := faults_of(rows, problems)).null_count < len(rows):
+                at = faults.is_valid().index(True).as_py()
+                # A task that starts in the middle of a file cannot number its rows.
+                row = f"Row {done[file] + at + 1}" if file in done else "A row"
+                raise InputError(f"{row} of {file}: {Rejection.from_code(faults[at].as_py())}. Correct or remove it.")
+            if file in done:
+                done[file] += len(rows)
+            if schema.features.time:  # A row that has no time is scored as of now.
+                inputs[schema.inputs[REQUEST_TIME]] = request_times(times_of(rows, self.logs))
+            yield with_text_ids(pa.table(inputs)), pa.table({f.name: _kept(rows, f) for f in self.kept})
+
+    @property
+    def _has_time_pattern(self) -> bool:
+        return bool(self.schema.features.time) and needs_spark(self.logs) and self.logs.time in self.reader.columns
+
+
+def _names(schema: Schema) -> list[str]:
+    return [name for name in schema.served_inputs if name in schema.features.columns]
+
+
+def _kept(rows: pa.Table, field: pa.Field) -> pa.Array:
+    return (
+        conformed(whole(rows[field.name]), field.type)
+        if field.name in rows.column_names
+        else pa.nulls(len(rows), field.type)
+    )
+
+
+def _needed(derive: Mapping[str, str], inputs: Collection[str], present: set[str]) -> dict[str, str]:
+    needed = set(inputs) - present
+    for name, expression in reversed(list(derive.items())):
+        needed |= set(mentioned([expression])) - present if name in needed else set()
+    # One that takes the place of a logged column is worked out from that, as it was in training.
+    return {n: source for n, source in derive.items() if n in needed or (n in present and n in mentioned([source]))}
+
+
+def _layout(file: Location, logs: Logs, wanted: list[str]) -> Table:
+    """Describe the file by its own header if it has one, and otherwise by the layout of the logs."""
+    own = Table(path=str(file), encoding=logs.encoding)
+    if format_of(file, logs.encoding) == "csv":
+        for table in (own.model_copy(update={"delimiter": logs.delimiter}), own):
+            if set(open_file(file, "csv", table, Wanted(wanted)).schema.names) & set(wanted) - {""}:
+                return table
+    return own.model_copy(update={"delimiter": logs.delimiter, "columns": logs.columns})

@@ -1,0 +1,99 @@
+"""Scores rows that have been read: in this process for a file, and in Spark's tasks for a folder."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from freshrank.history.bundle import Bundle
+from freshrank.history.samples import from_the_snapshot
+from freshrank.startup import hide_gpus
+from freshrank_jobs.extract.reading import in_plain_types, unpacked
+from freshrank_jobs.mlflow_model.freshrank_pyfunc import ROWS_A_CALL, Export
+from freshrank_jobs.prediction.reading import Rows
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+# It is given a list of values for each input, and returns a list of scores for each label.
+Model = Callable[[Mapping[str, list[Any]]], Mapping[str, list[float]]]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    rows: Rows
+    sent: Bundle | None  # has the counters and sequences that callers of this model send
+
+    @property
+    def result(self) -> pa.Schema:
+        return pa.schema([*self.rows.kept, *((label, pa.float64()) for label in self.rows.schema.labels)])
+
+    def in_this_process(self, model: Model, start_spark: Callable[[], "SparkSession"]) -> Iterator[pa.Table]:
+        """Every row is read before any is scored, so that a bad one leaves no half result."""
+        rows, reader = self.rows, self.rows.reader
+        found = reader.read(range(len(reader.parts)))
+        if rows.needs_spark:
+            from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
+
+            with translate_errors(*CANNOT_READ):
+                found = reader.completed([in_plain_types(rows.shaped(start_spark()).toArrow())])
+        return self._scored(list(rows.converted(found)), model)
+
+    def in_spark(self, spark: "SparkSession", export: Path, folder: Path) -> int:
+        """Write a Parquet file for each task, whose names are in the order of the rows. Return how many rows."""
+        from pyspark import TaskContext
+
+        from freshrank_jobs.extract.frames import CANNOT_READ, numbered_tasks, translate_errors
+        from freshrank_jobs.extract.shaping import in_packs
+
+        rows, reader = self.rows, self.rows.reader
+        tasks = reader.tasks(spark.sparkContext.defaultParallelism)
+
+        def work(given: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            if rows.needs_spark:
+                found = reader.completed(in_plain_types(unpacked(each)) for batch in given for each in batch["rows"])
+            else:
+                found = reader.read(number for batch in given for at in batch["id"].to_pylist() for number in tasks[at])
+            task = TaskContext.get()
+            assert task
+            tables = self._scored(rows.converted(found), loaded(export).scores)
+            count = write_parquet(tables, self.result, folder / f"part-{task.partitionId():05}.parquet")
+            yield pa.record_batch({"rows": [count]})
+
+        with translate_errors(*CANNOT_READ):
+            given = in_packs(rows.shaped(spark)) if rows.needs_spark else numbered_tasks(spark, len(tasks))
+            return sum(each.rows for each in given.mapInArrow(work, "rows long").collect())
+
+    def _scored(self, converted: Iterable[tuple[pa.Table, pa.Table]], model: Model) -> Iterator[pa.Table]:
+        schema = self.rows.schema
+        for inputs, kept in converted:
+            remembered = from_the_snapshot(self.sent, inputs) if self.sent and len(inputs) else {}
+            scores: dict[str, list[float]] = {label: [] for label in schema.labels}
+            for start in range(0, len(inputs), ROWS_A_CALL):
+                some = inputs.slice(start, ROWS_A_CALL)
+                columns = {
+                    name: schema.as_sent(at, some[name].to_pylist()) for at, name in schema.served_inputs.items()
+                }
+                found = model(columns | {name: own[start : start + ROWS_A_CALL] for name, own in remembered.items()})
+                for label, own in scores.items():
+                    own += found[label]
+            yield pa.table([*kept.columns, *scores.values()], schema=self.result)
+
+
+@cache
+def loaded(export: Path) -> Export:
+    hide_gpus()
+    return Export(export)
+
+
+def write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, path: Path) -> int:
+    count = 0
+    with pq.ParquetWriter(path, schema) as writer:
+        for table in tables:
+            writer.write_table(table)
+            count += len(table)
+    return count
