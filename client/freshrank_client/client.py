@@ -83,10 +83,10 @@ class Client:
         while True:
             try:
                 return self._ranked(labels or self._read_labels(deadline), user, candidates, deadline)
-            except NotServedError:  # A release has unloaded the version, and perhaps not every replica has followed.
+            except NotServedError as error:  # A release has unloaded it, and perhaps not every replica has followed.
                 time.sleep(0 if labels else RETRY_SECONDS)
                 if time.monotonic() + 2 * RETRY_SECONDS > deadline or not self._labels:
-                    raise
+                    raise RankError(f"No version of {self._model!r} is live on that server. {error}") from None
                 labels = None
 
     def close(self) -> None:
@@ -122,6 +122,8 @@ class Client:
     def _is_chosen(self, challenger: Version, user: Values) -> bool:
         canary = challenger.description.get("canary", {})
         share = canary.get("share", 0) if self._share is None else self._share
+        if 0 < share < 1 and canary.get("user") not in user:
+            self._warn_once("split", f"Users are split by the spec's group, {canary.get('user')}, which was not given.")
         who = as_text(user.get(canary.get("user")))
         digest = hashlib.sha256(f"{self._model}:{challenger.version}:{who}".encode()).digest()
         return bool(share >= 1 or (who and int.from_bytes(digest[:4], "big") < share * 2**32))

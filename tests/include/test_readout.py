@@ -3,12 +3,13 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from freshrank.evaluation.live_quality import LiveQuality, Skew
 from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.readout import Readout, sums_of
-from freshrank.records.served import ServedRows
+from freshrank.records.served import SCORE, VERSION, ServedRows, served_columns
 from tests.builders import make_spec
 
 
@@ -105,3 +106,23 @@ def test_scores_that_were_logged_rounded_do_not_differ(digits):
     scores = np.random.default_rng(0).beta(1, 30, 1000).astype(np.float32)
     assert Skew.of(1, scores.round(digits), scores).differing == 0
     assert Skew.of(1, (2 * scores).round(digits), scores).differing > 700
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"release": {"mode": "canary"}}, "name those columns in group and logs.served_version"),
+        ({"release": {"share": 0.2}}, "`share` has no effect in the mode auto"),
+        ({"logs": {"path": "/{day}", "served_score": "score"}}, "set `served_version` too"),
+    ],
+)
+def test_a_spec_that_could_not_be_read_out_is_refused(sections, message):
+    with pytest.raises(ValueError, match=message):
+        make_spec(**sections)
+
+
+def test_versions_and_scores_that_cannot_be_read_are_unknown():
+    versions, scores = pa.array(["12", "12.0", "v12", "", "1.5"]), pa.array(["0.5", "", "high", None, "inf"])
+    columns = served_columns(versions, scores, np.zeros(5, np.int64), make_spec().logs)
+    assert columns[VERSION].to_pylist() == [12, 12, 0, 0, 0]
+    np.testing.assert_array_equal(columns[SCORE], [0.5, *[np.nan] * 4])

@@ -20,6 +20,7 @@ from freshrank.state.releases import ReleaseLog
 from freshrank.state.versions import Versions
 from freshrank_client import Client
 from freshrank_jobs.context import Context
+from freshrank_jobs.release.overrides import reject
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec
 
@@ -34,7 +35,7 @@ class Shop:
     def __init__(self, pipeline, folder):
         self.pipeline, self.folder, self.offset = pipeline, folder, -1
 
-    def day(self, price_unit=1, appeal=APPEAL, **sections):
+    def day(self, price_unit=1, appeal=APPEAL, logged_as=None, **sections):
         """Serve a day, and then run it. Return the outcome of each version."""
         self.offset += 1
         day, rng, settings = shifted(DAY, self.offset), np.random.default_rng(self.offset), self.pipeline.settings
@@ -48,7 +49,14 @@ class Shop:
                 for at in (ranking.order if ranking else range(CANDIDATES))[:SHOWN]:
                     chance = 1 / (1 + np.exp(1.5 - appeal[items[at]] + 0.9 * (np.log(prices[at]) - 2)))
                     row = {"at": time.item(), "user": user, "item": items[at], "price": prices[at]}
-                    served = {"version": ranking.version, "score": round(ranking.scores[at], 4)} if ranking else {}
+                    served = (
+                        {
+                            "version": (logged_as or {}).get(ranking.version, ranking.version),
+                            "score": round(ranking.scores[at], 4),
+                        }
+                        if ranking
+                        else {}
+                    )
                     logged.append(row | {"clicked": rng.random() < chance, "version": None, "score": None} | served)
         pq.write_table(pa.Table.from_pylist(logged), self.folder / f"{day}.parquet")
         logs = {"path": f"{self.folder}/{{day}}.parquet", "time": "at"}
@@ -133,6 +141,19 @@ def test_evidence_passes_to_the_next_days_challenger_and_a_tie_goes_to_the_fresh
     assert (readout.looks, readout.challengers, readout.call) == (2, [2, 3], None)
     assert Versions(shop.pipeline.workspace).get(3).reason.endswith("Its trial of 2d is over.")
     assert [each.differing for each in shop.quality.skews] == [0, 0]
+
+
+@pytest.mark.faults
+def test_logs_that_a_predecessor_served_count_and_a_recipe_that_was_rejected_does_not_go_live_on_a_tie(shop):
+    sections = {"train": {"learning_rate": 0.03}, "release": CANARY | {"trial": "1d"}}
+    shop.day(**sections)
+    shop.day(**sections)
+    reject(shop.pipeline.settings, shop.pipeline.spec, 2, "ann", "not this one")
+    shop.day(**sections)
+    shop.day(**sections)
+    assert shop.day(logged_as={4: 3}, **sections) == ["promoted", "withdrawn", "archived", "archived", "held"]
+    assert (shop.quality.readout.looks, shop.quality.readout.call) == (2, None)
+    assert [each.version for each in shop.quality.skews] == [1, 3]
 
 
 def test_a_caller_that_sends_cents_raises_the_skew_alert_until_it_is_mended(shop):

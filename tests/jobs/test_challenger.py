@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import shutil
 import socket
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from freshrank.clients.registry import Registry
@@ -19,6 +21,7 @@ from freshrank.state.holds import challenger_of
 from freshrank_client import Client, RankError
 from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.cli.status import read_status
+from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.release.overrides import approve, reject, roll_back
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import make_spec, shop_rows
@@ -148,7 +151,7 @@ def test_each_version_waits_for_approval_a_newer_one_takes_its_place_and_a_rejec
     assert (third.start, third.outcome, challenger(pipeline)) == ("Went on from version 1.", "held", 3)
     assert open_alerts(pipeline)["held"].startswith("Version 3 is held. It waits for approval")
     run_stage("deploy", second)
-    with pytest.raises(InputError, match=r"Version 2 is archived: .* The one that is held is version 3"):
+    with pytest.raises(InputError, match=r"Version 2 is not held: it is archived\. The one that is held is version 3"):
         approve(settings, spec, 2, "ann", "too late")
 
     apply_retention(settings, spec, datetime.now(UTC) + timedelta(days=30))
@@ -169,6 +172,29 @@ def test_each_version_waits_for_approval_a_newer_one_takes_its_place_and_a_rejec
     assert [run.outcome for run in history(pipeline.workspace)] == ["promoted", "archived", "promoted", "refused"]
     assert [(each.action, each.by) for each in read_status(settings, spec).overrides] == [("approve", "ann")] * 2
     assert pipeline.prepare(4, stages=["plan"]).run().plan.parent.version == 3
+
+
+@pytest.mark.faults
+def test_a_serving_folder_that_has_lost_the_live_version_gets_it_back_before_a_candidate_is_tried(pipeline):
+    pipeline.run(0)
+    (folder := ServingFolder(pipeline.settings)).configure(pipeline.name, Entry())
+    until(lambda: pipeline.servers()[0].answering("") is None, pause=0.1)
+    folder.prune(pipeline.name, ())
+    assert pipeline.run(1, features=FEATURES | {"numeric": []}).outcome == "held"
+    assert (pipeline.live(), challenger(pipeline)) == (1, 2)
+
+
+@pytest.mark.faults
+def test_a_backup_does_not_bring_back_a_rejected_challenger(server, tmp_path):
+    pipeline = Pipeline(server[0].model_copy(update={"storage": tmp_path / "storage"}))
+    pipeline.run(0)
+    pipeline.run(1, **APPROVAL)
+    shutil.copytree(tmp_path / "storage", tmp_path / "backup")
+    reject(pipeline.settings, pipeline.spec, 2, "ann", "not today")
+    restored = pipeline.settings.model_copy(update={"storage": tmp_path / "backup"})
+    with pytest.raises(InputError, match="Version 2 is not held"):
+        approve(restored, pipeline.spec, 2, "bob", "it looks fine")
+    assert (pipeline.live(), challenger(pipeline)) == (1, None)
 
 
 @pytest.fixture(scope="module")
@@ -214,6 +240,10 @@ def test_a_shadow_serves_the_live_model_and_reports_both(canary, urls, tmp_path)
     (line,) = Prediction(canary.settings, canary.spec, file, 2, ["id"]).lines()
     assert json.loads(line) == {"id": "007", "click": pytest.approx(shadowed.scores[0], abs=1e-6)}
     assert shadowed.scores != served.scores
+    Prediction(canary.settings, canary.spec, file, None, ["id"]).write(tmp_path / "scores.parquet")
+    assert pq.read_table(tmp_path / "scores.parquet").to_pylist() == [
+        {"id": "007", "click": pytest.approx(served.scores[0])}
+    ]
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])

@@ -12,9 +12,12 @@ from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.results import Evaluation
 from freshrank.periods import shifted
+from freshrank.state.live_quality import recent_quality
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
+from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import DAY, make_spec
 
@@ -54,6 +57,8 @@ class Editor:
         with suppress(RefusedError):
             for stage in STAGES:
                 source = run_stage(stage, replace(context, source=source))
+        if held := Versions(self.pipeline.workspace).held():
+            approve(self.pipeline.settings, spec, held.number, "ann", "the callers have moved")
         run = Run(self.pipeline.workspace, source)
         return run.plan, run.require(Evaluation), run.require(Verdict)
 
@@ -68,6 +73,7 @@ def test_every_edit_of_the_features_starts_warm_and_is_compared_on_the_same_rows
 
     plan, evaluation, verdict = editor.run(["item", "noise", "os"], ["price"])
     assert plan.start == "Went on from version 1. New features: os, price."
+    assert recent_quality(pipeline.workspace)[-1].auc == pytest.approx(evaluation.main["baseline"].auc, abs=0.05)
     ours, theirs = evaluation.main["candidate"], evaluation.main["baseline"]
     assert ours.rows == theirs.rows > 0.95 * plan.holdout_rows
     assert theirs.auc == pytest.approx(evaluation.baselines["baseline"].own_auc, abs=0.05)

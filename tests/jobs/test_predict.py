@@ -113,10 +113,12 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
 
     (folder := tmp_path / "folder").mkdir()
     for half, rows in enumerate(pq.read_table(tmp_path / "2020-01-01.parquet").to_batches(500)):
-        pq.write_table(pa.table(rows), folder / f"{half}.parquet")
-    assert Prediction(services, spec, folder, keep=["n"]).write(tmp_path / "scored") == 1000
+        (folder / f"half={half}").mkdir()
+        pq.write_table(pa.table(rows), folder / f"half={half}/rows.parquet")
+    assert Prediction(services, spec, folder, keep=["n", "half"]).write(tmp_path / "scored") == 1000
     in_spark = pq.read_table(tmp_path / "scored")
     assert in_spark["n"].to_pylist() == list(range(1000))
+    assert in_spark["half"].to_pylist() == ["0"] * 500 + ["1"] * 500
     np.testing.assert_allclose(np.column_stack([in_spark["click"], in_spark["skip"]]), expected, atol=1e-5, rtol=0)
 
     # MLflow's copy, on rows as callers send them.

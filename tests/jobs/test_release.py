@@ -26,6 +26,7 @@ from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.release.folder import Entry, ServingFolder
+from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from freshrank_models.training import checkpoint
@@ -137,7 +138,8 @@ def test_an_older_day_is_archived_and_is_not_judged_against_its_future(pipeline)
 def test_a_champion_with_other_features_does_not_block_its_successor(pipeline):
     pipeline.run(0)
     changed = pipeline.run(1, features={"categorical": ["item"]})
-    assert (changed.outcome, pipeline.live()) == ("promoted", 2)
+    approve(pipeline.settings, pipeline.spec, 2, "ann", "the callers have moved")
+    assert (changed.outcome, pipeline.live()) == ("held", 2)
     assert "was not compared" in changed.reason
 
 

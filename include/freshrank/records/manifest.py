@@ -110,6 +110,14 @@ class Slice(Value):
             raise self._damaged(records, file, "is missing") from None
         self._compare(records, file, File.of(target))
 
+    def read(self, records: Records, file: File) -> bytes:
+        try:
+            content = self.path(records, file).read_bytes()
+        except FileNotFoundError:
+            raise self._damaged(records, file, "is missing") from None
+        self._compare(records, file, File(name=file.name, size=len(content), crc32=isal_zlib.crc32(content)))
+        return content
+
     def _folder(self, records: Records) -> Location:
         return records.joinpath(self.day, self.revision)
 

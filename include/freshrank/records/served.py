@@ -30,7 +30,7 @@ class ServedRows(NamedTuple):
     def read(cls, records: Records, shard: Slice) -> Self:
         """Read a slice of one shard, which must have the file."""
         assert shard.shards[0].served
-        rows = pq.ParquetFile(pa.BufferReader(shard.path(records, shard.shards[0].served).read_bytes())).read()
+        rows = pq.ParquetFile(pa.BufferReader(shard.read(records, shard.shards[0].served))).read()
         return cls(*(rows[name].to_numpy() for name in cls._fields))
 
     def as_table(self) -> pa.Table:

@@ -85,5 +85,9 @@ def challenger_snapshot(workspace: Workspace) -> Snapshot | None:
     return refresh.snapshot if refresh else _own_snapshot(run)
 
 
+def can_be_refreshed(workspace: Workspace) -> bool:
+    return bool(ReleaseLog(workspace).live and (live_snapshot(workspace) or challenger_snapshot(workspace)))
+
+
 def _own_snapshot(run: Run) -> Snapshot | None:
     return own if run.has(Plan) and (own := Snapshot.of(run.brief_plan)).blobs else None

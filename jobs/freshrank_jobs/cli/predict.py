@@ -52,6 +52,10 @@ class Prediction:
 
     def write(self, output: Path) -> int:
         """Write Parquet, which appears only once it is whole. Return how many rows it has."""
+        if not (self.source.is_dir() or output.suffix.lower() in (".parquet", ".pq")):
+            raise InputError(
+                f"--output writes a Parquet file, so end {output} in .parquet. Leave it out for JSON lines."
+            )
         if output.exists():
             raise InputError(f"{output} exists. Give --output a new name.")
         if not self._has_rows:

@@ -25,7 +25,6 @@ from freshrank.records.schema import Schema
 from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.logs import Join, Logs, Table
 from freshrank.spec.names import mentioned
-from freshrank.storage.location import Location
 from freshrank_jobs.extract.batches import times_of
 from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.reading import Reader
@@ -53,7 +52,7 @@ class Rows:
         names, where = _names(schema), listing.path
         lists = [name for name in names if isinstance(schema.logged[name], IdList | ItemSequence | Vector)]
         inventory = Inventory(Wanted([*logs.mentioned_columns, *names, *keep], lists))
-        reader = inventory.reader(_layout(listing.files[0], logs, names), {_LATEST: listing})
+        reader = inventory.reader(_layout(listing, logs, names), {_LATEST: listing})
         present, joined = set(reader.columns), []
         require_columns(present, keep if reader.parts else (), where)
         for join in logs.joins:
@@ -125,9 +124,9 @@ def _needed(derive: Mapping[str, str], inputs: Collection[str], present: set[str
     return {n: source for n, source in derive.items() if n in needed or (n in present and n in mentioned([source]))}
 
 
-def _layout(file: Location, logs: Logs, wanted: list[str]) -> Table:
-    """Describe the file by its own header if it has one, and otherwise by the layout of the logs."""
-    own = Table(path=str(file), encoding=logs.encoding)
+def _layout(listing: Listing, logs: Logs, wanted: list[str]) -> Table:
+    """Describe the files by the first one's header if it has one, and otherwise by the layout of the logs."""
+    file, own = listing.files[0], Table(path=listing.path, encoding=logs.encoding)
     if format_of(file, logs.encoding) == "csv":
         for table in (own.model_copy(update={"delimiter": logs.delimiter}), own):
             if set(open_file(file, "csv", table, Wanted(wanted)).schema.names) & set(wanted) - {""}:

@@ -41,7 +41,11 @@ def _inputs(old: Interface, new: Interface) -> Iterator[str]:
             if names:
                 affected.setdefault(f"{verb} {', '.join(sorted(names))}", []).append(signature)
     for change, signatures in affected.items():
-        yield change if len(signatures) == len(old.by_signature) else f"{change} to {' and '.join(signatures)}"
+        yield (
+            change
+            if len(signatures) == len(old.by_signature)
+            else f"{change} (only if they call {' or '.join(signatures)})"
+        )
 
 
 def _types(old: Probe, new: Probe) -> Iterator[str]:
@@ -63,6 +67,8 @@ def _separators(old: Interface, new: Interface) -> Iterator[str]:
 def _outputs(old: Interface, new: Interface) -> Iterator[str]:
     if gone := [label for label in old.outputs if label not in new.outputs]:
         yield f"stop reading the score {', '.join(gone)}"
+    elif old.outputs[0] != new.outputs[0]:
+        yield f"expect the client's main score to be {new.outputs[0]}"
     if (len(old.outputs) == 1) != (len(new.outputs) == 1):
         form = "a bare number" if len(new.outputs) == 1 else f"an object with {', '.join(new.outputs)}"
         yield f"read each REST prediction as {form}"

@@ -39,6 +39,11 @@ class Fleet:
     def entry(self) -> Entry:
         return self._folder.entry(self._name)
 
+    @property
+    def has_stable_files(self) -> bool:
+        stable = self.entry.stable
+        return stable is not None and self._folder.files(self._name, stable).exists()
+
     def has_loaded(self, version: int, run: str) -> bool:
         return self._folder.holds(self._name, version, run) and version in self.entry.versions
 
@@ -56,7 +61,7 @@ class Fleet:
         had_failed = [verification.has_failed(server, number) for server in self._servers]
         probe, entry = Probe.read(self._folder.stage(self._name, number, run, fill) / PROBE), self.entry
         base_path = None if entry.versions else self._first_base_path()
-        if entry.stable and max(entry.versions) < number and self._folder.files(self._name, entry.stable).exists():
+        if entry.stable and max(entry.versions) < number and self.has_stable_files:
             self._add(self._staged_shield(entry.stable, number), base_path, [False] * len(had_failed))
         try:
             self._add(number, base_path, had_failed)
@@ -72,10 +77,10 @@ class Fleet:
 
     def caller_changes(self, number: int) -> list[str]:
         """Say what callers of the stable version must change before this loaded one can answer them."""
-        stable = self.entry.stable
-        if stable is None or not (live := self._folder.files(self._name, stable)).exists():
+        if not self.has_stable_files:
             return []
-        return compatibility.caller_changes(live, self._folder.files(self._name, number), self._servers[0], number)
+        live, candidate = (self._folder.files(self._name, each) for each in (self.entry.stable or 0, number))
+        return compatibility.caller_changes(live, candidate, self._servers[0], number)
 
     def label(self, **numbers: int) -> None:
         """Move `stable` or `challenger` to a loaded version, and wait until every server has followed."""

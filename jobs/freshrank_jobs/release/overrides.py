@@ -87,12 +87,14 @@ def _require_held(releasing: Rollout, version: int) -> Version:
     held, ours = releasing.versions.held(), releasing.versions.get(version)
     if held and held.number == version:
         return held
-    state = (
-        f"Version {version} is {ours.outcome.replace('_', ' ')}: {ours.reason}"
-        if ours
-        else f"There is no version {version}."
+    raise InputError(
+        (
+            f"Version {version} is not held: it is {ours.outcome.replace('_', ' ')}. "
+            if ours
+            else f"There is no version {version}. "
+        )
+        + (f"The one that is held is version {held.number}." if held else "None is held, so nothing has changed.")
     )
-    raise InputError(f"{state} " + (f"The one that is held is version {held.number}." if held else "None is held."))
 
 
 @contextmanager

@@ -89,18 +89,24 @@ class Rollout:
             self._restore(pending.before)
         elif not live and (stable := self._fleet.entry.live_version):
             raise unknown_version(self.workspace, stable)
+        entry, held, live = self._fleet.entry, self.versions.held(), self.releases.live
+        if held and live and entry.live_version == live.version and entry.held_version != held.number:
+            end_hold(
+                self.workspace, "archived", "Its hold had ended on the servers, and the stored state did not say so."
+            )
         self._tidy()
 
     def put_live(self, release: Release, holding: Holding | None = None) -> Hold | None:
         """Make the version live. With `holding`, it may become the challenger instead, and the hold is returned."""
         self._fleet.follow_move()
+        if holding:
+            self._serve_the_live_version()
         before, live, hold = self._fleet.entry, self.releases.live, None
         loaded = self._fleet.has_loaded(release.version, release.run)
         if not (loaded and before.live_version == release.version and live and live.run == release.run):
             with self._undone_on_failure(pending := Pending(change=release, before=before)):
                 if not loaded:
-                    fetch = partial(fetch_export, self._settings, self.workspace, release.version, release.run)
-                    self._load(release.version, release.run, fetch)
+                    self._load(release.version, release.run, self._fetching(release))
                 number = pending.number if loaded else release.version
                 changes = [] if release.action == "rollback" else self._fleet.caller_changes(number)
                 if hold := holding and holding(changes):
@@ -148,6 +154,23 @@ class Rollout:
     @cached_property
     def _fleet(self) -> Fleet:
         return Fleet(self._folder, self._name, self._start_servers, self._give_way)
+
+    def _serve_the_live_version(self) -> None:
+        """Put the live version back into a folder that has lost it. A candidate is tried against it, and beside it."""
+        before, live = self._fleet.entry, self.releases.live
+        if live is None or (before.live_version == live.version and self._fleet.has_stable_files):
+            return
+        with self._undone_on_failure(Pending(change=None, before=before)):
+            if not self._fleet.has_loaded(live.version, live.run):
+                self._load(live.version, live.run, self._fetching(live))
+            self._fleet.label(stable=live.version)
+            with self.workspace.transaction():
+                self.workspace.documents.delete(Refresh, LIVE)
+                self.workspace.documents.delete(Pending, _PENDING)
+        self._tidy()
+
+    def _fetching(self, release: Release) -> Fill:
+        return partial(fetch_export, self._settings, self.workspace, release.version, release.run)
 
     @contextmanager
     def _undone_on_failure(self, pending: Pending) -> Iterator[None]:

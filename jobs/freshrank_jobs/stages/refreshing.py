@@ -36,11 +36,12 @@ log = logging.getLogger("freshrank")
 
 
 def make_snapshot(settings: Settings, spec: Spec, now: datetime) -> Snapshot:
-    """Make the newest snapshot that suits the live model, which may be of an earlier spec."""
+    """Make the newest snapshot that suits the live model, and one for the challenger if that differs."""
     workspace = open_workspace(settings, spec.name)
     if (release := ReleaseLog(workspace).live) is None:
         raise PermanentError(f"No model of {spec.name} is live. `freshrank run` makes one.")
-    if (live := live_snapshot(workspace)) is None:
+    live, held, theirs = live_snapshot(workspace), Versions(workspace).held(), challenger_snapshot(workspace)
+    if not (live or theirs):
         raise InputError(
             f"Version {release.version} has no counter, sequence or joined table, or the record of its run is lost. "
             "The next run that has any gives a model that can be refreshed."
@@ -53,11 +54,12 @@ def make_snapshot(settings: Settings, spec: Spec, now: datetime) -> Snapshot:
         trained = spec if fit_of(spec) == served.fits else Run(workspace, version.run).brief_plan.spec
         return newest_snapshot(Context(settings, trained, version.day), served, now)
 
-    workspace.documents.put(NEWEST, newest := made_for(release, live))
-    held, theirs = Versions(workspace).held(), challenger_snapshot(workspace)
-    if held and theirs and theirs.fits != live.fits:
-        workspace.documents.put(FOR_THE_CHALLENGER, made_for(held, theirs))
-    return newest
+    made = {NEWEST: made_for(release, live)} if live else {}
+    if held and theirs and not (live and live.fits == theirs.fits):
+        made[FOR_THE_CHALLENGER] = made_for(held, theirs)
+    for name, snapshot in made.items():
+        workspace.documents.put(name, snapshot)
+    return next(iter(made.values()))
 
 
 def renew(settings: Settings, spec: Spec, others: Sequence[Snapshot] = ()) -> bool:

@@ -21,6 +21,7 @@ from freshrank.records.served import UNKNOWN, ServedRows
 from freshrank.state.datasets import BaselineDataset, baseline_dataset_name
 from freshrank.state.holds import Challenger
 from freshrank.state.runs import Run
+from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.loading import from_any_copy, has_its_code
 from freshrank_models.training.scoring import Scorer
@@ -41,10 +42,13 @@ def measure_day(
         notes.append(
             f"{traffic[UNKNOWN]:,} of {traffic.total():,} rows have no version in {context.spec.logs.served_version}."
         )
-    skews = [day.skew(live, scored)]
-    if challenger and traffic[challenger.number] and context.spec.logs.served_score:
-        skews.append(day.skew(challenger.version, day.scored_by(challenger.version)))
-    readout = day.readout(live, challenger, earlier) if challenger and traffic[challenger.number] else None
+    # Logs that come late were served by the predecessors of today's live model and challenger.
+    trial, skews = challenger.hold.trial if challenger else [], []
+    for numbers in (traffic.keys() - trial, traffic.keys() & trial) if context.spec.logs.served_score else ():
+        known = (Versions(context.workspace).get(each) for each in sorted(numbers, key=lambda n: -traffic[n])[:3])
+        if busiest := next((each for each in known if each and each.has_plan), None):
+            skews.append(day.skew(busiest, scored if busiest.number == live.number else day.scored_by(busiest)))
+    readout = day.readout(live, challenger, earlier) if challenger and traffic.keys() & trial else None
     if challenger and not readout and context.spec.release.mode == "canary":
         notes.append(f"The logs show no users of the challenger, version {challenger.number}, beside the live model's.")
     return LiveQuality(
@@ -85,7 +89,7 @@ class _Day:
         return Scored.joined(batch.of_labels([label]) for batch in batches)
 
     def skew(self, version: Version, scored: Scored | None) -> Skew | None:
-        if scored is None or not self.context.spec.logs.served_score:
+        if scored is None:
             return None
         ids, first, counts = np.unique(scored.ids & _IDENTITY, return_index=True, return_counts=True)
         ids, recomputed, pairs = ids[counts == 1], scored.scores[first[counts == 1], 0], []

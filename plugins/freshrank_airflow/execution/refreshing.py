@@ -5,7 +5,7 @@ from typing import Any
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 
-from freshrank.state.snapshots import live_snapshot
+from freshrank.state.snapshots import can_be_refreshed
 from freshrank_airflow.execution.process import ProcessOperator
 from freshrank_airflow.execution.spark_submit import SparkOperator
 
@@ -17,7 +17,7 @@ class SnapshotOperator(SparkOperator):
         super().__init__(module=STEPS, **kwargs)
 
     def execute(self, context: Context) -> None:
-        if live_snapshot(self.pipeline.workspace) is None:
+        if not can_be_refreshed(self.pipeline.workspace):
             raise AirflowSkipException("No model with counters, sequences or joined tables is live.")
         self.submit(context, ["snapshot", str(self.pipeline.file)], input_bytes=0)
 
