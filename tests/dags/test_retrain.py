@@ -131,7 +131,7 @@ def test_a_declared_stage_becomes_a_task_and_one_that_fans_in_gets_each_input(da
     insight = Artifact("insight", "run")
     explain = Stage("explain", "explaining", inputs=(MODEL,), output=insight, triage=(("no insight", "think"),))
     stages = [replace(each, inputs=(*each.inputs, insight)) if each.name == "register" else each for each in GRAPH]
-    graph = StageGraph(*stages[:5], explain, *stages[5:])
+    graph = StageGraph(*stages[:6], explain, *stages[6:])
     for module in ("factories.retraining", "execution.operators", "execution.attempts"):
         monkeypatch.setattr(f"freshrank_airflow.{module}.GRAPH", graph)
     (wider,) = retraining_dags()

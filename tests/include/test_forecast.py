@@ -24,7 +24,7 @@ def test_work_grows_with_the_day_and_starting_does_not(workspace):
     thrice = estimator.expected(150, 150)
     assert thrice == Size(150, 3000, 300)
     work = (30 + 3 * 100) + (20 + 3000 / 0.9) + (30 + 3 * 10) + 10
-    assert estimator.seconds_from("extract", thrice) == pytest.approx(1.2 * work + 8 * 3)
+    assert estimator.seconds_from("extract", thrice) == pytest.approx(1.2 * work + 9 * 3)
     fixed = 1.2 * (20 + 60 + 10) + 5 * 3
     assert estimator.rows_within(fixed + 1.2 * 500, thrice) == pytest.approx(450)
     assert (estimator.rows_within(fixed - 1, thrice), estimator.rows_within(5000, thrice)) == (0, 3000)

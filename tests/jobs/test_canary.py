@@ -167,9 +167,7 @@ def test_a_caller_that_sends_cents_raises_the_skew_alert_until_it_is_mended(shop
 
     logged = pq.read_table(shop.folder / f"{shop.quality.day}.parquet").to_pydict()
     assert shop.quality.auc == pytest.approx(roc_auc_score(logged["clicked"], logged["score"]), abs=2e-4)
-    (run,) = mlflow.search_runs(
-        experiment_names=[shop.pipeline.name], filter_string="tags.run = 'live quality'", output_format="list"
-    )
+    (run,) = mlflow.search_runs(experiment_names=[f"{shop.pipeline.name}.live"], output_format="list")
     skews = [point.value for point in mlflow.MlflowClient().get_metric_history(run.info.run_id, "live.skew")]
     assert skews == [pytest.approx(1, abs=0.05), 0]
     report = mlflow.artifacts.load_text(f"runs:/{shop.pipeline.registered()[-1].run_id}/report.html")

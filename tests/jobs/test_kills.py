@@ -43,8 +43,7 @@ def test_killed_at_every_write_a_run_makes_one_version_and_the_alias_is_what_is_
     assert (last.outcome, last.rows.read) == ("promoted", 8000)
     assert len(ReleaseLog(pipeline.workspace).newest(9)) == len(history(pipeline.workspace)) == 2
     runs = mlflow.search_runs(experiment_names=[pipeline.name], output_format="list")
-    assert len(runs) == 3
-    runs = [run for run in runs if run.info.run_name != "live quality"]
+    assert len(mlflow.search_runs(experiment_names=[f"{pipeline.name}.live"])) == 1
     assert [(run.info.status, "seconds.deploy" in run.data.metrics) for run in runs] == [("FINISHED", True)] * 2
     assert Run(pipeline.workspace, last.run).plan.parent.version == 1
 

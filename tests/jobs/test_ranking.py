@@ -16,6 +16,7 @@ from freshrank.spec import Serving, Spec
 from freshrank.spec.loading import load_spec
 from freshrank_jobs.context import Context
 from freshrank_jobs.release import verification
+from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.runner import STAGES, run_stage
@@ -151,6 +152,8 @@ def test_what_is_too_large_to_carry_is_refused_before_training_and_can_be_sent_i
     articles = list(site.articles)[-40:]
     bundled = site.scores("rank", user_id="1", odd="1", article_id=articles)
     run_stages(context(max_bundle_gb=2e-5, sent=["taste", "recent"]))
+    assert site.server.answering() == 1
+    approve(site.context.settings, site.spec, 2, "ann", "the callers send them now")
     assert site.server.answering() == 2
     as_of = np.datetime64("2026-01-04")
     tastes = {

@@ -150,7 +150,8 @@ class Registry:
         points = [Metric(name, value, round(1000 * moment.timestamp()), step) for name, value in metrics.items()]
         with self._translate_errors():
             with self._tolerating_refusal():
-                run_id = self._tagged_run(self._experiment(), {"run": LIVE_QUALITY, "day": LIVE_QUALITY}).info.run_id
+                experiment = self._experiment(".live")  # Each run of the pipeline's own experiment is one training.
+                run_id = self._tagged_run(experiment, {"run": LIVE_QUALITY, "day": LIVE_QUALITY}).info.run_id
                 self._client.log_batch(run_id, points)
                 self._client.set_terminated(run_id)
             with self._tolerating_refusal():
@@ -228,12 +229,12 @@ class Registry:
         earlier = self._client.search_runs([experiment], f"tags.run = '{tags['run']}'")
         return earlier[0] if earlier else self._client.create_run(experiment, tags=_short(tags), run_name=tags["day"])
 
-    def _experiment(self) -> str:
-        found = self._client.get_experiment_by_name(self._name)
+    def _experiment(self, suffix: str = "") -> str:
+        found = self._client.get_experiment_by_name(name := self._name + suffix)
         if found and found.lifecycle_stage == "deleted":  # Its name stays taken, so no new one can be made.
-            log.warning("The MLflow experiment %s had been deleted, and is restored.", self._name)
+            log.warning("The MLflow experiment %s had been deleted, and is restored.", name)
             self._client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id if found else self._client.create_experiment(self._name, self._artifacts))
+        return str(found.experiment_id if found else self._client.create_experiment(name, self._artifacts))
 
     @contextmanager
     def _tolerating_refusal(self) -> Iterator[None]:
