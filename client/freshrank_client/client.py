@@ -15,7 +15,9 @@ from freshrank_client.version import Request, Values, Version, as_text
 log = logging.getLogger("freshrank_client")
 
 STABLE, CHALLENGER = "stable", "challenger"
-LABELS_SECONDS, BACKGROUND_TIMEOUT_SECONDS, RETRY_SECONDS = 1, 5, 0.01
+# Labels that are older than the first are read again in the background, and those older than the second before a call.
+LABELS_SECONDS, IDLE_SECONDS = 1, 5
+BACKGROUND_TIMEOUT_SECONDS, RETRY_SECONDS = 5, 0.01
 BACKGROUND_CALLS = 8
 
 
@@ -78,7 +80,9 @@ class Client:
             ValueError: A value cannot be the input that it is given for.
         """
         deadline, labels = time.monotonic() + self._timeout, self._labels
-        if labels and time.monotonic() > labels.read_at + LABELS_SECONDS:
+        if labels and time.monotonic() > labels.read_at + IDLE_SECONDS:
+            labels = None
+        elif labels and time.monotonic() > labels.read_at + LABELS_SECONDS:
             self._later(self._rereading, lambda: self._read_labels(time.monotonic() + BACKGROUND_TIMEOUT_SECONDS))
         while True:
             try:

@@ -79,14 +79,12 @@ def test_the_released_dag_files_and_todays_give_the_tasks_that_the_release_had(o
     assert len(then) == 22
     for name in ("news", "shop"):
         insort(then[f"override_{name}.override"][-2], "keep_days")  # The form has gained an optional field.
-        then[f"retrain_{name}.plan"][0] = ["monitor"]  # It has been put between `check` and `plan`.
-    for folder in (released / "dags", shipped("dags")):
-        now = last_json(python("-c", DAGS, folder, environment=environment))
-        assert {name: now[name] for name in then} == then
-        assert {name for name in now.keys() - then if not name.startswith("experiment_")} == {
-            "retrain_news.monitor",
-            "retrain_shop.monitor",
-        }
+    assert last_json(python("-c", DAGS, released / "dags", environment=environment)) == then
+    now = last_json(python("-c", DAGS, shipped("dags"), environment=environment))
+    for name in ("news", "shop"):  # Today's files put a task between `check` and `plan`.
+        assert now.pop(f"retrain_{name}.monitor")[0] == ["check"]
+        then[f"retrain_{name}.plan"][0] = ["monitor"]
+    assert {name: task for name, task in now.items() if not name.startswith("experiment_")} == then
 
 
 def test_the_released_dag_files_retrain_roll_back_and_keep_house(old, released):

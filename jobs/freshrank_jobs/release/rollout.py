@@ -178,7 +178,8 @@ class Rollout:
         try:
             yield
         except BaseException:
-            is_committed = pending.change is not None and self.releases.live == pending.change
+            with self.workspace.transaction():  # If this process has lost its lease, that is the error to show.
+                is_committed = pending.change is not None and self.releases.live == pending.change
             if not is_committed and self.workspace.documents.has(Pending, _PENDING):
                 self._restore(pending.before)
             raise
