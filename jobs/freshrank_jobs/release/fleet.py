@@ -97,11 +97,11 @@ class Fleet:
         self.configure(before)
         # A server tries a failed version again only if one of its polls has found it unwanted.
         time.sleep(TWO_POLLS_SECONDS)
-        if tried == before:
-            self._folder.prune(self._name, before.versions)
+        if (tried.stable, tried.challenger) != (before.stable, before.challenger):
+            self.confirm(verification.POLL_SECONDS)  # Files that a lagging server's label still points at must stay.
         # A server that is late to read of a new model would wait for ever for files that have gone.
         elif before.versions or all(map(self._is_known, tried.versions)):
-            self.confirm(verification.POLL_SECONDS)
+            self._folder.prune(self._name, before.versions)
 
     def confirm(self, seconds: float) -> list[str]:
         """Wait for the servers to follow the config, and then delete what it does not name. Return what is amiss."""
