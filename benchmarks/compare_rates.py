@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.gate_rates import AUC, models
 from freshrank.evaluation.comparison import compare
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 
 DAYS = [f"2026-03-0{day}" for day in range(1, 6)]
 SIMULATIONS = 200

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from benchmarks.workload import DAY, SPEC
 from freshrank.evaluation.bursts import find_bursts
 from freshrank.evaluation.gate import Verdict, judge
-from freshrank.evaluation.metrics import Scored
 from freshrank.evaluation.results import CANDIDATE, BaselineInfo, Role, measure
 from freshrank.evaluation.scoreboard import scoreboard
+from freshrank.evaluation.scored import Scored
 from freshrank.features.keys import value_keys
 from freshrank.records.manifest import Slice
 from freshrank.records.schema import ANONYMOUS, Schema, label_column

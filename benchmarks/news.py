@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 from freshrank.periods import periods_between
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings

@@ -30,6 +30,7 @@ from freshrank.records.shards import read_sample
 from freshrank.records.signatures import DEFAULT, RANK
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.state.bundles import open_bundle
 from freshrank.state.snapshots import Snapshot
 from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
@@ -151,9 +152,10 @@ def _export(folder: Path, settings: Settings) -> None:
     assert trainer.ranker.informed is not None
     trainer.ranker.informed.assign(np.ones(trainer.ranker.schema.numbers, np.bool_))
     checkpoint.save(trainer, model)
-    bundle = Snapshot(
+    snapshot = Snapshot(
         fits="", cutoff=end_of(DAY, "UTC"), history=dataset.snapshot, joined_tables=dataset.joined_tables
-    ).bundle(workspace, spec)
+    )
+    bundle = open_bundle(snapshot, workspace, spec)
     print({name: f"{size / 1e6:.0f} MB" for name, size in bundle.sizes().items()}, file=sys.stderr)
     serving, sample = ServingFolder(settings), read_sample(workspace.records, slices[0])
     serving.stage("shop", 1, "", lambda target: export(checkpoint.load(model), sample, target, bundle))

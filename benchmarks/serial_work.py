@@ -13,10 +13,10 @@ import numpy as np
 
 from benchmarks.race import Figures, Rounds, per_second, race
 from benchmarks.workload import BATCH_SIZE, DAY, SCHEMA, SPEC, Scale, make_part
-from freshrank.data_checks.profile import profile
-from freshrank.evaluation.metrics import Scored
+from freshrank.data_checks.profiling import profile
 from freshrank.evaluation.results import BASELINE, BEST_BASELINE, CANDIDATE, measure
 from freshrank.evaluation.scoreboard import scoreboard
+from freshrank.evaluation.scored import Scored
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.lineage import Lineage
 from freshrank.lifecycle.planner import make_plan

@@ -34,9 +34,9 @@ from freshrank.lifecycle.versions import version_served_as
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank.startup import start_lean
+from freshrank.state.bundles import bundle_of
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
-from freshrank.state.snapshots import bundle_of
 from freshrank.state.versions import Versions
 from freshrank_jobs.cli.demo import DAYS, HISTORY, ROWS_A_DAY
 from freshrank_jobs.release import overrides

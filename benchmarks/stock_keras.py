@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.workload import SPEC, Part
-from freshrank.evaluation.metrics import Array
 from freshrank.evaluation.scoreboard import auc
+from freshrank.evaluation.scored import Array
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from freshrank.evaluation.metrics import Array
+from freshrank.evaluation.scored import Array
 from freshrank.features.keys import Keys, value_keys
 from freshrank.periods import shifted
 from freshrank.records.manifest import Slice

@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks import compare_rates
 from benchmarks.gate_rates import models
 from freshrank.evaluation.comparison import compare
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 
 DAYS = ["2026-03-01", "2026-03-02", "2026-03-03"]
 

@@ -8,7 +8,8 @@ import pytest
 
 from freshrank.evaluation.live_quality import LiveQuality, Skew
 from freshrank.evaluation.metrics import Scores
-from freshrank.evaluation.readout import Readout, sums_of
+from freshrank.evaluation.skew import measure_skew
+from freshrank.evaluation.trial import read_out, sums_of
 from freshrank.records.served import SCORE, VERSION, ServedRows, served_columns
 from tests.builders import make_spec
 
@@ -28,7 +29,7 @@ def trial(seed, lift=1.0, users=3000, rows=20_000, days=14, share=0.1, stay=Fals
         chance = liking[user] * rng.lognormal(0, 0.2) * np.where(window < 3, 2, 1) * np.where(is_challenger, lift, 1)
         ones = np.ones(rows, np.float32)
         served = ServedRows(user, user + 1, window, 1 + is_challenger, ones, rng.random(rows) < chance, ones)
-        readout = Readout.after(readout, sums_of([served], 1, [2]), 1, [2])
+        readout = read_out(readout, sums_of([served], 1, [2]), 1, [2])
         if readout.call:
             return readout.call
     return None
@@ -54,7 +55,7 @@ def test_only_windows_with_both_models_count_and_rows_without_a_user_or_a_known_
     rows = [(1, 0, 1, 1), (2, 0, 2, 0), (3, 0, 2, 1), (4, 0, 1, 1), (5, 1, 1, 0), (0, 0, 1, 0), (6, 0, 9, 0)]
     users, windows, versions, clicks = np.array(rows).T
     served = ServedRows(users, users, windows, versions, np.ones(7), clicks, np.ones(7))
-    readout = Readout.after(None, sums_of([served], 1, [2]), 1, [2])
+    readout = read_out(None, sums_of([served], 1, [2]), 1, [2])
     assert (readout.rates, readout.gain, readout.call) == ((1, 0.5), -0.5, None)
     assert "too few users or clicks to tell" in readout.sentence
 
@@ -104,8 +105,8 @@ def test_skew_pages_above_a_limit_that_allows_for_snapshots(sections, earlier, d
 @pytest.mark.parametrize("digits", [2, 3, 4, 7])
 def test_scores_that_were_logged_rounded_do_not_differ(digits):
     scores = np.random.default_rng(0).beta(1, 30, 1000).astype(np.float32)
-    assert Skew.of(1, scores.round(digits), scores).differing == 0
-    assert Skew.of(1, (2 * scores).round(digits), scores).differing > 700
+    assert measure_skew(1, scores.round(digits), scores).differing == 0
+    assert measure_skew(1, (2 * scores).round(digits), scores).differing > 700
 
 
 @pytest.mark.parametrize(

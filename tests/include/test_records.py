@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from freshrank.errors import PermanentError
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.moments import Moments
+from freshrank.records.scaling import mean_and_deviation, moments_of
 from freshrank.records.schema import Schema
 from freshrank.spec.features import Features
 from tests.builders import make_spec, shop_rows, write_slice
@@ -62,7 +63,7 @@ def test_a_cross_tells_its_sides_apart(tmp_path):
 def test_moments_merge_and_leave_out_what_is_not_finite():
     e = math.e
     parts = [[[e - 1, math.nan], [5, 5]], [[1 - e**3, math.inf], [5, 5]]]
-    mean, deviation = Moments.merge(Moments.of(np.array(part, np.float32)) for part in parts).mean_and_deviation()
+    mean, deviation = mean_and_deviation(Moments.merge(moments_of(np.array(part, np.float32)) for part in parts))
     np.testing.assert_allclose([mean, deviation], [[-1, math.log(6)], [2, 1]], rtol=1e-5)
 
 

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from freshrank.evaluation.metrics import METRICS, Metric, Scored
+from freshrank.evaluation.metrics import METRICS, Metric
 from freshrank.evaluation.results import Evaluation, measure
 from freshrank.evaluation.scoreboard import auc, scoreboard
+from freshrank.evaluation.scored import Scored
 from freshrank.records.schema import ANONYMOUS
 
 

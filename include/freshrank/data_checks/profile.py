@@ -1,16 +1,5 @@
-"""Computes the statistics of one day that the data checks compare. The cost does not grow with the day's size."""
+"""The statistics of one day that the data checks compare."""
 
-import math
-from collections.abc import Sequence
-
-import numpy as np
-
-from freshrank.records.cache import key_counts, sample_of
-from freshrank.records.key_counts import KeyCounts, merge_counts
-from freshrank.records.manifest import Manifest, Records
-from freshrank.records.moments import Moments
-from freshrank.records.schema import Schema
-from freshrank.spec import DataCheck
 from freshrank.storage.documents import Value
 
 
@@ -33,53 +22,3 @@ class Profile(Value):
     @property
     def rejected_share(self) -> float:
         return sum(self.rejected.values()) / max(self.rows + sum(self.rejected.values()), 1)
-
-
-def profile(records: Records, day: Manifest, before: Sequence[Manifest]) -> Profile:
-    """`before` has the periods whose values count as seen, the newest first."""
-    shards, schema, rows = [shard for part in day.slices for shard in part.shards], day.columns, day.kept
-    if not rows:
-        return Profile(rows=0, rejected=day.rejected)
-    moments = Moments.merge(shard.moments for shard in shards)
-    keyed = [feature.name for feature in (*schema.singles, *schema.lists) if feature.is_logged]
-    missing = dict(zip(keyed, np.sum([shard.missing for shard in shards], 0), strict=True))
-    # A dense feature is missing if its first number is.
-    missing |= {name: rows - moments.count[start] for name, start in schema.number_starts.items()}
-    drifting = {name: schema.number_starts[name] for name in _checked(schema, "drift")}
-    positives = np.sum([shard.positives for shard in shards], 0)
-    return Profile(
-        rows=rows,
-        rejected=day.rejected,
-        rates=dict(zip(day.columns.labels, positives / rows, strict=True)),
-        missing={name: missing[name] / rows for name in _checked(schema, "missing")},
-        unseen=_unseen(records, day, before) if before else {},
-        numbers={name: _spread(moments, at) for name, at in drifting.items() if moments.count[at]},
-    )
-
-
-def _checked(schema: Schema, check: DataCheck) -> list[str]:
-    return [column for column, feature in schema.logged.items() if check in feature.CHECKS]
-
-
-def _spread(moments: Moments, at: int) -> Spread:
-    count = moments.count[at]
-    mean = moments.total[at] / count
-    return Spread(count=count, mean=mean, deviation=math.sqrt(max(moments.squares[at] / count - mean**2, 0)))
-
-
-def _unseen(records: Records, day: Manifest, before: Sequence[Manifest]) -> dict[str, float]:
-    schema, ours, last = day.columns, _some_counts(records, [day]), _some_counts(records, before[:1])
-    theirs = merge_counts([last, _some_counts(records, before[1:])])
-    total = np.bincount(ours.fields, ours.counts, schema.fields)
-    new = np.bincount(ours.fields, ours.counts * ~np.isin(ours.keys, theirs.keys, assume_unique=True), schema.fields)
-    values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (ours, last)))
-    named = [(schema.field_of[name], name) for name in _checked(schema, "unseen")]
-    # A column that has one value all day, such as the month, is expected to change it.
-    return {name: new[at] / total[at] for at, name in named if total[at] and values[at] > 1}
-
-
-def _some_counts(records: Records, days: Sequence[Manifest]) -> KeyCounts:
-    parts = sample_of([part for day in days for part in day.slices])
-    for part in parts:
-        part.verify(records)
-    return merge_counts(key_counts(records, parts))

@@ -7,8 +7,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from freshrank.evaluation.metrics import METRICS, Scored
+from freshrank.evaluation.metrics import METRICS
 from freshrank.evaluation.scoreboard import scoreboard
+from freshrank.evaluation.scored import Scored
 from freshrank.periods import Period
 from freshrank.storage.documents import Value
 

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.readout import Readout
 from freshrank.periods import Period
@@ -16,8 +13,6 @@ from freshrank.storage.documents import Document, Value
 
 RECENT_DAYS, FEWEST_DAYS = 7, 3
 STANDARD_ERRORS = 3
-# A logged score differs if it is off by more than this share of the recomputed one, beyond its own rounding.
-SCORE_TOLERANCE = 0.02
 FEWEST_DIFFERING_ROWS = 20
 SKEW, SKEW_WITH_SNAPSHOTS, RISE_IN_SKEW = 0.05, 0.5, 0.1
 
@@ -30,20 +25,6 @@ class Skew(Value):
     differing: int
     logged_mean: float
     recomputed_mean: float
-
-    @classmethod
-    def of(cls, version: int, logged: NDArray[np.float32], recomputed: NDArray[np.float32]) -> Self:
-        exact, rounding = logged.astype(np.float64), 1e-5
-        for digits in (4, 3, 2):
-            rounding = 0.51 * 10**-digits if np.abs(exact - exact.round(digits)).max() < 1e-7 else rounding
-        allowed = rounding + SCORE_TOLERANCE * np.minimum(recomputed, 1 - recomputed)
-        return cls(
-            version=version,
-            rows=len(logged),
-            differing=int(np.count_nonzero(np.abs(exact - recomputed) > allowed)),
-            logged_mean=exact.mean(),
-            recomputed_mean=float(recomputed.mean(dtype=np.float64)),
-        )
 
     @property
     def share(self) -> float:

@@ -5,55 +5,15 @@ shown in the report. Evaluations that were stored before have NaN for it.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import ConfigDict
 
-from freshrank.records.schema import ANONYMOUS
 from freshrank.storage.documents import Value
-
-Array = NDArray[Any]
 
 # The columns of the table `requests` that are metrics.
 WITHIN_REQUESTS = ("request_auc", "ndcg", "mrr")
-
-
-class Scored(NamedTuple):
-    labels: NDArray[np.bool_]  # [rows, labels]
-    scores: NDArray[np.float32]  # [rows, labels]
-    weights: NDArray[np.float32]  # [rows]
-    ids: NDArray[np.int64]  # [rows]
-    units: NDArray[np.int64]  # [rows], keys; rows that share one are not independent
-    groups: NDArray[np.int64]  # [rows], keys
-    requests: NDArray[np.int64]  # [rows], keys
-    segments: NDArray[np.int64]  # [rows, segments], keys
-
-    @classmethod
-    def of(cls, labels: Array, scores: Array, weights: Array | None = None) -> "Scored":
-        """Wrap independent rows. With one label, the labels and the scores may be vectors."""
-        count, (labels, scores) = len(labels), (np.column_stack([each]) for each in (labels, scores))
-        weights, nobody = np.ones(count, np.float32) if weights is None else weights, np.full(count, ANONYMOUS)
-        return cls(labels > 0, scores, weights, np.arange(count), nobody, nobody, nobody, np.empty((count, 0), int))
-
-    @classmethod
-    def joined(cls, batches: Iterable["Scored"]) -> "Scored":
-        return cls(*map(np.concatenate, zip(*batches, strict=True)))
-
-    def only(self, which: Array | slice) -> "Scored":
-        return Scored._make(column[which] for column in self)
-
-    def without_requests(self) -> "Scored":
-        """Keep the units, and spare the work on the metrics within groups and requests."""
-        nobody = np.full(len(self.ids), ANONYMOUS)
-        units = np.where(self.units == ANONYMOUS, self.requests, self.units)
-        return self._replace(units=units, groups=nobody, requests=nobody)
-
-    def of_labels(self, positions: list[int]) -> "Scored":
-        return self._replace(labels=self.labels[:, positions], scores=self.scores[:, positions])
 
 
 class Scores(Value):

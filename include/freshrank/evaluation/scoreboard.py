@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.evaluation import queries
-from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Array, Bin, Scored, Scores
+from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin, Scores
+from freshrank.evaluation.scored import Array, Scored
 from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS
 
 MEMORY_BYTES = 1 << 30

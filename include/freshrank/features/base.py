@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from freshrank.logs.faults import Problem
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.spec import DataCheck
-from freshrank.spec.features import Features
+from freshrank.spec.features import Features, shown_name
 
 
 class Setting(Protocol):
@@ -71,7 +71,7 @@ class Feature(ABC):
 
     @property
     def shown_name(self) -> str:
-        return self.name
+        return shown_name(self.name)
 
     def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
         """Convert the logged column to the model's input, and say which rows' values are unusable."""

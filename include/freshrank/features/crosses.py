@@ -33,10 +33,6 @@ class Cross(KeyFeature):
     def sources(self) -> tuple[str, ...]:
         return self.columns
 
-    @property
-    def shown_name(self) -> str:
-        return " x ".join(self.columns)
-
     def encode(self, rows: RawRows) -> EncodedKeys:
         parts = [part.keys[part.indices] for part in map(rows.keys, self.columns)]
         encoded = pc.dictionary_encode(pa.array(cross_keys(self.columns, parts)))

@@ -47,10 +47,6 @@ class TimePart(KeyFeature):
         return False
 
     @property
-    def shown_name(self) -> str:
-        return f"time.{self.part}"
-
-    @property
     def keys(self) -> Keys:
         """Return the key of each hour or weekday."""
         return value_keys(self.name, pa.array(map(str, range(PARTS[self.part][1]))))

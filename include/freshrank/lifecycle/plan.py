@@ -10,6 +10,7 @@ from freshrank.periods import Period
 from freshrank.records.manifest import Slice
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
+from freshrank.spec.features import shown_name
 from freshrank.storage.documents import Document, Json, Value, digest, renamed
 
 
@@ -74,8 +75,8 @@ class Plan(Document):
     @property
     def start(self) -> str:
         origin = f"Went on from version {self.parent.version}." if self.parent else f"Started cold: {self.cold_start}."
-        if added := [each.shown_name for each in self.columns.all if each.name in self.new_features]:
-            origin += f" New features: {', '.join(added)}."
+        if self.new_features:
+            origin += f" New features: {', '.join(map(shown_name, self.new_features))}."
         cut = f" The oldest {self.rows_left_out:,} rows were left out, to fit the window."
         return origin + cut if self.rows_left_out else origin
 

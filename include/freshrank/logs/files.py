@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from freshrank.errors import FreshrankError, InputError, error_summary
+from freshrank.errors import InputError, error_summary
+from freshrank.logs.listing import read_error
 from freshrank.storage.location import Location, Remote
 
 SPLIT_BYTES = 32 << 20
@@ -52,8 +53,3 @@ def naming(file: Location, kind: str) -> Iterator[None]:
         cause = error_summary(error).rstrip(".")
         message = f"Cannot read {file} as {kind}: {cause}. Check `format`, and that the file is whole."
         raise read_error(message, isinstance(file, Remote)) from None
-
-
-def read_error(message: str, on_a_server: bool) -> FreshrankError:
-    """Make the error for an unreadable file. It is retryable on a server, where an outage looks the same."""
-    return FreshrankError(f"{message} If it is sound, check its server.") if on_a_server else InputError(message)

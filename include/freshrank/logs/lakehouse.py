@@ -5,8 +5,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from freshrank.errors import FreshrankError, error_summary
-from freshrank.logs.files import read_error
-from freshrank.logs.listing import files_under
+from freshrank.logs.listing import files_under, read_error
 from freshrank.logs.snapshots import Snapshot
 from freshrank.storage.location import Location, Remote, locate
 

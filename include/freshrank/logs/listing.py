@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from freshrank.errors import FreshrankError, InputError
 from freshrank.storage.location import Location, Remote, is_url
 
 
@@ -23,3 +24,8 @@ def files_under(root: Location) -> list[tuple[Location, int, int]]:
         with suppress(FileNotFoundError):  # A writer's temporary file.
             found.append((file, (stat := file.stat()).st_size, stat.st_mtime_ns))
     return found
+
+
+def read_error(message: str, on_a_server: bool) -> FreshrankError:
+    """Make the error for an unreadable file. It is retryable on a server, where an outage looks the same."""
+    return FreshrankError(f"{message} If it is sound, check its server.") if on_a_server else InputError(message)

@@ -16,7 +16,8 @@ from freshrank.logs.faults import whole
 from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, naming
 from freshrank.logs.formats import format_of, open_file
 from freshrank.logs.lists import relisted
-from freshrank.logs.snapshots import Names, TableFile, renamed
+from freshrank.logs.renaming import renamed
+from freshrank.logs.snapshots import Names, TableFile
 from freshrank.logs.sources import Listing
 from freshrank.logs.wanted import Wanted
 from freshrank.spec.limits import COLUMNS, NESTING

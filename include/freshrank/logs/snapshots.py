@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-
-import pyarrow as pa
+from typing import TYPE_CHECKING
 
 from freshrank.errors import InputError
 from freshrank.storage.location import Location
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # This maps a field's id or stored name to the name that its table now gives it, and to the same for its own fields.
 Names = dict[int | str, tuple[str, "Names"]]
@@ -17,9 +19,9 @@ class TableFile:
     size: int
     modified_ns: int
     format: str
-    constants: dict[str, pa.Scalar]  # the columns that are not in the file
+    constants: dict[str, "pa.Scalar"]  # the columns that are not in the file
     partition: dict[str, str] = field(default_factory=dict)  # as the names of its folders would give it
-    deleted: pa.Array | None = None  # the positions of deleted rows
+    deleted: "pa.Array | None" = None  # the positions of deleted rows
 
 
 @dataclass(frozen=True)
@@ -53,21 +55,3 @@ def unsupported(root: Location, feature: str) -> InputError:
         f"The table at {root} uses {feature}, which freshrank cannot read. Query it through Spark's catalog in "
         "logs.sql, or rewrite it without that."
     )
-
-
-def renamed(stored: pa.Field, names: Names | None) -> pa.Field | None:
-    """Return a stored field under its table's names, or None if the table has dropped it."""
-    if names is None:
-        return stored
-    number = (stored.metadata or {}).get(b"PARQUET:field_id") or (stored.metadata or {}).get(b"iceberg.id")
-    by_id = number is not None and any(isinstance(key, int) for key in names)
-    found = names.get(int(number or 0) if by_id else stored.name)
-    return found and pa.field(found[0], _renamed_type(stored.type, found[1]))
-
-
-def _renamed_type(kind: pa.DataType, names: Names) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct(renamed(own, names) or pa.field(f"__dropped_{at}", own.type) for at, own in enumerate(kind))
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_renamed_type(kind.value_type, names))
-    return pa.map_(kind.key_type, _renamed_type(kind.item_type, names)) if pa.types.is_map(kind) else kind

@@ -1,20 +1,23 @@
 """Describes what the columns of a record mean, and names the model's inputs."""
 
+from __future__ import annotations
+
 import keyword
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from freshrank.features.base import DenseFeature, Feature, KeyFeature, ListFeature
-from freshrank.features.counters import Counter
-from freshrank.features.crosses import Cross
-from freshrank.features.kinds import features_of
-from freshrank.features.sequences import ItemSequence
 from freshrank.spec import Spec
 from freshrank.spec.features import Features
 from freshrank.storage.documents import Value
+
+# The kinds of feature need NumPy and Arrow. Airflow's side has neither, and still reads documents that hold a schema.
+if TYPE_CHECKING:
+    from freshrank.features.base import DenseFeature, Feature, KeyFeature, ListFeature
+    from freshrank.features.counters import Counter
+    from freshrank.features.sequences import ItemSequence
 
 GROUP, REQUEST, SEGMENT, WEIGHT, ROW_ID = "_group", "_request", "_segment", "_weight", "_row_id"
 # So many low bits of a row's id are the same whichever features are extracted.
@@ -47,13 +50,15 @@ class Schema(Value):
     hourly: bool = False  # whether the runs are, where there are counters
 
     @classmethod
-    def of(cls, spec: Spec) -> "Schema":
+    def of(cls, spec: Spec) -> Schema:
         hourly = spec.logs.hourly and bool(spec.features.counters)
         zone = spec.logs.timezone if spec.features.time else "UTC"
         return cls(features=spec.features, labels=list(spec.labels), timezone=zone, hourly=hourly)
 
     @cached_property
     def all(self) -> list[Feature]:
+        from freshrank.features.kinds import features_of
+
         return features_of(self.features, self)
 
     @cached_property
@@ -64,22 +69,32 @@ class Schema(Value):
 
     @cached_property
     def singles(self) -> list[KeyFeature]:
+        from freshrank.features.base import KeyFeature
+
         return [feature for feature in self.all if isinstance(feature, KeyFeature)]
 
     @cached_property
     def lists(self) -> list[ListFeature]:
+        from freshrank.features.base import ListFeature
+
         return [feature for feature in self.all if isinstance(feature, ListFeature)]
 
     @cached_property
     def dense(self) -> list[DenseFeature]:
+        from freshrank.features.base import DenseFeature
+
         return [feature for feature in self.all if isinstance(feature, DenseFeature)]
 
     @cached_property
     def counters(self) -> list[Counter]:
+        from freshrank.features.counters import Counter
+
         return [feature for feature in self.all if isinstance(feature, Counter)]
 
     @cached_property
     def sequences(self) -> list[ItemSequence]:
+        from freshrank.features.sequences import ItemSequence
+
         return [feature for feature in self.all if isinstance(feature, ItemSequence)]
 
     @property
@@ -113,6 +128,8 @@ class Schema(Value):
     @cached_property
     def wide_only(self) -> list[str]:
         """Name the fields whose vectors the network does not get."""
+        from freshrank.features.crosses import Cross
+
         return [feature.name for feature in self.singles if isinstance(feature, Cross) and feature.is_wide]
 
     @cached_property

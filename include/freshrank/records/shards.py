@@ -15,6 +15,7 @@ from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import File, Records, Shard, Slice
 from freshrank.records.moments import Moments
 from freshrank.records.packing import Packer, segment_columns
+from freshrank.records.scaling import moments_of
 from freshrank.records.schema import Schema
 from freshrank.records.served import VERSION
 from freshrank.storage.files import staged_file
@@ -34,7 +35,7 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
     ):
         for record in packer.records():
             compressed.write(tfrecord.frame(record.serialised()))
-            moments.append(Moments.of(record.numbers))
+            moments.append(moments_of(record.numbers))
     with staged_file(counts) as attempt:
         seen = np.full(len(packer.keys), math.floor(day_number(day)), np.int32)
         KeyCounts(packer.keys, packer.fields, packer.counts, seen).only(np.argsort(packer.keys)).write(attempt)

@@ -167,3 +167,8 @@ class Features(Section):
         if self.refresh and ((step := length_of(self.refresh)) < SHORTEST_REFRESH or timedelta(days=1) % step):
             raise ValueError("`refresh` must divide a day, and be 5m or more: 15m, 1h or 6h, say")
         return self
+
+
+def shown_name(feature: str) -> str:
+    """Spell a feature's name for people. That of a cross or of a part of the time has a separator in it."""
+    return feature.replace(f"{REQUEST_TIME}\x1f", "time.").replace("\x1f", " x ")

@@ -3,12 +3,9 @@
 from datetime import datetime
 from typing import Self
 
-from freshrank.history.bundle import TABLES, Bundle, JoinedTables
-from freshrank.history.files import Stored
 from freshrank.lifecycle.plan import Plan
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import end_of
-from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
@@ -41,13 +38,6 @@ class Snapshot(Document):
     def blobs(self) -> list[str]:
         return [name for name in (self.history, self.joined_tables) if name]
 
-    def bundle(self, workspace: Workspace, spec: Spec) -> Bundle:
-        history, rows = (
-            Stored.open(workspace.blobs[n].location) if n else None for n in (self.history, self.joined_tables)
-        )
-        joined = JoinedTables.read(rows.folder / TABLES) if rows else JoinedTables()
-        return Bundle(Schema.of(spec), spec.serving.sent, history, joined, rows)
-
 
 class Refresh(Document):
     """The last snapshot that was put behind live weights. It is stored as LIVE, and lapses with the next release.
@@ -63,10 +53,6 @@ class Refresh(Document):
 
 def fit_of(spec: Spec) -> str:
     return digest(extraction_settings(spec), sorted(spec.serving.sent))
-
-
-def bundle_of(workspace: Workspace, plan: Plan) -> Bundle:
-    return Snapshot.of(plan).bundle(workspace, plan.spec)
 
 
 def live_snapshot(workspace: Workspace) -> Snapshot | None:

@@ -18,6 +18,7 @@ from freshrank.logs.sources import Listing, list_files
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.state.bundles import open_bundle
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
@@ -109,7 +110,7 @@ class Prediction:
         if trained.serving.sent:
             snapshot = Snapshot.of(run.brief_plan) if self.number else live_snapshot(run.workspace)
         rows = Rows.open(self._listing, logs, Schema.of(trained), keep)
-        return Scoring(rows, snapshot.bundle(run.workspace, trained) if snapshot else None)
+        return Scoring(rows, open_bundle(snapshot, run.workspace, trained) if snapshot else None)
 
     @contextmanager
     def _model(self) -> Iterator[Model]:

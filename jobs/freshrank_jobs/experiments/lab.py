@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from freshrank.errors import RefusedError
 from freshrank.evaluation.bursts import find_bursts
 from freshrank.evaluation.comparison import Comparison, compare
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 from freshrank.periods import Period
 from freshrank.records.schema import ANONYMOUS
 from freshrank.storage.files import staged_file

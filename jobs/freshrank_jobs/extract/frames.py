@@ -17,7 +17,8 @@ from freshrank.errors import error_summary
 from freshrank.logs.column_types import conformed, plain, settled
 from freshrank.logs.expanding import MADE
 from freshrank.logs.faults import faults_of
-from freshrank.logs.files import FAULT, LINE, read_error
+from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.listing import read_error
 from freshrank.logs.parts import POSITION, stored_types
 from freshrank.spec.logs import Logs
 from freshrank_jobs.extract.inventory import R, T, in_threads

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from freshrank.data_checks.profile import profile
+from freshrank.data_checks.profiling import profile
 from freshrank.data_checks.report import DataReport
 from freshrank.data_checks.rules import VOLUME_FALL, findings
 from freshrank.lifecycle.datasets import DatasetVersion

@@ -9,10 +9,10 @@ from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.planner import make_plan
 from freshrank.lifecycle.quarantine import refuse_if_excluded, suspects_of
 from freshrank.spec import Spec
+from freshrank.state.bundles import bundle_of
 from freshrank.state.datasets import BaselineDataset, baseline_dataset_name
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Outcome, Run, lineage_before
-from freshrank.state.snapshots import bundle_of
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import reconcile

@@ -21,6 +21,7 @@ from freshrank.settings import Settings, load_settings
 from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec
 from freshrank.startup import exit_with_parent, hide_gpus, start_lean
+from freshrank.state.bundles import open_bundle
 from freshrank.state.datasets import as_extracted
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
@@ -113,7 +114,7 @@ def _export(settings: Settings, run: Run, version: int, snapshot: Snapshot, fold
     from freshrank_models.training.scoring import Scorer
 
     spec = run.brief_plan.spec
-    (bundle := snapshot.bundle(run.workspace, spec)).require_within(spec.serving.most_gb)
+    (bundle := open_bundle(snapshot, run.workspace, spec)).require_within(spec.serving.most_gb)
     if bundle.signatures.columns != (before := run.require(Probe).signatures):
         raise InputError(
             f"With today's joined tables, callers of version {version} would have to send other inputs than "

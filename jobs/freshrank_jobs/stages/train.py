@@ -8,8 +8,8 @@ from freshrank.operations.forecast import RuntimeEstimator, Size
 from freshrank.records.interface import Canary
 from freshrank.records.shards import read_sample
 from freshrank.settings import Settings
+from freshrank.state.bundles import bundle_of
 from freshrank.state.runs import Epochs, Retirement, Run
-from freshrank.state.snapshots import bundle_of
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.launcher import lead
 

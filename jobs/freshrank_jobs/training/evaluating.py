@@ -14,7 +14,6 @@ import pyarrow as pa
 from freshrank.errors import FreshrankError
 from freshrank.evaluation.bursts import Bursts, find_bursts
 from freshrank.evaluation.gate import implausible_jump
-from freshrank.evaluation.metrics import Scored
 from freshrank.evaluation.results import (
     BASELINE,
     BEST_BASELINE,
@@ -26,6 +25,7 @@ from freshrank.evaluation.results import (
     measure,
 )
 from freshrank.evaluation.scoreboard import Scoreboard, scoreboard
+from freshrank.evaluation.scored import Scored
 from freshrank.features.keys import value_keys
 from freshrank.lifecycle.changes import has_other_inputs
 from freshrank.lifecycle.plan import Baseline, Plan

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from freshrank.evaluation.explanation import Explanation, explained
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.explaining import explained
+from freshrank.evaluation.explanation import Explanation
+from freshrank.evaluation.scored import Scored
 from freshrank.features.categorical import Categorical
 from freshrank.features.keys import value_keys
 from freshrank.features.numeric import Numeric

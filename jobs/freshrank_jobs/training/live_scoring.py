@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from freshrank.evaluation.live_quality import LiveQuality, Skew
-from freshrank.evaluation.metrics import Scored, Scores
-from freshrank.evaluation.readout import Readout, no_sums, sums_of
+from freshrank.evaluation.metrics import Scores
+from freshrank.evaluation.readout import Readout
 from freshrank.evaluation.scoreboard import scoreboard
+from freshrank.evaluation.scored import Scored
+from freshrank.evaluation.skew import measure_skew
+from freshrank.evaluation.trial import no_sums, read_out, sums_of
 from freshrank.lifecycle.changes import has_other_inputs
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.planner import may_have_seen
@@ -98,14 +101,14 @@ class _Day:
             kept = (ids[at] == own) & (rows.versions == version.number) & ~np.isnan(rows.scores)
             pairs.append(np.stack([rows.scores[kept], recomputed[at[kept]]]))
         logged, again = np.concatenate([np.empty((2, 0), np.float32), *pairs], 1)
-        return Skew.of(version.number, logged, again) if len(logged) else None
+        return measure_skew(version.number, logged, again) if len(logged) else None
 
     def readout(self, live: Version, challenger: Challenger, earlier: Sequence[LiveQuality]) -> Readout | None:
         trial = challenger.hold.trial
         sums = sum((sums_of(self._served([part]), live.number, trial) for part in self.slices), no_sums())
         so_far = (each.readout for each in reversed(earlier) if each.readout)
         last = next((each for each in so_far if (each.live, each.challengers[0]) == (live.number, trial[0])), None)
-        return Readout.after(last, sums, live.number, trial) if sums.any() else None
+        return read_out(last, sums, live.number, trial) if sums.any() else None
 
     def _records_for(self, run: Run) -> list[Slice]:
         """A model with other features than today's spec has records of its own, if it is the live one."""

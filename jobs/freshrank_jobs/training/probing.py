@@ -10,8 +10,8 @@ from freshrank.history.samples import sample_requests
 from freshrank.records.manifest import some_shards
 from freshrank.records.schema import Schema
 from freshrank.records.shards import read_sample
+from freshrank.state.bundles import bundle_of
 from freshrank.state.runs import Run
-from freshrank.state.snapshots import bundle_of
 from freshrank_models.training.scoring import Scorer
 
 PROBED_SHARDS = 5

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 from freshrank.records.manifest import Records, Slice
 from freshrank_models.embedding.disk_table import DiskTable
 from freshrank_models.training import checkpoint

@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from freshrank.evaluation.bursts import Bursts
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 from freshrank.records.cache import streamed
 from freshrank.records.manifest import Records, Slice, by_shard, joined
 from freshrank.records.schema import ANONYMOUS, Schema, label_column

@@ -14,6 +14,7 @@ from freshrank.features.keys import value_keys
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import Records, Slice
 from freshrank.records.moments import Moments
+from freshrank.records.scaling import mean_and_deviation
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank_models.distributed.workers import WorkerGroup
@@ -80,7 +81,7 @@ def _untrained(slices: Sequence[Slice], spec: Spec, workers: WorkerGroup) -> Tra
     ranker = Ranker(Schema.of(spec), spec.model, spec.train)
     if shards := [shard for part in slices for shard in part.shards]:
         rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
-        mean, deviation = Moments.merge(shard.moments for shard in shards).mean_and_deviation()
+        mean, deviation = mean_and_deviation(Moments.merge(shard.moments for shard in shards))
         for feature in (*ranker.schema.counters, *ranker.schema.sequences):
             # These fill up as days pass, so their spread on the first days says little.
             own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)

@@ -1,0 +1,25 @@
+"""Computes the moments of numeric features, and from those the scale at which the model takes them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from freshrank.records.moments import Moments
+
+
+def moments_of(numbers: NDArray[np.float32]) -> Moments:
+    """Compute the moments of raw values of shape [features, rows]."""
+    finite = np.isfinite(numbers)
+    values = np.where(finite, numbers, 0)
+    # `log1p` takes several times as long, and is needed only where adding 1 would round a value away.
+    sizes = np.abs(values)
+    logs = np.copysign(np.where(sizes < 1e-3, sizes, np.log(sizes + 1)), values).astype(np.float64)
+    squares = np.einsum("fr,fr->f", logs, logs)
+    return Moments(count=np.count_nonzero(finite, 1).tolist(), total=logs.sum(1).tolist(), squares=squares.tolist())
+
+
+def mean_and_deviation(moments: Moments) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Return each feature's mean and standard deviation. A feature that never varies gets a deviation of 1."""
+    count = np.maximum(moments.count, 1)
+    mean = np.array(moments.total) / count
+    deviation = np.sqrt(np.maximum(np.array(moments.squares) / count - mean**2, 0))
+    return mean.astype(np.float32), np.where(deviation > 1e-6 * np.abs(mean), deviation, 1).astype(np.float32)
