@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-state test-cluster clouds faults stack quality lint bench accelerator-bundle lock schema
+.PHONY: install demo test test-state test-cluster test-kubernetes clouds faults stack quality lint bench accelerator-bundle lock schema
 
 install: $(READY)
 
@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint .venv-peers/.jax
-	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state" -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state and not kubernetes" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-state: $(READY)
 	$(BIN)/pytest -m "state and not faults"
@@ -39,13 +39,33 @@ test-cluster: .cluster/.ready
 		apache-airflow-providers-apache-hdfs hdfs docopt
 	touch $@
 
+MARK := not faults
+test-kubernetes: $(READY) .cluster/.servers .cluster/.kubernetes light-airflow
+	tests/kubernetes/node $(BIN)/pytest tests/kubernetes -m "kubernetes and $(MARK)" -x -rP --show-capture=stdout $(ARGS)
+
+.cluster/.kubernetes: | .cluster/.servers
+	micromamba create --yes --quiet --prefix $(CURDIR)/.cluster/kubernetes --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 kubernetes-helm etcd runc coredns
+	touch $@
+
+# The oldest Airflow that is supported, with each package as it was on that Airflow's release, when its constraints were made.
+LIGHT := $(BIN)/uv pip install --quiet --python .cluster/airflow/bin/python --compile-bytecode --exclude-newer 2026-07-07
+.cluster/airflow/alone.txt: | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cluster/airflow
+	$(LIGHT) apache-airflow==3.3.0 psycopg2-binary asyncpg
+	$(BIN)/uv pip freeze --quiet --python .cluster/airflow/bin/python > $@
+
+.PHONY: light-airflow
+light-airflow: .cluster/airflow/alone.txt
+	$(LIGHT) --constraint $< --reinstall-package freshrank-airflow './plugins[kubernetes,postgres]'
+
 clouds: .cluster/.ready
 	GOBIN=$(CURDIR)/.cluster/clouds go install github.com/fsouza/fake-gcs-server@v1.56.1
 	npm install --silent --no-package-lock --prefix .cluster/clouds azurite@3.37.0
 	tests/isolated $(BIN)/pytest -m clouds
 
 faults: .cluster/.ready
-	$(BIN)/pytest -m "faults and not cluster" -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "faults and not cluster and not kubernetes" -n 2 --dist loadfile --no-loadscope-reorder
 	tests/isolated $(BIN)/pytest -m "faults and cluster"
 
 stack: $(READY)

@@ -1,10 +1,14 @@
 # docs/deployment.md says how to start this, and what has been tried.
 name: freshrank
 
+x-service: &service
+  restart: unless-stopped
+  logging: {driver: json-file, options: {max-size: 20m, max-file: "5"}}
+
 x-freshrank: &freshrank
+  <<: *service
   image: freshrank:0.2.0
   pull_policy: never
-  restart: unless-stopped
   volumes:
     - data:/data
     - serving:/serving
@@ -51,8 +55,8 @@ x-health: &health
   start_period: 90s
 
 x-hadoop: &hadoop
+  <<: *service
   image: apache/hadoop:3.5.0
-  restart: unless-stopped
   user: root # A new volume belongs to root.
 
 x-hadoop-environment: &hadoop-environment
@@ -65,8 +69,8 @@ x-hadoop-environment: &hadoop-environment
 
 services:
   postgres:
+    <<: *service
     image: postgres:17.6
-    restart: unless-stopped
     environment:
       POSTGRES_USER: freshrank
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?Run make .env}
@@ -110,8 +114,10 @@ services:
     healthcheck: {<<: *health, test: [CMD, airflow, jobs, check, --local, --job-type=TriggererJob]}
 
   watchdog:
-    <<: *airflow
-    command: [bash, -c, "while sleep 300; do freshrank watchdog --probe=http://api-server:8080; touch /tmp/ran; done"]
+    <<: *freshrank
+    # It must start when nothing else does, so it depends on no service and skips Airflow's check of the database.
+    environment: *airflow-environment
+    entrypoint: [bash, -c, "while sleep 300; do freshrank watchdog --probe=http://api-server:8080; touch /tmp/ran; done"]
     healthcheck: {<<: *health, start_period: 10m, test: [CMD, bash, -c, "find /tmp/ran -mmin -15 | grep ."]}
 
   mlflow:
@@ -170,8 +176,9 @@ services:
     healthcheck: {<<: *health, test: [CMD, bash, -c, "< /dev/tcp/localhost/9866"]}
 
   serving:
+    <<: *service
     image: tensorflow/serving:2.21.0
-    restart: unless-stopped
+    user: "50000"
     command:
       - --model_config_file=/models/models.config
       - --model_config_file_poll_wait_seconds=1

@@ -14,6 +14,7 @@ import pytest
 from cryptography.fernet import Fernet
 from ruamel.yaml import YAML
 
+from freshrank import __version__
 from freshrank.settings import Settings
 from freshrank_jobs.release.folder import Entry, ServingFolder
 
@@ -45,6 +46,7 @@ def test_each_service_is_pinned_checked_on_loopback_and_without_a_fixed_secret(n
     assert re.search(r":\d+\.\d+", service["image"])
     assert name == "prepare" or service["healthcheck"]["test"]
     assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+    assert service["logging"]["options"]["max-size"]
     for key, value in service.get("environment", {}).items():
         if re.search("PASSWORD$|SECRET|_KEY", key) or "@" in value:
             assert ":?Run make .env}" in value, key
@@ -52,12 +54,12 @@ def test_each_service_is_pinned_checked_on_loopback_and_without_a_fixed_secret(n
 
 def test_the_images_are_the_versions_in_the_lock():
     locked = dict(re.findall(r"^([\w-]+)==([\d.]+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
-    assert f"FROM apache/airflow:{locked['apache-airflow']}-" in (ROOT / "Dockerfile").read_text()
+    assert f"FROM apache/airflow:slim-{locked['apache-airflow']}-" in (ROOT / "Dockerfile").read_text()
     assert SERVICES["serving"]["image"] == f"tensorflow/serving:{locked['tensorflow']}"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert SERVICES["scheduler"]["image"] == f"freshrank:{project['project']['version']}"
+    assert SERVICES["scheduler"]["image"] == f"freshrank:{__version__}"
     wheel, sent = project["tool"]["hatch"]["build"]["targets"]["wheel"], (ROOT / ".dockerignore").read_text().split()
-    for path in (*wheel["packages"], *wheel["force-include"], "docker/prepare.sh"):
+    for path in (*wheel["packages"], *wheel["force-include"], "docker/prepare.sh", "docker/entrypoint.sh"):
         assert {f"!{path}", f"!{path.partition('/')[0]}"} & set(sent), path
 
 
@@ -105,3 +107,8 @@ def test_tasks_executors_and_the_model_server_see_the_same_files(tmp_path):
     for key in ("FRESHRANK_SERVING_URL", "FRESHRANK_MLFLOW_URI", "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"):
         address = urlsplit(ENVIRONMENT[key])
         assert any(port.endswith(f":{address.port}") for port in SERVICES[address.hostname]["ports"])
+
+
+def test_the_watchdog_waits_for_no_other_service():
+    assert "depends_on" not in SERVICES["watchdog"]
+    assert SERVICES["watchdog"]["entrypoint"][0] == "bash"  # The image's own would wait for the database.

@@ -1,4 +1,4 @@
-"""The registered model and the client, each in a fresh environment that has only what it asks for."""
+"""The distributions, the registered model and the client, each in a fresh environment with only its needs."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import mlflow
 import numpy as np
 import pytest
 
+from freshrank import __version__
 from freshrank.evaluation.results import Probe
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
@@ -110,3 +111,23 @@ def test_the_client_needs_no_framework(served, tmp_path):
     for url in (served.pipeline.settings.serving_url, f"grpc://{served.address}"):
         served.agrees_with(served.run(programs, CLIENT, url, served.pipeline.name))
     print(f"{sum(file.stat().st_size for file in (tmp_path / 'lib').rglob('*')) / 1e6:.0f} MB")
+
+
+@pytest.mark.parametrize("source", ["wheels", "git"])
+def test_both_distributions_install_outside_the_checkout_and_the_full_one_runs_the_demo(source, tmp_path):
+    """The git URL gives what has been committed."""
+    root = Path(__file__).parents[1]
+    full, light = f"git+{root.as_uri()}", f"git+{root.as_uri()}#subdirectory=plugins"
+    if source == "wheels":
+        build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path]
+        subprocess.run([*build, root, root / "plugins"], check=True)
+        full, light = sorted(tmp_path.glob("*.whl"))
+    options = {"cwd": tmp_path, "env": os.environ | {"FRESHRANK_HOME": str(tmp_path / "home")}, "text": True}
+    programs = fresh_environment(tmp_path / "light", light)
+    assert subprocess.check_output([programs / "freshrank", "--version"], **options) == f"freshrank {__version__}\n"
+    programs = fresh_environment(tmp_path / "full", "--compile-bytecode", full)
+    print(subprocess.check_output([programs / "freshrank", "demo"], **options))
+    status = subprocess.check_output(
+        [programs / "freshrank", "status", "home/pipelines/demo.yaml", "--json"], **options
+    )
+    assert json.loads(status)["live"]["version"] == 3

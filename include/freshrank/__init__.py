@@ -2,3 +2,5 @@
 
 The public surface is the command line, the spec and the settings. These modules are internal.
 """
+
+__version__ = "0.2.0"

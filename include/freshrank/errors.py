@@ -26,6 +26,10 @@ class LeaseLostError(FreshrankError):
     """This process stalled for so long that another took over its work."""
 
 
+class OutOfMemoryError(FreshrankError):
+    """The kernel killed a process of a pod that had reached its memory limit."""
+
+
 class InputError(PermanentError):
     """The spec, the logs or an argument is wrong."""
 

@@ -30,6 +30,8 @@ class Settings(BaseSettings):
     bulk_storage: str | None = None
     pipelines: Path = Field(default_factory=lambda given: given["home"] / "pipelines")
     mlflow_uri: str | None = None
+    pods: str | None = None
+    kubernetes_conn_id: str = "kubernetes_default"
     spark_conn_id: str = "freshrank_spark"
     webhdfs_conn_id: str | None = None
     train_workers: int = Field(1, ge=1, le=64)
@@ -37,6 +39,7 @@ class Settings(BaseSettings):
     train_address: str | None = Field(None, pattern=r"^[\w.-]+$")
     train_queue: str = "default"
     train_executor_config: dict[str, Any] = {}
+    train_spark_conf: dict[str, str | int | float] = {}
     table_memory: ByteSize = ByteSize(4 << 30)
     cache_size: ByteSize = ByteSize(CACHE_BYTES)
     checkpoint_seconds: float = Field(120, ge=0)
@@ -74,11 +77,18 @@ class Settings(BaseSettings):
             raise ValueError("write it as postgresql://USER:PASSWORD@HOST/NAME, mysql://... or sqlite:////PATH")
         return url
 
+    @field_validator("pods", mode="after")
+    @classmethod
+    def _release(cls, release: str | None) -> str | None:
+        if release and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", release):
+            raise ValueError("give the namespace and the name of the Helm release, such as ranking/freshrank")
+        return release
+
     @field_validator("serving_url", mode="after")
     @classmethod
     def _addresses(cls, urls: str | None) -> str | None:
-        if urls and not all(re.fullmatch(r"\s*https?://\S+\s*", url) for url in urls.split(",")):
-            raise ValueError("give addresses such as http://host:8501, joined by commas")
+        if urls and not all(re.fullmatch(r"\s*(https?|dns\+http)://\S+\s*", url) for url in urls.split(",")):
+            raise ValueError("give addresses such as http://host:8501 or dns+http://replicas:8501, joined by commas")
         return urls
 
     @field_validator("airflow_url", "mlflow_url", mode="after")
@@ -110,5 +120,6 @@ def load_settings() -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"FRESHRANK_{str(problem['loc'][0]).upper()}: {problem['msg']}.") from None
-    except SettingsError:
-        raise InputError("FRESHRANK_TRAIN_EXECUTOR_CONFIG must be a JSON object.") from None
+    except SettingsError as error:
+        name = next(name for name in Settings.model_fields if f'"{name}"' in str(error))
+        raise InputError(f"FRESHRANK_{name.upper()} must be a JSON object.") from None

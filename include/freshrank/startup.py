@@ -3,12 +3,15 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 import threading
 import time
 from pathlib import Path
 
 PARENT = "_FRESHRANK_PARENT"
+# A release that is stopped waits up to a minute for the servers to go back.
+RESTORING_SECONDS = 90
 
 
 def start_lean() -> None:
@@ -29,14 +32,33 @@ def hide_gpus() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def exit_with_parent() -> None:
-    """Exit when the parent process dies. An orphan would keep its GPU, and race the attempt that replaces it."""
+def unwind_when_stopped() -> None:
+    """Take a request to stop as Ctrl-C, so that what was begun is undone. Later requests must not cut that short."""
+    requests = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]
+
+    def unwind(number: int, frame: object) -> None:
+        for each in requests:
+            signal.signal(each, lambda *_: None)
+        raise KeyboardInterrupt
+
+    for each in requests:
+        signal.signal(each, unwind)
+
+
+def exit_with_parent(grace_seconds: float = 0) -> None:
+    """Exit when the parent process dies. An orphan would keep its GPU, and race the attempt that replaces it.
+
+    With a grace period, the process is first asked to stop.
+    """
     # A parent that names itself is missed even if it died while this process was starting.
     parent = int(os.environ.pop(PARENT, 0)) or os.getppid()
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
+        if grace_seconds:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(grace_seconds)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

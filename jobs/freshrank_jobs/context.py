@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 from freshrank.clients.registry import Registry
 from freshrank.errors import PermanentError
@@ -15,9 +15,12 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages.graph import Artifact, Stage
 from freshrank.state.attempts import Attempt
+from freshrank.state.deadlines import Deadline, deadline_of
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
 from freshrank.state.workspace import Workspace
+
+Engine = Literal["indexed-job", "spark"]
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,17 @@ class Context:
     due: datetime | None = None  # the end of the run's window
     attempt: Attempt | None = None
     inputs: Mapping[Artifact, str] = field(default_factory=dict)
+    wait_until: datetime | None = None  # for logs that are not complete; without it, they are taken as they are
+    engine: Engine | None = None  # what has started the hosts of a training, or is to start them
     is_backtest: bool = False  # then no stage touches MLflow or the model servers, and nothing is exported
 
     @cached_property
     def workspace(self) -> Workspace:
         return open_workspace(self.settings, self.spec.name)
+
+    @property
+    def deadline(self) -> Deadline | None:
+        return deadline_of(self.workspace, self.day) if self.due else None
 
     def given(self, stage: Stage, published: Mapping[Artifact, str]) -> Self:
         """Return the context for a stage, with its inputs taken from what other stages have published."""

@@ -1,7 +1,7 @@
 """freshrank's DAG factories, operators and plugin for Airflow. Importing them loads neither TensorFlow nor Spark.
 
 A DAG file calls the factories: `retraining_dags()`, `override_dags()`, `experiment_dags()`, `housekeeping_dag()` and
-`check_specs()`.
+`check_specs()`. Each takes the folder of specs, if that is not FRESHRANK_PIPELINES.
 """
 
 import importlib

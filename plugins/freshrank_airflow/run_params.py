@@ -1,9 +1,11 @@
-"""Declares the parameters of a DAG run, and works out which day of logs it reads."""
+"""Declares the parameters of a DAG run, and works out which day of logs it reads and when it is due."""
 
 from airflow.sdk import Context, Param
 
 from freshrank.periods import Period, check_kind, parse_period, period_before
+from freshrank.pipelines import Pipeline
 from freshrank.spec.logs import Logs
+from freshrank.state.deadlines import Deadline
 
 PARAMS = {
     "day": Param(
@@ -18,6 +20,8 @@ PARAMS = {
         False, type="boolean", title="Attended", description="Fail at once, without waiting for logs or retrying."
     ),
 }
+# A backfill may reuse a scheduled run and keep its id, so only the type tells them apart.
+UNATTENDED = ("scheduled", "asset_triggered")
 
 
 def log_day(context: Context, logs: Logs) -> Period:
@@ -32,3 +36,11 @@ def log_day(context: Context, logs: Logs) -> Period:
 
 def is_attended(context: Context) -> bool:
     return bool(context["params"].get("attended"))
+
+
+def deadline_for(pipeline: Pipeline, context: Context) -> Deadline | None:
+    run, spec = context["dag_run"], pipeline.spec
+    if run.run_type not in UNATTENDED:
+        return None
+    due = run.run_after + spec.schedule.window_length
+    return Deadline(day=log_day(context, spec.logs), scheduled=run.run_after, due=due, airflow_run=run.run_id)

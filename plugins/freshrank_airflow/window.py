@@ -8,12 +8,13 @@ from airflow.sdk.definitions.callback import AsyncCallback
 from airflow.sdk.definitions.deadline import BaseDeadlineReference, DeadlineAlert, deadline_reference
 
 from freshrank.operations.schedule import span
+from freshrank.operations.window import report_window
 from freshrank.periods import period_before
 from freshrank.settings import load_settings
 from freshrank.spec import Spec
 from freshrank.state.deadlines import Deadline, deadline_of_run
 from freshrank.state.opening import open_workspace
-from freshrank_airflow.monitoring.forecasts import UNATTENDED, report_window
+from freshrank_airflow.run_params import UNATTENDED
 
 
 @deadline_reference()

@@ -74,8 +74,9 @@ def answers(method, url, **options):
 
 
 class Servers:
-    def __init__(self, folder):
-        self.folder, self.running, self._commands = folder, {}, {}
+    def __init__(self, folder, bind="127.0.0.1"):
+        """S3, PostgreSQL and MLflow listen on `bind`."""
+        self.folder, self.bind, self.running, self._commands = folder, bind, {}, {}
 
     def start(self, name, command=None, **variables):
         """Without a command, as it was started before."""
@@ -123,7 +124,7 @@ class Servers:
         (self.folder / "s3").mkdir()
         flags = [
             "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
+            f"-ip.bind={self.bind}",
             "-volume.port=8380",
             "-master.telemetry=false",
             "-volume.max=32",
@@ -154,13 +155,14 @@ class Servers:
     def start_postgres(self, *databases):
         data = self.folder / "postgres"
         self.run(*NOT_ROOT, CONDA / "initdb", "--no-sync", "--username=tests", "--auth=trust", "--encoding=UTF8", data)
-        self.start("postgres", [*NOT_ROOT, CONDA / "postgres", "-D", data, "-h", "127.0.0.1", "-k", "", "-F"])
+        (data / "pg_hba.conf").write_text("host all all all trust\n")
+        self.start("postgres", [*NOT_ROOT, CONDA / "postgres", "-D", data, "-h", self.bind, "-k", "", "-F"])
         self.wait(lambda: subprocess.run([CONDA / "pg_isready", "-q", "-h", "127.0.0.1"]).returncode == 0)
         for name in databases:
             self.run(CONDA / "createdb", "-h", "127.0.0.1", "-U", "tests", name)
 
     def start_mlflow(self):
-        flags = ["--host=127.0.0.1", "--workers=1", f"--artifacts-destination={self.folder}/artifacts"]
+        flags = [f"--host={self.bind}", "--workers=1", f"--artifacts-destination={self.folder}/artifacts"]
         command = [sys.executable, "-m", "mlflow", "server", f"--backend-store-uri={POSTGRES}/mlflow", *flags]
         self.start("mlflow", command, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", **OFFLINE)
         self.wait(lambda: answers("GET", f"{MLFLOW}/health"))

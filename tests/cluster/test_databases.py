@@ -15,8 +15,7 @@ from freshrank.state.history import history
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank_jobs.release.servers import model_server
-from freshrank_jobs.stages.runner import STAGES
-from tests.builders import DAY, described_run, go_live
+from tests.builders import DAY, STAGES, described_run, go_live
 from tests.include.state_contract import StateContract
 from tests.jobs.pipeline import ROW, Pipeline
 from tests.jobs.races import Races

@@ -61,7 +61,7 @@ def test_two_days_go_from_hdfs_to_a_served_prediction(freshrank, servers, hdfs, 
     for day in DAYS:
         api("POST", f"{DAG}/dagRuns", {"dag_run_id": day, "logical_date": None, "conf": {"day": day}})
     waiting = f"{DAG}/dagRuns/{DAYS[0]}/taskInstances/wait"
-    until(lambda: api("GET", waiting)["state"] == "up_for_reschedule")
+    until(lambda: api("GET", waiting)["state"] == "deferred")
     assert "Poking for file" in str(api("GET", f"{waiting}/logs/1"))
     outside.put(f"{hdfs}/feed/logs/dt={DAYS[0]}/_SUCCESS", b"")
     api(

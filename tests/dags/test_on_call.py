@@ -9,11 +9,11 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from freshrank.errors import RefusedError
+from freshrank.operations.window import watching_window
 from freshrank.state.journal import Journal
 from freshrank_airflow.monitoring.failures import page_failure, resolve_task_failure, warn_task_failed
-from freshrank_airflow.monitoring.forecasts import watching_window
 from freshrank_airflow.priority import DeadlineFirst
-from freshrank_airflow.run_params import log_day
+from freshrank_airflow.run_params import deadline_for, log_day
 from freshrank_airflow.window import page_missed
 from tests.builders import DAY, described_run, go_live
 from tests.dags.contexts import context
@@ -55,9 +55,14 @@ def test_logs_are_late_sooner_when_a_run_needs_most_of_its_window_and_given_up_a
 
 def test_a_stage_that_eats_the_later_ones_time_warns_while_it_runs(pipeline, pager):
     run = described_run(pipeline.workspace, "2026-03-01", seconds={"deploy": 1000})
-    with watching_window(pipeline, scheduled(0, day=DAY), "register", run.name):
+
+    def watching(minutes_ago):
+        deadline = deadline_for(pipeline, scheduled(minutes_ago, day=DAY))
+        return watching_window(pipeline.settings, pipeline.spec, deadline, "register", run.name)
+
+    with watching(0):
         pass
-    with watching_window(pipeline, scheduled(120 - (1203 + 5) / 60, day=DAY), "register", run.name):
+    with watching(120 - (1203 + 5) / 60):
         assert not pager.taken
         for _ in range(300):
             time.sleep(0 if pager.taken else 0.1)

@@ -24,8 +24,9 @@ from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.release.overrides import roll_back
-from freshrank_jobs.stages.runner import STAGES, run_stage
+from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training import learning, loading  # noqa: F401
+from tests.builders import STAGES
 
 REGISTRY_WRITES = ("create_", "log_", "set_", "finalize_", "delete_")
 

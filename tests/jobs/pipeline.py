@@ -16,8 +16,8 @@ from freshrank.state.history import history
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank_jobs.context import Context
-from freshrank_jobs.stages.runner import STAGES, run_stage
-from tests.builders import DAY, make_spec, publish_day, shop_rows
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY, STAGES, make_spec, publish_day, shop_rows
 
 ROW = {"user": ["1"], "item": ["2"], "tags": [""], "price": [3.0]}
 _numbers = count()

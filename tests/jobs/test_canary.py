@@ -21,8 +21,8 @@ from freshrank.state.versions import Versions
 from freshrank_client import Client
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import reject
-from freshrank_jobs.stages.runner import STAGES, run_stage
-from tests.builders import DAY, make_spec
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY, STAGES, make_spec
 
 pytestmark = pytest.mark.usefixtures("spark")
 USERS, CANDIDATES, SHOWN, ITEMS = 1000, 12, 4, 20

@@ -18,8 +18,8 @@ from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import approve
-from freshrank_jobs.stages.runner import STAGES, run_stage
-from tests.builders import DAY, make_spec
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY, STAGES, make_spec
 
 pytestmark = pytest.mark.usefixtures("spark")
 ROWS = 12_000

@@ -13,8 +13,8 @@ from freshrank.state.history import history
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.context import Context
-from freshrank_jobs.stages.runner import STAGES, run_stage
-from tests.builders import DAY, make_spec, shop_rows
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY, STAGES, make_spec, shop_rows
 
 
 @pytest.mark.faults

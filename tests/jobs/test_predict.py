@@ -21,10 +21,10 @@ from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.prediction.reading import Rows
 from freshrank_jobs.prediction.scoring import Scoring
-from freshrank_jobs.stages.runner import STAGES, run_stage
+from freshrank_jobs.stages.runner import run_stage
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.training import checkpoint
-from tests.builders import DAY, make_spec, manifests_of
+from tests.builders import DAY, STAGES, make_spec, manifests_of
 
 USERS = [None, 0, -1, 42, 2**53 + 1, 2**53 + 2, 2**63 - 1, -(2**63)]
 ITEMS = [

@@ -19,7 +19,8 @@ from freshrank_jobs.release import verification
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
-from freshrank_jobs.stages.runner import STAGES, run_stage
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import STAGES
 from tests.jobs.extracting import write
 from tests.models.test_export import ops_that_the_server_lacks
 

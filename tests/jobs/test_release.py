@@ -28,10 +28,10 @@ from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.release.servers import model_server
-from freshrank_jobs.stages.runner import STAGES, run_stage
+from freshrank_jobs.stages.runner import run_stage
 from freshrank_models.training import checkpoint
 from freshrank_models.training.scoring import score
-from tests.builders import DAY, make_spec, shop_rows
+from tests.builders import DAY, STAGES, make_spec, shop_rows
 from tests.jobs.pipeline import ROW, Pipeline
 
 

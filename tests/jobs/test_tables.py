@@ -17,8 +17,8 @@ from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank_jobs.context import Context
 from freshrank_jobs.onboarding.paths import path_pattern
-from freshrank_jobs.stages.runner import STAGES, run_stage
-from tests.builders import DAY, dataset_named, make_spec
+from freshrank_jobs.stages.runner import run_stage
+from tests.builders import DAY, STAGES, dataset_named, make_spec
 from tests.jobs.extracting import SIMPLE, previewed, rows_of, run
 from tests.stock_reader import key_of
 from tests.tables import Delta, Iceberg, rows

@@ -184,8 +184,20 @@ def test_a_backfill_under_a_newer_model_records_five_runs_and_neither_goes_live_
 
 
 def test_run_goes_through_the_scheduler_when_that_has_the_dag(stack):
-    assert "no logs for 2001-01-01" in stack.freshrank("run", stack.feed.file, "--day=2001-01-01", expect=2).stderr
+    stack.freshrank("run", stack.feed.file, f"--day={stack.days[-1]}")
     assert stack.runs(stack.feed)[-1]["triggered_by"] == "rest_api"
+
+
+def test_check_tries_the_pool_and_the_connection_of_the_airflow_that_is_here(stack):
+    here = {"AIRFLOW_HOME": str(stack.home / "airflow"), "FRESHRANK_AIRFLOW_URL": stack.links["Airflow"]}
+    stack.gpus(0)
+    said = stack.freshrank("check", stack.feed.file, expect=1, **here).stdout
+    stack.gpus(1)
+    assert "the pool has 0. Run: airflow pools set gpu 1" in said
+    assert "Airflow has no connection 'freshrank_spark'" in said
+    stack.api("POST", "/connections", {"connection_id": "freshrank_spark", "conn_type": "spark", "host": "local[*]"})
+    path = f"{stack.freshrank.program.parent}:{os.environ['PATH']}"
+    assert "submits to local[*], with Spark 4" in stack.freshrank("check", stack.feed.file, PATH=path, **here).stdout
 
 
 def test_the_form_rolls_back_and_warns(stack, growing):

@@ -26,10 +26,11 @@ from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.release.servers import model_server
-from freshrank_jobs.stages.runner import STAGES, run_stage
+from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training.loading import as_served
 from freshrank_models.export.saved_model import load_export
 from freshrank_models.training.scoring import score
+from tests.builders import STAGES
 from tests.terminal import Terminal
 
 pytestmark = pytest.mark.state

@@ -1,6 +1,8 @@
 """A client of TensorFlow Serving's REST API."""
 
 import json
+import socket
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,14 @@ from freshrank.errors import FreshrankError, error_summary
 
 STABLE, CHALLENGER = "stable", "challenger"
 STABLE_ROUTE, CHALLENGER_ROUTE, UNLABELLED_ROUTE = f"/labels/{STABLE}", f"/labels/{CHALLENGER}", ""
+# Every address that such a URL's host has is a server. A headless Service of Kubernetes has one for each ready replica.
+EVERY_ADDRESS = "dns+"
+# A replica that has gone may be listed until Kubernetes has noticed and DNS caches have expired.
+UNLISTING_SECONDS = 90
+
+
+class ReplicaGoneError(FreshrankError):
+    """A replica no longer answers, and is no longer listed."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,8 @@ class VersionState:
 
 
 class ServingClient:
-    def __init__(self, url: str, model: str) -> None:
+    def __init__(self, url: str, model: str, found_through: str | None = None) -> None:
+        self._found_through = None if found_through == EVERY_ADDRESS + url else found_through
         # Loading the certificates takes longer than a rollback's requests.
         secure = url.lower().startswith("https")
         self._http = httpx.Client(base_url=url, timeout=httpx.Timeout(60, connect=5), trust_env=False, verify=secure)
@@ -29,8 +40,12 @@ class ServingClient:
 
     @classmethod
     def each(cls, urls: str, model: str) -> list["ServingClient"]:
-        """Make a client for each of these comma-separated addresses."""
-        return [cls(url.strip(), model) for url in urls.split(",")]
+        """Make a client for each server that these comma-separated URLs stand for at this moment."""
+        clients = []
+        for url in map(str.strip, urls.split(",")):
+            is_group = url.startswith(EVERY_ADDRESS)
+            clients += [cls(each, model, url) for each in _replicas(url)] if is_group else [cls(url, model)]
+        return clients
 
     def state(self, version: int) -> VersionState | None:
         """Return the version's state, or None until the server has noticed the version."""
@@ -68,10 +83,21 @@ class ServingClient:
         try:
             return self._http.request(method, self._path + suffix, content=body)
         except httpx.HTTPError as error:
+            self._raise_if_gone()
             raise FreshrankError(
                 f"The model server at {self.address} does not answer ({error_summary(error)}). "
                 "Start it, or check FRESHRANK_SERVING_URL."
             ) from None
+
+    def _raise_if_gone(self) -> None:
+        give_up = time.monotonic() + UNLISTING_SECONDS
+        while self._found_through and time.monotonic() < give_up:
+            if self._http.base_url.host not in (httpx.URL(each).host for each in _replicas(self._found_through)):
+                raise ReplicaGoneError(
+                    f"The model server at {self.address} has gone. If it was scaled away, a retry passes. "
+                    "If it crashed while it loaded a model, give the servers more memory."
+                )
+            time.sleep(1)
 
     def _content(self, reply: httpx.Response) -> Any:
         try:
@@ -80,3 +106,12 @@ class ServingClient:
             raise FreshrankError(
                 f"The model server at {self.address} answered {reply.status_code}: {reply.text[:400]}"
             ) from None
+
+
+def _replicas(group: str) -> list[str]:
+    url = httpx.URL(group.removeprefix(EVERY_ADDRESS))
+    try:
+        found = socket.getaddrinfo(url.host, None, type=socket.SOCK_STREAM)
+    except OSError:  # None is ready. That is met like a server that is down, which must not stop a rollback.
+        return [group.removeprefix(EVERY_ADDRESS)]
+    return sorted({str(url.copy_with(host=address[0])) for *_, address in found})

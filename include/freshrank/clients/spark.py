@@ -1,4 +1,4 @@
-"""The settings with which Spark is started, on this machine and on a cluster."""
+"""The settings with which Spark is started, on this machine and on a cluster, and the Sparks that are refused."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ ENVIRONMENT = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable, 
 CLUSTER_CONF = {"spark.pyspark.driver.python": sys.executable}
 CLUSTER_ENVIRONMENT = {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}
 SMALL_JOB_BYTES = 32 << 20
+OLDEST_VERSION = (4, 2)
 
 
 def conf(input_bytes: int) -> dict[str, str]:
@@ -40,3 +41,19 @@ def require_java() -> None:
     if not (shutil.which(Path(home, "bin", "java")) if home else shutil.which("java")):
         where = f"JAVA_HOME ({home}) has no bin/java" if home else "there is no `java` on the PATH"
         raise PermanentError(f"Spark needs Java 17 or later, and {where}. Install Java, or point JAVA_HOME at it.")
+
+
+def require_version(version: str) -> None:
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_VERSION:
+        raise PermanentError(
+            f"Spark {version} is not supported: extraction needs Spark {'.'.join(map(str, OLDEST_VERSION))} or later. "
+            "Use the spark-submit that comes with freshrank, which brings its own Spark to YARN and Kubernetes."
+        )
+
+
+def refuse_connect(is_connect: bool) -> None:
+    if is_connect:
+        raise PermanentError(
+            "Spark Connect is not supported, because extraction needs the SparkContext. Name a master instead, "
+            "such as k8s://, yarn or spark://, and unset SPARK_REMOTE and spark.api.mode."
+        )

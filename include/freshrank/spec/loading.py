@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def load_spec(path: Path, changes: Mapping[str, object] | None = None) -> Spec:
     """Load and validate the spec in this file, and make its paths absolute. `changes` has keys such as model.kind."""
     content = _read(path)
     try:
-        tree = _changed(_parse(path, content), changes or {})
+        tree = _changed(_parse(path, content), changes) if changes else _parsed_once(path, content)
         spec = Spec.model_validate(tree, strict=True)
     except (InputError, ValidationError) as error:
         # YAML takes this for a letter, so the error would be about something else.
@@ -52,6 +53,12 @@ def spec_text(path: Path, changes: Mapping[str, object]) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.width = SPEC_BYTES
     yaml.dump(_changed(_parse(path, _read(path)), changes), text)
+    return text.getvalue()
+
+
+def as_yaml(spec: Spec) -> str:
+    """Write a spec that has been loaded, so that it loads as the same one anywhere."""
+    YAML().dump(spec.model_dump(mode="json", exclude_unset=True), text := io.StringIO())
     return text.getvalue()
 
 
@@ -102,6 +109,10 @@ def _parse(path: Path, content: bytes) -> CommentedMap:
         raise InputError(f"{path} is not a spec. It needs the keys name, logs, labels and features.")
     _require_small(path, tree)
     return tree
+
+
+# Each factory of a DAG file loads every spec, and parsing is most of that time.
+_parsed_once = lru_cache(maxsize=1024)(_parse)
 
 
 def _changed(tree: CommentedMap, changes: Mapping[str, object]) -> CommentedMap:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Self
 
-from freshrank.errors import FreshrankError, RefusedError
+from freshrank.errors import FreshrankError, InputError, PermanentError, RefusedError
 from freshrank.periods import Period
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, Value
@@ -17,6 +17,11 @@ class Failure(Value):
     @classmethod
     def of(cls, error: FreshrankError) -> Self:
         return cls(message=str(error), exit_code=error.exit_code, retryable=error.retryable)
+
+    @property
+    def error(self) -> FreshrankError:
+        lasting = InputError if self.exit_code == InputError.exit_code else PermanentError
+        return (FreshrankError if self.retryable else RefusedError if self.is_refusal else lasting)(self.message)
 
     @property
     def is_refusal(self) -> bool:

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from freshrank.errors import FreshrankError
+from freshrank.errors import FreshrankError, OutOfMemoryError
 from freshrank.lifecycle.versions import day_of_run
 from freshrank.periods import Period
 from freshrank.state.attempts import Attempt, Failure, attempts
@@ -34,7 +34,11 @@ class Journal:
         return self._end(attempt, published=published, peak_bytes=peak_bytes)
 
     def fail(self, attempt: Attempt, error: FreshrankError) -> Attempt:
-        return self._end(attempt, failure=Failure.of(error))
+        with self.workspace.transaction():
+            ended = self._end(attempt, failure=Failure.of(error))
+            if isinstance(error, OutOfMemoryError):  # The stage itself saw only that a worker or Spark had gone.
+                return self.store(ended.model_copy(update={"failure": Failure.of(error)}))
+            return ended
 
     def store(self, attempt: Attempt) -> Attempt:
         with self.workspace.transaction():

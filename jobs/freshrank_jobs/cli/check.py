@@ -1,15 +1,20 @@
 """`freshrank check` tries a spec on a sample of the logs, and tries each service that a run needs."""
 
 import json
+import os
+import subprocess
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from rich.table import Table
 from rich.text import Text
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.logs.sources import days_on_disk, has_begun
+from freshrank.operations.trials import report
 from freshrank.periods import Period, period_before
+from freshrank.preloaded import module_command
 from freshrank.records.signatures import RANK, Signatures
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -19,6 +24,19 @@ from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
 
 SHOWN_ROWS = 3
+_AIRFLOWS_DATABASE = "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"
+
+
+def check_deployment(settings: Settings, file: Path, spec: Spec, day: Period | None) -> int:
+    """Return the exit code. Airflow's side is tried by the plugin, if this machine has a team's own Airflow."""
+    airflows_side = module_command("freshrank_airflow.cli", "check", str(file), *[f"--day={day}"] * bool(day))
+    if settings.pods:
+        return subprocess.call(airflows_side)
+    config = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser() / "airflow.cfg"
+    has_airflow = "FRESHRANK_AIRFLOW_URL" in os.environ and (config.exists() or _AIRFLOWS_DATABASE in os.environ)
+    code = subprocess.call(airflows_side) if has_airflow else 0
+    check_spec(settings, spec, day)
+    return code
 
 
 def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
@@ -51,12 +69,9 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     results.print()
     results.print(table)
     results.print()
-    from freshrank_jobs.onboarding.services import tried  # Its imports would delay a message about the spec.
+    from freshrank_jobs.onboarding.services import service_trials  # Its imports would delay a message about the spec.
 
-    failed = []
-    for service, works, detail in tried(settings, spec.name):
-        results.print(f"{service:<14}{'' if works else 'FAILED: '}{detail}")
-        failed += [] if works else [service]
+    failed = report(service_trials(settings, spec.name), results.print)
     if failed:
         raise FreshrankError(f"The spec fits the logs, but these do not work: {', '.join(failed)}.")
 

@@ -2,20 +2,19 @@
 
 import getpass
 import logging
-import signal
 import sys
 import traceback
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from freshrank import __version__
 from freshrank.errors import FreshrankError, InputError, error_summary
 from freshrank.periods import parse_period, periods_between
 from freshrank.settings import Settings, load_settings
 from freshrank.spec.loading import load_spec
-from freshrank.startup import start_lean
+from freshrank.startup import start_lean, unwind_when_stopped
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.stack_record import Ports, recorded_stack
 from freshrank_jobs.simulate import Workload
@@ -56,7 +55,7 @@ LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"freshrank {metadata.version('freshrank')}")
+        print(f"freshrank {__version__}")
         raise typer.Exit
 
 
@@ -98,11 +97,11 @@ def check(
     spec: SpecFile,
     day: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="By default, the newest.")] = None,
 ) -> None:
-    """Try the spec on the first rows of a day, and try each service. Trains nothing."""
+    """Try the spec on the first rows of a day, and try each part of the deployment. Trains nothing."""
     loaded = load_spec(spec)
-    from freshrank_jobs.cli.check import check_spec
+    from freshrank_jobs.cli.check import check_deployment
 
-    check_spec(_with_stack(), loaded, day and parse_period(day))
+    raise typer.Exit(check_deployment(_with_stack(), spec, loaded, day and parse_period(day)))
 
 
 @app.command()
@@ -325,9 +324,17 @@ def watchdog(
 
 
 @app.command()
+def migrate() -> None:
+    """Create or upgrade the state database's tables now. Otherwise the first task does."""
+    from freshrank.state.opening import open_database
+
+    results.print(f"{open_database(load_settings(), '').address} is up to date.")
+
+
+@app.command()
 def worker() -> None:
     """Lend this machine to each training that needs another host, until interrupted."""
-    from freshrank_jobs.training.launcher import join_trainings
+    from freshrank_jobs.training.standing_worker import join_trainings
 
     logging.basicConfig(format="%(message)s")
     join_trainings(load_settings())
@@ -352,9 +359,7 @@ def simulate(
 def main() -> None:
     start_lean()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) != signal.SIG_IGN:
-            signal.signal(ending, signal.default_int_handler)  # Unwind as for Ctrl-C, which stops what was started.
+    unwind_when_stopped()
     logging.getLogger("freshrank").setLevel(logging.INFO)
     try:
         app()

@@ -7,7 +7,7 @@ from freshrank.errors import FreshrankError, InputError
 from freshrank.operations.alerts.delivery import targets
 from freshrank.operations.alerts.messages import Message
 from freshrank.operations.alerts.watchdog import airflow_problem, watch
-from freshrank.pipelines import find_pipelines
+from freshrank.pipelines import known_pipelines
 from freshrank.settings import Settings
 from freshrank_jobs.cli.console import results
 
@@ -16,9 +16,12 @@ def watch_once(settings: Settings, probe: str | None = None) -> int:
     """Check once and return an exit code. It prints nothing when all is well, since cron mails any output."""
     if not (url := probe or settings.airflow_url):
         raise InputError("There is no Airflow to watch. Set FRESHRANK_AIRFLOW_URL, or run `freshrank up`.")
-    pipelines, problems = find_pipelines(settings)
+    pipelines, problems = known_pipelines(settings)
     if not (pipelines or problems):
-        raise InputError(f"There is no spec in {settings.pipelines}. Set FRESHRANK_PIPELINES as it is set for Airflow.")
+        raise InputError(
+            f"There is no spec in {settings.pipelines}. "
+            "Set FRESHRANK_PIPELINES and FRESHRANK_DATABASE_URL as they are set for Airflow."
+        )
     specs, outage = [each.spec for each in pipelines], airflow_problem(url.rstrip("/"))
     incidents, delivered = watch(settings, specs, problems, outage, datetime.now(UTC))
     for incident in incidents:

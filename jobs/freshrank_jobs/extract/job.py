@@ -35,12 +35,13 @@ from freshrank_jobs.extract.publishing import publish_days
 from freshrank_jobs.extract.selection import Selection, select, unread_days
 from freshrank_jobs.extract.shaping import in_packs
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys, survey
+from freshrank_jobs.spark_session import session
 
 log = logging.getLogger("freshrank")
 
 
 def session_for(context: Context) -> SparkSession:
-    return SparkSession.builder.appName(f"freshrank {context.spec.name} {context.day}").getOrCreate()
+    return session(f"freshrank {context.spec.name} {context.day}")
 
 
 def extract_dataset(context: Context, input_files: InputFiles) -> None:

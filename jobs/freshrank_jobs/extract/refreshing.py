@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
 
-from pyspark.sql import SparkSession
-
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.sources import days_on_disk, list_day
@@ -21,6 +19,7 @@ from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import Additions, History
 from freshrank_jobs.extract.job import FirstPass
 from freshrank_jobs.extract.writing import write_shards
+from freshrank_jobs.spark_session import session
 
 
 def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot:
@@ -28,7 +27,7 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
     spec, workspace, clock = context.spec, context.workspace, Clock.of(context.spec)
     allowed = clock.last_cutoff(micros(now - spec.logs.delay - EPOCH))
     input_files = _files_until(context, clock.period_of(allowed - 1))
-    spark = SparkSession.builder.appName(f"freshrank {spec.name} refresh").getOrCreate()
+    spark = session(f"freshrank {spec.name} refresh")
     with ExitStack() as cleanup, translate_errors(*CANNOT_READ):
         first = FirstPass.of(spark, workspace, spec, input_files, cleanup)
         days = {day: content for day, content in first.found.items() if day and context.day <= day <= input_files.day}

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from freshrank.errors import FreshrankError
+from freshrank.errors import FreshrankError, InputError
 from freshrank.links import dag_id
 from freshrank.periods import Period
 from freshrank.preloaded import SPARK_STANDBY
@@ -40,6 +40,11 @@ def attended_run(day: Period, full_retrain: bool) -> dict[str, object]:
 
 class LocalAirflow:
     def __init__(self, settings: Settings, spec_file: Path, serving_url: str | None = None) -> None:
+        if settings.pods:
+            raise InputError(
+                "This command runs the stages on this machine, and FRESHRANK_PODS asks for pods. "
+                "Unset it, or trigger the DAG in the Airflow that starts them."
+            )
         self._settings, self._home = settings, settings.home / "airflow"
         self._home.mkdir(parents=True, exist_ok=True)
         self._follow_move()

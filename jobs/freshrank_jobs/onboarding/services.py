@@ -5,50 +5,42 @@ import os
 import socket
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from urllib.parse import urlsplit
 
 from freshrank.clients.registry import Registry
 from freshrank.clients.serving import ServingClient
+from freshrank.clients.spark import refuse_connect
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.operations.alerts.delivery import targets
 from freshrank.operations.alerts.watchdog import airflow_problem
+from freshrank.operations.trials import Trial, database
 from freshrank.settings import Settings
-from freshrank.state.opening import open_workspace
 from freshrank.storage.location import Remote
 from freshrank.storage.scratch import scratch
+from freshrank_jobs.release.folder import CONFIG, ServingFolder
 
 
-def tried(settings: Settings, name: str) -> Iterator[tuple[str, bool, str]]:
-    """Yield each service's name, whether it works, and what was found."""
+def service_trials(settings: Settings, name: str) -> dict[str, Trial]:
     trials: dict[str, Callable[[Settings, str], str | None]] = {
         "storage": _storage,
-        "database": _database,
+        "database": database,
         "bulk storage": _bulk,
         "Spark master": _spark,
         "MLflow": _mlflow,
         "model server": _serving,
+        "serving folder": _serving_folder,
         "Airflow": _airflow,
         "alerts": _alerts,
     }
-    for service, trial in trials.items():
-        try:
-            if found := trial(settings, name):
-                yield service, True, found
-        except (FreshrankError, OSError) as error:
-            yield service, False, error_summary(error)
+    return {service: partial(trial, settings, name) for service, trial in trials.items()}
 
 
 def _storage(settings: Settings, name: str) -> str:
     settings.storage.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=settings.storage):
         return f"{settings.storage} can be written"
-
-
-def _database(settings: Settings, name: str) -> str:
-    workspace = open_workspace(settings, name)
-    with workspace.lease("check"):
-        return f"{workspace.database.address} can be written"
 
 
 def _bulk(settings: Settings, name: str) -> str | None:
@@ -64,6 +56,7 @@ def _bulk(settings: Settings, name: str) -> str | None:
 
 def _spark(settings: Settings, name: str) -> str | None:
     """Try the Spark master. This is possible only if its Airflow connection is set in the environment."""
+    refuse_connect("SPARK_REMOTE" in os.environ)
     connection = os.environ.get(f"AIRFLOW_CONN_{settings.spark_conn_id.upper()}", "")
     try:
         fields = json.loads(connection)
@@ -71,6 +64,7 @@ def _spark(settings: Settings, name: str) -> str | None:
         address = master.hostname, master.port or fields.get("port") or 7077
     except (ValueError, KeyError, TypeError):
         return None
+    refuse_connect(master.scheme == "sc" or fields.get("conn_type") == "spark_connect")
     if master.scheme != "spark":
         return None
     try:
@@ -92,9 +86,29 @@ def _mlflow(settings: Settings, name: str) -> str:
 def _serving(settings: Settings, name: str) -> str:
     if not settings.serving_url:
         return "embedded"
-    for server in ServingClient.each(settings.serving_url, name):
+    for server in (servers := ServingClient.each(settings.serving_url, name)):
         server.state(1)
-    return f"{settings.serving_url} answers"
+    return f"{settings.serving_url} answers" + f", from {len(servers)} servers" * (len(servers) > 1)
+
+
+def _serving_folder(settings: Settings, name: str) -> str | None:
+    if not settings.serving_url:
+        return None
+    folder = settings.serving_folder
+    if not ServingFolder.exists(settings):
+        raise FreshrankError(
+            f"{folder} has no {CONFIG}, so it is not the folder that the model servers read. Mount theirs there, or "
+            "correct FRESHRANK_SERVING_FOLDER."
+        )
+    with tempfile.TemporaryFile(dir=folder):
+        stable = ServingFolder(settings).entry(name).stable
+    for server in ServingClient.each(settings.serving_url, name):
+        if (served := server.answering()) != stable:
+            raise FreshrankError(
+                f"{folder / CONFIG} has version {stable} as stable, and {server.address} serves {served}. "
+                "Unless a release is under way, that server reads another folder."
+            )
+    return f"{folder} can be written, and agrees with the servers"
 
 
 def _airflow(settings: Settings, name: str) -> str | None:

@@ -10,11 +10,13 @@ a new name has loaded, and waits for ever if it cannot see the files.
 import logging
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
-from freshrank.clients.serving import CHALLENGER_ROUTE, STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
+from freshrank.clients.serving import CHALLENGER_ROUTE, STABLE_ROUTE, UNLABELLED_ROUTE, ReplicaGoneError, ServingClient
 from freshrank.errors import FreshrankError
 from freshrank.evaluation.results import PROBE, Probe
 from freshrank.lifecycle.versions import copy_number, version_served_as
@@ -25,6 +27,7 @@ log = logging.getLogger("freshrank")
 
 TWO_POLLS_SECONDS = 2
 Fill = Callable[[Path], object]
+T = TypeVar("T")
 
 
 class Fleet:
@@ -58,22 +61,27 @@ class Fleet:
     def load(self, number: int, run: str, fill: Fill, most_ms: float) -> None:
         """Have every server load and verify a version, which gets no request until a label is moved to it."""
         # Every server is asked first, so that nothing is changed while one is down.
-        had_failed = [verification.has_failed(server, number) for server in self._servers]
+        had_failed = self._on_each(lambda server: verification.has_failed(server, number))
         probe, entry = Probe.read(self._folder.stage(self._name, number, run, fill) / PROBE), self.entry
         base_path = None if entry.versions else self._first_base_path()
         if entry.stable and max(entry.versions) < number and self.has_stable_files:
-            self._add(self._staged_shield(entry.stable, number), base_path, [False] * len(had_failed))
+            self._add(self._staged_shield(entry.stable, number), base_path, {})
         try:
-            self._add(number, base_path, had_failed)
+            loaded = self._add(number, base_path, had_failed)
         except FreshrankError as error:
             if entry.versions or self._is_known(number):
                 raise
             raise FreshrankError(
                 f"{error} A server that cannot see a new model's folder reads no config again, so then restart it."
             ) from None
-        for server in self._servers:
+
+        def verify(server: ServingClient) -> None:
+            if server.address not in loaded:
+                verification.await_load(server, number, False, self._meanwhile)
             verification.compare_scores(server, number, probe)
             verification.check_latency(server, number, probe, most_ms)
+
+        self._on_each(verify)
 
     def caller_changes(self, number: int) -> list[str]:
         """Say what callers of the stable version must change before this loaded one can answer them."""
@@ -85,9 +93,8 @@ class Fleet:
     def label(self, **numbers: int) -> None:
         """Move `stable` or `challenger` to a loaded version, and wait until every server has followed."""
         self.configure(self.entry.but(**numbers))
-        for server in self._servers:
-            for label, number in numbers.items():
-                verification.await_route(server, f"/labels/{label}", number, verification.POLL_SECONDS, self._meanwhile)
+        for label, number in numbers.items():
+            self._on_each(partial(self._await_route, f"/labels/{label}", number, verification.POLL_SECONDS))
 
     def configure(self, entry: Entry) -> None:
         self._folder.configure(self._name, entry)
@@ -105,19 +112,23 @@ class Fleet:
 
     def confirm(self, seconds: float) -> list[str]:
         """Wait for the servers to follow the config, and then delete what it does not name. Return what is amiss."""
-        entry, problems = self.entry, []
+        entry = self.entry
         routes = {
             STABLE_ROUTE: entry.stable,
             CHALLENGER_ROUTE: entry.challenger,
             UNLABELLED_ROUTE: max(entry.versions, default=None),
         }
-        for server in self._servers:
+
+        def problem_of(server: ServingClient) -> str | None:
             try:
                 for route, number in routes.items():
                     if number or route != CHALLENGER_ROUTE:
-                        verification.await_route(server, route, number, seconds, self._meanwhile)
+                        self._await_route(route, number, seconds, server)
             except FreshrankError as error:
-                problems.append(str(error))
+                return str(error)
+            return None
+
+        problems = [problem for problem in self._on_each(problem_of).values() if problem]
         if not problems:
             self._folder.prune(self._name, entry.versions)
         return problems
@@ -126,14 +137,30 @@ class Fleet:
     def _urls(self) -> str:
         return self._start_servers()
 
-    @cached_property
+    @property
     def _servers(self) -> list[ServingClient]:
         return ServingClient.each(self._urls, self._name)
 
-    def _add(self, number: int, base_path: str | None, had_failed: list[bool]) -> None:
+    def _on_each(self, work: Callable[[ServingClient], T]) -> dict[str, T]:
+        """Work on every server, also on replicas that come meanwhile. Return the results by address."""
+        results: dict[str, T] = {}
+        while unseen := [server for server in self._servers if server.address not in results]:
+            results |= {server.address: work(server) for server in unseen}
+        return results
+
+    def _await_route(self, route: str, number: int | None, seconds: float, server: ServingClient) -> None:
+        # While a version is loaded and tried, it may be what made a replica go. By now it is known to be sound.
+        with suppress(ReplicaGoneError):
+            verification.await_route(server, route, number, seconds, self._meanwhile)
+
+    def _add(self, number: int, base_path: str | None, had_failed: Mapping[str, bool]) -> Collection[str]:
+        """Return the addresses of the servers that have loaded it."""
         self.configure(self.entry.but(versions=self.entry.versions | {number}, base_path=base_path))
-        for server, failed in zip(self._servers, had_failed, strict=True):
-            verification.await_load(server, number, failed, self._meanwhile)
+        return self._on_each(
+            lambda server: verification.await_load(
+                server, number, bool(had_failed.get(server.address)), self._meanwhile
+            )
+        )
 
     def _staged_shield(self, stable: int, above: int) -> int:
         number, live = self.number_for_a_copy(version_served_as(stable), above), self._folder.files(self._name, stable)

@@ -15,10 +15,12 @@ def evaluate(context: Context) -> str:
     run, settings = context.run(), context.settings
     if run.has(Evaluation):
         return run.name
+    if not settings.train_address:  # Engines start hosts for training only.
+        settings = settings.model_copy(update={"train_hosts": 1})
     if settings.train_slots > 1 and run.plan.holdout_rows >= ROWS_FOR_WORKERS:
         settings = settings.model_copy(update={"train_workers": _fitting_in_memory(run, settings.train_workers)})
         with run.workspace.lease(f"evaluate/{run.name}") as token:
-            lead("evaluate", run, settings, token, lambda: run.has(Evaluation))
+            lead("evaluate", run, settings, token)
     else:
         from freshrank_jobs.training.evaluating import evaluate_plan
 

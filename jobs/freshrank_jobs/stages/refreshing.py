@@ -20,7 +20,7 @@ from freshrank.records.signatures import RANK
 from freshrank.settings import Settings, load_settings
 from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec
-from freshrank.startup import exit_with_parent, hide_gpus, start_lean
+from freshrank.startup import RESTORING_SECONDS, exit_with_parent, hide_gpus, start_lean, unwind_when_stopped
 from freshrank.state.bundles import open_bundle
 from freshrank.state.datasets import as_extracted
 from freshrank.state.opening import open_workspace
@@ -130,11 +130,12 @@ def _export(settings: Settings, run: Run, version: int, snapshot: Snapshot, fold
 def main() -> int:
     start_lean()
     hide_gpus()
-    exit_with_parent()
     parser = argparse.ArgumentParser(description="Run one step of a refresh.")
     parser.add_argument("step", choices=["snapshot", "release"])
     parser.add_argument("spec", type=Path)
     arguments = parser.parse_args()
+    unwind_when_stopped()
+    exit_with_parent(RESTORING_SECONDS if arguments.step == "release" else 0)
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     try:

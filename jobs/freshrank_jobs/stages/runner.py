@@ -1,31 +1,33 @@
 """Runs one stage in this process: `python -m freshrank_jobs.stages.runner STAGE SPEC --day DAY [--source NAME]`.
 
-`spark-submit` runs this same file for extraction.
+`spark-submit` runs this same file for the stages that need Spark.
 """
 
 import argparse
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import get_args
 
 from freshrank.errors import FreshrankError, InputError, RefusedError, error_summary
+from freshrank.operations.window import watching_window
 from freshrank.periods import parse_period
 from freshrank.settings import load_settings
 from freshrank.spec.loading import load_spec
-from freshrank.stages.declarations import GRAPH, RELEASE
+from freshrank.stages.declarations import GRAPH, RELEASE, STAGES
 from freshrank.stages.graph import Artifact, Result, Stage
-from freshrank.startup import exit_with_parent, hide_gpus, start_lean
+from freshrank.startup import RESTORING_SECONDS, exit_with_parent, hide_gpus, start_lean, unwind_when_stopped
 from freshrank.state.attempts import Attempt
 from freshrank.state.journal import Journal
 from freshrank.state.runs import Outcome, Run
-from freshrank_jobs.context import Context
+from freshrank_jobs.context import Context, Engine
 from freshrank_jobs.meters import readings, resident_bytes
 
-STAGES = tuple(stage.name for stage in GRAPH if "logs" not in stage.needs)
 log = logging.getLogger("freshrank")
 
 
@@ -40,7 +42,10 @@ def run_stage(name: str, context: Context) -> str:
     stage, journal = GRAPH[name], Journal(context.workspace)
     attempt = context.attempt or journal.begin(context.day, name, context.source or None)
     try:
-        with readings(resident_bytes) as memory:
+        with (
+            watching_window(context.settings, context.spec, context.deadline, name, context.source),
+            readings(resident_bytes) as memory,
+        ):
             published = stage_function(name)(context)
     except FreshrankError as error:
         journal.fail(attempt, error)
@@ -87,25 +92,32 @@ def main() -> int:
     parser.add_argument("--full-retrain", action="store_true", help="plan a start from nothing")
     parser.add_argument("--attempt", type=Path, help="the id of an attempt that the caller has begun")
     parser.add_argument("--due", type=datetime.fromisoformat, help="when the run must be over, with its UTC offset")
+    parser.add_argument("--wait-until", type=datetime.fromisoformat, help="for the logs, likewise")
+    parser.add_argument("--engine", choices=get_args(Engine), help="what starts the hosts of a training")
     arguments = parser.parse_args()
+    stage = GRAPH[arguments.stage]
+    if "servers" in stage.needs:
+        unwind_when_stopped()
     if arguments.attempt:
-        exit_with_parent()
+        exit_with_parent(RESTORING_SECONDS if "servers" in stage.needs else 0)
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
     try:
         day, spec = parse_period(arguments.day), load_spec(arguments.spec)
-        stage, context = (
-            GRAPH[arguments.stage],
-            Context(load_settings(), spec, day, "", arguments.full_retrain, arguments.due),
-        )
+        options = {"due": arguments.due, "wait_until": arguments.wait_until, "engine": arguments.engine}
+        context = Context(load_settings(), spec, day, full_retrain=arguments.full_retrain, **options)
         if "gpu" not in stage.needs:
             hide_gpus()
         if arguments.attempt:
             attempt = context.workspace.documents.require(Attempt, f"{day}/{arguments.attempt.stem}")
             context = replace(context, attempt=attempt)
-        print(
-            published := run_stage(stage.name, context.given(stage, _inputs(stage, arguments.source, arguments.input)))
-        )
+        if context.engine == "indexed-job" and (host := int(os.environ["JOB_COMPLETION_INDEX"])):
+            from freshrank_jobs.training.engines import follow_first_pod
+
+            follow_first_pod(context, host)
+            return 0
+        context = context.given(stage, _inputs(stage, arguments.source, arguments.input))
+        print(published := run_stage(stage.name, context))
         # A script must not take a held version for a live one. To Airflow, which gives an attempt, a hold is success.
         outcome = Run(context.workspace, published).get(Outcome) if stage.output == RELEASE else None
         if outcome and outcome.outcome == "held" and not arguments.attempt:

@@ -7,11 +7,10 @@ from freshrank.lifecycle.plan import Plan
 from freshrank.operations.forecast import RuntimeEstimator, Size
 from freshrank.records.interface import Canary
 from freshrank.records.shards import read_sample
-from freshrank.settings import Settings
 from freshrank.state.bundles import bundle_of
 from freshrank.state.runs import Epochs, Retirement, Run
 from freshrank_jobs.context import Context
-from freshrank_jobs.training.launcher import lead
+from freshrank_jobs.training.engines import train_together
 
 # The time to spare that a trial of epochs, and then the most epochs, are sure to fit in.
 SECONDS_FOR_EPOCHS = 30 * 60
@@ -27,7 +26,7 @@ def train(context: Context) -> str:
             if not run.partial_checkpoints():
                 _fit_to_window(run, context.due)
             run = context.run()
-            _learn(run, context.settings, token)
+            _learn(context, run, token)
         for blob in run.partial_checkpoints():
             blob.discard()
         if not context.is_backtest:
@@ -45,13 +44,13 @@ def _fit_to_window(run: Run, due: datetime | None) -> None:
         run.put(Epochs(count=1))
 
 
-def _learn(run: Run, settings: Settings, lease_token: str) -> None:
-    if settings.train_slots > 1:
-        lead("train", run, settings, lease_token, run.checkpoint.exists)
+def _learn(context: Context, run: Run, lease_token: str) -> None:
+    if context.settings.train_slots > 1:
+        train_together(context, run, lease_token)
     else:
         from freshrank_jobs.training.learning import learn_plan
 
-        learn_plan(run, settings)
+        learn_plan(run, context.settings)
 
 
 def _export(run: Run) -> None:

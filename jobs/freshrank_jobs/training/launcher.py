@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from freshrank.errors import FreshrankError, InputError
+from freshrank.evaluation.results import Evaluation
 from freshrank.settings import Settings
 from freshrank.startup import PARENT
-from freshrank.state.opening import open_database
 from freshrank.state.runs import Run
 from freshrank_jobs.training.rendezvous import POLL_SECONDS, Rendezvous, WorkerStage
 
@@ -21,19 +21,19 @@ PASSED_ON = {"storage", "bulk_storage", "train_address", "table_memory", "cache_
 Workers = dict[int, subprocess.Popen[bytes]]
 
 
-def lead(stage: WorkerStage, run: Run, settings: Settings, lease_token: str, is_published: Callable[[], bool]) -> None:
-    """Do a stage's work on several workers, and return once its result is published."""
+def lead(stage: WorkerStage, run: Run, settings: Settings, lease_token: str, name: str | None = None) -> None:
+    """Do a stage's work as host 0, and return once its result is published. An engine names the rendezvous."""
     if settings.train_hosts > 1:
-        _require_address(settings)
-        log.info("Waiting for `freshrank worker` on %s more hosts.", settings.train_hosts - 1)
+        require_address(settings)
+        log.info("Waiting for %s more hosts.", settings.train_hosts - 1)
     give_up = time.monotonic() + SECONDS_TO_JOIN
     with (
-        Rendezvous.open(stage, run, settings, lease_token) as rendezvous,
+        Rendezvous.open(stage, run, settings, lease_token, name) as rendezvous,
         _launched(rendezvous, 0, settings) as workers,
     ):
         while True:
             problem = _death(workers) or _absence(rendezvous, time.monotonic() > give_up)
-            if is_published():
+            if run.checkpoint.exists() if stage == "train" else run.has(Evaluation):
                 return
             if problem:
                 retry = "goes on from the last checkpoint" if stage == "train" else "scores the holdout anew"
@@ -41,24 +41,16 @@ def lead(stage: WorkerStage, run: Run, settings: Settings, lease_token: str, is_
             time.sleep(POLL_SECONDS)
 
 
-def join_trainings(settings: Settings) -> None:
-    """Join each training that lacks a host, one at a time and without end."""
-    _require_address(settings)
-    log.info("Waiting for a training in %s that needs another host.", open_database(settings, "").address)
-    while True:
-        with suppress(OSError, FreshrankError):  # It has just ended, or another host was quicker.
-            for rendezvous in Rendezvous.under_way(settings):
-                if free := [host for host in range(rendezvous.request.hosts) if not rendezvous.has_joined(host)]:
-                    _take_part(rendezvous, free[0], settings)
-        time.sleep(1)
-
-
-def _take_part(rendezvous: Rendezvous, host: int, settings: Settings) -> None:
+def take_part(rendezvous: Rendezvous, host: int, settings: Settings) -> str | None:
+    """Be one of the other hosts, until host 0 has finished. Return how a worker here has died, if one has."""
     with rendezvous.joined_as(host), _launched(rendezvous, host, settings) as workers:
         log.info("Joined %s of %s, as host %s.", rendezvous.request.run, rendezvous.workspace.name, host)
-        while rendezvous.is_present(0) and not _death(workers):
+        while rendezvous.is_present(0):
+            if death := _death(workers):
+                log.warning("%s", death)
+                return death
             time.sleep(POLL_SECONDS)
-    log.info("Left %s.", rendezvous.request.run)
+    return None
 
 
 @contextmanager
@@ -102,13 +94,15 @@ def _absence(rendezvous: Rendezvous, overdue: bool) -> str | None:
     for host in range(1, rendezvous.request.hosts):
         if not rendezvous.has_joined(host):
             if overdue:
-                return f"Only {host} of {rendezvous.request.hosts} hosts came. Run `freshrank worker` on the others."
+                request = rendezvous.request
+                remedy = "The cluster may lack room." if request.has_engine else "Run `freshrank worker` on the others."
+                return f"Only {host} of {request.hosts} hosts came. {remedy}"
         elif not rendezvous.is_present(host):
-            return f"Host {host} left the training. See the output of its `freshrank worker`."
+            return f"Host {host} left the training. Its own output says why."
     return None
 
 
-def _require_address(settings: Settings) -> None:
+def require_address(settings: Settings) -> None:
     if not settings.train_address:
         raise InputError(
             "Training across hosts needs FRESHRANK_TRAIN_ADDRESS: the name by which others reach this one."

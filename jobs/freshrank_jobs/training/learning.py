@@ -10,7 +10,6 @@ from contextvars import copy_context
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
-from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 from pydantic import TypeAdapter
 
+from freshrank import __version__
 from freshrank.errors import DamagedError, FreshrankError, PermanentError
 from freshrank.lifecycle.batch_sizes import batch_size_on
 from freshrank.records.manifest import Slice
@@ -163,7 +163,7 @@ def _started(run: Run, slices: Sequence[Slice], folder: Path, workers: WorkerGro
 def _agree(trainer: Trainer, resumed: Progress, settings: Settings, on_this_host: int) -> Limits:
     """Check that all workers start alike, and return the tightest host's limits, so that all cut the same passes."""
     table_bytes = settings.table_memory // (1 if trainer.device == "GPU" else on_this_host)
-    start = zlib.crc32(f"{version('freshrank')} {trainer.device} {resumed.shards}".encode())
+    start = zlib.crc32(f"{__version__} {trainer.device} {resumed.shards}".encode())
     everyones = trainer.workers.each([table_bytes, settings.cache_size // on_this_host, start])
     if (everyones[:, 2] != start).any():
         raise PermanentError(

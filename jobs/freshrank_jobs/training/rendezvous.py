@@ -1,4 +1,4 @@
-"""How the workers of one training attempt find each other in the database. A host holds a lease while it takes part."""
+"""Where the workers of one training attempt post their ports and errors. A host holds a lease while it takes part."""
 
 import time
 import uuid
@@ -8,14 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-import sqlalchemy as sa
-
-from freshrank.errors import FreshrankError, InputError, PermanentError
+from freshrank.errors import FreshrankError
 from freshrank.settings import Settings
-from freshrank.state import tables
 from freshrank.state.attempts import Failure
 from freshrank.state.leases import LeaseBusyError
-from freshrank.state.opening import open_database, open_workspace
 from freshrank.state.runs import Run
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document
@@ -32,6 +28,7 @@ class TrainingRequest(Document):
     workers: int  # on each host
     lease_token: str  # of the stage's lease, which every worker's writes depend on
     stage: WorkerStage = "train"
+    has_engine: bool = False  # then its hosts are started for it, and `freshrank worker` keeps out
 
 
 class Message(Document):
@@ -52,9 +49,11 @@ class Rendezvous:
 
     @classmethod
     @contextmanager
-    def open(cls, stage: WorkerStage, run: Run, settings: Settings, lease_token: str) -> Iterator["Rendezvous"]:
-        """Post a request for workers, as host 0, and withdraw it when the block ends."""
-        rendezvous = cls(run.workspace, uuid.uuid4().hex[:12])
+    def open(
+        cls, stage: WorkerStage, run: Run, settings: Settings, lease_token: str, name: str | None
+    ) -> Iterator["Rendezvous"]:
+        """Post a request for workers, as host 0, and withdraw it when the block ends. An engine gives the `name`."""
+        rendezvous = cls(run.workspace, name or uuid.uuid4().hex[:12])
         for earlier in run.workspace.documents.names(TrainingRequest):
             if not (killed := cls(run.workspace, earlier)).is_present(0):
                 killed._close()
@@ -64,6 +63,7 @@ class Rendezvous:
             workers=settings.train_workers,
             lease_token=lease_token,
             stage=stage,
+            has_engine=name is not None,
         )
         try:
             with rendezvous.joined_as(0):
@@ -72,14 +72,9 @@ class Rendezvous:
         finally:
             rendezvous._close()
 
-    @classmethod
-    def under_way(cls, settings: Settings) -> list["Rendezvous"]:
-        """Find the open requests of all pipelines."""
-        database, found = open_database(settings, ""), []
-        for (pipeline,) in database.rows(sa.select(tables.pipelines.c.pipeline)):
-            workspace = open_workspace(settings, pipeline)
-            found += [cls(workspace, name) for name in workspace.documents.names(TrainingRequest)]
-        return [rendezvous for rendezvous in found if rendezvous.is_present(0)]
+    @property
+    def is_open(self) -> bool:
+        return self.workspace.documents.has(TrainingRequest, self.id) and self.is_present(0)
 
     @cached_property
     def request(self) -> TrainingRequest:
@@ -112,10 +107,7 @@ class Rendezvous:
 
     def failure(self) -> FreshrankError | None:
         """Return the error of the first worker that has reported one."""
-        for failure in (message.failure for message in self._read("failure/") if message.failure):
-            lasting = InputError if failure.exit_code == InputError.exit_code else PermanentError
-            return (FreshrankError if failure.retryable else lasting)(failure.message)
-        return None
+        return next((message.failure.error for message in self._read("failure/") if message.failure), None)
 
     def _post(self, name: str, message: Message) -> None:
         self.workspace.documents.put(f"{self.id}/{name}", message)

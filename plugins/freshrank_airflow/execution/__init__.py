@@ -1,1 +1,1 @@
-"""The operators. Each starts its work by command line, as a subprocess or through spark-submit."""
+"""The operators. Each starts its work by command line: as a subprocess, through spark-submit, or in pods."""

@@ -9,9 +9,10 @@ from airflow.sdk import Context, Param
 from airflow.sdk.exceptions import AirflowSkipException, TaskAwaitingInput
 
 from freshrank.pipelines import Pipeline
+from freshrank.stages.commands import Command
 from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
-from freshrank_airflow.execution.overrides import OverrideOperator
+from freshrank_airflow.execution.overrides import OverrideOperator, override_command
 
 
 class AskOperator(HITLOperator):
@@ -53,6 +54,6 @@ class AskOperator(HITLOperator):
 
 
 class DecideOperator(OverrideOperator):
-    def execute(self, context: Context) -> None:
+    def command(self, context: Context) -> Command:
         answer = context["ti"].xcom_pull(task_ids="ask")
-        self.decide(context, answer["action"], [str(answer["version"])], answer["reason"], answer["user"])
+        return override_command(answer["action"], [str(answer["version"])], answer["reason"], answer["user"])

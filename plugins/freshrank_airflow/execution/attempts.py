@@ -3,32 +3,36 @@
 from collections.abc import Callable, Mapping
 
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowTaskTimeout
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowTaskTimeout, TaskDeferred
 
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.pipelines import Pipeline
+from freshrank.stages.commands import RUNNER, SPEC, Command
 from freshrank.stages.declarations import GRAPH
 from freshrank.stages.graph import Artifact, Stage
 from freshrank.state.attempts import Attempt
 from freshrank.state.journal import Journal
-from freshrank_airflow.monitoring.forecasts import deadline_for, watching_window
-from freshrank_airflow.run_params import is_attended, log_day
+from freshrank_airflow.run_params import deadline_for, is_attended, log_day
 
-RUNNER = "freshrank_jobs.stages.runner"
+Work = Callable[[Attempt], str | None]
 
 
-def attempt_stage(
-    pipeline: Pipeline, stage: str, context: Context, source: str | None, work: Callable[[Attempt], str | None]
-) -> str | None:
-    """Do `work` and return what was published. A stage's process ends the attempt itself, unless it is killed."""
+def attempt_stage(pipeline: Pipeline, stage: str, context: Context, source: str | None, work: Work) -> str | None:
+    """Begin an attempt, do `work` and return what was published."""
+    day, run = log_day(context, pipeline.spec.logs), context["dag_run"].run_id
+    return finish_attempt(pipeline, context, Journal(pipeline.workspace).begin(day, stage, source, run), work)
+
+
+def finish_attempt(pipeline: Pipeline, context: Context, attempt: Attempt, work: Work) -> str | None:
+    """A stage's process ends the attempt itself, unless it is killed or never starts."""
     journal = Journal(pipeline.workspace)
-    attempt = journal.begin(log_day(context, pipeline.spec.logs), stage, source, context["dag_run"].run_id)
     try:
-        with watching_window(pipeline, context, stage, source):
-            published = work(attempt)
+        published = work(attempt)
+    except TaskDeferred:
+        raise
     except BaseException as error:  # Airflow's timeout is no Exception.
         what = "it ran past the task's timeout." if isinstance(error, AirflowTaskTimeout) else error_summary(error)
-        unforeseen = FreshrankError(f"The {stage} stage ended early: {what}")
+        unforeseen = FreshrankError(f"The {attempt.stage} stage ended early: {what}")
         attempt = journal.fail(attempt, error if isinstance(error, FreshrankError) else unforeseen)
         if not isinstance(error, Exception):
             raise
@@ -48,14 +52,17 @@ def pull_inputs(stage: Stage, context: Context) -> dict[Artifact, str]:
     return {artifact: context["ti"].xcom_pull(task_ids=GRAPH.producer(artifact).name) or "" for artifact in names}
 
 
-def stage_arguments(
-    pipeline: Pipeline, context: Context, attempt: Attempt, inputs: Mapping[Artifact, str]
-) -> list[str]:
-    """Build the runner's command line."""
-    arguments = [attempt.stage, str(pipeline.file), f"--day={attempt.day}", f"--attempt={attempt.id}"]
+def stage_command(
+    pipeline: Pipeline, context: Context, attempt: Attempt, inputs: Mapping[Artifact, str], engine: str | None = None
+) -> Command:
+    arguments = [attempt.stage, SPEC, f"--day={attempt.day}", f"--attempt={attempt.id}"]
     arguments += [f"--input={artifact.name}={name}" for artifact, name in inputs.items()]
-    if context["params"].get("full_retrain"):
-        arguments.append("--full-retrain")
+    arguments += ["--full-retrain"] * bool(context["params"].get("full_retrain"))
+    arguments += [f"--engine={engine}"] * bool(engine)
     if deadline := deadline_for(pipeline, context):
         arguments.append(f"--due={deadline.due.isoformat()}")
-    return arguments
+    if "logs" in (needs := GRAPH[attempt.stage].needs) and not is_attended(context):
+        until = (context["dag_run"].start_date or attempt.started) + pipeline.spec.schedule.window_length
+        arguments.append(f"--wait-until={until.isoformat()}")
+    hosts, workers = pipeline.settings.train_hosts if engine else 1, pipeline.settings.train_workers
+    return Command(RUNNER, arguments, attempt.stage, hosts, workers if "gpu" in needs else 1, "servers" in needs)

@@ -1,17 +1,15 @@
 """The form and the tasks of the DAG that compares variants or tunes a spec."""
 
-from pathlib import Path
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context, Param
 from airflow.sdk.exceptions import AirflowFailException
 
 from freshrank.errors import InputError
-from freshrank.logs.input_files import InputFiles
 from freshrank.pipelines import Pipeline
-from freshrank.state.experiments import DESCRIPTION, Experiment
-from freshrank_airflow.execution.process import ProcessOperator
-from freshrank_airflow.execution.spark_submit import SparkOperator
+from freshrank.stages.commands import CLI, SPEC, Command
+from freshrank.state.experiments import Experiment
+from freshrank_airflow.execution.commands import CommandOperator
 
 STEPS = "freshrank_jobs.experiments.steps"
 PLAN = "plan"
@@ -52,28 +50,34 @@ class PlanExperimentOperator(BaseOperator):
         return list(range(experiment.replays))
 
 
-class ExtractExperimentOperator(SparkOperator):
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(module=STEPS, **kwargs)
-
-    def execute(self, context: Context) -> None:
-        experiment = Experiment.read(Path(_folder(context)) / DESCRIPTION)
-        self.submit(context, ["extract", _folder(context)], InputFiles.find(experiment.spec, experiment.days[-1]).size)
-
-
-class ReplayOperator(ProcessOperator):
+class ReplayOperator(CommandOperator):
     def __init__(self, *, number: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.number = number
 
-    def execute(self, context: Context) -> None:
-        self.run_module(STEPS, ["replay", _folder(context), str(self.number)])
+    def command(self, context: Context) -> Command:
+        return step_command(context, "replay", str(self.number))
 
 
-class ConcludeOperator(ProcessOperator):
-    def execute(self, context: Context) -> None:
-        self.run_module(STEPS, ["conclude", _folder(context)])
+class ConcludeOperator(CommandOperator):
+    def command(self, context: Context) -> Command:
+        return step_command(context, "conclude")
 
 
-def _folder(context: Context) -> str:
+class ExperimentPodOperator(CommandOperator):
+    """Runs the whole experiment in one pod, because its steps share a folder."""
+
+    ends_with_its_pods = True
+
+    def command(self, context: Context) -> Command:
+        action, first, last, changes, trials = (context["params"][name] for name in FORM)
+        options = [f"--trials={trials}"] if action == "tune" else [f"--set={change}" for change in changes or ()]
+        return Command(CLI, [action, SPEC, f"--from={first}", f"--to={last}", *options], "experiment")
+
+
+def step_command(context: Context, step: str, *more: str) -> Command:
+    return Command(STEPS, [step, folder_of(context), *more], "experiment")
+
+
+def folder_of(context: Context) -> str:
     return str(context["ti"].xcom_pull(task_ids=PLAN, key="folder"))

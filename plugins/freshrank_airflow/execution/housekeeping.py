@@ -1,27 +1,15 @@
 """The hourly task of one pipeline."""
 
-from datetime import UTC, datetime
-from typing import Any
+from airflow.sdk import Context
 
-from airflow.sdk import BaseOperator, Context
-
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.live_model import check_freshness
-from freshrank.operations.retention import apply_retention
-from freshrank.pipelines import Pipeline
+from freshrank.operations.window import never_failing
+from freshrank.pipelines import record_catalog
+from freshrank.stages.commands import SPEC, Command
+from freshrank_airflow.execution.commands import CommandOperator
 
 
-class HousekeepingOperator(BaseOperator):
-    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.pipeline = pipeline
-
-    def execute(self, context: Context) -> None:
-        settings, spec, now = self.pipeline.settings, self.pipeline.spec, datetime.now(UTC)
-        try:
-            # This comes first, because on a full disk the alerts cannot be stored until it has made room.
-            for removed in apply_retention(settings, spec, now):
-                self.log.info("Removed %s", removed)
-        finally:
-            check_freshness(settings, spec, now)
-            Incidents.of(settings, spec.name).deliver()
+class HousekeepingOperator(CommandOperator):
+    def command(self, context: Context) -> Command:
+        with never_failing():  # On a full disk, nothing can be written until the command has made room.
+            record_catalog(self.pipeline.settings)
+        return Command("freshrank_jobs.stages.housekeeping", [SPEC], "housekeeping")

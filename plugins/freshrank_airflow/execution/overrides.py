@@ -3,8 +3,9 @@
 from airflow.sdk import Context, Param
 from airflow.sdk.exceptions import AirflowFailException
 
+from freshrank.stages.commands import CLI, SPEC, Command
 from freshrank_airflow.assets import tell_if_live
-from freshrank_airflow.execution.process import ProcessOperator
+from freshrank_airflow.execution.commands import CommandOperator
 
 FORM = {
     "action": Param("rollback", enum=["rollback", "promote", "approve", "reject"], title="Action"),
@@ -22,16 +23,19 @@ FORM = {
 }
 
 
-class OverrideOperator(ProcessOperator):
-    def execute(self, context: Context) -> None:
+class OverrideOperator(CommandOperator):
+    def command(self, context: Context) -> Command:
         action, version, reason = (context["params"][name] for name in ("action", "version", "reason"))
         if action != "rollback" and not version:
             raise AirflowFailException(f"To {action}, it needs a version. Trigger the DAG again, and give one.")
         chosen = [] if not version else [f"--to={version}"] if action == "rollback" else [str(version)]
         chosen += ["--keep-days"] if action == "rollback" and context["params"].get("keep_days") else []
-        self.decide(context, action, chosen, reason, getattr(context["dag_run"], "triggering_user_name", None))
+        return override_command(action, chosen, reason, getattr(context["dag_run"], "triggering_user_name", None))
 
-    def decide(self, context: Context, action: str, chosen: list[str], reason: str, user: str | None) -> None:
-        options = [f"--reason={reason}", f"--by={user or 'an Airflow user'}"]
-        self.run_module("freshrank_jobs.cli", [action, str(self.pipeline.file), *chosen, *options])
+    def succeeded(self, context: Context) -> None:
         tell_if_live(self.pipeline, context)
+
+
+def override_command(action: str, chosen: list[str], reason: str, user: str | None) -> Command:
+    options = [f"--reason={reason}", f"--by={user or 'an Airflow user'}"]
+    return Command(CLI, [action, SPEC, *chosen, *options], "deploy", changes_servers=True)

@@ -1,48 +1,62 @@
-"""A task whose work is done in a process of its own, so that Airflow's loads no framework."""
+"""Runs a command as a subprocess of the task."""
 
 import os
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from importlib.util import find_spec
 
-from airflow.sdk import BaseOperator
-
+from freshrank.errors import InputError
 from freshrank.pipelines import Pipeline
 from freshrank.preloaded import module_command
-from freshrank.startup import PARENT
+from freshrank.stages.commands import Command, Ending
+from freshrank.startup import PARENT, RESTORING_SECONDS
 
 
-class ProcessOperator(BaseOperator):
-    def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.pipeline = pipeline
-        self._process: subprocess.Popen[str] | None = None
+def require_full_install() -> None:
+    if not find_spec("freshrank_jobs"):
+        raise InputError(
+            "This Airflow has freshrank-airflow, which runs no stage itself. Set FRESHRANK_PODS, or install freshrank."
+        )
 
-    def on_kill(self) -> None:
-        if self._process:
-            self._process.terminate()  # An override then puts the servers back.
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(10)
-            self._process.kill()
 
-    def run_module(self, module: str, arguments: list[str]) -> None:
-        with subprocess.Popen(
-            module_command(module, *arguments),
+class Subprocess:
+    """To stop a task, Airflow signals its whole process group, and kills the group five seconds later.
+
+    Putting the model servers back can take longer. So a command that changes them has a group of its own, and is
+    first asked to stop.
+    """
+
+    def __init__(self, pipeline: Pipeline, command: Command) -> None:
+        require_full_install()
+        self._command = command
+        self._process = subprocess.Popen(
+            module_command(command.module, *command.arguments_with(pipeline.file)),
             env=os.environ | {PARENT: str(os.getpid())},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-        ) as self._process:
+            start_new_session=command.changes_servers,
+        )
+
+    def wait(self, say: Callable[[str], object]) -> Ending:
+        last_line = ""
+        with self._process:
             try:
                 for line in self._process.stdout or ():
-                    self.log.info("%s", line.rstrip())
+                    say(line.rstrip())
+                    last_line = line.strip() or last_line
             except BaseException:
-                self.on_kill()
+                self.stop()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(RESTORING_SECONDS)
+                self._process.kill()
                 raise
-        require_success(self._process.returncode)
+        return Ending(exit_code=self._process.returncode, cause=last_line)
 
-
-def require_success(code: int) -> None:
-    if code:
-        raise ChildProcessError(f"it was killed by signal {-code}." if code < 0 else f"it exited with {code}.")
+    def stop(self) -> None:
+        if self._command.changes_servers:
+            self._process.terminate()
+        else:
+            self._process.kill()

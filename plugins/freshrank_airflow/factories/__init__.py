@@ -1,4 +1,4 @@
-"""The functions that make freshrank's DAGs, for the specs in FRESHRANK_PIPELINES."""
+"""The functions that make freshrank's DAGs, for the specs that they are given or those in FRESHRANK_PIPELINES."""
 
 from freshrank_airflow.factories.experiment import experiment_dags
 from freshrank_airflow.factories.housekeeping import housekeeping_dag

@@ -5,16 +5,17 @@ from typing import Any
 
 from airflow.sdk import DAG
 
-from freshrank.pipelines import Pipeline, find_pipelines
-from freshrank.settings import GPU_POOL, load_settings
+from freshrank.pipelines import Pipeline
 from freshrank_airflow.execution.experiments import (
     FORM,
     PLAN,
     ConcludeOperator,
-    ExtractExperimentOperator,
+    ExperimentPodOperator,
     PlanExperimentOperator,
     ReplayOperator,
 )
+from freshrank_airflow.factories.placement import on_gpus
+from freshrank_airflow.factories.specs import Specs, pipelines_in
 from freshrank_airflow.monitoring.failures import resolve_task_failure, warn_task_failed
 
 NOTES = """
@@ -28,15 +29,13 @@ If a task is red, its log says why. Clear it, and the work that is done is not d
 REPLAYS_AT_ONCE = 4
 
 
-def experiment_dags() -> list[DAG]:
+def experiment_dags(specs: Specs = None) -> list[DAG]:
     """Make the DAG `experiment_NAME` for each spec."""
-    return [_experiment_dag(pipeline) for pipeline in find_pipelines(load_settings())[0]]
+    return [_experiment_dag(pipeline) for pipeline in pipelines_in(specs)]
 
 
 def _experiment_dag(pipeline: Pipeline) -> DAG:
-    settings = pipeline.settings
-    on_a_gpu: dict[str, Any] = {"pool": GPU_POOL, "queue": settings.train_queue}
-    on_a_gpu |= {"executor_config": settings.train_executor_config, "pipeline": pipeline}
+    on_a_gpu = on_gpus(pipeline.settings) | {"pipeline": pipeline}
     with DAG(
         f"experiment_{pipeline.spec.name}",
         schedule=None,
@@ -54,9 +53,18 @@ def _experiment_dag(pipeline: Pipeline) -> DAG:
         doc_md=NOTES,
         tags={"freshrank"},
     ) as dag:
-        plan = PlanExperimentOperator(task_id=PLAN, pipeline=pipeline)
-        replays = ReplayOperator.partial(task_id="replay", max_active_tis_per_dag=REPLAYS_AT_ONCE, **on_a_gpu)
-        conclude = ConcludeOperator(task_id="conclude", on_success_callback=resolve_task_failure, **on_a_gpu)
-        extract = ExtractExperimentOperator(task_id="extract", pipeline=pipeline)
-        plan >> extract >> replays.expand(number=plan.output) >> conclude
+        if pipeline.settings.pods:
+            ExperimentPodOperator(task_id="conclude", on_success_callback=resolve_task_failure, **on_a_gpu)
+        else:
+            _add_steps(pipeline, on_a_gpu)
     return dag
+
+
+def _add_steps(pipeline: Pipeline, on_a_gpu: dict[str, Any]) -> None:
+    from freshrank_airflow.execution.spark_submit import ExtractExperimentOperator
+
+    plan = PlanExperimentOperator(task_id=PLAN, pipeline=pipeline)
+    replays = ReplayOperator.partial(task_id="replay", max_active_tis_per_dag=REPLAYS_AT_ONCE, **on_a_gpu)
+    conclude = ConcludeOperator(task_id="conclude", on_success_callback=resolve_task_failure, **on_a_gpu)
+    extract = ExtractExperimentOperator(task_id="extract", pipeline=pipeline)
+    plan >> extract >> replays.expand(number=plan.output) >> conclude

@@ -5,9 +5,8 @@ from datetime import timedelta
 from airflow.sdk import DAG, CronTriggerTimetable
 
 from freshrank.links import HOUSEKEEPING
-from freshrank.pipelines import find_pipelines
-from freshrank.settings import load_settings
 from freshrank_airflow.execution.housekeeping import HousekeepingOperator
+from freshrank_airflow.factories.specs import Specs, pipelines_in
 from freshrank_airflow.monitoring.failures import resolve_task_failure, warn_task_failed
 
 NOTES = """
@@ -19,7 +18,7 @@ fills. The task is safe to clear.
 """
 
 
-def housekeeping_dag() -> DAG:
+def housekeeping_dag(specs: Specs = None) -> DAG:
     """Make the DAG `freshrank_housekeeping`, which has a task for each spec."""
     with DAG(
         HOUSEKEEPING,
@@ -37,6 +36,6 @@ def housekeeping_dag() -> DAG:
         doc_md=NOTES,
         tags={"freshrank"},
     ) as dag:
-        for pipeline in find_pipelines(load_settings())[0]:
+        for pipeline in pipelines_in(specs):
             HousekeepingOperator(task_id=pipeline.spec.name, pipeline=pipeline)
     return dag

@@ -4,11 +4,11 @@ from datetime import timedelta
 
 from airflow.sdk import DAG
 
-from freshrank.pipelines import Pipeline, find_pipelines
-from freshrank.settings import load_settings
+from freshrank.pipelines import Pipeline
 from freshrank_airflow.assets import model_if_live
 from freshrank_airflow.execution.overrides import FORM, OverrideOperator
 from freshrank_airflow.factories.approval import approval_dag
+from freshrank_airflow.factories.specs import Specs, pipelines_in
 from freshrank_airflow.monitoring.failures import resolve_task_failure, warn_task_failed
 
 NOTES = """
@@ -21,9 +21,9 @@ Clearing a rollback that names no version rolls back once more.
 """
 
 
-def override_dags() -> list[DAG]:
+def override_dags(specs: Specs = None) -> list[DAG]:
     """Make the DAG `override_NAME` for each spec, and `approve_NAME` for each whose releases need approval."""
-    pipelines = find_pipelines(load_settings())[0]
+    pipelines = pipelines_in(specs)
     return [
         *map(_override_dag, pipelines),
         *(approval_dag(each) for each in pipelines if each.spec.release.mode == "approve"),

@@ -2,12 +2,12 @@
 
 from datetime import timedelta
 
-from airflow.sdk import DAG, MultipleCronTriggerTimetable
+from airflow.sdk import DAG, BaseOperator, MultipleCronTriggerTimetable
 
 from freshrank.links import refresh_dag_id
 from freshrank.operations.schedule import refresh_crons
 from freshrank.pipelines import Pipeline
-from freshrank_airflow.execution.refreshing import ReleaseSnapshotOperator, SnapshotOperator
+from freshrank_airflow.execution.refreshing import ReleaseSnapshotOperator, SnapshotPodOperator
 from freshrank_airflow.monitoring.failures import resolve_task_failure, warn_task_failed
 
 NOTES = """
@@ -38,7 +38,15 @@ def refresh_dag(pipeline: Pipeline) -> DAG:
         doc_md=NOTES,
         tags={"freshrank"},
     ) as dag:
-        SnapshotOperator(task_id="snapshot", pipeline=pipeline).set_downstream(
+        _snapshot_task(pipeline).set_downstream(
             ReleaseSnapshotOperator(task_id="release", pipeline=pipeline, on_success_callback=resolve_task_failure)
         )
     return dag
+
+
+def _snapshot_task(pipeline: Pipeline) -> BaseOperator:
+    if pipeline.settings.pods:
+        return SnapshotPodOperator(task_id="snapshot", pipeline=pipeline)
+    from freshrank_airflow.execution.spark_submit import SnapshotOperator
+
+    return SnapshotOperator(task_id="snapshot", pipeline=pipeline)

@@ -1,20 +1,22 @@
 """The DAG that retrains one pipeline. Its tasks and their order follow from the declared stages."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator
 
 from freshrank.links import dag_id
-from freshrank.pipelines import Pipeline, find_pipelines
-from freshrank.settings import GPU_POOL, load_settings
+from freshrank.pipelines import Pipeline
+from freshrank.settings import Settings
 from freshrank.stages.declarations import GRAPH
 from freshrank.stages.graph import Stage
 from freshrank_airflow import assets
 from freshrank_airflow.execution.operators import StageOperator
-from freshrank_airflow.execution.sensor import LogsSensor
-from freshrank_airflow.execution.spark_submit import SparkStageOperator
+from freshrank_airflow.execution.sensor import LogsPodOperator, LogsSensor
+from freshrank_airflow.factories.placement import on_gpus
 from freshrank_airflow.factories.refresh import refresh_dag
+from freshrank_airflow.factories.specs import Specs, pipelines_in
 from freshrank_airflow.monitoring.failures import page_failure
 from freshrank_airflow.priority import DeadlineFirst
 from freshrank_airflow.run_params import PARAMS
@@ -30,9 +32,9 @@ The *Models* page gives the cause, and any task may be cleared: work that is don
 SHORT_TASK = timedelta(minutes=30)
 
 
-def retraining_dags() -> list[DAG]:
+def retraining_dags(specs: Specs = None) -> list[DAG]:
     """Make the DAG `retrain_NAME` for each spec, and `refresh_NAME` for each that has `features.refresh`."""
-    pipelines = find_pipelines(load_settings())[0]
+    pipelines = pipelines_in(specs)
     return [*map(retraining_dag, pipelines), *(refresh_dag(each) for each in pipelines if each.spec.features.refresh)]
 
 
@@ -66,9 +68,18 @@ def retraining_dag(pipeline: Pipeline) -> DAG:
 def _task(pipeline: Pipeline, stage: Stage) -> BaseOperator:
     options: dict[str, Any] = {"execution_timeout": SHORT_TASK} if stage.is_short else {}
     settings = pipeline.settings
-    if "gpu" in stage.needs or ("workers" in stage.needs and settings.train_slots > 1):
-        options |= {"pool": GPU_POOL, "pool_slots": settings.train_slots}
-        options |= {"queue": settings.train_queue, "executor_config": settings.train_executor_config}
-    operator = LogsSensor if "logs" in stage.needs else SparkStageOperator if "spark" in stage.needs else StageOperator
-    task: BaseOperator = operator(task_id=stage.name, pipeline=pipeline, **options)
-    return task
+    if "gpu" in stage.needs or ("workers" in stage.needs and settings.train_slots > 1 and not settings.pods):
+        options |= on_gpus(settings, settings.train_slots)
+    return _operator(settings, stage)(task_id=stage.name, pipeline=pipeline, **options)
+
+
+def _operator(settings: Settings, stage: Stage) -> Callable[..., BaseOperator]:
+    if "logs" in stage.needs:
+        return LogsPodOperator if settings.pods else LogsSensor
+    # A host that has an address of its own waits for `freshrank worker` on the others.
+    in_barrier_mode = "gpu" in stage.needs and settings.train_hosts > 1 and not settings.train_address
+    if settings.pods or not ("spark" in stage.needs or in_barrier_mode):
+        return StageOperator
+    from freshrank_airflow.execution.spark_submit import SparkStageOperator
+
+    return SparkStageOperator

@@ -1,1 +1,1 @@
-"""Watches runs: the alerts for failures and for a window at risk, and the links on a task's page."""
+"""Watches runs: the alerts for failures, and the links on a task's page."""

@@ -14,7 +14,7 @@ from freshrank.pipelines import Pipeline
 from freshrank.state.deadlines import Deadline, deadline_of_run
 from freshrank.state.journal import Journal
 from freshrank.state.releases import ReleaseLog
-from freshrank_airflow.monitoring.forecasts import UNATTENDED
+from freshrank_airflow.run_params import UNATTENDED
 
 
 def page_failure(context: Context) -> None:

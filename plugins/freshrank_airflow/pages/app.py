@@ -13,7 +13,7 @@ from markupsafe import Markup
 from freshrank import links
 from freshrank.errors import FreshrankError
 from freshrank.operations.schedule import span
-from freshrank.pipelines import find_pipelines
+from freshrank.pipelines import known_pipelines
 from freshrank.settings import load_settings, shipped
 from freshrank_airflow.pages.overview import Overview
 
@@ -26,17 +26,17 @@ _templates.filters["span"] = span
 
 @app.get("/")
 def index(readable: ReadableDagsFilterDep) -> HTMLResponse:
-    pipelines, _ = find_pipelines(load_settings())
+    pipelines, _ = known_pipelines(load_settings())
     shown = [Overview(pipeline) for pipeline in pipelines if links.dag_id(pipeline.spec.name) in (readable.value or ())]
     return _page("index.html", overviews=shown)
 
 
 @app.get("/pipeline", dependencies=[Depends(requires_access_dag(method="GET"))])
 def pipeline_page(dag_id: str) -> HTMLResponse:
-    for pipeline in find_pipelines(load_settings())[0]:
+    for pipeline in known_pipelines(load_settings())[0]:
         if links.dag_id(pipeline.spec.name) == dag_id:
             return _page("pipeline.html", overview=Overview(pipeline))
-    raise HTTPException(404, "No spec in FRESHRANK_PIPELINES has that DAG.")
+    raise HTTPException(404, "No spec has that DAG.")
 
 
 @app.get("/runbook")

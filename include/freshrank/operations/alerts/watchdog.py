@@ -13,6 +13,7 @@ from freshrank.operations.alerts.live_model import check_freshness
 from freshrank.operations.alerts.messages import Alert
 from freshrank.operations.schedule import scheduled_before
 from freshrank.periods import period_before
+from freshrank.pipelines import SHARED
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.deadlines import deadline_of
@@ -29,7 +30,7 @@ def watch(
 ) -> tuple[list[Incident], bool]:
     """Check everything once. Return the open incidents, and whether every alert has been delivered."""
     # One outage is one incident, however many pipelines it stops.
-    shared = Incidents(settings, open_workspace(settings, ".airflow"), [spec.name for spec in specs] or ["freshrank"])
+    shared = Incidents(settings, open_workspace(settings, SHARED), [spec.name for spec in specs] or ["freshrank"])
     today = now.date().isoformat()
     if outage:
         shared.report(Alert(kind="airflow-down", day=today, stage="scheduling", cause=outage))

@@ -1,75 +1,74 @@
 """Warns when the logs are late, or when a run that the schedule or an asset started may miss its window."""
 
 import logging
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from airflow.sdk import Context
-
+from freshrank.errors import InputError
 from freshrank.logs.sources import list_day
 from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.operations.forecast import RuntimeEstimator, Size
 from freshrank.operations.schedule import span
-from freshrank.pipelines import Pipeline
+from freshrank.periods import Period
 from freshrank.settings import Settings
+from freshrank.spec import Spec
 from freshrank.stages.declarations import DATASET, GRAPH, MODEL
 from freshrank.state.deadlines import Deadline
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
-from freshrank_airflow.run_params import log_day
 
 log = logging.getLogger("freshrank")
-# A backfill may reuse a scheduled run and keep its id, so only the type tells them apart.
-UNATTENDED = ("scheduled", "asset_triggered")
 LATE_AFTER = 0.2  # of the window
 
 
-def deadline_for(pipeline: Pipeline, context: Context) -> Deadline | None:
-    run, spec = context["dag_run"], pipeline.spec
-    if run.run_type not in UNATTENDED:
-        return None
-    due = run.run_after + spec.schedule.window_length
-    return Deadline(day=log_day(context, spec.logs), scheduled=run.run_after, due=due, airflow_run=run.run_id)
-
-
-def note_waiting(pipeline: Pipeline, deadline: Deadline, arrived: bool) -> None:
-    """Record the deadline each time that the sensor looks for the logs, and warn if they are late."""
-    deadline.record(pipeline.workspace)
+def note_waiting(settings: Settings, spec: Spec, deadline: Deadline, arrived: bool) -> float:
+    """Record the deadline, and warn if the logs are late. Return the seconds until they would become so."""
+    deadline.record(workspace := open_workspace(settings, spec.name))
     with never_failing():
         # Past the window, the page for not starting stands for the miss as well.
         over = ["late-logs"] * arrived + ["not-started"] * (deadline.seconds_left > 0)
-        Incidents.of(pipeline.settings, pipeline.spec.name).resolve(
+        Incidents.of(settings, spec.name).resolve(
             lambda incident: incident.alert.kind in over and max(incident.days) <= deadline.day,
             f"The run for {deadline.day} has {'its logs' if arrived else 'begun'}.",
         )
         if arrived:
-            return
-        estimator, window = (
-            RuntimeEstimator.recent(pipeline.workspace),
-            pipeline.spec.schedule.window_length.total_seconds(),
-        )
+            return math.inf
+        estimator, window = RuntimeEstimator.recent(workspace), spec.schedule.window_length.total_seconds()
         needed = estimator.seconds_from(GRAPH.producer(DATASET).name, estimator.expected()) if estimator else 0
-        if deadline.seconds_left < max(needed, (1 - LATE_AFTER) * window):
-            cause = (
-                f"The logs are not complete at {list_day(pipeline.spec.logs, deadline.day).path}, with "
-                f"{span(max(deadline.seconds_left, 0))} of the window left."
-            )
-            usual = f" A usual run needs {span(needed)}." if estimator else ""
-            report_window(pipeline.settings, pipeline.spec.name, deadline, "late-logs", "wait", cause + usual)
+        if (spare := deadline.seconds_left - max(needed, (1 - LATE_AFTER) * window)) >= 0:
+            return spare
+        cause = (
+            f"The logs are not complete at {list_day(spec.logs, deadline.day).path}, with "
+            f"{span(max(deadline.seconds_left, 0))} of the window left."
+        )
+        usual = f" A usual run needs {span(needed)}." if estimator else ""
+        report_window(settings, spec.name, deadline, "late-logs", "wait", cause + usual)
+    return math.inf
+
+
+def never_arrived(spec: Spec, day: Period) -> InputError:
+    path = list_day(spec.logs, day).path
+    return InputError(f"The logs for {day} did not arrive at {path} in time. Clear this task once they do.")
+
+
+def seconds_between_looks(spec: Spec) -> float:
+    return min(spec.schedule.window_length.total_seconds() / 10, 60)
 
 
 @contextmanager
-def watching_window(pipeline: Pipeline, context: Context, stage: str, source: str | None) -> Iterator[None]:
+def watching_window(
+    settings: Settings, spec: Spec, deadline: Deadline | None, stage: str, source: str | None
+) -> Iterator[None]:
     """Warn if the rest of the run will not fit, or as soon as this stage has used up the later ones' time."""
     timer = None
     with never_failing():
-        deadline = deadline_for(pipeline, context)
-        if deadline and (left := warn_if_at_risk(pipeline, deadline, stage, source)):
+        if deadline and (left := warn_if_at_risk(settings, spec, deadline, stage, source)):
             cause = f"{stage} is taking longer than forecast, and the stages after it no longer fit the window."
-            arguments = pipeline.settings, pipeline.spec.name, deadline, "window-at-risk", stage, cause
+            arguments = settings, spec.name, deadline, "window-at-risk", stage, cause
             timer = threading.Timer(left, report_window, arguments)
             timer.daemon = True
             timer.start()
@@ -81,23 +80,24 @@ def watching_window(pipeline: Pipeline, context: Context, stage: str, source: st
             timer.join()
 
 
-def warn_if_at_risk(pipeline: Pipeline, deadline: Deadline, stage: str, source: str | None) -> float | None:
+def warn_if_at_risk(settings: Settings, spec: Spec, deadline: Deadline, stage: str, source: str | None) -> float | None:
     """Warn if the run will not fit its window. If it will, return the seconds that this stage may take.
 
     Return None if there is no forecast, or no stage follows.
     """
+    workspace = open_workspace(settings, spec.name)
     if (
         "logs" in GRAPH[stage].needs
         or deadline.seconds_left <= 0
-        or not (estimator := RuntimeEstimator.recent(pipeline.workspace))
+        or not (estimator := RuntimeEstimator.recent(workspace))
     ):
         return None
     if not GRAPH[stage].has_run:
-        logs = pipeline.spec.logs
+        logs = spec.logs
         log_bytes = list_day(logs, deadline.day).size
         size = estimator.expected(log_bytes if logs.by_day else None, log_bytes)
     else:
-        size = Size.of(Run(pipeline.workspace, source or "").brief_plan)
+        size = Size.of(Run(workspace, source or "").brief_plan)
     needed, left = estimator.seconds_from(stage, size), deadline.seconds_left
     if needed <= left:
         later = [estimator.seconds_from(following.name, size) for following in GRAPH.downstream(stage)]
@@ -105,7 +105,7 @@ def warn_if_at_risk(pipeline: Pipeline, deadline: Deadline, stage: str, source: 
     cause = f"The run needs about {span(needed)} more, and has {span(left)}."
     if GRAPH.producer(MODEL) in (GRAPH[stage], *GRAPH.descendants(stage)):
         cause += f" Of about {size.train_rows:,.0f} rows, training will learn the newest that fit, if any do."
-    report_window(pipeline.settings, pipeline.spec.name, deadline, "window-at-risk", stage, cause)
+    report_window(settings, spec.name, deadline, "window-at-risk", stage, cause)
     return None
 
 

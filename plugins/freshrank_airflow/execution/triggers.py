@@ -1,0 +1,56 @@
+"""What the triggerer watches while a run waits, so that the wait starts no worker. The task still decides."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
+
+from freshrank.logs.sources import has_arrived
+from freshrank.spec.logs import Logs
+
+
+class _PollingTrigger(BaseTrigger):
+    """Wakes the task when the wait seems over, when it cannot tell, and at the latest at `until`, a Unix time."""
+
+    def __init__(self, interval: float, until: float, **subject: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.interval, self.until, self.subject = interval, until, subject
+
+    async def is_over(self) -> bool:
+        raise NotImplementedError
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.{type(self).__name__}", {"interval": self.interval, "until": self.until, **self.subject}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            while (left := self.until - time.time()) > 0:
+                await asyncio.sleep(min(self.interval, left))
+                if await self.is_over():
+                    break
+        except Exception:
+            self.log.exception("The triggerer could not look, so the task will")
+        yield TriggerEvent("look again")
+
+
+class LogsTrigger(_PollingTrigger):
+    """Its subject is the spec's `logs` as JSON, and the `day`."""
+
+    async def is_over(self) -> bool:
+        logs = Logs.model_validate_json(self.subject["logs"])
+        return await asyncio.to_thread(has_arrived, logs, self.subject["day"], datetime.now(UTC))
+
+
+class EarlierRunTrigger(_PollingTrigger):
+    """Its subject is the `dag` and the `logical_date` of the run that must end first."""
+
+    async def is_over(self) -> bool:
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+        dates = [datetime.fromisoformat(self.subject["logical_date"])]
+        count = sync_to_async(RuntimeTaskInstance.get_dr_count)
+        return not await count(self.subject["dag"], logical_dates=dates, states=["running"])
