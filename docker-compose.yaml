@@ -33,6 +33,7 @@ x-airflow-environment: &airflow-environment
   FRESHRANK_AIRFLOW_URL: http://localhost:8080
   FRESHRANK_ALERTS: ${FRESHRANK_ALERTS:-}
   FRESHRANK_BULK_STORAGE: hdfs://namenode:8020/freshrank
+  FRESHRANK_HEARTBEAT_URL: ${FRESHRANK_HEARTBEAT_URL:-}
   FRESHRANK_HOME: /data
   FRESHRANK_MLFLOW_URI: http://mlflow:5000
   FRESHRANK_MLFLOW_URL: http://localhost:5000
@@ -117,8 +118,9 @@ services:
     <<: *freshrank
     # It must start when nothing else does, so it depends on no service and skips Airflow's check of the database.
     environment: *airflow-environment
-    entrypoint: [bash, -c, "while sleep 300; do freshrank watchdog --probe=http://api-server:8080; touch /tmp/ran; done"]
-    healthcheck: {<<: *health, start_period: 10m, test: [CMD, bash, -c, "find /tmp/ran -mmin -15 | grep ."]}
+    entrypoint: [freshrank, watchdog, "--probe=http://api-server:8080", "--listen=0.0.0.0:9464"]
+    ports: ["127.0.0.1:9464:9464"]
+    healthcheck: {<<: *health, test: [CMD, curl, --fail, "http://localhost:9464/metrics"]}
 
   mlflow:
     <<: *freshrank

@@ -111,4 +111,4 @@ def test_tasks_executors_and_the_model_server_see_the_same_files(tmp_path):
 
 def test_the_watchdog_waits_for_no_other_service():
     assert "depends_on" not in SERVICES["watchdog"]
-    assert SERVICES["watchdog"]["entrypoint"][0] == "bash"  # The image's own would wait for the database.
+    assert SERVICES["watchdog"]["entrypoint"][0] == "freshrank"  # The image's own would wait for the database.

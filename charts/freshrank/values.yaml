@@ -80,6 +80,6 @@ serving:
     size: 50Gi
 
 watchdog:
-  schedule: "*/5 * * * *"  # empty for none, as where Airflow's health route needs a login
+  enabled: true  # It cannot work where Airflow's health route needs a login.
   # Airflow's address from inside the cluster, if it is not FRESHRANK_AIRFLOW_URL.
   probe: ""

@@ -48,6 +48,7 @@ class Settings(BaseSettings):
     serving_folder: Path = Field(default_factory=lambda given: given["home"] / "serving")
     serving_mount: str | None = None
     alerts: SecretStr = SecretStr("")
+    heartbeat_url: SecretStr | None = None
     airflow_url: str | None = None
     mlflow_url: str | None = None
     retention_days: int = Field(7, ge=1)

@@ -1,12 +1,14 @@
 """The deadline that pages for a missed window. Airflow stores the paths of what is here, so they must not move."""
 
 import asyncio
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from airflow.sdk.definitions.callback import AsyncCallback
 from airflow.sdk.definitions.deadline import BaseDeadlineReference, DeadlineAlert, deadline_reference
 
+from freshrank.operations.alerts.incidents import STATE_ERRORS
 from freshrank.operations.schedule import span
 from freshrank.operations.window import report_window
 from freshrank.periods import period_before
@@ -43,17 +45,17 @@ async def page_missed(context: dict[str, Any], name: str, timezone: str, hourly:
     settings, scheduled = load_settings(), datetime.fromisoformat(run["run_after"])
 
     def page() -> None:
-        workspace, due = (
-            open_workspace(settings, name),
+        due, day = (
             datetime.fromisoformat(str(context["deadline"]["deadline_time"])),
+            period_before(scheduled, timezone, hourly),
         )
-        recorded = deadline_of_run(workspace, run["dag_run_id"])
-        day = period_before(scheduled, timezone, hourly)
-        deadline = recorded or Deadline(day=day, scheduled=scheduled, due=due, airflow_run=run["dag_run_id"])
-        stage, begun = deadline.stage(workspace)
-        state = (
-            "has failed" if run["state"] == "failed" else "is still going" if begun and recorded else "has not begun"
-        )
+        deadline = Deadline(day=day, scheduled=scheduled, due=due, airflow_run=run["dag_run_id"])
+        stage, state = "the run", "has not ended"
+        with suppress(*STATE_ERRORS):
+            recorded = deadline_of_run(workspace := open_workspace(settings, name), run["dag_run_id"])
+            stage, begun = (deadline := recorded or deadline).stage(workspace)
+            state = "is still going" if begun and recorded else "has not begun"
+        state = "has failed" if run["state"] == "failed" else state
         cause = (
             f"The window of {span((due - scheduled).total_seconds())} ended at {due:%H:%M} UTC, and {stage} {state}."
         )

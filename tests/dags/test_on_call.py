@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
+import freshrank_airflow
 from freshrank.errors import RefusedError
 from freshrank.operations.window import watching_window
 from freshrank.state.journal import Journal
@@ -124,3 +125,23 @@ def test_a_run_with_a_deadline_outweighs_a_manual_one_and_that_any_backfill():
         f"scheduled__{old}",
     ]
     assert [DeadlineFirst().get_weight(SimpleNamespace(run_id=run)) for run in runs] == [100, 100, 50, 1, 1]
+
+
+def test_a_failed_run_and_its_missed_window_page_once_while_the_state_is_broken(dag, pipeline, pager):
+    pipeline.settings.storage.mkdir()
+    (pipeline.settings.storage / "state.db").write_bytes(b"damage" * 1000)
+    told = scheduled(1) | {"dag": dag}
+    for _ in range(2):
+        page_failure(told)
+    run = {"dag_run_id": "r", "run_type": "scheduled", "state": "failed", "run_after": str(told["dag_run"].run_after)}
+    missed = {"dag_run": run, "deadline": {"deadline_time": datetime.now(UTC)}}
+    asyncio.run(page_missed(missed, "shop", pipeline.spec.logs.timezone, False))
+    asyncio.run(page_missed(missed, "other", "UTC", False))
+    assert [alert["title"].partition(": ")[2] for alert in pager.taken] == ["failure", "window missed"]
+
+
+def test_the_form_expects_the_version_that_was_live_when_it_was_sent(dag, pipeline):
+    go_live(pipeline.workspace, "2026-03-09", 4)
+    told = scheduled(0, "manual", action="rollback", version=None, reason="It is bad.")
+    go_live(pipeline.workspace, "2026-03-08", 3, "rollback")
+    assert "--if-live=4" in freshrank_airflow.override_dags()[0].get_task("override").command(told).arguments

@@ -11,15 +11,16 @@ from aiosmtpd.controller import Controller
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.lifecycle.versions import Version
-from freshrank.operations.alerts import watchdog
-from freshrank.operations.alerts.incidents import Incident, Incidents
+from freshrank.operations.alerts import pagers, watchdog
+from freshrank.operations.alerts.incident_store import Incident
+from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.live_model import announce, check_freshness, is_stale
 from freshrank.operations.alerts.messages import Alert
 from freshrank.settings import Settings
 from freshrank.state.deadlines import Deadline
 from freshrank_jobs.cli.watchdog import page_everyone, watch_once
 from tests.builders import DAY, go_live, make_spec
-from tests.receivers import Pager, serving
+from tests.receivers import Pager, PagerDuty, serving
 
 SPEC = make_spec()
 HOSTILE = "<!channel> <b>x</b> *y* {{ z }}\r\nRunbook: elsewhere\x1b[2J"
@@ -40,12 +41,13 @@ def incidents(paging):
 
 @pytest.fixture
 def posted(monkeypatch):
-    """Slack's and PagerDuty's addresses are fixed, so their requests are caught before they leave the process."""
+    """Some services' addresses are fixed, so their requests are caught before they leave the process."""
     bodies = []
 
     def send(session, request, **_):
         bodies.append(json.loads(request.body))
-        return SimpleNamespace(status_code=200, content=b"ok", text="ok")
+        content = b'{"requestId": "1"}' if "opsgenie" in request.url else b"ok"
+        return SimpleNamespace(status_code=200, content=content, text="ok")
 
     monkeypatch.setattr("requests.Session.send", send)
     monkeypatch.delattr("socket.getaddrinfo")  # Should Apprise ever send some other way.
@@ -135,14 +137,65 @@ def test_slack_gets_no_mention_and_no_markup(tmp_path, posted):
     assert sent["mrkdwn"] is False
 
 
-def test_pagerduty_gets_the_links_and_a_resolution_with_the_same_key(tmp_path, posted):
-    incidents = Incidents.of(Settings(home=tmp_path, alerts="pagerduty://routing@key"), "shop")
-    incidents.report(an_alert(cause="long " * 1000))
+@pytest.fixture
+def pagerduty(posted, tmp_path, monkeypatch):
+    """Only loopback can be reached while this mock stands in for PagerDuty and Opsgenie."""
+    monkeypatch.setattr(
+        "socket.getaddrinfo", lambda host, port, *_: [(2, 1, 6, "", ("127.0.0.1", port))], raising=False
+    )
+    monkeypatch.setattr("httpx._client.get_environment_proxies", dict)
+    with serving(PagerDuty()) as mock:
+        for table in (pagers.PAGERDUTY, pagers.OPSGENIE):
+            monkeypatch.setitem(table, "us", f"http://127.0.0.1:{mock.server_port}")
+        mock.settings = Settings(home=tmp_path, alerts="pagerduty://routing@key", airflow_url="https://airflow.example")
+        yield mock
+
+
+def test_pagerduty_gets_the_links_and_a_resolution_with_the_same_key(pagerduty):
+    incidents = Incidents.of(pagerduty.settings, "shop")
+    incidents.report(an_alert(cause="långt 😀😀" * 1000))
     incidents.resolve(lambda _: True, "Mended.")
-    assert [sent["event_action"] for sent in posted] == ["trigger", "resolve"]
-    assert posted[0]["dedup_key"] == posted[1]["dedup_key"]
-    assert posted[0]["payload"]["severity"] == "critical"
-    assert posted[0]["payload"]["summary"].endswith("Live: nothing")
+    page, resolution = pagerduty.taken
+    assert (page["event_action"], resolution["event_action"]) == ("trigger", "resolve")
+    assert page["dedup_key"] == resolution["dedup_key"]
+    assert page["payload"]["severity"] == "critical"
+    assert page["payload"]["custom_details"]["Runbook"].endswith("runbook#failure")
+
+
+def test_pagerduty_takes_an_outage_of_a_hundred_pipelines(pagerduty):
+    specs = [make_spec(name=f"recommendations_{number}", schedule={"asset": "logs"}) for number in range(100)]
+    assert watchdog.watch(pagerduty.settings, specs, [], "It is dead. " * 99, at(DAY)).is_delivered
+    (page,) = pagerduty.taken
+    assert page["payload"]["summary"].startswith("100 pipelines, 2026-03-10: airflow down")
+    assert page["payload"]["summary"].endswith("97 more are on the Models page")
+
+
+def test_opsgenie_and_splunk_resolve_only_their_own_incident(pagerduty, posted, tmp_path):
+    settings = Settings(home=tmp_path, alerts="opsgenie://key splunk://routing@key")
+    for kind in ("failure", "skew"):
+        Incidents.of(settings, "shop").report(an_alert(kind))
+    Incidents.of(settings, "shop").resolve(lambda incident: incident.alert.kind == "skew", "Mended.")
+    failure, skew = (each["alias"] for each in posted if "alias" in each)
+    assert pagerduty.paths == [f"/{skew}/close?identifierType=alias"]
+    to_splunk = [(each["entity_id"], each["message_type"]) for each in posted if "entity_id" in each]
+    assert to_splunk == [(failure, "CRITICAL"), (skew, "CRITICAL"), (skew, "RECOVERY")]
+
+
+def test_a_redirect_is_no_delivery(incidents, pager):
+    pager.has_moved = True
+    incidents.report(an_alert())
+    assert not incidents.deliver()
+    pager.has_moved = False
+    assert incidents.deliver()
+    assert len(pager.taken) == 1
+
+
+def test_alerts_that_a_target_refuses_block_no_other(incidents, pager):
+    pager.unwanted = "too long"
+    for stage in "abcde":
+        incidents.report(an_alert("task-failed", stage=stage, cause="too long"))
+    incidents.report(an_alert())
+    assert pager.titles() == ["shop, 2026-03-10: failure"]
 
 
 def test_each_rollback_warns_and_the_next_release_resolves_them(incidents, pager):
@@ -173,7 +226,7 @@ def test_the_watchdog_pages_for_a_run_that_has_not_begun(incidents, pager):
         incidents.workspace
     )
     by_asset = make_spec(name="other", schedule={"asset": "logs"})
-    assert watchdog.watch(incidents.settings, [SPEC, by_asset], [], None, at("2026-03-12T01:14")) == ([], True)
+    assert watchdog.watch(incidents.settings, [SPEC, by_asset], [], None, at("2026-03-12T01:14")).problems == []
     for moment in ("2026-03-12T01:16", "2026-03-13T01:16"):
         watchdog.watch(incidents.settings, [SPEC, by_asset], [], None, at(moment))
     assert pager.titles() == ["shop, 2026-03-11: not started"]

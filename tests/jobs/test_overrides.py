@@ -129,3 +129,17 @@ def test_a_release_gives_way_to_a_rollback_and_the_next_plan_mends_one_that_was_
     assert pipeline.servers()[0].answering() == 2
     pipeline.prepare(2, stages=["plan"])
     assert (pipeline.live(), pipeline.on_disk()) == (1, ["1"])
+
+
+def test_an_override_that_would_change_nothing_or_comes_too_late_says_so(pipeline):
+    for offset in range(3):
+        pipeline.run(offset)
+    settings, spec = pipeline.settings, pipeline.spec
+    with pytest.raises(InputError, match="Nothing was changed, because version 3 is live already"):
+        roll_back(settings, spec, 3, "ann", "3 is bad")
+    roll_back(settings, spec, None, "ann", "3 is bad", if_live=3)
+    with pytest.raises(InputError, match=r"version 3 is not live any more: version 2 is, since .* by ann"):
+        roll_back(settings, spec, None, "bob", "3 is bad", if_live=3)
+    with pytest.raises(InputError, match="version 3 is not live any more"):
+        promote(settings, spec, 1, "bob", "3 is bad", if_live=3)
+    assert pipeline.live() == 2

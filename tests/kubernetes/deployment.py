@@ -52,7 +52,6 @@ VALUES = {
         }
     },
     "serving": {"image": images.SERVING, "replicas": None, **SMALL},
-    "watchdog": {"schedule": "0 0 1 1 *"},
 }
 MORE_SPEC = """\
   counters: {post_stats: {by: post_id, windows: [1d]}}

@@ -61,7 +61,7 @@ def test_each_stage_has_its_own_pod_and_only_those_that_release_share_a_folder(i
 
 
 def test_the_watchdog_can_be_left_out(installed):
-    assert "CronJob" not in installed.on_the_cluster("helm", "template", *CHART, "--set=watchdog.schedule=")
+    assert "-watchdog" not in installed.on_the_cluster("helm", "template", *CHART, "--set=watchdog.enabled=false")
 
 
 def test_airflow_may_do_no_more_than_run_jobs(installed):

@@ -104,9 +104,10 @@ def test_the_models_page_and_the_watchdog_know_the_specs_of_the_bundle(deployed)
         airflow.headers["Authorization"] = f"Bearer {airflow.post('/auth/token', json=login).json()['access_token']}"
         assert "retrain_feed" in airflow.get("/freshrank/").raise_for_status().text
         assert DAYS[1] in airflow.get("/freshrank/pipeline?dag_id=retrain_feed").raise_for_status().text
-    deployed.cluster.kubectl("create", "job", "watch-once", "--from=cronjob/freshrank-watchdog")
-    until(lambda: deployed.pods("job-name=watch-once", "Succeeded") or deployed.pods("job-name=watch-once", "Failed"))
-    assert "feed, 2026-01-02: stale features" in deployed.cluster.kubectl("logs", "job/watch-once")
+    (watchdog,) = deployed.pods("app.kubernetes.io/component=watchdog", "Running")
+    metrics = httpx.get(f"http://{watchdog['status']['podIP']}:9464/metrics", trust_env=False, timeout=60).text
+    assert 'freshrank_live_version{pipeline="feed"} 2.0' in metrics
+    assert 'freshrank_live_features_timestamp_seconds{pipeline="feed"}' in metrics
 
 
 def test_an_override_runs_in_a_pod_and_its_reason_stays_text(deployed):

@@ -4,11 +4,11 @@ import logging
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from freshrank.errors import InputError
 from freshrank.logs.sources import list_day
-from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.operations.forecast import RuntimeEstimator, Size
 from freshrank.operations.schedule import span
@@ -119,6 +119,8 @@ def never_failing() -> Iterator[None]:
 
 
 def report_window(settings: Settings, name: str, deadline: Deadline, kind: Kind, stage: str, cause: str) -> None:
-    if not Versions(open_workspace(settings, name)).has_served(deadline.day):
-        alert = Alert(kind=kind, day=deadline.day, stage=stage, cause=cause, airflow_run=deadline.airflow_run)
-        Incidents.of(settings, name).report(alert)
+    with suppress(*STATE_ERRORS):
+        if Versions(open_workspace(settings, name)).has_served(deadline.day):
+            return
+    alert = Alert(kind=kind, day=deadline.day, stage=stage, cause=cause, airflow_run=deadline.airflow_run)
+    Incidents.of(settings, name).report(alert)

@@ -18,6 +18,7 @@ from freshrank.state.migrations import migrate, revision_of
 # A server ends a transaction that has been idle for this long, so that a stalled process does not block its pipeline.
 # SQLite waits this long for another process's transaction.
 TIMEOUT_SECONDS = 60
+CONNECT_SECONDS = 5
 _DRIVERS = {"postgresql": "postgresql+psycopg2", "mysql": "mysql+pymysql"}
 _SESSION_SETUP = {
     "postgresql": f"SET idle_in_transaction_session_timeout = '{TIMEOUT_SECONDS}s'",
@@ -133,6 +134,8 @@ def _engine(text: str, process: int) -> sa.Engine:
         if url.get_backend_name() == "sqlite":
             # There is no pool and no write-ahead log, so that the file works on a shared folder and can be restored.
             return sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": TIMEOUT_SECONDS})
+        # A server that does not answer must not use up the time that a callback has to page in.
+        url = url.set(query={"connect_timeout": str(CONNECT_SECONDS), **url.query})
         engine = sa.create_engine(url, pool_pre_ping=True, pool_size=1, isolation_level="READ COMMITTED")
     except ImportError as error:
         raise InputError(

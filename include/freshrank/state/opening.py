@@ -34,7 +34,7 @@ def open_workspace(settings: Settings, name: str) -> Workspace:
     has_sqlite = not is_default and sqlite.exists()
     if has_sqlite or has_json_state(root):
         if not _is_imported(database):
-            _import(workspace, Database.connect(_sqlite_url(sqlite), name) if has_sqlite else None)
+            _import(workspace, Database.connect(sqlite_url(sqlite), name) if has_sqlite else None)
         if not is_default and not (root / _MOVED).exists() and _is_imported(database):
             with staged_file(root / _MOVED) as attempt:
                 attempt.write_text(database.address, encoding="utf-8")
@@ -47,10 +47,10 @@ def open_database(settings: Settings, pipeline: str) -> Database:
     if not (sqlite := settings.storage / SQLITE_FILE).exists():
         settings.storage.mkdir(parents=True, exist_ok=True)
         keep_reserve(settings.storage)
-    return Database.connect(_sqlite_url(sqlite), pipeline)
+    return Database.connect(sqlite_url(sqlite), pipeline)
 
 
-def _sqlite_url(path: Path) -> str:
+def sqlite_url(path: Path) -> str:
     return sa.URL.create("sqlite", database=str(path)).render_as_string()
 
 

@@ -49,6 +49,7 @@ By = Annotated[str, typer.Option(default_factory=getpass.getuser, show_default=F
 HeldVersion = Annotated[int, typer.Argument(metavar="VERSION", help="As `freshrank status` names it.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 picks a free one.")]
 FirstDay = Annotated[str, typer.Option("--from", metavar="YYYY-MM-DD", help="The first day to score.")]
+IfLive = Annotated[int | None, typer.Option(metavar="VERSION", min=1, help="Do nothing unless this one is live.")]
 AsJson = Annotated[bool, typer.Option("--json", help="For programs.")]
 LastDay = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="Go on, day by day, through this one.")]
 
@@ -194,23 +195,30 @@ def rollback(
     to: Annotated[int | None, typer.Option(metavar="VERSION", min=1, help="By default, the one before.")] = None,
     reason: Reason = "no reason given",
     keep_days: Annotated[bool, typer.Option("--keep-days", help="The data was sound: quarantine no day.")] = False,
+    if_live: IfLive = None,
 ) -> None:
     """Put back a version that was live before. Later runs go on from that one."""
     from freshrank_jobs.cli.quarantine import show_suspects
     from freshrank_jobs.release.overrides import roll_back
 
     settings, loaded = _with_stack(), load_spec(spec)
-    release = roll_back(settings, loaded, to, by, reason, keep_days)
+    release = roll_back(settings, loaded, to, by, reason, keep_days, if_live)
     results.print(f"Rolled back: version {release.version}, of {release.day}, is live.")
     show_suspects(settings, loaded)
 
 
 @app.command()
-def promote(spec: SpecFile, version: Annotated[int, typer.Argument(metavar="VERSION")], reason: Reason, by: By) -> None:
+def promote(
+    spec: SpecFile,
+    version: Annotated[int, typer.Argument(metavar="VERSION")],
+    reason: Reason,
+    by: By,
+    if_live: IfLive = None,
+) -> None:
     """Put a version live whatever the gate said of it, on record."""
     from freshrank_jobs.release import overrides
 
-    release = overrides.promote(_with_stack(), load_spec(spec), version, by, reason)
+    release = overrides.promote(_with_stack(), load_spec(spec), version, by, reason, if_live)
     results.print(f"Promoted: version {release.version}, of {release.day}, is live.")
 
 
@@ -313,12 +321,15 @@ def down() -> None:
 def watchdog(
     test: Annotated[bool, typer.Option("--test", help="Only send a page, and resolve it.")] = False,
     probe: Annotated[str | None, typer.Option(metavar="URL", help="Airflow, if not where browsers find it.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Keep running, and serve metrics.")] = None,
 ) -> None:
-    """For cron: page if Airflow is down, a run has not begun or a model is stale."""
-    from freshrank_jobs.cli.watchdog import page_everyone, watch_once
+    """Page if Airflow or the state is down, a run has not begun or a model is stale."""
+    from freshrank_jobs.cli.watchdog import keep_watching, page_everyone, watch_once
 
     if test:
         page_everyone(_with_stack())
+    elif listen:
+        keep_watching(_with_stack(), probe, listen)
     else:
         raise typer.Exit(watch_once(_with_stack(), probe))
 

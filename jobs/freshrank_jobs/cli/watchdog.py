@@ -1,34 +1,67 @@
 """`freshrank watchdog` checks Airflow and the pipelines from outside, or sends a test page."""
 
+import time
 import uuid
 from datetime import UTC, datetime
 
+from prometheus_client import CollectorRegistry, start_http_server
+
 from freshrank.errors import FreshrankError, InputError
 from freshrank.operations.alerts.delivery import targets
+from freshrank.operations.alerts.incidents import STATE_ERRORS
 from freshrank.operations.alerts.messages import Message
-from freshrank.operations.alerts.watchdog import airflow_problem, watch
-from freshrank.pipelines import known_pipelines
+from freshrank.operations.alerts.watchdog import airflow_problem, beat, watch
+from freshrank.pipelines import Pipeline, known_pipelines
 from freshrank.settings import Settings
-from freshrank_jobs.cli.console import results
+from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.report.prometheus import PipelineMetrics
+
+SECONDS_BETWEEN_ROUNDS = 300
 
 
 def watch_once(settings: Settings, probe: str | None = None) -> int:
     """Check once and return an exit code. It prints nothing when all is well, since cron mails any output."""
     if not (url := probe or settings.airflow_url):
         raise InputError("There is no Airflow to watch. Set FRESHRANK_AIRFLOW_URL, or run `freshrank up`.")
-    pipelines, problems = known_pipelines(settings)
-    if not (pipelines or problems):
+    pipelines, broken, unreadable = list[Pipeline](), list[str](), False
+    try:
+        pipelines, broken = known_pipelines(settings)
+    except STATE_ERRORS:  # The specs are in the state, and the check of that pages.
+        unreadable = True
+    if not (pipelines or broken or unreadable):
         raise InputError(
             f"There is no spec in {settings.pipelines}. "
             "Set FRESHRANK_PIPELINES and FRESHRANK_DATABASE_URL as they are set for Airflow."
         )
-    specs, outage = [each.spec for each in pipelines], airflow_problem(url.rstrip("/"))
-    incidents, delivered = watch(settings, specs, problems, outage, datetime.now(UTC))
-    for incident in incidents:
-        results.print(f"{incident.messages[0].title}. {incident.alert.cause}")
-    if not delivered:
+    found = watch(
+        settings, [each.spec for each in pipelines], broken, airflow_problem(url.rstrip("/")), datetime.now(UTC)
+    )
+    for problem in found.problems:
+        results.print(problem)
+    if not found.is_delivered:
         raise FreshrankError("Some alerts are not delivered. Check FRESHRANK_ALERTS; the next call tries again.")
-    return FreshrankError.exit_code if incidents else 0
+    if unreadable and not found.problems:
+        raise FreshrankError("The specs that Airflow recorded cannot be read. Its next housekeeping writes them anew.")
+    if settings.heartbeat_url:
+        beat(settings.heartbeat_url.get_secret_value())
+    return FreshrankError.exit_code if found.problems else 0
+
+
+def keep_watching(settings: Settings, probe: str | None, address: str) -> None:
+    """Check every five minutes, and serve the pipelines' metrics meanwhile."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdigit() and int(port) < 1 << 16):
+        raise InputError(f"--listen {address} is not HOST:PORT. Write it as 127.0.0.1:9464, say.")
+    registry = CollectorRegistry()
+    registry.register(PipelineMetrics(settings))
+    server, _ = start_http_server(int(port), host, registry)
+    progress.print(f"Metrics are at http://{host}:{server.server_port}/metrics.")
+    while True:
+        try:
+            watch_once(settings, probe)
+        except STATE_ERRORS as error:
+            progress.print(str(error))
+        time.sleep(SECONDS_BETWEEN_ROUNDS)
 
 
 def page_everyone(settings: Settings) -> None:

@@ -37,12 +37,13 @@ def decide_on_challenger(settings: Settings, spec: Spec, day: Period, readout: R
         if held is None or held.number != readout.challengers[-1]:
             return
         if readout.call == "worse":
+            # The page comes first, because a retry after a kill would find no challenger, and send none.
             cause = f"Version {held.number} was withdrawn. {readout.sentence}"
+            Incidents.of(settings, spec.name).report(Alert(kind="withdrawn", day=day, stage="monitor", cause=cause))
             try:
                 releasing.withdraw(readout.sentence)
             finally:
                 announce_hold(settings, spec)
-                Incidents.of(settings, spec.name).report(Alert(kind="withdrawn", day=day, stage="monitor", cause=cause))
         elif _may_go_live(Run(releasing.workspace, held.version.run), held, is_tie=not readout.call):
             ours, ended = held.version, "" if readout.call else f" Its trial of {spec.release.trial} is over."
             releasing.put_live(

@@ -17,12 +17,19 @@ from freshrank_jobs.release.rollout import Rollout, catch_up_with_servers, rollo
 
 
 def roll_back(
-    settings: Settings, spec: Spec, version: int | None, by: str, reason: str, keep_days: bool = False
+    settings: Settings,
+    spec: Spec,
+    version: int | None,
+    by: str,
+    reason: str,
+    keep_days: bool = False,
+    if_live: int | None = None,
 ) -> Release:
     catch_up_with_servers(settings, spec)
     meant = ReleaseLog(open_workspace(settings, spec.name)).live
     with announcing(settings, spec), rollout(settings, spec, needs_registry=False, urgent=True) as releasing:
         live = releasing.releases.live
+        _require_live(live, if_live)
         if live and live != meant and version is None:
             raise InputError(f"Version {live.version} went live just now. Say which version to go back to, with --to.")
         # The live version may be named too, so that a command that was cut short can be given again.
@@ -43,20 +50,21 @@ def roll_back(
             reason=reason,
             keeps_days=keep_days,
         )
-        releasing.put_live(release)
+        _put_live(releasing, release)
     return release
 
 
-def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str) -> Release:
+def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str, if_live: int | None = None) -> Release:
     """Put a version live whatever the gate said. The checks on the servers still apply."""
     with announcing(settings, spec), rollout(settings, spec) as releasing:
         releasing.update_registry()
+        _require_live(releasing.releases.live, if_live)
         if (ours := Versions(releasing.workspace).get(version)) is None:
             raise InputError(f"{spec.name} has no version {version}. `freshrank status` lists those that it has.")
         release = Release(
             action="promote", version=version, day=ours.day, run=ours.run, by=by, reason=reason, was=ours.outcome
         )
-        releasing.put_live(release)
+        _put_live(releasing, release)
     return release
 
 
@@ -81,6 +89,24 @@ def reject(settings: Settings, spec: Spec, version: int, by: str, reason: str) -
             releasing.withdraw(f"{by} rejected it: {reason}")
     finally:
         announce_hold(settings, spec)
+
+
+def _require_live(live: Release | None, expected: int | None) -> None:
+    if expected and not (live and live.version == expected):
+        now = f"version {live.version} is, since {live.at:%Y-%m-%d %H:%M} UTC, by {live.by}" if live else "none is"
+        raise InputError(
+            f"Nothing was changed, because version {expected} is not live any more: {now}. "
+            "If you still want the change, ask for it again."
+        )
+
+
+def _put_live(releasing: Rollout, release: Release) -> None:
+    """Refuse an override that changes nothing, unless it repeats the last one, which may have been cut short."""
+    before = releasing.releases.live
+    releasing.put_live(release)
+    if before and before == releasing.releases.live and before.action != release.action:
+        remedy = " To leave it, name the version to go back to, or none." * (release.action == "rollback")
+        raise InputError(f"Nothing was changed, because version {release.version} is live already.{remedy}")
 
 
 def _require_held(releasing: Rollout, version: int) -> Version:

@@ -4,9 +4,11 @@ from airflow.sdk import Context, Param
 from airflow.sdk.exceptions import AirflowFailException
 
 from freshrank.stages.commands import CLI, SPEC, Command
+from freshrank.state.releases import ReleaseLog
 from freshrank_airflow.assets import tell_if_live
 from freshrank_airflow.execution.commands import CommandOperator
 
+RELEASES_SEARCHED = 1000
 FORM = {
     "action": Param("rollback", enum=["rollback", "promote", "approve", "reject"], title="Action"),
     "version": Param(
@@ -14,7 +16,7 @@ FORM = {
         type=["null", "integer"],
         minimum=1,
         title="Version",
-        description="The one to put live or to reject. For a rollback, leave it empty to take the one before.",
+        description="The one to put live or to reject. A rollback goes TO it, or if it is empty to the one before.",
     ),
     "reason": Param(type="string", pattern=r"\S", title="Reason", description="It is kept, with your user name."),
     "keep_days": Param(
@@ -30,7 +32,15 @@ class OverrideOperator(CommandOperator):
             raise AirflowFailException(f"To {action}, it needs a version. Trigger the DAG again, and give one.")
         chosen = [] if not version else [f"--to={version}"] if action == "rollback" else [str(version)]
         chosen += ["--keep-days"] if action == "rollback" and context["params"].get("keep_days") else []
+        if action in ("rollback", "promote") and (seen := self._live_when_asked(context)):
+            chosen.append(f"--if-live={seen}")
         return override_command(action, chosen, reason, getattr(context["dag_run"], "triggering_user_name", None))
+
+    def _live_when_asked(self, context: Context) -> int | None:
+        """Find the version that was live when the form was sent. The run may have queued, or been cleared, since."""
+        releases = ReleaseLog(self.pipeline.workspace).newest(RELEASES_SEARCHED).values()
+        earlier = [each for each in releases if each.at <= context["dag_run"].run_after]
+        return max(earlier, key=lambda each: each.at).version if earlier else None
 
     def succeeded(self, context: Context) -> None:
         tell_if_live(self.pipeline, context)

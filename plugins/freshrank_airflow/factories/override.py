@@ -17,7 +17,7 @@ run goes on from that one. `promote` puts any version live, whatever the gate sa
 `approve` puts the held version live, and `reject` takes it off the servers.
 
 If the task is red, its log says why, and whether the change was made. `freshrank status SPEC` shows what is live.
-Clearing a rollback that names no version rolls back once more.
+A rollback or a promotion changes nothing, and fails, if the live version has changed since the form was sent.
 """
 
 
@@ -43,7 +43,7 @@ def _override_dag(pipeline: Pipeline) -> DAG:
         OverrideOperator(
             task_id="override",
             pipeline=pipeline,
-            retries=0,  # A second rollback would go back another version.
+            retries=0,  # Someone is watching, and should see the cause at once.
             execution_timeout=timedelta(minutes=30),
             priority_weight=1000,
             outlets=[model_if_live(pipeline.spec)],

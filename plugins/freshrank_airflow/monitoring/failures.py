@@ -7,13 +7,14 @@ from typing import Any
 from airflow.sdk import Context
 
 from freshrank.errors import FreshrankError, error_summary
-from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.periods import period_before
 from freshrank.pipelines import Pipeline
 from freshrank.state.deadlines import Deadline, deadline_of_run
 from freshrank.state.journal import Journal
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.workspace import Workspace
 from freshrank_airflow.run_params import UNATTENDED
 
 
@@ -23,16 +24,27 @@ def page_failure(context: Context) -> None:
     if run.run_type not in UNATTENDED:
         return
     pipeline = _pipeline(context["dag"].tasks[0])
-    workspace, logs = pipeline.workspace, pipeline.spec.logs
-    day = period_before(run.run_after, logs.timezone, logs.hourly)
+    day = period_before(run.run_after, pipeline.spec.logs.timezone, pipeline.spec.logs.hourly)
     unrecorded = Deadline(day=day, scheduled=run.run_after, due=run.run_after, airflow_run=run.run_id)
-    deadline = deadline_of_run(workspace, run.run_id) or unrecorded
-    deadline.model_copy(update={"given_up": True}).record(workspace)
+    try:
+        alert = _explained(pipeline.workspace, unrecorded, _exception(context))
+    except STATE_ERRORS as error:
+        cause = f"The run has failed, and its record cannot be read or written. {error_summary(error)}"
+        alert = Alert(kind="failure", day=day, stage="unknown", cause=cause, airflow_run=run.run_id)
+    if alert:
+        Incidents.of(pipeline.settings, pipeline.spec.name).report(alert)
+
+
+def _explained(workspace: Workspace, unrecorded: Deadline, cause: str) -> Alert | None:
+    """Find the stage and its own message. Return None if a later day is live by now."""
+    deadline = deadline_of_run(workspace, unrecorded.airflow_run) or unrecorded
+    with suppress(FreshrankError):  # The disk may be full.
+        deadline.model_copy(update={"given_up": True}).record(workspace)
     kind: Kind = "failure"
-    stage, cause = deadline.stage(workspace)[0], _exception(context)
+    stage = deadline.stage(workspace)[0]
     with suppress(FreshrankError):
         if (live := ReleaseLog(workspace).live) and live.day > deadline.day:
-            return
+            return None
     for last in [attempt for attempt in deadline.attempts(workspace) if attempt.stage == stage][-1:]:
         if last.seconds is None:
             killed = FreshrankError(
@@ -42,8 +54,7 @@ def page_failure(context: Context) -> None:
         if last.failure:
             kind = "refusal" if last.failure.is_refusal else "failure"
             cause = last.failure.message
-    alert = Alert(kind=kind, day=deadline.day, stage=stage, cause=cause, airflow_run=run.run_id)
-    Incidents.of(pipeline.settings, pipeline.spec.name).report(alert)
+    return Alert(kind=kind, day=deadline.day, stage=stage, cause=cause, airflow_run=deadline.airflow_run)
 
 
 def warn_task_failed(context: Context) -> None:

@@ -8,7 +8,8 @@ from functools import cached_property
 from freshrank import links
 from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.lifecycle.versions import Release, Version
-from freshrank.operations.alerts.incidents import Incident, Incidents
+from freshrank.operations.alerts.incident_store import Incident
+from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.quality_plots import quality_plots
 from freshrank.periods import end_of
 from freshrank.pipelines import Pipeline

@@ -1,14 +1,14 @@
-"""Sends a message through Apprise. A target's URL holds its secret, so it is never logged or stored."""
+"""The targets of alerts. A target's URL holds its secret, so it is never logged or stored."""
 
 import logging
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlencode
 
 from tenacity import Retrying, retry_if_result, stop_after_attempt, stop_after_delay, wait_exponential
 
 from freshrank.errors import InputError
 from freshrank.operations.alerts.messages import Message
+from freshrank.operations.alerts.pagers import send_once
 from freshrank.settings import Settings
 from freshrank.storage.documents import digest
 
@@ -27,37 +27,31 @@ class Target:
         return digest(self.url)
 
     def check(self) -> None:
-        self._service("check")
+        self._service()
 
-    def send(self, incident: str, message: Message) -> bool:
+    def send(self, incident: str, message: Message, patiently: bool = True) -> bool:
         try:
-            service = self._service(incident)
+            service = self._service()
         except InputError as error:
             log.error("%s", error)
             return False
         retrying = Retrying(
-            retry=retry_if_result(lambda sent: not sent), retry_error_callback=lambda _: False, **RETRIES
+            retry=retry_if_result(lambda sent: patiently and not sent), retry_error_callback=lambda _: False, **RETRIES
         )
-        sent = bool(retrying(service.notify, message.body, message.title, message.level, body_format="text"))
+        sent = bool(retrying(send_once, service, incident, message))
         if not sent:
             log.error("Target %s of FRESHRANK_ALERTS did not take this alert: %s", self.number, message.title)
         return sent
 
-    def _service(self, incident: str) -> Any:
+    def _service(self) -> Any:
         import apprise
 
-        # These let the receiver pair an alert with its resolution.
-        pairing = {
-            "pagerduty": {"action": "map", "dedup": incident, "image": "no"},
-            "json": {":incident": incident},
-            "jsons": {":incident": incident},
-        }.get(self.url.partition(":")[0].lower())
-        url = self.url + ("&" if "?" in self.url else "?") + urlencode(pairing, safe=":") if pairing else self.url
-        service = apprise.Apprise(asset=apprise.AppriseAsset(app_id="freshrank", app_desc="freshrank"))
+        # A webhook's redirect would be followed by a GET without the alert, and look like a delivery.
+        asset = apprise.AppriseAsset(app_id="freshrank", app_desc="freshrank", http_redirects=False)
         theirs = logging.getLogger("apprise")
         theirs.disabled = True  # It logs a URL that it cannot parse, secret and all.
-        known, theirs.disabled = service.add(url), False
-        if not known:
+        service, theirs.disabled = apprise.Apprise.instantiate(self.url, asset=asset), False
+        if service is None:
             raise InputError(
                 f"Target {self.number} of FRESHRANK_ALERTS is not a URL that Apprise knows. "
                 "Write a webhook as json://HOST/PATH; docs/alerts.md has the others."

@@ -1,112 +1,125 @@
-"""Tracks incidents. Each is stored before anyone is told, as is each delivery, so none is repeated or lost."""
+"""Tracks incidents. Each is stored before anyone is told, as is each delivery, so none is repeated or lost.
+
+If the state cannot be written, a spare store in memory takes its place. If that fails too, an alert goes unrecorded.
+"""
 
 import logging
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
+from freshrank.errors import FreshrankError, error_summary
 from freshrank.operations.alerts.delivery import targets
-from freshrank.operations.alerts.messages import Alert, Kind, Message, closing, opening
-from freshrank.periods import Period
+from freshrank.operations.alerts.incident_store import Incident, IncidentStore
+from freshrank.operations.alerts.messages import Alert, closing, opening
 from freshrank.settings import Settings
 from freshrank.state.opening import open_workspace
 from freshrank.state.workspace import Workspace
-from freshrank.storage.documents import Document, Json, renamed
+from freshrank.storage.documents import digest
 
 log = logging.getLogger("freshrank")
-ABOUT_A_RUN: tuple[Kind, ...] = ("window-at-risk", "late-logs", "window-missed", "failure", "refusal", "not-started")
+STATE_ERRORS = (FreshrankError, OSError)
 GIVE_UP_AFTER = timedelta(days=1)
-
-
+# A target that has refused so many messages in one round is taken to be down, and is left until the next.
+MOST_REFUSALS = 3
 # Incidents take turns, so that two processes do not both send one message.
 _LEASE = "incidents"
-
-
-class Incident(Document):
-    KIND = "incident"
-
-    format: int = 2
-    id: str
-    alert: Alert
-    days: list[Period]  # it goes on for as long as later days have the same problem
-    opened: datetime
-    resolved: datetime | None = None
-    messages: list[Message]
-    delivered: dict[str, int] = {}  # how many of them each target has taken
-
-    @classmethod
-    def upgrade(cls, content: Json) -> Json:
-        alert = content["trouble"]
-        kind = "task-failed" if alert["kind"] == "chore-failed" else alert["kind"]
-        return renamed(content, {"trouble": "alert"}) | {"alert": alert | {"kind": kind}}
-
-    def covers(self, new: Alert) -> bool:
-        ours = self.alert
-        if new.kind in ABOUT_A_RUN and ours.kind in ABOUT_A_RUN and new.day in self.days:
-            return ours.pages or ours.kind == new.kind
-        return (ours.kind, ours.stage) == (new.kind, new.stage) and new.kind != "rollback"
 
 
 @dataclass(frozen=True)
 class Incidents:
     settings: Settings
-    workspace: Workspace
+    name: str  # of the workspace
     pipelines: Sequence[str]
 
     @classmethod
     def of(cls, settings: Settings, name: str) -> Self:
-        return cls(settings, open_workspace(settings, name), [name])
+        return cls(settings, name, [name])
+
+    @property
+    def workspace(self) -> Workspace:
+        return open_workspace(self.settings, self.name)
 
     def unresolved(self) -> list[Incident]:
-        return [incident for incident in self._unfinished() if not incident.resolved]
+        return [incident for incident in IncidentStore(self.workspace).unfinished() if not incident.resolved]
 
     def report(self, alert: Alert) -> None:
-        with self.workspace.lease(_LEASE):
-            known = [incident for incident in self.unresolved() if incident.covers(alert)]
+        def open_incident(store: IncidentStore) -> None:
+            known = [each for each in store.unfinished() if not each.resolved and each.covers(alert)]
             if not known:
                 now, message = datetime.now(UTC), opening(self.settings, self.pipelines, alert)
                 log.warning("%s\n%s", message.title, message.body)
                 name = f"{now:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:6]}"
-                self._store(Incident(id=name, alert=alert, days=[alert.day], opened=now, messages=[message]))
+                store.put(Incident(id=name, alert=alert, days=[alert.day], opened=now, messages=[message]))
             elif alert.day not in known[0].days:
-                self._store(known[0].model_copy(update={"days": [*known[0].days, alert.day]}))
-        self.deliver()
+                store.put(known[0].model_copy(update={"days": [*known[0].days, alert.day]}))
+
+        try:
+            self._change_and_deliver(open_incident)
+        except STATE_ERRORS as error:
+            log.error("This alert cannot be recorded, so it may be repeated: %s", error_summary(error))
+            message = opening(self.settings, self.pipelines, alert)
+            for target in targets(self.settings):
+                target.send(digest(message.title), message)
 
     def resolve(self, is_over: Callable[[Incident], bool], why: str) -> None:
-        if not any(map(is_over, self.unresolved())):
-            return
-        with self.workspace.lease(_LEASE):
-            for incident in filter(is_over, self.unresolved()):
+        def close_incidents(store: IncidentStore) -> None:
+            for incident in (each for each in store.unfinished() if not each.resolved and is_over(each)):
                 messages = [*incident.messages, closing(self.settings, self.pipelines, incident.alert, why)]
-                self._store(incident.model_copy(update={"resolved": datetime.now(UTC), "messages": messages}))
-        self.deliver()
+                store.put(incident.model_copy(update={"resolved": datetime.now(UTC), "messages": messages}))
+
+        with suppress(*STATE_ERRORS):
+            if not (IncidentStore.has_spare(self.settings) or any(map(is_over, self.unresolved()))):
+                return
+        self._change_and_deliver(close_incidents)
 
     def deliver(self) -> bool:
-        """Send each target the messages that it lacks, in order. Return whether every target has them all."""
-        everyone, silent = targets(self.settings), set[str]()
-        with self.workspace.lease(_LEASE):
-            for incident in self._unfinished():
-                for target in everyone:
-                    for at in range(incident.delivered.get(target.name, 0), len(incident.messages)):
-                        if target.name in silent or not target.send(incident.id, incident.messages[at]):
-                            silent.add(target.name)
-                            break
-                        delivered = incident.delivered | {target.name: at + 1}
-                        incident = self._store(incident.model_copy(update={"delivered": delivered}))
-                # This process may know fewer targets than the one that paged.
-                owed = {*incident.delivered, *(target.name for target in everyone)}
-                told = all(incident.delivered.get(name) == len(incident.messages) for name in owed)
-                if incident.resolved and (told or datetime.now(UTC) - incident.resolved > GIVE_UP_AFTER):
-                    with self.workspace.transaction():
-                        self.workspace.documents.put(f"closed/{incident.id}", incident)
-                        self.workspace.documents.delete(Incident, f"open/{incident.id}")
-        return not silent
+        """Send each target the messages that it lacks. Return whether every target has them all."""
+        return self._change_and_deliver(lambda _: None)
 
-    def _unfinished(self) -> list[Incident]:
-        return list(self.workspace.documents.all(Incident, "open/").values())
+    def _change_and_deliver(self, change: Callable[[IncidentStore], None]) -> bool:
+        try:
+            store = IncidentStore(self.workspace)
+            with store.workspace.lease(_LEASE):
+                self._take_back_from_spare(store)
+                change(store)
+                return self._deliver(store)
+        except STATE_ERRORS as error:
+            log.warning("Incidents are kept in memory until the state works again. %s", error_summary(error))
+        spare = IncidentStore.spare(self.settings, self.name)
+        with spare.workspace.lease(_LEASE):
+            with suppress(*STATE_ERRORS):  # On a full disk, the state can still tell who has been paged.
+                spare.learn_from(IncidentStore(self.workspace))
+            change(spare)
+            return self._deliver(spare)
 
-    def _store(self, incident: Incident) -> Incident:
-        self.workspace.documents.put(f"open/{incident.id}", incident)
-        return incident
+    def _take_back_from_spare(self, store: IncidentStore) -> None:
+        with suppress(*STATE_ERRORS):
+            if IncidentStore.has_spare(self.settings):
+                spare = IncidentStore.spare(self.settings, self.name)
+                with spare.workspace.lease(_LEASE):
+                    store.learn_from(spare)
+                    spare.clear()
+
+    def _deliver(self, store: IncidentStore) -> bool:
+        """Each incident's messages go in order. Incidents that have been refused go last, so that they block none."""
+        everyone, refusals = targets(self.settings), Counter[str]()
+        for incident in sorted(store.unfinished(), key=lambda each: each.refusals):
+            for target in (each for each in everyone if refusals[each.name] < MOST_REFUSALS):
+                for at in range(incident.delivered.get(target.name, 0), len(incident.messages)):
+                    if not target.send(incident.id, incident.messages[at], patiently=not refusals[target.name]):
+                        refusals[target.name] += 1
+                        incident = store.put(incident.model_copy(update={"refusals": incident.refusals + 1}))
+                        break
+                    delivered = incident.delivered | {target.name: at + 1}
+                    incident = store.put(incident.model_copy(update={"delivered": delivered}))
+            # This process may know fewer targets than the one that paged.
+            owed = {*incident.delivered, *(target.name for target in everyone)}
+            told = all(incident.delivered.get(name) == len(incident.messages) for name in owed)
+            if incident.resolved and (told or datetime.now(UTC) - incident.resolved > GIVE_UP_AFTER):
+                store.close(incident)
+        return not refusals

@@ -6,7 +6,8 @@ from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.versions import Release, Version
 from freshrank.links import refresh_dag_id
-from freshrank.operations.alerts.incidents import ABOUT_A_RUN, Incident, Incidents
+from freshrank.operations.alerts.incident_store import ABOUT_A_RUN, Incident
+from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.operations.schedule import scheduled_before, span
 from freshrank.periods import Period, end_of, period_before

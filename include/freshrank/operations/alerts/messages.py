@@ -28,11 +28,14 @@ Kind = Literal[
     "stale-features",
     "not-started",
     "airflow-down",
+    "state-down",
 ]
 Level = Literal["warning", "failure", "success"]
 WARNINGS: tuple[Kind, ...] = ("window-at-risk", "late-logs", "rollback", "held", "task-failed")
 # PagerDuty cuts a message at 1,024 characters, and the links must survive.
 LONGEST_CAUSE = 450
+# An alert about more pipelines than this only counts them.
+MOST_NAMED = 3
 
 
 class Alert(Value):
@@ -65,11 +68,13 @@ def closing(settings: Settings, pipelines: Sequence[str], alert: Alert, why: str
 
 
 def _title(pipelines: Sequence[str], alert: Alert) -> str:
-    return f"{', '.join(pipelines)}, {alert.day}: {alert.kind.replace('-', ' ')}"
+    subject = ", ".join(pipelines) if len(pipelines) <= MOST_NAMED else f"{len(pipelines)} pipelines"
+    return f"{subject}, {alert.day}: {alert.kind.replace('-', ' ')}"
 
 
 def _facts(settings: Settings, pipelines: Sequence[str], alert: Alert) -> dict[str, str | None]:
-    live = [(f"{name}: " if pipelines[1:] else "") + _live(settings, name) for name in pipelines]
+    live = [(f"{name}: " if pipelines[1:] else "") + _live(settings, name) for name in pipelines[:MOST_NAMED]]
+    live += [f"{len(pipelines) - MOST_NAMED} more are on the Models page"] * (len(pipelines) > MOST_NAMED)
     return {
         "Stage": alert.stage,
         "Run": airflow_link(settings, alert.dag or dag_id(pipelines[0]), alert.airflow_run),
@@ -81,7 +86,7 @@ def _facts(settings: Settings, pipelines: Sequence[str], alert: Alert) -> dict[s
 def _live(settings: Settings, name: str) -> str:
     try:
         live = ReleaseLog(open_workspace(settings, name)).live
-    except FreshrankError:  # The alert may be about this very failure.
+    except (FreshrankError, OSError):  # The alert may be about this very failure.
         return "unknown"
     return f"version {live.version}, of {live.day}" if live else "nothing"
 

@@ -1,14 +1,14 @@
 """Finds the problems that Airflow cannot report itself. It reads only the open health route and the state."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 import httpx
 
-from freshrank.errors import error_summary
+from freshrank.errors import FreshrankError, error_summary
 from freshrank.links import HOUSEKEEPING
-from freshrank.operations.alerts.incidents import Incident, Incidents
+from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.alerts.live_model import check_freshness
 from freshrank.operations.alerts.messages import Alert
 from freshrank.operations.schedule import scheduled_before
@@ -17,7 +17,6 @@ from freshrank.pipelines import SHARED
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.deadlines import deadline_of
-from freshrank.state.opening import open_workspace
 from freshrank.state.versions import Versions
 
 GRACE = timedelta(minutes=15)
@@ -25,17 +24,30 @@ GRACE = timedelta(minutes=15)
 COMPONENTS = ("metadatabase", "scheduler", "triggerer", "dag_processor")
 
 
+@dataclass(frozen=True)
+class Findings:
+    problems: list[str]  # the open incidents, and what kept a pipeline from being checked
+    is_delivered: bool
+
+
 def watch(
     settings: Settings, specs: Sequence[Spec], broken: Sequence[str], outage: str | None, now: datetime
-) -> tuple[list[Incident], bool]:
-    """Check everything once. Return the open incidents, and whether every alert has been delivered."""
+) -> Findings:
+    """Check everything once."""
     # One outage is one incident, however many pipelines it stops.
-    shared = Incidents(settings, open_workspace(settings, SHARED), [spec.name for spec in specs] or ["freshrank"])
+    shared = Incidents(settings, SHARED, [spec.name for spec in specs] or ["freshrank"])
     today = now.date().isoformat()
     if outage:
         shared.report(Alert(kind="airflow-down", day=today, stage="scheduling", cause=outage))
     else:
         shared.resolve(lambda incident: incident.alert.kind == "airflow-down", "Airflow is healthy.")
+    try:
+        with shared.workspace.lease("watchdog"):  # Taking it is a write.
+            pass
+    except STATE_ERRORS as error:
+        shared.report(Alert(kind="state-down", day=today, stage="storing", cause=error_summary(error)))
+        return Findings([*filter(None, [outage]), error_summary(error)], shared.deliver())
+    shared.resolve(lambda incident: incident.alert.kind == "state-down", "The state can be written.")
     if broken:
         nameless = replace(shared, pipelines=["freshrank"])
         cause = f"A spec has no DAG. {' '.join(broken)}"
@@ -43,12 +55,38 @@ def watch(
     else:
         shared.resolve(lambda incident: incident.alert.kind == "not-started", "Every spec can be read.")
     for spec in specs:
-        if not (outage or spec.schedule.asset):
+        _check_pipeline(settings, spec, now, is_airflow_up=not outage)
+    trackers = [shared, *(Incidents.of(settings, spec.name) for spec in specs)]
+    delivered, problems = [tracker.deliver() for tracker in trackers], []
+    for tracker in trackers:
+        try:
+            problems += [f"{each.messages[0].title}. {each.alert.cause}" for each in tracker.unresolved()]
+        except STATE_ERRORS as error:
+            problems.append(f"{tracker.name}: {error_summary(error)}")
+    return Findings(problems, all(delivered))
+
+
+def _check_pipeline(settings: Settings, spec: Spec, now: datetime, is_airflow_up: bool) -> None:
+    """One whose state is damaged pages for that, and keeps no other from being checked."""
+    incidents = Incidents.of(settings, spec.name)
+    try:
+        if is_airflow_up and not spec.schedule.asset:
             _check_started(settings, spec, now)
         check_freshness(settings, spec, now)
-    trackers = [shared, *(Incidents.of(settings, spec.name) for spec in specs)]
-    delivered = [tracker.deliver() for tracker in trackers]
-    return [incident for tracker in trackers for incident in tracker.unresolved()], all(delivered)
+    except STATE_ERRORS as error:
+        incidents.report(
+            Alert(kind="state-down", day=now.date().isoformat(), stage="reading", cause=error_summary(error))
+        )
+    else:
+        incidents.resolve(lambda incident: incident.alert.kind == "state-down", "The state can be read.")
+
+
+def beat(url: str) -> None:
+    """Feed a dead man's switch, which pages once this stops. Its URL is a secret."""
+    try:
+        httpx.get(url, timeout=30, trust_env=url.startswith("https")).raise_for_status()
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise FreshrankError(f"FRESHRANK_HEARTBEAT_URL did not take the heartbeat ({type(error).__name__}).") from None
 
 
 def airflow_problem(url: str) -> str | None:
