@@ -1,7 +1,9 @@
 """Declares the parameters of a DAG run, and works out which day of logs it reads and when it is due."""
 
 from airflow.sdk import Context, Param
+from airflow.sdk.exceptions import AirflowFailException
 
+from freshrank.errors import InputError
 from freshrank.periods import Period, check_kind, parse_period, period_before
 from freshrank.pipelines import Pipeline
 from freshrank.spec.logs import Logs
@@ -27,7 +29,10 @@ UNATTENDED = ("scheduled", "asset_triggered")
 def log_day(context: Context, logs: Logs) -> Period:
     """Return the period that this run learns, however it was started. `ds` and the data interval vary with that."""
     if given := context["params"].get("day"):
-        return check_kind(parse_period(given), logs.hourly)
+        try:
+            return check_kind(parse_period(given), logs.hourly)
+        except InputError as error:
+            raise AirflowFailException(f"{error} Trigger the DAG again.") from None
     run = context["dag_run"]
     if told := [event.extra["day"] for event in run.consumed_asset_events if "day" in event.extra]:
         return max(check_kind(parse_period(str(day)), logs.hourly) for day in told)

@@ -140,3 +140,8 @@ def test_a_declared_stage_becomes_a_task_and_one_that_fans_in_gets_each_input(da
     assert "| `explain` | no insight | think |" in wider.doc_md
     pulled = pull_inputs(graph["register"], {"ti": SimpleNamespace(xcom_pull=lambda task_ids: f"from {task_ids}")})
     assert list(pulled.values()) == ["from train", "from evaluate", "from gate", "from explain"]
+
+
+def test_a_day_that_does_not_exist_is_not_retried(dag):
+    with pytest.raises(AirflowFailException, match="'2026-22-12' is not a day"):
+        dag.get_task("wait").poke(context(day="2026-22-12"))

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from benchmarks import gate_rates
 from freshrank.evaluation.explanation import Explanation, Worth
-from freshrank.evaluation.gate import judge
+from freshrank.evaluation.gate import REFUSALS, judge
 from freshrank.evaluation.metrics import METRICS, Scores
 from freshrank.evaluation.results import BaselineInfo, Evaluation, Segment
 from tests.builders import make_spec
@@ -181,3 +181,19 @@ def test_equal_candidates_pass_worse_ones_do_not_and_small_drops_do_not_add_up()
     assert gate_rates.refused(rows=5000, simulations=40) <= 0.1
     assert gate_rates.passed(drop=0.01, simulations=10) == 0
     assert gate_rates.lost_in_sixty_days(seed=0) <= 0.01
+
+
+@pytest.mark.parametrize(
+    ("baseline", "opening"),
+    [
+        (None, "The model passes, and there is no live one"),
+        (model(0.69), "The model is clearly better than the live one, so it passes. AUC 0.7000"),
+        (model(0.707, 0.004), "The model is about as good as the live one, so it passes for being fresher."),
+        (model(0.7015), "The model is a little worse than the live one"),
+        (model(0.72), "The model is refused, because it was not shown to be as good as the live one. AUC is -0.0200"),
+    ],
+)
+def test_a_verdict_opens_with_a_plain_sentence(baseline, opening):
+    verdict = judge(evaluation(GOOD, **{"baseline": baseline} if baseline else {}), make_spec())
+    assert verdict.reason.startswith(opening)
+    assert set(REFUSALS) == {check.name for check in verdict.checks}

@@ -18,6 +18,19 @@ BEST_BASELINE_ERRORS, SEGMENTS_FALSE_ALARMS = 2.5, 0.01
 SEGMENT_UNITS = 30
 # A gain is implausible if it is this large, and also this share of all that there was to gain.
 JUMP, JUMP_SHARE = 0.1, 0.5
+# What each check's failure means, in words that need no knowledge of the gate.
+REFUSALS = {
+    "holdout": "too few rows were held out to judge it",
+    "finite": "some of its scores are not numbers",
+    "labels": "the day's labels seem to be broken",
+    "floor": "it ranks worse than the spec demands",
+    BASELINE: "it was not shown to be as good as the live one",
+    "leak": "it is too good to be true",
+    "chance": "it is not clearly better than guessing",
+    "calibration": "its scores are too high or too low on average",
+    BEST_BASELINE: "it was not shown to be as good as an earlier live one",
+    "segments": "it is clearly worse than the live one for some of the traffic",
+}
 
 Outcome = Literal["passed", "failed", "inconclusive", "skipped"]
 
@@ -37,6 +50,7 @@ class Verdict(Document):
 
     format: int = 2
     checks: list[Check]
+    summary: str = ""  # one sentence without figures
     sets_the_bar: bool = False  # whether later candidates are held to this one, and no longer to an older one
     shortfall: float = 0  # how far the baseline's AUC on these rows is below its own, beyond the noise
 
@@ -51,11 +65,10 @@ class Verdict(Document):
 
     @property
     def reason(self) -> str:
-        """Explain the first check that failed or, if all passed, how the model compares with the live one."""
+        """Give the summary, and then the figures of the first check that failed, or those of the comparison."""
         failed = [check for check in self.checks if not check.passed]
-        return " ".join(
-            check.detail for check in failed[:1] or (c for c in self.checks if c.name in ("floor", BASELINE))
-        )
+        telling = failed[:1] or [check for check in self.checks if check.name in ("floor", BASELINE)]
+        return " ".join([self.summary, *(check.detail for check in telling)]).strip()
 
 
 def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
@@ -77,7 +90,22 @@ def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
     bar = evaluation.main.get(BEST_BASELINE if BEST_BASELINE in evaluation.baselines else BASELINE)
     ours, metric = evaluation.main[CANDIDATE], spec.gate.metric
     better = bar is None or ours[metric] - bar[metric] > BEST_BASELINE_ERRORS * bar.error_of_gap(metric)
-    return Verdict(checks=checks, sets_the_bar=better, shortfall=_shortfall(evaluation))
+    summary = _summary(evaluation, spec, {check.name: check.outcome for check in checks})
+    return Verdict(checks=checks, summary=summary, sets_the_bar=better, shortfall=_shortfall(evaluation))
+
+
+def _summary(evaluation: Evaluation, spec: Spec, outcomes: dict[str, Outcome]) -> str:
+    if failed := [name for name, outcome in outcomes.items() if outcome == "failed"]:
+        return f"The model is refused, because {REFUSALS[failed[0]]}."
+    if BASELINE not in evaluation.baselines:
+        return "The model passes, and there is no live one to compare it with."
+    if outcomes[BASELINE] == "skipped":
+        return "The model passes on its own figures, since it could not be compared with the live one."
+    if outcomes[BASELINE] == "inconclusive":
+        return "The model is about as good as the live one, so it passes for being fresher."
+    if evaluation.main[CANDIDATE][spec.gate.metric] > evaluation.main[BASELINE][spec.gate.metric]:
+        return "The model is clearly better than the live one, so it passes."
+    return "The model is a little worse than the live one, but by so little that it passes for being fresher."
 
 
 def implausible_jump(evaluation: Evaluation) -> float | None:
@@ -189,10 +217,7 @@ def _versus(evaluation: Evaluation, spec: Spec, role: Role, errors: float) -> tu
         return "failed", f"{name} {detail}, and a drop of {tolerated:.4f} is the most that passes."
     if abs(gain) > margin:
         return "passed", f"{subject} {detail}."
-    return "inconclusive", (
-        f"It is about as good as version {baseline.version}: the difference is within noise, so the fresher model "
-        f"passes. {subject} {detail}, and the smallest drop that would show is {tolerated:.4f}."
-    )
+    return "inconclusive", f"{subject} {detail}, and the smallest drop that would show is {tolerated:.4f}."
 
 
 def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:

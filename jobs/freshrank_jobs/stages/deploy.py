@@ -40,6 +40,7 @@ def deploy(context: Context) -> str:
         _keep_features_fresh(context, run)
     if outcome.outcome == "refused":
         raise RefusedError(outcome.reason)
+    log.info("The model of %s is %s. %s", context.day, outcome.outcome, outcome.reason)
     if live and live.run == run.name and live.action == "release":
         announce(context.settings, context.spec, live)
     announce_hold(context.settings, context.spec)
