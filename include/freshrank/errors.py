@@ -1,5 +1,9 @@
 """Failures that are shown as one message, with an exit code and no traceback."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FreshrankError(Exception):
     """Something failed that a retry may get past, such as a server that did not answer."""
@@ -49,3 +53,13 @@ def error_summary(error: BaseException) -> str:
         return type(error).__name__
     # TensorFlow opens with "Graph execution error:", and gives the cause last.
     return (lines[-1] if lines[0].endswith(":") else lines[0])[:400]
+
+
+@contextmanager
+def exiting_on_error() -> Iterator[None]:
+    """End the program with an error's exit code. Its message is the last line of output, where Airflow looks for it."""
+    try:
+        yield
+    except FreshrankError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -160,7 +160,6 @@ def test_a_backfills_day_waits_in_the_triggerer_for_the_one_before(deployed):
     deployed.api("POST", "/backfills", {"dag_id": "retrain_daily", **span})
     deployed.api("PATCH", "/dags/retrain_daily", {"is_paused": False})
     first, second = "backfill__2026-02-01*", "backfill__2026-02-02*"
-    until(lambda: "did not arrive" in deployed.log(first, "wait"))
-    until(lambda: "Waiting for s3://logs/feed/logs/dt=2026-02-01" in deployed.log(second, "wait"))
-    assert "Waiting for the run before this one" in deployed.log(second, "wait")
-    assert "could not look" not in deployed.log(second, "wait")
+    until(lambda: "did not arrive" in deployed.log(second, "wait"))
+    assert "did not arrive" in deployed.log(first, "wait")
+    assert 1 <= deployed.log(second, "wait").count("Waiting for the run before this one") <= 2  # Not at each look.

@@ -5,11 +5,10 @@
 
 import argparse
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from freshrank.errors import FreshrankError, RefusedError
+from freshrank.errors import RefusedError, exiting_on_error
 from freshrank.evaluation.comparison import Comparison
 from freshrank.settings import load_settings
 from freshrank.spec.loading import spec_text
@@ -57,7 +56,7 @@ def conclude(lab: Lab) -> Findings:
     return Findings(comparison, best_spec, report)
 
 
-def main() -> int:
+def main() -> None:
     start_lean()
     exit_with_parent()
     parser = argparse.ArgumentParser(description="Run one step of an experiment.")
@@ -65,7 +64,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("number", type=int, nargs="?", default=0)
     arguments = parser.parse_args()
-    try:
+    with exiting_on_error():
         lab = Lab(load_settings(), arguments.folder, lambda line: print(line, flush=True))
         if arguments.step == "extract":
             lab.extract()
@@ -79,11 +78,7 @@ def main() -> int:
                 found.best_spec or "",
                 sep="\n",
             )
-    except FreshrankError as error:
-        print(error, file=sys.stderr)
-        return error.exit_code
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -4,7 +4,7 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from freshrank.errors import FreshrankError
+from freshrank.errors import exiting_on_error
 from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.live_model import check_freshness
 from freshrank.operations.retention import apply_retention
@@ -24,16 +24,12 @@ def keep_house(settings: Settings, spec: Spec, now: datetime) -> None:
         Incidents.of(settings, spec.name).deliver()
 
 
-def main() -> int:
+def main() -> None:
     start_lean()
     exit_with_parent()
-    try:
+    with exiting_on_error():
         keep_house(load_settings(), load_spec(Path(sys.argv[1])), datetime.now(UTC))
-    except FreshrankError as error:
-        print(error, file=sys.stderr)
-        return error.exit_code
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -5,12 +5,11 @@
 
 import argparse
 import logging
-import sys
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from freshrank.errors import FreshrankError, InputError, PermanentError
+from freshrank.errors import FreshrankError, InputError, PermanentError, exiting_on_error
 from freshrank.evaluation.results import PROBE, Probe
 from freshrank.lifecycle.versions import Release, Version
 from freshrank.operations.alerts.incidents import Incidents
@@ -127,7 +126,7 @@ def _export(settings: Settings, run: Run, version: int, snapshot: Snapshot, fold
     probe_for(bundle, sample, Scorer(ranker, folder)).write(folder / PROBE)
 
 
-def main() -> int:
+def main() -> None:
     start_lean()
     hide_gpus()
     parser = argparse.ArgumentParser(description="Run one step of a refresh.")
@@ -138,17 +137,13 @@ def main() -> int:
     exit_with_parent(RESTORING_SECONDS if arguments.step == "release" else 0)
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
-    try:
+    with exiting_on_error():
         settings, spec = load_settings(), load_spec(arguments.spec)
         if arguments.step == "snapshot":
             log.info("The newest snapshot is as of %s.", make_snapshot(settings, spec, datetime.now(UTC)).cutoff)
         else:
             log.info("It is live now." if renew(settings, spec) else "The live model has it already.")
-    except FreshrankError as error:
-        print(error, file=sys.stderr)
-        return error.exit_code
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -7,14 +7,13 @@ import argparse
 import importlib
 import logging
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import get_args
 
-from freshrank.errors import FreshrankError, InputError, RefusedError, error_summary
+from freshrank.errors import FreshrankError, InputError, RefusedError, error_summary, exiting_on_error
 from freshrank.operations.window import watching_window
 from freshrank.periods import parse_period
 from freshrank.settings import load_settings
@@ -81,7 +80,7 @@ def _inputs(stage: Stage, source: str, pairs: Sequence[str]) -> dict[Artifact, s
     return {artifact: named.get(artifact.name, source) for artifact in stage.inputs}
 
 
-def main() -> int:
+def main() -> None:
     start_lean()
     parser = argparse.ArgumentParser(description="Run one stage, and print the name of what it published.")
     parser.add_argument("stage", choices=STAGES)
@@ -102,7 +101,7 @@ def main() -> int:
         exit_with_parent(RESTORING_SECONDS if "servers" in stage.needs else 0)
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
-    try:
+    with exiting_on_error():
         day, spec = parse_period(arguments.day), load_spec(arguments.spec)
         options = {"due": arguments.due, "wait_until": arguments.wait_until, "engine": arguments.engine}
         context = Context(load_settings(), spec, day, full_retrain=arguments.full_retrain, **options)
@@ -115,18 +114,14 @@ def main() -> int:
             from freshrank_jobs.training.engines import follow_first_pod
 
             follow_first_pod(context, host)
-            return 0
+            return
         context = context.given(stage, _inputs(stage, arguments.source, arguments.input))
         print(published := run_stage(stage.name, context))
         # A script must not take a held version for a live one. To Airflow, which gives an attempt, a hold is success.
         outcome = Run(context.workspace, published).get(Outcome) if stage.output == RELEASE else None
         if outcome and outcome.outcome == "held" and not arguments.attempt:
             raise RefusedError(outcome.reason)
-    except FreshrankError as error:
-        print(error, file=sys.stderr)
-        return error.exit_code
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -66,7 +66,7 @@ class IncidentStore:
 
     def unfinished(self) -> list[Incident]:
         """List the incidents that are open or not yet delivered. A damaged one must not silence the others."""
-        found = []
+        found: list[Incident] = []
         for name in self.workspace.documents.names(Incident, "open/"):
             try:
                 found += filter(None, [self.workspace.documents.get(Incident, name)])
