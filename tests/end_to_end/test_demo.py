@@ -6,8 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
+from importlib import metadata
 
 import httpx
 import pyarrow.parquet as pq
@@ -135,8 +134,7 @@ def test_an_excluded_hour_is_refused_until_it_is_readmitted_and_a_full_retrain_s
 
 
 def test_the_version_is_the_packages(freshrank):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert freshrank("--version").stdout == f"freshrank {project['version']}\n"
+    assert freshrank("--version").stdout == f"freshrank {metadata.version('freshrank')}\n"
 
 
 def test_simulate_takes_its_options(freshrank, tmp_path):

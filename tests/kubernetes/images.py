@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAUSE, FRESHRANK, SERVING = "tests.invalid/pause:1", "tests.invalid/freshrank:1", "tests.invalid/serving:1"
 # The embedded server, behind the flags of TensorFlow Serving.
-MODEL_SERVER = f"""#!{sys.executable}
+MODEL_SERVER = """#!/opt/venv/bin/python
 import socket, sys
 from pathlib import Path
 from freshrank_jobs.server.main import serve
@@ -23,28 +23,33 @@ flags = dict(flag.split("=") for flag in sys.argv[1:])
 (listener := socket.socket()).bind(("", int(flags["--rest_api_port"])))
 serve(Path(flags["--model_config_file"]), listener)
 """
+# The environment has been moved, so its scripts name a Python that is not there.
+SCRIPT = '#!/bin/sh\nexec /opt/venv/bin/python "/opt/venv/bin/${0##*/}" "$@"\n'
+SOURCES = ":".join(f"/opt/freshrank/{folder}" for folder in ("include", "models", "jobs", "plugins", "client"))
 
 
 def runtime_spec():
     spec = json.loads(subprocess.check_output(["ctr", "oci", "spec"]))
     del spec["process"]["rlimits"]
     java = Path(shutil.which("java")).resolve().parents[1]
-    folders = {Path("/usr"), Path("/etc/alternatives"), *Path("/etc").glob("java*"), java, Path(sys.base_prefix), ROOT}
-    places = {folder: folder for folder in sorted(folders)} | {Path("/opt/freshrank"): ROOT}
+    folders = {Path("/usr"), Path("/etc/alternatives"), *Path("/etc").glob("java*"), java, Path(sys.base_prefix)}
+    places = {folder: folder for folder in sorted(folders)} | {"/opt/freshrank": ROOT, "/opt/venv": sys.prefix}
     for inside, outside in places.items():
         spec["mounts"].append({"destination": str(inside), "source": str(outside), "options": ["rbind", "ro"]})
     return spec
 
 
 def load(folder):
-    path = f"PATH=/stand-ins:{Path(sys.executable).parent}:{Path(shutil.which('java')).resolve().parent}:/usr/bin"
+    java = Path(shutil.which("java")).resolve().parent
+    variables = [f"PATH=/stand-ins:/opt/venv/bin:{java}:/usr/bin", f"PYTHONPATH={SOURCES}"]
     system = {name: Path("usr", name) for name in ("bin", "lib", "lib64")}
     system["etc/passwd"] = b"airflow:x:50000:0::/home/airflow:/bin/bash\n"
-    entry = {"Env": [path], "User": "50000", "Entrypoint": ["/opt/freshrank/docker/entrypoint.sh"]}
+    system |= {f"stand-ins/{name}": SCRIPT.encode() for name in ("freshrank", "find_spark_home.py")}
+    entry = {"Env": variables, "User": "50000", "Entrypoint": ["/opt/freshrank/docker/entrypoint.sh"]}
     images = {
         PAUSE: ({"busybox": Path("/bin/busybox").read_bytes()}, {"Entrypoint": ["/busybox", "sleep", "9999999"]}),
         FRESHRANK: (system, entry),
-        SERVING: (system | {"stand-ins/tensorflow_model_server": MODEL_SERVER.encode()}, {"Env": [path]}),
+        SERVING: (system | {"stand-ins/tensorflow_model_server": MODEL_SERVER.encode()}, {"Env": variables}),
     }
     for name, (files, settings) in images.items():
         layer = _tar(files)

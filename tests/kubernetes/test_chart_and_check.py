@@ -103,7 +103,9 @@ def test_check_goes_on_in_a_pod_through_a_stored_connection(installed):
 def test_an_airflow_inside_the_cluster_needs_no_connection(installed):
     variables = {name: installed.environment[name] for name in ("FRESHRANK_DATABASE_URL", "FRESHRANK_PODS")}
     variables |= {"AIRFLOW_HOME": "/dev/shm", "SPEC": installed.spec.read_text()}
-    script = f'cd /dev/shm; echo "$SPEC" > feed.yaml; {LIGHT}/airflow db migrate; {LIGHT}/freshrank status feed.yaml'
+    python = f"/opt/freshrank/{LIGHT.relative_to(images.ROOT)}/python -I -m"
+    script = f'cd /dev/shm; echo "$SPEC" > feed.yaml; {python} airflow db migrate; '
+    script += f"{python} freshrank_airflow.cli status feed.yaml"
     flags = [f"--image={images.FRESHRANK}", '--overrides={"spec": {"serviceAccountName": "airflow-triggerer"}}']
     flags += ["--namespace=airflow", "--restart=Never", *(f"--env={name}={value}" for name, value in variables.items())]
     installed.cluster.kubectl("run", "inside", *flags, "--command", "--", "bash", "-c", script)

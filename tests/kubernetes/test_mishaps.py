@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 
@@ -37,17 +38,17 @@ except TaskDeferred as deferred:
 """
 
 
-def failure_of(installed, stage, version=__version__, **params):
+def failure_of(installed, stage, version=__version__, python="python", **params):
     (installed.bundle / "mishaps").mkdir(exist_ok=True)
     (installed.bundle / "mishaps/spec.yaml").write_text(
         installed.spec.read_text().replace("name: feed", "name: other_1")
     )
-    said = installed.in_airflow("python", "-c", ONE_TASK, stage, version, json.dumps({"day": DAYS[0]} | params))
+    said = installed.in_airflow(python, "-c", ONE_TASK, stage, version, json.dumps({"day": DAYS[0]} | params))
     return said.splitlines()[-1]
 
 
-def test_bad_input_is_not_retried(installed):
-    said = failure_of(installed, "wait", day="2025-01-01", attended=True)
+def test_bad_input_is_not_retried_with_the_locks_newer_provider_either(installed):
+    said = failure_of(installed, "wait", python=sys.executable, day="2025-01-01", attended=True)
     assert said.startswith("AirflowFailException: There are no logs for 2025-01-01")
 
 
