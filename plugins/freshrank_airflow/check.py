@@ -36,10 +36,8 @@ def _pool(settings: Settings) -> str:
         pool, slots = Pool.get_pool(GPU_POOL), settings.train_slots
     except SQLAlchemyError as error:
         return f"NOT TRIED, since Airflow's database cannot be read from here ({error_summary(error)})"
-    count = max(slots, pool.slots if pool else 0)
-    remedy = f"airflow pools set {GPU_POOL} {count} 'One slot for each GPU'" + " --include-deferred" * bool(
-        settings.pods
-    )
+    count, flag = max(slots, pool.slots if pool else 0), " --include-deferred" if settings.pods else ""
+    remedy = f"airflow pools set {GPU_POOL} {count} 'One slot for each GPU'{flag}"
     if pool is None:
         raise FreshrankError(f"Airflow has no pool {GPU_POOL!r}, so `train` would wait for ever. Run: {remedy}")
     if 0 <= pool.slots < slots:

@@ -14,13 +14,11 @@ log = logging.getLogger("freshrank")
 def wait(context: Context) -> str:
     spec, day = context.spec, context.day
     require_begun(spec.logs, day)
-    give_up = context.wait_until
+    give_up = context.wait_until and context.wait_until.astimezone(UTC)
     while not _has_logs(context) and give_up:
         if datetime.now(UTC) > give_up:
             raise never_arrived(spec, day)
-        log.info(
-            "Waiting for %s until %s UTC.", list_day(spec.logs, day).path, f"{give_up.astimezone(UTC):%Y-%m-%d %H:%M}"
-        )
+        log.info("Waiting for %s until %s UTC.", list_day(spec.logs, day).path, f"{give_up:%Y-%m-%d %H:%M}")
         time.sleep(seconds_between_looks(spec))
     return require_day(spec.logs, day).path
 
