@@ -29,6 +29,8 @@ from freshrank_airflow.pods.endings import container_state, ending_of, index_of
 POLL_SECONDS = 2
 # The pods go on while the API server is away, as it is during an upgrade.
 PATIENCE_SECONDS = 600
+# An executor may report a deferral some 5 seconds late, and Airflow then fails a task that has resumed meanwhile.
+EARLIEST_SECONDS = 8
 _OUTAGES = (client.ApiException, ClientError, TimeoutError)
 
 
@@ -46,6 +48,7 @@ class JobTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        earliest = time.monotonic() + EARLIEST_SECONDS
         vigil = asyncio.create_task(self._delete_once_cleared())
         try:
             ending = await self.follow(lambda line: self.log.info("%s", line))
@@ -53,6 +56,7 @@ class JobTrigger(BaseTrigger):
             vigil.cancel()
         if ending.exit_code:
             self.log.error("The Job failed: %s", ending.cause)
+        await asyncio.sleep(earliest - time.monotonic())
         yield TaskSuccessEvent() if self.ends_task and not ending.exit_code else TriggerEvent(ending.model_dump())
 
     async def follow(self, say: Callable[[str], object]) -> Ending:
