@@ -101,7 +101,8 @@ def test_tasks_executors_and_the_model_server_see_the_same_files(tmp_path):
     folder = ServingFolder(Settings(home=tmp_path, serving_mount=mount))
     folder.configure("shop", Entry(versions={1}, stable=1))
     assert f'base_path: "{mount}/models/shop"' in folder.config_file.read_text()
-    documented = re.findall(r"--\w+=[\w/.]+", (ROOT / "docs/releases.md").read_text().replace("MOUNT/", f"{mount}/"))
+    page = (ROOT / "docs/infrastructure.md").read_text()
+    documented = re.findall(r"--\w+=[\w/.]+", page.replace("MOUNT/", f"{mount}/"))
     assert SERVICES["serving"]["command"] == documented
     assert documented[0].endswith(folder.config_file.name)
     for key in ("FRESHRANK_SERVING_URL", "FRESHRANK_MLFLOW_URI", "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"):
