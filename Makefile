@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-state test-cluster test-kubernetes clouds faults stack quality lint bench accelerator-bundle lock schema
+.PHONY: install demo test test-state test-cluster test-kubernetes soak clouds faults stack quality lint bench accelerator-bundle lock schema
 
 install: $(READY)
 
@@ -17,13 +17,17 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint .venv-peers/.jax
-	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state and not kubernetes" -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state and not kubernetes and not soak" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-state: $(READY)
 	$(BIN)/pytest -m "state and not faults"
 
 test-cluster: .cluster/.ready
 	tests/isolated $(BIN)/pytest -m "cluster and not faults and not clouds" -rP --show-capture=stdout $(ARGS)
+
+DAYS := 18
+soak: $(READY) .cluster/.servers
+	FRESHRANK_TEST_SOAK_DAYS=$(DAYS) tests/isolated $(BIN)/pytest tests/soak -rP --show-capture=stdout $(ARGS)
 
 # The servers that those tests start.
 .cluster/.servers: tests/cluster/pom.xml

@@ -16,6 +16,10 @@ def refresh_dag_id(pipeline: str) -> str:
     return f"refresh_{pipeline}"
 
 
+def override_dag_id(pipeline: str) -> str:
+    return f"override_{pipeline}"
+
+
 def airflow_link(settings: Settings, dag: str, run: str | None = None) -> str | None:
     path = f"/dags/{dag}" + (f"/runs/{quote(run, safe='')}" if run else "")
     return settings.airflow_url and settings.airflow_url + path

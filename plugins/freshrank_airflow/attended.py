@@ -35,5 +35,7 @@ if __name__ == "__main__":
         sys.exit(f"There is no DAG {sys.argv[1]}: {bag.import_errors}")
     dag = bag.dags[sys.argv[1]]
     dag.deadline = None  # Only in this copy. A manual run has none anyway.
+    # With no scheduler, a run that was interrupted stays "running", and would keep the turn.
+    dag.task_dict["wait"].takes_turns = False  # type: ignore[union-attr]
     # A test deletes any earlier run of the same logical date, so each gets its own.
     dag.test(logical_date=datetime.now(UTC), run_conf=json.loads(sys.argv[2]))

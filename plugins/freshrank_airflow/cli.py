@@ -22,8 +22,8 @@ from freshrank.spec.loading import load_spec
 from freshrank.stages.commands import CLI, SPEC, Command, Ending
 from freshrank_airflow.check import airflow_trials
 
-OVERRIDES = ("rollback", "promote", "approve", "reject")
-COMMANDS = ("check", "status", "explain", "exclude", "readmit", *OVERRIDES)
+DECISIONS = ("rollback", "promote", "approve", "reject", "exclude", "readmit")
+COMMANDS = ("check", "status", "explain", *DECISIONS)
 say = partial(print, flush=True)
 
 
@@ -71,7 +71,7 @@ def main() -> int:
         if given.command == "check":
             check(pipeline, given.options)
         else:
-            by = [f"--by={getpass.getuser()}"] * (given.command in OVERRIDES)  # One among the options overrules it.
+            by = [f"--by={getpass.getuser()}"] * (given.command in DECISIONS)  # One among the options overrules it.
             in_a_pod(pipeline, Command(CLI, [given.command, SPEC, *by, *given.options], "deploy"))
     except FreshrankError as error:
         print(error, file=sys.stderr)

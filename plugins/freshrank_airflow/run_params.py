@@ -13,9 +13,11 @@ PARAMS = {
     "day": Param(
         None,
         type=["null", "string"],
-        pattern=r"^\d{4}-\d\d-\d\d(T\d\d)?$",
         title="Day of logs",
-        description="YYYY-MM-DD, or YYYY-MM-DDTHH for hourly logs. If empty: the one before the logical date, or now.",
+        description=(
+            "YYYY-MM-DD, or YYYY-MM-DDTHH for hourly logs. If it is empty, the run learns the day BEFORE its own date. "
+            "Leave it empty in a backfill, or use Learn days on the Models page, which takes the days of the logs."
+        ),
     ),
     "full_retrain": Param(False, type="boolean", title="Full retrain", description="Start from nothing."),
     "attended": Param(
@@ -24,13 +26,15 @@ PARAMS = {
 }
 # A backfill may reuse a scheduled run and keep its id, so only the type tells them apart.
 UNATTENDED = ("scheduled", "asset_triggered")
+# In seconds. Airflow can fail a task that resumes before its executor has reported the deferral.
+SHORTEST_WAIT = 8.0
 
 
 def log_day(context: Context, logs: Logs) -> Period:
     """Return the period that this run learns, however it was started. `ds` and the data interval vary with that."""
     if given := context["params"].get("day"):
         try:
-            return check_kind(parse_period(given), logs.hourly)
+            return check_kind(parse_period(given.strip()), logs.hourly)
         except InputError as error:
             raise AirflowFailException(f"{error} Trigger the DAG again.") from None
     run = context["dag_run"]

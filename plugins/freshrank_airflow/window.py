@@ -10,7 +10,7 @@ from airflow.sdk.definitions.deadline import BaseDeadlineReference, DeadlineAler
 
 from freshrank.operations.alerts.incidents import STATE_ERRORS
 from freshrank.operations.schedule import span
-from freshrank.operations.window import report_window
+from freshrank.operations.window import is_before_its_time, report_window
 from freshrank.periods import period_before
 from freshrank.settings import load_settings
 from freshrank.spec import Spec
@@ -52,7 +52,11 @@ async def page_missed(context: dict[str, Any], name: str, timezone: str, hourly:
         deadline = Deadline(day=day, scheduled=scheduled, due=due, airflow_run=run["dag_run_id"])
         stage, state = "the run", "has not ended"
         with suppress(*STATE_ERRORS):
-            recorded = deadline_of_run(workspace := open_workspace(settings, name), run["dag_run_id"])
+            workspace = open_workspace(settings, name)
+            made = datetime.fromisoformat(run.get("queued_at") or run["run_after"])
+            if run["run_type"] == "scheduled" and is_before_its_time(workspace, scheduled, made, due - scheduled):
+                return
+            recorded = deadline_of_run(workspace, run["dag_run_id"])
             stage, begun = (deadline := recorded or deadline).stage(workspace)
             state = "is still going" if begun and recorded else "has not begun"
         state = "has failed" if run["state"] == "failed" else state

@@ -19,4 +19,4 @@ def context(logical_date=None, run_after=None, run_type="manual", events=(), **p
         start_date=run_after,
         consumed_asset_events=[SimpleNamespace(extra=extra) for extra in events],
     )
-    return {"params": params, "dag_run": run}
+    return {"params": params, "dag_run": run, "ti": SimpleNamespace(get_dr_count=lambda *_, **__: 0)}

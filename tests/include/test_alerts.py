@@ -212,7 +212,8 @@ def test_each_rollback_warns_and_the_next_release_resolves_them(incidents, pager
 def test_a_model_is_stale_once_two_windows_have_ended_without_another(incidents, pager, cron, fresh, stale):
     spec = make_spec(schedule={"cron": cron})
     go_live(incidents.workspace, DAY)
-    check_freshness(incidents.settings, spec, at(fresh))
+    for moment in (DAY, fresh):
+        check_freshness(incidents.settings, spec, at(moment))
     assert not pager.taken
     for _ in range(2):
         check_freshness(incidents.settings, spec, at(stale))

@@ -120,7 +120,7 @@ def test_stale_features_page_until_a_refresh_and_an_outage_of_the_logs_empties_n
         check_freshness(paper.settings, paper.spec, now)
         return [incident.alert.kind for incident in Incidents.of(paper.settings, "paper").unresolved()]
 
-    assert open_incidents(at(3, 11, 14)) == []
+    assert open_incidents(at(3, 0)) == open_incidents(at(3, 11, 14)) == []
     assert open_incidents(at(3, 11, 16)) == ["stale-features"]
     refresh_live(paper.settings, paper.spec)  # By the clock, the logs ended months ago.
     assert "now has the features as of 2026-01-03 10:00 UTC" in capfd.readouterr().out

@@ -21,6 +21,9 @@ from freshrank.storage.scratch import scratch
 log = logging.getLogger("freshrank")
 
 CHAMPION, LIVE_QUALITY = "champion", "live quality"
+LIVE_TAG, LIVE_METRIC = "live", "Is live"
+# Without this tag, MLflow's UI opens an experiment in its view for generative AI, which lists no runs.
+_KIND = {"mlflow.experimentKind": "custom_model_development"}
 SPEC_FILE = "spec.yaml"
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow refuses tags of over 5,000 characters in some of its stores, and MySQL counts bytes.
@@ -108,19 +111,24 @@ class Registry:
             # A NaN metric can make MLflow drop the rest, and the verdict already says what was not a number.
             finite = [Metric(k, v, now, 0, model_id=model) for k, v in metrics.items() if math.isfinite(v)]
             finite += [Metric(name, value, now, step) for name, points in curves.items() for step, value in points]
+            finite.append(Metric(LIVE_METRIC, 0, now, 0))
             client.log_batch(run_id, metrics=finite, params=[Param(k, v[:6000]) for k, v in params.items()])
             client.set_terminated(run_id)
             if not self.has_versions():
                 client.create_registered_model(self._name)
+            own, description = _short(tags) | {LIVE_TAG: "no"}, f"{tags['day']}. {tags['reason']}"[:LONGEST_TAG]
             version = client.create_model_version(
-                self._name, f"models:/{model}", run_id, _short(tags), description=tags["day"], model_id=model
+                self._name, f"models:/{model}", run_id, own, description=description, model_id=model
             )
         return int(version.version)
 
     def page_of(self, version: int) -> str:
         """Return the address of the version's run in MLflow's UI, after the `#`."""
         with self._translate_errors():
-            run_id = self._version(version).run_id
+            return self.page_of_run(self._version(version).run_id)
+
+    def page_of_run(self, run_id: str) -> str:
+        with self._translate_errors():
             return f"/experiments/{self._experiment()}/runs/{run_id}"
 
     def add_to_run(self, version: int, metrics: Mapping[str, float], report: str, files: Path) -> None:
@@ -215,6 +223,21 @@ class Registry:
                 with self._tolerating_refusal():
                     self._client.set_tag(run_id, key, value)
 
+    def mark_live(self, version: int | None) -> None:
+        """Say on each version whether it is live: by a tag, and by a metric, since Compare shows no tags or aliases."""
+        client = self._client
+        with self._translate_errors():
+            found = client.search_model_versions(f"name = '{self._name}' AND tags.{LIVE_TAG} = 'yes'")
+            for number in {int(each.version) for each in found} ^ ({version} if version else set()):
+                with self._tolerating_refusal():
+                    run_id = self._version(number).run_id
+                    with self._tolerating_refusal():
+                        step = len(client.get_metric_history(run_id, LIVE_METRIC))
+                        client.log_metric(run_id, LIVE_METRIC, int(number == version), step=step)
+                    client.set_model_version_tag(
+                        self._name, str(number), LIVE_TAG, "yes" if number == version else "no"
+                    )
+
     def set_alias(self, alias: str, version: int | None) -> None:
         with self._translate_errors():
             if version is None:
@@ -234,7 +257,9 @@ class Registry:
         if found and found.lifecycle_stage == "deleted":  # Its name stays taken, so no new one can be made.
             log.warning("The MLflow experiment %s had been deleted, and is restored.", name)
             self._client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id if found else self._client.create_experiment(name, self._artifacts))
+        for key in _KIND.keys() - found.tags.keys() if found else ():
+            self._client.set_experiment_tag(found.experiment_id, key, _KIND[key])
+        return str(found.experiment_id if found else self._client.create_experiment(name, self._artifacts, _KIND))
 
     @contextmanager
     def _tolerating_refusal(self) -> Iterator[None]:

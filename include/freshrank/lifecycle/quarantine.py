@@ -85,7 +85,9 @@ def refuse_if_excluded(day: Period, excluded: Mapping[Period, Decision]) -> None
 def not_yet_made(called_for: Iterable[Decision], made: Sequence[Decision]) -> list[Decision]:
     """Drop the decisions that have been made before, so that a readmission stands."""
     known = {(decision.day, decision.revision) for decision in made}
-    found = {(decision.day, decision.revision): decision for decision in called_for}
+    found: dict[tuple[Period, str | None], Decision] = {}
+    for decision in called_for:  # The first names the oldest version that learnt the day.
+        found.setdefault((decision.day, decision.revision), decision)
     return [decision for key, decision in found.items() if key not in known]
 
 

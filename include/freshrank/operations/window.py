@@ -5,9 +5,10 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 
 from freshrank.errors import InputError
-from freshrank.logs.sources import list_day
+from freshrank.logs.sources import labels_until, list_day
 from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.operations.forecast import RuntimeEstimator, Size
@@ -17,12 +18,16 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages.declarations import DATASET, GRAPH, MODEL
 from freshrank.state.deadlines import Deadline
+from freshrank.state.first_seen import existed_at
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
+from freshrank.state.waits import Wait, Waits
+from freshrank.state.workspace import Workspace
 
 log = logging.getLogger("freshrank")
 LATE_AFTER = 0.2  # of the window
+STARTING_TIME = timedelta(minutes=5)  # that a scheduler may take to start a run
 
 
 def note_waiting(settings: Settings, spec: Spec, deadline: Deadline, arrived: bool) -> float:
@@ -48,6 +53,33 @@ def note_waiting(settings: Settings, spec: Spec, deadline: Deadline, arrived: bo
         usual = f" A usual run needs {span(needed)}." if estimator else ""
         report_window(settings, spec.name, deadline, "late-logs", "wait", cause + usual)
     return math.inf
+
+
+def announce_wait(workspace: Workspace, spec: Spec, day: Period, until: datetime, airflow_run: str | None) -> str:
+    """Say what a run without logs is waiting for, and record that for the Models page and for `status`."""
+    logs, listing, when = spec.logs, list_day(spec.logs, day), "{:%Y-%m-%d %H:%M} UTC".format
+    if datetime.now(UTC) < (complete := labels_until(logs, day)):
+        cause = f"They cannot be complete before {when(complete.astimezone(UTC))}."
+    elif listing.files and logs.in_day_files:
+        cause = f"{listing.path} has files, but they or a joined table's are not complete. `_SUCCESS` marks a day so."
+    elif listing.files:
+        cause = f"Nothing has been written to {listing.path} since that period ended, or a joined table is behind."
+    else:
+        cause = f"No data file is at {listing.path}."
+    explanation = (
+        f"The run waits for the logs of {day} until {when(until.astimezone(UTC))}, and then fails. {cause} "
+        "It goes on by itself when they arrive. If the day is a mistake, mark the run as failed."
+    )
+    if airflow_run:
+        with never_failing():
+            wait = Wait(airflow_run=airflow_run, day=day, needs="logs", explanation=explanation, until=until)
+            Waits(workspace).begin(wait)
+    return explanation
+
+
+def is_before_its_time(workspace: Workspace, scheduled: datetime, made: datetime, window: timedelta) -> bool:
+    """Tell whether Airflow made this scheduled run for a time at which the DAG had never been switched on."""
+    return not existed_at(workspace, "scheduler", scheduled, made - min(STARTING_TIME, window / 2))
 
 
 def never_arrived(spec: Spec, day: Period) -> InputError:

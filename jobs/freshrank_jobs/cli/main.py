@@ -241,19 +241,19 @@ def reject(spec: SpecFile, version: HeldVersion, reason: Reason, by: By) -> None
 
 
 @app.command()
-def exclude(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> None:
+def exclude(spec: SpecFile, day: Day, reason: Reason, by: By, to: LastDay = None) -> None:
     """Keep days out of training and holdouts, on record."""
     from freshrank_jobs.cli.quarantine import decide
 
-    decide(load_settings(), load_spec(spec), "exclude", (day, to or day), reason)
+    decide(load_settings(), load_spec(spec), "exclude", (day, to or day), by, reason)
 
 
 @app.command()
-def readmit(spec: SpecFile, day: Day, reason: Reason, to: LastDay = None) -> None:
+def readmit(spec: SpecFile, day: Day, reason: Reason, by: By, to: LastDay = None) -> None:
     """Let days back in, on record, that were excluded, quarantined or refused by a data check."""
     from freshrank_jobs.cli.quarantine import decide
 
-    decide(load_settings(), load_spec(spec), "readmit", (day, to or day), reason)
+    decide(load_settings(), load_spec(spec), "readmit", (day, to or day), by, reason)
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """`freshrank exclude` and `freshrank readmit` record which days are kept out of training."""
 
-import getpass
 from typing import Literal
 
 from freshrank.errors import InputError
@@ -17,7 +16,7 @@ from freshrank_jobs.cli.console import results
 
 
 def decide(
-    settings: Settings, spec: Spec, action: Literal["exclude", "readmit"], span: tuple[str, str], reason: str
+    settings: Settings, spec: Spec, action: Literal["exclude", "readmit"], span: tuple[str, str], by: str, reason: str
 ) -> None:
     workspace, days = open_workspace(settings, spec.name), periods_between(*span, spec.logs.hourly)
     quarantine = Quarantine(workspace)
@@ -28,7 +27,7 @@ def decide(
             raise InputError(f"Nothing from {span[0]} to {span[1]} is excluded. `freshrank status` lists what is.")
     with workspace.transaction():
         for day in days:
-            quarantine.record(Decision(day=day, action=action, reason=reason, by=getpass.getuser()))
+            quarantine.record(Decision(day=day, action=action, reason=reason, by=by))
     if action == "readmit":
         results.print(f"Readmitted {', '.join(days)}. Run a refused day again, or the next run learns it.")
         return

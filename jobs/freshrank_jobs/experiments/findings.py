@@ -18,7 +18,9 @@ from freshrank.evaluation.metrics import METRICS
 from freshrank.links import REPORT
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.state.events import Event
 from freshrank.state.experiments import Experiment
+from freshrank.state.opening import open_workspace
 from freshrank.storage.files import staged_folder
 from freshrank_jobs.experiments.search import Tried, changed
 from freshrank_jobs.report.page import templates
@@ -60,6 +62,8 @@ def publish(
     for trial in trials:
         parameters = changed(experiment.spec, trial.changes).as_parameters() | {"outcome": trial.outcome}
         registry.log_backtest(f"trial {trial.number}", parameters, {f"search_{metric}": [trial.value]}, parent=parent)
+    ended = Event(kind="experiment", title=title, detail=comparison.verdict, mlflow_page=registry.page_of_run(parent))
+    ended.record(open_workspace(settings, name))
     return folder / REPORT
 
 

@@ -41,7 +41,7 @@ def decide_on_challenger(settings: Settings, spec: Spec, day: Period, readout: R
             cause = f"Version {held.number} was withdrawn. {readout.sentence}"
             Incidents.of(settings, spec.name).report(Alert(kind="withdrawn", day=day, stage="monitor", cause=cause))
             try:
-                releasing.withdraw(readout.sentence)
+                releasing.withdraw(readout.sentence, BY_THE_CANARY)
             finally:
                 announce_hold(settings, spec)
         elif _may_go_live(Run(releasing.workspace, held.version.run), held, is_tie=not readout.call):

@@ -43,6 +43,7 @@ def mirror_state(workspace: Workspace, registry: Registry) -> None:
     require_same_pipeline(workspace, registry)
     live, versions = ReleaseLog(workspace).live, Versions(workspace)
     move_alias(workspace, registry, live.version if live else None)
+    registry.mark_live(live.version if live else None)
     held, aliased = versions.held(), versions.get(registry.aliases().get(CHALLENGER, 0))
     if held or (aliased and Run(workspace, aliased.run).has(Hold)):  # Otherwise a person has set that alias.
         move_alias(workspace, registry, held.number if held else None, CHALLENGER)

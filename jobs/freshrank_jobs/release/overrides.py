@@ -86,7 +86,7 @@ def reject(settings: Settings, spec: Spec, version: int, by: str, reason: str) -
     try:
         with rollout(settings, spec, needs_registry=False) as releasing:
             _require_held(releasing, version)
-            releasing.withdraw(f"{by} rejected it: {reason}")
+            releasing.withdraw(f"{by} rejected it: {reason}", by)
     finally:
         announce_hold(settings, spec)
 

@@ -9,6 +9,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import UTC
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from freshrank.errors import FreshrankError, PermanentError
 from freshrank.lifecycle.versions import Release, Version, version_served_as
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.state.events import Event
 from freshrank.state.holds import Hold, begin_hold, end_hold
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import RELEASE_LEASE, ReleaseLog
@@ -122,9 +124,13 @@ class Rollout:
         self._confirm(f"Version {release.version} is {'held' if hold else 'live'}")
         return hold
 
-    def withdraw(self, reason: str) -> None:
+    def withdraw(self, reason: str, by: str) -> None:
         """Take the challenger off the servers. As with a rollback, the state comes first."""
-        end_hold(self.workspace, "withdrawn", reason)
+        with self.workspace.transaction():
+            if held := self.versions.held():
+                title = f"Version {held.number} was withdrawn"
+                Event(kind="withdrawal", title=title, detail=reason, by=by).record(self.workspace)
+            end_hold(self.workspace, "withdrawn", reason)
         self._tidy()
         self._confirm("The challenger is withdrawn")
 
@@ -143,6 +149,10 @@ class Rollout:
             with self.workspace.transaction():
                 refresh = Refresh(release=max(self.releases.newest(1), default=0), snapshot=snapshot)
                 self.workspace.documents.put(version.run if is_held else LIVE, refresh)
+                detail = f"Its features are as of {snapshot.cutoff.astimezone(UTC):%Y-%m-%d %H:%M} UTC."
+                Event(kind="refresh", title=f"Version {version.number} was refreshed", detail=detail).record(
+                    self.workspace
+                )
                 self.workspace.documents.delete(Pending, _PENDING)
         self._tidy()
         self._fleet.confirm(verification.POLL_SECONDS)

@@ -38,6 +38,8 @@ def deploy(context: Context) -> str:
     has_sound_labels = all(check.passed for check in verdict.checks if check.name == "labels")
     if Snapshot.of(run.brief_plan).blobs and has_sound_labels and outcome.outcome != "archived":
         _keep_features_fresh(context, run)
+    if report := run.links(context.settings).get("report"):
+        log.info("The report is at %s", report)
     if outcome.outcome == "refused":
         raise RefusedError(outcome.reason)
     log.info("The model of %s is %s. %s", context.day, outcome.outcome, outcome.reason)

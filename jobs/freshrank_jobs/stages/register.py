@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from freshrank.evaluation.gate import Verdict
+from freshrank.evaluation.gate import ERRORS, Verdict
 from freshrank.evaluation.metrics import METRICS
 from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation, Probe
 from freshrank.lifecycle.plan import Plan
@@ -75,5 +75,10 @@ def _metrics(plan: Plan, evaluation: Evaluation, training: Training) -> dict[str
     for label, models in evaluation.results.items():
         values |= {f"{label}.{name}": models[CANDIDATE][name] for name in METRICS}
     if BASELINE in evaluation.main:
-        values["rival_auc"] = evaluation.main[BASELINE].auc
+        ours, theirs = evaluation.main[CANDIDATE], evaluation.main[BASELINE]
+        values["rival_auc"] = theirs.auc
+        for metric in {"auc", plan.spec.gate.metric}:
+            # MLflow lists capitals first, and two days' own AUCs are of different rows and cannot be compared.
+            name = f"{metric.upper().replace('@', ' at ')} gain over live"
+            values |= {name: ours[metric] - theirs[metric], f"{name} margin": ERRORS * theirs.error_of_gap(metric)}
     return values

@@ -4,8 +4,8 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from freshrank.logs.sources import has_arrived, list_day, require_begun, require_day
-from freshrank.operations.window import never_arrived, note_waiting, seconds_between_looks
+from freshrank.logs.sources import has_arrived, require_begun, require_day
+from freshrank.operations.window import announce_wait, never_arrived, note_waiting, seconds_between_looks
 from freshrank_jobs.context import Context
 
 log = logging.getLogger("freshrank")
@@ -15,10 +15,11 @@ def wait(context: Context) -> str:
     spec, day = context.spec, context.day
     require_begun(spec.logs, day)
     give_up = context.wait_until and context.wait_until.astimezone(UTC)
+    owner = context.attempt.owner if context.attempt else None
     while not _has_logs(context) and give_up:
         if datetime.now(UTC) > give_up:
             raise never_arrived(spec, day)
-        log.info("Waiting for %s until %s UTC.", list_day(spec.logs, day).path, f"{give_up:%Y-%m-%d %H:%M}")
+        log.info("%s", announce_wait(context.workspace, spec, day, give_up, owner))
         time.sleep(seconds_between_looks(spec))
     return require_day(spec.logs, day).path
 

@@ -1,4 +1,4 @@
-"""The form and the task of the DAG that rolls back, promotes, approves or rejects."""
+"""The form and the task of the DAG that rolls back, promotes, approves, rejects or readmits."""
 
 from airflow.sdk import Context, Param
 from airflow.sdk.exceptions import AirflowFailException
@@ -10,7 +10,7 @@ from freshrank_airflow.execution.commands import CommandOperator
 
 RELEASES_SEARCHED = 1000
 FORM = {
-    "action": Param("rollback", enum=["rollback", "promote", "approve", "reject"], title="Action"),
+    "action": Param("rollback", enum=["rollback", "promote", "approve", "reject", "readmit"], title="Action"),
     "version": Param(
         None,
         type=["null", "integer"],
@@ -22,19 +22,32 @@ FORM = {
     "keep_days": Param(
         False, type="boolean", title="Keep the days", description="For a rollback: the data was not to blame."
     ),
+    "if_live": Param(
+        None,
+        type=["null", "integer"],
+        minimum=1,
+        title="Only if this version is live",
+        description="For a rollback or a promotion. If it is empty, it is the one that is live when you send this.",
+    ),
+    "day": Param(None, type=["null", "string"], title="Day of logs", description="The one to readmit."),
 }
 
 
 class OverrideOperator(CommandOperator):
     def command(self, context: Context) -> Command:
         action, version, reason = (context["params"][name] for name in ("action", "version", "reason"))
-        if action != "rollback" and not version:
-            raise AirflowFailException(f"To {action}, it needs a version. Trigger the DAG again, and give one.")
-        chosen = [] if not version else [f"--to={version}"] if action == "rollback" else [str(version)]
+        day, user = context["params"].get("day"), getattr(context["dag_run"], "triggering_user_name", None)
+        needed, given = ("a day", day) if action == "readmit" else ("a version", version)
+        if action != "rollback" and not given:
+            raise AirflowFailException(f"To {action}, it needs {needed}. Trigger the DAG again, and give one.")
+        option = {"rollback": "--to=", "readmit": "--day="}.get(action, "")
+        chosen = [f"{option}{given}"] if given else []
         chosen += ["--keep-days"] if action == "rollback" and context["params"].get("keep_days") else []
-        if action in ("rollback", "promote") and (seen := self._live_when_asked(context)):
+        if action in ("rollback", "promote") and (
+            seen := context["params"].get("if_live") or self._live_when_asked(context)
+        ):
             chosen.append(f"--if-live={seen}")
-        return override_command(action, chosen, reason, getattr(context["dag_run"], "triggering_user_name", None))
+        return override_command(action, chosen, reason, user)
 
     def _live_when_asked(self, context: Context) -> int | None:
         """Find the version that was live when the form was sent. The run may have queued, or been cleared, since."""

@@ -1,4 +1,4 @@
-"""The first task of a retraining DAG, which waits for the day's logs for as long as the window."""
+"""The first task of a retraining DAG. It waits for the logs, for up to the window, and then for its turn."""
 
 import math
 import time
@@ -6,34 +6,42 @@ from datetime import UTC, datetime
 from typing import Any
 
 from airflow.sdk import BaseSensorOperator, Context
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.triggers.base import BaseTrigger
 
 from freshrank.errors import InputError, PermanentError
 from freshrank.logs.sources import day_folder, has_arrived, has_begun, list_day, require_day
-from freshrank.operations.schedule import scheduled_before
-from freshrank.operations.window import never_arrived, never_failing, note_waiting, seconds_between_looks
+from freshrank.operations.window import (
+    announce_wait,
+    is_before_its_time,
+    never_arrived,
+    never_failing,
+    note_waiting,
+    seconds_between_looks,
+)
 from freshrank.periods import Period
 from freshrank.pipelines import Pipeline, record_catalog
 from freshrank.state.attempts import Attempt
-from freshrank.state.releases import ReleaseLog
 from freshrank.storage.location import Remote
 from freshrank_airflow.execution.attempts import attempt_stage
 from freshrank_airflow.execution.operators import StageOperator
-from freshrank_airflow.execution.triggers import EarlierRunTrigger, LogsTrigger
-from freshrank_airflow.run_params import deadline_for, is_attended, log_day
+from freshrank_airflow.execution.triggers import LogsTrigger
+from freshrank_airflow.execution.turns import running_day_before, take_turn
+from freshrank_airflow.run_params import SHORTEST_WAIT, deadline_for, is_attended, log_day
 
 # The task looks for itself so many times in a window, in case the triggerer does not see the logs.
 LOOKS_A_WINDOW = 10
 
 
 class LogsSensor(BaseSensorOperator):
+    takes_turns = True
+
     def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.pipeline = pipeline
 
     def execute(self, context: Context) -> None:
-        _record_specs(self.pipeline, context)
+        _begin(self.pipeline, context)
         self.look(context)
 
     def look(self, context: Context, event: object = None) -> None:
@@ -52,12 +60,15 @@ class LogsSensor(BaseSensorOperator):
         deadline = deadline_for(self.pipeline, context)
         until_late = note_waiting(self.pipeline.settings, spec, deadline, arrived) if deadline else math.inf
         if not arrived:
-            self.log.info("Waiting for %s", list_day(spec.logs, day).path)
-            if (left := ((context["dag_run"].start_date or now) + window - now).total_seconds()) < 0:
+            give_up = (context["dag_run"].start_date or now) + window
+            if (left := (give_up - now).total_seconds()) < 0:
                 attempt_stage(self.pipeline, "wait", context, None, self._give_up)
-            wake = time.time() + min(left, until_late, window.total_seconds() / LOOKS_A_WINDOW)
+            self.log.info("%s", announce_wait(self.pipeline.workspace, spec, day, give_up, context["dag_run"].run_id))
+            wake = time.time() + max(min(left, until_late, window.total_seconds() / LOOKS_A_WINDOW), SHORTEST_WAIT)
             return LogsTrigger(seconds_between_looks(spec), wake, logs=spec.logs.model_dump_json(), day=day)
-        if trigger := _running_day_before(self, context):
+        if self.takes_turns and (
+            trigger := running_day_before(self.pipeline, context) or take_turn(self.pipeline, context)
+        ):
             return trigger
         attempt_stage(self.pipeline, "wait", context, None, lambda _: require_day(spec.logs, day).path)
         return None
@@ -91,31 +102,33 @@ class LogsPodOperator(StageOperator):
     def execute(self, context: Context) -> str | None:
         if self.pipeline.settings.webhdfs_conn_id:
             raise AirflowFailException("Pods cannot use Airflow's WebHDFS sensor. Unset FRESHRANK_WEBHDFS_CONN_ID.")
-        _record_specs(self.pipeline, context)
+        _begin(self.pipeline, context)
         if deadline := deadline_for(self.pipeline, context):
             deadline.record(self.pipeline.workspace)
         return self.look(context)
 
     def look(self, context: Context, event: object = None) -> str | None:
-        if trigger := _running_day_before(self, context):
+        if trigger := running_day_before(self.pipeline, context):
             self.defer(trigger=trigger, method_name="look")
         return self.run_stage(context)
 
+    def resume(self, context: Context, event: dict[str, Any], attempt: str = "") -> str | None:
+        return self.await_turn(context, published=super().resume(context, event, attempt))
 
-def _record_specs(pipeline: Pipeline, context: Context) -> None:
+    def await_turn(self, context: Context, event: object = None, published: str | None = None) -> str | None:
+        if trigger := take_turn(self.pipeline, context):
+            self.defer(trigger=trigger, method_name="await_turn", kwargs={"published": published})
+        return published
+
+
+def _begin(pipeline: Pipeline, context: Context) -> None:
     if not is_attended(context):  # `freshrank run` knows only its own spec.
         with never_failing():
             record_catalog(pipeline.settings)
-
-
-def _running_day_before(task: LogsSensor | LogsPodOperator, context: Context) -> BaseTrigger | None:
-    """If a backfill's previous day is still running, this one must wait for it, to face the right baseline."""
-    run, spec, live = context["dag_run"], task.pipeline.spec, ReleaseLog(task.pipeline.workspace).live
-    if run.run_type != "backfill" or not run.logical_date or (live and live.day >= log_day(context, spec.logs)):
-        return None
-    before = scheduled_before(spec, run.logical_date)
-    if not context["ti"].get_dr_count(run.dag_id, logical_dates=[before], states=["running"]):
-        return None
-    task.log.info("Waiting for the run before this one, whose model this one goes on from")
-    wake = time.time() + spec.schedule.window_length.total_seconds()
-    return EarlierRunTrigger(seconds_between_looks(spec), wake, dag=run.dag_id, logical_date=before.isoformat())
+    run, window = context["dag_run"], pipeline.spec.schedule.window_length
+    started = run.start_date or datetime.now(UTC)
+    if run.run_type == "scheduled" and is_before_its_time(pipeline.workspace, run.run_after, started, window):
+        raise AirflowSkipException(
+            f"This run is skipped, because the DAG was first switched on after its time. The next one is on schedule. "
+            f"To learn {log_day(context, pipeline.spec.logs)} now, trigger the DAG."
+        )

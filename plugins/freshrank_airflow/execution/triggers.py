@@ -46,11 +46,13 @@ class LogsTrigger(_PollingTrigger):
 
 
 class EarlierRunTrigger(_PollingTrigger):
-    """Its subject is the `dag` and the `logical_date` of the run that must end first."""
+    """Its subject is the `dag`, and the `logical_date` or the id (`run`) of the run that must end first."""
 
     async def is_over(self) -> bool:
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
+        dag, count = self.subject["dag"], sync_to_async(RuntimeTaskInstance.get_dr_count)
+        if "run" in self.subject:
+            return not await count(dag, run_ids=[self.subject["run"]], states=["running"])
         dates = [datetime.fromisoformat(self.subject["logical_date"])]
-        count = sync_to_async(RuntimeTaskInstance.get_dr_count)
-        return not await count(self.subject["dag"], logical_dates=dates, states=["running"])
+        return not await count(dag, logical_dates=dates, states=["running"])

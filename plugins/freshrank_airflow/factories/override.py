@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from airflow.sdk import DAG
 
+from freshrank.links import override_dag_id
 from freshrank.pipelines import Pipeline
 from freshrank_airflow.assets import model_if_live
 from freshrank_airflow.execution.overrides import FORM, OverrideOperator
@@ -14,11 +15,12 @@ from freshrank_airflow.monitoring.failures import resolve_task_failure, warn_tas
 NOTES = """
 Trigger this DAG to change the live model by hand. `rollback` puts back a version that was live before, and the next
 run goes on from that one. `promote` puts any version live, whatever the gate said, once the servers have verified it.
-`approve` puts the held version live, and `reject` takes it off the servers.
+`approve` puts the held version live, and `reject` takes it off the servers. `readmit` lets an excluded day back into training.
+The *Models* page has buttons for these, which first show what will happen.
 
 If the task is red, its log says why, and whether the change was made. `freshrank status SPEC` shows what is live.
 A rollback or a promotion changes nothing, and fails, if the live version has changed since the form was sent.
-"""
+"""  # noqa: E501
 
 
 def override_dags(specs: Specs = None) -> list[DAG]:
@@ -32,7 +34,7 @@ def override_dags(specs: Specs = None) -> list[DAG]:
 
 def _override_dag(pipeline: Pipeline) -> DAG:
     with DAG(
-        f"override_{pipeline.spec.name}",
+        override_dag_id(pipeline.spec.name),
         schedule=None,
         max_active_runs=1,
         is_paused_upon_creation=False,

@@ -26,10 +26,15 @@ NOTES = """
 Learns one day of logs, and releases the model if it passes the gate. Whatever fails, the live model goes on serving.
 The *Models* page gives the cause, and any task may be cleared: work that is done is not done twice.
 
+To learn several past days, use *Learn days* on the Models page, which takes the days of the logs. Airflow's own backfill
+form takes the times of runs instead, and each run learns the day before its time.
+
 | red task | usual cause | what to do |
 |---|---|---|
-"""
+"""  # noqa: E501
 SHORT_TASK = timedelta(minutes=30)
+# Any of them may wait for its logs, but they take turns to work.
+RUNS_AT_ONCE = 16
 
 
 def retraining_dags(specs: Specs = None) -> list[DAG]:
@@ -45,7 +50,7 @@ def retraining_dag(pipeline: Pipeline) -> DAG:
         dag_id(spec.name),
         schedule=assets.trigger(spec),
         catchup=False,
-        max_active_runs=1,
+        max_active_runs=RUNS_AT_ONCE,
         params=PARAMS,
         deadline=[deadline_alert(spec)],
         on_failure_callback=page_failure,

@@ -12,6 +12,7 @@ from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.periods import period_before
 from freshrank.pipelines import Pipeline
 from freshrank.state.deadlines import Deadline, deadline_of_run
+from freshrank.state.events import Event
 from freshrank.state.journal import Journal
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.workspace import Workspace
@@ -68,6 +69,9 @@ def warn_task_failed(context: Context) -> None:
         dag=run.dag_id,
         airflow_run=run.run_id,
     )
+    with suppress(*STATE_ERRORS):
+        title, by = f"A run of {run.dag_id} failed", getattr(run, "triggering_user_name", None)
+        Event(kind="failure", title=title, detail=alert.cause, by=by, airflow_run=run.run_id).record(pipeline.workspace)
     Incidents.of(pipeline.settings, pipeline.spec.name).report(alert)
 
 

@@ -25,12 +25,11 @@ from freshrank.errors import FreshrankError
 from freshrank.stages.commands import Ending
 from freshrank.storage.documents import Json
 from freshrank_airflow.pods.endings import container_state, ending_of, index_of
+from freshrank_airflow.run_params import SHORTEST_WAIT
 
 POLL_SECONDS = 2
 # The pods go on while the API server is away, as it is during an upgrade.
 PATIENCE_SECONDS = 600
-# An executor may report a deferral some 5 seconds late, and Airflow then fails a task that has resumed meanwhile.
-EARLIEST_SECONDS = 8
 _OUTAGES = (client.ApiException, ClientError, TimeoutError)
 
 
@@ -48,7 +47,7 @@ class JobTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {name: getattr(self, name) for name in names}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        earliest = time.monotonic() + EARLIEST_SECONDS
+        earliest = time.monotonic() + SHORTEST_WAIT
         vigil = asyncio.create_task(self._delete_once_cleared())
         try:
             ending = await self.follow(lambda line: self.log.info("%s", line))

@@ -5,6 +5,7 @@ import os
 import tempfile
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -34,6 +35,12 @@ class Incident(Document):
     messages: list[Message]
     delivered: dict[str, int] = {}  # how many of them each target has taken
     refusals: int = 0  # by any target
+    latest: Alert | None = None  # the last alert that it covered, if that said something else
+    updated: datetime | None = None  # when that came
+
+    @property
+    def current(self) -> Alert:
+        return self.latest or self.alert
 
     @classmethod
     def upgrade(cls, content: Json) -> Json:
@@ -45,7 +52,19 @@ class Incident(Document):
         ours = self.alert
         if new.kind in ABOUT_A_RUN and ours.kind in ABOUT_A_RUN and new.day in self.days:
             return ours.pages or ours.kind == new.kind
+        # Each date's missed window pages, since its cause may be another. Hourly runs share their date's page.
+        if new.kind in ("window-missed", "failure", "refusal") and new.day[:10] != ours.day[:10]:
+            return False
         return (ours.kind, ours.stage) == (new.kind, new.stage) and new.kind != "rollback"
+
+
+class Acknowledgement(Document):
+    """Someone has seen an incident. It is stored under the incident's id."""
+
+    KIND = "acknowledgement"
+
+    by: str
+    at: datetime
 
 
 @dataclass(frozen=True)
@@ -73,6 +92,13 @@ class IncidentStore:
             except PermanentError as error:
                 log.warning("An incident is passed over. %s", error)
         return found
+
+    def recently_resolved(self, count: int) -> list[Incident]:
+        closed = (each for _, each in self.workspace.documents.descending(Incident, "closed/"))
+        return [*(each for each in self.unfinished() if each.resolved), *islice(closed, count)][:count]
+
+    def acknowledgement(self, incident: Incident) -> Acknowledgement | None:
+        return self.workspace.documents.get(Acknowledgement, incident.id)
 
     def put(self, incident: Incident) -> Incident:
         self.workspace.documents.put(f"open/{incident.id}", incident)

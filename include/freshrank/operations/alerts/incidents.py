@@ -13,8 +13,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from freshrank.errors import FreshrankError, error_summary
+from freshrank.links import HOUSEKEEPING, refresh_dag_id
 from freshrank.operations.alerts.delivery import targets
-from freshrank.operations.alerts.incident_store import Incident, IncidentStore
+from freshrank.operations.alerts.incident_store import Acknowledgement, Incident, IncidentStore
 from freshrank.operations.alerts.messages import Alert, closing, opening
 from freshrank.settings import Settings
 from freshrank.state.opening import open_workspace
@@ -55,8 +56,9 @@ class Incidents:
                 log.warning("%s\n%s", message.title, message.body)
                 name = f"{now:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:6]}"
                 store.put(Incident(id=name, alert=alert, days=[alert.day], opened=now, messages=[message]))
-            elif alert.day not in known[0].days:
-                store.put(known[0].model_copy(update={"days": [*known[0].days, alert.day]}))
+            elif alert != known[0].current:
+                days = list(dict.fromkeys([*known[0].days, alert.day]))
+                store.put(known[0].model_copy(update={"days": days, "latest": alert, "updated": datetime.now(UTC)}))
 
         try:
             self._change_and_deliver(open_incident)
@@ -76,6 +78,13 @@ class Incidents:
             if not (IncidentStore.has_spare(self.settings) or any(map(is_over, self.unresolved()))):
                 return
         self._change_and_deliver(close_incidents)
+
+    def acknowledge(self, incident: Incident, by: str) -> None:
+        """Record who has seen it. A failed override or experiment is over with that, since nothing will retry it."""
+        if not IncidentStore(self.workspace).acknowledgement(incident):
+            self.workspace.documents.put(incident.id, Acknowledgement(by=by, at=datetime.now(UTC)))
+        if incident.alert.kind == "task-failed" and incident.alert.dag not in (HOUSEKEEPING, refresh_dag_id(self.name)):
+            self.resolve(lambda each: each.id == incident.id, f"{by} acknowledged it.")
 
     def deliver(self) -> bool:
         """Send each target the messages that it lacks. Return whether every target has them all."""

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.versions import Release, Version
-from freshrank.links import refresh_dag_id
+from freshrank.links import override_dag_id, refresh_dag_id
 from freshrank.operations.alerts.incident_store import ABOUT_A_RUN, Incident
 from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
@@ -13,6 +13,7 @@ from freshrank.operations.schedule import scheduled_before, span
 from freshrank.periods import Period, end_of, period_before
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.state.first_seen import existed_at
 from freshrank.state.holds import challenger_of
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
@@ -25,6 +26,10 @@ def announce(settings: Settings, spec: Spec, release: Release) -> None:
     """After a release, resolve the incidents that it ends. After a rollback, send a warning."""
     incidents = Incidents.of(settings, spec.name)
     announce_hold(settings, spec)
+    incidents.resolve(
+        lambda each: each.alert.dag == override_dag_id(spec.name) and each.opened < release.at,
+        f"Version {release.version} has gone live since.",
+    )
     if release.action == "rollback":
         incidents.report(Alert(kind="rollback", day=release.day, stage="override", cause=release.explanation))
         return
@@ -80,14 +85,19 @@ def is_stale(spec: Spec, live: Release, now: datetime, held: Version | None = No
 
 
 def _is_late(spec: Spec, day: Period, now: datetime) -> bool:
-    last_but_one = scheduled_before(spec, scheduled_before(spec, now - spec.schedule.window_length))
-    return day < period_before(last_but_one, spec.logs.timezone, spec.logs.hourly)
+    return day < period_before(_last_but_one(spec, now), spec.logs.timezone, spec.logs.hourly)
+
+
+def _last_but_one(spec: Spec, now: datetime) -> datetime:
+    """Return when the earlier of the last two windows that have ended began."""
+    return scheduled_before(spec, scheduled_before(spec, now - spec.schedule.window_length))
 
 
 def check_freshness(settings: Settings, spec: Spec, now: datetime) -> None:
     incidents = Incidents.of(settings, spec.name)
     live = ReleaseLog(incidents.workspace).live
-    if live and is_stale(spec, live, now, held := Versions(incidents.workspace).held()):
+    is_established = existed_at(incidents.workspace, "watchdog", _last_but_one(spec, now), now)
+    if live and is_established and is_stale(spec, live, now, held := Versions(incidents.workspace).held()):
         age = span((now - end_of(live.day, spec.logs.timezone)).total_seconds())
         cause = f"The live model's logs ended {age} ago, and at least two windows have passed without a new one."
         cause += f" Version {held.number} is held." if held else ""
@@ -115,4 +125,6 @@ def _stale_cutoff(workspace: Workspace, now: datetime) -> datetime | None:
         return None
     clock = Clock.of(Run(workspace, live.run).brief_plan.spec)
     due = clock.last_cutoff(micros(now - EPOCH) - clock.lag)
-    return snapshot.cutoff if snapshot.cutoff < moment(clock.last_cutoff(due - 1)) else None
+    first_missed = moment(clock.last_cutoff(due - 1))
+    is_stale = snapshot.cutoff < first_missed and existed_at(workspace, "watchdog", first_missed, now)
+    return snapshot.cutoff if is_stale else None

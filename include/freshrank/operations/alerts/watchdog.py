@@ -17,6 +17,7 @@ from freshrank.pipelines import SHARED
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.deadlines import deadline_of
+from freshrank.state.first_seen import existed_at
 from freshrank.state.versions import Versions
 
 GRACE = timedelta(minutes=15)
@@ -102,9 +103,11 @@ def _check_started(settings: Settings, spec: Spec, now: datetime) -> None:
     incidents = Incidents.of(settings, spec.name)
     scheduled = scheduled_before(spec, now - min(GRACE, spec.schedule.window_length))
     day = period_before(scheduled, spec.logs.timezone, spec.logs.hourly)
+    if not existed_at(incidents.workspace, "watchdog", scheduled, now):
+        return
     if not (deadline_of(incidents.workspace, day) or Versions(incidents.workspace).has_served(day)):
         cause = (
             f"The run of {scheduled:%Y-%m-%d %H:%M} UTC has not begun. "
-            "Its DAG is paused or missing, or an earlier run is still going."
+            "Its DAG is paused or missing, or Airflow has no room for it."
         )
         incidents.report(Alert(kind="not-started", day=day, stage="wait", cause=cause))

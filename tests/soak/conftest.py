@@ -1,0 +1,1 @@
+from tests.cluster.conftest import postgres, servers  # noqa: F401
