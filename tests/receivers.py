@@ -62,6 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.fetched.append(self.path)
         self.send_response(200)
+        self.send_header("Content-Type", "text/html")
         self.end_headers()
 
     def log_message(self, *_):

@@ -84,13 +84,29 @@ def test_a_days_problems_page_once_and_are_resolved_when_it_goes_live(incidents,
     assert len(pager.taken) == 5
 
 
-def test_the_same_problem_on_later_days_is_one_incident_that_an_older_day_does_not_end(incidents, pager):
+def test_each_day_pages_once_and_an_older_day_does_not_resolve_it(incidents, pager):
     incidents.report(an_alert())
     incidents.report(an_alert(day="2026-03-11"))
     incidents.report(an_alert("window-missed", day="2026-03-11"))
     announce(incidents.settings, SPEC, go_live(incidents.workspace, DAY))
     incidents.report(an_alert("refusal", day="2026-03-12"))
-    assert pager.titles() == ["shop, 2026-03-10: failure", "shop, 2026-03-12: refusal"]
+    first = "shop, 2026-03-10: failure"
+    assert pager.titles() == [first, "shop, 2026-03-11: failure", f"Resolved: {first}", "shop, 2026-03-12: refusal"]
+
+
+def test_hourly_runs_with_the_same_problem_share_their_dates_page(incidents, pager):
+    for hour in ("10T22", "10T23", "11T00"):
+        incidents.report(an_alert(day=f"2026-03-{hour}"))
+    assert pager.titles() == ["shop, 2026-03-10T22: failure", "shop, 2026-03-11T00: failure"]
+
+
+def test_nothing_pages_for_a_time_before_the_pipeline_was_first_seen(incidents, pager):
+    go_live(incidents.workspace, "2013-08-31")
+    for moment in ("2026-03-10T10:00", "2026-03-11T01:14"):
+        assert watchdog.watch(incidents.settings, [SPEC], [], None, at(moment)).problems == []
+    for moment in ("2026-03-11T01:16", "2026-03-12T05:59", "2026-03-12T06:01"):
+        watchdog.watch(incidents.settings, [SPEC], [], None, at(moment))
+    assert pager.titles() == ["shop, 2026-03-10: not started", "shop, 2013-08-31: stale model"]
 
 
 def test_a_target_that_is_down_gets_all_in_order_later_and_the_others_nothing_twice(tmp_path, pager, caplog):

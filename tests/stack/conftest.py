@@ -1,8 +1,6 @@
-import os
-import shutil
-
 import pytest
 
+from tests.browsing import Visitor, chromium
 from tests.receivers import Pager, serving
 from tests.stack.harness import Shop, Stack
 
@@ -24,21 +22,6 @@ def stack(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    from selenium import webdriver
-
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("chromium and chromedriver are not both on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "window-size=1400,1050", "disable-sync"]
-    flags += ["disable-background-networking", "disable-component-update", "no-proxy-server"]
-    flags += [
-        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        f"user-data-dir={tmp_path_factory.mktemp('ui')}",
-    ]
-    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        driver.implicitly_wait(90)
-        yield driver
+def admin(stack, tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as driver:
+        yield Visitor(driver, stack.links["Airflow"], "admin", stack.password)

@@ -11,7 +11,6 @@ import httpx
 import psutil
 import pyarrow.compute as pc
 import pytest
-from selenium.webdriver.common.by import By
 
 from freshrank.clients.serving import ServingClient
 from freshrank.settings import Settings
@@ -222,49 +221,20 @@ def test_the_pages_refuse_a_stranger_but_the_runbook_does_not(stack):
         assert '<h2 id="window-missed">' in stranger.get("/runbook").text
 
 
-def test_a_browser_logs_in_reads_the_pipelines_page_and_compares_versions_in_mlflow(stack, browser, tmp_path):
-    def find(xpath):
-        return browser.find_element(By.XPATH, xpath)
-
-    def page(name):
-        browser.get(stack.links["Airflow"] + "/plugin/freshrank")
-        browser.switch_to.frame(find("//iframe"))
-        find(f"//a[.='{name}']").click()
-        find(f"//h1[.='{name}']")
-        return find("//body").text
-
-    browser.get(stack.links["Airflow"])
-    find("//input[@name='username']").send_keys("admin")
-    find("//input[@name='password']").send_keys(stack.password + "\n")
-    find("//a[@aria-label='Models']")
-    text = page("growing")
-    assert all(part in text for part in ("<script>alert(1)</script>", "rolled back", "left out, to fit the window"))
-    browser.save_screenshot(tmp_path / "incident.png")
-    text = page("feed")
-    assert f"Version 1, of {YESTERDAY}, is live." in text
-    assert all(f"{day} archived" in text for day in stack.days[:5])
-    assert len(browser.find_elements(By.TAG_NAME, "circle")) == 6
-    browser.save_screenshot(tmp_path / "pipeline.png")
-
-    find("//a[.='Versions in MLflow']").click()
-    browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
-    find("//a[.='Version 1']")
-    for box in browser.find_elements(By.XPATH, "//div[@role='row']//input[@type='checkbox']")[1:3]:
-        browser.execute_script("arguments[0].click()", box)
-    find("//button[.='Compare']").click()
-    find("//*[contains(text(), 'Comparing 2 Versions')]")
-    find("//th[normalize-space()='auc']")
-    assert sum(day in find("//body").text for day in stack.days) >= 2
-    browser.save_screenshot(tmp_path / "versions.png")
+def test_the_models_page_tells_of_the_night_and_a_task_links_to_its_report(stack, admin):
+    admin.open_in_airflow("growing")
+    text = admin.sees("left out, to fit the window")
+    assert "<script>alert(1)</script>" in text
+    assert admin.texts(".badge") == ["override", "rolled back", "live"]
+    admin.open("feed")
+    assert admin.texts(".badge") == ["archived"] * 5 + ["live"]
 
     run = quote(stack.runs(stack.feed)[1]["dag_run_id"], safe="")
     links = stack.api("GET", f"{stack.feed.dag}/dagRuns/{run}/taskInstances/deploy/links")["extra_links"]
     assert links["Report"].startswith(links["MLflow run"])
-    browser.get(links["Report"])
-    browser.switch_to.frame(find("//iframe"))
-    assert "was archived" in find("//body").text
-    browser.save_screenshot(tmp_path / "report.png")
-    print(f"The screenshots are in {tmp_path}")
+    admin.driver.get(links["Report"])
+    admin.driver.switch_to.frame(admin.find("//iframe"))
+    admin.sees("was archived")
 
 
 def test_a_service_that_is_killed_is_started_again_on_its_port(stack):

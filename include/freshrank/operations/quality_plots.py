@@ -1,54 +1,100 @@
-"""Draws live quality as SVG with no script, for a run's report and for Airflow's Models page."""
+"""Draws quality over time as SVG with no script, for a run's report and for Airflow's Models page."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+import pygal
 from markupsafe import Markup
 
+from freshrank.evaluation.gate import ERRORS
 from freshrank.evaluation.live_quality import LiveQuality
+from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation
+from freshrank.periods import Period
+
+# The page that shows a plot includes this, and sets the three colours.
+STYLE = Markup("""
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 320px), 1fr)); gap: 1em 1.5em }
+.plots figure { margin: 0 } .plots figcaption { font-weight: 600 } .plots svg { width: 100%; margin: 0; font-size: 12px }
+.plots .background, .plots .tooltip, .plots .axis.x .guides path { display: none }
+.plots text { fill: currentColor; opacity: .8 } .plots .axis.y text { text-anchor: end } .plots .axis.x text { text-anchor: middle }
+.plots .axis path { fill: none; stroke: currentColor; opacity: .15 }
+.plots .color-0 { color: var(--first) } .plots .color-1 { color: var(--second) } .plots .series rect { fill: none }
+.plots .series path { fill: none; stroke: currentColor; stroke-width: 1.5 } .plots .dot { fill: currentColor }
+.plots .ci polyline { fill: none; stroke: currentColor; stroke-width: 1; opacity: .45 }
+""")  # noqa: E501
+MOST_LABELS = 4
 
 
 @dataclass(frozen=True)
 class Point:
-    at: int  # the period's position
     value: float
     low: float = math.nan
     high: float = math.nan
     is_alarming: bool = False
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    form: str
-    points: list[Point]
-    shown: tuple[float, ...] = ()  # values that the axis must reach
-
-    @property
-    def ticks(self) -> list[float]:
-        values = [*self.shown, *(each for p in self.points for each in (p.value, p.low, p.high) if math.isfinite(each))]
-        span = max(max(values) - min(values), 0.002)
-        step = next(s for s in (m * 10 ** math.floor(math.log10(span / 4)) for m in (1, 2, 5, 10)) if span <= 4 * s)
-        return [at * step for at in range(math.floor(min(values) / step), math.floor(max(values) / step) + 2)]
-
-
-def quality_plots(days: Sequence[LiveQuality]) -> Markup:
-    aucs, skews, gains = [], [], []
-    for at, day in enumerate(days):
-        if day.scores and math.isfinite(day.auc):
-            margin = 2 * day.scores.auc_error
-            aucs.append(Point(at, day.auc, day.auc - margin, day.auc + margin, bool(day.fall)))
-        if day.skews:
-            skews.append(Point(at, day.skew_share, is_alarming=bool(day.skew)))
-        if readout := day.readout:
-            gains.append(Point(at, readout.gain, readout.low, readout.high, readout.call == "worse"))
-    plots = [
-        Plot("AUC of the live model on each new day", ".3f", aucs),
-        Plot("Logged scores that differ from recomputed ones", ".1%", skews, (0, 0.04)),
-        Plot("The challenger's gain in click rate so far", "+.1%", gains, (0,)),
+def offline_plots(evaluations: Mapping[Period, Evaluation], refused: Sequence[Period]) -> list[Markup]:
+    own, theirs, gains = {}, {}, {}
+    for day, evaluation in evaluations.items():
+        own[day] = Point(auc := evaluation.main[CANDIDATE].auc, is_alarming=day in refused)
+        if live := evaluation.main.get(BASELINE):
+            gain, margin = auc - live.auc, ERRORS * live.gap_error
+            theirs[day], gains[day] = Point(live.auc), Point(gain, gain - margin, gain + margin, day in refused)
+    return [
+        *_plot("Gain in AUC over the live model", "+.3f", {"gain": gains}, shown=[0]),
+        *_plot("AUC on each day's holdout", ".3f", {"the day's model": own, "the live model": theirs}),
     ]
-    templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
-    template = templates.get_template("quality_plots.html")
-    return Markup(template.render(days=days, plots=[each for each in plots if each.points], format=format))
+
+
+def quality_plots(days: Sequence[LiveQuality]) -> list[Markup]:
+    aucs, skews, gains = {}, {}, {}
+    for day in days:
+        if day.scores:
+            margin = ERRORS * day.scores.auc_error
+            aucs[day.day] = Point(day.auc, day.auc - margin, day.auc + margin, bool(day.fall))
+        skews[day.day] = Point(day.skew_share, is_alarming=bool(day.skew))
+        if readout := day.readout:
+            gains[day.day] = Point(readout.gain, readout.low, readout.high, readout.call == "worse")
+    return [
+        *_plot("AUC of the live model on each new day", ".3f", {"AUC": aucs}),
+        *_plot("Logged scores that differ from recomputed ones", ".1%", {"share": skews}, shown=[0, 0.04]),
+        *_plot("The challenger's gain in click rate so far", "+.1%", {"gain": gains}, shown=[0]),
+    ]
+
+
+def _plot(
+    title: str, form: str, series: Mapping[str, Mapping[Period, Point]], shown: Sequence[float] = ()
+) -> list[Markup]:
+    """Return the figure, or nothing if it has no point. Its axis reaches the values in `shown`."""
+    series = {name: {day: p for day, p in own.items() if math.isfinite(p.value)} for name, own in series.items()}
+    if not (days := sorted({day for own in series.values() for day in own})):
+        return []
+    reached = (each for own in series.values() for p in own.values() for each in (p.value, p.low, p.high))
+    values = [*shown, *filter(math.isfinite, reached)]
+    room = max((max(values) - min(values)) / 20, 0.003)
+    chart = pygal.Line(
+        width=380, height=190, margin=6, margin_right=24, css=[], js=[], disable_xml_declaration=True, show_legend=False
+    )
+    chart.config(range=(min(values) - room, max(values) + room), min_scale=3, max_scale=6, truncate_label=-1)
+    chart.config(value_formatter=lambda value: format(value, form), show_minor_x_labels=False, allow_interruptions=True)
+    chart.x_labels = labels = [day[5:] for day in days]
+    chart.x_labels_major = labels[:: -math.ceil(len(labels) / MOST_LABELS)]
+    for name, own in series.items():
+        points = [_drawn(own[day], f"{day}, {name}: {own[day].value:{form}}") if day in own else None for day in days]
+        chart.add(name, points, dots_size=3 if len(days) <= 30 else 2)
+    svg = Markup(chart.render(is_unicode=True))
+    key = Markup(" ").join(
+        Markup('<span class="color-{}">● {}</span>').format(at, name)
+        for at, name in enumerate(series)
+        if series.keys() - {name}
+    )
+    figure = Markup('<figure><figcaption>{0}</figcaption><div role="img" aria-label="{0}">{1}</div>{2}</figure>')
+    return [figure.format(title, svg, key)]
+
+
+def _drawn(point: Point, label: str) -> dict[str, object]:
+    drawn: dict[str, object] = {"value": point.value, "label": label}
+    if math.isfinite(point.high - point.low):
+        drawn["ci"] = {"low": point.low, "high": point.high}
+    return drawn | ({"style": "color: var(--bad)"} if point.is_alarming else {})

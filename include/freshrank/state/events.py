@@ -1,8 +1,8 @@
 """What has happened to a pipeline that neither its runs, its releases nor its quarantine record."""
 
 import uuid
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Literal
 
 from pydantic import Field
@@ -26,7 +26,7 @@ class Event(Document):
         workspace.documents.put(f"{self.kind}/{self.at:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:6]}", self)
 
 
-def newest_events(workspace: Workspace, kind: str, count: int, before: datetime | None = None) -> list[Event]:
-    """Return the last events of one kind, the newest first."""
-    last = before and f"{kind}/{before.astimezone(UTC):%Y%m%dT%H%M%S%f}"
-    return [event for _, event in islice(workspace.documents.descending(Event, f"{kind}/", last), count)]
+def events_before(workspace: Workspace, kind: str, moment: datetime) -> Iterator[Event]:
+    """Yield the events of one kind, the newest first."""
+    last = f"{kind}/{moment.astimezone(UTC):%Y%m%dT%H%M%S%f}"
+    return (event for _, event in workspace.documents.descending(Event, f"{kind}/", last))

@@ -1,8 +1,10 @@
 """A pipeline's runs, as `status` reports them. Each run's summary is stored when it ends, so reading them is cheap."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import groupby, islice
 from typing import Literal
 
@@ -69,6 +71,15 @@ def recent_history(workspace: Workspace, days: int) -> list[RunSummary]:
     """Return the runs of the newest days, in the order of their days."""
     newest_first = (summary for _, summary in workspace.documents.descending(RunSummary))
     return [summary for _, own in islice(groupby(newest_first, lambda run: run.day), days) for summary in own][::-1]
+
+
+def history_before(workspace: Workspace, moment: datetime) -> Iterator[tuple[datetime, RunSummary]]:
+    """Yield the runs that have ended, each with the time at which it began, the newest first."""
+    begun = {name: name.partition("/")[2].partition("-")[0] for name in workspace.documents.names(RunSummary)}
+    for name in sorted(begun, key=begun.__getitem__, reverse=True):
+        at = datetime.strptime(begun[name], "%Y%m%dT%H%M%S%f").replace(tzinfo=UTC)
+        if at < moment and (summary := workspace.documents.get(RunSummary, name)):
+            yield at, summary
 
 
 def work_done(workspace: Workspace, day: Period, run: str) -> dict[str, Attempt]:

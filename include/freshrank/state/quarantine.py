@@ -3,7 +3,7 @@
 import logging
 import uuid
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from freshrank.errors import PermanentError
@@ -16,6 +16,7 @@ from freshrank.lifecycle.quarantine import (
     not_yet_made,
     suspects_of,
 )
+from freshrank.lifecycle.versions import Release, displaced_by
 from freshrank.periods import Period, shifted
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run, lineage_among, lineage_before
@@ -71,6 +72,14 @@ class Quarantine:
         released = [version for version in versions.around(next_day) if version.last_release is not None]
         lineage = lineage_among(self.workspace, next_day, released)
         return [due.model_copy(update={"at": live.at}) for due in not_yet_made(suspects_of(lineage), self.decisions())]
+
+    def called_for_by(self, rollback: Release) -> list[Decision]:
+        """Return the exclusions that would be pending after this rollback."""
+        versions = {each.number: each for each in Versions(self.workspace).once_live(since=rollback.day)}
+        versions |= {each.number: each for each in displaced_by(rollback, versions.values())}
+        versions[rollback.version] = replace(versions[rollback.version], outcome="promoted")
+        next_day = shifted(max(each.day for each in versions.values()), 1)
+        return not_yet_made(suspects_of(lineage_among(self.workspace, next_day, versions.values())), self.decisions())
 
     def record_pending(self, days: Collection[Period]) -> None:
         """Record the pending exclusions of these days now, so that they can be readmitted before the next run."""

@@ -11,9 +11,19 @@ from freshrank.state.runs import Blameless
 from freshrank.state.tables import releases
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import Document
 
 # The lease that a process holds while it changes what is live, or acts on the answer.
 RELEASE_LEASE = "release"
+PENDING = "pending"
+
+
+class PendingRelease(Document):
+    """It is stored as PENDING for as long as the servers' config is between two settled states."""
+
+    KIND = "pending_release"
+
+    change: Release | None  # None for a refresh, which is undone if its process dies
 
 
 @dataclass(frozen=True)

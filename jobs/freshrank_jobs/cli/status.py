@@ -67,6 +67,12 @@ class Status(Value):
     overrides: list[Release]  # every rollback, promotion and approval by a person, oldest first
     rolled_back: list[int]
 
+    def outcome_of(self, run: RunSummary) -> str:
+        """Return the run's outcome, unless an override has changed that of its version."""
+        if run.version in self.rolled_back:
+            return "rolled back"
+        return "promoted" if any(each.version == run.version for each in self.overrides) else run.outcome
+
     def as_json(self) -> str:
         content = self.model_dump(mode="json", by_alias=True, exclude={"runs": {"__all__": {"format", "cold_start"}}})
         if self.live_quality:
@@ -133,11 +139,12 @@ def show_status(status: Status) -> None:
     for run in status.runs:
         aucs = (f"{auc:.4f}" if auc is not None else "" for auc in (run.auc, run.baseline_auc))
         counts = (f"{count:,.0f}" for count in (run.rows.trained, run.rows.held_out, sum(run.seconds.values())))
-        outcome = "rolled back" if run.version in status.rolled_back else run.outcome
-        table.add_row(str(run.day), Text(outcome, _COLOURS[outcome]), str(run.version or ""), *aucs, *counts)
+        outcome, is_live = status.outcome_of(run), status.live and status.live.version == run.version
+        shown = Text(f"{outcome}, live" if is_live else outcome, _COLOURS[outcome])
+        table.add_row(str(run.day), shown, str(run.version or ""), *aucs, *counts)
     results.print(table)
     for run in status.runs:
-        if run.outcome not in ("promoted", "held"):
+        if run.outcome not in ("promoted", "held") and status.outcome_of(run) == run.outcome:
             results.print(f"{run.day} {run.outcome}: {run.reason}")
         if run.cold_start:
             results.print(f"{run.day}: {run.start}")

@@ -21,11 +21,10 @@ from freshrank.spec import Spec
 from freshrank.state.events import Event
 from freshrank.state.holds import Hold, begin_hold, end_hold
 from freshrank.state.opening import open_workspace
-from freshrank.state.releases import RELEASE_LEASE, ReleaseLog
+from freshrank.state.releases import PENDING, RELEASE_LEASE, PendingRelease, ReleaseLog
 from freshrank.state.runs import Run
 from freshrank.state.snapshots import LIVE, Refresh, Snapshot
 from freshrank.state.versions import Versions
-from freshrank.storage.documents import Document
 from freshrank_jobs.release import verification
 from freshrank_jobs.release.exports import fetch_export
 from freshrank_jobs.release.fleet import Fill, Fleet
@@ -38,17 +37,11 @@ log = logging.getLogger("freshrank")
 
 # A rollback holds this lease while it waits for its turn, and a release that sees it gives way.
 URGENT_LEASE = "urgent"
-_PENDING = "pending"
 # It is given what callers would have to change, and returns the hold if the version is not to go live yet.
 Holding = Callable[[list[str]], Hold | None]
 
 
-class Pending(Document):
-    """It is stored for as long as the servers' config is between two settled states."""
-
-    KIND = "pending_release"
-
-    change: Release | None  # None for a refresh, which is undone if its process dies
+class Pending(PendingRelease):
     before: Entry
 
     @property
@@ -80,11 +73,11 @@ class Rollout:
         """Catch up after a restore, and finish or undo a change whose process died."""
         if not ServingFolder.exists(self._settings):
             return
-        pending, live = self.workspace.documents.get(Pending, _PENDING), self.releases.live
+        pending, live = self.workspace.documents.get(Pending, PENDING), self.releases.live
         if missed := missed_releases(self._settings, self.workspace, pending is not None):
             with self.workspace.transaction():
                 catch_up(self.workspace, missed)
-                self.workspace.documents.delete(Pending, _PENDING)
+                self.workspace.documents.delete(Pending, PENDING)
         elif pending and pending.change and live == pending.change:
             self._settle(pending)
         elif pending:
@@ -153,7 +146,7 @@ class Rollout:
                 Event(kind="refresh", title=f"Version {version.number} was refreshed", detail=detail).record(
                     self.workspace
                 )
-                self.workspace.documents.delete(Pending, _PENDING)
+                self.workspace.documents.delete(Pending, PENDING)
         self._tidy()
         self._fleet.confirm(verification.POLL_SECONDS)
 
@@ -176,7 +169,7 @@ class Rollout:
             self._fleet.label(stable=live.version)
             with self.workspace.transaction():
                 self.workspace.documents.delete(Refresh, LIVE)
-                self.workspace.documents.delete(Pending, _PENDING)
+                self.workspace.documents.delete(Pending, PENDING)
         self._tidy()
 
     def _fetching(self, release: Release) -> Fill:
@@ -184,13 +177,13 @@ class Rollout:
 
     @contextmanager
     def _undone_on_failure(self, pending: Pending) -> Iterator[None]:
-        self.workspace.documents.put(_PENDING, pending)
+        self.workspace.documents.put(PENDING, pending)
         try:
             yield
         except BaseException:
             with self.workspace.transaction():  # If this process has lost its lease, that is the error to show.
                 is_committed = pending.change is not None and self.releases.live == pending.change
-            if not is_committed and self.workspace.documents.has(Pending, _PENDING):
+            if not is_committed and self.workspace.documents.has(Pending, PENDING):
                 self._restore(pending.before)
             raise
 
@@ -227,14 +220,14 @@ class Rollout:
             begin_hold(self.workspace, version, hold)
             if number == release.version:
                 self.workspace.documents.delete(Refresh, release.run)
-            self.workspace.documents.delete(Pending, _PENDING)
+            self.workspace.documents.delete(Pending, PENDING)
 
     def _settle(self, pending: Pending) -> None:
         entry, version = self._fleet.entry, version_served_as(pending.number)
         number = pending.number if entry.stable == pending.number else version
         self._fleet.configure(entry.settled(number, None, pending.before.fallback_of(version)))
         self._folder.keep_release_copies(self._name, self.releases.newest(COPIED_RELEASES))
-        self.workspace.documents.delete(Pending, _PENDING)
+        self.workspace.documents.delete(Pending, PENDING)
 
     def _tidy(self) -> None:
         """Unload a challenger whose hold has ended, and each copy that is no longer needed."""
@@ -245,7 +238,7 @@ class Rollout:
 
     def _restore(self, before: Entry) -> None:
         self._fleet.restore(before)
-        self.workspace.documents.delete(Pending, _PENDING)
+        self.workspace.documents.delete(Pending, PENDING)
 
     def _confirm(self, done: str) -> None:
         problems = self._fleet.confirm(verification.CONFIRM_SECONDS)
@@ -279,7 +272,7 @@ def reconcile(settings: Settings, spec: Spec) -> None:
 def catch_up_with_servers(settings: Settings, spec: Spec) -> None:
     """Add the releases that a restored state lacks. When there are none, this takes no lease and writes nothing."""
     workspace = open_workspace(settings, spec.name)
-    is_pending = workspace.documents.has(Pending, _PENDING)
+    is_pending = workspace.documents.has(Pending, PENDING)
     if ServingFolder.exists(settings) and missed_releases(settings, workspace, is_pending):
         with rollout(settings, spec, needs_registry=False):
             pass

@@ -12,7 +12,7 @@ from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin
 from freshrank.evaluation.results import CANDIDATE, Evaluation
-from freshrank.operations.quality_plots import quality_plots
+from freshrank.operations.quality_plots import STYLE, quality_plots
 
 BINS_A_POINT = 5
 Points = list[tuple[float, float]]
@@ -46,7 +46,7 @@ class Page:
         shown = {name: metric for name, metric in METRICS.items() if metric.heading and name not in lacking}
         template = templates(__package__).get_template("page.html")
         return template.render(
-            vars(self), plots=self._plots(), metrics=shown, quality_plots=quality_plots(self.quality)
+            vars(self), plots=self._plots(), metrics=shown, quality_plots=quality_plots(self.quality), plot_style=STYLE
         )
 
     def _plots(self) -> list[Plot]:

@@ -11,6 +11,7 @@ from airflow.triggers.base import BaseTrigger
 
 from freshrank.operations.schedule import scheduled_before
 from freshrank.operations.window import seconds_between_looks
+from freshrank.periods import period_before
 from freshrank.pipelines import Pipeline
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.waits import Wait, Waits
@@ -25,12 +26,17 @@ def running_day_before(pipeline: Pipeline, context: Context) -> BaseTrigger | No
     run, spec, live = context["dag_run"], pipeline.spec, ReleaseLog(pipeline.workspace).live
     if run.run_type != "backfill" or not run.logical_date or (live and live.day >= log_day(context, spec.logs)):
         return None
-    before = scheduled_before(spec, run.logical_date)
-    if not context["ti"].get_dr_count(run.dag_id, logical_dates=[before], states=["running"]):
+    before, waits = scheduled_before(spec, run.logical_date), Waits(pipeline.workspace)
+    theirs = period_before(before, spec.logs.timezone, spec.logs.hourly)
+    if not context["ti"].get_dr_count(run.dag_id, logical_dates=[before], states=["running"]) or any(
+        (each.day, each.needs) == (theirs, "logs") for each in waits.current()
+    ):
         return None
-    _announce(pipeline, context, "day before", "the backfill's run before it, whose model it goes on from, has ended")
-    wake = time.time() + spec.schedule.window_length.total_seconds()
-    return EarlierRunTrigger(seconds_between_looks(spec), wake, dag=run.dag_id, logical_date=before.isoformat())
+    # The first wait is short, since that run may have started with this one, and not yet have looked for its logs.
+    seconds = spec.schedule.window_length.total_seconds() if waits.of(run.run_id) else 4 * SHORTEST_WAIT
+    _announce(pipeline, context, "day before", f"the run for {theirs}, whose model it goes on from, has ended")
+    subject = {"dag": run.dag_id, "logical_date": before.isoformat()}
+    return EarlierRunTrigger(seconds_between_looks(spec), time.time() + seconds, **subject)
 
 
 def take_turn(pipeline: Pipeline, context: Context) -> BaseTrigger | None:

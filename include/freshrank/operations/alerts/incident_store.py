@@ -93,9 +93,18 @@ class IncidentStore:
                 log.warning("An incident is passed over. %s", error)
         return found
 
+    def worth_showing(self) -> list[Incident]:
+        """List the open incidents, pages first. A page about a run outdates the warnings that came before it."""
+        found = [each for each in self.unfinished() if not each.resolved]
+        paged = {day for each in found if each.alert.pages and each.alert.kind in ABOUT_A_RUN for day in each.days}
+        outdated = [
+            each for each in found if each.alert.kind in ABOUT_A_RUN and not each.alert.pages and {*each.days} <= paged
+        ]
+        return sorted((each for each in found[::-1] if each not in outdated), key=lambda each: not each.alert.pages)
+
     def recently_resolved(self, count: int) -> list[Incident]:
         closed = (each for _, each in self.workspace.documents.descending(Incident, "closed/"))
-        return [*(each for each in self.unfinished() if each.resolved), *islice(closed, count)][:count]
+        return [*(each for each in self.unfinished()[::-1] if each.resolved), *islice(closed, count)][:count]
 
     def acknowledgement(self, incident: Incident) -> Acknowledgement | None:
         return self.workspace.documents.get(Acknowledgement, incident.id)

@@ -1,0 +1,77 @@
+"""Describes a run that is under way: what it does or waits for, and when it is forecast to end."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from freshrank.errors import InputError
+from freshrank.operations.forecast import RuntimeEstimator, Size
+from freshrank.periods import Period, parse_period, period_before
+from freshrank.pipelines import Pipeline
+from freshrank.settings import GPU_POOL
+from freshrank.stages.declarations import GRAPH, STAGES
+from freshrank.state.attempts import attempts
+from freshrank.state.deadlines import deadline_of_run
+from freshrank.state.runs import Run
+from freshrank.state.waits import Waits
+from freshrank_airflow.pages.airflow_state import ActiveRun
+from freshrank_airflow.run_params import UNATTENDED
+
+
+@dataclass(frozen=True)
+class Progress:
+    run: ActiveRun
+    day: Period
+    stage: str
+    sentence: str
+    is_waiting: bool
+    due: datetime | None  # the end of its window
+    forecast: datetime | None  # of its end, if it waits no longer
+
+    @property
+    def is_at_risk(self) -> bool:
+        return self.due is not None and (self.forecast or datetime.now(UTC)) > self.due
+
+
+def progress_of(pipeline: Pipeline, run: ActiveRun, estimator: RuntimeEstimator | None) -> Progress:
+    workspace, now = pipeline.workspace, datetime.now(UTC)
+    done = {name for name, task in run.tasks.items() if task.state == "success"}
+    stage = next((name for name in STAGES if name not in done), STAGES[-1])
+    task, day, wait = run.tasks.get(stage), _day_of(pipeline, run), Waits(workspace).of(run.id)
+    state = task.state if task else None
+    own = [each for each in attempts(workspace, day) if each.owner == run.id]
+    if is_waiting := bool(wait and stage == STAGES[0]):
+        assert wait
+        sentence = wait.explanation
+    elif is_waiting := bool(task and state == "scheduled" and task.pool == GPU_POOL):
+        sentence = f"The run waits for a slot in Airflow's pool {GPU_POOL}. If none comes free, check that pool's size."
+    elif state == "up_for_retry":
+        cause = own[-1].failure.message if own and own[-1].failure else ""
+        sentence = f"The stage {stage} has failed, and is about to be tried again. {cause}"
+    elif state in ("running", "deferred"):
+        sentence = f"The run is {GRAPH[stage].activity}."
+    else:
+        sentence = f"Airflow has yet to start the stage {stage}."
+    forecast = None
+    if estimator:
+        planned = [each.source for each in own if GRAPH[each.stage].has_run and each.source]
+        size = Size.of(Run(workspace, planned[-1]).brief_plan) if planned else estimator.expected()
+        is_working = stage != STAGES[0] and state in ("running", "deferred")
+        began = task.started if task and task.started and is_working else now
+        later = max((estimator.seconds_from(each.name, size) for each in GRAPH.downstream(stage)), default=0)
+        if stage == STAGES[0]:  # Earlier runs' waits say nothing about this one's.
+            forecast = now + timedelta(seconds=later)
+        else:
+            whole = timedelta(seconds=estimator.seconds_from(stage, size))
+            forecast = max(began + whole, now + timedelta(seconds=later))
+    due = run.asked + pipeline.spec.schedule.window_length if run.kind in UNATTENDED else None
+    return Progress(run, day, stage, sentence, is_waiting, due, forecast)
+
+
+def _day_of(pipeline: Pipeline, run: ActiveRun) -> Period:
+    logs = pipeline.spec.logs
+    if run.kind == "asset_triggered" and (deadline := deadline_of_run(pipeline.workspace, run.id)):
+        return deadline.day
+    try:
+        return parse_period(str(run.conf.get("day")).strip())
+    except InputError:
+        return period_before(run.logical_date or run.asked, logs.timezone, logs.hourly)
