@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-browser test-state test-cluster test-kubernetes soak clouds faults stack quality lint bench accelerator-bundle lock schema
+.PHONY: install demo site test test-browser test-manual test-state test-cluster test-kubernetes soak clouds faults stack quality lint bench accelerator-bundle lock schema
 
 install: $(READY)
 
@@ -17,10 +17,16 @@ demo: $(READY)
 	$(BIN)/freshrank demo
 
 test: lint .venv-peers/.jax
-	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state and not kubernetes and not soak and not browser" -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state and not kubernetes and not soak and not browser and not manual" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-browser: $(READY)
 	$(BIN)/pytest tests/browser $(ARGS)
+
+test-manual: $(READY)
+	$(BIN)/pytest -m manual $(ARGS)
+
+site: $(READY)
+	$(BIN)/mkdocs build --strict
 
 test-state: $(READY)
 	$(BIN)/pytest -m "state and not faults"

@@ -16,6 +16,7 @@ from freshrank.settings import load_settings
 from freshrank.spec import Spec
 from freshrank.state.deadlines import Deadline, deadline_of_run
 from freshrank.state.opening import open_workspace
+from freshrank.state.waits import Waits
 from freshrank_airflow.run_params import UNATTENDED
 
 
@@ -50,7 +51,7 @@ async def page_missed(context: dict[str, Any], name: str, timezone: str, hourly:
             period_before(scheduled, timezone, hourly),
         )
         deadline = Deadline(day=day, scheduled=scheduled, due=due, airflow_run=run["dag_run_id"])
-        stage, state = "the run", "has not ended"
+        stage, state, wait = "the run", "has not ended", None
         with suppress(*STATE_ERRORS):
             workspace = open_workspace(settings, name)
             made = datetime.fromisoformat(run.get("queued_at") or run["run_after"])
@@ -59,10 +60,12 @@ async def page_missed(context: dict[str, Any], name: str, timezone: str, hourly:
             recorded = deadline_of_run(workspace, run["dag_run_id"])
             stage, begun = (deadline := recorded or deadline).stage(workspace)
             state = "is still going" if begun and recorded else "has not begun"
+            wait = Waits(workspace).of(run["dag_run_id"]) if run["state"] == "running" else None
         state = "has failed" if run["state"] == "failed" else state
         cause = (
             f"The window of {span((due - scheduled).total_seconds())} ended at {due:%H:%M} UTC, and {stage} {state}."
         )
+        cause += f" {wait.explanation}" if wait else ""
         report_window(settings, name, deadline, "window-missed", stage, cause)
 
     await asyncio.to_thread(page)

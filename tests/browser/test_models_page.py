@@ -7,6 +7,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from freshrank.lifecycle.quarantine import Decision
+from freshrank.operations.alerts.incident_store import Incident
 from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.messages import Alert
 from freshrank.operations.window import announce_wait
@@ -45,7 +46,7 @@ def test_the_list_puts_what_is_wrong_first_and_survives_a_damaged_pipeline(site,
     assert "cannot be read" in damaged
     assert f"Failure, {YESTERDAY}" in troubled
     assert "Version 4 is held. Its DAG is paused." in careful
-    assert old.startswith(f"old Version 1000 is live of {YESTERDAY} Its logs ended")
+    assert old.startswith(f"old Version 1000 is live, of {YESTERDAY} Its logs ended")
     assert re.search(r"ago AUC 0\.7\d\d on its holdout Nothing is wrong\.$", old)
     admin.press("damaged")
     admin.sees("Restore it from a backup")
@@ -57,6 +58,7 @@ def test_a_banner_has_its_time_and_the_latest_cause_and_goes_without_a_reload(si
     assert MARKUP in banner
     assert re.search(r"Opened \d{4}-\d\d-\d\d \d\d:\d\d UTC, .* ago", banner)
     incidents = report(site, site.troubled, "failure", "It broke otherwise.")
+    report(site, site.troubled, "window-missed", "The window has ended too.")
     admin.press("Acknowledge")
     assert "It broke otherwise. Opened" in admin.sees("Acknowledged by admin")
     incidents.resolve(lambda _: True, "Mended.")
@@ -126,6 +128,14 @@ def test_the_timeline_marks_the_live_version_and_has_overrides_quarantines_and_r
     assert admin.texts(".worth li > :first-child") == ["item", "user", "<b>tags</b>", "price"]
 
 
+def test_a_damaged_old_record_leaves_the_buttons(site, admin):
+    site.careful.workspace.documents.put_json("incident", "closed/1", "")
+    admin.open("careful")
+    admin.sees("Part of this page is missing. The incident closed/1 of careful")
+    site.careful.workspace.documents.delete(Incident, "closed/1")
+    assert admin.texts("a.button") == ["Roll back", "Approve", "Reject"]
+
+
 def test_each_verdict_opens_with_a_sentence_without_figures_and_links_to_its_report(admin):
     admin.open("old")
     verdicts = admin.texts(".timeline li p:last-child")
@@ -162,6 +172,7 @@ def test_a_button_previews_and_then_asks_airflow_in_the_users_name(site, admin, 
         ("careful&action=approve&version=3", "Version 3 is not held. Version 4 is."),
         ("careful&action=learn&day=2026-01-05", "is paused, so its runs would only queue"),
         ("old&action=learn&day=2026-22-12", "'2026-22-12' is not a day. Write it as YYYY-MM-DD"),
+        ("old&action=learn&day=1026-01-01&to=2026-01-01", "Check the dates"),
         ("old&action=learn&day=2099-01-01", "has not ended yet"),
     ],
 )
@@ -185,7 +196,7 @@ def test_a_backfill_takes_the_days_of_the_logs(site, admin):
     assert [run["logical_date"] for run in site.asked("retrain_young")] == [
         f"2026-03-0{n}T01:00:00Z" for n in (2, 3, 4)
     ]
-    assert admin.texts(".card h2") == [f"The run for 2026-03-0{n} is under way" for n in (1, 2, 3)]
+    assert admin.texts(".card h2") == [f"The run for 2026-03-0{n} is waiting" for n in (1, 2, 3)]
 
 
 def test_a_waiting_run_says_for_what_until_when_and_how_long_it_will_then_take(site, admin):

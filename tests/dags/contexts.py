@@ -20,3 +20,10 @@ def context(logical_date=None, run_after=None, run_type="manual", events=(), **p
         consumed_asset_events=[SimpleNamespace(extra=extra) for extra in events],
     )
     return {"params": params, "dag_run": run, "ti": SimpleNamespace(get_dr_count=lambda *_, **__: 0)}
+
+
+def deliver(pipeline, day):
+    folder = pipeline.file.parent / f"logs/{day}.csv"
+    folder.mkdir(parents=True)
+    for name in ("part", "_SUCCESS"):
+        (folder / name).write_text("x")

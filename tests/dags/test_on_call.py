@@ -6,10 +6,13 @@ from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
-from airflow.sdk.exceptions import AirflowFailException
+import time_machine
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferred
 
 import freshrank_airflow
 from freshrank.errors import RefusedError
+from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.alerts.messages import Alert
 from freshrank.operations.window import watching_window
 from freshrank.state.journal import Journal
 from freshrank_airflow.monitoring.failures import page_failure, resolve_task_failure, warn_task_failed
@@ -17,7 +20,7 @@ from freshrank_airflow.priority import DeadlineFirst
 from freshrank_airflow.run_params import deadline_for, log_day
 from freshrank_airflow.window import page_missed
 from tests.builders import DAY, described_run, go_live
-from tests.dags.contexts import context
+from tests.dags.contexts import context, deliver
 
 
 @pytest.fixture
@@ -27,13 +30,6 @@ def pipeline(dag):
 
 def scheduled(minutes_ago, run_type="scheduled", **params):
     return context(None, datetime.now(UTC) - timedelta(minutes=minutes_ago), run_type, **params)
-
-
-def deliver(pipeline, day):
-    folder = pipeline.file.parent / f"logs/{day}.csv"
-    folder.mkdir(parents=True)
-    for name in ("part", "_SUCCESS"):
-        (folder / name).write_text("x")
 
 
 def test_late_logs_warn_once_and_their_arrival_resolves_it(dag, pipeline, pager):
@@ -145,3 +141,30 @@ def test_the_form_expects_the_version_that_was_live_when_it_was_sent(dag, pipeli
     told = scheduled(0, "manual", action="rollback", version=None, reason="It is bad.")
     go_live(pipeline.workspace, "2026-03-08", 3, "rollback")
     assert "--if-live=4" in freshrank_airflow.override_dags()[0].get_task("override").command(told).arguments
+
+
+def test_a_first_run_for_a_time_before_the_dag_was_switched_on_is_skipped_and_pages_nobody(dag, pager):
+    def made_late(minutes_ago):
+        told = scheduled(minutes_ago)
+        told["dag_run"].start_date = now = datetime.now(UTC)
+        run = {"dag_run_id": "r", "run_type": "scheduled", "state": "queued", "queued_at": str(now)}
+        run["run_after"] = str(told["dag_run"].run_after)
+        due = {"deadline_time": told["dag_run"].run_after + timedelta(hours=2)}
+        asyncio.run(page_missed({"dag_run": run, "deadline": due}, "shop", "America/New_York", False))
+        return told
+
+    with pytest.raises(AirflowSkipException, match="first switched on after its time"):
+        dag.get_task("wait").execute(made_late(480))
+    assert not pager.taken
+    with time_machine.travel(timedelta(days=1)), pytest.raises(TaskDeferred):
+        dag.get_task("wait").execute(made_late(480))
+    assert [title.rpartition(": ")[2] for title in pager.titles()] == ["window missed"]
+
+
+def test_a_first_run_that_the_watchdog_has_paged_for_is_not_skipped(dag, pipeline, pager):
+    Incidents.of(pipeline.settings, "shop").report(Alert(kind="not-started", day=DAY, stage="wait", cause="Paused."))
+    told = scheduled(20)
+    told["dag_run"].start_date = datetime.now(UTC)
+    with pytest.raises(TaskDeferred):
+        dag.get_task("wait").execute(told)
+    assert [alert["type"] for alert in pager.taken] == ["failure", "success"]

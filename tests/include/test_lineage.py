@@ -250,3 +250,12 @@ def test_a_quarantined_day_that_is_taken_away_for_repair_is_learnt_once_it_is_ba
     pipeline.deliver(1)
     pipeline.decide(1, "readmit")
     assert day in pipeline.run(4).coverage.learnt
+
+
+def test_a_day_that_two_rolled_back_versions_learnt_is_blamed_on_the_first():
+    pipeline = Pipeline()
+    for offset in range(3):
+        pipeline.run(offset)
+    pipeline.versions[1:] = [replace(version, outcome="rolled_back") for version in pipeline.versions[1:]]
+    pipeline.run(3)
+    assert pipeline.excluded()[shifted(DAY, 1)].reason == "version 2, the first to learn it, was rolled back"

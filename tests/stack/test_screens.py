@@ -21,7 +21,7 @@ DAYS = [shifted(YESTERDAY, back) for back in range(-5, 1)]
 def shop(stack):
     """Its run of half an hour ago would be past its window."""
     schedule = {"cron": cron_at(datetime.now(UTC) - timedelta(minutes=30)), "window": "20m"}
-    shop = Shop(stack.home, "new", schedule=schedule)
+    shop = Shop(stack.home, "new", schedule=schedule, features={"categorical": ["item"]})
     for days_ago in (6, 5):
         shop.deliver_extracted(days_ago)
     stack.reparse()

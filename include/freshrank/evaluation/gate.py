@@ -98,7 +98,7 @@ def _summary(evaluation: Evaluation, spec: Spec, outcomes: dict[str, Outcome]) -
     if failed := [name for name, outcome in outcomes.items() if outcome == "failed"]:
         return f"The model is refused, because {REFUSALS[failed[0]]}."
     if BASELINE not in evaluation.baselines:
-        return "The model passes, and there is no live one to compare it with."
+        return "The model passes on its own figures."
     if outcomes[BASELINE] == "skipped":
         return "The model passes on its own figures, since it could not be compared with the live one."
     if outcomes[BASELINE] == "inconclusive":

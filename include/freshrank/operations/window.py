@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from freshrank.errors import InputError
 from freshrank.logs.sources import labels_until, list_day
+from freshrank.operations.alerts.incident_store import IncidentStore
 from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
 from freshrank.operations.forecast import RuntimeEstimator, Size
@@ -42,21 +43,34 @@ def note_waiting(settings: Settings, spec: Spec, deadline: Deadline, arrived: bo
         )
         if arrived:
             return math.inf
-        estimator, window = RuntimeEstimator.recent(workspace), spec.schedule.window_length.total_seconds()
-        needed = estimator.seconds_from(GRAPH.producer(DATASET).name, estimator.expected()) if estimator else 0
-        if (spare := deadline.seconds_left - max(needed, (1 - LATE_AFTER) * window)) >= 0:
+        spare, needed = _time_to_wait(workspace, spec, deadline)
+        if spare >= 0:
             return spare
         cause = (
             f"The logs are not complete at {list_day(spec.logs, deadline.day).path}, with "
             f"{span(max(deadline.seconds_left, 0))} of the window left."
         )
-        usual = f" A usual run needs {span(needed)}." if estimator else ""
+        usual = f" A usual run needs {span(needed)}." if needed else ""
         report_window(settings, spec.name, deadline, "late-logs", "wait", cause + usual)
     return math.inf
 
 
+def warn_if_held_up(settings: Settings, spec: Spec, deadline: Deadline, explanation: str) -> None:
+    """Warn if a run that has its logs has waited as long for another run as would make its logs late."""
+    with never_failing():
+        if _time_to_wait(open_workspace(settings, spec.name), spec, deadline)[0] < 0:
+            report_window(settings, spec.name, deadline, "window-at-risk", "wait", explanation)
+
+
+def _time_to_wait(workspace: Workspace, spec: Spec, deadline: Deadline) -> tuple[float, float]:
+    """Return the seconds that a run may still wait without a warning, and those that a usual run then needs."""
+    estimator, window = RuntimeEstimator.recent(workspace), spec.schedule.window_length.total_seconds()
+    needed = estimator.seconds_from(GRAPH.producer(DATASET).name, estimator.expected()) if estimator else 0
+    return deadline.seconds_left - max(needed, (1 - LATE_AFTER) * window), needed
+
+
 def announce_wait(workspace: Workspace, spec: Spec, day: Period, until: datetime, airflow_run: str | None) -> str:
-    """Say what a run without logs is waiting for, and record that for the Models page and for `status`."""
+    """Say what a run without logs is waiting for, and record that for the Models page."""
     logs, listing, when = spec.logs, list_day(spec.logs, day), "{:%Y-%m-%d %H:%M} UTC".format
     if datetime.now(UTC) < (complete := labels_until(logs, day)):
         cause = f"They cannot be complete before {when(complete.astimezone(UTC))}."
@@ -78,8 +92,13 @@ def announce_wait(workspace: Workspace, spec: Spec, day: Period, until: datetime
 
 
 def is_before_its_time(workspace: Workspace, scheduled: datetime, made: datetime, window: timedelta) -> bool:
-    """Tell whether Airflow made this scheduled run for a time at which the DAG had never been switched on."""
-    return not existed_at(workspace, "scheduler", scheduled, made - min(STARTING_TIME, window / 2))
+    """Tell whether Airflow made this scheduled run for a time at which the DAG had never been switched on.
+
+    If the watchdog has paged for a run that did not start, the DAG was switched on in order to get that run.
+    """
+    is_wanted = any(each.alert.kind == "not-started" for each in IncidentStore(workspace).worth_showing())
+    since = scheduled if is_wanted else made - min(STARTING_TIME, window / 2)
+    return not existed_at(workspace, "scheduler", scheduled, since)
 
 
 def never_arrived(spec: Spec, day: Period) -> InputError:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from freshrank.errors import PermanentError
 from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage
 from freshrank.lifecycle.quarantine import (
     Decision,
     carried_over,
@@ -19,7 +20,7 @@ from freshrank.lifecycle.quarantine import (
 from freshrank.lifecycle.versions import Release, displaced_by
 from freshrank.periods import Period, shifted
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run, lineage_among, lineage_before
+from freshrank.state.runs import Run, counted_in_lineage, lineage_among, lineage_before
 from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 
@@ -75,11 +76,13 @@ class Quarantine:
 
     def called_for_by(self, rollback: Release) -> list[Decision]:
         """Return the exclusions that would be pending after this rollback."""
-        versions = {each.number: each for each in Versions(self.workspace).once_live(since=rollback.day)}
-        versions |= {each.number: each for each in displaced_by(rollback, versions.values())}
+        workspace, once_live = self.workspace, Versions(self.workspace).once_live(since=rollback.day)
+        versions = {each.number: each for each in counted_in_lineage(workspace, once_live)}
+        versions |= {each.number: each for each in displaced_by(rollback, once_live)}
         versions[rollback.version] = replace(versions[rollback.version], outcome="promoted")
-        next_day = shifted(max(each.day for each in versions.values()), 1)
-        return not_yet_made(suspects_of(lineage_among(self.workspace, next_day, versions.values())), self.decisions())
+        next_day = shifted(max(each.day for each in once_live), 1)
+        lineage = Lineage.before(next_day, [*versions.values()], lambda each: Run(workspace, each.run).as_past(each))
+        return not_yet_made(suspects_of(lineage), self.decisions())
 
     def record_pending(self, days: Collection[Period]) -> None:
         """Record the pending exclusions of these days now, so that they can be readmitted before the next run."""

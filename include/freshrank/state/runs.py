@@ -161,5 +161,9 @@ def lineage_before(workspace: Workspace, day: Period) -> Lineage:
 
 
 def lineage_among(workspace: Workspace, day: Period, versions: Iterable[Version]) -> Lineage:
-    counted = [v for v in versions if v.outcome != "rolled_back" or not Run(workspace, v.run).has(Blameless)]
+    counted = counted_in_lineage(workspace, versions)
     return Lineage.before(day, counted, lambda version: Run(workspace, version.run).as_past(version))
+
+
+def counted_in_lineage(workspace: Workspace, versions: Iterable[Version]) -> list[Version]:
+    return [v for v in versions if v.outcome != "rolled_back" or not Run(workspace, v.run).has(Blameless)]

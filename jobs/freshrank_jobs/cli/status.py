@@ -140,7 +140,7 @@ def show_status(status: Status) -> None:
         aucs = (f"{auc:.4f}" if auc is not None else "" for auc in (run.auc, run.baseline_auc))
         counts = (f"{count:,.0f}" for count in (run.rows.trained, run.rows.held_out, sum(run.seconds.values())))
         outcome, is_live = status.outcome_of(run), status.live and status.live.version == run.version
-        shown = Text(f"{outcome}, live" if is_live else outcome, _COLOURS[outcome])
+        shown = Text("live" if is_live else outcome, _COLOURS[outcome])
         table.add_row(str(run.day), shown, str(run.version or ""), *aucs, *counts)
     results.print(table)
     for run in status.runs:

@@ -25,12 +25,9 @@ from freshrank.state.attempts import Attempt
 from freshrank.storage.location import Remote
 from freshrank_airflow.execution.attempts import attempt_stage
 from freshrank_airflow.execution.operators import StageOperator
-from freshrank_airflow.execution.triggers import LogsTrigger
-from freshrank_airflow.execution.turns import running_day_before, take_turn
+from freshrank_airflow.execution.triggers import LOOKS_A_WINDOW, LogsTrigger
+from freshrank_airflow.execution.turns import before_working
 from freshrank_airflow.run_params import SHORTEST_WAIT, deadline_for, is_attended, log_day
-
-# The task looks for itself so many times in a window, in case the triggerer does not see the logs.
-LOOKS_A_WINDOW = 10
 
 
 class LogsSensor(BaseSensorOperator):
@@ -66,9 +63,7 @@ class LogsSensor(BaseSensorOperator):
             self.log.info("%s", announce_wait(self.pipeline.workspace, spec, day, give_up, context["dag_run"].run_id))
             wake = time.time() + max(min(left, until_late, window.total_seconds() / LOOKS_A_WINDOW), SHORTEST_WAIT)
             return LogsTrigger(seconds_between_looks(spec), wake, logs=spec.logs.model_dump_json(), day=day)
-        if self.takes_turns and (
-            trigger := running_day_before(self.pipeline, context) or take_turn(self.pipeline, context)
-        ):
+        if self.takes_turns and (trigger := before_working(self.pipeline, context)):
             return trigger
         attempt_stage(self.pipeline, "wait", context, None, lambda _: require_day(spec.logs, day).path)
         return None
@@ -105,18 +100,13 @@ class LogsPodOperator(StageOperator):
         _begin(self.pipeline, context)
         if deadline := deadline_for(self.pipeline, context):
             deadline.record(self.pipeline.workspace)
-        return self.look(context)
-
-    def look(self, context: Context, event: object = None) -> str | None:
-        if trigger := running_day_before(self.pipeline, context):
-            self.defer(trigger=trigger, method_name="look")
         return self.run_stage(context)
 
     def resume(self, context: Context, event: dict[str, Any], attempt: str = "") -> str | None:
         return self.await_turn(context, published=super().resume(context, event, attempt))
 
     def await_turn(self, context: Context, event: object = None, published: str | None = None) -> str | None:
-        if trigger := take_turn(self.pipeline, context):
+        if trigger := before_working(self.pipeline, context):
             self.defer(trigger=trigger, method_name="await_turn", kwargs={"published": published})
         return published
 

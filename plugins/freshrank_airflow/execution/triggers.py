@@ -12,6 +12,9 @@ from asgiref.sync import sync_to_async
 from freshrank.logs.sources import has_arrived
 from freshrank.spec.logs import Logs
 
+# A waiting task looks for itself so many times in a window, in case the triggerer does not see what it waits for.
+LOOKS_A_WINDOW = 10
+
 
 class _PollingTrigger(BaseTrigger):
     """Wakes the task when the wait seems over, when it cannot tell, and at the latest at `until`, a Unix time."""

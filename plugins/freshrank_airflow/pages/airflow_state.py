@@ -13,6 +13,8 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
+from freshrank_airflow.run_params import UNATTENDED
+
 
 @dataclass(frozen=True)
 class Task:
@@ -26,6 +28,7 @@ class ActiveRun:
     dag: str
     id: str
     kind: str
+    is_queued: bool
     asked: datetime
     logical_date: datetime | None
     conf: dict[str, Any]
@@ -40,8 +43,9 @@ def is_paused(dag: str) -> bool | None:
 
 
 def active_runs(dag: str, count: int) -> list[ActiveRun]:
-    """Return the running ones first, and then the queued ones, each in the order of asking."""
+    """Return the runs that have a window first, then the running and the queued ones, in the order of asking."""
     query = select(DagRun).where(DagRun.dag_id == dag, DagRun.state.in_(["queued", "running"]))
+    order = DagRun.run_type.in_(UNATTENDED).desc(), DagRun.state.desc(), DagRun.run_after
     columns = select(TaskInstance.task_id, TaskInstance.state, TaskInstance.start_date, TaskInstance.pool)
     with create_session() as session:
         return [
@@ -49,6 +53,7 @@ def active_runs(dag: str, count: int) -> list[ActiveRun]:
                 dag=dag,
                 id=run.run_id,
                 kind=run.run_type,
+                is_queued=run.state == "queued",
                 asked=run.run_after,
                 logical_date=run.logical_date,
                 conf=dict(run.conf or {}),
@@ -58,7 +63,7 @@ def active_runs(dag: str, count: int) -> list[ActiveRun]:
                     for name, state, started, pool in session.execute(columns.filter_by(dag_id=dag, run_id=run.run_id))
                 },
             )
-            for run in session.scalars(query.order_by(DagRun.state.desc(), DagRun.run_after).limit(count)).all()
+            for run in session.scalars(query.order_by(*order).limit(count)).all()
         ]
 
 

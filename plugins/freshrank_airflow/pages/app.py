@@ -22,7 +22,7 @@ from freshrank.settings import load_settings, shipped
 from freshrank.state.opening import open_workspace
 from freshrank_airflow.pages import previews
 from freshrank_airflow.pages.airflow_state import is_paused, may_trigger
-from freshrank_airflow.pages.overview import Overview
+from freshrank_airflow.pages.overview import MOST_LISTED, Overview
 from freshrank_airflow.pages.rendering import page
 from freshrank_airflow.pages.timeline import timeline
 
@@ -56,12 +56,17 @@ def index(readable: ReadableDagsFilterDep) -> HTMLResponse:
 
 @app.get("/pipeline")
 def pipeline_page(overview: Readable, user: GetUserDep, before: AwareDatetime | None = None) -> HTMLResponse:
-    entries, older = timeline(overview.pipeline, before or datetime.now(UTC))
+    entries, older = overview.unless_damaged(
+        lambda: timeline(overview.pipeline, before or datetime.now(UTC)), ([], None)
+    )
     return page(
         "pipeline.html" if before is None else "older.html",
         overview=overview,
         entries=entries,
         older=older,
+        plots=overview.unless_damaged(lambda: overview.plots, []),
+        excluded=overview.unless_damaged(lambda: overview.excluded, []),
+        resolved=overview.unless_damaged(lambda: overview.alerts.recently_resolved(MOST_LISTED), []),
         may_run=may_trigger(user, overview.dag_id),
         may_override=may_trigger(user, links.override_dag_id(overview.name)),
     )

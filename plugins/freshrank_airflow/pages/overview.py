@@ -1,21 +1,24 @@
 """Gathers what the Models page shows of one pipeline. Each part is read only if the page asks for it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import islice
+from typing import TypeVar
 
 from markupsafe import Markup
 
 from freshrank import links
-from freshrank.errors import error_summary
+from freshrank.errors import DamagedError, error_summary
 from freshrank.evaluation.explanation import Explanation
 from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.evaluation.readout import Readout
 from freshrank.evaluation.results import CANDIDATE, Evaluation
+from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, in_force
-from freshrank.lifecycle.versions import Release
+from freshrank.lifecycle.versions import Release, Version
 from freshrank.operations.alerts.incident_store import Incident, IncidentStore
 from freshrank.operations.alerts.incidents import STATE_ERRORS
 from freshrank.operations.forecast import RuntimeEstimator
@@ -23,7 +26,7 @@ from freshrank.operations.quality_plots import offline_plots, quality_plots
 from freshrank.periods import end_of
 from freshrank.pipelines import Pipeline
 from freshrank.state.events import Event, events_before
-from freshrank.state.history import recent_history
+from freshrank.state.history import history_before, recent_history
 from freshrank.state.holds import Challenger, challenger_of
 from freshrank.state.live_quality import recent_quality
 from freshrank.state.quarantine import Quarantine
@@ -35,11 +38,21 @@ from freshrank_airflow.pages.airflow_state import ActiveRun, active_runs, is_pau
 from freshrank_airflow.pages.progress import Progress, progress_of
 
 PERIODS_PLOTTED, MOST_LISTED = 30, 5
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Overview:
     pipeline: Pipeline
+    unreadable: list[str] = field(default_factory=list)
+
+    def unless_damaged(self, read: Callable[[], T], fallback: T) -> T:
+        """Read a part of the history. Damage to an old record must not take away the buttons."""
+        try:
+            return read()
+        except DamagedError as error:
+            self.unreadable.append(str(error))
+            return fallback
 
     @property
     def name(self) -> str:
@@ -57,7 +70,7 @@ class Overview:
     def damage(self) -> str | None:
         """Say why the list of all pipelines cannot show this one, which must not keep it from showing the others."""
         try:
-            _ = self.live, self.incidents, self.challenger, self.auc, self.under_way, self.last_failure
+            _ = self.live, self.incidents, self.challenger, self.auc, self.under_way, self.last_failure, self.pending
         except STATE_ERRORS as error:
             return error_summary(error)
         return None
@@ -66,7 +79,8 @@ class Overview:
     def urgency(self) -> int:
         if self.damage or any(each.alert.pages for each in self.incidents):
             return 2
-        return int(bool(self.incidents or self.challenger or self.last_failure or self.is_paused is not False))
+        is_late, is_off = any(each.is_at_risk for each in self.under_way), self.is_paused is not False
+        return int(any([self.incidents, self.challenger, self.last_failure, self.cut_short, is_late, is_off]))
 
     @cached_property
     def is_paused(self) -> bool | None:
@@ -75,6 +89,10 @@ class Overview:
     @cached_property
     def live(self) -> Release | None:
         return ReleaseLog(self.workspace).live
+
+    @cached_property
+    def fallbacks(self) -> list[Version]:
+        return [each for each in ReleaseLog(self.workspace).fallbacks(10) if each.model != "removed"]
 
     def logs_ended(self, live: Release) -> datetime:
         return end_of(live.day, self.pipeline.spec.logs.timezone)
@@ -93,14 +111,16 @@ class Overview:
                 return day.auc, f"on {day.day}"
         return (self._evaluation.main[CANDIDATE].auc, "on its holdout") if self._evaluation else None
 
-    @property
+    @cached_property
     def pending(self) -> str | None:
+        """Name the change that the servers are in the middle of."""
         if (pending := self.workspace.documents.get(PendingRelease, PENDING)) is None:
             return None
-        what = f"A change to version {pending.change.version}" if pending.change else "A refresh"
-        if self.workspace.is_leased(RELEASE_LEASE):
-            return f"{what} is being made on the servers."
-        return f"{what} was cut short on the servers. The next run or override finishes or undoes it."
+        return f"A change to version {pending.change.version}" if pending.change else "A refresh"
+
+    @cached_property
+    def cut_short(self) -> bool:
+        return bool(self.pending) and not self.workspace.is_leased(RELEASE_LEASE)
 
     @cached_property
     def challenger(self) -> Challenger | None:
@@ -121,8 +141,9 @@ class Overview:
 
     @cached_property
     def last_failure(self) -> str | None:
-        """Say so if the newest day's run was refused or failed. One that a person started raises no incident."""
-        ended = [run for run in recent_history(self.workspace, 1)[-1:] if run.outcome in ("failed", "refused")]
+        """Say so if the last run was refused or failed. One that a person started raises no incident."""
+        last = islice(history_before(self.workspace, datetime.now(UTC)), 1)
+        ended = [run for _, run in last if run.outcome in ("failed", "refused")]
         served = [each.day for each in (self.live, self.challenger and self.challenger.version) if each]
         told = [day for each in self.incidents for day in each.days] + [each.day for each in self.under_way]
         if not ended or ended[0].day in told or any(day >= ended[0].day for day in served):
@@ -141,11 +162,11 @@ class Overview:
 
     @cached_property
     def excluded(self) -> list[Decision]:
-        """List the days that are in quarantine, the newest first."""
-        quarantine = Quarantine(self.workspace)
-        return [each for _, each in sorted(in_force([*quarantine.decisions(), *quarantine.pending()], {}).items())][
-            ::-1
-        ]
+        """List the days that a run would learn if they were not in quarantine, the newest first."""
+        quarantine, newest = Quarantine(self.workspace), islice(self.workspace.documents.descending(DatasetVersion), 1)
+        revisions = next((dataset.revisions for _, dataset in newest), {})
+        holding = in_force([*quarantine.decisions(), *quarantine.pending()], revisions)
+        return [holding[day] for day in sorted(holding, reverse=True) if day >= min(revisions, default="")]
 
     @cached_property
     def quality(self) -> list[LiveQuality]:

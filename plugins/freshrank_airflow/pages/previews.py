@@ -15,13 +15,13 @@ from freshrank.operations.schedule import scheduled_before, span
 from freshrank.periods import end_of, period_before, periods_between, shifted
 from freshrank.state.holds import Challenger
 from freshrank.state.quarantine import Quarantine, excluded_since
-from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
 from freshrank_airflow.pages.overview import Overview
 
 # So many days of a backfill may be under way, so that one without logs does not hold up the rest.
 BACKFILL_RUNS_AT_ONCE = 4
+MOST_PERIODS = 1000
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ class Preview:
 
 
 def rollback(overview: Overview, version: int | None) -> Preview:
-    workspace, live = overview.workspace, overview.live
-    known = [each for each in ReleaseLog(workspace).fallbacks(10) if each.model != "removed"]
+    workspace, live, known = overview.workspace, overview.live, overview.fallbacks
     if not (live and (target := next((each for each in known if version in (None, each.number)), None))):
         if live and live.version == version:
             raise InputError(f"Version {version} is live already, so a rollback to it would change nothing.")
@@ -97,7 +96,11 @@ def learn(overview: Overview, first: str, last: str) -> Preview:
     spec, live, now = overview.pipeline.spec, overview.live, datetime.now(UTC)
     zone, dag = spec.logs.timezone, overview.dag_id
     days = periods_between(first.strip(), last.strip() or first.strip(), spec.logs.hourly)
-    if end_of(days[-1], zone) > now:
+    if len(days) > MOST_PERIODS:
+        raise InputError(
+            f"That is {len(days):,} periods. Check the dates, or learn {MOST_PERIODS:,} or fewer at a time."
+        )
+    if days[-1] > period_before(now, zone, spec.logs.hourly):
         raise InputError(f"{days[-1]} has not ended yet in {zone}. Pick an earlier day.")
     if len(days) == 1:
         route, body = f"dags/{dag}/dagRuns", dict[str, Any](logical_date=None, conf={"day": days[0]})
@@ -122,6 +125,10 @@ def learn(overview: Overview, first: str, last: str) -> Preview:
         effects.append(f"A model of a day before {live.day} is judged and archived, since the live one is newer.")
     if not live or days[-1] >= live.day:
         effects.append("A model that passes the gate, and is not older than the live one, is released as usual.")
+    if refused := [each.day for each in overview.excluded if each.day in days]:
+        effects.append(f"These are in quarantine, and are refused unless delivered again: {', '.join(refused[::-1])}.")
+    if days[1:]:
+        effects.append("A day whose scheduled run is still active is left to that run.")
     window = span(spec.schedule.window_length.total_seconds())
     effects.append(f"A run whose logs are missing waits for up to {window}. No failure pages anyone.")
     return Preview(f"Learn {what}", effects, dag, route, body, needs_reason=False)

@@ -42,6 +42,8 @@ def progress_of(pipeline: Pipeline, run: ActiveRun, estimator: RuntimeEstimator 
     if is_waiting := bool(wait and stage == STAGES[0]):
         assert wait
         sentence = wait.explanation
+    elif is_waiting := run.is_queued:
+        sentence = "Airflow has queued the run. It starts when the DAG is not paused and earlier runs have made room."
     elif is_waiting := bool(task and state == "scheduled" and task.pool == GPU_POOL):
         sentence = f"The run waits for a slot in Airflow's pool {GPU_POOL}. If none comes free, check that pool's size."
     elif state == "up_for_retry":

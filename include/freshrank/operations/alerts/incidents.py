@@ -56,9 +56,14 @@ class Incidents:
                 log.warning("%s\n%s", message.title, message.body)
                 name = f"{now:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:6]}"
                 store.put(Incident(id=name, alert=alert, days=[alert.day], opened=now, messages=[message]))
-            elif alert != known[0].current:
-                days = list(dict.fromkeys([*known[0].days, alert.day]))
-                store.put(known[0].model_copy(update={"days": days, "latest": alert, "updated": datetime.now(UTC)}))
+                return
+            incident = known[0]
+            news: dict[str, object] = {} if alert.day in incident.days else {"days": [*incident.days, alert.day]}
+            # That the window has ended too says less than the failure that came before.
+            if alert != incident.current and alert.kind in (incident.current.kind, "failure", "refusal"):
+                news |= {"latest": alert, "updated": datetime.now(UTC)}
+            if news:
+                store.put(incident.model_copy(update=news))
 
         try:
             self._change_and_deliver(open_incident)

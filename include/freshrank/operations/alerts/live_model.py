@@ -97,13 +97,14 @@ def check_freshness(settings: Settings, spec: Spec, now: datetime) -> None:
     incidents = Incidents.of(settings, spec.name)
     live = ReleaseLog(incidents.workspace).live
     is_established = existed_at(incidents.workspace, "watchdog", _last_but_one(spec, now), now)
-    if live and is_established and is_stale(spec, live, now, held := Versions(incidents.workspace).held()):
+    held = Versions(incidents.workspace).held()
+    if not (live and is_stale(spec, live, now, held)):
+        incidents.resolve(lambda incident: incident.alert.kind == "stale-model", "The live model is recent.")
+    elif is_established:
         age = span((now - end_of(live.day, spec.logs.timezone)).total_seconds())
         cause = f"The live model's logs ended {age} ago, and at least two windows have passed without a new one."
         cause += f" Version {held.number} is held." if held else ""
         incidents.report(Alert(kind="stale-model", day=live.day, stage="deploy", cause=cause))
-    else:
-        incidents.resolve(lambda incident: incident.alert.kind == "stale-model", "The live model is recent.")
     if live and (cutoff := _stale_cutoff(incidents.workspace, now)):
         age, dag = span((now - cutoff).total_seconds()), refresh_dag_id(spec.name) if spec.features.refresh else None
         cause = f"The live model's counters and sequences ended {age} ago, and it was trained on fresher ones."
