@@ -30,6 +30,11 @@ def runbook_link(settings: Settings, entry: str) -> str:
 
 
 def mlflow_link(settings: Settings, page: str) -> str | None:
+    """Without the query, MLflow opens in its view for generative AI, which lists neither runs nor versions."""
     server = settings.mlflow_store if settings.mlflow_store.startswith("http") else None
     base = settings.mlflow_url or (server and re.sub(r"(?<=://)[^/@]*@", "", server).rstrip("/"))
-    return base and f"{base}/#{page}"
+    return base and f"{base}/#{page}?workflowType=machine_learning"
+
+
+def report_link(settings: Settings, run_page: str) -> str | None:
+    return mlflow_link(settings, f"{run_page}/artifacts/{REPORT}")

@@ -109,11 +109,12 @@ def test_the_timeline_marks_the_live_version_and_has_overrides_quarantines_and_r
     Quarantine(workspace).record(Decision(day=history.days[0], action="exclude", by="bob", reason="bots"))
     for _ in range(3):
         Event(kind="refresh", title="Version 4 was refreshed").record(workspace)
-    Event(kind="experiment", title="compare, a week", detail="wide wins.").record(workspace)
+    Event(kind="experiment", title="compare, a week", detail="wide wins.", mlflow_page="/runs/b").record(workspace)
     history.override("promote", 2, "it is small")
     workspace.documents.put(PENDING, PendingRelease(change=ReleaseLog(workspace).live))
     admin.open("troubled")
     assert "Compare, a week. wide wins." in admin.sees("A change to version 2 was cut short")
+    assert admin.find("//a[contains(@href, '#/runs/b/artifacts/report.html?')]").text == "Report"
     workspace.documents.delete(PendingRelease, PENDING)
     assert admin.texts(".badge") == [
         *("override", "experiment", "refresh", "quarantine", "override"),
@@ -141,7 +142,7 @@ def test_each_verdict_opens_with_a_sentence_without_figures_and_links_to_its_rep
     verdicts = admin.texts(".timeline li p:last-child")
     assert len(verdicts) == 20
     assert all(re.match(r"The model [a-z ,]+\. ", verdict) for verdict in verdicts)
-    assert admin.find("//ol[@class='timeline']//a[.='Report']").get_attribute("href").endswith("/report.html")
+    assert "/report.html?" in admin.find("//ol[@class='timeline']//a[.='Report']").get_attribute("href")
     admin.press("Older entries")
     admin.sees("The timeline of old")
     assert admin.texts(".timeline strong")[0].startswith("Version 980,")

@@ -82,9 +82,7 @@ def test_a_day_without_logs_says_so_and_holds_up_no_other_and_those_take_turns(s
     assert stack.pager.about("new") == []
 
 
-def test_the_verdict_is_the_same_everywhere_and_mlflow_shows_the_gain_first_and_what_is_live(
-    stack, shop, admin, tmp_path
-):
+def test_the_verdict_is_the_same_everywhere_and_mlflow_shows_the_gain_first_and_what_is_live(stack, shop, admin):
     until(lambda: all(run["state"] != "running" for run in stack.runs(shop)))
     run = stack.freshrank.status(shop.file)["runs"][-1]
     sentence = run["reason"].partition(". ")[0]
@@ -92,18 +90,18 @@ def test_the_verdict_is_the_same_everywhere_and_mlflow_shows_the_gain_first_and_
     assert sentence in log_of(stack, shop.dag, stack.runs(shop)[2], "deploy")
     admin.open("new")
     admin.sees(sentence)
-    admin.driver.save_screenshot(tmp_path / "pipeline.png")
-    report = admin.find("//a[.='Report']").get_attribute("href")
+    report, versions = (
+        admin.find(f"//a[.='{text}']").get_attribute("href") for text in ("Report", "Versions in MLflow")
+    )
     admin.driver.get(report)
     admin.driver.switch_to.frame(admin.find("//iframe"))
     admin.sees(sentence)
-    admin.driver.save_screenshot(tmp_path / "report.png")
 
-    admin.driver.get(report.partition("/runs/")[0])
-    admin.find(f"//a[.='{DAYS[2]}']")
-    admin.driver.get(f"{stack.links['MLflow']}/#/models/new")
+    admin.driver.switch_to.default_content()
+    admin.find("//main//a[.='new']").click()
+    admin.sees("3 matching runs")
+    admin.driver.get(versions)
     admin.find("//a[.='Version 1']")
-    admin.driver.save_screenshot(tmp_path / "list.png")
     rows = [" ".join(row.split()) for row in admin.texts("div[role=row]")[1:]]
     assert ["live: yes" in row.replace(" :", ":") for row in rows] == [True, False, False]
     admin.script("[...document.querySelectorAll('div[role=row] input')].slice(1, 3).forEach(box => box.click())")
@@ -113,8 +111,6 @@ def test_the_verdict_is_the_same_everywhere_and_mlflow_shows_the_gain_first_and_
         """const row = [...document.querySelectorAll("th")].find(th => th.innerText.trim() == "auc").closest("tr");
         return [...row.parentNode.rows].map(tr => [...tr.cells].map(cell => cell.innerText.trim()))"""
     )
-    admin.script("arguments[0].scrollIntoView({block: 'center'})", admin.find("//th[normalize-space()='auc']"))
-    admin.driver.save_screenshot(tmp_path / "versions.png")
     names = [row[0] for row in table]
     assert names.index("AUC gain over live") < names.index("Is live") < names.index("auc")
     ours = 1 + table[names.index("Is live")][1:].index("1")

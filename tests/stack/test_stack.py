@@ -21,7 +21,7 @@ from freshrank_jobs.local.stack_record import recorded_stack
 from freshrank_jobs.local.supervisor import service_states
 from tests.builders import shop_rows, with_column
 from tests.cluster.servers import answers
-from tests.stack.harness import YESTERDAY, ZONE, Shop
+from tests.stack.harness import YESTERDAY, ZONE, Shop, cron_at
 from tests.terminal import Terminal
 from tests.waiting import command_of, until
 
@@ -231,7 +231,7 @@ def test_the_models_page_tells_of_the_night_and_a_task_links_to_its_report(stack
 
     run = quote(stack.runs(stack.feed)[1]["dag_run_id"], safe="")
     links = stack.api("GET", f"{stack.feed.dag}/dagRuns/{run}/taskInstances/deploy/links")["extra_links"]
-    assert links["Report"].startswith(links["MLflow run"])
+    assert links["Report"].replace("/artifacts/report.html", "") == links["MLflow run"]
     admin.driver.get(links["Report"])
     admin.driver.switch_to.frame(admin.find("//iframe"))
     admin.sees("was archived")
@@ -252,8 +252,10 @@ def test_the_watchdog_notices_a_paused_dag_then_a_frozen_scheduler_and_down_leav
     assert datetime.now(UTC) > stack.last_deadline
     pages = sorted(alert["title"].partition(",")[0] for alert in stack.pager.taken if alert["type"] == "failure")
     assert pages == ["hung", "killed", "raising", "slow"]
-    Shop(stack.home, "paused")
+    Shop(stack.home, "paused", schedule={"cron": cron_at(datetime.now(UTC) + timedelta(seconds=40)), "window": "1s"})
     stack.freshrank("watchdog", expect=1)
+    assert stack.pager.titles("paused") == []  # It did not exist at yesterday's time.
+    until(lambda: stack.freshrank("watchdog", expect=1) and stack.pager.titles("paused"), pause=5)
     assert stack.pager.titles("paused") == [f"paused, {YESTERDAY}: not started"]
 
     everything = processes(stack)

@@ -22,8 +22,6 @@ log = logging.getLogger("freshrank")
 
 CHAMPION, LIVE_QUALITY = "champion", "live quality"
 LIVE_TAG, LIVE_METRIC = "live", "Is live"
-# Without this tag, MLflow's UI opens an experiment in its view for generative AI, which lists no runs.
-_KIND = {"mlflow.experimentKind": "custom_model_development"}
 SPEC_FILE = "spec.yaml"
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow refuses tags of over 5,000 characters in some of its stores, and MySQL counts bytes.
@@ -257,9 +255,7 @@ class Registry:
         if found and found.lifecycle_stage == "deleted":  # Its name stays taken, so no new one can be made.
             log.warning("The MLflow experiment %s had been deleted, and is restored.", name)
             self._client.restore_experiment(found.experiment_id)
-        for key in _KIND.keys() - found.tags.keys() if found else ():
-            self._client.set_experiment_tag(found.experiment_id, key, _KIND[key])
-        return str(found.experiment_id if found else self._client.create_experiment(name, self._artifacts, _KIND))
+        return str(found.experiment_id if found else self._client.create_experiment(name, self._artifacts))
 
     @contextmanager
     def _tolerating_refusal(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from freshrank.evaluation.gate import Verdict
 from freshrank.lifecycle.lineage import Lineage, PastRun
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version, day_of_run
-from freshrank.links import REPORT, mlflow_link
+from freshrank.links import mlflow_link, report_link
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.state.blobs import Blob
@@ -128,8 +128,10 @@ class Run:
 
     def links(self, settings: Settings) -> dict[str, str]:
         """Return the addresses of the run and of its report in MLflow's UI, if it is registered."""
-        page = (registration := self.get(Registration)) and mlflow_link(settings, registration.page)
-        return {"MLflow": page, "report": f"{page}/artifacts/{REPORT}"} if page else {}
+        if not (registration := self.get(Registration)):
+            return {}
+        found = {"MLflow": mlflow_link(settings, registration.page), "report": report_link(settings, registration.page)}
+        return {name: link for name, link in found.items() if link}
 
     @property
     def checkpoint(self) -> Blob:

@@ -187,8 +187,12 @@ class Overview:
     def experiments(self) -> list[Event]:
         return list(islice(events_before(self.workspace, "experiment", datetime.now(UTC)), MOST_LISTED))
 
-    def mlflow(self, page: str | None) -> str | None:
-        return page and links.mlflow_link(self.pipeline.settings, page)
+    @property
+    def versions_link(self) -> str | None:
+        return links.mlflow_link(self.pipeline.settings, f"/models/{self.name}")
+
+    def report_of(self, experiment: Event) -> str | None:
+        return experiment.mlflow_page and links.report_link(self.pipeline.settings, experiment.mlflow_page)
 
     def links_of(self, run: str) -> dict[str, str]:
         return Run(self.workspace, run).links(self.pipeline.settings)
