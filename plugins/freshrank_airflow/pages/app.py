@@ -56,17 +56,16 @@ def index(readable: ReadableDagsFilterDep) -> HTMLResponse:
 
 @app.get("/pipeline")
 def pipeline_page(overview: Readable, user: GetUserDep, before: AwareDatetime | None = None) -> HTMLResponse:
-    entries, older = overview.unless_damaged(
-        lambda: timeline(overview.pipeline, before or datetime.now(UTC)), ([], None)
-    )
+    until = before or datetime.now(UTC)
+    entries, older = overview.unless_damaged(lambda: timeline(overview.pipeline, until)) or ([], None)
     return page(
         "pipeline.html" if before is None else "older.html",
         overview=overview,
         entries=entries,
         older=older,
-        plots=overview.unless_damaged(lambda: overview.plots, []),
-        excluded=overview.unless_damaged(lambda: overview.excluded, []),
-        resolved=overview.unless_damaged(lambda: overview.alerts.recently_resolved(MOST_LISTED), []),
+        plots=overview.unless_damaged(lambda: overview.plots) or [],
+        excluded=overview.unless_damaged(lambda: overview.excluded) or [],
+        resolved=overview.unless_damaged(lambda: overview.alerts.recently_resolved(MOST_LISTED)) or [],
         may_run=may_trigger(user, overview.dag_id),
         may_override=may_trigger(user, links.override_dag_id(overview.name)),
     )

@@ -46,13 +46,13 @@ class Overview:
     pipeline: Pipeline
     unreadable: list[str] = field(default_factory=list)
 
-    def unless_damaged(self, read: Callable[[], T], fallback: T) -> T:
+    def unless_damaged(self, read: Callable[[], T]) -> T | None:
         """Read a part of the history. Damage to an old record must not take away the buttons."""
         try:
             return read()
         except DamagedError as error:
             self.unreadable.append(str(error))
-            return fallback
+            return None
 
     @property
     def name(self) -> str:
