@@ -150,7 +150,10 @@ class Client:
     def _scored(self, version: Version, request: Request, count: int, deadline: float, is_challenger: bool) -> Ranking:
         if request.missing:
             names = ", ".join(sorted(request.missing))
-            self._warn_once((version.version, names), f"Version {version.version} gets no {names}, and scores without.")
+            message = f"The request has no {names}, which version {version.version} therefore scores as unknown."
+            if request.unused:
+                message += f" It does not use {', '.join(sorted(map(str, request.unused)))}, so check the spelling."
+            self._warn_once((version.version, names), message)
         reply = self._transport.predict(version.number, request.signature, request.inputs, _left(deadline))
         outputs = {version.labels[0]: reply} if isinstance(reply, list) else reply
         # Candidates that differ in no input get one score.

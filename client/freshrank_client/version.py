@@ -19,6 +19,7 @@ class Request:
     signature: str
     inputs: dict[str, list[Any]]
     missing: frozenset[str]  # the columns that the version asks for, and the application did not give
+    unused: frozenset[str]  # the other way round
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Version:
                 inputs[name] = [self._encoded(column, wanted, each.get(column, shared)) for each in candidates]
             else:
                 inputs[name] = [self._encoded(column, wanted, shared)]
-        return Request(signature, inputs, frozenset(required - given - {REQUEST_TIME}))
+        unused = given - self._columns(signature).keys()
+        return Request(signature, inputs, frozenset(required - given - {REQUEST_TIME}), frozenset(unused))
 
     def _columns(self, signature: str) -> dict[str, str]:
         """Map each column to the name of its input."""

@@ -35,5 +35,6 @@ def follow(pages, folder, public_data):
 def test_the_tutorial_ranks_films_and_judges_a_counter_and_the_how_to_pages_go_on_from_it(tmp_path, public_data):
     printed = follow(["tutorial", *HOW_TO], tmp_path, public_data)
     assert "version 2, of 2013-08-31, is live" in printed
-    assert re.search(r"Version 2 ranks them so:\n0\.\d\d  The Shawshank Redemption\n", printed)
+    known, unknown = re.findall(r"Version 2 ranks them so for \w+:\n(0\.\d\d)  The Shawshank Redemption\n", printed)
+    assert known < unknown
     assert re.search(r"^counted +0\.\d{4} +[+-]0\.\d{4}", printed, re.M)

@@ -37,6 +37,7 @@ def test_one_lucky_day_makes_no_winner():
     found = compare({"first": first, "second": second}, DAYS, "auc")
     assert found.variants[1].gain > 0.005
     assert found.winner is None
+    assert found.verdict == "No winner: second is neither clearly better nor clearly worse than first."
 
 
 def test_the_first_wins_only_if_all_others_lose_and_a_variant_without_scores_says_why():

@@ -52,6 +52,7 @@ def test_paths_take_variables_and_their_defaults(tmp_path, monkeypatch):
         (SPEC.replace("feed", "../up"), ":1: name: has the wrong form"),
         (SPEC + "train: {history: 30}\n", ":8: train.history: should be a valid string (got 30). Days to read"),
         (SPEC + "holdout: {min_rows: '5'}\n", ":8: holdout.min_rows: should be a valid integer"),
+        (SPEC + "counters: {}\n", ":8: unknown key 'counters'. Indent it under `features:`."),
         (SPEC + "gate.metric: ndcg\n", "Put metric on a line of its own under `gate:`."),
         (SPEC + "  counters: {a: {by: user, window: 1d}}\n", "Did you mean 'windows'?"),
         (SPEC + "  counters: {a: {by: user, windows: [1w]}}\n", "(got '1w'). How far back each count reaches: 30m"),

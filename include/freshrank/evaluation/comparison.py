@@ -49,6 +49,8 @@ class Comparison(Value):
         heading = METRICS[self.metric].heading
         if all(each.problem for each in others):
             return f"No winner: nothing could be compared with {first.name}."
+        if self.winner is None and len(others) == 1:
+            return f"No winner: {others[0].name} is neither clearly better nor clearly worse than {first.name}."
         if self.winner is None:
             return f"No winner: no variant is clearly better than {first.name}, and not all are clearly worse."
         if self.winner == first.name:

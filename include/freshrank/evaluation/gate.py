@@ -98,9 +98,9 @@ def _summary(evaluation: Evaluation, spec: Spec, outcomes: dict[str, Outcome]) -
     if failed := [name for name, outcome in outcomes.items() if outcome == "failed"]:
         return f"The model is refused, because {REFUSALS[failed[0]]}."
     if BASELINE not in evaluation.baselines:
-        return "The model passes on its own figures."
+        return "The model meets the minimum standards, so it passes."
     if outcomes[BASELINE] == "skipped":
-        return "The model passes on its own figures, since it could not be compared with the live one."
+        return "The model could not be compared with the live one, but it meets the minimum standards, so it passes."
     if outcomes[BASELINE] == "inconclusive":
         return "The model is about as good as the live one, so it passes for being fresher."
     if evaluation.main[CANDIDATE][spec.gate.metric] > evaluation.main[BASELINE][spec.gate.metric]:
@@ -217,7 +217,7 @@ def _versus(evaluation: Evaluation, spec: Spec, role: Role, errors: float) -> tu
         return "failed", f"{name} {detail}, and a drop of {tolerated:.4f} is the most that passes."
     if abs(gain) > margin:
         return "passed", f"{subject} {detail}."
-    return "inconclusive", f"{subject} {detail}, and the smallest drop that would show is {tolerated:.4f}."
+    return "inconclusive", f"{subject} {detail}, which is within the noise. A drop of up to {tolerated:.4f} passes."
 
 
 def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:

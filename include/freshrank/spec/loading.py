@@ -157,6 +157,9 @@ def _describe(problem: ErrorDetails) -> str:
         case "extra_forbidden":
             if len(location) == 1 and (section := name.partition(".")[0]) in Spec.model_fields:
                 return f"unknown key {name!r}. Put {name.partition('.')[2]} on a line of its own under `{section}:`."
+            homes = [each for each in Spec.model_fields if name in _schema_at([each]).get("properties", ())]
+            if len(homes) == 1:
+                return f"unknown key {name!r}. Indent it under `{homes[0]}:`."
             known = list(_schema_at(location[:-1]).get("properties", ()))
             return f"unknown key {name!r}. {did_you_mean(str(location[-1]), known)}"
         case "missing":

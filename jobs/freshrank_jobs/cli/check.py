@@ -68,6 +68,8 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         table.add_row(Text(name), kind, f"{missing:.1%}", Text(sketch))
     results.print()
     results.print(table)
+    if remembered := [each.name for each in preview.signatures.schema.remembered]:
+        results.print(f"A run computes these from earlier rows, so they are not shown: {', '.join(remembered)}")
     results.print()
     from freshrank_jobs.onboarding.services import service_trials  # Its imports would delay a message about the spec.
 
@@ -81,4 +83,4 @@ def _show_what_to_send(signatures: Signatures) -> None:
     results.print(f"\nA caller of `{RANK}` sends these, each once or for every candidate: {', '.join(sent.values())}")
     joined = [column for table in signatures.tables for column in table.columns]
     if carried := [*joined, *(each.name for each in signatures.schema.remembered if each.name not in sent)]:
-        results.print(f"The export looks up the rest: {', '.join(carried)}")
+        results.print(f"The served model looks up the rest: {', '.join(carried)}")
