@@ -48,7 +48,8 @@ class RefusedError(PermanentError):
 
 def error_summary(error: BaseException) -> str:
     """Return the one line that matters of a framework's exception, which often runs to pages."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip() and "[[" not in line]
+    asides = ("[[", "Query-invoked autoflush")  # TensorFlow's and SQLAlchemy's
+    lines = [line for line in map(str.strip, str(error).splitlines()) if line and not any(a in line for a in asides)]
     if not lines:
         return type(error).__name__
     # TensorFlow opens with "Graph execution error:", and gives the cause last.

@@ -29,6 +29,7 @@ if __name__ == "__main__":
     from airflow.dag_processing.dagbag import DagBag
 
     from freshrank.settings import shipped
+    from freshrank_airflow.execution.sensor import LogsSensor
 
     bag = DagBag(shipped("dags") / "retrain.py")
     if sys.argv[1] not in bag.dags:
@@ -36,6 +37,6 @@ if __name__ == "__main__":
     dag = bag.dags[sys.argv[1]]
     dag.deadline = None  # Only in this copy. A manual run has none anyway.
     # With no scheduler, a run that was interrupted stays "running", and would keep the turn.
-    dag.task_dict["wait"].takes_turns = False  # type: ignore[union-attr]
+    LogsSensor.takes_turns = False
     # A test deletes any earlier run of the same logical date, so each gets its own.
     dag.test(logical_date=datetime.now(UTC), run_conf=json.loads(sys.argv[2]))

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
+from sqlalchemy import orm
 
-from freshrank.errors import FreshrankError
+from freshrank.errors import FreshrankError, error_summary
 from freshrank.evaluation.live_quality import LiveQuality, Skew
 from freshrank.operations.alerts.incident_store import Incident
 from freshrank.operations.alerts.incidents import Incidents
@@ -134,3 +136,20 @@ def test_a_watchdog_that_keeps_running_serves_metrics(paging, pager):
     assert found["freshrank_open_incidents", "failure"] == 1
     page = (Path(__file__).parents[2] / "docs/alerts.md").read_text()
     assert set(re.findall(r"^\| `freshrank_(\w+)`", page, re.MULTILINE)) == set(GAUGES)
+
+
+def test_a_full_disk_under_mlflows_database_is_named_and_not_sqlalchemys_aside():
+    class Base(orm.DeclarativeBase):
+        pass
+
+    class Row(Base):
+        __tablename__ = "rows"
+        text: orm.Mapped[str] = orm.mapped_column(primary_key=True)
+
+    Base.metadata.create_all(engine := sa.create_engine("sqlite://"))
+    with orm.Session(engine) as session:
+        session.execute(sa.text("PRAGMA max_page_count = 3"))
+        session.add(Row(text="x" * 100_000))
+        with pytest.raises(sa.exc.OperationalError, match="autoflush") as caught:
+            session.query(Row).all()
+    assert error_summary(caught.value) == "(sqlite3.OperationalError) database or disk is full"

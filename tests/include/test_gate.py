@@ -186,7 +186,7 @@ def test_equal_candidates_pass_worse_ones_do_not_and_small_drops_do_not_add_up()
 @pytest.mark.parametrize(
     ("baseline", "opening"),
     [
-        (None, "The model passes, and there is no live one"),
+        (None, "The model meets the minimum standards, so it passes. AUC"),
         (model(0.69), "The model is clearly better than the live one, so it passes. AUC 0.7000"),
         (model(0.707, 0.004), "The model is about as good as the live one, so it passes for being fresher."),
         (model(0.7015), "The model is a little worse than the live one"),

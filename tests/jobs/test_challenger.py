@@ -92,7 +92,7 @@ def test_a_change_of_inputs_fails_no_request_through_a_hold_an_approval_and_a_ro
     updated |= {label: by_rest(urls["rest"], f"{name}/labels/{label}", columns) for label in ("stable", "challenger")}
     unchanged_client = Client(urls["grpc"], name, timeout=60)
     updated["unchanged_client"] = lambda: unchanged_client.rank(OLD, [{"item": 2}]).version
-    assert unchanged_client.rank({"usr": "a", "price": 1.0}, [{"item": 2}]).version == 1
+    assert unchanged_client.rank({"usr": "a", "tags": "1", "price": 1.0}, [{"item": 2}]).version == 1
     assert "has no user, which version 1 therefore scores as unknown. It does not use usr," in caplog.text
 
     with steadily(**updated) as moving:

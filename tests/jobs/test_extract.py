@@ -129,7 +129,7 @@ def test_an_earlier_day_whose_ids_have_lost_digits_stops_runs_until_it_is_exclud
     sections = {"logs": {"path": write(tmp_path / "log.csv", rows), "time": "at"}, **SIMPLE}
     with pytest.raises(InputError, match=r"lost digits.* `freshrank exclude`"):
         run(settings, **sections)
-    decide(settings, make_spec(**sections), "exclude", (shifted(DAY, -1),) * 2, "saved by a spreadsheet")
+    decide(settings, make_spec(**sections), "exclude", (shifted(DAY, -1),) * 2, "ann", "saved by a spreadsheet")
     assert run(settings, **sections)[-1].kept == 5
 
 
@@ -345,13 +345,13 @@ def test_a_broken_earlier_day_stops_runs_only_until_it_is_excluded_and_is_learnt
     broken.write_bytes(whole[:-50])
     with pytest.raises(InputError, match=rf"{days[1]}\.parquet.* `freshrank exclude`"):
         run(settings, **sections)
-    decide(settings, spec, "exclude", (days[1], days[1]), "cut short")
+    decide(settings, spec, "exclude", (days[1], days[1]), "ann", "cut short")
     context = Context(settings, spec, DAY, is_backtest=True)
     for stage in ("extract", "check", "plan"):
         context = replace(context, source=run_stage(stage, context))
     assert context.run().plan.coverage.skipped == {days[1]: "quarantine"}
     broken.write_bytes(whole)
-    decide(settings, spec, "readmit", (days[1], days[1]), "delivered again")
+    decide(settings, spec, "readmit", (days[1], days[1]), "ann", "delivered again")
     assert [manifest.day for manifest in run(settings, **sections)] == days
 
 

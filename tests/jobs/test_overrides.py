@@ -71,7 +71,7 @@ def test_the_day_of_a_rolled_back_version_is_shown_and_can_be_readmitted_before_
     assert f"Later runs leave out {day}." in shown
     assert f"{day} rolled back 2" in shown
 
-    decide(settings, spec, "readmit", (day, day), "the data was fine")
+    decide(settings, spec, "readmit", (day, day), "ann", "the data was fine")
     assert day in pipeline.prepare(2, stages=["plan"]).run().plan.coverage.learnt
     assert [decision.action for decision in read_status(settings, pipeline.spec).quarantine] == ["exclude", "readmit"]
 

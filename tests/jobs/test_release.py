@@ -66,11 +66,11 @@ def test_a_run_goes_on_from_the_champion_without_touching_it_and_skips_an_exclud
     files = sorted(Run(pipeline.workspace, first.run).checkpoint.folder.iterdir())
     before = [path.read_bytes() for path in files]
     spec, span = make_spec(name=pipeline.name), (shifted(DAY, 1),) * 2
-    decide(pipeline.settings, spec, "exclude", span, "a bot storm")
+    decide(pipeline.settings, spec, "exclude", span, "ann", "a bot storm")
     with pytest.raises(RefusedError, match=r"was excluded by .*: a bot storm"):
         pipeline.prepare(1)
     third = pipeline.run(2)
-    decide(pipeline.settings, spec, "readmit", span, "they were people")
+    decide(pipeline.settings, spec, "readmit", span, "ann", "they were people")
     fourth = pipeline.run(3)
     assert [(run.start, run.rows.trained) for run in (third, fourth)] == [
         ("Went on from version 1.", 4000),

@@ -44,7 +44,7 @@ def test_every_run_has_a_report_in_which_names_and_values_stay_text(pipeline):
     runs = mlflow.search_runs(experiment_names=[pipeline.name], output_format="list")
     stopped, promoted, _ = map(Page, sorted(runs, key=lambda run: run.info.run_name, reverse=True))
     assert not {"script", "img"} & {*promoted.tags, *stopped.tags}
-    assert (promoted.tags.count("polyline"), stopped.tags.count("svg")) == (4, 0)
+    assert (promoted.tags.count("svg"), stopped.tags.count("svg")) == (3, 0)
     for expected in ("Version 2 was promoted.", f"{COLUMN}: {VALUE}", f"a typical value of {COLUMN}", "deploy"):
         assert expected in promoted.text
     assert f"{summary.auc:.4f}" in promoted.text

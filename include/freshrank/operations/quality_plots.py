@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pygal
 from markupsafe import Markup
@@ -83,6 +84,7 @@ def _plot(
     for name, own in series.items():
         points = [_drawn(own[day], f"{day}, {name}: {own[day].value:{form}}") if day in own else None for day in days]
         chart.add(name, points, dots_size=3 if len(days) <= 30 else 2)
+    chart.add_xml_filter(_without_script)
     svg = Markup(chart.render(is_unicode=True))
     key = Markup(" ").join(
         Markup('<span class="color-{}">● {}</span>').format(at, name)
@@ -91,6 +93,13 @@ def _plot(
     )
     figure = Markup('<figure><figcaption>{0}</figcaption><div role="img" aria-label="{0}">{1}</div>{2}</figure>')
     return [figure.format(title, svg, key)]
+
+
+def _without_script(svg: Any) -> Any:
+    """pygal writes its settings into a script, and its own name as the title."""
+    for tag in ("defs", "title"):
+        svg.remove(svg.find(tag))
+    return svg
 
 
 def _drawn(point: Point, label: str) -> dict[str, object]:
