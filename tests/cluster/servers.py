@@ -13,7 +13,7 @@ import pyspark
 
 from freshrank.clients.registry import OFFLINE
 from freshrank_jobs.local.processes import Service
-from tests.waiting import until
+from tests.waiting import command_of, until
 
 TOOLS = Path(__file__).parents[2] / ".cluster"
 CONDA, JARS, SPARK = TOOLS / "conda/bin", TOOLS / "jars", Path(pyspark.__file__).parent
@@ -84,9 +84,16 @@ class Servers:
         self.running[name] = Service.start(list(map(str, command)), os.environ | variables, self.folder / f"{name}.log")
 
     def kill(self, name):
-        for process in self.running.pop(name).family():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        """Wait until it is gone, because PostgreSQL does not start while even a zombie has its old process id."""
+        service = self.running.pop(name)
+        left = service.family()
+        while left:
+            for process in left:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            left = [process for process in service.family() if command_of(process)]
+        with suppress(ChildProcessError):
+            os.waitpid(service.pid, 0)
 
     def stop(self):
         for name in list(self.running):
@@ -157,9 +164,12 @@ class Servers:
         self.run(*NOT_ROOT, CONDA / "initdb", "--no-sync", "--username=tests", "--auth=trust", "--encoding=UTF8", data)
         (data / "pg_hba.conf").write_text("host all all all trust\n")
         self.start("postgres", [*NOT_ROOT, CONDA / "postgres", "-D", data, "-h", self.bind, "-k", "", "-F"])
-        self.wait(lambda: subprocess.run([CONDA / "pg_isready", "-q", "-h", "127.0.0.1"]).returncode == 0)
+        self.await_postgres()
         for name in databases:
             self.run(CONDA / "createdb", "-h", "127.0.0.1", "-U", "tests", name)
+
+    def await_postgres(self):
+        self.wait(lambda: subprocess.run([CONDA / "pg_isready", "-q", "-h", "127.0.0.1"]).returncode == 0)
 
     def start_mlflow(self):
         flags = [f"--host={self.bind}", "--workers=1", f"--artifacts-destination={self.folder}/artifacts"]

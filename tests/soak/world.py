@@ -13,8 +13,6 @@ import pyarrow.parquet as pq
 from freshrank.periods import day_number, start_of
 from freshrank.settings import Settings
 from tests.builders import make_spec, shop_rows
-from tests.cluster.servers import CONDA
-from tests.waiting import until
 
 ROWS, UNUSABLE = 1200, 3
 # Each is a change that a team might make. They are made in turn, and the last undoes the others.
@@ -89,7 +87,7 @@ class World:
             self.servers.kill("postgres")
         else:
             self.servers.start("postgres")
-            until(lambda: subprocess.run([CONDA / "pg_isready", "-q", "-h", "127.0.0.1"]).returncode == 0, pause=0.2)
+            self.servers.await_postgres()
 
     def age_files(self):
         """Give what has just been stored the simulated time, from which retention counts. That time is in the past."""

@@ -78,7 +78,8 @@ def test_the_released_dag_files_and_todays_give_the_tasks_that_the_release_had(o
     then = last_json(released_python("-c", DAGS, released / "dags", **environment))
     assert len(then) == 22
     for name in ("news", "shop"):
-        insort(then[f"override_{name}.override"][-2], "keep_days")  # The form has gained an optional field.
+        for optional_field in ("keep_days", "if_live", "day"):  # The form has gained these.
+            insort(then[f"override_{name}.override"][-2], optional_field)
     assert last_json(python("-c", DAGS, released / "dags", environment=environment)) == then
     now = last_json(python("-c", DAGS, shipped("dags"), environment=environment))
     for name in ("news", "shop"):  # Today's files put a task between `check` and `plan`.
