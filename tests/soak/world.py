@@ -3,8 +3,10 @@
 import os
 import socket
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +35,7 @@ RECIPES = [
 class World:
     def __init__(self, folder, servers, database_url, pager):
         self.servers, self.logs, self.file = servers, folder / "logs", folder / "shop.yaml"
-        (home := folder / "home").mkdir()
+        home = Path(tempfile.mkdtemp(dir=folder))  # Incidents in memory outlive a soak, under the name of its home.
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3g", "tmpfs", home], check=True)
         self._deaf = socket.socket()
         self._deaf.bind(("127.0.0.1", 0))
