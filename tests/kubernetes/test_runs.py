@@ -134,7 +134,7 @@ def test_housekeeping_runs_in_a_pod(deployed):
 def test_clearing_a_task_removes_its_pod(deployed):
     deployed.api("PATCH", "/dags/retrain_feed", {"is_paused": False})
     deployed.trigger("retrain_feed", "no-logs", day="2026-01-09")
-    until(lambda: "Waiting for s3://logs/feed/logs/dt=2026-01-09" in deployed.log("no-logs", "wait"))
+    until(lambda: "No data file is at s3://logs/feed/logs/dt=2026-01-09" in deployed.log("no-logs", "wait"))
     (pod,) = deployed.pods("freshrank/stage=wait", "Running")
     deployed.api("PATCH", "/dags/retrain_feed", {"is_paused": True})  # A next try would remove it too.
     clearing = {"dry_run": False, "only_failed": False, "dag_run_id": "no-logs", "task_ids": ["wait"]}
@@ -151,7 +151,7 @@ def test_an_experiment_runs_in_one_pod(deployed):
 
 
 @pytest.mark.faults
-def test_a_backfills_day_waits_in_the_triggerer_for_the_one_before(deployed):
+def test_a_backfills_day_without_logs_holds_up_no_other(deployed):
     daily = deployed.spec.read_text().replace("name: feed", "name: daily").replace("20m, cron: '0 0 29 2 *'", "100s")
     (deployed.spec.parent / "daily.yaml").write_text(daily)
     deployed.api("PUT", f"/parseDagFile/{deployed.api('GET', '/dags/retrain_feed')['file_token']}")
@@ -160,6 +160,6 @@ def test_a_backfills_day_waits_in_the_triggerer_for_the_one_before(deployed):
     deployed.api("POST", "/backfills", {"dag_id": "retrain_daily", **span})
     deployed.api("PATCH", "/dags/retrain_daily", {"is_paused": False})
     first, second = "backfill__2026-02-01*", "backfill__2026-02-02*"
-    until(lambda: "did not arrive" in deployed.log(second, "wait"))
-    assert "did not arrive" in deployed.log(first, "wait")
-    assert 1 <= deployed.log(second, "wait").count("Waiting for the run before this one") <= 2  # Not at each look.
+    until(lambda: "No data file is at" in deployed.log(second, "wait"))
+    assert "did not arrive" not in deployed.log(first, "wait")
+    until(lambda: all("did not arrive" in deployed.log(run, "wait") for run in (first, second)))
