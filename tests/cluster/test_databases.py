@@ -55,6 +55,7 @@ class TestRaces(Races):
         return Pipeline(Settings(home=services[0], serving_url=services[1], database_url=url))
 
 
+@pytest.mark.faults  # In CI, the runs on Kubernetes show the same.
 def test_with_postgresql_and_s3_each_stage_may_start_in_an_empty_home(postgres, s3, mlflow_server, tmp_path):
     spec, serving = tmp_path / "apart.yaml", Settings(home=tmp_path / "servers")
     spec.write_text(
