@@ -266,5 +266,6 @@ def test_init_proposes_history_for_a_user_an_item_and_a_time_and_check_says_what
     assert "request_id" not in spec.features.columns
     check_spec(settings, given, DAY)
     said = " ".join(capsys.readouterr().out.split())
-    assert "candidate: user_id, article_id The served model looks up the rest: topic, section, article_stats" in said
+    looked_up = "The served model looks up the rest: topic, section, article_stats"
+    assert f"for every candidate: user_id, article_id {looked_up}" in said
     assert "so they are not shown: article_stats" in said

@@ -45,6 +45,7 @@ def test_every_run_has_a_report_in_which_names_and_values_stay_text(pipeline):
     stopped, promoted, _ = map(Page, sorted(runs, key=lambda run: run.info.run_name, reverse=True))
     assert not {"script", "img"} & {*promoted.tags, *stopped.tags}
     assert (promoted.tags.count("svg"), stopped.tags.count("svg")) == (3, 0)
+    assert promoted.tags[: promoted.tags.index("figure")].count("polyline") == 4  # ROC and calibration, of both models
     for expected in ("Version 2 was promoted.", f"{COLUMN}: {VALUE}", f"a typical value of {COLUMN}", "deploy"):
         assert expected in promoted.text
     assert f"{summary.auc:.4f}" in promoted.text
