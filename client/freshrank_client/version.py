@@ -50,14 +50,14 @@ class Version:
         required = self._columns(signature).keys()
         if OVERRIDING in self.signatures and given & (self._columns(OVERRIDING).keys() - required):
             signature = OVERRIDING
-        inputs = {}
-        for column, name in self._columns(signature).items():
+        inputs, columns = {}, self._columns(signature)
+        for column, name in columns.items():
             wanted, shared = self._input(signature, column, name), user.get(column)
             if column in of_candidates or signature == DEFAULT:
                 inputs[name] = [self._encoded(column, wanted, each.get(column, shared)) for each in candidates]
             else:
                 inputs[name] = [self._encoded(column, wanted, shared)]
-        unused = given - self._columns(signature).keys()
+        unused = given - columns.keys()
         return Request(signature, inputs, frozenset(required - given - {REQUEST_TIME}), frozenset(unused))
 
     def _columns(self, signature: str) -> dict[str, str]:

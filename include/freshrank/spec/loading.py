@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -181,8 +181,13 @@ def _hint(location: Location) -> str:
     return str(_schema_at(location).get("description") or _schema_at(location[:-1]).get("description", ""))
 
 
+@cache
+def _whole_schema() -> dict[str, Any]:
+    return Spec.model_json_schema()
+
+
 def _schema_at(location: Location) -> dict[str, Any]:
-    root = Spec.model_json_schema()
+    root = _whole_schema()
     node = {key: value for key, value in root.items() if key != "description"}
     for part in location:
         by_pattern = next(iter(node.get("patternProperties", {}).values()), None)
