@@ -1,10 +1,12 @@
 import socket
 import sys
+from contextlib import ExitStack
 
 import mlflow
 import pytest
 
 from freshrank.clients.registry import Registry
+from freshrank.clients.serving import ServingClient
 from freshrank.errors import FreshrankError, InputError, PermanentError
 from freshrank.periods import shifted
 from freshrank.state.opening import open_workspace
@@ -129,6 +131,28 @@ def test_a_release_gives_way_to_a_rollback_and_the_next_plan_mends_one_that_was_
     assert pipeline.servers()[0].answering() == 2
     pipeline.prepare(2, stages=["plan"])
     assert (pipeline.live(), pipeline.on_disk()) == (1, ["1"])
+
+
+def test_a_rollback_gives_way_to_another_only_once_a_server_is_overdue(pipeline, monkeypatch):
+    for offset in range(3):
+        pipeline.run(offset)
+    answering = ServingClient.answering
+
+    def roll_back_while_another_waits():
+        with ExitStack() as other, monkeypatch.context() as patch:
+
+            def lagging(*_):
+                other.enter_context(pipeline.workspace.lease(URGENT_LEASE))
+                patch.setattr(ServingClient, "answering", answering)
+
+            patch.setattr(ServingClient, "answering", lagging)
+            roll_back(pipeline.settings, pipeline.spec, None, "ann", "clicks fell")
+
+    roll_back_while_another_waits()
+    assert pipeline.live() == 2
+    monkeypatch.setattr("freshrank_jobs.release.rollout.URGENT_TURN_SECONDS", 0)
+    with pytest.raises(FreshrankError, match=r"Version 1 is live, but that is not confirmed .* gave way to a rollback"):
+        roll_back_while_another_waits()
 
 
 def test_an_override_that_would_change_nothing_or_comes_too_late_says_so(pipeline):

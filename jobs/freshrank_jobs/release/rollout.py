@@ -7,6 +7,7 @@ A hold is committed like a release, and a withdrawal like a rollback.
 
 import logging
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC
@@ -37,6 +38,8 @@ log = logging.getLogger("freshrank")
 
 # A rollback holds this lease while it waits for its turn, and a release that sees it gives way.
 URGENT_LEASE = "urgent"
+# A rollback has this long before it gives way too. Otherwise, of two that come at once, both would report a failure.
+URGENT_TURN_SECONDS = 60
 # It is given what callers would have to change, and returns the hold if the version is not to go live yet.
 Holding = Callable[[list[str]], Hold | None]
 
@@ -61,6 +64,7 @@ class Rollout:
         self._settings, self._spec, self._name, self._start_servers = settings, spec, spec.name, start_servers
         self.workspace = open_workspace(settings, spec.name)
         self.releases, self.versions = ReleaseLog(self.workspace), Versions(self.workspace)
+        self.gives_way_from = time.monotonic()
 
     @cached_property
     def registry(self) -> Registry:
@@ -192,7 +196,7 @@ class Rollout:
 
     def _give_way(self) -> None:
         """Stop if a rollback is waiting, because a large model takes minutes to load."""
-        if self.workspace.is_leased(URGENT_LEASE):
+        if time.monotonic() >= self.gives_way_from and self.workspace.is_leased(URGENT_LEASE):
             raise FreshrankError("This release gave way to a rollback.")
 
     def _commit(self, release: Release, number: int) -> None:
@@ -259,6 +263,8 @@ def rollout(settings: Settings, spec: Spec, needs_registry: bool = True, urgent:
             begun.registry.has_versions()  # If MLflow hangs, let that be before taking the lease that a rollback needs.
         with begun.workspace.lease(URGENT_LEASE) if urgent else nullcontext():
             stack.enter_context(begun.workspace.lease(RELEASE_LEASE))
+        if urgent:
+            begun.gives_way_from = time.monotonic() + URGENT_TURN_SECONDS
         begun.recover()
         yield begun
 
