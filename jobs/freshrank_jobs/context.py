@@ -15,7 +15,7 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages.graph import Artifact, Stage
 from freshrank.state.attempts import Attempt
-from freshrank.state.deadlines import Deadline, deadline_of
+from freshrank.state.deadlines import Deadline, deadlines_of
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
 from freshrank.state.workspace import Workspace
@@ -43,7 +43,10 @@ class Context:
 
     @property
     def deadline(self) -> Deadline | None:
-        return deadline_of(self.workspace, self.day) if self.due else None
+        if not (due := self.due):
+            return None
+        # The two times differ if the spec's window has been edited since the run began.
+        return min(deadlines_of(self.workspace, self.day), key=lambda each: abs(each.due - due), default=None)
 
     def given(self, stage: Stage, published: Mapping[Artifact, str]) -> Self:
         """Return the context for a stage, with its inputs taken from what other stages have published."""

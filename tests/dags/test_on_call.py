@@ -19,6 +19,7 @@ from freshrank_airflow.monitoring.failures import page_failure, resolve_task_fai
 from freshrank_airflow.priority import DeadlineFirst
 from freshrank_airflow.run_params import deadline_for, log_day
 from freshrank_airflow.window import page_missed
+from freshrank_jobs.context import Context
 from tests.builders import DAY, described_run, go_live
 from tests.dags.contexts import context, deliver
 
@@ -92,6 +93,20 @@ def test_a_refusal_pages_once_and_not_for_a_backfill_or_a_day_older_than_the_liv
     page_failure(told)
     assert pager.titles() == [f"shop, {day}: refusal"]
     assert pager.taken[0]["message"].startswith("Cause: Too weak.\nStage: deploy")
+
+
+def test_two_runs_that_an_asset_starts_for_one_day_each_keep_their_deadline(dag, pipeline, pager):
+    runs = [scheduled(minutes, "asset_triggered", day=DAY) | {"dag": dag} for minutes in (2, 1)]
+    for name, told in zip(("first", "second"), runs, strict=True):
+        told["dag_run"].run_id = name
+        dag.get_task("wait").poke(told)
+    for told in runs:
+        own = deadline_for(pipeline, told)
+        assert Context(pipeline.settings, pipeline.spec, DAY, due=own.due).deadline == own
+    journal = Journal(pipeline.workspace)
+    journal.fail(journal.begin(DAY, "deploy", None, "first"), RefusedError("Too weak."))
+    page_failure(runs[0])
+    assert pager.titles() == [f"shop, {DAY}: refusal"]
 
 
 def test_a_task_that_fails_warns_until_it_succeeds(dag, pager):

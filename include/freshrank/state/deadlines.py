@@ -21,7 +21,8 @@ class Deadline(Document):
     given_up: bool = False  # the run failed, with no retry left
 
     def record(self, workspace: Workspace) -> None:
-        workspace.documents.put(self.day, self)
+        """An asset starts a second run for a day that is delivered again, so the day alone is not enough of a name."""
+        workspace.documents.put(f"{self.day}/{self.scheduled.astimezone(UTC):%Y%m%dT%H%M%S%f}", self)
 
     def attempts(self, workspace: Workspace) -> list[Attempt]:
         return [attempt for attempt in attempts(workspace, self.day) if attempt.started >= self.scheduled]
@@ -44,8 +45,8 @@ class Deadline(Document):
         return (self.due - datetime.now(UTC)).total_seconds()
 
 
-def deadline_of(workspace: Workspace, day: Period) -> Deadline | None:
-    return workspace.documents.get(Deadline, day)
+def deadlines_of(workspace: Workspace, day: Period) -> list[Deadline]:
+    return list(workspace.documents.all(Deadline, day).values())
 
 
 def deadline_of_run(workspace: Workspace, airflow_run: str) -> Deadline | None:

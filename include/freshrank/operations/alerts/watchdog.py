@@ -16,7 +16,7 @@ from freshrank.periods import period_before
 from freshrank.pipelines import SHARED
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.deadlines import deadline_of
+from freshrank.state.deadlines import deadlines_of
 from freshrank.state.first_seen import existed_at
 from freshrank.state.versions import Versions
 
@@ -105,7 +105,7 @@ def _check_started(settings: Settings, spec: Spec, now: datetime) -> None:
     day = period_before(scheduled, spec.logs.timezone, spec.logs.hourly)
     if not existed_at(incidents.workspace, "watchdog", scheduled, now):
         return
-    if not (deadline_of(incidents.workspace, day) or Versions(incidents.workspace).has_served(day)):
+    if not (deadlines_of(incidents.workspace, day) or Versions(incidents.workspace).has_served(day)):
         cause = (
             f"The run of {scheduled:%Y-%m-%d %H:%M} UTC has not begun. "
             "Its DAG is paused or missing, or Airflow has no room for it."
