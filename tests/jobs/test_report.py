@@ -15,11 +15,13 @@ COLUMN, VALUE = "<script>alert(1)</script>", '"><img src=x>{{ 7 * 7 }}'
 class Page(HTMLParser):
     def __init__(self, run):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags, self.text, self.curves = [], "", []
         self.feed(mlflow.artifacts.load_text(f"{run.info.artifact_uri}/report.html"))
 
-    def handle_starttag(self, tag, _):
+    def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
+        if ("class", "line reactive nofill") in attributes:
+            self.curves.append(dict(attributes)["d"])
 
     def handle_data(self, data):
         self.text += data
@@ -45,7 +47,8 @@ def test_every_run_has_a_report_in_which_names_and_values_stay_text(pipeline):
     stopped, promoted, _ = map(Page, sorted(runs, key=lambda run: run.info.run_name, reverse=True))
     assert not {"script", "img"} & {*promoted.tags, *stopped.tags}
     assert (promoted.tags.count("svg"), stopped.tags.count("svg")) == (3, 0)
-    assert promoted.tags[: promoted.tags.index("figure")].count("polyline") == 4  # ROC and calibration, of both models
+    assert len([curve for curve in promoted.curves if len(curve.split()) > 10]) == 4  # ROC and calibration, of both
+    assert promoted.text.count("● version 1 (baseline)") == 2
     for expected in ("Version 2 was promoted.", f"{COLUMN}: {VALUE}", f"a typical value of {COLUMN}", "deploy"):
         assert expected in promoted.text
     assert f"{summary.auc:.4f}" in promoted.text

@@ -1,4 +1,4 @@
-"""Draws quality over time as SVG with no script, for a run's report and for Airflow's Models page."""
+"""Draws a model's quality as SVG with no script, for a run's report and for Airflow's Models page."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,13 +18,15 @@ STYLE = Markup("""
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 320px), 1fr)); gap: 1em 1.5em }
 .plots figure { margin: 0 } .plots figcaption { font-weight: 600 } .plots svg { width: 100%; margin: 0; font-size: 12px }
 .plots .background, .plots .tooltip, .plots .axis.x .guides path { display: none }
-.plots text { fill: currentColor; opacity: .8 } .plots .axis.y text { text-anchor: end } .plots .axis.x text { text-anchor: middle }
+.plots text { fill: currentColor; opacity: .8 } .plots .axis.y text { text-anchor: end } .plots .axis.x text, .plots .title { text-anchor: middle }
 .plots .axis path { fill: none; stroke: currentColor; opacity: .15 }
 .plots .color-0 { color: var(--first) } .plots .color-1 { color: var(--second) } .plots .series rect { fill: none }
 .plots .series path { fill: none; stroke: currentColor; stroke-width: 1.5 } .plots .dot { fill: currentColor }
+.plots .color-2 path { stroke-dasharray: 3; stroke-width: 1; opacity: .4 }
 .plots .ci polyline { fill: none; stroke: currentColor; stroke-width: 1; opacity: .45 }
 """)  # noqa: E501
 MOST_LABELS = 4
+Curve = list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,16 @@ def quality_plots(days: Sequence[LiveQuality]) -> list[Markup]:
     ]
 
 
+def square_plot(title: str, axes: tuple[str, str], top: float, curves: Mapping[str, Curve]) -> Markup:
+    """Draw up to two curves and the diagonal, on axes that both go from 0 to `top`."""
+    chart = pygal.XY(_canvas(), height=300, range=(0, top), xrange=(0, top), x_title=axes[0], y_title=axes[1])
+    chart.config(show_dots=False, min_scale=3, max_scale=6, value_formatter="{:.3g}".format)
+    for curve in [*curves.values(), [], []][:2]:  # The diagonal's style is that of the third.
+        chart.add("", curve)
+    chart.add("", [(0, 0), (top, top)])
+    return _figure(title, chart, list(curves))
+
+
 def _plot(
     title: str, form: str, series: Mapping[str, Mapping[Period, Point]], shown: Sequence[float] = ()
 ) -> list[Markup]:
@@ -74,9 +86,7 @@ def _plot(
     reached = (each for own in series.values() for p in own.values() for each in (p.value, p.low, p.high))
     values = [*shown, *filter(math.isfinite, reached)]
     room = max((max(values) - min(values)) / 20, 0.003)
-    chart = pygal.Line(
-        width=380, height=190, margin=6, margin_right=24, css=[], js=[], disable_xml_declaration=True, show_legend=False
-    )
+    chart = pygal.Line(_canvas(), height=190)
     chart.config(range=(min(values) - room, max(values) + room), min_scale=3, max_scale=6, truncate_label=-1)
     chart.config(value_formatter=lambda value: format(value, form), show_minor_x_labels=False, allow_interruptions=True)
     chart.x_labels = labels = [day[5:] for day in days]
@@ -84,15 +94,20 @@ def _plot(
     for name, own in series.items():
         points = [_drawn(own[day], f"{day}, {name}: {own[day].value:{form}}") if day in own else None for day in days]
         chart.add(name, points, dots_size=3 if len(days) <= 30 else 2)
+    return [_figure(title, chart, list(series) if len(series) > 1 else [])]
+
+
+def _canvas() -> Any:
+    bare = {"css": [], "js": [], "disable_xml_declaration": True, "show_legend": False}
+    return pygal.Config(width=380, margin=6, margin_right=24, **bare)
+
+
+def _figure(title: str, chart: Any, names: Sequence[str]) -> Markup:
     chart.add_xml_filter(_without_script)
     svg = Markup(chart.render(is_unicode=True))
-    key = Markup(" ").join(
-        Markup('<span class="color-{}">● {}</span>').format(at, name)
-        for at, name in enumerate(series)
-        if series.keys() - {name}
-    )
+    key = Markup(" ").join(Markup('<span class="color-{}">● {}</span>').format(*each) for each in enumerate(names))
     figure = Markup('<figure><figcaption>{0}</figcaption><div role="img" aria-label="{0}">{1}</div>{2}</figure>')
-    return [figure.format(title, svg, key)]
+    return figure.format(title, svg, key)
 
 
 def _without_script(svg: Any) -> Any:

@@ -6,25 +6,16 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from freshrank.data_checks.report import DataReport
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin
 from freshrank.evaluation.results import CANDIDATE, Evaluation
-from freshrank.operations.quality_plots import STYLE, quality_plots
+from freshrank.operations.quality_plots import STYLE, Curve, quality_plots, square_plot
 
 BINS_A_POINT = 5
-Points = list[tuple[float, float]]
-
-
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    x: str
-    y: str
-    top: float  # of both axes
-    lines: dict[str, Points]
 
 
 @dataclass(frozen=True)
@@ -45,21 +36,26 @@ class Page:
         lacking = set(WITHIN_REQUESTS) - measured.keys()
         shown = {name: metric for name, metric in METRICS.items() if metric.heading and name not in lacking}
         template = templates(__package__).get_template("page.html")
-        return template.render(
-            vars(self), plots=self._plots(), metrics=shown, quality_plots=quality_plots(self.quality), plot_style=STYLE
-        )
+        plots = {"plots": self._plots(), "quality_plots": quality_plots(self.quality), "plot_style": STYLE}
+        return template.render(vars(self) | plots, metrics=shown, model_name=self._model_name)
 
-    def _plots(self) -> list[Plot]:
+    def _plots(self) -> list[Markup]:
         if not self.evaluation:
             return []
-        roc = {model: _roc(bins) for model, bins in self.evaluation.bins.items()}
-        reliability = {model: _reliability(bins) for model, bins in self.evaluation.bins.items()}
+        bins = {self._model_name(model): own for model, own in self.evaluation.bins.items()}
+        roc = {model: _roc(own) for model, own in bins.items()}
+        reliability = {model: _reliability(own) for model, own in bins.items()}
         highest = max((max(point) for points in reliability.values() for point in points), default=0) or 1
         step = 10 ** math.floor(math.log10(highest))
         return [
-            Plot("ROC", "false positive rate", "true positive rate", 1, roc),
-            Plot("Calibration", "mean score", "observed rate", math.ceil(highest / step) * step, reliability),
+            square_plot("ROC", ("false positive rate", "true positive rate"), 1, roc),
+            square_plot("Calibration", ("mean score", "observed rate"), math.ceil(highest / step) * step, reliability),
         ]
+
+    def _model_name(self, model: str) -> str:
+        baselines = self.evaluation.baselines.items() if self.evaluation else ()
+        names = {str(role): f"version {each.version} ({role.replace('_', ' ')})" for role, each in baselines}
+        return names.get(model, model)
 
 
 def templates(package: str) -> Environment:
@@ -68,7 +64,7 @@ def templates(package: str) -> Environment:
     return found
 
 
-def _roc(bins: Sequence[Bin]) -> Points:
+def _roc(bins: Sequence[Bin]) -> Curve:
     false, true = (
         list(accumulate((getattr(entry, side) for entry in reversed(bins)), initial=0.0))
         for side in ("negative", "positive")
@@ -76,7 +72,7 @@ def _roc(bins: Sequence[Bin]) -> Points:
     return [(x / false[-1], y / true[-1]) for x, y in zip(false, true, strict=True)] if false[-1] and true[-1] else []
 
 
-def _reliability(bins: Sequence[Bin]) -> Points:
+def _reliability(bins: Sequence[Bin]) -> Curve:
     def point(some: Iterable[Bin]) -> tuple[float, float]:
         predicted, positive, negative = map(
             sum, zip(*((b.predicted, b.positive, b.negative) for b in some), strict=True)
