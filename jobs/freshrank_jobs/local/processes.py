@@ -56,9 +56,11 @@ class Service(Value):
 
 def stop(services: Iterable[Service]) -> None:
     services, known = list(services), set[psutil.Process]()
+    leaders = {service.pid for service in services}
     for signal in ("terminate", "kill"):
         known = _alive(known.union(*(service.family() for service in services)))
-        for process in known:
+        # A supervisor would start its children again if they ended before it was told to stop.
+        for process in sorted(known, key=lambda each: each.pid not in leaders):
             with suppress(psutil.NoSuchProcess):
                 getattr(process, signal)()
         for _ in range(5 * GRACE_SECONDS):
