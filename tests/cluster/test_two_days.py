@@ -12,7 +12,7 @@ from freshrank_jobs.local.scheduler import Scheduler
 from tests.cluster import outside
 from tests.cluster.servers import MASTER, POSTGRES
 from tests.terminal import Terminal
-from tests.waiting import until
+from tests.waiting import DISTANT_CRON, until
 
 pytestmark = pytest.mark.cluster
 DAYS, DAG = ["2026-01-01", "2026-01-02"], "/dags/retrain_feed"
@@ -50,7 +50,8 @@ def test_two_days_go_from_hdfs_to_a_served_prediction(freshrank, servers, hdfs, 
         marker.unlink()
     outside.put_folder(spec.parent, f"{hdfs}/feed")
     content = re.sub(r"path: ([\w/={}.]*[\w}])", rf'path: "{hdfs}/feed/\1"', spec.read_text())
-    (spec := tmp_path / "feed.yaml").write_text(content + HISTORY + "schedule: {window: 10m, cron: '0 0 1 1 *'}\n")
+    schedule = f"schedule: {{window: 10m, cron: '{DISTANT_CRON}'}}\n"
+    (spec := tmp_path / "feed.yaml").write_text(content + HISTORY + schedule)
     applications = len(servers.spark_state()["completedapps"])
 
     printed = freshrank("up", spec).stdout

@@ -17,7 +17,7 @@ from tests.cluster.servers import CLIENT_ENVIRONMENT, POSTGRES, TOOLS, answers
 from tests.kubernetes import images
 from tests.kubernetes.cluster import NODE
 from tests.terminal import Terminal
-from tests.waiting import until
+from tests.waiting import DISTANT_CRON, until
 
 PAGE = (images.ROOT / "docs/deployment.md").read_text()
 LIGHT = TOOLS / "airflow/bin"
@@ -53,11 +53,11 @@ VALUES = {
     },
     "serving": {"image": images.SERVING, "replicas": None, **SMALL},
 }
-MORE_SPEC = """\
-  counters: {post_stats: {by: post_id, windows: [1d]}}
-train: {epochs: 1, batch_size: 256}
-holdout: {fraction: 0.2}
-schedule: {window: 20m, cron: '0 0 29 2 *'}
+MORE_SPEC = f"""\
+  counters: {{post_stats: {{by: post_id, windows: [1d]}}}}
+train: {{epochs: 1, batch_size: 256}}
+holdout: {{fraction: 0.2}}
+schedule: {{window: 20m, cron: '{DISTANT_CRON}'}}
 """
 
 

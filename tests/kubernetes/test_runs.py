@@ -13,7 +13,7 @@ from freshrank_jobs.training.learning import learn_plan
 from freshrank_jobs.training.loading import as_served
 from freshrank_models.training.scoring import score
 from tests.kubernetes.deployment import AIRFLOW, DAYS, ROWS
-from tests.waiting import until
+from tests.waiting import DISTANT_CRON, until
 
 pytestmark = pytest.mark.kubernetes
 TRAINING = "freshrank/stage=train"
@@ -152,7 +152,8 @@ def test_an_experiment_runs_in_one_pod(deployed):
 
 @pytest.mark.faults
 def test_a_backfills_day_without_logs_holds_up_no_other(deployed):
-    daily = deployed.spec.read_text().replace("name: feed", "name: daily").replace("20m, cron: '0 0 29 2 *'", "100s")
+    daily = deployed.spec.read_text().replace("name: feed", "name: daily")
+    daily = daily.replace(f"20m, cron: '{DISTANT_CRON}'", "100s")
     (deployed.spec.parent / "daily.yaml").write_text(daily)
     deployed.api("PUT", f"/parseDagFile/{deployed.api('GET', '/dags/retrain_feed')['file_token']}")
     until(lambda: deployed.api("GET", "/dags/retrain_daily"))
