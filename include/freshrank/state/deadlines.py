@@ -56,11 +56,15 @@ def deadline_of_run(workspace: Workspace, airflow_run: str) -> Deadline | None:
 
 def newer_day_under_way(workspace: Workspace, day: Period) -> Period | None:
     """Find a newer scheduled run that has chosen its baseline, and would miss its deadline after a release now."""
+    given_up: set[str] = set()
     for _, deadline in workspace.documents.descending(Deadline):
         if deadline.day <= day or deadline.seconds_left < 0:
             break
-        made = deadline.attempts(workspace)
-        if made and not deadline.given_up and GRAPH[made[-1].stage].output.kind == "run":
+        if deadline.given_up:
+            given_up.add(deadline.airflow_run)
+            continue
+        made = deadline.attempts(workspace)  # These include the attempts of later runs for the same day.
+        if made and made[-1].owner not in given_up and GRAPH[made[-1].stage].output.kind == "run":
             last = made[-1]
             if last.failure.retryable if last.failure else not (last.stage == STAGES[-1] and last.published):
                 return deadline.day
