@@ -86,7 +86,7 @@ def as_a_pipe(path):
             writer.write(content)
 
 
-def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack, growing):
+def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack):
     hung, raising, slow, killed = shops = [Shop(stack.home, name) for name in ("hung", "raising", "slow", "killed")]
     with ExitStack() as hanging:
         for shop in shops:
@@ -95,9 +95,6 @@ def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack, growing)
             hanging.enter_context(as_a_pipe(next(shop.workspace.root.glob("records/*/*/manifest.json"))))
         next(raising.workspace.root.glob("records/*/*/manifest.json")).write_text('{"format": 1, "day": <b>')
         stack.schedule({hung: 50, raising: 600, slow: 600, killed: 600})
-        stack.api("PATCH", growing.dag, {"is_paused": False})
-        asset = next(each for each in stack.api("GET", "/assets")["assets"] if each["name"] == "logs")
-        stack.api("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"day": growing.first_day}})
 
         def checking():
             return [p for p in processes(stack) if {"check", str(killed.file)} <= set(command_of(p))]
@@ -120,6 +117,12 @@ def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack, growing)
 
 
 def test_a_run_that_an_asset_starts_reads_its_day_and_tells_other_dags_and_nobody_else(stack, growing):
+    """It runs alone, because the next test sizes its day by this run's speed."""
+    stack.reparse()
+    until(lambda: stack.api("GET", growing.dag))
+    stack.api("PATCH", growing.dag, {"is_paused": False})
+    asset = next(each for each in stack.api("GET", "/assets")["assets"] if each["name"] == "logs")
+    stack.api("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"day": growing.first_day}})
     until(lambda: [run for run in stack.runs(growing) if run["state"] in ("success", "failed")])
     assert [(run["run_type"], run["state"]) for run in stack.runs(growing)] == [("asset_triggered", "success")]
     assert [event["day"] for event in stack.events("freshrank/growing/features")] == [growing.first_day]
