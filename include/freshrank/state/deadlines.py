@@ -46,6 +46,7 @@ class Deadline(Document):
 
 
 def deadlines_of(workspace: Workspace, day: Period) -> list[Deadline]:
+    """The prefix has no slash, because deadlines imported from format 1 are named by their day alone."""
     return list(workspace.documents.all(Deadline, day).values())
 
 
