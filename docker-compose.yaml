@@ -29,6 +29,11 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS: admin:admin
   AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg2://freshrank:${POSTGRES_PASSWORD:?Run make .env}@postgres:5432/airflow
   AIRFLOW__LOGGING__BASE_LOG_FOLDER: /data/airflow-logs
+  # A task waits for an API server that is starting.
+  AIRFLOW__WORKERS__EXECUTION_API_RETRIES: "60"
+  AIRFLOW__WORKERS__EXECUTION_API_RETRY_WAIT_MAX: "2"
+  AIRFLOW__WORKERS__EXECUTION_API_RETRY_WAIT_MIN: "2"
+  AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT: "30"
   AIRFLOW_CONN_FRESHRANK_SPARK: '{"conn_type": "spark", "host": "spark://spark-master", "port": 7077, "extra": {"deploy-mode": "client"}}'
   FRESHRANK_AIRFLOW_URL: http://localhost:8080
   FRESHRANK_ALERTS: ${FRESHRANK_ALERTS:-}

@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 
 from freshrank import __version__
 from freshrank.settings import Settings
+from freshrank_jobs.local.stack import WAITING_FOR_THE_API
 from freshrank_jobs.release.folder import Entry, ServingFolder
 
 ROOT = Path(__file__).parents[1]
@@ -108,6 +109,10 @@ def test_tasks_executors_and_the_model_server_see_the_same_files(tmp_path):
     for key in ("FRESHRANK_SERVING_URL", "FRESHRANK_MLFLOW_URI", "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"):
         address = urlsplit(ENVIRONMENT[key])
         assert any(port.endswith(f":{address.port}") for port in SERVICES[address.hostname]["ports"])
+
+
+def test_tasks_wait_for_the_api_server_as_they_do_on_one_machine():
+    assert WAITING_FOR_THE_API.items() <= ENVIRONMENT.items()
 
 
 def test_the_watchdog_waits_for_no_other_service():

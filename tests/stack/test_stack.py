@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
@@ -249,6 +250,29 @@ def test_a_service_that_is_killed_is_started_again_on_its_port(stack):
         until(lambda family=family: not any(map(command_of, family)), 30)
         until(lambda page=page: answers("GET", page))
         assert main_process(stack, name) != killed
+
+
+def test_a_task_that_is_due_before_the_api_server_is_up_waits_for_it(stack):
+    """That is so after each start, and after the API server has died."""
+    dag = "/dags/freshrank_housekeeping"
+    until(lambda: stack.api("GET", dag))
+    until(lambda: not stack.api("GET", f"{dag}/dagRuns?state=queued&state=running")["dag_runs"])
+    scheduler, supervisor = (
+        main_process(stack, "scheduler"),
+        psutil.Process(services(stack)["scheduler"]["pid"]).parent(),
+    )
+    api_server = main_process(stack, "api-server")
+    scheduler.suspend()
+    stack.api("POST", f"{dag}/dagRuns", {"dag_run_id": "early", "logical_date": None})
+    supervisor.suspend()
+    api_server.kill()
+    scheduler.resume()
+    time.sleep(25)  # Left to itself, Airflow gives up within 15 s.
+    supervisor.resume()
+    until(lambda: answers("GET", f"{stack.links['Airflow']}/api/v2/version"))
+    task = f"{dag}/dagRuns/early/taskInstances/feed"
+    until(lambda: stack.api("GET", task)["state"] in ("success", "failed"))
+    assert [stack.api("GET", task)[key] for key in ("state", "try_number")] == ["success", 1]
 
 
 def test_the_watchdog_notices_a_paused_dag_then_a_frozen_scheduler_and_down_leaves_nothing(stack):

@@ -27,6 +27,14 @@ _TUNING = {
     "AIRFLOW__DAG_PROCESSOR__PARSING_PROCESSES": "1",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # It takes 14 processes and 3 GB.
 }
+# The scheduler starts tasks before the API server listens, and that server's first answer to a task takes seconds.
+# Airflow's defaults would fail such a task after 4 to 15 s. With these it waits for two minutes.
+WAITING_FOR_THE_API = {
+    "AIRFLOW__WORKERS__EXECUTION_API_RETRIES": "60",
+    "AIRFLOW__WORKERS__EXECUTION_API_RETRY_WAIT_MAX": "2",
+    "AIRFLOW__WORKERS__EXECUTION_API_RETRY_WAIT_MIN": "2",
+    "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "30",
+}
 
 
 def up(settings: Settings, ports: Ports, tell: Callable[[str], None]) -> Stack:
@@ -114,7 +122,7 @@ def _start(settings: Settings, stack: Stack, unneeded: set[str], tell: Callable[
         ]
         addresses["FRESHRANK_SERVING_URL"] = stack.url("serving")
         pages.append(f"{stack.url('serving')}/v1/models/any")
-    environment = airflow.environment | OFFLINE | _TUNING | addresses
+    environment = airflow.environment | OFFLINE | _TUNING | WAITING_FOR_THE_API | addresses
     environment |= {
         "AIRFLOW__API__PORT": str(ports.airflow),
         "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{stack.url('airflow')}/execution/",
