@@ -16,11 +16,18 @@ from tests.waiting import DISTANT_CRON, until
 
 pytestmark = pytest.mark.cluster
 DAYS, DAG = ["2026-01-01", "2026-01-02"], "/dags/retrain_feed"
+HOUSEKEEPING = "/dags/freshrank_housekeeping"
 
 
 def ask(database, query):
     with create_engine(f"{POSTGRES}/{database}").connect() as connection:
         return connection.execute(text(query)).all()
+
+
+def errors_in(home):
+    logs = [*home.glob("airflow/logs/dag_id=*/**/*.log"), home / "logs/scheduler.log"]
+    lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+    return "\n".join(line[:600] for line in lines if re.search(r'"level":"error"|\[error ', line))
 
 
 @pytest.fixture
@@ -72,10 +79,14 @@ def test_two_days_go_from_hdfs_to_a_served_prediction(freshrank, servers, hdfs, 
     )
 
     def ended():
-        assert not ask("airflow", "SELECT task_id FROM task_instance WHERE state IN ('up_for_retry', 'failed')")
+        failed = ask("airflow", "SELECT dag_id, task_id FROM task_instance WHERE state IN ('up_for_retry', 'failed')")
+        assert not failed, errors_in(tmp_path)
         return ask("airflow", "SELECT state FROM dag_run WHERE dag_id = 'retrain_feed'") == [("success",)] * 2
 
+    until(lambda: api("GET", HOUSEKEEPING))
+    api("POST", f"{HOUSEKEEPING}/dagRuns", {"dag_run_id": "meanwhile", "logical_date": None})
     until(ended, 900, pause=2)
+    assert api("GET", f"{HOUSEKEEPING}/dagRuns/meanwhile")["state"] == "success"
     status = freshrank.status(spec)
     print(*(f"{run['day']}: AUC {run['auc']:.4f}, {run['seconds']}" for run in status["runs"]), sep="\n")
     assert [(run["outcome"], run["rows"]["read"]) for run in status["runs"]] == [
