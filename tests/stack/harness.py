@@ -98,6 +98,16 @@ class Stack:
             self.api("PATCH", shop.dag, {"is_paused": False})
         return moment
 
+    def switch_on(self, shop):
+        self.reparse()
+        until(lambda: self.api("GET", shop.dag))
+        self.api("PATCH", shop.dag, {"is_paused": False})
+
+    def announce(self, asset, day):
+        """Does what the DAG that writes the logs would."""
+        (found,) = (each for each in self.api("GET", "/assets")["assets"] if each["name"] == asset)
+        self.api("POST", "/assets/events", {"asset_id": found["id"], "extra": {"day": day}})
+
     def runs(self, shop):
         return self.api("GET", f"{shop.dag}/dagRuns?order_by=id")["dag_runs"]
 

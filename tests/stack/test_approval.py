@@ -13,16 +13,14 @@ pytestmark = pytest.mark.stack
 def test_a_hold_is_a_green_run_that_pages_nobody_and_the_form_decides(stack):
     shop = Shop(stack.home, "careful", release={"mode": "approve"}, schedule={"asset": "careful logs"})
     shop.deliver_extracted(2)
-    stack.reparse()
-    until(lambda: stack.api("GET", shop.dag) and stack.api("GET", "/dags/approve_careful"))
-    stack.api("PATCH", shop.dag, {"is_paused": False})
-    asset = next(each for each in stack.api("GET", "/assets")["assets"] if each["name"] == "careful logs")
+    stack.switch_on(shop)
+    until(lambda: stack.api("GET", "/dags/approve_careful"))
 
     def questions():
         return stack.api("GET", "/dags/approve_careful/dagRuns/~/hitlDetails?order_by=created_at")["hitl_details"]
 
     def hold(day, count):
-        stack.api("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"day": day}})
+        stack.announce("careful logs", day)
         until(lambda: len(questions()) == count)
         until(lambda: [run["state"] for run in stack.runs(shop)] == ["success"] * count)
         return questions()[-1]

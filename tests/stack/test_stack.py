@@ -119,11 +119,8 @@ def test_a_hang_an_exception_a_timeout_and_a_kill_each_page_once(stack):
 
 def test_a_run_that_an_asset_starts_reads_its_day_and_tells_other_dags_and_nobody_else(stack, growing):
     """It runs alone, because the next test sizes its day by this run's speed."""
-    stack.reparse()
-    until(lambda: stack.api("GET", growing.dag))
-    stack.api("PATCH", growing.dag, {"is_paused": False})
-    asset = next(each for each in stack.api("GET", "/assets")["assets"] if each["name"] == "logs")
-    stack.api("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"day": growing.first_day}})
+    stack.switch_on(growing)
+    stack.announce("logs", growing.first_day)
     until(lambda: [run for run in stack.runs(growing) if run["state"] in ("success", "failed")])
     assert [(run["run_type"], run["state"]) for run in stack.runs(growing)] == [("asset_triggered", "success")]
     assert [event["day"] for event in stack.events("freshrank/growing/features")] == [growing.first_day]
