@@ -189,7 +189,7 @@ LARGE = """
 import re, sys
 import numpy as np
 from freshrank.evaluation import scoreboard
-from freshrank.evaluation.metrics import Scored
+from freshrank.evaluation.scored import Scored
 
 def batches(rng):
     for _ in range(int(sys.argv[1]) // 100_000):
