@@ -60,17 +60,6 @@ SPEC = Spec.model_validate(
 SLICES = 4
 FULL_RUNS, WEIGHED_RUNS = 100, 48
 _DATABASE_BYTES = sa.text("SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()")
-_PAGE = """
-import sys, time
-from airflow.api_fastapi.app import create_auth_manager
-create_auth_manager()
-from freshrank_airflow.pages.app import pipeline_page
-def seconds():
-    started = time.perf_counter()
-    pipeline_page("retrain_aged")
-    return time.perf_counter() - started
-print(sorted(seconds() for _ in range(9))[4])
-"""
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
@@ -78,6 +67,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
     for name, runs in {"100 runs": 100, "10,000 runs": max(scale.rows(10_000), 101)}.items():
         context, bytes_a_run = aged_pipeline(Settings(home=folder / str(runs)), runs)
         _fill_registry(context)
+        _run(context.settings, "airflow", "db", "migrate")  # The page shows the runs that Airflow has under way.
         contenders[name] = partial(measure_costs, context, bytes_a_run)
     return race(contenders, scale.rounds)
 
@@ -171,19 +161,21 @@ def _fill_registry(context: Context) -> None:
     registry.set_alias(CHAMPION, versions[-1].number)
 
 
+def _run(settings: Settings, module: str, *arguments: str) -> str:
+    own = {"FRESHRANK_HOME": str(settings.home), "AIRFLOW_HOME": str(settings.home / "airflow")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FRESHRANK_", "AIRFLOW"))}
+    return subprocess.check_output([sys.executable, "-m", module, *arguments], env=inherited | own, text=True)
+
+
 def measure_costs(context: Context, bytes_a_run: float) -> Figures:
     settings, spec = context.settings, str(context.settings.pipelines / "aged.yaml")
-    own = {"FRESHRANK_HOME": str(settings.home), "AIRFLOW_HOME": str(settings.home / "airflow")}
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("FRESHRANK_", "AIRFLOW"))
-    } | own
 
     def seconds(module: str, *arguments: str) -> float:
         started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", module, *arguments], env=environment, check=True, capture_output=True)
+        _run(settings, module, *arguments)
         return time.perf_counter() - started
 
-    page = subprocess.check_output([sys.executable, "-c", _PAGE], env=environment, text=True)
+    page = _run(settings, "benchmarks.models_page")
     return {
         "status_seconds": seconds("freshrank_jobs.cli", "status", spec),
         "json_seconds": seconds("freshrank_jobs.cli", "status", spec, "--json"),

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import report
 from benchmarks.race import medians, race
+from freshrank_models.distributed.devices import has_bfloat16
 
 
 def test_contenders_alternate_and_a_missed_target_is_called_that():
@@ -46,5 +47,13 @@ def test_the_benchmarks_run_and_every_trainer_learns(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True, capture_output=True)
     rounds = json.loads((tmp_path / "results.json").read_text())["rounds"]
     aucs = [figures["auc"][0] for suite in rounds.values() for figures in suite.values() if "auc" in figures]
-    assert (len(aucs), min(aucs) > 0.52, max(aucs) < 0.85) == (16, True, True)
+    assert (len(aucs), min(aucs) > 0.52, max(aucs) < 0.85) == (16 + has_bfloat16(), True, True)
     assert (tmp_path / "results.png").stat().st_size > 10_000
+
+
+@pytest.mark.quality
+def test_the_benchmark_of_a_long_history_measures_each_cost(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "old_age", "--share", "0.01", "--rounds", "1", "--out", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    ages = json.loads((tmp_path / "results.json").read_text())["rounds"]["old_age"]
+    assert [sum(rounds[0] > 0 for rounds in costs.values()) for costs in ages.values()] == [5, 5]
