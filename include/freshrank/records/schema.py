@@ -24,6 +24,8 @@ GROUP, REQUEST, SEGMENT, WEIGHT, ROW_ID = "_group", "_request", "_segment", "_we
 IDENTITY_BITS = 48
 # A row that names no group or no request has this in place of the key.
 ANONYMOUS = 0
+# A record has this in place of a label's 0 or 1 where the logs have a null.
+UNKNOWN_LABEL = 2
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # A signature's inputs become Python arguments, and must differ in more than case.
 _RESERVED = {"self", *map(str.lower, keyword.kwlist)}

@@ -63,6 +63,7 @@ class Expand(Section):
 
 class Logs(Table):
     path: str = Field("", description=f"{_PATH} Only a query of catalog tables does without it.")
+    id: Text | None = Field(None, description="The column that names each event. Rows that share a value count once.")
     time: Text | None = Field(None, description="The column with each row's time: a timestamp, ISO text or an epoch.")
     time_format: Text | None = Field(None, description="A Spark pattern, such as dd/MM/yyyy HH:mm, or spreadsheet.")
     timezone: str = Field("UTC", description="The zone of days, of the schedule, and of times that name none.")
@@ -106,7 +107,7 @@ class Logs(Table):
         words = mentioned([self.sql or "", self.where or "", *self.derive.values()])
         lists = [self.expand.shown, self.expand.clicked] if self.expand else []
         keys = [name for join in self.joins for pair in join.keys.items() for name in pair]
-        return [*words, *lists, *keys, *self.served_columns, self.time or ""]
+        return [*words, *lists, *keys, *self.served_columns, self.id or "", self.time or ""]
 
     @property
     def served_columns(self) -> list[str]:
