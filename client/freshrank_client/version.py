@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,7 +12,13 @@ from freshrank_client.transport import Input, Signature, Transport
 
 DEFAULT, RANK, OVERRIDING, DESCRIBE = "serving_default", "rank", "rank_overriding", "describe"
 REQUEST_TIME = "request_time"
+LENIENT = "lenient_"
 Values = Mapping[str, Any]
+
+
+def lenient_label(column: str) -> str:
+    """Name the label by which a server says that, since a rollback, requests may lack this column."""
+    return LENIENT + re.sub(r"[^A-Za-z0-9_]", lambda other: other[0].encode().hex(), column)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
-"""Gives an id its one text form, whatever type it is stored in, and finds the ids that have lost digits."""
+"""Gives a column of ids their text, whatever type they are stored in, and finds the ids that have lost digits.
 
-import uuid
+`freshrank_client.values` has the rule for one value. Arrow applies it to a whole column here, wherever it can.
+"""
+
 from contextlib import suppress
 from decimal import Decimal
 
@@ -9,13 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.logs.faults import Mask, mask
+from freshrank_client.values import EXACT, id_text
 
 # A whole number that was written as a float is the same id. Arrow and TensorFlow read these patterns alike.
 WHOLE_FLOAT = r"\A(-?[0-9]+)\.0+\z"
 # The point or the plus keeps out hexadecimal ids such as 12e45678.
 WITH_EXPONENT = r"\A-?[0-9](\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,2}\z"
-# A float holds every whole number up to this.
-EXACT = {64: 2**53, 32: 2**24, 16: 2**11}
 
 
 def as_text(values: pa.Array) -> pa.Array:
@@ -39,9 +40,9 @@ def as_text(values: pa.Array) -> pa.Array:
         with suppress(pa.ArrowInvalid):
             return values.cast(pa.string())
         distinct = pc.dictionary_encode(values)
-        return pa.array(map(_from_bytes, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
+        return pa.array(map(id_text, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
     if isinstance(kind, pa.UuidType):
-        return pa.array([raw and str(uuid.UUID(bytes=raw)) for raw in values.storage.to_pylist()], pa.string())
+        return pa.array([value and id_text(value) for value in values.to_pylist()], pa.string())
     if pa.types.is_decimal(kind):  # Arrow would write a zero as 0E-10.
         return pc.if_else(pc.equal(values, 0), "0", values.cast(pa.string()))
     return values.cast(pa.string())
@@ -64,6 +65,23 @@ def as_ids(values: pa.Array) -> tuple[pa.Array, Mask]:
     return ids, mask(pc.and_(ids.is_null(), texts.is_valid()))
 
 
+def type_name(kind: pa.DataType, zone: str) -> str:
+    """Name a stored type as `id_text` takes it. The name is empty if a value's text does not depend on the type."""
+    if pa.types.is_dictionary(kind):
+        return type_name(kind.value_type, zone)
+    if hasattr(kind, "value_type"):  # The times in a list are not moved to the logs' zone.
+        return type_name(kind.value_type, "UTC")
+    if pa.types.is_timestamp(kind):
+        return f"timestamp {zone}" if kind.tz else "timestamp"
+    if pa.types.is_time(kind) or pa.types.is_duration(kind):
+        return f"{'time' if pa.types.is_time(kind) else 'duration'} {kind.unit}"
+    if pa.types.is_decimal(kind):
+        return f"decimal {kind.scale}"
+    if pa.types.is_date(kind):
+        return "date"
+    return "uuid" if isinstance(kind, pa.UuidType) else "float32" if kind in (pa.float16(), pa.float32()) else ""
+
+
 def may_have(texts: pa.Array, characters: bytes) -> bool:
     """Say quickly whether any of these characters is in any of the texts."""
     if (content := texts.buffers()[2]) is None or not len(texts):
@@ -82,10 +100,3 @@ def _without_exponent(text: str) -> str | None:
     # A spreadsheet keeps six digits of a number that has twelve or more. `as_text` writes eighteen of an inexact float.
     rounded = ("+" in text and len(mantissa) <= 6 and number.adjusted() >= 11) or len(mantissa) == 18
     return None if rounded or abs(number) > EXACT[64] else str(int(number))
-
-
-def _from_bytes(value: bytes) -> str:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.hex()

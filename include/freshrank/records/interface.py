@@ -21,6 +21,22 @@ class Canary(Value):
         return cls(user=spec.group, share=spec.release.canary_share)
 
 
+class LoggedTypes(Document):
+    """What a caller must know of the logs to give a value the text that it has there."""
+
+    KIND = "logged_types"
+
+    types: dict[str, str] = {}  # as `type_name` names them
+    timezone: str = "UTC"
+    time_column: str | None = None  # the one that can stand for `request_time` as it is
+
+    @classmethod
+    def of(cls, spec: Spec, types: dict[str, str]) -> "LoggedTypes":
+        logs = spec.logs
+        time_column = logs.time if spec.features.time and not logs.time_format else None
+        return cls(types=types, timezone=logs.timezone, time_column=time_column)
+
+
 class Interface(Document):
     """Tells callers which input takes each column, how lists are joined, and what the outputs are."""
 
@@ -31,6 +47,8 @@ class Interface(Document):
     features_as_of: datetime | None = None  # the cutoff of the snapshot
     vectors: dict[str, int] = {}  # the length of each
     canary: Canary = Canary()
+    logged: LoggedTypes = LoggedTypes()
+    most_candidates: int | None = None
 
     @property
     def by_signature(self) -> dict[str, dict[str, str]]:

@@ -1,13 +1,17 @@
-"""Finds out whether a candidate answers the requests that the live version answers."""
+"""Finds out whether a version answers the requests that the live one answers, and makes up for it in a rollback."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from freshrank.clients.serving import ServingClient
+from freshrank.clients.serving import STABLE, ServingClient
+from freshrank.errors import DamagedError
 from freshrank.evaluation.results import PROBE, Probe
+from freshrank.lifecycle.versions import version_served_as
 from freshrank.records.interface import INTERFACE, Interface
 from freshrank.records.signatures import DEFAULT, RANK
+from freshrank_client.version import LENIENT, lenient_label
 
 REPLAYED_ROWS = 20
 
@@ -23,6 +27,38 @@ def caller_changes(live: Path, candidate: Path, server: ServingClient, number: i
     refusals = [server.refusal_of(_rows(inputs), f"/versions/{number}", name) for name, inputs in requests]
     changes = [*_inputs(old, new), *_types(probe, newer_probe), *_separators(old, new), *_outputs(old, new)]
     return changes or [f"change the requests that it refuses ({refusal:.200})" for refusal in refusals if refusal]
+
+
+def lenient_labels(labels: Mapping[str, int], stable: int | None, files: Callable[[int], Path]) -> dict[str, int]:
+    """Return the labels that tell clients which inputs a request may lack, now that `stable` is to be live.
+
+    `labels` are the servers' present ones. Going back gives a label to each input in which the two versions differ,
+    since callers may have changed with the newer one. It stays until a release changes that input again.
+    """
+    lenient, before = {label for label in labels if label.startswith(LENIENT)}, labels.get(STABLE)
+    if not (stable and before):
+        return {}
+    goes_back = version_served_as(stable) < version_served_as(before)
+    if goes_back or (lenient and stable != before):
+        with suppress(DamagedError):  # Lost files must not stop a rollback.
+            changed = {lenient_label(column) for column, *_ in _forms(files(before)) ^ _forms(files(stable))}
+            lenient = lenient | changed if goes_back else lenient - changed
+    return dict.fromkeys(lenient, stable)
+
+
+def _forms(export: Path) -> set[tuple[str, bool, str, bool]]:
+    """Return each column that an export takes, whether `rank` needs it, its kind of value, and whether it is a list."""
+    interface, values = Interface.read(export / INTERFACE), Probe.read(export / PROBE).inputs
+    needed = interface.signatures.get(RANK, interface.inputs)
+    return {
+        (column, column in needed, _kind(values.get(name, [""])[0]), column in interface.separators)
+        for inputs in interface.by_signature.values()
+        for column, name in inputs.items()
+    }
+
+
+def _kind(value: object) -> str:
+    return f"{len(value)} numbers" if isinstance(value, list) else "text" if isinstance(value, str) else "a number"
 
 
 def _rows(columns: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
@@ -49,12 +85,9 @@ def _inputs(old: Interface, new: Interface) -> Iterator[str]:
 
 
 def _types(old: Probe, new: Probe) -> Iterator[str]:
-    def kind(value: object) -> str:
-        return f"{len(value)} numbers" if isinstance(value, list) else "text" if isinstance(value, str) else "a number"
-
     for name, values in new.inputs.items():
-        if name in old.inputs and kind(values[0]) != kind(old.inputs[name][0]):
-            yield f"send {name} as {kind(values[0])}"
+        if name in old.inputs and _kind(values[0]) != _kind(old.inputs[name][0]):
+            yield f"send {name} as {_kind(values[0])}"
 
 
 def _separators(old: Interface, new: Interface) -> Iterator[str]:

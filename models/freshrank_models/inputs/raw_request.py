@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from freshrank.features.keys import CROSS_MULTIPLIER, salt
-from freshrank.logs.ids import EXACT, WHOLE_FLOAT, WITH_EXPONENT
+from freshrank.logs.ids import WHOLE_FLOAT, WITH_EXPONENT
+from freshrank_client.values import EXACT
 
 
 class Items(NamedTuple):
