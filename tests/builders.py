@@ -14,7 +14,7 @@ from freshrank.lifecycle.versions import Release
 from freshrank.logs.input_files import extraction_settings
 from freshrank.records.manifest import MANIFEST, File, Manifest, Shard, Slice
 from freshrank.records.moments import Moments
-from freshrank.records.schema import ROW_ID, Schema, label_column
+from freshrank.records.schema import ROW_ID, UNKNOWN_LABEL, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -70,9 +70,11 @@ def with_history(rows):
 
 
 def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
-    """One shard for each table. Row ids count up from a million times the slice's index."""
+    """One shard for each table. Row ids count up from a million times the slice's index. A label may be null."""
     shards, first = [], index * 1_000_000
     for part, table in enumerate(tables):
+        for name in map(label_column, schema.labels):
+            table = with_column(table, name, table[name].fill_null(UNKNOWN_LABEL).to_numpy())
         numbered = table.append_column(ROW_ID, pa.array(first + np.arange(table.num_rows)))
         shards.append(write_shard(numbered, schema, day, records / day / revision / f"{index}-{part}"))
         first += table.num_rows

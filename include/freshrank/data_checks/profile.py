@@ -14,7 +14,8 @@ class Spread(Value):
 class Profile(Value):
     rows: int
     rejected: dict[str, int]
-    rates: dict[str, float] = {}  # of each label
+    rates: dict[str, float] = {}  # of each label, where it is known
+    unknown: dict[str, float] = {}  # the share of the rows in which each label is null
     missing: dict[str, float] = {}
     unseen: dict[str, float] = {}  # the share of a feature's values that earlier periods did not have
     numbers: dict[str, Spread] = {}

@@ -25,11 +25,15 @@ def profile(records: Records, day: Manifest, before: Sequence[Manifest]) -> Prof
     # A dense feature is missing if its first number is.
     missing |= {name: rows - moments.count[start] for name, start in schema.number_starts.items()}
     drifting = {name: schema.number_starts[name] for name in _checked(schema, "drift")}
-    positives = np.sum([shard.positives for shard in shards], 0)
+    labels = {
+        name: (sum(part.positives(at) for part in day.slices), sum(part.known(at) for part in day.slices))
+        for at, name in enumerate(schema.labels)
+    }
     return Profile(
         rows=rows,
         rejected=day.rejected,
-        rates=dict(zip(day.columns.labels, positives / rows, strict=True)),
+        rates={name: positives / known for name, (positives, known) in labels.items() if known},
+        unknown={name: 1 - known / rows for name, (_, known) in labels.items()},
         missing={name: missing[name] / rows for name in _checked(schema, "missing")},
         unseen=_unseen(records, day, before) if before else {},
         numbers={name: _spread(moments, at) for name, at in drifting.items() if moments.count[at]},

@@ -24,7 +24,7 @@ class Impressions:
     keys: Keys
     ids: pa.Table  # the columns that the keys were made of
     times: Micros
-    labels: NDArray[np.int8]  # [N, labels]
+    labels: NDArray[np.bool_]  # [N, labels]
     items: pa.Array | None  # for a sequence
 
     def ids_at(self, rows: Positions) -> pa.Array:

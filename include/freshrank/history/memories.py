@@ -13,7 +13,7 @@ from freshrank.history.recalling import Recalling
 from freshrank.logs.faults import whole
 from freshrank.logs.times import Micros
 from freshrank.periods import Period
-from freshrank.records.schema import Schema, label_column
+from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 
 Memory = Counting | Recalling
 
@@ -42,16 +42,20 @@ def keys_of(rows: pa.Table, schema: Schema) -> dict[str, Keys]:
 def events_of(
     memory: Memory, rows: pa.Table, keys: Keys, times: Micros, period: Period, schema: Schema, clock: Clock
 ) -> pa.Table:
-    """Reduce some rows of a period to events. A row from before its period counts from when that began."""
-    feature, counted = memory.feature, (keys != NOBODY) & (times < clock.end(period) + SLACK)
+    """Reduce some rows of a period to events. A row from before its period counts from when that began.
+
+    A null adds nothing to its label's count, and a row whose labels are all null is no impression either.
+    """
+    feature, labels = memory.feature, np.column_stack([rows[label_column(name)].to_numpy() for name in schema.labels])
+    counted = (keys != NOBODY) & (times < clock.end(period) + SLACK) & (labels != UNKNOWN_LABEL).any(1)
     items = [] if isinstance(feature, Counter) else [schema.inputs[feature.of]]
-    by, labels = [schema.inputs[column] for column in feature.by], list(map(label_column, schema.labels))
-    rows = rows.select(list({*by, *items, *labels})).filter(counted)
+    by = [schema.inputs[column] for column in feature.by]
+    rows = rows.select(list({*by, *items})).filter(counted)
     impressions = Impressions(
         keys=keys[counted],
         ids=rows.select(by).rename_columns(feature.by),
         times=np.maximum(times[counted], clock.start(period)),
-        labels=np.column_stack([rows[name].to_numpy() for name in labels]),
+        labels=labels[counted] == 1,
         items=whole(rows[items[0]]) if items else None,
     )
     return memory.events_of(impressions)

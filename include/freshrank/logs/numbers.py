@@ -59,7 +59,14 @@ def has_unclear_comma(values: pa.Array) -> Mask:
     return mask(pc.and_(pc.match_substring(texts, ","), pc.match_substring_regex(texts, _AMBIGUOUS)))
 
 
+def as_answers(values: pa.Array) -> tuple[np.typing.NDArray[np.float64], Mask]:
+    """Read a label's values as numbers, with NaN for what is missing or unreadable. Also return which are missing."""
+    answers, unreadable = as_numbers(values, None, _ANSWERS)
+    numbers = answers.to_numpy(zero_copy_only=False)
+    return numbers, np.isnan(numbers) & ~unreadable
+
+
 def as_signs(values: pa.Array) -> np.typing.NDArray[np.float64]:
     """Read a label as 1, 0 or -1. Any other value becomes NaN."""
-    numbers = as_numbers(values, None, _ANSWERS)[0].to_numpy(zero_copy_only=False)
+    numbers = as_answers(values)[0]
     return np.where((numbers == 0) | (np.abs(numbers) == 1), numbers, np.nan)

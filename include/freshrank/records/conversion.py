@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from freshrank.errors import InputError
 from freshrank.logs.faults import Problem, faults_of, mask, whole
 from freshrank.logs.logged_column import LoggedColumn
-from freshrank.logs.numbers import as_signs
+from freshrank.logs.numbers import as_answers, as_signs
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import NO_TIME, Micros
-from freshrank.records.schema import GROUP, REQUEST, WEIGHT, Schema, label_column, segment_column
+from freshrank.records.schema import GROUP, REQUEST, UNKNOWN_LABEL, WEIGHT, Schema, label_column, segment_column
 from freshrank.records.served import served_columns
 from freshrank.spec import Spec
 from freshrank.spec.features import REQUEST_TIME
@@ -62,12 +62,15 @@ def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micro
     problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
     minus = {}
     for name, source in spec.labels.items():
-        signs = label_signs(_either(rows, computed(label_column(name)), source), f"The label {name} ({source})")
-        values[label_column(name)], minus[name] = pa.array((signs == 1).astype(np.int8)), signs == -1
-        problems.append((np.isnan(signs), Rejection(Reason.BAD_LABEL, name)))
+        logged = _either(rows, computed(label_column(name)), source)
+        numbers, is_null = as_answers(_single_label(logged, f"The label {name} ({source})"))
+        # A row with a count of 2 is rejected, and the data checks still have to know that it was no negative.
+        labels = np.where(np.isnan(numbers), UNKNOWN_LABEL, numbers > 0).astype(np.int8)
+        values[label_column(name)], minus[name] = pa.array(labels), numbers == -1
+        problems.append((~(is_null | (numbers == 0) | (np.abs(numbers) == 1)), Rejection(Reason.BAD_LABEL, name)))
     if spec.weight:
-        logged = LoggedColumn(spec.weight, _either(rows, computed(WEIGHT), spec.weight), spec.logs, where)
-        weights = (values.setdefault(WEIGHT, logged.as_numbers()[0])).to_numpy(zero_copy_only=False)
+        column = LoggedColumn(spec.weight, _either(rows, computed(WEIGHT), spec.weight), spec.logs, where)
+        weights = (values.setdefault(WEIGHT, column.as_numbers()[0])).to_numpy(zero_copy_only=False)
         problems.append((~((weights >= 0) & (weights <= MAX_WEIGHT)), Rejection(Reason.BAD_WEIGHT)))
     if spec.logs.served_version:
         names = spec.logs.served_version, spec.logs.served_score or ""
@@ -87,10 +90,14 @@ def with_text_ids(values: pa.Table) -> pa.Table:
 
 def label_signs(values: pa.Array, role: str) -> NDArray[np.float64]:
     """Read a label's column as 1, 0 or -1. Any other value becomes NaN."""
+    return as_signs(_single_label(values, role))
+
+
+def _single_label(values: pa.Array, role: str) -> pa.Array:
     if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
         expand = " For a list of clicked items, use logs.expand." * pa.types.is_list(values.type)
         raise InputError(f"{role} gives {values.type!s:.80}. Make it true or false.{expand}")
-    return as_signs(values)
+    return values
 
 
 def _either(rows: pa.Table, first: str, second: str) -> pa.Array:

@@ -58,6 +58,7 @@ class Shard(Value):
     rows: int
     lookups: int  # of table rows, by all its samples
     positives: list[int]
+    unknown: list[int] = Field([], exclude_if=not_)  # for each label, the rows in which it is null, if any is
     moments: Moments
     missing: list[int]  # rows without a value, for each categorical feature and then each list
     segments: list[dict[str, int]]  # for each segment column, the rows of its commonest values
@@ -82,6 +83,10 @@ class Slice(Value):
 
     def positives(self, label: int = 0) -> int:
         return sum(shard.positives[label] for shard in self.shards)
+
+    def known(self, label: int = 0) -> int:
+        """Count the rows in which the label is true or false."""
+        return self.rows - sum(shard.unknown[label] for shard in self.shards if shard.unknown)
 
     def path(self, records: Records, file: File) -> Location:
         return self._folder(records) / file.name
@@ -158,6 +163,7 @@ class Manifest(Document):
     columns: Schema
     rejected: dict[str, int]  # by reason
     filtered: int = 0  # by `logs.where`
+    duplicates: int = 0
     slices: list[Slice]  # oldest first
     reader: int = 1  # the READER_VERSION that read the logs
 
@@ -167,4 +173,4 @@ class Manifest(Document):
 
     @property
     def read_rows(self) -> int:
-        return self.kept + self.filtered + sum(self.rejected.values())
+        return self.kept + self.filtered + self.duplicates + sum(self.rejected.values())

@@ -16,7 +16,7 @@ from freshrank.records.manifest import File, Records, Shard, Slice
 from freshrank.records.moments import Moments
 from freshrank.records.packing import Packer, segment_columns
 from freshrank.records.scaling import moments_of
-from freshrank.records.schema import Schema
+from freshrank.records.schema import UNKNOWN_LABEL, Schema
 from freshrank.records.served import VERSION
 from freshrank.storage.files import staged_file
 
@@ -45,13 +45,15 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
     if served:
         with staged_file(served) as attempt:
             pq.write_table(packer.served(rows).as_table(), attempt)
+    unknown = np.count_nonzero(packer.labels == UNKNOWN_LABEL, 1)
     return Shard(
         records=File.of(records),
         key_counts=File.of(counts),
         sample=File.of(sample),
         rows=rows.num_rows,
         lookups=int(packer.counts.sum()),
-        positives=packer.labels.sum(1, dtype=np.int64).tolist(),
+        positives=np.count_nonzero(packer.labels == 1, 1).tolist(),
+        unknown=unknown.tolist() if unknown.any() else [],
         moments=Moments.merge(moments),
         missing=packer.missing,
         segments=[_commonest(column) for column in segment_columns(rows)],

@@ -10,7 +10,7 @@ from pyspark.sql import functions as sql
 from freshrank.features.keys import encode_values
 from freshrank.features.pairs import useful_pairs
 from freshrank.logs.input_files import InputFiles
-from freshrank.records.schema import Schema, label_column
+from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 from freshrank.spec import Spec
 from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.reading import packed, unpacked
@@ -59,6 +59,7 @@ def find_crosses(spec: Spec, input_files: InputFiles, given: DataFrame, batcher:
     rows = rows.slice(0, int(len(rows) * (1 - spec.holdout.fraction)))[
         -SAMPLE_ROWS:
     ]  # The newest will judge the model.
+    rows = rows.filter(rows[_LABEL].to_numpy() != UNKNOWN_LABEL)
     if len(rows) < LEAST_ROWS:
         return []
     is_large = spec.logs.by_day and input_files.logs[last_day].size > LARGE_DAY_BYTES

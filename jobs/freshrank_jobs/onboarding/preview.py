@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from freshrank.errors import InputError
 from freshrank.features.counters import Counter
 from freshrank.logs.input_files import InputFiles
 from freshrank.periods import Period
 from freshrank.records.conversion import with_text_ids
-from freshrank.records.schema import Schema, label_column
+from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 from freshrank.records.signatures import Signatures
 from freshrank.spec import Spec
 from freshrank_jobs.extract import rejects
@@ -72,7 +71,8 @@ class Preview:
         return {"instances": [sent]}
 
     def label_rates(self) -> dict[str, float]:
-        return {name: pc.mean(self.kept[label_column(name)]).as_py() for name in self.spec.labels}
+        labels = {name: self.kept[label_column(name)].to_numpy() for name in self.spec.labels}
+        return {name: (own == 1).sum() / max((own != UNKNOWN_LABEL).sum(), 1) for name, own in labels.items()}
 
     def features(self) -> Iterator[tuple[str, str, float, str]]:
         """Yield each feature's name, its kind, the share of rows that lack it, and a sketch of its values."""
