@@ -22,6 +22,7 @@ class DatasetVersion(Document):
     bytes_read: int = 0  # of the logs, by the job that made this dataset
     table_versions: dict[str, str] = {}  # of the Delta and Iceberg tables that were read
     undated: dict[str, int] = {}  # by reason, the rows of a log without {day} that cannot be put in any day
+    notes: list[str] = []  # sentences on what may be wrong with the rows of `day`, such as joins that miss
     snapshot: str | None = None  # the blob with the counters and sequences as of the cutoff
     snapshot_cutoff: datetime | None = None  # the end of `day`, unless that was still under way
     joined_tables: str | None = None  # the blob with what an export carries of the joined tables
