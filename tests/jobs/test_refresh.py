@@ -22,12 +22,13 @@ from freshrank.spec.release import ReleasePolicy
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank_client import Client
+from freshrank_jobs.cli import main
 from freshrank_jobs.cli.refresh import refresh_live
 from freshrank_jobs.cli.status import read_status
 from freshrank_jobs.context import Context
 from freshrank_jobs.release import rollout, verification
 from freshrank_jobs.release.folder import ServingFolder
-from freshrank_jobs.release.overrides import approve, roll_back
+from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.refreshing import make_snapshot, renew
@@ -66,6 +67,11 @@ class Paper:
     def refresh(self, now):
         make_snapshot(self.settings, self.spec, now)
         return renew(self.settings, self.spec)
+
+    def roll_back(self, version, monkeypatch):
+        monkeypatch.setattr(main, "_with_stack", lambda: self.settings)
+        monkeypatch.setattr(main, "load_spec", lambda _: self.spec)
+        main.rollback(self.folder, "ann", version, "clicks fell")
 
     def scores(self):
         inputs = {"user_id": "0", "article_id": [str(n) for n in range(150, 350)]}
@@ -166,10 +172,24 @@ def test_a_refused_model_still_renews_the_live_ones_features(paper):
     assert paper.live() == (2, at(5))
 
 
-def test_a_rollback_goes_to_the_model_before_and_its_next_refresh_leaves_the_suspect_day_out(paper):
-    assert roll_back(paper.settings, paper.spec, None, "ann", "clicks fell").version == 1
+def test_a_rollback_stands_when_newer_features_cannot_be_served(paper, monkeypatch, capfd):
+    monkeypatch.setattr(verification, "ABSOLUTE_TOLERANCE", -1)
+    paper.roll_back(None, monkeypatch)
+    said = " ".join(capfd.readouterr().out.split())
+    assert "Rolled back: version 1, of 2026-01-02, is live. It stays live, but newer features could not be" in said
+    assert "It has the features as of 2026-01-03 00:00 UTC." in said
     assert paper.live() == (1, at(3))
     assert paper.loaded() == [1]
+
+
+def test_a_rollback_serves_the_newest_snapshot_and_its_next_refresh_leaves_the_suspect_day_out(
+    paper, monkeypatch, capfd
+):
+    before = paper.scores()
+    paper.roll_back(1, monkeypatch)
+    assert "It has the features as of 2026-01-05 00:00 UTC." in capfd.readouterr().out
+    assert paper.live() == (1, at(5))
+    assert np.abs(paper.scores() - before).max() > 0.01
     assert paper.refresh(at(5, 0, 5))
     counted = pq.read_table(f"{read_status(paper.settings, paper.spec).live.snapshot}/taste")
     assert pc.sum(counted["impressions_7d"]).as_py() == 3 * 20_000
@@ -196,6 +216,19 @@ def test_a_day_whose_labels_the_gate_doubts_does_not_reach_the_live_features(pap
     with pytest.raises(RefusedError, match="labels"):
         paper.run(5, gate=Gate(min_auc=0.6))
     assert paper.live() == (1, at(5, 3))
+
+
+def test_a_rollback_takes_the_snapshot_of_the_newest_version_with_the_same_features(
+    services, spark, tmp_path, monkeypatch
+):
+    paper = Paper(services, tmp_path / "logs", "edited_paper")
+    paper.log_until(at(4))
+    paper.run(1)
+    paper.run(2)
+    paper.run(3, segments=["article_id"])
+    assert paper.live() == (3, at(4))
+    paper.roll_back(1, monkeypatch)
+    assert paper.live() == (1, at(3))
 
 
 def test_a_challenger_is_refreshed_with_the_live_model_and_keeps_its_features_when_it_is_approved(

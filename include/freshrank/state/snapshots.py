@@ -71,6 +71,14 @@ def challenger_snapshot(workspace: Workspace) -> Snapshot | None:
     return refresh.snapshot if refresh else _own_snapshot(run)
 
 
+def served_since_live_version(workspace: Workspace) -> list[Snapshot]:
+    """List the stored snapshots of the last refresh, and of the versions that the live one has displaced."""
+    live, refresh = ReleaseLog(workspace).live, workspace.documents.get(Refresh, LIVE)
+    runs = [Run(workspace, each.run) for each in Versions(workspace).once_live(since=live.day)] if live else []
+    known = filter(None, [refresh.snapshot if refresh else None, *map(_own_snapshot, runs)])
+    return [each for each in known if all(workspace.blobs[name].exists() for name in each.blobs)]
+
+
 def can_be_refreshed(workspace: Workspace) -> bool:
     return bool(ReleaseLog(workspace).live and (live_snapshot(workspace) or challenger_snapshot(workspace)))
 

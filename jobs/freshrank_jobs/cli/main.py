@@ -198,12 +198,14 @@ def rollback(
     if_live: IfLive = None,
 ) -> None:
     """Put back a version that was live before. Later runs go on from that one."""
+    from freshrank_jobs.cli.override import renewing_features
     from freshrank_jobs.cli.quarantine import show_suspects
     from freshrank_jobs.release.overrides import roll_back
 
     settings, loaded = _with_stack(), load_spec(spec)
-    release = roll_back(settings, loaded, to, by, reason, keep_days, if_live)
-    results.print(f"Rolled back: version {release.version}, of {release.day}, is live.")
+    with renewing_features(settings, loaded):
+        release = roll_back(settings, loaded, to, by, reason, keep_days, if_live)
+        results.print(f"Rolled back: version {release.version}, of {release.day}, is live.")
     show_suspects(settings, loaded)
 
 
@@ -216,10 +218,13 @@ def promote(
     if_live: IfLive = None,
 ) -> None:
     """Put a version live whatever the gate said of it, on record."""
+    from freshrank_jobs.cli.override import renewing_features
     from freshrank_jobs.release import overrides
 
-    release = overrides.promote(_with_stack(), load_spec(spec), version, by, reason, if_live)
-    results.print(f"Promoted: version {release.version}, of {release.day}, is live.")
+    settings, loaded = _with_stack(), load_spec(spec)
+    with renewing_features(settings, loaded):
+        release = overrides.promote(settings, loaded, version, by, reason, if_live)
+        results.print(f"Promoted: version {release.version}, of {release.day}, is live.")
 
 
 @app.command()
