@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Check, Verdict
+from freshrank.lifecycle.corrections import corrected_days
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage, PastRun, release_decision
+from freshrank.lifecycle.lineage import Lineage, PastRun, Unlearning, release_decision
 from freshrank.lifecycle.quarantine import Decision, carried_over, in_force, not_yet_made, suspects_of
 from freshrank.lifecycle.versions import Version
 from freshrank.logs.input_files import history_days
@@ -26,14 +27,28 @@ class Pipeline:
         self.spec, self.shape = make_spec(train={"history": history}), (slices, rows, rows // 5)
         self.logs, self.versions, self.runs, self.decisions = {}, [], {}, []
         self.learnt, self.gone_live, self.waiting = {}, [], []
+        self.stored, self.rows_of = {}, {}
 
-    def deliver(self, offset, recut=False):
+    def deliver(self, offset, recut=False, other_rows=False):
         day = shifted(DAY, offset)
         revision = self.logs[day].revision + "r" if day in self.logs else "r"
         first = self.logs[day].slices[0].index + recut * SLICES_A_CUT if day in self.logs else 0
         manifest = described_day(day, *self.shape, revision)
-        slices = [part.model_copy(update={"index": first + part.index}) for part in manifest.slices]
-        self.logs[day] = manifest.model_copy(update={"slices": slices})
+        (shard,) = self.logs.get(day, manifest).slices[0].shards
+        file = shard.records.model_copy(update={"crc32": shard.records.crc32 + (recut or other_rows)})
+        shards = [shard.model_copy(update={"records": file})]
+        slices = [part.model_copy(update={"index": first + part.index, "shards": shards}) for part in manifest.slices]
+        self.logs[day] = self.stored[day, revision] = manifest.model_copy(update={"slices": slices})
+
+    def unlearning(self, baseline, days):
+        revisions = {day: self.logs[day].revision for day in days}
+        dataset = DatasetVersion(day=days[-1], settings="", revisions=revisions, sizes={})
+        corrected = corrected_days(baseline.plan, self.spec, [dataset], lambda *key: self.stored[key])
+        wrong = dict.fromkeys(corrected | (self.excluded().keys() & baseline.plan.coverage.learnt), "corrected")
+        while baseline and wrong.keys() & baseline.plan.coverage.learnt:
+            parent = baseline.plan.parent
+            baseline = parent and PastRun(self.versions[parent.version - 1], *self.runs[parent.run])
+        return Unlearning(wrong, baseline if wrong else None)
 
     def excluded(self):
         return in_force(self.decisions, {day: manifest.revision for day, manifest in self.logs.items()})
@@ -48,10 +63,10 @@ class Pipeline:
             return None
         days = history_days(self.spec, day, dict.fromkeys(self.logs, 1))
         manifests, older = [self.logs[other] for other in days], [other for other in self.logs if other < days[0]]
+        options = {"quarantined": self.excluded(), "full_retrain": full}
+        options |= {"unlearning": self.unlearning(lineage.baseline, days)} if lineage.baseline else {}
         try:
-            plan = plan_for(
-                self.spec, manifests, lineage, beyond_history=older, quarantined=self.excluded(), full_retrain=full
-            )
+            plan = plan_for(self.spec, manifests, lineage, older, **options)
         except RefusedError:
             return None
         if parent := lineage.baseline:
@@ -60,7 +75,7 @@ class Pipeline:
             unaided = replace(
                 lineage, baseline=replace(parent, plan=parent.plan.model_copy(update={"coverage": coverage}))
             )
-            thorough = plan_for(self.spec, manifests, unaided, older, quarantined=self.excluded(), full_retrain=full)
+            thorough = plan_for(self.spec, manifests, unaided, older, **options)
             assert plan.model_dump(exclude={"coverage": {"complete"}}) == thorough.model_dump(
                 exclude={"coverage": {"complete"}}
             )
@@ -103,6 +118,9 @@ class Pipeline:
     def check(self, plan, read):
         inherited = self.learnt[plan.parent.run] if plan.parent else []
         learnt = self.learnt[plan.run_name] = inherited + [part.id for part in plan.train]
+        rows = self.rows_of[plan.run_name] = [*(self.rows_of[plan.parent.run] if plan.parent else ()), *plan.train]
+        assert not any(part.day in self.excluded() for part in rows)
+        assert all(part.shards == self.logs[part.day].slices[0].shards for part in rows if part.day in read)
         held = {part.id for part in plan.holdout}
         assert len(set(learnt)) == len(learnt)
         assert sorted(learnt) == sorted(f"{day}/{at:02}" for day, ats in plan.coverage.learnt.items() for at in ats)
@@ -150,7 +168,7 @@ def test_no_slice_is_learnt_twice_lost_or_judged_after_being_seen_and_nothing_ol
         elif event in ("again", "backfill", "redeliver"):
             offset = today if event == "again" else today - back
             if event == "redeliver":
-                pipeline.deliver(offset, recut=back % 2)
+                pipeline.deliver(offset, recut=back % 2, other_rows=back < 4)
             pipeline.run(offset, failing)
         elif event == "roll back":
             pipeline.roll_back()
@@ -199,6 +217,28 @@ def test_two_bad_days_put_no_good_one_in_quarantine(bad):
     assert pipeline.versions[-1].outcome == "promoted"
 
 
+@pytest.mark.parametrize(("shortfall", "days"), [(0, [0]), (0.05, [0, 2])])
+def test_a_run_that_loses_for_what_it_has_had_to_forget_blames_no_day_without_other_evidence(shortfall, days):
+    pipeline = Pipeline()
+    pipeline.run(0)
+    pipeline.run(1)
+    pipeline.decide(0, "exclude")
+    pipeline.run(2, "baseline", shortfall=shortfall)
+    pipeline.run(3, "baseline")
+    pipeline.run(4)
+    assert quarantined(pipeline) == days
+
+
+def test_a_correction_that_is_rolled_back_goes_into_quarantine():
+    pipeline = Pipeline()
+    pipeline.run(0)
+    pipeline.run(1)
+    pipeline.deliver(1, other_rows=True)
+    pipeline.run(2)
+    pipeline.roll_back()
+    assert shifted(DAY, 1) not in pipeline.run(3).coverage.learnt
+
+
 @pytest.mark.parametrize("edit", [{"features": {"categorical": ["user"]}}, {"train": {"learning_rate": 0.5}}])
 def test_the_refusals_of_a_harmful_edit_count_against_no_day(edit):
     pipeline = Pipeline()
@@ -234,8 +274,8 @@ def test_an_edit_to_the_spec_lifts_no_quarantine_and_a_later_delivery_still_does
     for offset, failing in enumerate([None, "baseline", "baseline", None]):
         pipeline.run(offset, failing)
     window = DatasetVersion(day=day, settings="edited", revisions={day: "new"}, sizes={})
-    made = pipeline.decisions + carried_over(pipeline.decisions, window)
-    assert (list(in_force(made, window.revisions)), carried_over(made, window)) == ([day], [])
+    made = pipeline.decisions + carried_over(pipeline.decisions, window, lambda _: False)
+    assert (list(in_force(made, window.revisions)), carried_over(made, window, lambda _: False)) == ([day], [])
     assert not in_force(made, {day: "delivered again"})
 
 

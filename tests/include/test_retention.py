@@ -80,6 +80,14 @@ def test_a_rollback_moves_what_is_kept(workspace, runs, tidied):
     assert tidied(400)[0] == [3, 4, 5]
 
 
+def test_a_run_under_way_keeps_the_checkpoint_that_it_has_gone_back_to(workspace, runs, tidied):
+    ancestor = Baseline(version=3, run=runs[3].name)
+    unlearning = described_run(workspace, "2026-03-09", cold_start=None, ancestor=ancestor)
+    workspace.documents.put(unlearning.name, unlearning.plan, written=time.time() + 399 * 86_400)
+    workspace.documents.delete(Outcome, unlearning.name)
+    assert tidied(400)[0] == [2, 3, 6, 7, 8, 9]
+
+
 def test_a_backfill_under_way_keeps_its_old_parent_and_records(workspace, runs, tidied):
     backfill = described_run(
         workspace, "2026-03-09", baseline=Baseline(version=3, run=runs[3].name), train=runs[4].plan.train

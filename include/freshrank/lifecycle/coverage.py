@@ -8,6 +8,7 @@ from freshrank.records.manifest import SLICES_A_CUT, Manifest, Slice
 from freshrank.storage.documents import Value
 
 SkipReason = Literal["history", "quarantine", "rewritten"]
+Origin = tuple[str, str]  # what `extraction_settings` gave, and a revision that was extracted with them
 
 
 class Coverage(Value):
@@ -16,6 +17,7 @@ class Coverage(Value):
     left_out: dict[Period, list[int]] = {}  # the slices that there was no time for
     # The revision at which every slice of a period had been learnt. Planning need not read such a manifest again.
     complete: dict[Period, str] = {}
+    origins: dict[Period, Origin] = {}  # for each learnt period, the newest records that had the rows as learnt
 
     def has_learnt(self, part: Slice) -> bool:
         return part.index in self.learnt.get(part.day, ())
@@ -41,6 +43,7 @@ class Coverage(Value):
             skipped=self.skipped,
             left_out=_with(self.left_out, slices),
             complete={day: revision for day, revision in self.complete.items() if day not in days},
+            origins={day: origin for day, origin in self.origins.items() if kept.get(day)},
         )
 
 

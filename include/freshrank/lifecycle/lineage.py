@@ -1,11 +1,11 @@
 """Decides which version a run descends from and must beat, and whether a version may replace the live one."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from freshrank.evaluation.gate import Verdict
-from freshrank.lifecycle.plan import Baseline, Plan
+from freshrank.lifecycle.plan import Baseline, Fault, Plan
 from freshrank.lifecycle.versions import Version
 from freshrank.periods import Period
 
@@ -30,6 +30,14 @@ class PastRun:
             if self.verdict.sets_the_bar or not self.verdict.passed
             else self.plan.best_baseline or self.plan.baseline
         )
+
+
+@dataclass(frozen=True)
+class Unlearning:
+    """The days that the baseline should not have learnt as it did, and its newest ancestor that has none of them."""
+
+    days: Mapping[Period, Fault] = field(default_factory=dict)
+    ancestor: PastRun | None = None
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from datetime import datetime
 from itertools import accumulate
+from typing import Literal
 
 from freshrank.evaluation.results import OLD_ROLES
-from freshrank.lifecycle.coverage import Coverage
+from freshrank.lifecycle.coverage import Coverage, Origin
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
 from freshrank.records.manifest import Slice
@@ -12,6 +13,9 @@ from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.spec.features import shown_name
 from freshrank.storage.documents import Document, Json, Value, digest, renamed
+
+Fault = Literal["corrected", "excluded"]
+DAYS_NAMED = 5
 
 
 class Baseline(Value):
@@ -21,7 +25,7 @@ class Baseline(Value):
 
 class Plan(Document):
     KIND = "plan"
-    BY_PERIOD = ("coverage.learnt", "coverage.skipped", "coverage.left_out", "coverage.complete")
+    BY_PERIOD = ("coverage.learnt", "coverage.skipped", "coverage.left_out", "coverage.complete", "coverage.origins")
 
     format: int = 2
     spec: Spec
@@ -29,7 +33,9 @@ class Plan(Document):
     day: Period
     baseline: Baseline | None
     best_baseline: Baseline | None  # an older champion that none since has clearly beaten
-    cold_start: str | None  # why the run does not go on from its baseline; None when it does
+    cold_start: str | None  # why the run starts from no checkpoint; None when it has a parent
+    unlearnt: dict[Period, Fault] = {}  # the days that the baseline should not have learnt as it did
+    ancestor: Baseline | None = None  # the baseline's newest ancestor from before those days, if that is the parent
     new_features: list[str] = []  # those that the parent lacks, or means something else by
     last_cold_start: Period
     train: list[Slice]
@@ -70,11 +76,23 @@ class Plan(Document):
 
     @property
     def parent(self) -> Baseline | None:
-        return None if self.cold_start else self.baseline
+        return None if self.cold_start else self.ancestor or self.baseline
+
+    @property
+    def learnt_from(self) -> dict[Period, Origin]:
+        """The origin of each learnt day. In a plan that was stored without origins, its revisions stand in."""
+        settings, coverage = extraction_settings(self.spec), self.coverage
+        revisions = coverage.complete | {part.day: part.revision for part in (*self.train, *self.holdout)}
+        return {day: (settings, own) for day, own in revisions.items() if day in coverage.learnt} | coverage.origins
 
     @property
     def start(self) -> str:
-        origin = f"Went on from version {self.parent.version}." if self.parent else f"Started cold: {self.cold_start}."
+        went = "Went back to" if self.ancestor else "Went on from"
+        origin = f"{went} version {self.parent.version}." if self.parent else f"Started cold: {self.cold_start}."
+        if self.unlearnt:
+            days = [f"{day} ({fault})" for day, fault in self.unlearnt.items()]
+            more = f" and {len(days) - DAYS_NAMED} more" * (len(days) > DAYS_NAMED)
+            origin += f" That unlearns {', '.join(days[:DAYS_NAMED])}{more}."
         if self.new_features:
             origin += f" New features: {', '.join(map(shown_name, self.new_features))}."
         cut = f" The oldest {self.rows_left_out:,} rows were left out, to fit the window."

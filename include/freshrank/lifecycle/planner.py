@@ -8,7 +8,7 @@ from freshrank.lifecycle.batch_sizes import batch_size_for
 from freshrank.lifecycle.changes import new_features, why_not_warm
 from freshrank.lifecycle.coverage import Coverage, SkipReason
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.lineage import Lineage, PastRun, Unlearning
 from freshrank.lifecycle.plan import Plan
 from freshrank.periods import Period, day_number
 from freshrank.records.manifest import Manifest, Slice
@@ -22,19 +22,25 @@ def make_plan(
     lineage: Lineage,
     *,
     quarantined: Collection[Period] = (),
+    unlearning: Unlearning | None = None,
     network_code: str | None = None,
     full_retrain: bool = False,
 ) -> Plan:
     """Plan the run for the dataset's day. `read_manifest` is given a day and its revision."""
     day, baseline, undated = dataset.day, lineage.baseline, dataset.undated
-    cold_start = _why_cold(spec, day, lineage, network_code, full_retrain)
-    inherited = baseline.plan.coverage if baseline and not cold_start else Coverage()
+    unlearning = unlearning or Unlearning()
+    parent = unlearning.ancestor if unlearning.days else baseline
+    cold_start = _why_cold(spec, day, lineage, parent, network_code, full_retrain)
+    parent = None if cold_start else parent
+    inherited = parent.plan.coverage if parent else Coverage()
 
     manifests = _relevant_manifests(dataset, read_manifest, inherited, quarantined)
     # What has once fallen out of history stays out of that lineage. What was quarantined may come back.
     skipped: dict[Period, SkipReason] = dict(inherited.skipped)
     skipped |= {old: "history" for old in dataset.beyond_history if old in skipped or old not in inherited.learnt}
-    skipped |= {part.day: "history" for part in (baseline.plan.holdout if baseline and not cold_start else ())}
+    skipped |= {part.day: "history" for part in (parent.plan.holdout if parent else ())}
+    if baseline and unlearning.days:  # What cannot be read any more is lost by going back.
+        skipped |= dict.fromkeys(baseline.plan.coverage.learnt.keys() - inherited.learnt.keys(), "history")
     skipped |= {period: "quarantine" for period in dataset.unread if inherited.skipped.get(period) != "history"}
     for manifest in manifests:
         if inherited.skipped.get(manifest.day) != "history":
@@ -49,7 +55,8 @@ def make_plan(
         slices,
         spec.holdout,
         manifests[-1].kept,
-        lambda part: bool(baseline and may_have_seen(baseline.plan, spec, part)),
+        # A correction may have moved a row that the baseline has learnt to any slice of its day.
+        lambda part: part.day in unlearning.days or bool(baseline and may_have_seen(baseline.plan, spec, part)),
     )
     if not held:
         raise RefusedError(
@@ -60,6 +67,8 @@ def make_plan(
     train, holdout = [part for part in slices[:-held] if not inherited.covers(part)], slices[-held:]
     drawn_on = {part.day for part in (*train, *holdout)}
     used = [manifest for manifest in manifests if manifest.day in drawn_on]
+    coverage = inherited.plus(train, skipped, manifests)
+    origins = {day: (dataset.settings, own) for day, own in dataset.revisions.items() if day in coverage.learnt}
     return Plan(
         spec=spec,
         network_code=network_code,
@@ -67,11 +76,13 @@ def make_plan(
         baseline=baseline.as_baseline() if baseline else None,
         best_baseline=baseline.best_baseline_for_successors() if baseline else None,
         cold_start=cold_start,
-        new_features=new_features(baseline.plan.spec, spec) if baseline and not cold_start else [],
+        unlearnt=dict(unlearning.days),
+        ancestor=parent.as_baseline() if parent and unlearning.days else None,
+        new_features=new_features(parent.plan.spec, spec) if parent else [],
         last_cold_start=day if cold_start else lineage.last_cold_start(day),
         train=train,
         holdout=holdout,
-        coverage=inherited.plus(train, skipped, manifests),
+        coverage=coverage.model_copy(update={"origins": (parent.plan.learnt_from if parent else {}) | origins}),
         batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
         rows_read=sum(manifest.read_rows for manifest in used) + sum(undated.values()),
         table_versions=dataset.table_versions,
@@ -106,14 +117,18 @@ def _relevant_manifests(
     return sorted(found, key=lambda manifest: manifest.day)
 
 
-def _why_cold(spec: Spec, day: Period, lineage: Lineage, network_code: str | None, asked: bool) -> str | None:
+def _why_cold(
+    spec: Spec, day: Period, lineage: Lineage, parent: PastRun | None, network_code: str | None, asked: bool
+) -> str | None:
     if lineage.baseline is None:
         return "there is no earlier model"
-    if lineage.baseline.checkpoint_loss:
-        return f"the checkpoint of version {lineage.baseline.version.number} {lineage.baseline.checkpoint_loss}"
-    theirs = lineage.baseline.plan
+    if parent is None:
+        return "no checkpoint is left from before the wrong rows"
+    if parent.checkpoint_loss:
+        return f"the checkpoint of version {parent.version.number} {parent.checkpoint_loss}"
+    theirs = parent.plan
     if changed := why_not_warm(theirs.spec, spec) + ["the network's code"] * (theirs.network_code != network_code):
-        return f"{' and '.join(changed)} changed since version {lineage.baseline.version.number}"
+        return f"{' and '.join(changed)} changed since version {parent.version.number}"
     if asked:
         return "a full retrain was asked for"
     every = spec.train.full_every

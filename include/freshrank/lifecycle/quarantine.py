@@ -1,6 +1,6 @@
 """The rules that keep bad days out of training and holdouts."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.results import BASELINE
-from freshrank.lifecycle.changes import learns_otherwise
+from freshrank.lifecycle.changes import is_same_recipe, learns_otherwise
 from freshrank.lifecycle.coverage import Coverage
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.lineage import Lineage
@@ -62,7 +62,9 @@ def excluded_deliveries(made: Sequence[Decision]) -> list[tuple[Period, str | No
     return sorted(set(excluded), key=str)
 
 
-def carried_over(made: Sequence[Decision], dataset: DatasetVersion) -> list[Decision]:
+def carried_over(
+    made: Sequence[Decision], dataset: DatasetVersion, was_lifted: Callable[[Decision], bool]
+) -> list[Decision]:
     """Return the exclusions that move to a new revision because the spec was edited, though the logs are the same."""
     return [
         decision.model_copy(
@@ -73,7 +75,7 @@ def carried_over(made: Sequence[Decision], dataset: DatasetVersion) -> list[Deci
             }
         )
         for day, decision in in_force(made, {}).items()
-        if decision.settings not in (None, dataset.settings) and day in dataset.revisions
+        if decision.settings not in (None, dataset.settings) and day in dataset.revisions and not was_lifted(decision)
     ]
 
 
@@ -105,7 +107,7 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
             reason = f"version {number}, the first to learn it, was rolled back"
             yield from (_exclusion(run.plan, *key, reason) for key in suspects)
         # A thin holdout says nothing about the data, and after a cold start the spec is the likelier cause.
-        elif run.plan.parent and failed and "holdout" not in failed:
+        elif (run.plan.parent or _only_unlearns(run.plan, lineage)) and failed and "holdout" not in failed:
             if "labels" in failed:
                 newest, reason = (
                     run.plan.holdout[-1],
@@ -117,6 +119,9 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
                 continue
             # When two quarantines have not helped, the baseline's holdout, which every candidate learns, is suspect.
             suspects = _learnt(run.plan) if convictions >= 2 else suspects
+            # A run that has had to forget days may have lost for that alone, so it takes other evidence to blame one.
+            if run.plan.unlearnt and trusted and trusted.learnt.keys() - run.plan.coverage.learnt.keys():
+                suspects = [key for key in suspects if shortfalls.get(key[0])]
             again = [key for key in suspects if key in strikes and strikes[key][0] != run.plan.day]
             if again and failed & LOSSES:
                 # One day at a time: the one that the live model could least predict, and otherwise the oldest.
@@ -125,6 +130,10 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
                 strikes, convictions = {}, convictions + 1  # The other days that these runs learnt are cleared.
             else:
                 strikes = dict.fromkeys(suspects, (run.plan.day, number)) | strikes
+
+
+def _only_unlearns(plan: Plan, lineage: Lineage) -> bool:
+    return bool(plan.unlearnt and lineage.baseline and is_same_recipe(lineage.baseline.plan.spec, plan.spec))
 
 
 def _exclusion(plan: Plan, day: Period, revision: str, reason: str) -> Decision:
@@ -140,4 +149,5 @@ def _learnt(plan: Plan) -> list[tuple[Period, str]]:
 def _first_learnt(plan: Plan, trusted: Coverage | None) -> list[tuple[Period, str]]:
     if trusted is None:  # A first version learns all of history, and that cannot all be to blame.
         return [(day, revision) for day, revision in _learnt(plan) if day == plan.day]
-    return [(day, rev) for day, rev in _learnt(plan) if day not in trusted.learnt and day not in trusted.skipped]
+    known = (trusted.learnt.keys() | trusted.skipped.keys()) - plan.unlearnt.keys()
+    return [(day, revision) for day, revision in _learnt(plan) if day not in known]

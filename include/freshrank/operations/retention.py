@@ -88,14 +88,14 @@ class _Needs:
         return [version for version in Versions(self._workspace).with_stored_model() if version.run not in runs]
 
     def _runs(self, rollback_versions: int) -> set[str]:
-        """Name the recent runs, the live one, so many fallbacks, and the baselines that their successors would face."""
+        """Name the recent runs, the live one, so many fallbacks, and their parents and baselines."""
         workspace, standing = self._workspace, self._standing(1 + rollback_versions)
         # After a restore, the next run goes on from the newest version whose run is on record.
         if standing and not standing[0].has_plan:
             standing += Versions(workspace).around(standing[0].day)
         planned = [Run(workspace, version.run) for version in standing if version.has_plan]
         plans = (run.brief_plan for run in (*planned, *self._unfinished))
-        baselines = {other.run for plan in plans for other in (plan.baseline, plan.best_baseline) if other}
+        baselines = {other.run for plan in plans for other in (plan.baseline, plan.best_baseline, plan.parent) if other}
         return {run.name for run in self._recent} | {version.run for version in standing} | baselines
 
     def _standing(self, count: int) -> list[Version]:

@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import groupby, islice
+from operator import not_
 from typing import Literal
 
 from pydantic import Field
 
 from freshrank.errors import DamagedError
 from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation
+from freshrank.lifecycle.plan import Fault
 from freshrank.periods import Period
 from freshrank.stages.declarations import GRAPH
 from freshrank.state.attempts import Attempt, attempts
@@ -45,6 +47,7 @@ class RunSummary(Document):
     rejected_by_reason: dict[str, int] = {}
     seconds: dict[str, float]
     cold_start: bool = False
+    unlearnt: dict[Period, Fault] = Field({}, exclude_if=not_)
 
 
 @dataclass
@@ -145,6 +148,7 @@ def _figures(run: Run) -> dict[str, object]:
         "run": run.name,
         "start": plan.start,
         "cold_start": plan.parent is None,
+        "unlearnt": plan.unlearnt,
         "version": registration.version if registration else None,
         "auc": aucs.get(CANDIDATE),
         "baseline_auc": aucs.get(BASELINE),

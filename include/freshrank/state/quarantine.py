@@ -55,7 +55,7 @@ class Quarantine:
             new = not_yet_made(called_for, made)
             for decision in new:
                 log.warning("%s is quarantined: %s.", decision.day, decision.reason)
-            new += carried_over([*made, *new], dataset)
+            new += carried_over([*made, *new], dataset, self._was_lifted)
             for decision in new:
                 self.record(decision)
         return in_force([*made, *new], dataset.revisions)
@@ -90,6 +90,15 @@ class Quarantine:
             with self.workspace.transaction():
                 if due.day in days and not_yet_made([due], self.decisions()):
                     self.record(due.model_copy(update={"at": datetime.now(UTC)}))
+
+    def _was_lifted(self, decision: Decision) -> bool:
+        """Tell whether the last run that read the day with the exclusion's own settings found another delivery."""
+        documents, day = self.workspace.documents, decision.day
+        for name in reversed(documents.names(DatasetVersion, since=decision.at.timestamp())):
+            dataset = documents.require(DatasetVersion, name, only=day)
+            if dataset.settings == decision.settings and day in dataset.revisions:
+                return not in_force([decision], dataset.revisions)
+        return False
 
 
 def excluded_since(run: Run) -> list[Period]:

@@ -109,6 +109,10 @@ class Run:
         """The same plan with the coverage of its own day only, which is quicker to read in an old pipeline."""
         return self._plan(day_of_run(self.name))
 
+    def has_learnt(self, day: Period) -> bool:
+        """Tell whether this run's model, or an ancestor of it, has learnt any of the day."""
+        return day in self._plan(day).coverage.learnt
+
     @property
     def is_shortened(self) -> bool:
         return self.workspace.documents.has(Plan, self._shortened_name)

@@ -34,7 +34,7 @@ def decide(
     results.print(f"Excluded {', '.join(days)}.")
     live = ReleaseLog(workspace).live
     if live and (run := Run(workspace, live.run)).has(Plan) and not run.plan.coverage.learnt.keys().isdisjoint(days):
-        results.print("The live model has learnt some of that already. `freshrank run --full` makes one that has not.")
+        results.print("The live model has learnt some of that already. The next run unlearns it.")
 
 
 def show_suspects(settings: Settings, spec: Spec) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from freshrank.lifecycle.changes import has_other_inputs, network_code
 from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.lineage import Lineage, Unlearning
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.planner import make_plan
 from freshrank.lifecycle.quarantine import refuse_if_excluded, suspects_of
@@ -12,7 +13,9 @@ from freshrank.spec import Spec
 from freshrank.state.bundles import bundle_of
 from freshrank.state.datasets import BaselineDataset, baseline_dataset_name
 from freshrank.state.quarantine import Quarantine
+from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Outcome, Run, lineage_before
+from freshrank.state.unlearning import record_corrections, unlearning_for
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import reconcile
@@ -36,6 +39,7 @@ def plan(context: Context) -> str:
         workspace.manifest,
         lineage,
         quarantined=excluded,
+        unlearning=_unlearning(context, dataset, lineage),
         network_code=network_code(context.spec.model),
         full_retrain=context.full_retrain,
     )
@@ -54,6 +58,19 @@ def plan(context: Context) -> str:
         if not workspace.documents.touch(Plan, run.name):  # Retention counts from the last time that it was wanted.
             run.put(planned)
     return run.name
+
+
+def _unlearning(context: Context, dataset: DatasetVersion, lineage: Lineage) -> Unlearning:
+    workspace, spec = context.workspace, context.spec
+    # Running an old day again is the only way to learn of a correction to a day that later runs no longer read.
+    if (live := ReleaseLog(workspace).live) and live.day > context.day and (run := Run(workspace, live.run)).has(Plan):
+        for day in sorted(record_corrections(workspace, run.plan, spec, [dataset])):
+            log.info("The live model learnt %s before it was corrected. The next day's run unlearns it.", day)
+    if lineage.baseline is None:
+        return Unlearning()
+    theirs = workspace.documents.get(BaselineDataset, baseline_dataset_name(context.source, lineage.baseline.plan.spec))
+    others = [workspace.documents.require(DatasetVersion, theirs.dataset)] if theirs and theirs.dataset else []
+    return unlearning_for(workspace, lineage.baseline.plan, spec, [dataset, *others])
 
 
 def _was_refused_when_shortened(run: Run) -> bool:
