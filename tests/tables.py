@@ -1,5 +1,8 @@
 """Writes Delta and Iceberg tables with their own libraries."""
 
+import json
+import struct
+import zlib
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -37,6 +40,25 @@ class Delta:
 
     def overwrite(self, table, condition):
         write_deltalake(self.path, table, mode="overwrite", predicate=condition)
+
+    def delete_by_vector(self, positions, spelt=lambda path: path):
+        """Delete rows of the first file as Spark does, naming that file as `spelt` says. delta-rs only reads these."""
+        log = Path(self.path, "_delta_log")
+        first = map(json.loads, (log / f"{0:020}.json").read_text().splitlines())
+        added = next(action["add"] for action in first if "add" in action)
+        count = len(positions)  # Delta's mark, and then a roaring bitmap with one container.
+        bitmap = struct.pack(f"<IQIIIHHI{count}H", 1681511377, 1, 0, 12346, 1, 0, count - 1, 16, *positions)
+        stored = struct.pack(f">BI{len(bitmap)}sI", 1, len(bitmap), bitmap, zlib.crc32(bitmap))
+        (file := log.parents[1] / "deleted.bin").write_bytes(stored)
+        vector = {"storageType": "p", "pathOrInlineDv": file.as_uri(), "offset": 1}
+        vector |= {"sizeInBytes": len(bitmap), "cardinality": count}
+        features = dict.fromkeys(("readerFeatures", "writerFeatures"), ("deletionVectors",))
+        actions = [
+            {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+            {"remove": {"path": added["path"], "dataChange": True}},
+            {"add": added | {"path": spelt(added["path"]), "deletionVector": vector}},
+        ]
+        (log / f"{1:020}.json").write_text("\n".join(map(json.dumps, actions)))
 
     def compact(self):
         assert DeltaTable(self.path).optimize.compact()["numFilesRemoved"]

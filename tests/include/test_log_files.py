@@ -63,6 +63,24 @@ def test_a_stray_quote_costs_no_other_row():
     ]
 
 
+@pytest.mark.parametrize("separator", ["\t", ",", "|", "::"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize("between", [0, 1, 40])
+@pytest.mark.parametrize("more", [[], ['"Dune" review']])
+def test_the_rows_between_two_stray_quotes_are_read(tmp_path, separator, place, between, more):
+    titles, names = ["Home", '"Best of', *["Home"] * between, 'Screen 27"', *more], ["n", "user"]
+    names.insert(place, "title")
+    logged = [{"n": str(n), "user": "ann", "title": title} for n, title in enumerate(titles)]
+    (path := tmp_path / "log.csv").write_text("".join(separator.join(map(row.get, names)) + "\n" for row in logged))
+    found = read(path, names, delimiter=separator, columns=names)
+    assert [{name: row[name] for name in names} for row in found] == logged
+
+
+def test_a_quoted_text_with_a_separator_on_each_line_stays_one_value(tmp_path):
+    (path := tmp_path / "log.csv").write_text('n,note\n1,"Hello\nAnn, it is 5\nBye, Bob"\n')
+    assert [row["note"] for row in read(path, ["note"])] == ["Hello\nAnn, it is 5\nBye, Bob"]
+
+
 def test_a_name_is_respelt_only_where_one_column_can_be_meant():
     assert respelt(["User ID", "a b", "a.b", "X", "x"], ["user_id", "a_b", "x"]) == ["user_id", "a b", "a.b", "X", "x"]
 

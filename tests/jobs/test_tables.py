@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +20,7 @@ from freshrank_jobs.context import Context
 from freshrank_jobs.onboarding.paths import path_pattern
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, STAGES, dataset_named, make_spec
-from tests.jobs.extracting import SIMPLE, previewed, rows_of, run
+from tests.jobs.extracting import SIMPLE, previewed, rows_of, run, write
 from tests.stock_reader import key_of
 from tests.tables import Delta, Iceberg, rows
 
@@ -158,6 +159,53 @@ def test_a_delta_feature_that_is_not_read_is_refused_by_name(tmp_path, feature):
     (tmp_path / f"a table/_delta_log/{1:020}.json").write_text(json.dumps(protocol))
     with pytest.raises(InputError, match=f"(?i){feature[:7]}.?{feature[7:]}"):
         previewed(logs={"path": table.path}, **SIMPLE)
+
+
+@pytest.mark.parametrize("scheme", [None, "file:", "file://"])
+@pytest.mark.parametrize("way", ["real/a table", "link/a table", "table link", "real/../real/a table"])
+def test_rows_that_delta_deletes_by_a_vector_are_left_out_however_the_path_is_spelt(tmp_path, way, scheme):
+    (table := Delta(tmp_path / "real")).append(rows(DAY, range(5)))
+    table.delete_by_vector([1, 4], lambda name: f"{scheme}{quote(table.path)}/{name}" if scheme else name)
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    (tmp_path / "table link").symlink_to(table.path)
+    found, _ = previewed(logs={"path": str(tmp_path / way)}, **SIMPLE)
+    assert [row["n"] for row in found] == [0, 2, 3]
+
+
+@pytest.mark.parametrize("commits", [1, 3, 4])
+def test_an_iceberg_table_that_was_dropped_and_made_again_is_read_as_the_new_one(tmp_path, commits):
+    for numbers in (range(3), range(10, 10 + commits)):
+        table = Iceberg(tmp_path)
+        for number in numbers:
+            table.append(rows(DAY, [number]))
+    found, _ = previewed(logs={"path": table.path}, **SIMPLE)
+    assert sorted(row["n"] for row in found) == list(range(10, 10 + commits))
+
+
+def test_a_failed_commit_that_rivals_icebergs_newest_is_named(tmp_path):
+    (table := Iceberg(tmp_path)).append(rows(DAY, [1]))
+    (newest,) = tmp_path.rglob("00001-*.metadata.json")
+    newest.with_name("00001-orphan.metadata.json").write_bytes(newest.read_bytes())
+    with pytest.raises(InputError, match=r"Only its catalog knows .*00001-orphan"):
+        previewed(logs={"path": table.path}, **SIMPLE)
+
+
+@pytest.mark.parametrize(
+    ("partition", "below"),
+    [
+        (f"dt={DAY}", ""),
+        (f"dt={DAY}", "/dt={day}"),
+        (f"dt={DAY}", "/*/*.parquet"),
+        (f"eu/{DAY}", "/eu/{day}"),
+        (f"eu/{DAY}", "/eu/{day}/*.parquet"),
+    ],
+)
+def test_a_hudi_table_is_refused_by_name_from_any_path_into_it(tmp_path, partition, below):
+    (tmp_path / ".hoodie").mkdir()
+    for commit in ("20260310235000000", "20260310235900000"):
+        write(tmp_path / partition / f"5f1c-0_0-1-1_{commit}.parquet", rows(DAY, [1]).to_pylist())
+    with pytest.raises(InputError, match="Apache Hudi table"):
+        previewed(logs={"path": f"{tmp_path}{below}"}, **SIMPLE)
 
 
 def test_a_tables_files_are_never_read_as_loose_ones(tmp_path):

@@ -57,7 +57,8 @@ class CsvFile(LogFile):
             return None
         with suppress(UnicodeError, pa.ArrowInvalid):
             content, code = block.encode(), rf"\x{ord(mark):02x}"
-            regular = rf'\A(("([^"]|"")*"|[^"{code}\n]*)[{code}\n])*\z'
+            # Quotes around both a line break and a separator may be strays, with rows between them.
+            regular = rf'\A(("([^"\n]|"")*"|"([^"{code}]|"")*"|[^"{code}\n]*)[{code}\n])*\z'
             if b'"' not in content or pc.match_substring_regex(pa.scalar(content), regular).as_py():
                 return csv.read_csv(
                     pa.BufferReader(content),

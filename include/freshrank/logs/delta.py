@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,8 +12,8 @@ from deltalake import DeltaTable
 
 from freshrank.logs.column_types import plain
 from freshrank.logs.ids import as_text
-from freshrank.logs.snapshots import Names, Snapshot, TableFile, unsupported
-from freshrank.storage.location import Location, Remote, is_url, locate
+from freshrank.logs.snapshots import Names, Snapshot, TableFile, located, unsupported
+from freshrank.storage.location import Location, Remote
 from freshrank.storage.stores import region_of, s3_endpoint
 
 _FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"}
@@ -28,7 +29,7 @@ def read_snapshot(root: Location) -> Snapshot:
     deleted = {}
     for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()) if "deletionVectors" in features else ():
         for path, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
-            deleted[_file(root, path)] = pc.indices_nonzero(pc.invert(kept.values)).cast(pa.int64())
+            deleted[_canonical(_file(root, path))] = pc.indices_nonzero(pc.invert(kept.values)).cast(pa.int64())
     metadata, actions = table.metadata(), pa.table(table.get_add_actions(flatten=False))
     names = _names(json.loads(table.schema().to_json()), metadata.configuration.get("delta.columnMapping.mode") == "id")
     files = {}
@@ -45,8 +46,10 @@ def read_snapshot(root: Location) -> Snapshot:
             "parquet",
             constants,
             partition,
-            deleted.get(file),
+            deleted.pop(_canonical(file), None) if deleted else None,
         )
+    if deleted:
+        raise unsupported(root, f"a deletion vector for an unlisted file, {next(iter(deleted))}")
     return Snapshot("delta", str(table.version()), names, metadata.partition_columns, files)
 
 
@@ -65,8 +68,13 @@ def _options(root: Remote) -> dict[str, str]:
 
 
 def _file(root: Location, path: str) -> Location:
-    path = unquote(path).removeprefix("file://")
-    return locate(path) if is_url(path) else root / path
+    file = located(unquote(path))
+    return file if isinstance(file, Remote) else root / str(file)
+
+
+def _canonical(file: Location) -> Location:
+    """Follow symbolic links, as delta-rs does when it names the file of a deletion vector."""
+    return file.resolve() if isinstance(file, Path) else file
 
 
 def _names(kind: Any, by_id: bool) -> Names:

@@ -6,19 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NoReturn
 from urllib.parse import unquote_plus
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyiceberg.io import FileIO, InputFile
 from pyiceberg.manifest import DataFileContent
+from pyiceberg.serializers import FromInputFile
 from pyiceberg.table import StaticTable
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.types import IcebergType, ListType, MapType, StructType
 
 from freshrank.errors import InputError
 from freshrank.logs.binary_files import opened_parquet
-from freshrank.logs.snapshots import Names, Snapshot, TableFile, unsupported
-from freshrank.storage.location import Location, locate
+from freshrank.logs.snapshots import Names, Snapshot, TableFile, located, unsupported
+from freshrank.storage.location import Location
 
 
 def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
@@ -42,7 +44,7 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
 
     @cache
     def deletes(path: str) -> pa.Table:
-        return opened_parquet(_located(path)).read(["file_path", "pos"])
+        return opened_parquet(located(path)).read(["file_path", "pos"])
 
     files, called = (
         {},
@@ -61,7 +63,7 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
         gone = [deletes(each.file_path).filter(pc.field("file_path") == data.file_path) for each in task.delete_files]
         deleted = pa.concat_tables(gone)["pos"].combine_chunks().sort() if gone else None
         kind = data.file_format.name.lower()
-        files[_located(data.file_path)] = TableFile(
+        files[located(data.file_path)] = TableFile(
             data.file_size_in_bytes, added[data.file_path], kind, constants, partition, deleted
         )
     names = _names(schema.as_struct(), dict(_former_names(table.name_mapping() or ())))
@@ -70,15 +72,26 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
 
 
 def _newest(root: Location, candidates: Iterable[Location]) -> Location:
-    by_version = defaultdict(list)
-    for file in candidates:
-        by_version[int(found[1]) if (found := re.match(r"v?(\d+)", file.name)) else -1].append(file)
-    if len(newest := by_version[max(by_version)]) > 1:
+    """Find the last metadata file of the table that was written last. A dropped table leaves its files behind."""
+    superseded, updated = set[str](), dict[UUID, int]()
+    by_table = defaultdict[UUID, list[Location]](list)
+    for file in sorted(candidates, key=_number, reverse=True):
+        if file.name not in superseded:
+            metadata = FromInputFile.table_metadata(_File(str(file)))
+            superseded |= {entry.metadata_file.rpartition("/")[2] for entry in metadata.metadata_log}
+            updated.setdefault(metadata.table_uuid, metadata.last_updated_ms)
+            by_table[metadata.table_uuid].append(file)
+    newest, *others = by_table[max(updated, key=updated.__getitem__)]
+    if others and _number(others[0]) == _number(newest):
         raise InputError(
-            f"Only its catalog knows whether {newest[0].name} or {newest[1].name} is the current state of {root}. "
+            f"Only its catalog knows whether {newest.name} or {others[0].name} is the current state of {root}. "
             "Give that file as the path, or remove the table's orphan files."
         )
-    return newest[0]
+    return newest
+
+
+def _number(file: Location) -> int:
+    return int(found[1]) if (found := re.match(r"v?(\d+)", file.name)) else -1
 
 
 def _former_names(mapping: Iterable[MappedField]) -> Iterator[tuple[int | None, list[str]]]:
@@ -99,10 +112,6 @@ def _names(kind: IcebergType, former: Mapping[int | None, list[str]]) -> Names:
     return names
 
 
-def _located(path: str) -> Location:
-    return locate(re.sub(r"^file:(//)?", "", path))
-
-
 class Files(FileIO):
     """Lets PyIceberg read through the same clients and credentials as everything else."""
 
@@ -118,10 +127,10 @@ class Files(FileIO):
 
 class _File(InputFile):
     def __len__(self) -> int:
-        return len(_located(self.location).read_bytes())
+        return len(located(self.location).read_bytes())
 
     def exists(self) -> bool:
-        return _located(self.location).exists()
+        return located(self.location).exists()
 
     def open(self, seekable: bool = True) -> Any:
-        return _located(self.location).open("rb")
+        return located(self.location).open("rb")

@@ -4,18 +4,28 @@ import re
 from functools import lru_cache
 from itertools import pairwise
 
-from freshrank.errors import FreshrankError, error_summary
+from freshrank.errors import FreshrankError, InputError, error_summary
 from freshrank.logs.listing import files_under, read_error
 from freshrank.logs.snapshots import Snapshot
 from freshrank.storage.location import Location, Remote, locate
 
 _DELTA_LOG, _ICEBERG_ENDS = "_delta_log", (".metadata.json", ".metadata.json.gz")
+# Hudi's own files, and its data files, which are named for their group, their writer and their commit.
+_HUDI = re.compile(r"/\.hoodie(/|$|_partition_metadata)|_\d+-\d+-\d+_\d{14,17}\.(parquet|orc)$")
 
 
 def is_metadata(file: Location) -> bool:
-    """Say whether the file shows that its folder is a table's, of a format that is read or of another."""
+    """Say whether the file shows that its folder is a Delta or Iceberg table's."""
     iceberg = file.name.endswith(_ICEBERG_ENDS) and file.parts[-2:-1] == ("metadata",)
-    return iceberg or _DELTA_LOG in file.parts or ".hoodie" in file.parts
+    return iceberg or _DELTA_LOG in file.parts
+
+
+def refuse_hudi(file: Location) -> None:
+    if _HUDI.search(str(file)):
+        raise InputError(
+            f"{file} belongs to an Apache Hudi table, whose folders also hold old versions of its rows. "
+            "freshrank cannot read Hudi's files. Query the table through Spark's catalog in logs.sql, or export it."
+        )
 
 
 def find_table(path: str) -> tuple[Snapshot, int] | None:
@@ -27,8 +37,9 @@ def find_table(path: str) -> tuple[Snapshot, int] | None:
     upward: list[Location] = [place, *place.parents]
     roots = [place, *(above for below, above in pairwise(upward) if _is_inside(below))]
     for root in (root for root in roots if not re.search(r"[*?{]", str(root))):
-        for folder in (_DELTA_LOG, "metadata"):
-            if (root / folder).exists() and (found := [s for s in files_under(root / folder) if is_metadata(s[0])]):
+        for folder in (root / name for name in (_DELTA_LOG, "metadata", ".hoodie") if (root / name).exists()):
+            refuse_hudi(folder)
+            if found := [stat for stat in files_under(folder) if is_metadata(stat[0])]:
                 return _snapshot(root, tuple(sorted(found, key=str))), len(root.parts)
     return None
 

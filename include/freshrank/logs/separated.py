@@ -13,6 +13,7 @@ from freshrank.spec.names import folded, respelt
 SEPARATORS = ("\t", "\x01", ";", ",", "|")
 LINES_ABOVE_A_HEADER = 30
 _STAND_IN = "\x1f"  # Python's reader takes separators of one character only.
+_UNQUOTED_DIGIT = re.compile(r'[^"\d]*\d[^"]*')
 csv.field_size_limit(LINE_BYTES)
 
 
@@ -73,13 +74,20 @@ def rows(lines: Iterable[str], separator: str, width: int | None) -> Iterator[li
             while fields == [] and len(taken) < LINES_A_ROW and (more := take()) is not None:
                 taken.append(more)
                 fields = _fields("\n".join(taken), separator) if '"' in more else []
-            if not fields or width not in (None, len(fields)):
+            if not fields or width not in (None, len(fields)) or _are_rows(taken, separator, len(fields)):
                 # A stray quote must not swallow the rows after it. It may be meant as it stands.
                 put_back.extendleft(reversed(taken[1:]))
                 fields = None
         fields = fields or line.split(separator)
         if any(map(str.strip, fields)):
             yield fields if width in (None, len(fields)) else line
+
+
+def _are_rows(lines: list[str], separator: str, width: int) -> bool:
+    """Tell rows between two stray quotes from a quoted text: most have every field, and a digit in the same one."""
+    whole = [fields for line in lines if len(fields := line.split(separator)) == width]
+    digits = Counter(at for fields in whole for at, field in enumerate(fields) if _UNQUOTED_DIGIT.fullmatch(field))
+    return 2 * max(digits.values(), default=0) > max(sum(map(bool, lines)), 2)
 
 
 def with_doubled_quotes(text: str) -> str:

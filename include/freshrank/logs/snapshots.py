@@ -1,11 +1,12 @@
 """A snapshot is what a Delta or Iceberg table consists of at one version."""
 
+import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from freshrank.errors import InputError
-from freshrank.storage.location import Location
+from freshrank.storage.location import Location, locate
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -48,6 +49,11 @@ class Snapshot:
             if all(fnmatchcase(entry.partition.get(key, ""), value) for key, value in wanted.items())
             and fnmatchcase(file.name, name)
         }
+
+
+def located(path: str) -> Location:
+    """Locate a path from a table's metadata, where a local one may begin with `file:` or `file://`."""
+    return locate(re.sub(r"^file:(//(localhost)?)?(?=/)", "", path))
 
 
 def unsupported(root: Location, feature: str) -> InputError:

@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from freshrank.errors import InputError
-from freshrank.logs.lakehouse import find_table, is_metadata
+from freshrank.logs.lakehouse import find_table, is_metadata, refuse_hudi
 from freshrank.logs.listing import files_under, matches
 from freshrank.logs.snapshots import Snapshot
 from freshrank.periods import Period, end_of, parse_period, periods_between, start_of
@@ -64,6 +64,7 @@ def list_files(*paths: str) -> Listing:
     stats = []
     for root in (root for path in paths for root in _roots(path)):
         for file, size, modified in files_under(root):
+            refuse_hudi(file)
             if is_metadata(file):
                 raise InputError(f"{paths[0]} takes in a table's metadata, {file}. Give the folder of one table.")
             if size and all(map(_is_data, file.parts[len(root.parts) :])):
