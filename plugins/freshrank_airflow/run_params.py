@@ -21,7 +21,10 @@ PARAMS = {
     ),
     "full_retrain": Param(False, type="boolean", title="Full retrain", description="Start from nothing."),
     "attended": Param(
-        False, type="boolean", title="Attended", description="Fail at once, without waiting for logs or retrying."
+        False,
+        type="boolean",
+        title="Attended",
+        description="Take the logs as they are, even if incomplete, and do not retry.",
     ),
 }
 # A backfill may reuse a scheduled run and keep its id, so only the type tells them apart.

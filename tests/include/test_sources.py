@@ -4,8 +4,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from freshrank.errors import InputError
+from freshrank.logs.arrival import has_arrived
 from freshrank.logs.input_files import history_days
-from freshrank.logs.sources import days_on_disk, has_arrived, list_files, require_day
+from freshrank.logs.sources import days_on_disk, list_day, list_files, require_day
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from tests.builders import DAY, make_spec
@@ -75,6 +76,23 @@ def test_hourly_logs_are_found_and_awaited_by_the_hour(tmp_path):
     found = days_on_disk(logs)
     assert found == ["2026-03-10T23", "2026-03-11T00", "2026-03-11T01"]
     assert [has_arrived(logs, hour, NOW) for hour in found] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("layout", "folders"),
+    [
+        ("year={year}/month={month}/day={day}", ["year=2025/month=12/day=31", "year=2026/month=01/day=01"]),
+        ("year={year}/month={month}/day={day}", ["year=2025/month=12/day=31", "year=2026/month=1/day=1"]),
+        ("{year}/{month}/{day}", ["2025/12/31", "2026/01/01"]),
+        ("dt={year}{month}{day}", ["dt=20251231", "dt=20260101"]),
+    ],
+)
+def test_a_path_may_spell_the_year_the_month_and_the_day_apart(tmp_path, layout, folders):
+    logs = Logs(path=f"{tmp_path}/{layout}")
+    for folder in folders:
+        put(tmp_path / folder / "part")
+    assert days_on_disk(logs) == ["2025-12-31", "2026-01-01"]
+    assert list_day(logs, "2026-01-01").files == [tmp_path / folders[1] / "part"]
 
 
 def test_a_glob_lists_only_what_it_matches(tmp_path):

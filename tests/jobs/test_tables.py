@@ -13,7 +13,8 @@ from mlflow import MlflowClient
 from pyiceberg import manifest
 
 from freshrank.errors import InputError
-from freshrank.logs.sources import QUIET_TIME, days_on_disk, has_arrived
+from freshrank.logs.arrival import has_arrived
+from freshrank.logs.sources import QUIET_TIME, days_on_disk
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank_jobs.context import Context
@@ -102,6 +103,14 @@ def test_a_day_is_complete_once_the_table_has_been_written_after_it_and_has_been
         assert [has_arrived(logs, day, now + QUIET_TIME) for day in (DAY, AFTER)] == [True, False]
         table.delete(f"dt = '{BEFORE}'")
         assert days_on_disk(logs) == [DAY, AFTER]
+
+
+def test_a_commit_after_midnight_does_not_complete_a_day_that_lacks_its_last_hours(table):
+    logs, soon = Logs(**table.logs), datetime.now(UTC) + timedelta(minutes=6)
+    for day in (BEFORE, DAY):
+        assert has_arrived(logs, DAY, soon) is (day == BEFORE)
+        table.append(rows(day, range(40_000, 40_030)))
+    assert has_arrived(logs, DAY, soon)
 
 
 def test_renamed_and_dropped_columns_of_iceberg_are_followed(tmp_path):

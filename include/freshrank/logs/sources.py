@@ -1,4 +1,4 @@
-"""Finds the files behind a spec's paths, and tells when a day's logs have arrived."""
+"""Finds the files behind a spec's paths."""
 
 import glob
 import re
@@ -8,18 +8,22 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
+from typing import cast
 
 from freshrank.errors import InputError
 from freshrank.logs.lakehouse import find_table, is_metadata, refuse_hudi
 from freshrank.logs.listing import files_under, matches
 from freshrank.logs.snapshots import Snapshot
 from freshrank.periods import Period, end_of, parse_period, periods_between, start_of
-from freshrank.spec.logs import DAY, HOUR, Join, Logs
+from freshrank.spec.logs import DAY, HOUR, Join, Logs, Table
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location, locate
 
+# Files that nobody has written to for this long are taken to be whole.
 QUIET_TIME = timedelta(minutes=5)
+# In a path that has these, {day} is the day of the month.
+YEAR, MONTH = "{year}", "{month}"
+_MARKER = re.compile(r"\{(year|month|day|hour)\}")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class Listing:
         sizes = {file: self.sizes[file] for file in files}
         snapshot = self.snapshot and replace(self.snapshot, files={file: self.snapshot.files[file] for file in sizes})
         return replace(self, sizes=sizes, stamps={file: self.stamps[file] for file in sizes}, snapshot=snapshot)
+
+    def written(self, file: Location) -> float:
+        """Return the Unix time at which the file was last written, or added to its table."""
+        return (self.snapshot.files[file].modified_ns if self.snapshot else cast("int", self.stamps[file])) / 1e9
 
     @property
     def files(self) -> list[Location]:
@@ -89,18 +97,22 @@ def _is_data(name: str) -> bool:
 
 
 def list_day(logs: Logs, day: Period) -> Listing:
-    return list_files(_filled_in(logs.path, day)) if logs.path else list_files()
+    return list_periods(logs.path, [day]) if logs.path else list_files()
+
+
+def list_periods(path: str, periods: Iterable[Period]) -> Listing:
+    """List the files of these periods. A folder such as `month=01` may also be spelt `month=1`, as Spark spells it."""
+    spellings = (_filled_in(path, period, padded) for period in periods for padded in (True, False))
+    return list_files(*dict.fromkeys(spellings))
 
 
 def list_tables(logs: Logs, day: Period) -> dict[str, Listing]:
     """List the query's other files, for the period and for the time after it in which its labels may arrive."""
-    return {
-        name: list_files(*dict.fromkeys(_filled_in(table.path, each) for each in _span(logs, table.path, day)))
-        for name, table in logs.tables.items()
-    }
+    return {name: list_periods(table.path, label_span(logs, table.path, day)) for name, table in logs.tables.items()}
 
 
-def _span(logs: Logs, path: str, day: Period) -> list[Period]:
+def label_span(logs: Logs, path: str, day: Period) -> list[Period]:
+    """List the periods of a path from the start of `day` to the last moment at which its labels may arrive."""
     last = labels_until(logs, day) - timedelta(microseconds=1)
     length = 13 if HOUR in path else 10
     return periods_between(day[:length], last.isoformat()[:length], hourly=HOUR in path)
@@ -113,31 +125,43 @@ def labels_until(logs: Logs, day: Period) -> datetime:
 
 def day_folder(logs: Logs, day: Period) -> Location:
     """Return the topmost file or folder on the logs' path that belongs to this period alone."""
-    return locate(_filled_in(_own_part(logs.path), day))
+    padded, bare = (locate(_filled_in(own_part(logs.path), day, padded)) for padded in (True, False))
+    return bare if bare != padded and bare.exists() else padded
 
 
-def _filled_in(path: str, day: Period) -> str:
-    return path.replace(DAY, day[:10]).replace(HOUR, day[11:])
+def _filled_in(path: str, day: Period, padded: bool = True) -> str:
+    values = {"year": day[:4], "month": day[5:7], "day": day[8:10] if MONTH in path else day[:10], "hour": day[11:]}
+
+    def value(marker: re.Match[str]) -> str:
+        is_whole_name = path[: marker.start()].endswith(("/", "=")) and path[marker.end() :][:1] in ("", "/")
+        return values[marker[1]].removeprefix("0" * (is_whole_name and not padded))
+
+    return _MARKER.sub(value, path)
 
 
-def _own_part(path: str) -> str:
-    last = max(path.rfind(DAY), path.rfind(HOUR))
+def own_part(path: str) -> str:
+    """Cut a path after the last step that names the period."""
+    last = max((marker.start() for marker in _MARKER.finditer(path)), default=-1)
     return path[:last] + path[last:].partition("/")[0]
 
 
-def days_on_disk(logs: Logs | Join) -> list[Period]:
+def days_on_disk(logs: Table) -> list[Period]:
     """List the periods for which the path matches something."""
     if DAY not in logs.path:
         return []
-    template = _own_part(logs.path)
+    if (YEAR in logs.path) != (MONTH in logs.path):
+        raise InputError(f"{logs.path} has only one of {YEAR} and {MONTH}. Use both, or a {DAY} that is a whole date.")
+    template = own_part(logs.path)
     regex = re.escape(template).replace(r"\*", "[^/]*?").replace(r"\?", ".")
-    for name, digits in (("day", r"\d{4}-\d\d-\d\d"), ("hour", r"\d\d?")):
+    date = r"\d\d?" if MONTH in template else r"\d{4}-\d\d-\d\d"
+    for name, digits in {"year": r"\d{4}", "month": r"\d\d?", "day": date, "hour": r"\d\d?"}.items():
         marker = re.escape(f"{{{name}}}")
         regex = regex.replace(marker, f"(?P<{name}>{digits})", 1).replace(marker, f"(?P={name})")
     periods = set()
     for match in filter(None, (re.fullmatch(regex, path) for path in _dated_paths(template))):
+        day = f"{match['year']}-{match['month']:0>2}-{match['day']:0>2}" if MONTH in template else match["day"]
         with suppress(InputError):
-            periods.add(parse_period(f"{match['day']}T{match['hour']:0>2}" if HOUR in template else match["day"]))
+            periods.add(parse_period(f"{day}T{match['hour']:0>2}" if HOUR in template else day))
     return sorted(periods)
 
 
@@ -148,12 +172,12 @@ def _dated_paths(template: str) -> Iterable[str]:
         partitions = {tuple(entry.partition.items()) for entry in found[0].matching(_starred(steps), template).values()}
         keys = [step.partition("=")[:2] for step in steps]
         return ("/".join([root, *(key + is_ + dict(own).get(key, "") for key, is_ in keys)]) for own in partitions)
-    patterns = {each.replace(DAY, "????-??-??").replace(HOUR, "??") for each in (template, glob.escape(template))}
+    patterns = {_MARKER.sub("?*", each) for each in (template, glob.escape(template))}
     return (str(path) for pattern in patterns for path in matches(pattern))
 
 
 def _starred(steps: list[str]) -> list[str]:
-    return [step.replace(DAY, "*").replace(HOUR, "*") for step in steps]
+    return [_MARKER.sub("*", step) for step in steps]
 
 
 def list_snapshots(join: Join, days: Iterable[Period]) -> dict[Period, Listing]:
@@ -190,28 +214,3 @@ def require_day(logs: Logs, day: Period) -> Listing:
     others = [other for other in days_on_disk(logs) if other != day]
     remedy = f"The logs run from {others[0]} to {others[-1]}; pick one of those days" if others else "Check logs.path"
     raise InputError(f"There are no logs for {day}: no data file is at {listing.path}. {remedy}.")
-
-
-def has_arrived(logs: Logs, day: Period, now: datetime) -> bool:
-    """Say whether the day's logs and late labels are complete, as far as their files can tell."""
-    until = labels_until(logs, day)
-    if now < until:
-        return False
-    for path in (table.path for table in logs.tables.values() if DAY in table.path):
-        last = _span(logs, path, day)[-1]
-        under_way = end_of(last, logs.timezone) > until
-        caught_up = under_way and list_files(_filled_in(path, last)).modified >= until.timestamp()
-        if not (caught_up or (now >= end_of(last, logs.timezone) and _is_complete(path, last, now))):
-            return False
-    if logs.in_day_files:
-        return _is_complete(logs.path, day, now)
-    return not logs.path or list_day(logs, day).modified >= until.timestamp()
-
-
-def _is_complete(path: str, day: Period, now: datetime) -> bool:
-    listing, depth = list_files(_filled_in(path, day)), len(Path(_own_part(path)).parts)
-    # The markers of a folder that several days share say nothing about this one.
-    own = {folder for file in listing.files for folder in file.parents if len(folder.parts) >= depth}
-    if not listing.files or any((folder / "_temporary").exists() for folder in own):
-        return False
-    return any((folder / "_SUCCESS").exists() for folder in own) or listing.modified <= (now - QUIET_TIME).timestamp()

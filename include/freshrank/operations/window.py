@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from freshrank.errors import InputError
-from freshrank.logs.sources import labels_until, list_day
+from freshrank.logs.arrival import shortfall
+from freshrank.logs.sources import list_day
 from freshrank.operations.alerts.incident_store import IncidentStore
 from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
@@ -71,18 +72,10 @@ def _time_to_wait(workspace: Workspace, spec: Spec, deadline: Deadline) -> tuple
 
 def announce_wait(workspace: Workspace, spec: Spec, day: Period, until: datetime, airflow_run: str | None) -> str:
     """Say what a run without logs is waiting for, and record that for the Models page."""
-    logs, listing, when = spec.logs, list_day(spec.logs, day), "{:%Y-%m-%d %H:%M} UTC".format
-    if datetime.now(UTC) < (complete := labels_until(logs, day)):
-        cause = f"They cannot be complete before {when(complete.astimezone(UTC))}."
-    elif listing.files and logs.in_day_files:
-        cause = f"{listing.path} has files, but they or a joined table's are not complete. `_SUCCESS` marks a day so."
-    elif listing.files:
-        cause = f"Nothing has been written to {listing.path} since that period ended, or a joined table is behind."
-    else:
-        cause = f"No data file is at {listing.path}."
+    cause = shortfall(spec.logs, day, datetime.now(UTC)) or "They are not marked as complete."
     explanation = (
-        f"The run waits for the logs of {day} until {when(until.astimezone(UTC))}, and then fails. {cause} "
-        "It goes on by itself when they arrive. If the day is a mistake, mark the run as failed."
+        f"The run waits for the logs of {day} until {until.astimezone(UTC):%Y-%m-%d %H:%M} UTC, and then fails. "
+        f"{cause} It goes on by itself when they arrive. If the day is a mistake, mark the run as failed."
     )
     if airflow_run:
         with never_failing():
@@ -103,7 +96,10 @@ def is_before_its_time(workspace: Workspace, scheduled: datetime, made: datetime
 
 def never_arrived(spec: Spec, day: Period) -> InputError:
     path = list_day(spec.logs, day).path
-    return InputError(f"The logs for {day} did not arrive at {path} in time. Clear this task once they do.")
+    cause = shortfall(spec.logs, day, datetime.now(UTC)) or ""
+    return InputError(
+        f"The logs for {day} did not arrive at {path} in time. Clear this task once they do. {cause}".strip()
+    )
 
 
 def seconds_between_looks(spec: Spec) -> float:

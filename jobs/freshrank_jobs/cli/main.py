@@ -111,12 +111,15 @@ def run(
     day: Day,
     to: LastDay = None,
     full: Annotated[bool, typer.Option("--full", help="Start the first day from nothing.")] = False,
+    partial: Annotated[bool, typer.Option("--partial", help="Learn a day whose logs are not complete.")] = False,
 ) -> None:
     """Run the DAG for these days of logs. No server need be up."""
     days = periods_between(day, to or day, (loaded := load_spec(spec)).logs.hourly)
-    from freshrank_jobs.cli.preflight import require_logs
+    from freshrank_jobs.cli.preflight import require_complete, require_logs
 
     require_logs(settings := _with_stack(), loaded, days[0])
+    if not partial:
+        require_complete(loaded, days)
     from freshrank_jobs.cli.run import run_days
 
     raise typer.Exit(run_days(settings, spec, days, full))

@@ -1,8 +1,12 @@
-"""Refuses at once a day without logs, or without a column of the spec. Airflow and Spark would take half a minute."""
+"""Refuses at once a day whose logs are missing or incomplete, or lack a column. Airflow would take half a minute."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
 
 from freshrank.errors import InputError
+from freshrank.logs.arrival import shortfall
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.sources import require_begun
+from freshrank.logs.sources import list_day, require_begun
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -25,3 +29,13 @@ def require_logs(settings: Settings, spec: Spec, day: Period) -> None:
             journal = Journal(open_workspace(settings, spec.name))
             journal.fail(journal.begin(day, "extract"), error)
         raise
+
+
+def require_complete(spec: Spec, days: Iterable[Period]) -> None:
+    """A day with no logs at all is left for its run to report."""
+    for day in (day for day in days if list_day(spec.logs, day).files or not spec.logs.path):
+        if cause := shortfall(spec.logs, day, datetime.now(UTC), by_hand=True):
+            raise InputError(
+                f"The logs for {day} are not complete. {cause} "
+                "Run an earlier day, or add --partial to learn what is there."
+            )

@@ -7,10 +7,9 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from freshrank.errors import InputError
-from freshrank.logs.ids import as_text
+from freshrank.logs.time_patterns import COMPACT, DATES, PATTERNS, SPELT, parsed
 from freshrank.logs.times import needs_spark
 from freshrank.spec.logs import SPREADSHEET, Logs
 from freshrank_jobs.extract.batches import TIMESTAMP, rows_by_day
@@ -21,27 +20,6 @@ if TYPE_CHECKING:
 ENOUGH = 0.95
 _EARLIEST_EPOCH = 8e8  # in 1995
 _LONGEST_LOG = timedelta(days=3650).total_seconds()
-_COMPACT = {
-    "yyyyMMddHHmmss": "%Y%m%d%H%M%S",
-    "yyyyMMddHHmm": "%Y%m%d%H%M",
-    "yyyyMMddHH": "%Y%m%d%H",
-    "yyyyMMdd": "%Y%m%d",
-    "yyMMddHH": "%y%m%d%H",
-}
-_DATES = {
-    pattern.replace("/", mark): code.replace("/", mark)
-    for mark in "/.-"
-    for pattern, code in {
-        "d/M/yyyy": "%d/%m/%Y",
-        "M/d/yyyy": "%m/%d/%Y",
-        "yyyy/M/d": "%Y/%m/%d",
-        "d/M/yy": "%d/%m/%y",
-        "M/d/yy": "%m/%d/%y",
-    }.items()
-} | {"d MMM yyyy": "%d %b %Y", "MMM d, yyyy": "%b %d, %Y", "d-MMM-yyyy": "%d-%b-%Y"}
-_CLOCKS = {"": "", " H:mm": " %H:%M", " H:mm:ss": " %H:%M:%S", " h:mm a": " %I:%M %p", " h:mm:ss a": " %I:%M:%S %p"}
-_SPELT = {date + clock: a + b for date, a in _DATES.items() for clock, b in _CLOCKS.items()}
-_SPELT["dd/MMM/yyyy:HH:mm:ss Z"] = "%d/%b/%Y:%H:%M:%S %z"
 _ISO = re.compile(r"\d{4}-\d\d?-\d\d?([T ].*)?")
 _NUMBER = re.compile(r"\d+(\.\d+)?([eE]\+?\d+)?")
 
@@ -54,9 +32,9 @@ def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
     if _mostly([bool(_ISO.fullmatch(text)) for text in texts]):
         return None
     if _mostly([bool(_NUMBER.fullmatch(text)) for text in texts]):
-        fitting = (p for p, code in _COMPACT.items() if _mostly([len(t) == len(p) and _reads(t, code) for t in texts]))
+        fitting = (p for p, code in COMPACT.items() if _mostly([len(t) == len(p) and _reads(t, code) for t in texts]))
         return next(fitting, SPREADSHEET if _mostly(list(map(_is_day_number, texts))) else None)
-    found = [pattern for pattern, code in _SPELT.items() if _mostly([_reads(text, code) for text in texts])]
+    found = [pattern for pattern, code in SPELT.items() if _mostly([_reads(text, code) for text in texts])]
     if len(found) == 1:
         return found[0]
     if found:
@@ -72,9 +50,8 @@ def time_format(texts: Sequence[str], column: str, file: str) -> str | None:
 
 def days_of(times: pa.Table, logs: Logs, start_spark: Callable[[], "SparkSession"]) -> Counter[str | None]:
     """Count the rows of each day. Spark is started only for a pattern that `time_format` would not have found."""
-    if code := (_COMPACT | _SPELT).get(logs.time_format or ""):
-        texts = pc.utf8_trim_whitespace(as_text(times[0].combine_chunks()))
-        times = pa.table({TIMESTAMP: pc.strptime(texts, code, "s", error_is_null=True)})
+    if logs.time_format in PATTERNS:
+        times = pa.table({TIMESTAMP: parsed(times[0].combine_chunks(), logs.time_format)})
     elif needs_spark(logs):
         from freshrank_jobs.extract.expressions import timestamp_of
         from freshrank_jobs.extract.frames import frame_of_rows
@@ -88,7 +65,7 @@ def looks_like_time(name: str, texts: Sequence[str]) -> bool:
     """Say whether a column holds dates, or holds epochs and has a name that suggests a time."""
     texts = texts[:100]
     dated = [text.split(" ")[0] if re.match(r"\d+[-/.]\w+[-/.]\d", text) else "" for text in texts]
-    is_date = {date: bool(date) and any(_reads(date, code) for code in _DATES.values()) for date in set(dated)}
+    is_date = {date: bool(date) and any(_reads(date, code) for code in DATES.values()) for date in set(dated)}
     if texts and _mostly(
         [bool(_ISO.fullmatch(text)) or is_date[date] for text, date in zip(texts, dated, strict=True)]
     ):
@@ -114,7 +91,7 @@ def _thinned(texts: Sequence[str]) -> Sequence[str]:
 
 def _is_recent(number: str) -> bool:
     as_epoch = any(_EARLIEST_EPOCH < float(number) / 1000**power < 3e9 for power in range(4))
-    compact = any(len(number) == len(pattern) and _reads(number, code) for pattern, code in _COMPACT.items())
+    compact = any(len(number) == len(pattern) and _reads(number, code) for pattern, code in COMPACT.items())
     return as_epoch or compact or _is_day_number(number)
 
 

@@ -4,7 +4,8 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from freshrank.logs.sources import has_arrived, require_begun, require_day
+from freshrank.logs.arrival import has_arrived
+from freshrank.logs.sources import require_begun, require_day
 from freshrank.operations.window import announce_wait, never_arrived, note_waiting, seconds_between_looks
 from freshrank_jobs.context import Context
 

@@ -10,7 +10,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.triggers.base import BaseTrigger
 
 from freshrank.errors import InputError, PermanentError
-from freshrank.logs.sources import day_folder, has_arrived, has_begun, list_day, require_day
+from freshrank.logs.arrival import has_arrived
+from freshrank.logs.sources import day_folder, has_begun, list_day, require_day
 from freshrank.operations.window import (
     announce_wait,
     is_before_its_time,

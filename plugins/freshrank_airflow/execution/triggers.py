@@ -9,7 +9,7 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
-from freshrank.logs.sources import has_arrived
+from freshrank.logs.arrival import has_arrived
 from freshrank.spec.logs import Logs
 
 # A waiting task looks for itself so many times in a window, in case the triggerer does not see what it waits for.
