@@ -150,7 +150,7 @@ class _Delivery:
             return None
         depth = self._depth if self._marked_at else None
         usual = _usual([Counter(earlier._folder_names(depth)) for earlier in self._earlier])
-        missing = usual.keys() - self._folder_names(depth)
+        missing = usual.keys() - self._folder_names(depth, every_hour=True)
         return _Gap(f"{min(missing)}, which other days have") if missing else None
 
     def _missing_time(self) -> _Gap | None:
@@ -244,8 +244,8 @@ class _Delivery:
         files = self.listing.files if self._is_dated and not self.listing.snapshot else ()
         return {folder for file in files for folder in file.parents if len(folder.parts) >= self._depth}
 
-    def _folder_names(self, depth: int | None) -> set[str]:
-        """Name the folders and the marker alike on each day. Hours count only where there are several writers."""
+    def _folder_names(self, depth: int | None, every_hour: bool = False) -> set[str]:
+        """Name the folders and the marker alike on each day. Hours are expected here only of several writers."""
         pattern = locate(self.table.path).parts
         steps = (enumerate(path.split("/")[:-1][:depth]) for path in self._paths)
         names = {
@@ -254,7 +254,7 @@ class _Delivery:
         }
         writers = {re.sub(r"(^|/)((h|hr|hour|min|minute)=)?\d\d?(?=/|$)", "", name) for name in names}
         marker = ["`_SUCCESS`"] * bool(self._marked_at and not depth)
-        return {*writers, *(names if len(writers) > 1 else ()), *marker} - {""}
+        return {*writers, *(names if every_hour or len(writers) > 1 else ()), *marker} - {""}
 
     def _hours(self, pattern: re.Pattern[str]) -> Counter[int]:
         if is_hour(self.period) or not self._is_dated:

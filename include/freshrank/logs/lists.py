@@ -1,10 +1,5 @@
 """Reads lists, which may be logged as lists, as text with separators, or as text in brackets."""
 
-import ast
-import json
-import re
-from contextlib import suppress
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,9 +7,7 @@ import pyarrow.compute as pc
 from freshrank.logs.faults import Mask, mask
 from freshrank.logs.ids import as_ids, as_text, may_have
 from freshrank.logs.rejections import Reason, Rejection
-
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_NOTHING = ("", "None", "null", "NULL", "nan", "NaN")
+from freshrank_client.values import unbracketed
 
 
 def relisted(lists: pa.Array, items: pa.Array) -> pa.Array:
@@ -40,7 +33,7 @@ def as_joined_ids(values: pa.Array, name: str, separator: str) -> tuple[pa.Array
         values = as_text(values)
     if may_have(values, b"[") and (bracketed := mask(pc.match_substring_regex(values, r"(?s)^\s*\[.*\]\s*$"))).any():
         distinct = pc.dictionary_encode(values.filter(bracketed))
-        texts = pa.array([_unbracketed(text, separator) for text in distinct.dictionary.to_pylist()], pa.string())
+        texts = pa.array([unbracketed(text, separator) for text in distinct.dictionary.to_pylist()], pa.string())
         values = pc.replace_with_mask(values, bracketed, texts.take(distinct.indices))
         problems.append((bracketed & mask(values.is_null()), Rejection(Reason.NOT_A_LIST, name)))
     if may_have(values, b".+"):
@@ -57,35 +50,6 @@ def split_ids(joined: pa.Array, separator: str) -> tuple[pa.Array, np.typing.NDA
     items = pc.list_flatten(lists)
     present = pc.not_equal(items, "")
     return items.filter(present), pc.list_parent_indices(lists).filter(present).to_numpy()
-
-
-def bracketed_items(text: str) -> list[str] | None:
-    """Parse a list as JSON, Python, NumPy or Spark writes one. Return None if it is nested, or was cut short."""
-    inner = re.sub(rf"\bnp\.\w+\(({_QUOTED}|[^()]*)\)", r"\1", text.strip()[1:-1])
-    bare = re.sub(_QUOTED, "", inner)
-    if re.search(r"[\[\]{}]|\.\.\.", bare):
-        return None
-    # NumPy sets items apart by spaces, but quotes those that are not numbers. It rounds floats to nine digits.
-    is_spaced = "," not in bare and re.fullmatch(r"([-+.\de\s]|nan|inf|None)*", bare)
-    if is_spaced and re.search(r"\.\d{8}e\+(09|[1-9])", bare):
-        return None
-    pattern = r"\S+" if is_spaced else r"[^,\s][^,]*"
-    items = (item.strip() for item in re.findall(f"{_QUOTED}|{pattern}", inner))
-    return [_unquoted(item) for item in items if item not in _NOTHING]
-
-
-def _unbracketed(text: str, separator: str) -> str | None:
-    if separator not in ", " and separator in re.sub(_QUOTED, "", text):
-        return text  # The brackets belong to the items, as in [a]|[b].
-    items = bracketed_items(text)
-    return None if items is None else separator.join(items)
-
-
-def _unquoted(item: str) -> str:
-    if re.fullmatch(_QUOTED, item):
-        with suppress(ValueError, SyntaxError):
-            return str((json.loads if item[0] == '"' else ast.literal_eval)(item)) if "\\" in item else item[1:-1]
-    return re.sub(r"^(-?\d+)\.$", r"\1", item)  # NumPy writes a whole float so.
 
 
 def _joined(lists: pa.Array, separator: str) -> pa.Array:

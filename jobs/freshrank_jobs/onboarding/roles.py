@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.logs.ids import as_ids
-from freshrank.logs.lists import as_joined_ids, bracketed_items
+from freshrank.logs.lists import as_joined_ids
 from freshrank.logs.numbers import MISSING_NUMBERS
 from freshrank.spec.limits import LIST_ITEMS
+from freshrank_client.values import bracketed_items
 from freshrank_jobs.onboarding.times import looks_like_time
 
 Floats = NDArray[np.float64]
