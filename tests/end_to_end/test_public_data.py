@@ -7,6 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.settings import shipped
+from freshrank.spec.loading import load_spec
 
 MOVIES = shipped("include/pipelines") / "movietweetings.yaml"
 FASHION = shipped("include/pipelines") / "open_bandit.yaml"
@@ -52,6 +53,14 @@ def test_movietweetings_is_promoted_from_a_drafted_spec(freshrank, public_data, 
     spec, day = drafted(freshrank, tmp_path, public_data / "movietweetings/ratings.dat", "--label", "c2 >= 8")
     assert "promoted version 1" in freshrank("run", spec, day).stdout
     assert freshrank.status(spec)["runs"][0]["auc"] > 0.74
+
+
+def test_kuairand_goes_live_from_a_draft_that_has_no_outcome_among_its_features(freshrank, public_data, tmp_path):
+    spec, day = drafted(freshrank, tmp_path, public_data / "kuairand/impressions.parquet", "--label", "is_click")
+    assert load_spec(spec).features.columns == ["user_id", "video_id", "tab", "duration_ms"]
+    assert load_spec(spec).group == "user_id"
+    assert "promoted version 1" in freshrank("run", spec, day).stdout
+    assert 0.65 < freshrank.status(spec)["runs"][0]["auc"] < 0.8
 
 
 @pytest.mark.quality

@@ -167,9 +167,8 @@ def test_init_reads_days_of_hourly_logs_and_says_what_it_guessed(settings, tmp_p
     spec, text = init(settings, tmp_path, str(tmp_path / "logs"), "Was Clicked?")
     assert "Drafted from 600 rows" in text
     assert re.search(r"# Check these guesses.*: Kunde$", text, re.MULTILINE)
-    assert (list(spec.labels), spec.features.training_only) == (["Was_Clicked"], {})
-    (tmp_path / "spec.yaml").write_text(text.replace("# training_only", "training_only"))
-    assert load_spec(tmp_path / "spec.yaml").features.training_only == {"Slot Pos": 1}
+    assert list(spec.labels) == ["Was_Clicked"]
+    assert spec.features.training_only == {"Slot Pos": 1}
 
 
 @pytest.mark.usefixtures("spark")
@@ -195,6 +194,9 @@ def test_init_explains_a_wrong_argument(settings, tmp_path, label, told, message
         (["feed-2026-01-01-part1.csv", "feed-2026-01-02-part2.csv"], "/feed-{day}-part*"),
         (["eu/2026-01-01/a", "us/2026-01-01/a"], "/*/{day}"),
         (["a.csv", "b.csv"], ""),
+        (["y=2026/m=1/d=9/a", "y=2026/m=1/d=10/a"], "/y={year}/m={month}/d={day}"),
+        (["eu/2026/01/31/05/a", "us/2026/01/31/06/a"], "/*/{year}/{month}/{day}"),
+        (["dt=20260130/a", "dt=20260131/a"], "/dt={year}{month}{day}"),
     ],
 )
 def test_days_are_found_in_paths(tmp_path, files, pattern):

@@ -4,33 +4,34 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
+from itertools import islice
 
 from freshrank.errors import InputError
+from freshrank.logs.arrival import shortfall
+from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import folded, mentioned
+from freshrank_jobs.onboarding.keys import Keys
+from freshrank_jobs.onboarding.outcomes import is_outcome
 from freshrank_jobs.onboarding.roles import Role, role_of
 from freshrank_jobs.onboarding.sampling import Sample
 
 SMALL_DAY, LARGE_DAY = 10_000, 20_000_000
-_USER = re.compile(r"(user|member|customer|visitor|viewer|account|u)(id|key|hash)?|deviceid")
-_ITEM = re.compile(r"(item|article|news|post|product|movie|video|song|track|ad|content|doc|listing|sku)(id|key|hash)?")
 _VAGUE_NAME = re.compile(
     r"((logs?|data(set)?|all|train(ing)?|test|valid(ation)?|dev|sample|part|raw|out(put)?|export|tmp|metadata|v|\d+)_?)*",
     re.IGNORECASE,
 )
-_REQUEST = re.compile(r"(request|req|impression|pageview|slate|search)id")
+_CALENDAR = re.compile(r"y|yr|year|m|month|d|day|dt|ds|date|h|hr|hour|min|minute", re.IGNORECASE)
 _YAML_WORDS = {"true", "false", "null", "yes", "no", "on", "off", "y", "n"}
 
 
 def draft(sample: Sample) -> str:
-    roles, label = _roles(sample), sample.label
+    keys, label = Keys(sample, _roles(sample)), sample.label
+    roles = {name: _in_context(name, role, keys) for name, role in keys.roles.items()}
     if not any(role.kind for role in roles.values()):
         reasons = "; ".join(f"{name}: {role.why_not}" for name, role in list(roles.items())[:10])
         raise InputError(f"No column of {sample.file} can be a feature ({reasons or 'there are no others'}). Log some.")
-    users = [name for name, role in roles.items() if role.kind == "categorical" and _USER.fullmatch(folded(name))]
-    requests = [name for name, role in roles.items() if role.kind == "categorical" and _REQUEST.fullmatch(folded(name))]
-    roles |= dict.fromkeys(requests, Role(None, "it names a request, and tomorrow's will be new"))
     label_name = _plain(label) if folded(label) in map(folded, sample.columns) else ""
     lines = [
         f"# Drafted from {len(sample.labels):,} rows, in {sample.labels.mean():.2%} of which the label is true.",
@@ -38,17 +39,23 @@ def draft(sample: Sample) -> str:
         *_logs(sample, roles),
         "labels:",
         f"  {_yaml(label_name or 'label')}: {_yaml(label)}",
-        *([f"group: {_yaml(users[0])}  # for per-user AUC"] if users else []),
-        *([f"request: {_yaml(requests[0])}  # for NDCG and MRR"] if requests else []),
-        *_features(roles),
-        *_history(sample, roles, users),
+        *([f"group: {_yaml(keys.user)}  # for per-user AUC, and to recognise copies of a row"] if keys.user else []),
+        *([f"request: {_yaml(keys.request)}"] if keys.request else []),
+        *(["gate: {metric: request_auc}  # compares the candidates of one request"] * keys.can_judge_within_requests),
+        *_features(roles, keys.positions),
+        *_history(sample, roles, keys),
         *_volume(sample),
     ]
     return "\n".join(lines)
 
 
 def day_to_run(sample: Sample) -> str:
-    return sample.last_day or (date.today() - timedelta(days=1)).isoformat()
+    """Return what follows `--day`: the newest period that is complete, if one of the last three is."""
+    if not sample.last_day:
+        return (date.today() - timedelta(days=1)).isoformat()
+    days = (shifted(sample.last_day, -back) for back in range(min(sample.days, 3)))
+    complete = (day for day in days if not shortfall(sample.logs, day, datetime.now(UTC), by_hand=True))
+    return next(complete, f"{sample.last_day} --partial")
 
 
 def _roles(sample: Sample) -> dict[str, Role]:
@@ -56,15 +63,27 @@ def _roles(sample: Sample) -> dict[str, Role]:
     for name, values in sample.columns.items():
         if name in used or name == sample.logs.time:
             continue
-        if values is not None:
+        if name in sample.in_path and _CALENDAR.fullmatch(name):
+            roles[name] = Role(None, "it only says in which period's folder a row is")
+        elif values is not None:
             roles[name] = role_of(name, values, sample.labels, name in sample.quoted)
         elif not any(other.startswith(f"{name}.") for other in sample.columns):
             roles[name] = Role(None, "it is neither a value nor a list of values")
     return roles
 
 
+def _in_context(name: str, role: Role, keys: Keys) -> Role:
+    """Correct a role by what the other columns show."""
+    if role.kind and keys.names_a_visit(name):
+        return Role(None, "it names an event, a request or a visit, and tomorrow's will be new")
+    if role.kind and is_outcome(name, keys):
+        return Role(None, "it seems to be written after the item is shown")
+    return Role("categorical") if role.guessed and name in (keys.user, keys.item, *keys.positions) else role
+
+
 def _name(path: str) -> str:
-    names = [re.sub(r"\w*=?\{\w+\}", "", part).partition(".")[0] for part in path.split("/")[:-4:-1]]
+    steps = filter(None, (re.sub(r"\w*=?(\{\w+\}|\*$)", "", step) for step in reversed(path.split("/"))))
+    names = [step.partition(".")[0] for step in islice(steps, 3)]
     return _yaml(next((name for name in map(_plain, names) if not _VAGUE_NAME.fullmatch(name)), "feed"))
 
 
@@ -83,6 +102,8 @@ def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
     for key in ("format", "delimiter", "columns", "time", "time_format"):
         if value := getattr(logs, key):
             yield _wrapped(key, value) if isinstance(value, list) else f"  {key}: {_yaml(value)}"
+    if logs.id:
+        yield f"  id: {_yaml(logs.id)}  # rows that share it count once"
     if logs.encoding:
         yield f"  encoding: {_yaml(logs.encoding)}  # a guess: see that the text in `freshrank check` reads well"
     if logs.expand:
@@ -111,7 +132,7 @@ def _decimal_mark(number: str) -> str | None:
     return "." if number.count(",") > 1 else None if re.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*", number) else ","
 
 
-def _features(roles: Mapping[str, Role]) -> Iterator[str]:
+def _features(roles: Mapping[str, Role], positions: Mapping[str, int]) -> Iterator[str]:
     yield "features:"
     for kind in ("categorical", "numeric"):
         if names := [name for name, role in roles.items() if role.kind == kind]:
@@ -122,26 +143,26 @@ def _features(roles: Mapping[str, Role]) -> Iterator[str]:
             yield from (f"    {_yaml(name)}: {json.dumps(options)}" for name, options in own.items())
     if guessed := [_yaml(name) for name, role in roles.items() if role.guessed]:
         yield from _comment(f"Check these guesses; an id is categorical, a quantity numeric: {', '.join(guessed)}")
-    positions = [f"{_yaml(name)}: {role.top_position}" for name, role in roles.items() if role.top_position is not None]
-    if positions:
-        yield f"  # training_only: {{{', '.join(positions)}}}  # if it is settled only after the items are scored"
+    if 0 < len(positions) < sum(bool(role.kind) for role in roles.values()):
+        assumed = ", ".join(f"{_yaml(name)}: {top}" for name, top in positions.items())
+        yield f"  training_only: {{{assumed}}}  # settled only after the items are scored, so callers do not send it"
     reasons = dict.fromkeys(role.why_not for role in roles.values() if not role.kind)
     for reason in reasons:
         names = [_yaml(name) for name, role in roles.items() if role.why_not == reason]
         yield from _comment(f"Left out, because {reason}: {', '.join(names)}")
 
 
-def _history(sample: Sample, roles: Mapping[str, Role], users: list[str]) -> Iterator[str]:
-    items = [name for name, role in roles.items() if role.kind == "categorical" and _ITEM.fullmatch(folded(name))]
+def _history(sample: Sample, roles: Mapping[str, Role], keys: Keys) -> Iterator[str]:
+    user, item = (_yaml(name) if name and roles[name].kind else None for name in (keys.user, keys.item))
     names = {"item_stats", "user_stats", "recent_items"}
-    if not (users and items and sample.logs.time and names.isdisjoint(roles)):
+    if not (item and (user or keys.has_requests) and sample.logs.time and names.isdisjoint(roles)):
         return
-    user, item = _yaml(users[0]), _yaml(items[0])
     yield "  counters:  # computed from earlier rows, and looked up inside the served model"
     yield f"    item_stats: {{by: {item}, windows: [1d, 7d, 30d]}}"
-    yield f"    user_stats: {{by: {user}, windows: [7d, 30d]}}"
-    yield "  sequences:"
-    yield f"    recent_items: {{by: {user}, of: {item}, length: 20}}"
+    if user:
+        yield f"    user_stats: {{by: {user}, windows: [7d, 30d]}}"
+        yield "  sequences:"
+        yield f"    recent_items: {{by: {user}, of: {item}, length: 20}}"
     if not sample.logs.hourly:
         yield "  # refresh: 1h  # if logs arrive all day; where items live for hours, add a window of 1h too"
 

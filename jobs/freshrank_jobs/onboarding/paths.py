@@ -6,11 +6,17 @@ from pathlib import Path
 
 from freshrank.errors import InputError
 from freshrank.logs.snapshots import Snapshot
-from freshrank.logs.sources import list_files
+from freshrank.logs.sources import MONTH, YEAR, list_files
 from freshrank.spec.logs import DAY, HOUR
 from freshrank.storage.location import Remote, is_url
 
 _DATE = re.compile(r"(?<!\d)(?:19|20)\d\d-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])(?!\d)")
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"0?[1-9]|1[0-2]", r"0?[1-9]|[12]\d|3[01]"
+# A date that is spelt in folders, as in year=2026/month=1/day=3, 2026/01/03 or dt=20260103.
+_IN_FOLDERS = (
+    re.compile(rf"(/(?:\w+=)?){_YEAR}(/(?:\w+=)?)(?:{_MONTH})(/(?:\w+=)?)(?:{_DAY})(?=/|\.[a-z])"),
+    re.compile(rf"(/(?:\w+=)?){_YEAR}()(?=\d{{4}}\D)(?:0[1-9]|1[0-2])()(?:{_DAY})(?=/|\.[a-z])"),
+)
 _HOUR_AFTER = re.compile(r"(?:/(?:h|hr|hour)=|[/T_-])([01]\d|2[0-3])(?=[/.]|$)", re.IGNORECASE)
 
 
@@ -41,11 +47,17 @@ def _partition_steps(table: Snapshot, path: str) -> str:
     """Return the steps that pick a day of a table. Its files' names say nothing, since compaction changes them."""
     values = {key: {file.partition.get(key, "") for file in table.files.values()} for key in table.partitioned_by}
     days = [key for key, own in values.items() if all(map(_DATE.fullmatch, own)) and f"/{key}=" not in path]
+    if not days and {"year", "month", "day"} <= values.keys() and "/year=" not in path:
+        return f"/year={YEAR}/month={MONTH}/day={DAY}"
     return f"/{days[0]}={DAY}" if days else ""
 
 
 def _with_markers(file: str, fixed: int, hours: bool = True) -> str | None:
     """Replace the day and the hour in a path with markers, and drop the components that follow them."""
+    for found in filter(None, (pattern.search(file) for pattern in _IN_FOLDERS)):
+        if found.end() > fixed:
+            marked = found.expand(rf"\g<1>{YEAR}\g<2>{MONTH}\g<3>{DAY}")
+            return file[: found.start()] + marked + file[found.end() :].partition("/")[0]
     if not (day := _DATE.search(file, fixed)):
         return None
     start, rest = file[: day.start()] + DAY, file[day.end() :]
@@ -60,7 +72,7 @@ def _with_markers(file: str, fixed: int, hours: bool = True) -> str | None:
 
 def _covering(paths: list[str]) -> str | None:
     """Return one pattern that matches all the paths, with a star where they differ, if there is one."""
-    split = [re.split(r"(/|\{day\}|\{hour\})", path) for path in set(paths)]
+    split = [re.split(r"(/|\{\w+\})", path) for path in set(paths)]
     if len(set(map(len, split))) > 1:
         return None
     pattern = "".join(map(_starred, zip(*split, strict=True)))

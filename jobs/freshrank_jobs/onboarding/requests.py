@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.logs.expanding import expanded
-from freshrank.logs.faults import faults_of, mask
+from freshrank.logs.faults import Mask, faults_of, mask
 from freshrank.logs.lists import as_joined_ids
 from freshrank.logs.numbers import as_signs
 from freshrank.logs.parts import POSITION
@@ -32,14 +32,16 @@ def expansion(rows: pa.Table, label: str) -> Expand | None:
     return min(fitting)[2] if fitting else None
 
 
-def one_item_each(rows: pa.Table, expand: Expand) -> tuple[pa.Table, float]:
-    """Return a row for a random item of each request, so that what is unique stays so, and the items in a request."""
+def one_item_each(rows: pa.Table, expand: Expand) -> tuple[pa.Table, Mask, float]:
+    """Return a row for a random item of each request, so that what is unique stays so.
+
+    Also return which requests have a click, and the mean number of items in one.
+    """
     rows = rows.slice(0, KEPT_REQUESTS)
     items = expanded(rows, expand, [name for name in rows.column_names if name not in (expand.shown, expand.clicked)])
     starts = np.flatnonzero(pc.fill_null(items["position"], 1).to_numpy() == 1)
-    return items.take(starts + np.random.default_rng(0).integers(np.diff(starts, append=len(items)))), len(items) / len(
-        rows
-    )
+    chosen = starts + np.random.default_rng(0).integers(np.diff(starts, append=len(items)))
+    return items.take(chosen), np.logical_or.reduceat(mask(items["clicked"]), starts), len(items) / len(rows)
 
 
 def _may_be_items(values: pa.Array) -> bool:

@@ -41,7 +41,13 @@ _QUANTITY_WORDS |= {
     "weight",
 }
 _PROBABILITY_WORDS = {"p", "pctr", "pcvr", "pred", "predicted", "prediction", "prob", "proba", "probability", "true"}
-_POSITION_WORDS = {"position", "pos", "rank", "slot"}
+_ADDRESS = re.compile(r"(.* |client|user|remote|src)?ip(v)? ?(addr|address)?( (int|num|long|hash))?")
+# A word for something that a user does with an item.
+REACTION = re.compile(
+    r"(click|(dis)?like|(un)?follow|comment|forward|hate|share|fav(ou?rite)?|collect|save|bookmark|purchase|order"
+    r"|convert|finish|complete|install|download|retweet|(up|down)vote|report|book|bounce|attribute|enter)(e?d)?"
+    r"|tap(ped)?|skip(ped)?|reply|replied|buy|bought|conversion|cart|booking|hide|subscribe|reward|label"
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,11 @@ class Role:
     options: dict[str, str | int] | int | None = None  # of a list, or a vector's length
     comma: str | None = None  # a number in it that has one
     guessed: bool = False  # integers whose name does not say whether they are ids or quantities
-    top_position: int | None = None  # if it seems to be the place at which the item was shown
+    least: int | None = None  # of integers that could be the places at which items are shown
+    is_unique: bool = False
+
+
+_UNIQUE = Role(None, "it differs in every row, as a row's id does", is_unique=True)
 
 
 def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_], is_quoted: bool = False) -> Role:
@@ -135,14 +145,14 @@ def _parsed(text: str) -> float:
     return np.nan
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def _number(name: str, column: _Column, is_quoted: bool) -> Role:
     assert column.numbers is not None
     known = ~np.isnan(column.numbers)
-    numbers, counts, words = column.numbers[known], column.counts[known], _words(name)
+    numbers, counts, words = column.numbers[known], column.counts[known], words_of(name)
     commas = sorted((text for text in column.given if "," in text), key=lambda text: bool(re.search(r",\d{3}$", text)))
     if (numbers % 1).any() and numbers.min() >= 0 and numbers.max() <= 1 and _PROBABILITY_WORDS & set(words):
         return Role(
@@ -153,6 +163,8 @@ def _number(name: str, column: _Column, is_quoted: bool) -> Role:
     if words[-1:] in (["id"], ["version"]) and not column.is_unique:
         lost = as_ids(pa.array(column.given))[1].any()
         return Role(None, "its ids have lost digits as floats") if lost else Role("categorical")
+    if _ADDRESS.fullmatch(" ".join(words)):
+        return _UNIQUE if column.is_unique else Role("categorical")
     if commas or (numbers % 1).any():
         return Role("numeric", comma=commas[0] if commas else None)
     padded = any(re.match(r"0\d", text) for text in column.given)
@@ -164,16 +176,25 @@ def _number(name: str, column: _Column, is_quoted: bool) -> Role:
     if column.is_unique:
         counted_up = np.ptp(numbers) < 20 * len(numbers) or np.median(np.abs(numbers)) > 1e9
         return (
-            Role(None, "it differs in every row, as a row's id does")
+            _UNIQUE
             if padded or named_as_id or is_quoted or (counted_up and not _is_skewed(numbers))
             else Role("numeric", guessed=True)
         )
     is_plain = padded or named_as_id or len(numbers) <= FEW_VALUES
+    if not (padded or named_as_id or is_quoted) and _is_mostly_zero_amount(numbers, counts):
+        return Role("numeric", guessed=True, least=0)
     return Role(
         "categorical" if is_plain or is_quoted or _behaves_as_id(column, numbers, counts) else "numeric",
         guessed=not is_plain,
-        top_position=int(numbers.min()) if words and words[-1] in _POSITION_WORDS else None,
+        least=int(numbers.min()),
     )
+
+
+def _is_mostly_zero_amount(numbers: Floats, counts: NDArray[np.int64]) -> bool:
+    """The other values are too many for codes, and are not the huge, evenly spread ones of a hash."""
+    if len(numbers) <= FEW_VALUES or 2 * counts[numbers == 0].sum() <= counts.sum():
+        return False
+    return bool(np.median(np.abs(numbers)) < 1e8 or _is_skewed(numbers))
 
 
 def _behaves_as_id(column: _Column, numbers: Floats, counts: NDArray[np.int64]) -> bool:
@@ -223,7 +244,7 @@ def _text(column: _Column) -> Role:
             return _vector(pa.array([text.strip("[]").split(separator) for text in some])) or _list(column, separator)
     if some and np.mean([text.count(" ") for text in some]) >= 2.5 and len(column.given) > max(0.2 * column.rows, 50):
         return Role(None, "it is free text")
-    return Role(None, "it differs in every row, as a row's id does") if column.is_unique else Role("categorical")
+    return _UNIQUE if column.is_unique else Role("categorical")
 
 
 def _list(column: _Column, separator: str) -> Role:

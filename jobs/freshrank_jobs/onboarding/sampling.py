@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,7 +21,7 @@ from freshrank.logs.formats import format_of
 from freshrank.logs.json_files import JsonFile
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, parts_of
-from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files
+from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files, list_periods
 from freshrank.logs.wanted import Wanted
 from freshrank.records.conversion import label_signs
 from freshrank.spec.logs import Logs
@@ -28,7 +29,9 @@ from freshrank.spec.names import folded, mentioned
 from freshrank.storage.location import Location
 from freshrank_jobs.extract.reading import BOOKKEEPING
 from freshrank_jobs.onboarding import conditions
+from freshrank_jobs.onboarding.event_ids import event_id
 from freshrank_jobs.onboarding.requests import expansion, one_item_each
+from freshrank_jobs.onboarding.roles import REACTION, words_of
 from freshrank_jobs.onboarding.times import could_be_epochs, days_of, looks_like_time, time_format
 
 if TYPE_CHECKING:
@@ -47,6 +50,8 @@ class Sample:
     columns: dict[str, pa.Array | None]  # text or lists of text; None for what is neither
     quoted: set[str]  # the columns that are stored as text, in files that store others as numbers
     labels: NDArray[np.bool_]
+    clicked_requests: NDArray[np.bool_] | None  # with `expand`, whether each row's request has any click
+    in_path: set[str]  # the columns that come from folders or partitions
     last_day: str | None
     days: int
     rows_a_day: float
@@ -59,26 +64,32 @@ def take_sample(logs: Logs, label: str, start_spark: Callable[[], "SparkSession"
     wanted = Wanted(mentioned([label, logs.time or ""]), every=True, rows=SAMPLE_ROWS)
     parts, rows, is_whole = _first_rows(logs, listing, wanted)
     require_columns(rows.column_names, [logs.time] if logs.time else [], listing.path)
-    logged, items = rows, 1.0
+    logged, clicked, items = rows, None, 1.0
     if expand := expansion(rows, label):
         logs, label = logs.model_copy(update={"expand": expand}), "clicked"
-        rows, items = one_item_each(rows, expand)
+        rows, clicked, items = one_item_each(rows, expand)
     signs = label_signs(conditions.evaluated(label, rows, logs, listing.path, start_spark), f"The label ({label})")
     usable = ~np.isnan(signs) & mask(faults_of(rows).is_null())
     _require_labels(labels := signs[usable] == 1, len(rows), label, file)
-    rows = rows.filter(usable)
+    rows, clicked = rows.filter(usable), None if clicked is None else clicked[usable]
     columns = {name: _as_text(rows[name].combine_chunks()) for name in rows.column_names if name not in BOOKKEEPING}
     in_path = {name for part in parts for name, source in part.sources.items() if source.stored is None}
     logs = _with_time(logs, rows.schema, columns, in_path, file)
-    tables = [logged] if is_whole else _all_rows(logs, listing, Wanted([logs.time or ""], rows=SAMPLE_ROWS))
+    read = partial(_all_rows, logs, listing)
+    stored = logged.select([name for name in logged.column_names if name not in (*BOOKKEEPING, *in_path)])
+    may_restart = len(listing.files) == 1 and not listing.snapshot and file != logs.path
+    logs = logs.model_copy(update={"id": event_id(stored, read, bool(expand), may_restart)})
+    tables = [logged] if is_whole else read([logs.time] if logs.time and not logs.by_day else [])
     last_day, days, rows_a_day = _volume(logs, listing, iter(tables), start_spark)
-    return Sample(logs, label, file, columns, _quoted(parts[0]), labels, last_day, days, rows_a_day * items)
+    return Sample(
+        logs, label, file, columns, _quoted(parts[0]), labels, clicked, in_path, last_day, days, rows_a_day * items
+    )
 
 
 def _newest(logs: Logs) -> Listing:
     """List the files of the newest days, or the last files by name, up to COUNTED_BYTES."""
     days = days_on_disk(logs)[-3 * (24 if logs.hourly else 1) :]
-    whole = list_files(*(list_day(logs, day).path for day in days)) if logs.in_day_files else list_files(logs.path)
+    whole = list_periods(logs.path, days) if logs.in_day_files else list_files(logs.path)
     if not whole.files:
         raise InputError(f"No data file is at {logs.path}. Give a file, a folder or a glob of logs.")
     sizes: dict[Location, int] = {}
@@ -127,9 +138,10 @@ def _first_rows(logs: Logs, listing: Listing, wanted: Wanted) -> tuple[list[Part
     return parts, pa.table(columns), count <= most
 
 
-def _all_rows(logs: Logs, listing: Listing, wanted: Wanted) -> Iterator[pa.Table]:
+def _all_rows(logs: Logs, listing: Listing, columns: list[str]) -> Iterator[pa.Table]:
+    wanted = Wanted(columns, rows=SAMPLE_ROWS)
     for part in (part for file in listing.files for part in parts_of(logs, listing, file, wanted)):
-        yield from part.read([logs.time] if logs.time and not logs.by_day else [])
+        yield from part.read(columns)
 
 
 def _as_text(values: pa.Array) -> pa.Array | None:
@@ -171,6 +183,10 @@ def _with_time(
     # A partition's date stands in for the time only where the path does not give the day.
     times = [name for name in times if name not in in_path] or ([] if logs.in_day_files else times)
     times = times or [name for name, own in varied.items() if re.fullmatch(r"c\d+", name) and could_be_epochs(own)]
+    # The time of a click is missing from most rows, or is named for it.
+    sparse = {name for name, values in columns.items() if values is None or 2 * values.null_count > len(values)}
+    times = [name for name in times if name not in sparse] or times
+    times = [name for name in times if not any(map(REACTION.fullmatch, words_of(name)))] or times
     if len(times := [logs.time] if logs.time else times) > 1:
         raise InputError(f"In {file}, {' and '.join(map(repr, times))} all hold times. Name each row's own in --time.")
     if not times:

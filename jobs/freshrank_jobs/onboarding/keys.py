@@ -1,0 +1,142 @@
+"""Finds the columns that name a row's user, its request, its candidate and the candidate's position."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from freshrank.spec.names import folded
+from freshrank_jobs.onboarding.roles import Role, words_of
+from freshrank_jobs.onboarding.sampling import Sample
+
+Codes = NDArray[np.int64]
+_ID = "(id|key|hash|uuid|guid|token)"
+_PEOPLE = "user|usr|member|customer|visitor|viewer|reader|listener|player|shopper|buyer|subscriber|account"
+_THINGS = "item|article|news|story|post|product|movie|video|song|track|ad|content|doc|document|listing|sku|offer"
+# Each list has the surest name first.
+_USERS = [
+    f"({_PEOPLE}|u){_ID}?",
+    f"(hashed|anon|anonymous)?({_PEOPLE})(pseudo|anon|hashed)?{_ID}",
+    f"(device|client|cookie|browser|anonymous|anon|distinct|person|profile){_ID}",
+]
+_ITEMS = [f"(candidate|cand)({_THINGS})?{_ID}?", f"({_THINGS}){_ID}?"]
+_REQUEST = (
+    f"(request|req|impression|imp|pageview|slate|search|srch|auction|display|ranking|recommendation){_ID}|request|qid"
+)
+_PLACES = {"position", "pos", "rank", "slot"}
+
+
+@dataclass(frozen=True)
+class Keys:
+    sample: Sample
+    roles: Mapping[str, Role]
+
+    @cached_property
+    def user(self) -> str | None:
+        """A user who has one row in the sample is no feature, but still tells rows apart."""
+        return _first(_USERS, self._ids)
+
+    @cached_property
+    def request(self) -> str | None:
+        if self.sample.logs.expand:
+            unique = [name for name in self._ids if self.roles[name].is_unique and name != self.user]
+            time = self.sample.logs.time
+            is_precise = time and self._rows_a_value(time) < 1.5
+            named = self.sample.logs.id or _first([_REQUEST], self._ids)
+            return named or next(iter(unique), time if is_precise else None)
+        others = (name for name in self._ids if name not in (self.user, self.sample.logs.id))
+        shared = [name for name in others if self._rows_a_value(name) >= 1.5]
+        return _first([_REQUEST], shared) or next(filter(self._is_one_moment, shared), None)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.sample.logs.expand or self.request)
+
+    @cached_property
+    def item(self) -> str | None:
+        """In logs of requests this is the candidate, and not an item of the page on which it was shown."""
+        if self.sample.logs.expand:
+            return "item" if self.roles["item"].kind == "categorical" else None
+        ids = [name for name in self._ids if self.roles[name].kind and name not in (self.user, self.request)]
+        if not self.request:
+            return _first(_ITEMS, ids)
+        ids = [name for name in ids if not self.is_fixed_by(name, self.request) and name not in self.positions]
+        return _first(_ITEMS, ids) or min(ids, key=self._rows_a_value, default=None)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Map each column that is settled only after the candidates are scored to its value for the top place."""
+        if self.sample.logs.expand:
+            return {"position": 1} if self.roles["position"].kind else {}
+        least = {name: role.least for name, role in self.roles.items() if role.least is not None}
+        return {name: top for name, top in least.items() if self._is_position(name)}
+
+    @cached_property
+    def can_judge_within_requests(self) -> bool:
+        """Say whether enough requests have both a click and a candidate without one."""
+        if not self.request or self.sample.logs.expand:
+            return bool(self.sample.logs.expand and (self.request or self.user))
+        requests = self.codes(self.request)
+        clicks = np.bincount(requests, self.sample.labels)
+        return bool(((clicks > 0) & (clicks < np.bincount(requests))).sum() > (clicks > 0).sum() / 4)
+
+    def names_a_visit(self, name: str) -> bool:
+        is_named = re.fullmatch(f"{_REQUEST}|(session|visit){_ID}", folded(name))
+        return bool(is_named or name in (self.request, self.sample.logs.id))
+
+    def is_fixed_by(self, name: str, key: str | None) -> bool:
+        """Say whether rows that share the key share the column's value. Its commonest value proves nothing."""
+        if not key:
+            return False
+        order = np.argsort(self.codes(key), kind="stable")
+        keys, values = self.codes(key)[order], self.codes(name)[order]
+        unusual = values != np.bincount(values).argmax()
+        pairs = (keys[1:] == keys[:-1]) & (unusual[1:] | unusual[:-1])
+        return bool(pairs.sum() >= 5 and (values[1:] == values[:-1])[pairs].mean() > 0.9)
+
+    def codes(self, name: str) -> Codes:
+        """Number the column's distinct values."""
+        values = self.sample.columns[name]
+        assert values is not None
+        texts = pc.binary_join(values, "|") if pa.types.is_list(values.type) else values
+        return np.asarray(pc.dictionary_encode(pc.fill_null(texts, "")).indices, np.int64)
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        return [
+            name for name, role in self.roles.items() if role.is_unique or role.kind == "categorical" or role.guessed
+        ]
+
+    def _rows_a_value(self, name: str) -> float:
+        return len(codes := self.codes(name)) / float(codes.max() + 1)
+
+    def _is_one_moment(self, name: str) -> bool:
+        """Say whether the rows that share a value are one user's, and have a precise time to themselves."""
+        time = self.sample.logs.time
+        if not (time and words_of(name)[-1:] in (["id"], ["uuid"], ["key"])):
+            return False
+        is_precise = self._rows_a_value(time) < 2 * self._rows_a_value(name) < len(self.sample.labels) / 10
+        return is_precise and all(self.is_fixed_by(other, name) for other in (time, self.user) if other)
+
+    def _is_position(self, name: str) -> bool:
+        words = words_of(name)
+        if not self.request:
+            return words[-1:] == ["position"] or (words == ["pos"]) or words[-2:] == ["slot", "pos"]
+        requests, values = self.codes(self.request), self.codes(name)
+        is_named = bool(_PLACES & set(words) or {"index", "idx", "order"} & set(words[-1:]))
+        # A position has about as many values as a request has rows, unlike a rank in the whole catalogue.
+        is_few = values.max() < 2 * np.bincount(requests).max() or "position" in words
+        is_distinct = len(np.unique(requests << 32 | values)) > 0.9 * len(values)
+        counts_the_rows = is_distinct and values.max() < np.bincount(requests).max() and not _first(_ITEMS, [name])
+        return bool(is_few and not self.is_fixed_by(name, self.request) and (is_named or counts_the_rows))
+
+
+def _first(patterns: list[str], names: list[str]) -> str | None:
+    """Find the name that fits the earliest pattern. A nested field may also fit by its last part alone."""
+    spellings = [(folded(name), name) for name in names] + [(folded(name.split(".")[-1]), name) for name in names]
+    return next((name for pattern in patterns for text, name in spellings if re.fullmatch(pattern, text)), None)
