@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -17,6 +18,7 @@ from freshrank.settings import Settings
 from freshrank.spec import CANARY
 from freshrank.storage.documents import Document, Value
 from freshrank.storage.files import staged_file, staged_folder
+from freshrank_jobs.release.compatibility import lenient_labels
 
 CONFIG, RUN_MARKER = "models.config", "freshrank-run"
 
@@ -155,12 +157,12 @@ class ServingFolder:
     def configure(self, name: str, entry: Entry) -> None:
         labels = {STABLE: entry.stable, CHALLENGER: entry.challenger or entry.stable}
         with self._lock, self._guard():
-            config = ModelServerConfig()
+            config, before = ModelServerConfig(), self._read().model_config_list.config
+            present = next((dict(each.version_labels) for each in before if each.name == name), {})
+            labels |= lenient_labels(present, entry.stable, partial(self.files, name))
             models = config.model_config_list.config
             # Release 0.1 tried versions out under the second name, and left it behind if it was killed.
-            models.extend(
-                each for each in self._read().model_config_list.config if each.name not in (name, name + CANARY)
-            )
+            models.extend(each for each in before if each.name not in (name, name + CANARY))
             if entry.versions:
                 model = models.add(
                     name=name, base_path=entry.base_path or self.base_path(name), model_platform="tensorflow"
