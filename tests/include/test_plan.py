@@ -38,6 +38,21 @@ def test_the_holdout_is_the_newest_slices_and_the_rest_is_learnt(manifests, hold
     assert plan.rows_read == plan.train_rows + plan.holdout_rows + plan.rows_rejected["bad"]
 
 
+@pytest.mark.parametrize(("unknown", "positives", "held_out"), [(750, 100, 4000), (0, 990, 5000), (500, 490, 5000)])
+def test_rows_without_a_label_count_neither_as_rows_of_the_holdout_nor_as_negatives(unknown, positives, held_out):
+    manifests = days(2, 10, 1000, positives)
+    for part in manifests[-1].slices:
+        part.shards[0] = part.shards[0].model_copy(update={"unknown": [unknown]})
+    assert plan_for(make_spec(holdout={"min_positives": 50}), manifests, Lineage()).holdout_rows == held_out
+
+
+def test_duplicates_are_among_the_rows_that_were_read():
+    manifests = [each.model_copy(update={"duplicates": 7}) for each in days(2, 10, 1000, 100)]
+    plan = plan_for(make_spec(), manifests, Lineage())
+    assert plan.rows_duplicated == 14
+    assert plan.rows_read == plan.train_rows + plan.holdout_rows + plan.rows_rejected["bad"] + 14
+
+
 def test_the_holdout_stops_short_of_what_the_baseline_has_learnt():
     plan = plan_for(make_spec(holdout={"min_rows": 30_000}), days(10, 10, 1000, 100), after_yesterday())
     assert (plan.holdout_rows, plan.train) == (11_000, [])

@@ -77,6 +77,7 @@ def serving(home):
 def assert_same_status(old, name):
     then = json.loads(old.status[name])
     then["overrides"] = [override | {"keeps_days": False} for override in then["overrides"]]
+    then["runs"] = [run | {"rows": run["rows"] | {"duplicates": 0}} for run in then["runs"]]
     assert old.freshrank.status(getattr(old, name)) == then
 
 

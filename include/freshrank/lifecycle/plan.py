@@ -47,8 +47,10 @@ class Plan(Document):
     rows_read: int  # in the periods that `train` and `holdout` draw on, and those of no period
     rows_rejected: dict[str, int]
     rows_filtered: int = 0
+    rows_duplicated: int = 0
     rows_left_out: int = 0  # to fit the window
     table_versions: dict[str, str] = {}  # as in the dataset
+    notes: list[str] = []  # likewise
     snapshot: str | None = None  # likewise
     snapshot_cutoff: datetime | None = None  # likewise
     joined_tables: str | None = None  # likewise

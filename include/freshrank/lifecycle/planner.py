@@ -86,10 +86,12 @@ def make_plan(
         batch_size=spec.train.batch_size or batch_size_for(sum(part.rows for part in train)),
         rows_read=sum(manifest.read_rows for manifest in used) + sum(undated.values()),
         table_versions=dataset.table_versions,
+        notes=dataset.notes,
         snapshot=dataset.snapshot,
         snapshot_cutoff=dataset.snapshot_cutoff,
         joined_tables=dataset.joined_tables,
         rows_filtered=sum(manifest.filtered for manifest in used),
+        rows_duplicated=sum(manifest.duplicates for manifest in used),
         rows_rejected=sum((Counter(manifest.rejected) for manifest in used), Counter(undated)),
     )
 
@@ -147,13 +149,14 @@ def may_have_seen(theirs: Plan, spec: Spec, part: Slice) -> bool:
 def _holdout_length(slices: Sequence[Slice], wanted: Holdout, day_rows: int, seen: Callable[[Slice], bool]) -> int:
     """Count the newest slices to hold out: never most of the rows, and none that the baseline has learnt."""
     limit = sum(part.rows for part in slices) / 2
-    length = rows = positives = 0
+    length = rows = known = positives = 0
     for part in reversed(slices):
-        enough_of_each = min(positives, rows - positives) >= wanted.min_positives
+        enough_of_each = min(positives, known - positives) >= wanted.min_positives
         # Slices are only about equal, so the share is met to the nearest slice. The floors are met in full.
-        if enough_of_each and rows >= wanted.min_rows and rows + part.rows / 2 >= wanted.fraction * day_rows:
+        if enough_of_each and known >= wanted.min_rows and rows + part.rows / 2 >= wanted.fraction * day_rows:
             break
         if rows + part.rows > limit or seen(part):
             break
-        length, rows, positives = length + 1, rows + part.rows, positives + part.positives()
+        length, rows = length + 1, rows + part.rows
+        known, positives = known + part.known(), positives + part.positives()
     return length

@@ -26,6 +26,7 @@ class Rows(Value):
     read: int = 0
     filtered: int = 0
     rejected: int = 0
+    duplicates: int = 0
     trained: int = 0
     held_out: int = 0
     left_out: int = 0
@@ -45,6 +46,7 @@ class RunSummary(Document):
     baseline_auc: float | None = Field(None, serialization_alias="rival_auc")  # the key in `status --json`
     rows: Rows = Rows()
     rejected_by_reason: dict[str, int] = {}
+    notes: list[str] = Field([], exclude_if=not_)
     seconds: dict[str, float]
     cold_start: bool = False
     unlearnt: dict[Period, Fault] = Field({}, exclude_if=not_)
@@ -143,6 +145,7 @@ def _summarise(workspace: Workspace, made: _RunAttempts) -> RunSummary | None:
 def _figures(run: Run) -> dict[str, object]:
     plan, registration, evaluation = run.brief_plan, run.get(Registration), run.get(Evaluation)
     rejected = sum(plan.rows_rejected.values())
+    dropped = plan.rows_filtered + rejected + plan.rows_duplicated
     aucs = {model: _finite(scores.auc) for model, scores in evaluation.main.items()} if evaluation else {}
     return {
         "run": run.name,
@@ -153,15 +156,16 @@ def _figures(run: Run) -> dict[str, object]:
         "auc": aucs.get(CANDIDATE),
         "baseline_auc": aucs.get(BASELINE),
         "rejected_by_reason": plan.rows_rejected,
+        "notes": plan.notes,
         "rows": Rows(
             read=plan.rows_read,
             filtered=plan.rows_filtered,
             rejected=rejected,
+            duplicates=plan.rows_duplicated,
             trained=plan.train_rows if registration or run.has(Training) else 0,
             held_out=plan.holdout_rows,
             left_out=plan.rows_left_out,
-            learnt_before=plan.rows_read
-            - sum((plan.rows_filtered, rejected, plan.train_rows, plan.holdout_rows, plan.rows_left_out)),
+            learnt_before=plan.rows_read - dropped - plan.train_rows - plan.holdout_rows - plan.rows_left_out,
         ),
     }
 
