@@ -192,8 +192,11 @@ services:
       - --allow_version_labels_for_unavailable_models=true
       - --max_num_load_retries=0
       - --num_load_threads=2
+      # Whoever reaches gRPC can replace the config. These follow the image's own flags, and so override its port.
+      - --port=0
+      - --grpc_socket_path=/tmp/grpc.sock
     volumes: ["serving:/models:ro,nocopy"] # Or the image's own folder would make the volume root's.
-    ports: ["127.0.0.1:8500:8500", "127.0.0.1:8501:8501"]
+    ports: ["127.0.0.1:8501:8501"]
     depends_on:
       prepare: {condition: service_completed_successfully}
     healthcheck: {<<: *health, test: [CMD, bash, -c, "< /dev/tcp/localhost/8501"]}

@@ -111,6 +111,11 @@ def test_tasks_executors_and_the_model_server_see_the_same_files(tmp_path):
         assert any(port.endswith(f":{address.port}") for port in SERVICES[address.hostname]["ports"])
 
 
+def test_the_model_server_has_no_grpc_port_through_which_to_replace_its_config():
+    assert "--port=0" in SERVICES["serving"]["command"]
+    assert SERVICES["serving"]["ports"] == ["127.0.0.1:8501:8501"]
+
+
 def test_tasks_wait_for_the_api_server_as_they_do_on_one_machine():
     assert WAITING_FOR_THE_API.items() <= ENVIRONMENT.items()
 

@@ -73,6 +73,9 @@ serving:
     requests: {cpu: "1", memory: 4Gi}
   nodeSelector: {}
   tolerations: []
+  # Who may call the servers by gRPC, which also lets them replace the servers' config. With nobody, that port is shut.
+  # Each is a peer of a NetworkPolicy, such as {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: feed}}}.
+  grpcFrom: []
   # The folder of models, which every server and the pods that release must mount at once.
   volume:
     existingClaim: ""

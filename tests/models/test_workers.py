@@ -1,10 +1,12 @@
 import socket
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from freshrank.errors import PermanentError
+from freshrank_models.distributed.collectives import DeviceCollectives, can_keep_to_loopback
 from freshrank_models.distributed.mesh import LostWorkerError
 from freshrank_models.distributed.workers import WorkerGroup
 from tests.threaded_workers import together
@@ -34,6 +36,19 @@ def test_a_caller_without_the_secret_is_not_taken_for_a_worker():
                 stranger.sendall(said)
 
     assert together(2, lambda workers: workers.each([workers.rank]).tolist(), call) == [[[0], [1]]] * 2
+
+
+@pytest.mark.parametrize(("is_confined", "servers"), [(False, 0), (True, 2)])
+def test_tensorflows_server_is_not_started_where_others_could_reach_it(monkeypatch, is_confined, servers):
+    monkeypatch.delattr(socket, "SO_BINDTODEVICE", raising=False)
+    with patch.object(DeviceCollectives, "join", return_value=None) as start:
+        sums = together(2, lambda own: own.summed(tf.ones(1)).numpy()[0], on_devices=True, is_confined=is_confined)
+    assert start.call_count == servers
+    assert sums == [2, 2]
+
+
+def test_workers_on_several_hosts_cannot_be_kept_to_loopback():
+    assert not can_keep_to_loopback([("127.0.0.1", 1), ("192.0.2.1", 1)])
 
 
 def test_a_swap_that_returns_its_input_is_caught_before_training(monkeypatch):

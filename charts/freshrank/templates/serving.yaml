@@ -39,7 +39,13 @@ spec:
           image: {{ .Values.serving.image }}
           command: [tensorflow_model_server]
           args:
+            {{- if .Values.serving.grpcFrom }}
             - --port=8500
+            {{- else }}
+            # Whoever reaches gRPC can replace the config. The server needs a port or a socket for it.
+            - --port=0
+            - --grpc_socket_path=/tmp/grpc.sock
+            {{- end }}
             - --rest_api_port=8501
             - --model_config_file=/models/models.config
             - --model_config_file_poll_wait_seconds=1
@@ -49,7 +55,11 @@ spec:
             - --monitoring_config_file=/etc/serving/monitoring.config
           # Each poll would log three lines.
           env: [{name: TF_CPP_MIN_LOG_LEVEL, value: "1"}]
-          ports: [{name: grpc, containerPort: 8500}, {name: rest, containerPort: 8501}]
+          ports:
+            - {name: rest, containerPort: 8501}
+            {{- if .Values.serving.grpcFrom }}
+            - {name: grpc, containerPort: 8500}
+            {{- end }}
           # The ports open once the configured models have loaded.
           startupProbe: {tcpSocket: {port: rest}, periodSeconds: 2, failureThreshold: 450}
           readinessProbe: {httpGet: {port: rest, path: {{ $metrics }}}, periodSeconds: 5, timeoutSeconds: 5}
@@ -81,7 +91,9 @@ metadata: {name: {{ $name }}, labels: {{ $labels }}}
 spec:
   selector: {{ $labels }}
   ports:
+    {{- if .Values.serving.grpcFrom }}
     - {name: grpc, port: 8500, targetPort: grpc, appProtocol: grpc}
+    {{- end }}
     - {name: rest, port: 8501, targetPort: rest, appProtocol: http}
 ---
 # Releases find each ready replica through this one.

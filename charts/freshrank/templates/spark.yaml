@@ -1,5 +1,5 @@
 {{- $extract := include "freshrank.stage" (dict "Values" .Values "entries" (list "extract")) | fromJson }}
-{{- $conf := dict "spark.master" "local[*]" "spark.log.level" "WARN" "spark.ui.enabled" "false" "spark.ui.showConsoleProgress" "false" }}
+{{- $conf := dict "spark.master" "local[*]" "spark.authenticate" "true" "spark.log.level" "WARN" "spark.ui.enabled" "false" "spark.ui.showConsoleProgress" "false" }}
 {{- if gt (int .Values.spark.executors) 0 }}
 {{- $_ := set $conf "spark.master" "k8s://https://kubernetes.default.svc" }}
 {{- $_ := set $conf "spark.executor.instances" .Values.spark.executors }}
@@ -22,7 +22,7 @@ data:
     apiVersion: v1
     kind: Pod
     metadata:
-      labels: {{ toJson $extract.labels }}
+      labels: {{ toJson (merge (dict "freshrank/stage" "extract") (include "freshrank.labels" . | fromYaml) $extract.labels) }}
       annotations: {{ toJson $extract.annotations }}
     spec:
       {{- include "freshrank.podDefaults" . | nindent 6 }}

@@ -17,7 +17,16 @@ from freshrank_jobs.training.rendezvous import POLL_SECONDS, Rendezvous, WorkerS
 
 log = logging.getLogger("freshrank")
 SECONDS_TO_JOIN = 600
-PASSED_ON = {"storage", "bulk_storage", "train_address", "table_memory", "cache_size", "checkpoint_seconds", "profile"}
+PASSED_ON = {
+    "storage",
+    "bulk_storage",
+    "train_address",
+    "train_confined",
+    "table_memory",
+    "cache_size",
+    "checkpoint_seconds",
+    "profile",
+}
 Workers = dict[int, subprocess.Popen[bytes]]
 
 

@@ -39,7 +39,12 @@ def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
         host = (settings.train_address if request.hosts > 1 else None) or "127.0.0.1"
         listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
         addresses = rendezvous.exchange_addresses(rank, host, listener.getsockname()[1])
-        workers = WorkerGroup.join(listener, addresses, rank, request.lease_token, on_devices=has_gpu)
+        workers = WorkerGroup.join(listener, addresses, rank, request.lease_token, has_gpu, settings.train_confined)
+        if has_gpu and not workers.on_devices:
+            log.info(
+                "The GPUs exchange tensors through their hosts. NCCL needs a server that takes no secret, so it is "
+                "used only where every host has FRESHRANK_TRAIN_CONFINED: set that if nothing else can reach them."
+            )
         with fenced_by(rendezvous.workspace.database, request.lease_token):
             work(Run(rendezvous.workspace, request.run), settings, workers, request.workers)
     except FreshrankError as error:

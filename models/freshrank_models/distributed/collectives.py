@@ -4,7 +4,6 @@ import ipaddress
 import os
 import socket
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from typing import Self
 
 import psutil
@@ -28,8 +27,7 @@ class DeviceCollectives:
             rpc_layer="grpc",
         )
         collectives = cls(rank, len(addresses), tf.distribute.MultiWorkerMirroredStrategy(resolver))
-        hosts = {socket.gethostbyname(host) for host, _ in addresses}
-        if hasattr(socket, "SO_BINDTODEVICE") and all(ipaddress.ip_address(host).is_loopback for host in hosts):
+        if can_keep_to_loopback(addresses):
             _keep_to_loopback(addresses[rank][1])
         return collectives
 
@@ -58,10 +56,23 @@ class DeviceCollectives:
         }
 
 
+def can_keep_to_loopback(addresses: Sequence[tuple[str, int]]) -> bool:
+    """Tell whether all workers are on loopback, and this system lets a port that is open be restricted to it."""
+    try:
+        with socket.socket() as probe:
+            _bind_to_loopback(probe)
+    except (AttributeError, OSError):  # Only Linux has the option, and before 5.7 only for root.
+        return False
+    return all(ipaddress.ip_address(socket.gethostbyname(host)).is_loopback for host, _ in addresses)
+
+
 def _keep_to_loopback(port: int) -> None:
     """Restrict a port to loopback. TensorFlow listens on every interface, and runs any graph that it is sent."""
     for found in psutil.Process().net_connections("tcp"):
         if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
-            # Linux before 5.7 allows it to root only.
-            with socket.socket(fileno=os.dup(found.fd)) as listener, suppress(PermissionError):
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            with socket.socket(fileno=os.dup(found.fd)) as listener:
+                _bind_to_loopback(listener)
+
+
+def _bind_to_loopback(listener: socket.socket) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")

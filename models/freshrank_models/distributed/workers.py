@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from freshrank.errors import PermanentError
-from freshrank_models.distributed.collectives import DeviceCollectives
+from freshrank_models.distributed.collectives import DeviceCollectives, can_keep_to_loopback
 from freshrank_models.distributed.mesh import Mesh
 
 Channel = Literal["main", "passes", "requests"]
@@ -35,16 +35,23 @@ class WorkerGroup:
 
     @classmethod
     def join(
-        cls, listener: socket.socket, addresses: Sequence[tuple[str, int]], rank: int, secret: str, on_devices: bool
+        cls,
+        listener: socket.socket,
+        addresses: Sequence[tuple[str, int]],
+        rank: int,
+        secret: str,
+        on_devices: bool,
+        is_confined: bool = False,
     ) -> Self:
         """Connect to the workers that listen at these addresses. Call this before TensorFlow's first operation.
 
-        Tensors go from device to device if all workers ask for that, and otherwise through the hosts.
+        Tensors go from device to device if all workers ask for that, and otherwise through the hosts. The former takes
+        a server that runs any graph that it is sent, so it must stay on loopback, unless the network `is_confined`.
         """
         meshes = Mesh.connect(listener, addresses, rank, secret, len(get_args(Channel)))
         workers = cls(rank, len(addresses), dict(zip(get_args(Channel), meshes, strict=True)))
         listener.close()  # TensorFlow's server takes its port.
-        if not workers.each([on_devices]).all():
+        if not workers.each([on_devices and (is_confined or can_keep_to_loopback(addresses))]).all():
             return workers
         workers = replace(workers, on_devices=DeviceCollectives.join(addresses, rank))
         workers.require_sound()
