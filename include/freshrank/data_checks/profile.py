@@ -16,6 +16,8 @@ class Profile(Value):
     rejected: dict[str, int]
     rates: dict[str, float] = {}  # of each label, where it is known
     unknown: dict[str, float] = {}  # the share of the rows in which each label is null
+    rejected_labels: dict[str, dict[str, tuple[int, int]]] = {}  # as in the manifest
+    suspected_copies: float = 0  # likewise
     missing: dict[str, float] = {}
     unseen: dict[str, float] = {}  # the share of a feature's values that earlier periods did not have
     numbers: dict[str, Spread] = {}

@@ -32,6 +32,8 @@ def profile(records: Records, day: Manifest, before: Sequence[Manifest]) -> Prof
     return Profile(
         rows=rows,
         rejected=day.rejected,
+        rejected_labels=day.rejected_labels,
+        suspected_copies=day.suspected_copies,
         rates={name: positives / known for name, (positives, known) in labels.items() if known},
         unknown={name: 1 - known / rows for name, (_, known) in labels.items()},
         missing={name: missing[name] / rows for name in _checked(schema, "missing")},

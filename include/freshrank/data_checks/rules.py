@@ -17,7 +17,10 @@ STANDARD_ERRORS = 4
 BURST_ROWS = 20
 MAX_REJECTED, REJECTED_RISE = 0.1, 0.02
 VOLUME_FALL, VOLUME_RISE = 3, 5
-ODDS_CHANGE = 2
+# The odds of a label among rejected rows differ clearly if they are off by this factor, and chance cannot explain it.
+BIASED_ODDS, BIAS_BY_CHANCE = 1.25, 1e-4
+# A label's odds may leave the range by the first factor if they have been steady, and by the second if not.
+STEADY_ODDS_CHANGE, ODDS_CHANGE = 1.5, 2
 MISSING_RISE, PRESENT_FALL = 0.2, 3
 UNSEEN_RISE = 0.3
 DRIFT_DEVIATIONS, SPREAD_FALL, ROWS_FOR_SPREAD, NONZERO_ROWS = 1, 10, 1000, 50
@@ -31,10 +34,10 @@ class Finding(Value):
 
 
 def findings(day: Profile, recent: Sequence[Profile], ignore: Collection[str] = ()) -> list[Finding]:
-    """Run the checks that are not ignored. With too few recent days, only the limit on rejected rows applies."""
-    recent = recent if len(recent) >= MIN_RECENT_DAYS else []
-    rules = (_rejected, _volume, _label_rates, _missing, _unseen, _drift) if recent else (_rejected,)
-    found = (finding for rule in rules for finding in rule(day, recent))
+    """Run the checks that are not ignored. With too few recent days, only the labels' rates are compared with them."""
+    enough = recent if len(recent) >= MIN_RECENT_DAYS else []
+    found = [*_rejected(day, enough), *_biased(day), *_copies(day), *(_volume(day, enough) if enough else ())]
+    found += [*_label_rates(day, recent), *_missing(day, enough), *_unseen(day, enough), *_drift(day, enough)]
     return [finding for finding in found if finding.check not in ignore and finding.column not in ignore]
 
 
@@ -48,6 +51,42 @@ def _rejected(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
     yield Finding(check="rejected", column=None, passed=share <= MAX_REJECTED and not risen, detail=detail)
 
 
+def _biased(day: Profile) -> Iterator[Finding]:
+    for label, rate in day.rates.items():
+        counts = {reason: own[label] for reason, own in day.rejected_labels.items() if label in own}
+        if not counts:
+            continue
+        together = sum(true for true, _ in counts.values()), sum(known for _, known in counts.values())
+        groups = {f"rejected because {reason}": own for reason, own in counts.items()} | {"rejected": together}
+        worst = next((name for name, own in groups.items() if _differs(*own, rate, day.rows)), None)
+        true, known = groups[worst or "rejected"]
+        detail = (
+            f"the label {label} is true in {_percent(true / known)} of the {known:,} rows that were "
+            f"{worst or 'rejected'}, and in {_percent(rate)} of the kept ones"
+        )
+        remedy = "; correct those rows, or leave them out with logs.where if that is what you mean" * bool(worst)
+        yield Finding(check="biased", column=label, passed=not worst, detail=detail + remedy)
+
+
+def _differs(true: int, known: int, rate: float, rows: int) -> bool:
+    """Test the rejected rows against the rate of all rows together, which keeps a small day from raising alarms."""
+    from scipy.special import bdtr, bdtrc
+
+    pooled = (true + rate * rows) / (known + rows)
+    low, high = (pooled * factor / (1 - pooled + pooled * factor) for factor in (1 / BIASED_ODDS, BIASED_ODDS))
+    return bool(min(bdtr(true, known, low), bdtrc(true - 1, known, high)) < BIAS_BY_CHANCE)
+
+
+def _copies(day: Profile) -> Iterator[Finding]:
+    if day.suspected_copies:
+        detail = (
+            f"{_percent(day.suspected_copies)} of the rows come twice with the same label, which is more than chance "
+            "allows, so the model would be judged on rows that it has learnt; remove the copies, or name each "
+            "event's id in logs.id"
+        )
+        yield Finding(check="copies", column=None, passed=False, detail=detail)
+
+
 def _volume(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
     usual = [other.rows for other in recent]
     edge = min(max(day.rows, min(usual)), max(usual))
@@ -58,18 +97,21 @@ def _volume(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
 
 
 def _label_rates(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
-    for label, rate, usual in _by_column(day, recent, lambda profile: profile.rates):
+    for label, rate, usual in _by_column(day, recent, lambda profile: profile.rates, 1):
         edge = min(max(rate, min(usual)), max(usual))
         ours, theirs = rate * (1 - edge), edge * (1 - rate)  # Their ratio is that of the odds.
         # Users differ far more in a common label than in a rare one.
         observations = day.rows / (1 + BURST_ROWS * edge * (1 - edge))
-        failed = max(ours, theirs) > ODDS_CHANGE * min(ours, theirs) and _beyond_chance(rate, edge, observations)
+        high, low = max(usual) * (1 - min(usual)), min(usual) * (1 - max(usual))
+        is_steady = len(usual) >= MIN_RECENT_DAYS and high <= STEADY_ODDS_CHANGE * low
+        allowed = STEADY_ODDS_CHANGE if is_steady else ODDS_CHANGE
+        failed = max(ours, theirs) > allowed * min(ours, theirs) and _beyond_chance(rate, edge, observations)
         detail = f"the label {label} is true in {_percent(rate)} of the rows{_against(usual)}"
         yield Finding(check="label_rate", column=label, passed=not failed, detail=detail)
 
 
 def _missing(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
-    for column, share, usual in _by_column(day, recent, lambda profile: profile.missing):
+    for column, share, usual in _by_column(day, recent, lambda profile: profile.unknown | profile.missing):
         most = max(usual)
         far = share > most + MISSING_RISE or (1 - share) * PRESENT_FALL < 1 - most
         detail = f"{column} is missing in {_percent(share)} of the rows{_against(usual)}"
@@ -113,10 +155,13 @@ def _always_varies(usual: Sequence[Spread], rows: float) -> bool:
 
 
 def _by_column(
-    day: Profile, recent: Sequence[Profile], shares: Callable[[Profile], dict[str, float]]
+    day: Profile,
+    recent: Sequence[Profile],
+    shares: Callable[[Profile], dict[str, float]],
+    fewest: int = MIN_RECENT_DAYS,
 ) -> Iterator[tuple[str, float, list[float]]]:
     for column, share in shares(day).items():
-        if len(usual := [shares(other)[column] for other in recent if column in shares(other)]) >= MIN_RECENT_DAYS:
+        if len(usual := [shares(other)[column] for other in recent if column in shares(other)]) >= fewest:
             yield column, share, usual
 
 
@@ -134,4 +179,7 @@ def _unlogged(mean: float) -> str:
 
 
 def _against(usual: Sequence[float], show: Callable[[float], str] = _percent) -> str:
-    return f", against {' to '.join(dict.fromkeys([show(min(usual)), show(max(usual))]))} on {len(usual)} recent days"
+    return (
+        f", against {' to '.join(dict.fromkeys([show(min(usual)), show(max(usual))]))} on {len(usual)} recent day"
+        + "s" * (len(usual) > 1)
+    )

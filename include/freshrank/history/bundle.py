@@ -14,6 +14,7 @@ from freshrank.features.counters import Counter
 from freshrank.features.remembered import KeyColumn
 from freshrank.features.sequences import ItemSequence
 from freshrank.history.files import Stored
+from freshrank.records.interface import LoggedTypes
 from freshrank.records.schema import Schema
 from freshrank.records.signatures import JoinedTable, Signatures
 from freshrank.storage.documents import Document
@@ -55,6 +56,7 @@ class Bundle:
     snapshot: Stored | None = None
     joined: JoinedTables = field(default_factory=JoinedTables)
     joined_rows: Stored | None = None
+    logged: LoggedTypes = field(default_factory=LoggedTypes)
 
     @cached_property
     def signatures(self) -> Signatures:

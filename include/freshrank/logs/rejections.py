@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Self
 
-# This stands in place of a rejection's code for a row that `logs.where` does not keep.
-FILTERED = "filtered"
+# These stand in place of a rejection's code for a row that `logs.where` does not keep, and for a copy of another.
+FILTERED, DUPLICATE = "filtered", "duplicate"
 
 
 class Reason(Enum):

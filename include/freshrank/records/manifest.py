@@ -63,6 +63,7 @@ class Shard(Value):
     missing: list[int]  # rows without a value, for each categorical feature and then each list
     segments: list[dict[str, int]]  # for each segment column, the rows of its commonest values
     served: File | None = Field(None, exclude_if=not_)  # where the logs name the version that scored each row
+    fingerprints: File | None = Field(None, exclude_if=not_)  # by which later days find their copies of these rows
 
 
 class Slice(Value):
@@ -164,6 +165,10 @@ class Manifest(Document):
     rejected: dict[str, int]  # by reason
     filtered: int = 0  # by `logs.where`
     duplicates: int = 0
+    suspected_copies: float = 0  # the share of the kept rows that seem to have a copy among them
+    # By reason and label, the rejected rows in which the label is true, and those in which it is known.
+    rejected_labels: dict[str, dict[str, tuple[int, int]]] = {}
+    files: list[int] = []  # a digest of each logged file's rows
     slices: list[Slice]  # oldest first
     reader: int = 1  # the READER_VERSION that read the logs
 

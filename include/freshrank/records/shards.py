@@ -1,4 +1,4 @@
-"""Writes one shard: its records, its key counts, a few raw rows, and what was served for each row."""
+"""Writes one shard: its records, its key counts, a few raw rows, and each row's fingerprint and what was served."""
 
 import math
 from pathlib import Path
@@ -11,6 +11,7 @@ from isal import igzip
 
 from freshrank.periods import Period, day_number
 from freshrank.records import tfrecord
+from freshrank.records.fingerprints import FINGERPRINT, STORED
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import File, Records, Shard, Slice
 from freshrank.records.moments import Moments
@@ -45,6 +46,10 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
     if served:
         with staged_file(served) as attempt:
             pq.write_table(packer.served(rows).as_table(), attempt)
+    fingerprints = Path(f"{stem}.fingerprints.parquet") if FINGERPRINT in rows.column_names else None
+    if fingerprints:
+        with staged_file(fingerprints) as attempt:
+            pq.write_table(rows.select(STORED.names).cast(STORED), attempt, use_dictionary=STORED.names[1:])
     unknown = np.count_nonzero(packer.labels == UNKNOWN_LABEL, 1)
     return Shard(
         records=File.of(records),
@@ -58,6 +63,7 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
         missing=packer.missing,
         segments=[_commonest(column) for column in segment_columns(rows)],
         served=File.of(served) if served else None,
+        fingerprints=File.of(fingerprints) if fingerprints else None,
     )
 
 

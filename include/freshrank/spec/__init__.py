@@ -16,7 +16,7 @@ from freshrank.spec.release import Monitoring, ReleasePolicy
 Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
 MixedPrecision = bool | Literal["auto"]
 Precision = Literal["float32", "int8"]
-DataCheck = Literal["rejected", "volume", "label_rate", "missing", "unseen", "drift"]
+DataCheck = Literal["rejected", "biased", "copies", "volume", "label_rate", "missing", "unseen", "drift"]
 GateMetric = Literal["auc", "request_auc", "ndcg", "mrr"]
 CANARY = "-canary"
 
@@ -197,7 +197,7 @@ class Spec(Section):
     @property
     def newer_columns(self) -> list[str]:
         """List the columns that the logs of earlier days may lack."""
-        return [*self.features.columns, *self.segments, *self.logs.served_columns]
+        return [*self.features.columns, *self.segments, *self.logs.served_columns, *filter(None, [self.logs.id])]
 
     def with_found_crosses(self, found: list[list[str]]) -> Self:
         """Put these in place of `wide_crosses: auto`."""
@@ -254,7 +254,7 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _gate_has_what_it_needs(self) -> Self:
-        if self.gate.metric != "auc" and not (self.request or self.group):
+        if self.gate.metric != "auc" and not (self.request or self.group or self.logs.expand):
             raise ValueError(f"gate.metric {self.gate.metric} is taken within requests; name their column in `request`")
         for name in self.gate.trusted:
             if name not in self.features.columns:

@@ -4,6 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
+# What the columns of a user's id and of an item's id are called, once they are folded.
+USER_NAME = re.compile(r"(user|member|customer|visitor|viewer|account|u)(id|key|hash)?|deviceid")
+ITEM_NAME = re.compile(
+    r"(item|article|news|post|product|movie|video|song|track|ad|content|doc|listing|sku)(id|key|hash)?"
+)
+
 
 def folded(name: str) -> str:
     """Reduce a name to lower case, without spaces, dots, hyphens and underscores."""

@@ -5,6 +5,7 @@ from freshrank.history.files import Stored
 from freshrank.lifecycle.plan import Plan
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
+from freshrank.state.logged_types import logged_types
 from freshrank.state.snapshots import Snapshot
 from freshrank.state.workspace import Workspace
 
@@ -14,7 +15,7 @@ def open_bundle(snapshot: Snapshot, workspace: Workspace, spec: Spec) -> Bundle:
         Stored.open(workspace.blobs[n].location) if n else None for n in (snapshot.history, snapshot.joined_tables)
     )
     joined = JoinedTables.read(rows.folder / TABLES) if rows else JoinedTables()
-    return Bundle(Schema.of(spec), spec.serving.sent, history, joined, rows)
+    return Bundle(Schema.of(spec), spec.serving.sent, history, joined, rows, logged_types(workspace, spec))
 
 
 def bundle_of(workspace: Workspace, plan: Plan) -> Bundle:

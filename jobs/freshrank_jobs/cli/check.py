@@ -10,16 +10,19 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from freshrank.data_checks.rules import findings
 from freshrank.errors import FreshrankError, InputError
 from freshrank.logs.sources import days_on_disk, has_begun
 from freshrank.operations.trials import report
 from freshrank.periods import Period, period_before
 from freshrank.preloaded import module_command
+from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.records.signatures import RANK, Signatures
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.extract import rejects
+from freshrank_jobs.extract.survey import DaySurvey
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
 
@@ -54,11 +57,17 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         f"{'All' if preview.is_whole else 'The first'} {tally.rows + tally.filtered:,} rows"
         + f" of {day}" * logs.by_day
     )
-    results.print(f"{which}: {tally.kept:,} kept, {tally.filtered:,} filtered, {tally.rejected.total():,} unusable")
+    results.print(
+        f"{which}: {tally.kept:,} kept, {tally.filtered:,} filtered, {tally.rejected.total():,} unusable, "
+        f"{tally.duplicates:,} duplicates"
+    )
     for reason, rows in tally.rejected.most_common():
         example = next(rejects.example(each) for each in tally.rejects if each.rejection == reason)
         results.print(f"  {reason} in {rows:,}. For example, {example}")
-    results.print("Labels: " + ", ".join(f"{name} {rate:.2%}" for name, rate in preview.label_rates().items()) + "\n")
+    results.print(f"Labels: {', '.join(_label(tally, *entry) for entry in preview.label_rates().items())}\n")
+    for finding in findings(rejects.profile_of(spec, tally), [], spec.checks.ignore):
+        if finding.check != "rejected" and not finding.passed:
+            raise InputError(f"The data check `{finding.check}` would stop a run: {finding.detail}.")
     for row in preview.first_rows(SHOWN_ROWS):
         results.print(json.dumps(row, ensure_ascii=False))
     results.print(f"\nThe first as a request to the model server:\n{json.dumps(preview.request(), ensure_ascii=False)}")
@@ -76,6 +85,11 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     failed = report(service_trials(settings, spec.name), results.print)
     if failed:
         raise FreshrankError(f"The spec fits the logs, but these do not work: {', '.join(failed)}.")
+
+
+def _label(tally: DaySurvey, name: str, rate: float) -> str:
+    nulls = tally.outcomes[None, name, UNKNOWN_LABEL]
+    return f"{name} {rate:.2%}" + f" (null in {nulls:,} rows, which do not count for it)" * bool(nulls)
 
 
 def _show_what_to_send(signatures: Signatures) -> None:

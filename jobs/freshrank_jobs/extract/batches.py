@@ -1,22 +1,26 @@
 """Turns a task's logged rows into batches of converted rows, each of one day. Nothing here starts Spark."""
 
 import json
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.logs.faults import mask
 from freshrank.logs.files import LINE
 from freshrank.logs.parts import POSITION, Part
+from freshrank.logs.rejections import DUPLICATE
 from freshrank.logs.times import NO_TIME, as_micros, day_numbers, look_like_dates
 from freshrank.periods import Period
-from freshrank.records.conversion import Converted, convert
-from freshrank.records.row_hashes import row_hashes
+from freshrank.records.conversion import Converted, convert, logged_column
+from freshrank.records.fingerprints import fingerprints
+from freshrank.records.row_hashes import Hashes, mixed, row_hashes
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.spec.logs import Logs
@@ -25,15 +29,39 @@ from freshrank_jobs.extract.reading import DAY, Reader, in_plain_types, runs, un
 # Spark gives the time in this column, if it is written in a pattern.
 TIMESTAMP = "__timestamp"
 QUERY = "the query's result"
+# Spark numbers each pack of rows in this column.
+PACK = "pack"
+# A file and the number of one of its splits. A query's rows have a pack's number and a digest in their place.
+Address = tuple[str, int]
+
+
+@dataclass
+class Dropped:
+    """Says where the duplicates are. Their places are compressed, since every task gets all of them."""
+
+    _places: dict[tuple[Period | None, Address], list[bytes]] = field(default_factory=dict)
+
+    def put(self, day: Period, address: Address, places: NDArray[np.int64]) -> None:
+        self._places.setdefault((day, address), []).append(zlib.compress(np.diff(places, prepend=0).tobytes(), 1))
+
+    def add(self, other: "Dropped") -> None:
+        for where, pieces in other._places.items():
+            self._places.setdefault(where, []).extend(pieces)
+
+    def at(self, day: Period | None, address: Address) -> NDArray[np.int64]:
+        pieces = (np.frombuffer(zlib.decompress(each), np.int64) for each in self._places.get((day, address), ()))
+        return np.concatenate([np.empty(0, np.int64), *map(np.cumsum, pieces)])
 
 
 @dataclass(frozen=True)
 class Batch:
+    spec: Spec
     day: Period | None  # None for rows that have no time, in a log that holds many days
     part: Part | None  # None for a query's rows
     logged: pa.Table
     converted: Converted
     all_times: NDArray[np.int64]
+    pack: str = ""  # tells a query's batches apart
 
     @cached_property
     def is_kept(self) -> NDArray[np.bool_]:
@@ -52,11 +80,41 @@ class Batch:
         return (self.part.name, self.part.split.block) if self.part else ("query", 0)
 
     @cached_property
+    def hashes(self) -> Hashes:
+        return row_hashes(self.values, self.time)
+
+    @cached_property
+    def fingerprints(self) -> pa.Table:
+        logs = self.spec.logs
+        names = dict.fromkeys(filter(None, [logs.id, logs.expand and "item"]))
+        logged = {name: logged_column(self.logged, name, logs, "the logs").singles() for name in names}
+        kept = {name: own.filter(self.is_kept) for name, own in logged.items()}
+        return fingerprints(self.spec, pa.table(kept), self.values, self.time)
+
+    @cached_property
+    def address(self) -> Address:
+        """If Spark computes a query's rows again in another order, they get another address, and the run stops."""
+        if self.part:
+            return self.origin
+        return self.pack, int((mixed(self.hashes ^ mixed(self.places[self.is_kept])) >> np.uint64(32)).sum())
+
+    @cached_property
+    def places(self) -> NDArray[np.int64]:
+        """Return where each row is at the batch's address, whether it is kept or not."""
+        return np.asarray(self.logged[POSITION]) if self.part else np.arange(len(self.logged))
+
+    def without(self, places: NDArray[np.int64]) -> "Batch":
+        if not len(places):
+            return self
+        faults = pc.if_else(np.isin(self.places, places), DUPLICATE, self.converted.faults)
+        return replace(self, converted=replace(self.converted, faults=faults))
+
+    @cached_property
     def position(self) -> NDArray[np.int64]:
         """Return each kept row's position. A query's rows have none, so a hash of each stands in."""
         if self.part is None:
-            return (row_hashes(self.values, self.time) >> np.uint64(24)).astype(np.int64)
-        return np.asarray(self.logged[POSITION].to_numpy()[self.is_kept])
+            return (self.hashes >> np.uint64(24)).astype(np.int64)
+        return np.asarray(self.places[self.is_kept])
 
     def as_logged(self, rows: NDArray[np.intp]) -> list[str]:
         """Return the line of each of these rows if it could not be parsed, and otherwise its used columns in JSON."""
@@ -75,30 +133,36 @@ class Batcher:
     where: str  # describes the logs in errors
     tasks: list[range]
     only: Collection[Period] | None = None  # the days to keep of a log that holds many
+    dropped: Dropped | None = None
 
     def batches(self, given: Iterable[pa.RecordBatch]) -> Iterator[Batch]:
         """Read the tasks whose numbers are `given`, or complete the packed rows that Spark has shaped."""
         logs, schema = self.spec.logs, Schema.of(self.spec)
-        for period, part, rows in self._tables(given):
+        dropped = self.dropped and lru_cache(64)(self.dropped.at)
+        for period, part, rows, pack in self._tables(given):
             time = times_of(rows, logs)
             for day, own, own_time in [(period, rows, time)] if logs.by_day else self._by_day(rows, time):
-                yield Batch(day, part, own, convert(own, self.spec, schema, self.where, own_time), own_time)
+                batch = Batch(
+                    self.spec, day, part, own, convert(own, self.spec, schema, self.where, own_time), own_time, pack
+                )
+                yield batch.without(dropped(day, batch.address)) if dropped else batch
 
-    def _tables(self, given: Iterable[pa.RecordBatch]) -> Iterator[tuple[Period, Part | None, pa.Table]]:
+    def _tables(self, given: Iterable[pa.RecordBatch]) -> Iterator[tuple[Period, Part | None, pa.Table, str]]:
         reader, logs = self.reader, self.spec.logs
         if self.tasks:
             found = reader.read(
                 number for batch in given for at in batch["id"].to_pylist() for number in self.tasks[at]
             )
         else:
-            shaped = (in_plain_types(unpacked(content)) for batch in given for content in batch["rows"])
+            packs = (pair for batch in given for pair in zip(batch[PACK], batch["rows"], strict=True))
+            shaped = ((number, in_plain_types(unpacked(content))) for number, content in packs)
             if logs.sql:
-                for rows in shaped:
+                for number, rows in shaped:
                     for start, stop in runs(rows[DAY].combine_chunks().dictionary_encode().indices.to_numpy()):
-                        yield rows[DAY][start].as_py(), None, rows.slice(start, stop - start)
+                        yield rows[DAY][start].as_py(), None, rows.slice(start, stop - start), f"{number}/{start}"
                 return
-            found = reader.completed(shaped)
-        yield from ((reader.days[number], reader.parts[number], rows) for number, rows in found)
+            found = reader.completed(rows for _, rows in shaped)
+        yield from ((reader.days[number], reader.parts[number], rows, "") for number, rows in found)
 
     def _by_day(
         self, rows: pa.Table, time: NDArray[np.int64]

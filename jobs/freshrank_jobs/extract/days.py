@@ -20,7 +20,7 @@ from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
-from freshrank_jobs.extract.batches import QUERY, Batcher
+from freshrank_jobs.extract.batches import PACK, QUERY, Batcher
 from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
 from freshrank_jobs.extract.reading import Reader, packed
 
@@ -115,6 +115,7 @@ class Days:
         configure(spark, logs)
         lookups = [Lookup(join, *own) for join, own in zip(logs.joins, self.joined, strict=True)]
         plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns]
+        plain += ["item"] if logs.expand else []
         return Shaper(spark, logs, lookups, self._outputs, set(filter(None, plain)), self.where(self.input_files.day))
 
     def shaped(self, start_spark: Callable[[], "SparkSession"]) -> "DataFrame":
@@ -151,7 +152,7 @@ class Days:
         with translate_errors(*CANNOT_READ):
             frame = self.shaped(start_spark)
             rows = (frame.limit(count) if self.spec.logs.sql else frame).toArrow()
-        return pa.record_batch({"rows": packed(rows)})
+        return pa.record_batch({"rows": packed(rows), PACK: [0]})
 
     @property
     def _outputs(self) -> dict[str, tuple[str, str]]:

@@ -12,8 +12,9 @@ from freshrank.storage.documents import Document, digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.cluster import supervised
 from freshrank_jobs.extract.crossing import crossable, find_crosses
+from freshrank_jobs.extract.first_pass import rows_to_read
 from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
-from freshrank_jobs.extract.job import offering_exclusion, rows_to_read, session_for
+from freshrank_jobs.extract.job import offering_exclusion, session_for
 from freshrank_jobs.extract.leaks import require_no_leak
 
 

@@ -5,36 +5,29 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
-from typing import NamedTuple
 
-from pyspark import StorageLevel
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.rejections import by_message
-from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.schema import Schema
-from freshrank.spec import Spec
 from freshrank.state.datasets import record_receipt
+from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.workspace import Workspace
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
-from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.bundling import bundle_tables
 from freshrank_jobs.extract.cluster import require_wanted, supervised
-from freshrank_jobs.extract.frames import CANNOT_READ, mapped, numbered_tasks, translate_errors
+from freshrank_jobs.extract.first_pass import FirstPass
+from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import History
-from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.publishing import publish_days
-from freshrank_jobs.extract.selection import Selection, select, unread_days
-from freshrank_jobs.extract.shaping import in_packs
-from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys, survey
+from freshrank_jobs.extract.selection import unread_days
+from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
 from freshrank_jobs.spark_session import session
 
 log = logging.getLogger("freshrank")
@@ -50,37 +43,6 @@ def extract_dataset(context: Context, input_files: InputFiles) -> None:
     with context.workspace.transaction():
         require_wanted(context)
         context.workspace.documents.put(input_files.dataset_name, dataset)
-
-
-def rows_to_read(
-    spark: SparkSession, workspace: Workspace, spec: Spec, input_files: InputFiles
-) -> tuple[Selection, Batcher, DataFrame]:
-    """Return the days that lack records, and the batcher that turns what the frame holds into their rows."""
-    selection = select(workspace, spec, input_files, Inventory(Wanted.of(spec), partial(mapped, spark)))
-    batcher = selection.days.batcher(spark.sparkContext.defaultParallelism, selection.only)
-    if selection.days.needs_spark:
-        return selection, batcher, in_packs(selection.days.shaped(lambda: spark))
-    return selection, batcher, numbered_tasks(spark, len(batcher.tasks))
-
-
-class FirstPass(NamedTuple):
-    """What the first pass over the logs has found, and how the second reads the same rows."""
-
-    selection: Selection
-    batcher: Batcher
-    given: DataFrame
-    found: Surveys
-
-    @classmethod
-    def of(
-        cls, spark: SparkSession, workspace: Workspace, spec: Spec, input_files: InputFiles, cleanup: ExitStack
-    ) -> "FirstPass":
-        selection, batcher, given = rows_to_read(spark, workspace, spec, input_files)
-        if selection.days.needs_spark:
-            # Both passes then see the same rows, and Spark computes them once.
-            cleanup.callback(given.persist(StorageLevel.DISK_ONLY).unpersist)
-        found = survey(given, batcher, len(batcher.reader.tasks(1)) or spark.sparkContext.defaultParallelism)
-        return cls(selection, batcher, given, found)
 
 
 def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cleanup: ExitStack) -> DatasetVersion:
@@ -108,6 +70,8 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         record_receipt(workspace, input_files.settings, day, selection.fingerprints[day], revisions[day])
     revisions = dict(sorted((selection.known | revisions).items()))
     read = [input_files.logs[day].size for day in selection.days.periods]
+    readers = [selection.days.reader, *(reader for reader, _ in selection.days.joined)]
+    record_types(workspace, spec, (part for reader in readers for part in reader.parts))
     return DatasetVersion(
         day=context.day,
         settings=input_files.settings,
@@ -157,8 +121,14 @@ def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all
     own = dated[day]
     if not own.rows:
         raise InputError(f"logs.where keeps none of the {own.filtered:,} rows of {day}. It names the rows to keep.")
+    if not own.kept and own.duplicates:
+        raise InputError(
+            f"All {own.duplicates:,} usable rows of {day} are copies of an earlier period's. Deliver its own logs, or "
+            "`freshrank exclude` the period that has them by mistake."
+        )
     rejects.require_fit(own, own.rows, rejects.MAX_REJECTED_SHARE, f"rows of {day}")
     rejects.require_plain_labels(spec, own, f"rows of {day}")
+    rejects.require_unbiased(spec, undated, dated.values(), f"The rows of {listing.path} that have no time")
     if empty := [name for name, own_name in Schema.of(spec).inputs.items() if own_name not in own.filled]:
         log.warning(
             "No row of %s has a value for %s. Check the logs, and the joins or expressions.", day, ", ".join(empty)

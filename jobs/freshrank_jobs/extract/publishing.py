@@ -14,6 +14,7 @@ from freshrank.logs.rejections import by_message
 from freshrank.periods import Period
 from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
 from freshrank.records.schema import Schema
+from freshrank.spec import Spec
 from freshrank.state.datasets import record_receipt, reusable_revisions, unverified_revision
 from freshrank.storage.documents import digest
 from freshrank.storage.files import attempt_path
@@ -56,7 +57,7 @@ def publish_days(
         additions = history and Additions(history, days, attempt)
         work = additions.work(layout, given.sparkSession.sparkContext.defaultParallelism) if additions else None
         shards, written = write_shards(given, batcher, layout, work) if layout or work else ({}, [])
-        manifests = {day: _manifest(Schema.of(context.spec), day, revisions[day], new[day], shards) for day in new}
+        manifests = {day: _manifest(context.spec, day, revisions[day], new[day], shards) for day in new}
         if additions:
             additions.publish(context, written)
         for day, content in new.items():
@@ -92,15 +93,19 @@ def _boundaries(context: Context, day: Period, content: DaySurvey) -> Boundaries
 
 
 def _manifest(
-    schema: Schema, day: Period, revision: str, content: DaySurvey, shards: Mapping[ShardName, Shard]
+    spec: Spec, day: Period, revision: str, content: DaySurvey, shards: Mapping[ShardName, Shard]
 ) -> Manifest:
     names = sorted((name for name in shards if name.day == day), key=lambda name: (name.slice, name.part))
     manifest = Manifest(
         day=day,
         revision=revision,
-        columns=schema,
+        columns=Schema.of(spec),
         rejected=by_message(content.rejected),
         filtered=content.filtered,
+        duplicates=content.duplicates,
+        suspected_copies=content.suspected_copies,
+        rejected_labels=content.rejected_labels(spec),
+        files=content.digests,
         slices=[
             Slice(day=day, index=index, revision=revision, shards=[shards[name] for name in group])
             for index, group in groupby(names, key=lambda name: name.slice)

@@ -15,9 +15,9 @@ from freshrank.storage.files import attempt_folder
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundling import bundle_tables
+from freshrank_jobs.extract.first_pass import FirstPass
 from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import Additions, History
-from freshrank_jobs.extract.job import FirstPass
 from freshrank_jobs.extract.writing import write_shards
 from freshrank_jobs.spark_session import session
 

@@ -1,10 +1,15 @@
 """Stores unusable rows with their reasons, and refuses a day that has too many."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
+from freshrank.data_checks.profile import Profile
+from freshrank.data_checks.rules import findings
 from freshrank.errors import InputError
-from freshrank.logs.rejections import Reason
+from freshrank.logs.rejections import Reason, by_message
+from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.spec import Spec
 from freshrank.storage.files import staged_file
 from freshrank.storage.location import Location
@@ -15,6 +20,8 @@ from freshrank_jobs.extract.survey import DaySurvey, Reject
 MAX_REJECTED_SHARE, MAX_UNDATED_SHARE = 0.5, 0.1
 # Fewer ids than this that seem to have lost digits are strays, and not a column that went through floats.
 MAX_LOST_SHARE = 1e-4
+# A label that is never false may be so by chance, unless it is true this often.
+FEWEST_TRUE = 10
 
 
 def example(reject: Reject) -> str:
@@ -57,3 +64,35 @@ def require_plain_labels(spec: Spec, content: DaySurvey, what: str) -> None:
                 f"The label {name} is 0 in some {what} and -1 in others, so -1 may mean unknown. "
                 f"Make the label `{source} > 0`, or drop those rows with logs.where."
             )
+        if (
+            content.outcomes[None, name, UNKNOWN_LABEL]
+            and content.outcomes[None, name, 1] >= FEWEST_TRUE
+            and not content.outcomes[None, name, 0]
+        ):
+            raise InputError(
+                f"The label {name} is true or null in the {what}, and never false. A null means unknown. If it means "
+                f"false here, make the label `coalesce(boolean({source}), false)`."
+            )
+
+
+def profile_of(spec: Spec, content: DaySurvey) -> Profile:
+    """Return what the checks that need no recent days see of these rows."""
+    labels = content.labels(spec, None)
+    return Profile(
+        rows=content.kept,
+        rejected=by_message(content.rejected),
+        rates={name: true / known for name, (true, known) in labels.items()},
+        rejected_labels=content.rejected_labels(spec),
+        suspected_copies=content.suspected_copies,
+    )
+
+
+def require_unbiased(spec: Spec, undated: DaySurvey, days: Iterable[DaySurvey], what: str) -> None:
+    """Refuse a log whose rows without a day differ in their labels from the others. No data check sees those."""
+    whole = replace(undated, outcomes=undated.outcomes.copy())
+    for content in days if undated.rejected else ():
+        whole.kept += content.kept
+        whole.outcomes.update({entry: rows for entry, rows in content.outcomes.items() if entry[0] is None})
+    for finding in findings(profile_of(spec, whole), [], spec.checks.ignore):
+        if finding.check == "biased" and not finding.passed:
+            raise InputError(f"{what} would bias the model: {finding.detail}.")

@@ -1,29 +1,26 @@
-"""The first pass over the logs finds what each day holds and where to slice it. Its result is small."""
+"""A survey says what a day holds and where to slice it. Surveys are small, and merge over batches and tasks."""
 
-import math
-import pickle
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.features.keys import salt
+from freshrank.history.clock import MINUTE, Clock
 from freshrank.logs.faults import mask
 from freshrank.logs.rejections import FILTERED, Rejection, by_message
 from freshrank.logs.times import DAY_MICROS
 from freshrank.periods import Period
+from freshrank.records.fingerprints import FINGERPRINT
 from freshrank.records.manifest import SLICES_A_CUT
-from freshrank.records.row_hashes import mixed, row_hashes
+from freshrank.records.row_hashes import mixed
 from freshrank.records.schema import label_column
+from freshrank.spec import Spec
 from freshrank.storage.documents import Document, digest
-from freshrank_jobs.extract.batches import QUERY, Batch, Batcher
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+from freshrank_jobs.extract.batches import QUERY, Address, Batch, Dropped
 
 SAMPLED_PLACES = 1024
 MIN_SLICE_ROWS = 100
@@ -32,7 +29,8 @@ SLICES = 20
 LARGE_SLICE_ROWS, MAX_SLICES = 5_000_000, 200
 MAX_TIED_SHARE = 0.05
 KEPT_REJECTS, KEPT_CHARACTERS = 20_000, 5000
-TASKS_MERGED_BY_THE_DRIVER = 64
+# Times are as coarse as a unit if more than this share of them are whole multiples of it.
+ROUND_SHARE = 0.2
 _LAST_NAME = "\U0010ffff"
 
 # Rows are ordered by time, and then by file, split and position.
@@ -64,9 +62,16 @@ class Boundaries(Document):
         return self.model_copy(update={"starts": starts, "end": (self.end[0], _LAST_NAME, 0, 0)})
 
 
+class FileContent(NamedTuple):
+    digest: int = 0  # of the kept rows, in their order
+    changes: int = 0  # how many rows differ from the one before
+
+
 @dataclass
 class DaySurvey:
     kept: int = 0
+    duplicates: int = 0
+    suspected_copies: float = 0  # the share of the kept rows that seem to have a copy among them
     rejected: Counter[Rejection] = field(default_factory=Counter)
     filtered: int = 0
     rejects: list[Reject] = field(default_factory=list)  # some of the rejected rows
@@ -76,7 +81,10 @@ class DaySurvey:
     draws: list[tuple[int, Place]] = field(default_factory=list)  # the places that drew the lowest numbers
     start: int = 2**63 - 1  # the earliest time
     end: Place = (-(2**63), "", 0, 0)
-    names: set[str] = field(default_factory=set)  # of the files
+    contents: dict[str, FileContent] = field(default_factory=dict)  # of each file
+    addresses: set[Address] = field(default_factory=set)
+    # The rows by the reason to reject them or None, a label, and that label's value.
+    outcomes: Counter[tuple[Rejection | None, str, int]] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, batch: Batch, most_rejects: int) -> "DaySurvey":
@@ -97,6 +105,7 @@ class DaySurvey:
             found.rejects = [
                 Reject(batch.day, Rejection.from_code(code), file, row[:KEPT_CHARACTERS]) for code, row in pairs
             ]
+        found.outcomes = _outcomes(batch)
         if not found.kept:
             return found
         time, position, values, (file, block) = batch.time, batch.position, batch.values, batch.origin
@@ -105,7 +114,11 @@ class DaySurvey:
             found.negatives |= {(name, -1)} if false.any() else set()
             found.negatives |= set() if false.all() else {(name, 0)}
         found.filled = {name for name in values.column_names if values[name].null_count < len(values)}
-        found.content, found.names = int(row_hashes(values, time).sum()), {file}
+        hashes, found.addresses = batch.hashes, {batch.address}
+        ids = batch.fingerprints[FINGERPRINT].to_numpy() if batch.spec.logs.id else 0
+        in_order = int(mixed(hashes ^ mixed(position ^ salt(str(block)) ^ ids)).sum())
+        found.content = int(hashes.sum())
+        found.contents = {file: FileContent(in_order, np.count_nonzero(hashes[1:] != hashes[:-1]))}
         draws = mixed(mixed(time) ^ mixed(position ^ salt(file, str(block))))
         drawn = np.argpartition(draws, min(SAMPLED_PLACES, len(draws) - 1))[:SAMPLED_PLACES]
         triples = zip(draws[drawn].tolist(), time[drawn].tolist(), position[drawn].tolist(), strict=True)
@@ -124,9 +137,42 @@ class DaySurvey:
         self.rejected += other.rejected
         self.negatives |= other.negatives
         self.filled |= other.filled
-        self.names |= other.names
+        self.addresses |= other.addresses
+        self.outcomes += other.outcomes
+        for name, theirs in other.contents.items():
+            ours = self.contents.get(name, FileContent())
+            self.contents[name] = FileContent((ours.digest + theirs.digest) % 2**64, ours.changes + theirs.changes)
         self.content, self.end = (self.content + other.content) % 2**64, max(self.end, other.end)
         self.start, self.draws = min(self.start, other.start), sorted(self.draws + other.draws)[:SAMPLED_PLACES]
+
+    def leave_out(self, day: Period, rows: int, content: int, dropped: Dropped) -> None:
+        """Count these kept rows as duplicates. `content` is the sum of their hashes."""
+        self.kept, self.duplicates, self.content = self.kept - rows, rows, (self.content - content) % 2**64
+        gone = cache(partial(dropped.at, day))
+        self.draws = [draw for draw in self.draws if draw[1][3] not in gone(draw[1][1:3])] or self.draws
+
+    @property
+    def tick(self) -> int | None:
+        """Return the unit of the rows' times in microseconds, or None if they are no finer than minutes."""
+        times = np.array([place[0] for place in self.places])
+        unit = next((unit for unit in (MINUTE, 10**6, 1000) if np.mean(times % unit == 0) > ROUND_SHARE), 1)
+        return None if unit == MINUTE else unit
+
+    def first_period(self, spec: Spec) -> Period:
+        """Return the period of the earliest time, or one after all others if the rows have no times."""
+        return Clock.of(spec).period_of(max(self.start, 0)) if spec.logs.time else _LAST_NAME
+
+    def labels(self, spec: Spec, rejection: Rejection | None) -> dict[str, tuple[int, int]]:
+        """Count the rows in which each label is true, and those in which it is known."""
+        counts = {name: [self.outcomes[rejection, name, value] for value in (0, 1)] for name in spec.labels}
+        return {name: (true, false + true) for name, (false, true) in counts.items() if false + true}
+
+    def rejected_labels(self, spec: Spec) -> dict[str, dict[str, tuple[int, int]]]:
+        return {str(reason): own for reason in self.rejected if (own := self.labels(spec, reason))}
+
+    @property
+    def digests(self) -> list[int]:
+        return sorted({own.digest for own in self.contents.values() if own.changes})
 
     @property
     def places(self) -> list[Place]:
@@ -134,12 +180,12 @@ class DaySurvey:
 
     @property
     def files(self) -> list[str]:
-        return sorted(self.names)
+        return sorted(self.contents)
 
     @property
     def rows(self) -> int:
         """Count the rows that passed the filter, whether they are usable or not."""
-        return self.kept + self.rejected.total()
+        return self.kept + self.duplicates + self.rejected.total()
 
     def delivery(self, settings: str) -> str:
         """Name these rows, as they were read with these settings."""
@@ -170,33 +216,12 @@ class DaySurvey:
         return Boundaries(starts=starts, end=self.end, files=self.files, first_index=first_index)
 
 
-def surveyed(batches: Iterable[Batch], most_rejects: int = KEPT_REJECTS) -> Surveys:
-    """Summarise each day, with rows of no day under None."""
-    days: Surveys = defaultdict(DaySurvey)
-    for batch in batches:
-        days[batch.day].add(DaySurvey.of(batch, max(most_rejects - len(days[batch.day].rejects), 0)))
-    return dict(days)
-
-
-def survey(given: "DataFrame", batcher: Batcher, tasks: int) -> Surveys:
-    def work(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        yield _as_batch(surveyed(batcher.batches(batches), max(KEPT_REJECTS // tasks, 1)))
-
-    def merge(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        yield _as_batch(_merged(each for batch in batches for each in batch["found"].to_pylist()))
-
-    found = given.mapInArrow(work, "found binary")
-    if tasks > TASKS_MERGED_BY_THE_DRIVER:
-        found = found.repartition(math.isqrt(tasks)).mapInArrow(merge, "found binary")
-    return _merged(row.found for row in found.collect())
-
-
-def _as_batch(found: Surveys) -> pa.RecordBatch:
-    return pa.record_batch({"found": [pickle.dumps(found)]})
-
-
-def _merged(pickled: Iterable[bytes]) -> Surveys:
-    days: Surveys = defaultdict(DaySurvey)
-    for day, content in (entry for each in pickled for entry in pickle.loads(each).items()):
-        days[day].add(content)
-    return dict(days)
+def _outcomes(batch: Batch) -> Counter[tuple[Rejection | None, str, int]]:
+    codes, found = batch.converted.faults.dictionary_encode(), Counter[tuple[Rejection | None, str, int]]()
+    reasons, at = [None, *codes.dictionary.to_pylist()], codes.indices.fill_null(-1).to_numpy() + 1
+    for name in batch.spec.labels:
+        counts = np.bincount(3 * at + batch.converted.values[label_column(name)].to_numpy())
+        for cell in np.flatnonzero(counts).tolist():
+            if (code := reasons[cell // 3]) != FILTERED:
+                found[Rejection.from_code(code) if code else None, name, cell % 3] = int(counts[cell])
+    return found

@@ -17,6 +17,7 @@ from freshrank.spec import Spec
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.carried import Origins
 from freshrank_jobs.extract.days import opened
+from freshrank_jobs.extract.duplicates import without_duplicates
 from freshrank_jobs.extract.leaks import require_no_leak
 from freshrank_jobs.extract.partitioning import concatenated
 from freshrank_jobs.extract.survey import DaySurvey
@@ -43,6 +44,8 @@ class Preview:
         batches = list(days.batcher(1).batches([days.first_rows(most, start_spark)]))
         for batch in batches:
             tally.add(DaySurvey.of(batch, 1))
+        if tally.kept:
+            batches = without_duplicates(spec, day, batches, tally)
         rejects.require_fit(tally, tally.rows, rejects.MAX_REJECTED_SHARE, "rows that were tried")
         rejects.require_plain_labels(spec, tally, "rows")
         if not (read := tally.rows + tally.filtered):

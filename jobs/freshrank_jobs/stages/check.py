@@ -64,7 +64,7 @@ def _exclusion(report: DataReport, settings: str) -> Decision:
         day=report.day,
         revision=report.revision,
         # Another way of reading the logs may make their rows usable, and then they are checked again.
-        settings=None if first.check == "rejected" else settings,
+        settings=None if first.check in ("rejected", "biased", "copies") else settings,
         action="exclude",
         by=f"the data check `{first.check}`",
         reason=first.detail + (f"; {len(others)} more failed too" if others else ""),

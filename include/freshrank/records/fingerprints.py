@@ -1,0 +1,64 @@
+"""Tells events apart. A row's fingerprint is a hash that its copies share, and each shard keeps those of its rows."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from freshrank.logs.faults import Mask, mask, whole
+from freshrank.logs.ids import as_ids
+from freshrank.records.row_hashes import Hashes, mixed, row_hashes
+from freshrank.records.schema import GROUP, REQUEST, Schema, label_column
+from freshrank.spec import Spec
+from freshrank.spec.names import ITEM_NAME, USER_NAME, folded
+
+# The hash. Without `logs.id`, its upper half is shared by the rows of the same ids within the same hour.
+FINGERPRINT = "__fingerprint"
+# Whether it was made of the event's id, or of its user and item. Otherwise it was made of all the row's features.
+IS_NAMED = "__is_named"
+# With `logs.id`, a hash of the row's user and item, which two copies of one event would share.
+SUBJECT = "__subject"
+MAIN_LABEL = "__main_label"
+STORED = pa.schema({FINGERPRINT: pa.int64(), SUBJECT: pa.uint32(), MAIN_LABEL: pa.int8()})
+HOUR_MICROS = 3_600_000_000
+_UPPER = np.uint64(0xFFFFFFFF << 32)
+
+
+def fingerprints(spec: Spec, logged: pa.Table, values: pa.Table, times: NDArray[np.int64]) -> pa.Table:
+    """Given some rows' `logs.id` and expanded item as they were logged, and their converted values."""
+    inputs, none = Schema.of(spec).inputs, np.zeros(len(times), np.int64)
+    ids = [*spec.features.categorical, *spec.features.keys_only]
+
+    def named(pattern: re.Pattern[str]) -> list[pa.ChunkedArray]:
+        return [values[inputs[name]] for name in ids if pattern.fullmatch(folded(name))]
+
+    users = [values[name] for name in (GROUP, REQUEST) if name in values.column_names] or named(USER_NAME)
+    items = [logged["item"]] if spec.logs.expand else named(ITEM_NAME)
+    subject = none
+    if spec.logs.id:
+        hashes, is_named = _hashed([logged[spec.logs.id], *(items if spec.logs.expand else [])], none)
+        subject = _hashed([*users, *items] if items else [*users, *(values[inputs[name]] for name in ids)], none)[0]
+    else:
+        hashes, is_named = _hashed([*users, *items], none) if users and items else (mixed(none), none > 0)
+        hashes = _with_time(hashes, times)
+    if not is_named.all():
+        features = values.drop_columns(list(map(label_column, spec.labels)))
+        features = features.append_column("", logged["item"]) if spec.logs.expand else features
+        hashes = np.where(is_named, hashes, _with_time(row_hashes(features, none), times))
+    columns = hashes.view(np.int64), is_named, subject.astype(np.uint32), values[label_column(spec.main_label)]
+    return pa.table(columns, [FINGERPRINT, IS_NAMED, SUBJECT, MAIN_LABEL])
+
+
+def _hashed(columns: Iterable[pa.ChunkedArray], none: NDArray[np.int64]) -> tuple[Hashes, Mask]:
+    """Hash ids by their text, which is the same in every format. Also return the rows that lack none of them."""
+    texts = [as_ids(whole(column))[0].cast(pa.string()) for column in columns]
+    given = np.all([none == 0, *(mask(pc.not_equal(own, "")) for own in texts)], 0)
+    return mixed(row_hashes(pa.table(texts, [""] * len(texts)), none)), given
+
+
+def _with_time(hashes: Hashes, times: NDArray[np.int64]) -> Hashes:
+    hourly = mixed(hashes ^ mixed(times // HOUR_MICROS))
+    return hourly ^ (mixed(mixed(hashes) ^ mixed(times)) & ~_UPPER)
