@@ -120,7 +120,7 @@ def test_one_day_let_in_on_record_makes_room_for_a_lasting_change(tmp_path):
 @pytest.mark.parametrize(("ignore", "stopped"), [(["price"], False), (["missing"], False), (["volume", "user"], True)])
 def test_the_spec_may_ignore_a_check_or_a_column(tmp_path, ignore, stopped):
     assert bool(Days(tmp_path, checks={"ignore": ignore}).warmed().check(4, mostly("price", None))) is stopped
-    with pytest.raises(ValidationError, match="give a feature, a label or one of rejected, volume"):
+    with pytest.raises(ValidationError, match="give a feature, a label or one of rejected, biased, copies, volume"):
         make_spec(checks={"ignore": ["prise"]})
 
 

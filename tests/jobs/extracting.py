@@ -3,6 +3,7 @@
 import csv
 import json
 from datetime import UTC, datetime
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 from freshrank.logs.rejections import by_message
 from freshrank.settings import Settings
 from freshrank_jobs.context import Context
+from freshrank_jobs.extract import duplicates
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
 from freshrank_jobs.stages.extract import extract
@@ -38,6 +40,12 @@ def write(path, rows):
 def run(settings, day=DAY, **sections):
     context = Context(settings, make_spec(**sections), day)
     return manifests_of(context.workspace, extract(context))
+
+
+def run_each_day_alone(settings, **sections):
+    """For logs whose days hold the same rows in different forms, which would otherwise be one day's copies."""
+    with mock.patch.object(duplicates, "EARLIER_PERIODS", 0):
+        return run(settings, **sections)
 
 
 def previewed(day=DAY, **sections):

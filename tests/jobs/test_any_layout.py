@@ -18,7 +18,7 @@ from pyarrow import orc
 from freshrank.logs import files
 from freshrank.periods import shifted
 from tests.builders import DAY
-from tests.jobs.extracting import NOON, rows_of, run
+from tests.jobs.extracting import NOON, rows_of, run_each_day_alone
 from tests.stock_reader import key_of
 
 SEEDS = 20
@@ -137,7 +137,7 @@ def test_the_records_depend_on_the_rows_alone(settings, tmp_path, monkeypatch, w
     monkeypatch.setattr(files, "SPLIT_BYTES", 700)
     for seed in range(SEEDS):
         save_at_random(random.Random(seed + SEEDS * bool(where)), tmp_path / "logs" / shifted(DAY, -seed))
-    manifests = run(
+    manifests = run_each_day_alone(
         settings, logs={"path": f"{tmp_path}/logs/{{day}}", "time": "at", "where": where}, features=FEATURES
     )
     expected = [

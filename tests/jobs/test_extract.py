@@ -134,7 +134,7 @@ def test_an_earlier_day_whose_ids_have_lost_digits_stops_runs_until_it_is_exclud
 
 
 def test_unusable_rows_are_counted_by_reason(settings, tmp_path):
-    lines = ["u::1::1"] * 40 + ["u::NA::yes", "u::abc::1", "u::1::2", "u::1::", "u::1"]
+    lines = ["u::1::1"] * 40 + ["u::NA::no", "u::abc::1", "u::1::2", "u::1::maybe", "u::1"]
     (tmp_path / DAY).write_text("\n".join(lines))
     logs = {"path": f"{tmp_path}/{{day}}", "format": "csv", "delimiter": "::", "columns": ["user", "n", "clicked"]}
     (manifest,) = run(settings, logs=logs, **SIMPLE)
@@ -339,7 +339,7 @@ def test_a_segment_need_not_be_a_feature_and_missing_values_are_counted(settings
 def test_a_broken_earlier_day_stops_runs_only_until_it_is_excluded_and_is_learnt_once_it_is_back(settings, tmp_path):
     days = [shifted(DAY, offset) for offset in (-2, -1, 0)]
     for day in days:
-        write(tmp_path / f"{day}.parquet", numbered(2000))
+        write(tmp_path / f"{day}.parquet", numbered(2000, user=day))
     broken, sections = tmp_path / f"{days[1]}.parquet", {"logs": {"path": f"{tmp_path}/{{day}}.parquet"}, **SIMPLE}
     whole, spec = broken.read_bytes(), make_spec(**sections)
     broken.write_bytes(whole[:-50])

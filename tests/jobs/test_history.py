@@ -9,12 +9,14 @@ import pytest
 
 from freshrank.errors import DamagedError
 from freshrank.lifecycle.quarantine import Decision, in_force
+from freshrank.lifecycle.versions import Version
 from freshrank.operations.retention import apply_retention
 from freshrank.state.quarantine import Quarantine
+from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import history
 from freshrank_jobs.stages.extract import extract
-from tests.builders import dataset_named, make_spec, manifests_of
+from tests.builders import dataset_named, described_run, make_spec, manifests_of
 from tests.jobs import brute_force
 from tests.jobs.brute_force import DAY, key_of, midnight
 from tests.jobs.extracting import rows_of, write
@@ -82,7 +84,7 @@ class World:
         return str(self.first + offset * DAY)
 
     def extract(self, offset, history="all"):
-        spec = make_spec(**self.sections, train={"history": history})
+        self.spec = spec = make_spec(**self.sections, train={"history": history})
         self.source = extract(Context(self.settings, spec, self.name(offset)))
         self.dataset = dataset_named(self.workspace, self.source)
         slices = [part for manifest in manifests_of(self.workspace, self.source) for part in manifest.slices]
@@ -255,3 +257,47 @@ def test_hourly_runs_give_what_an_hourly_refresh_of_daily_ones_does(settings, tm
     for hour in (20, 21, 23):
         found = world.extract(hour)
     world.check(found, [0])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "hours"), [({"cron": "30 9 * * *", "window": "2h"}, 11.5), ({"cron": "0 0 * * *", "window": "1h"}, 1)]
+)
+def test_the_lag_follows_the_schedule(settings, tmp_path, schedule, hours):
+    world = World(settings, tmp_path)
+    world.sections["schedule"], world.lag = schedule, hours * HOUR
+    for offset in range(3):
+        world.deliver(offset, offset)
+    world.check(world.extract(2), range(3))
+
+
+def test_the_rows_of_a_weekly_schedule_see_the_snapshot_of_its_last_run(settings, tmp_path):
+    world = World(settings, tmp_path)  # from a Friday
+    world.sections["schedule"] = {"cron": "0 1 * * SUN"}
+    for offset in range(5):
+        world.deliver(offset, offset, 60)
+    found, counted = world.extract(4), [row for rows in world.days.values() for row in rows]
+    sunday = midnight(world.first + 2 * DAY, "UTC")
+    for row in (row for row in world.days[4] if row["at"] > sunday + DAY):
+        shown = brute_force.earlier(counted, row, ["item"], sunday, "UTC")
+        expected = brute_force.counter(shown, sunday, [HOUR, 2 * DAY], LABELS)
+        np.testing.assert_allclose(found[row["n"]]["numbers"][1:8], expected)
+
+
+@pytest.mark.parametrize("snapshots", ["kept", "lost"])
+def test_an_edit_keeps_the_counters_and_sequences_that_it_does_not_touch(world, snapshots):
+    world.extract(2)
+    run = described_run(world.workspace, world.name(2), spec=world.spec)
+    Versions(world.workspace).add(Version(1, world.name(2), run.name, "promoted"))
+    if snapshots == "lost":
+        shutil.rmtree(world.workspace.root / "snapshots")
+    added = {"user_stats": {"by": "user", "windows": ["7d"]}}
+    world.sections["features"] = world.sections["features"] | {"counters": FEATURES["counters"] | added}
+    world.deliver(4, 4, 100)
+    for offset in (3, 4):
+        found = world.extract(offset, history="1d")
+        for row in found.values():
+            del row["numbers"][-6:-2]
+        world.check(found, [offset])
+    counted = sum(row["impressions_7d"] for row in world.snapshot("user_stats"))
+    end = midnight(world.first + 5 * DAY, "UTC")
+    assert counted == sum(bool(row["user"]) and row["at"] < end for offset in (3, 4) for row in world.days[offset])

@@ -32,7 +32,9 @@ def test_expanded_items_are_joined_under_the_tables_own_name(tmp_path):
 
 
 @pytest.mark.parametrize("logs", ["logs/{day}.csv", "logs"])
-def test_a_row_is_joined_to_the_newest_snapshot_that_is_not_after_its_day(settings, tmp_path, logs):
+def test_a_feature_that_callers_send_comes_from_the_newest_copy_that_is_not_after_the_rows_day(
+    settings, tmp_path, logs
+):
     for n in range(-3, 1):
         write(tmp_path / f"logs/{shifted(DAY, n)}.csv", [{"n": n, "item": 1, "at": shifted(DAY, n), "clicked": 1}])
     for n in (-5, -3, -1, 1):
@@ -44,9 +46,8 @@ def test_a_row_is_joined_to_the_newest_snapshot_that_is_not_after_its_day(settin
     }
 
     def prices():
-        return [
-            row["numbers"][1] for m in run(settings, logs=spec, features=PRICE) for row in rows_of(settings, *m.slices)
-        ]
+        manifests = run(settings, logs=spec, features=PRICE, serving={"sent": ["price"]})
+        return [row["numbers"][1] for manifest in manifests for row in rows_of(settings, *manifest.slices)]
 
     assert prices() == [-3, -3, -1, -1]
     write(tmp_path / f"prices/dt={shifted(DAY, -2)}/a.csv", [{"item": 1, "price": -2}])

@@ -18,7 +18,7 @@ from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.extract import survey
 from tests.builders import DAY
-from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
+from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, run_each_day_alone, write
 from tests.stock_reader import key_of
 
 pytestmark = pytest.mark.usefixtures("spark")
@@ -160,7 +160,7 @@ def extracted(tmp_path_factory):
     forms, settings = FORMS | {"clean.parquet": parquet()}, Settings(home=folder / "home")
     for at, (name, content) in enumerate(forms.items()):
         save(folder / shifted(DAY, at + 1 - len(forms)) / name, content)
-    manifests = run(settings, logs={"path": f"{folder}/{{day}}", "time": "shown_at"}, features=FEATURES)
+    manifests = run_each_day_alone(settings, logs={"path": f"{folder}/{{day}}", "time": "shown_at"}, features=FEATURES)
     return {name: contents(settings, manifest) for name, manifest in zip(forms, manifests, strict=True)}
 
 

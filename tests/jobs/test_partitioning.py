@@ -19,7 +19,8 @@ def partitioned(places, starts, parts, batch_size):
         numbers = list(run)
         time, position = (np.array([places[n][at] for n in numbers]) for at in (0, 3))
         values = pa.table({"n": numbers})
-        batches.append(SimpleNamespace(day="d", part=True, origin=origin, time=time, position=position, values=values))
+        own = {"origin": origin, "time": time, "position": position, "values": values}
+        batches.append(SimpleNamespace(day="d", part=True, for_shards={}, **own))
     layout, tasks = partitioning.DayLayout(0, parts, starts), [0] * parts * (len(starts) + 1)
     partitioner = partitioning.Partitioner({"d": layout}, tasks, partitioning.VALUES_A_CHUNK // 4)
     return {shard: table["n"].to_pylist() for shard, table in partitioning.gather(partitioner.partition(batches), {})}

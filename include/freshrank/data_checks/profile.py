@@ -1,5 +1,9 @@
 """The statistics of one day that the data checks compare."""
 
+import math
+from typing import Self
+
+from freshrank.records.moments import Moments
 from freshrank.storage.documents import Value
 
 
@@ -9,6 +13,12 @@ class Spread(Value):
     count: float
     mean: float
     deviation: float
+
+    @classmethod
+    def of(cls, moments: Moments, at: int) -> Self:
+        count = moments.count[at]
+        mean = moments.total[at] / count
+        return cls(count=count, mean=mean, deviation=math.sqrt(max(moments.squares[at] / count - mean**2, 0)))
 
 
 class Profile(Value):

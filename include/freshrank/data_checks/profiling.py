@@ -1,11 +1,12 @@
 """Computes the profile of one day. The cost does not grow with the day's size."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from freshrank.data_checks.profile import Profile, Spread
+from freshrank.features.keys import value_keys
 from freshrank.records.cache import key_counts, sample_of
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import Manifest, Records
@@ -36,9 +37,9 @@ def profile(records: Records, day: Manifest, before: Sequence[Manifest]) -> Prof
         suspected_copies=day.suspected_copies,
         rates={name: positives / known for name, (positives, known) in labels.items() if known},
         unknown={name: 1 - known / rows for name, (_, known) in labels.items()},
-        missing={name: missing[name] / rows for name in _checked(schema, "missing")},
+        missing={name: missing[name] / rows for name in _checked(schema, "missing") if name not in day.as_served},
         unseen=_unseen(records, day, before) if before else {},
-        numbers={name: _spread(moments, at) for name, at in drifting.items() if moments.count[at]},
+        numbers={name: Spread.of(moments, at) for name, at in drifting.items() if moments.count[at]},
     )
 
 
@@ -46,17 +47,13 @@ def _checked(schema: Schema, check: DataCheck) -> list[str]:
     return [column for column, feature in schema.logged.items() if check in feature.CHECKS]
 
 
-def _spread(moments: Moments, at: int) -> Spread:
-    count = moments.count[at]
-    mean = moments.total[at] / count
-    return Spread(count=count, mean=mean, deviation=math.sqrt(max(moments.squares[at] / count - mean**2, 0)))
-
-
 def _unseen(records: Records, day: Manifest, before: Sequence[Manifest]) -> dict[str, float]:
     schema, ours, last = day.columns, _some_counts(records, [day]), _some_counts(records, before[:1])
     theirs = merge_counts([last, _some_counts(records, before[1:])])
+    # A key that is newer than the served table has a missing value, which the first days may not have had.
+    seen = np.concatenate([theirs.keys, *(value_keys(name, pa.array([""])) for name in day.as_served)])
     total = np.bincount(ours.fields, ours.counts, schema.fields)
-    new = np.bincount(ours.fields, ours.counts * ~np.isin(ours.keys, theirs.keys, assume_unique=True), schema.fields)
+    new = np.bincount(ours.fields, ours.counts * ~np.isin(ours.keys, seen), schema.fields)
     values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (ours, last)))
     named = [(schema.field_of[name], name) for name in _checked(schema, "unseen")]
     # A column that has one value all day, such as the month, is expected to change it.

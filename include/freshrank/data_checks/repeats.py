@@ -5,7 +5,6 @@ Independent draws from any population obey two bounds. Of the rows that have at 
 """
 
 from dataclasses import astuple, dataclass, field
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -25,9 +24,9 @@ class Repeats:
     """Counts that add up over any ranges of fingerprints. Each list has the whole day's, and then its newest rows'."""
 
     # The groups of one, two, three and more alike rows. For the newest rows, the rows in such groups.
-    sizes: NDArray[np.int64] = field(default_factory=partial(np.zeros, (2, 4), np.int64))
+    sizes: NDArray[np.int64] = field(default_factory=lambda: np.zeros((2, 4), np.int64))
     # The pairs whose labels are both false, differ, or are both true. A third list has the repeats in any group.
-    labels: NDArray[np.int64] = field(default_factory=partial(np.zeros, (3, 3), np.int64))
+    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros((3, 3), np.int64))
     expected: float = 0  # how many rows would repeat another's ids and time by chance
 
     @classmethod

@@ -16,6 +16,27 @@ class Deliveries(Document):
     BY_PERIOD = ("periods",)
 
     periods: dict[Period, str] = {}
+    # The periods that were read only before an edit to the spec, each with the features that the edit left alone.
+    inherited: dict[Period, list[str]] = {}
+    origin: str = ""  # the settings after which their snapshots are named
+
+    def inheriting(self, theirs: "Deliveries", settings: str, features: Collection[str]) -> "Deliveries":
+        """Add the periods that only these other settings have read."""
+        added = {
+            day: [name for name in features if name in theirs.inherited.get(day, features)]
+            for day in theirs.periods.keys() - self.periods.keys()
+        }
+        return Deliveries(
+            periods=theirs.periods | self.periods,
+            inherited=self.inherited | added,
+            origin=self.origin if self.periods else theirs.origin or settings,
+        )
+
+    def plus(self, deliveries: Mapping[Period, str]) -> "Deliveries":
+        """Add periods that have been read with these settings."""
+        periods = dict(sorted((self.periods | dict(deliveries)).items()))
+        inherited = {day: names for day, names in self.inherited.items() if day not in deliveries}
+        return Deliveries(periods=periods, inherited=inherited, origin=self.origin)
 
 
 def events_name(day: Period, delivery: str) -> str:

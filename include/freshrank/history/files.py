@@ -1,6 +1,6 @@
 """Stores events and snapshots as Parquet: a folder for each feature, and in it a file for each range of keys."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -42,6 +42,10 @@ class Stored:
             return cls(folder, Contents.read(folder / CONTENTS))
         except DamagedError as error:
             raise DamagedError(f"{error} {_remedy(folder)}") from None
+
+    def only(self, features: Collection[str]) -> Self:
+        rows = {name: count for name, count in self.contents.rows.items() if name in features}
+        return type(self)(self.folder, self.contents.model_copy(update={"rows": rows}))
 
     def overlaps(self, spans: Iterable[Span]) -> bool:
         return any(start < self.contents.until and self.contents.since < stop for start, stop in spans)

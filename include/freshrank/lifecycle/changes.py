@@ -15,6 +15,13 @@ def new_features(before: Spec, after: Spec) -> list[str]:
     return [name for name, meaning in _features(after).items() if theirs.get(name) != meaning]
 
 
+def untouched_history(before: Spec, after: Spec) -> list[str]:
+    """Name the counters and sequences that can go on from what was counted before the edit."""
+    touched = new_features(before, after)
+    same_rows = before.logs.timing == after.logs.timing and _joins_agree(before, after)
+    return [name for name in after.features.history_keys if same_rows and name not in touched]
+
+
 def has_other_inputs(before: Spec, after: Spec) -> bool:
     """Tell whether a model of the earlier spec needs records of its own to score the same rows."""
     schemas = (Schema.of(spec).model_dump_json() for spec in (before, after))

@@ -16,7 +16,7 @@ DEFAULT_QUERY_HISTORY = "7d"
 # Raising this makes every pipeline learn every day again, so do it only when no earlier records can be used.
 RECORDS_VERSION = 1
 # Raise this when some logs were misread. Each day is then read once more, and keeps its records if they were right.
-READER_VERSION = 2
+READER_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def fingerprints(spec: Spec, logged: pa.Table, values: pa.Table, times: NDArray[
 
     users = [values[name] for name in (GROUP, REQUEST) if name in values.column_names] or named(USER_NAME)
     items = [logged["item"]] if spec.logs.expand else named(ITEM_NAME)
-    subject = none
+    subject = none.astype(np.uint64)
     if spec.logs.id:
         hashes, is_named = _hashed([logged[spec.logs.id], *(items if spec.logs.expand else [])], none)
         subject = _hashed([*users, *items] if items else [*users, *(values[inputs[name]] for name in ids)], none)[0]

@@ -254,7 +254,7 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _gate_has_what_it_needs(self) -> Self:
-        if self.gate.metric != "auc" and not (self.request or self.group or self.logs.expand):
+        if self.gate.metric != "auc" and not (self.request or self.group or (self.logs.expand and not self.logs.sql)):
             raise ValueError(f"gate.metric {self.gate.metric} is taken within requests; name their column in `request`")
         for name in self.gate.trusted:
             if name not in self.features.columns:

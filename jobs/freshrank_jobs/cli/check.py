@@ -65,6 +65,8 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         example = next(rejects.example(each) for each in tally.rejects if each.rejection == reason)
         results.print(f"  {reason} in {rows:,}. For example, {example}")
     results.print(f"Labels: {', '.join(_label(tally, *entry) for entry in preview.label_rates().items())}\n")
+    for note in preview.notes:
+        results.print(f"Warning: {note}\n", style="yellow")
     for finding in findings(rejects.profile_of(spec, tally), [], spec.checks.ignore):
         if finding.check != "rejected" and not finding.passed:
             raise InputError(f"The data check `{finding.check}` would stop a run: {finding.detail}.")

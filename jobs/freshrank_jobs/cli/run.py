@@ -132,4 +132,6 @@ def _sentence(summary: RunSummary, workspace: Workspace) -> str:
         reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in summary.rejected_by_reason.items())
         text += f"\nOf {summary.rows.read:,} rows read, {summary.rows.rejected:,} were unusable: {reasons}."
         text += f" They are kept in {workspace.rejected}."
-    return text
+    if summary.rows.duplicates:
+        text += f"\nOf {summary.rows.read:,} rows read, {summary.rows.duplicates:,} were duplicates, and count once."
+    return text + "".join(f"\nWarning: {note}" for note in summary.notes)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.features.keys import salt
 from freshrank.logs.faults import mask
 from freshrank.logs.files import LINE
 from freshrank.logs.parts import POSITION, Part
@@ -19,10 +20,11 @@ from freshrank.logs.rejections import DUPLICATE
 from freshrank.logs.times import NO_TIME, as_micros, day_numbers, look_like_dates
 from freshrank.periods import Period
 from freshrank.records.conversion import Converted, convert, logged_column
-from freshrank.records.fingerprints import fingerprints
+from freshrank.records.fingerprints import STORED, fingerprints
 from freshrank.records.row_hashes import Hashes, mixed, row_hashes
-from freshrank.records.schema import Schema
+from freshrank.records.schema import REQUEST, Schema
 from freshrank.spec import Spec
+from freshrank.spec.limits import LIST_ITEMS
 from freshrank.spec.logs import Logs
 from freshrank_jobs.extract.reading import DAY, Reader, in_plain_types, runs, unpacked
 
@@ -86,10 +88,18 @@ class Batch:
     @cached_property
     def fingerprints(self) -> pa.Table:
         logs = self.spec.logs
-        names = dict.fromkeys(filter(None, [logs.id, logs.expand and "item"]))
+        names = dict.fromkeys(filter(None, [logs.id, "item" * bool(logs.expand)]))
         logged = {name: logged_column(self.logged, name, logs, "the logs").singles() for name in names}
         kept = {name: own.filter(self.is_kept) for name, own in logged.items()}
         return fingerprints(self.spec, pa.table(kept), self.values, self.time)
+
+    @property
+    def for_shards(self) -> dict[str, pa.Array]:
+        """Return what shards store beside the values. Where the spec names no request, each expanded row is one."""
+        columns = {name: self.fingerprints[name] for name in STORED.names}
+        if self.part and self.spec.logs.expand and not self.spec.request:
+            columns[REQUEST] = pa.array(self.position // LIST_ITEMS ^ salt(*map(str, (self.day, *self.origin))))
+        return columns
 
     @cached_property
     def address(self) -> Address:

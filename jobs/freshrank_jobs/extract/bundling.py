@@ -27,6 +27,7 @@ from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.frames import CANNOT_READ, frame_of, settled_schema, translate_errors
 from freshrank_jobs.extract.reading import Reader, in_plain_types, unpacked
 from freshrank_jobs.extract.shaping import Shaper, in_packs
+from freshrank_jobs.extract.table_copies import keep_newest
 
 log = logging.getLogger("freshrank")
 # The servers of a spec that has no history, and no limit of its own, were not sized for more.
@@ -37,14 +38,21 @@ class _TooLargeError(Exception):
     pass
 
 
-def bundle_tables(context: Context, spark: SparkSession, days: Days) -> str | None:
-    """Return the name of the blob, or None if there is nothing to carry."""
+def bundle_tables(context: Context, spark: SparkSession, days: Days, cutoff: int) -> str | None:
+    """Return the name of the blob, or None if there is nothing to carry. Later rows are joined to what it carries."""
     if context.is_backtest or not days.joined:
         return None
     spec, readers = days.spec, [_for_day(reader, paths[context.day]) for reader, paths in days.joined]
     origins = Origins(spec, days.logged_columns(lambda: spark), [reader.columns for reader in readers])
-    if not (tables := origins.tables()):
+    if not (tables := origins.tables()) or not (name := _bundled(context, spark, days, origins, readers)):
         return None
+    for join in (table.join for table in tables):
+        keep_newest(context.workspace, spec, spec.logs.joins[join], readers[join], days.input_files.joins[join], cutoff)
+    return name
+
+
+def _bundled(context: Context, spark: SparkSession, days: Days, origins: Origins, readers: list[Reader]) -> str | None:
+    spec, tables = days.spec, origins.tables()
     files = [days.input_files.joins[table.join].fingerprint for table in tables]
     blob = context.workspace.blobs[f"tables/{digest(days.input_files.settings, tables, files, spec.serving.sent)}"]
     if blob.exists():

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from freshrank.errors import InputError
+from freshrank.history.clock import Clock
+from freshrank.history.copies import TableCopy
 from freshrank.logs.input_files import InputFiles, joined_days
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names
@@ -21,8 +23,10 @@ from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import PACK, QUERY, Batcher
+from freshrank_jobs.extract.carried import JoinUse, Origins
 from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
 from freshrank_jobs.extract.reading import Reader, packed
+from freshrank_jobs.extract.table_copies import ServedCopies
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -44,6 +48,8 @@ class Days:
     joined: Sequence[
         tuple[Reader, Mapping[Period, str]]
     ]  # each joined table, and the path of each day's snapshot of it
+    copies: Sequence[Sequence[TableCopy]] = ()  # that were kept of each
+    only: Collection[Period] | None = None  # the days that are kept of a log that holds many
 
     @classmethod
     def open(cls, spec: Spec, input_files: InputFiles, inventory: Inventory, periods: Collection[Period]) -> "Days":
@@ -81,7 +87,7 @@ class Days:
                 (replace(reader, parts=[reader.parts[at] for at in kept], days=[reader.days[at] for at in kept]), own)
             )
         reader = replace(self.reader, parts=parts, days=[self.input_files.day] * len(parts))
-        return replace(self, reader=reader, joined=joined)
+        return replace(self, reader=reader, joined=joined, only=days)
 
     def where(self, day: Period) -> str:
         """Describe where the columns come from, for use in error messages."""
@@ -113,10 +119,31 @@ class Days:
 
         spec, logs = self.spec, self.spec.logs
         configure(spark, logs)
-        lookups = [Lookup(join, *own) for join, own in zip(logs.joins, self.joined, strict=True)]
+        uses = self.origins(lambda: spark).uses() if self.joined else []
+        lookups = [
+            Lookup(logs.joins[at], *self.joined[at], self._served(at, use), use, at) for at, use in enumerate(uses)
+        ]
         plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns]
         plain += ["item"] if logs.expand else []
-        return Shaper(spark, logs, lookups, self._outputs, set(filter(None, plain)), self.where(self.input_files.day))
+        plain += [name for use in uses for name in use.features]
+        clock, where = Clock.of(spec), self.where(self.input_files.day)
+        periods = {day: (clock.start(day), clock.end(day)) for day in self.periods if logs.by_day}
+        return Shaper(spark, logs, lookups, self._outputs, set(filter(None, plain)), where, periods)
+
+    def origins(self, start_spark: Callable[[], "SparkSession"]) -> Origins:
+        return Origins(self.spec, self.logged_columns(start_spark), [reader.columns for reader, _ in self.joined])
+
+    def _served(self, number: int, use: JoinUse) -> ServedCopies | None:
+        if not use.served:
+            return None
+        spec, files, join = self.spec, self.input_files, self.spec.logs.joins[number]
+        needed = {*use.served, *join.keys.values()}
+        kept = [copy for own in self.copies[number : number + 1] for copy in own if needed <= set(copy.columns)]
+        days = self.periods if spec.logs.by_day else self.only
+        inventory = replace(self.inventory, wanted=replace(self.inventory.wanted, rows=None))
+        return ServedCopies.of(
+            spec, join, inventory, self.joined[number][0], files.joins[number], kept, files.day, days
+        )
 
     def shaped(self, start_spark: Callable[[], "SparkSession"]) -> "DataFrame":
         """Return what Spark computes for each row."""

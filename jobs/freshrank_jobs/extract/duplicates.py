@@ -96,7 +96,7 @@ class Search:
     @classmethod
     def of(cls, spec: Spec, days: Mapping[Period, DaySurvey], known: Mapping[Period, Manifest]) -> "Search":
         """`known` has the manifests of the periods that are not read."""
-        rows = {day: each.kept for day, each in (*known.items(), *days.items())}
+        rows = {day: each.kept for day, each in known.items()} | {day: each.kept for day, each in days.items()}
         addresses = sorted({address for content in days.values() for address in content.addresses})
         earlier, newest, copied = {}, {}, set[tuple[Period, str]]()
         for day, content in days.items():

@@ -1,7 +1,7 @@
 """Decides which events and snapshots an extraction has to make, and publishes them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
@@ -10,11 +10,13 @@ from freshrank.history.chain import Chain, Deliveries
 from freshrank.history.clock import NEVER, SLACK, Clock, moment
 from freshrank.history.files import CONTENTS, Contents, Stored
 from freshrank.history.memories import memories_of, reach_of
-from freshrank.logs.input_files import InputFiles
+from freshrank.lifecycle.changes import untouched_history
+from freshrank.logs.input_files import InputFiles, extraction_settings
 from freshrank.periods import Period, shifted
 from freshrank.records.manifest import delivery_of
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
+from freshrank.state.runs import lineage_before
 from freshrank.state.workspace import Workspace
 from freshrank.storage.location import Location, Remote
 from freshrank_jobs.context import Context
@@ -39,12 +41,24 @@ class History:
     @cached_property
     def chain(self) -> Chain:
         clock, own_day, deliveries = Clock.of(self.spec), self.input_files.day, self.deliveries
-        earlier = {day: own for day, own in self._recorded().items() if day < own_day and day not in deliveries}
+        earlier = {day: own for day, own in self.ledger.periods.items() if day < own_day and day not in deliveries}
         reach, whole = clock.start(own_day) - reach_of(Schema.of(self.spec), clock), Chain("", earlier)
         # A snapshot that has counted lost events could never let go of them, so it must get another name.
         lost = [day for day in earlier if whole.events(day) not in self.stored and clock.end(day) > reach]
         uncounted = [*self.input_files.uncounted, *((day, None) for day in lost)]
-        return Chain(self.input_files.settings, earlier | dict(deliveries), uncounted)
+        return Chain(self.ledger.origin or self.input_files.settings, earlier | dict(deliveries), uncounted)
+
+    @cached_property
+    def ledger(self) -> Deliveries:
+        """After an edit, the counters and sequences that it leaves alone go on from those of the live model."""
+        ours, live = (
+            self._recorded(self.input_files.settings),
+            lineage_before(self.workspace, self.input_files.day).baseline,
+        )
+        if live and (settings := extraction_settings(live.plan.spec)) != self.input_files.settings:
+            features = untouched_history(live.plan.spec, self.spec)
+            ours = ours.inheriting(self._recorded(settings), settings, features) if features else ours
+        return ours.plus(self.deliveries)
 
     @property
     def until(self) -> int:
@@ -58,18 +72,18 @@ class History:
 
     def record(self) -> None:
         with self.workspace.transaction():
-            periods = dict(sorted((self._recorded() | dict(self.deliveries)).items()))
-            self.workspace.documents.put(self.input_files.settings, Deliveries(periods=periods))
+            self.workspace.documents.put(self.input_files.settings, replace(self).ledger)  # as it is by now
 
     @cached_property
     def stored(self) -> set[str]:
         return {blob.name for kind in ("events", "snapshots") for blob in self.workspace.blobs.find(f"{kind}/*/*")}
 
-    def open(self, name: str) -> Stored:
-        return Stored.open(self.workspace.blobs[name].location)
+    def open(self, day: Period, name: str) -> Stored:
+        stored = Stored.open(self.workspace.blobs[name].location)
+        return stored.only(self.ledger.inherited[day]) if day in self.ledger.inherited else stored
 
-    def _recorded(self) -> dict[Period, str]:
-        return (self.workspace.documents.get(Deliveries, self.input_files.settings) or Deliveries()).periods
+    def _recorded(self, settings: str) -> Deliveries:
+        return self.workspace.documents.get(Deliveries, settings) or Deliveries()
 
 
 def still_right(
@@ -109,7 +123,9 @@ class Additions:
         # The next run's first rows see a snapshot from before this period's end, so an older one is kept for them.
         older = self._newest_until(clock.earliest_cutoff_for(shifted(self._own_day, 1)), chain.counted)
         snapshots = {until: history.snapshot} | (
-            {clock.end(older): chain.snapshot(older)} if older and to_write else {}
+            {clock.end(older): chain.snapshot(older)}
+            if older and to_write and older not in history.ledger.inherited
+            else {}
         )
         rows = 2 * len(memories) * sum(self._read[day].kept for day in {*to_write, *fresh})
         rows += sum(sum(each.contents.rows.values()) for each in (*earlier, *filter(None, [base])))
@@ -153,8 +169,10 @@ class Additions:
         ]
         # Events that are gone could never be taken out of the snapshot's windows, so all is then counted anew.
         if base is None or set(days) - stored - set(fresh):
-            return None, [history.open(chain.events(day)) for day in sorted(stored)]
-        return history.open(chain.snapshot(base)), [history.open(chain.events(day)) for day in days if day in stored]
+            return None, [history.open(day, chain.events(day)) for day in sorted(stored)]
+        return history.open(base, chain.snapshot(base)), [
+            history.open(day, chain.events(day)) for day in days if day in stored
+        ]
 
     def _newest_until(self, cutoff: int, days: Sequence[Period]) -> Period | None:
         return next((day for day in reversed(days) if self._clock.end(day) <= cutoff), None)

@@ -1,10 +1,11 @@
 """The Spark job: survey the days that lack records, write those whose rows are new, and publish them."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import islice
 
 from pyspark.sql import SparkSession
 
@@ -15,16 +16,20 @@ from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.periods import Period
 from freshrank.records.schema import Schema
+from freshrank.state.data_reports import RECENT_DAYS
 from freshrank.state.datasets import record_receipt
 from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
+from freshrank.state.table_copies import JoinedProfile
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundling import bundle_tables
 from freshrank_jobs.extract.cluster import require_wanted, supervised
+from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.first_pass import FirstPass
 from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import History
+from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight, require_sound_tables
 from freshrank_jobs.extract.publishing import publish_days
 from freshrank_jobs.extract.selection import unread_days
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
@@ -57,6 +62,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
     with offering_exclusion(context.day, days):
         for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
+    notes = _checked_joins(context, spark, selection.days, days) if spec.logs.joins else []
     deliveries, clock = selection.deliveries(days), Clock.of(spec)
     cutoff = min(clock.end(context.day), clock.last_cutoff(micros(datetime.now(UTC) - EPOCH)))
     history = History(workspace, spec, input_files, deliveries, cutoff) if spec.features.history_keys else None
@@ -85,7 +91,8 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         undated=by_message(found.get(None, DaySurvey()).rejected),
         snapshot=history.snapshot if history else None,
         snapshot_cutoff=moment(cutoff) if history else None,
-        joined_tables=bundle_tables(context, spark, selection.days),
+        joined_tables=bundle_tables(context, spark, selection.days, cutoff),
+        notes=notes + list(rejects.null_labels(spec, days[context.day])),
     )
 
 
@@ -133,6 +140,22 @@ def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all
         log.warning(
             "No row of %s has a value for %s. Check the logs, and the joins or expressions.", day, ", ".join(empty)
         )
+
+
+def _checked_joins(context: Context, spark: SparkSession, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:
+    """Refuse tables that would make a wrong model, and return the notes on those that may."""
+    spec, documents, own = context.spec, context.workspace.documents, found[context.day].joins
+    require_no_hindsight(spec, (content.joins for content in found.values()))
+    names = {day: f"{days.input_files.settings}/{day[10:]}/{day}" for day in found}
+    earlier = documents.descending(
+        JoinedProfile, names[context.day].removesuffix(context.day), before=names[context.day]
+    )
+    require_sound_tables(spec, own.profile, [each.profile for _, each in islice(earlier, RECENT_DAYS)])
+    for day in (day for day in found if day == context.day or not documents.has(JoinedProfile, names[day])):
+        documents.put(names[day], JoinedProfile(profile=found[day].joins.profile))
+    for note in (notes := join_notes(spec, days.origins(lambda: spark), own)):
+        log.warning("%s", note)
+    return notes
 
 
 def _shares(input_files: InputFiles, found: dict[Period, DaySurvey]) -> dict[Period, float]:

@@ -1,7 +1,7 @@
 """Joins a table, or a daily snapshot of one, to the logs. Keys match as ids, so the integer 42 finds the text "42"."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
 
@@ -16,11 +16,13 @@ from freshrank.logs.logged_column import require_columns
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.periods import Period
 from freshrank.spec.logs import Join, Logs
+from freshrank_jobs.extract.carried import JoinUse
 from freshrank_jobs.extract.frames import by_arrow, column, frame_of, settled_schema, translate_errors, with_fault
-from freshrank_jobs.extract.reading import PART, Reader
+from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST, PART, Reader
+from freshrank_jobs.extract.table_copies import ServedCopies
 
 BROADCAST_BYTES = 10 << 20
-_SNAPSHOT = "__snapshot"
+_SNAPSHOT, _FOUND, _SPELL = "__snapshot", "__found", "__spell"
 
 
 @dataclass(frozen=True)
@@ -28,37 +30,79 @@ class Lookup:
     join: Join
     reader: Reader  # its `days` are the paths of the snapshots
     snapshots: Mapping[Period, str]  # the path for each day
+    served: ServedCopies | None = None
+    use: JoinUse = field(default_factory=JoinUse)
+    number: int | None = None  # among the spec's joins, if what it gives is to be checked
 
     @property
     def is_small(self) -> bool:
         """Say whether it is broadcast, in which case joining it keeps the logged rows' order."""
-        return sum(part.size for part in self.reader.parts) <= BROADCAST_BYTES
+        parts = [*self.reader.parts, *(self.served.reader.parts if self.served else ())]
+        return sum(part.size for part in parts) <= BROADCAST_BYTES
+
+    @property
+    def needs_time(self) -> bool:
+        return self.is_dated or bool(self.served and len(self.served.times) > 1)
 
     @property
     def is_dated(self) -> bool:
         return len(set(self.snapshots.values())) > 1
 
-    def frame(self, spark: SparkSession, logs: Logs, added: Collection[str]) -> DataFrame:
+    def frames(self, spark: SparkSession, logs: Logs, added: Collection[str]) -> tuple[DataFrame, DataFrame | None]:
+        """Read the `added` columns from the copies of the rows' own days, and from the served ones if those differ."""
+        own = self._frame(spark, logs, added)
+        if not (self.served and self.served.reader.parts):
+            return own, None
+        served = replace(self, reader=self.served.reader)._frame(spark, logs, sorted(self.use.served), by_path=True)
+        return own, served
+
+    def joined(
+        self, frame: DataFrame, tables: tuple[DataFrame, DataFrame | None], day: Column, time: Column, where: str
+    ) -> DataFrame:
+        require_columns(frame.columns, list(self.join.keys), where)
+        frame, keys = _with_keys(frame, list(self.join.keys))
+        paths = sql.map_from_arrays(sql.lit(list(self.snapshots)), sql.lit(list(self.snapshots.values())))
+        frame = frame.withColumn(_SNAPSHOT, paths[day] if self.is_dated else sql.lit(""))
+        frame = frame.join(tables[0], [*keys, *[_SNAPSHOT] * self.is_dated], "left")
+        if self.number is not None:
+            frame = self._as_served(frame, tables[1], keys, time)
+        return frame.drop(*keys, _SNAPSHOT, _FOUND)
+
+    def _as_served(self, frame: DataFrame, served: DataFrame | None, keys: list[str], time: Column) -> DataFrame:
+        """Put the served copy's values in place of the newest one's, and add the columns that the checks need."""
+        has_key = reduce(and_, (sql.col(key).isNotNull() for key in keys))
+        hashed = sql.when(has_key, sql.xxhash64(*keys, _SNAPSHOT))
+        checked = {f"{MATCHED}{self.number}": sql.when(has_key, sql.col(_FOUND).isNotNull())}
+        checked |= {HINDSIGHT + name: hashed for name in self.use.suspects}
+        frame = frame.withColumns(checked | {NEWEST + name: column(name) for name in self.use.served})
+        if not self.served:
+            return frame
+        times = self.served.times
+        spell = sql.size(sql.filter(sql.lit(times), lambda since: since <= time)) - 1 if times[1:] else sql.lit(0)
+        frame = frame.withColumn(_SPELL, sql.greatest(spell, sql.lit(0)))
+        path, has_hindsight = (sql.lit(own)[sql.col(_SPELL)] for own in (self.served.paths, self.served.hindsight))
+        frame = frame.withColumn(_SNAPSHOT, path)
+        if served:
+            frame = frame.drop(*self.use.served).join(served, [*keys, _SNAPSHOT], "left")
+            is_own = sql.col(_SNAPSHOT) == ""
+            own = {name: sql.when(is_own, column(NEWEST + name)).otherwise(column(name)) for name in self.use.served}
+            frame = frame.withColumns(own)
+        suspects = {HINDSIGHT + name for name in self.use.suspects if name in self.use.served}
+        return frame.withColumns(dict.fromkeys(sorted(suspects), sql.when(has_hindsight, hashed))).drop(_SPELL)
+
+    def _frame(self, spark: SparkSession, logs: Logs, added: Collection[str], by_path: bool = False) -> DataFrame:
         """Read the keys and the `added` columns, and check that the join will neither repeat rows nor lose values."""
         reader, names = self.reader, list(self.join.keys.values())
         columns = settled_schema(reader, list(dict.fromkeys([*names, *added])))
         frame = frame_of(spark, reader, reader.tasks(spark.sparkContext.defaultParallelism), columns, logs.timezone)
         frame, keys = _with_keys(frame, names)
-        if self.is_dated:
+        if self.is_dated or by_path:
             frame, keys = frame.withColumn(_SNAPSHOT, sql.lit(list(reader.days))[sql.col(PART)]), [*keys, _SNAPSHOT]
         with translate_errors(f"Cannot read {self.join.path}", "Check that the files are whole."):
             self._check(frame, keys)
-        frame = frame.select(*keys, *map(column, added))
+        frame = frame.select(*keys, *map(column, added), *[sql.lit(True).alias(_FOUND)] * (not by_path))
         # A merge spills to disk, where a hash join would run out of memory.
         return frame.hint("broadcast" if self.is_small else "merge")
-
-    def joined(self, frame: DataFrame, lookup: DataFrame, day: Column, where: str) -> DataFrame:
-        require_columns(frame.columns, list(self.join.keys), where)
-        frame, keys = _with_keys(frame, list(self.join.keys))
-        if self.is_dated:
-            paths = sql.map_from_arrays(sql.lit(list(self.snapshots)), sql.lit(list(self.snapshots.values())))
-            frame, keys = frame.withColumn(_SNAPSHOT, paths[day]), [*keys, _SNAPSHOT]
-        return frame.join(lookup, keys, "left").drop(*keys)
 
     def _check(self, frame: DataFrame, keys: list[str]) -> None:
         whole = reduce(and_, (sql.col(key).isNotNull() for key in keys))
@@ -72,7 +116,7 @@ class Lookup:
             raise InputError(f"{file} has a row in which {rejection}. {rejection.remedy}.")
         values = " and ".join(f"{name} is {wrong[at]!r}" for at, name in enumerate(self.join.keys.values()))
         raise InputError(
-            f"{wrong[_SNAPSHOT] if self.is_dated else self.reader.days[0]} has {wrong.rows} rows whose {values}, "
+            f"{wrong[_SNAPSHOT] if _SNAPSHOT in keys else self.reader.days[0]} has {wrong.rows} rows whose {values}, "
             "and a join would repeat logged rows. Keep one row for each key."
         )
 

@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 from freshrank.features.keys import salt
 from freshrank.logs.faults import with_columns
 from freshrank.periods import Period
-from freshrank.records.fingerprints import STORED
 from freshrank.records.row_hashes import mixed, row_hashes
 from freshrank.records.schema import GROUP, IDENTITY_BITS, REQUEST, ROW_ID, label_column
-from freshrank.spec.limits import LIST_ITEMS
 from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.reading import packed, runs, unpacked
 from freshrank_jobs.extract.survey import SLICES, Place
@@ -57,12 +55,7 @@ class Partitioner:
             order, own = _shards(self.days[batch.day], *batch.origin, batch.time, batch.position, size)
             if batch.part is None:
                 values = values.append_column(ROW_ID, pa.array(_ids_without_places(batch, order)))
-            elif batch.spec.logs.expand and not batch.spec.request:
-                requests = batch.position // LIST_ITEMS ^ salt(batch.day, *map(str, batch.origin))
-                values = values.append_column(REQUEST, pa.array(requests))
-            held.append(
-                with_columns(values, {ORDER: pa.array(order)} | {n: batch.fingerprints[n] for n in STORED.names})
-            )
+            held.append(with_columns(values, batch.for_shards | {ORDER: pa.array(order)}))
             shards.append(own)
             if sum(map(len, held)) >= size:
                 yield concatenated(held), np.concatenate(shards)

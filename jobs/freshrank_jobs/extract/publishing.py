@@ -15,6 +15,7 @@ from freshrank.periods import Period
 from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
+from freshrank.spec.names import mentioned
 from freshrank.state.datasets import record_receipt, reusable_revisions, unverified_revision
 from freshrank.storage.documents import digest
 from freshrank.storage.files import attempt_path
@@ -105,6 +106,9 @@ def _manifest(
         duplicates=content.duplicates,
         suspected_copies=content.suspected_copies,
         rejected_labels=content.rejected_labels(spec),
+        as_served=[
+            n for n in spec.features.columns if content.joins.missing.keys() & mentioned(spec.logs.definition(n))
+        ],
         files=content.digests,
         slices=[
             Slice(day=day, index=index, revision=revision, shards=[shards[name] for name in group])

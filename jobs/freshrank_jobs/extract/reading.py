@@ -22,6 +22,9 @@ from freshrank.spec.logs import Expand
 
 # The number of a row's part in its reader, and the period that the row was read for.
 PART, DAY = "__part", "__day"
+# Spark adds columns whose names start with these. For each join: whether its table has the row's key. For a joined
+# column: its value in the copy of the row's own day, and a hash of the row's key if its copy is younger than the row.
+MATCHED, NEWEST, HINDSIGHT = "__matched_", "__newest_", "__hindsight_"
 BOOKKEEPING = (PART, DAY, POSITION, FAULT, LINE)
 
 

@@ -33,7 +33,12 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
         days = {day: content for day, content in first.found.items() if day and context.day <= day <= input_files.day}
         logged = max((content.end[0] for content in days.values() if content.kept), default=0)
         cutoff = max(min(clock.next_cutoff(logged), allowed), micros(live.cutoff - EPOCH))
-        tables = bundle_tables(replace(context, day=input_files.day), spark, first.selection.days)
+        tables = bundle_tables(
+            replace(context, day=input_files.day),
+            spark,
+            first.selection.days,
+            cutoff if spec.features.history_keys else micros(now - EPOCH),
+        )
         if not spec.features.history_keys:
             return Snapshot(fits=fit_of(spec), cutoff=moment(cutoff), history=None, joined_tables=tables)
         own_day = clock.period_of(cutoff - 1)

@@ -1,7 +1,7 @@
 """Stores unusable rows with their reasons, and refuses a day that has too many."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -96,3 +96,8 @@ def require_unbiased(spec: Spec, undated: DaySurvey, days: Iterable[DaySurvey], 
     for finding in findings(profile_of(spec, whole), [], spec.checks.ignore):
         if finding.check == "biased" and not finding.passed:
             raise InputError(f"{what} would bias the model: {finding.detail}.")
+
+
+def null_labels(spec: Spec, content: DaySurvey) -> Iterator[str]:
+    for name in (name for name in spec.labels if name not in content.labels(spec, None)):
+        yield f"The label {name} is null in every row of the day, so nothing was learnt of it."

@@ -104,11 +104,14 @@ class Remembering:
         """Return this range's part of the base snapshot, that snapshot's cutoff, and the events that are needed."""
         name, base = memory.feature.name, self.base.contents.until if self.base else NEVER
         spans, events = memory.spans(base, self.until), [memory.event_schema.empty_table()]
-        stored = (each.read(name, number, self.ranges) for each in self.earlier if each.overlaps(spans))
+        earlier = (each for each in self.earlier if name in each.contents.rows and each.overlaps(spans))
+        stored = (each.read(name, number, self.ranges) for each in earlier)
         for table in (*fresh, *stored):
             times = integers(table, TIME)
             events.append(table.filter(np.any([(start <= times) & (times < stop) for start, stop in spans], 0)))
-        snapshot = self.base.read(name, number, self.ranges) if self.base else memory.snapshot_schema.empty_table()
+        snapshot = memory.snapshot_schema.empty_table()
+        if self.base and name in self.base.contents.rows:
+            snapshot = self.base.read(name, number, self.ranges)
         return snapshot, base, pa.concat_tables(events)
 
     def _by_range(self, rows: pa.Table, feature: int, day: Period | None) -> Iterator[pa.RecordBatch]:

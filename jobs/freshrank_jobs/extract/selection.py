@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.sources import list_snapshots
@@ -11,6 +11,7 @@ from freshrank.records.manifest import delivery_of
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.state.datasets import reusable_revisions
+from freshrank.state.table_copies import kept_copies
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location
@@ -45,7 +46,8 @@ def unread_days(workspace: Workspace, spec: Spec, input_files: InputFiles) -> tu
 
 def select(workspace: Workspace, spec: Spec, input_files: InputFiles, inventory: Inventory) -> Selection:
     known, periods = unread_days(workspace, spec, input_files)
-    days = Days.open(spec, input_files, inventory, periods)
+    copies = [kept_copies(workspace, join) for join in spec.logs.joins]
+    days = replace(Days.open(spec, input_files, inventory, periods), copies=copies)
     if spec.logs.by_day:
         sizes = {day: float(listing.size) for day, listing in input_files.logs.items()}
         return Selection(days, known, {day: input_files.fingerprint(day) for day in periods}, sizes)

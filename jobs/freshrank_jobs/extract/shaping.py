@@ -1,7 +1,7 @@
 """Has Spark compute what the spec's query, joins and expressions give. Other columns never enter the JVM."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from itertools import groupby
 
@@ -21,7 +21,7 @@ from freshrank_jobs.extract.batches import TIMESTAMP
 from freshrank_jobs.extract.expressions import Evaluator, timestamp_of
 from freshrank_jobs.extract.frames import column, frame_of, settled_schema, with_fault
 from freshrank_jobs.extract.joins import Lookup
-from freshrank_jobs.extract.reading import DAY, PART, Reader, packed
+from freshrank_jobs.extract.reading import DAY, HINDSIGHT, MATCHED, NEWEST, PART, Reader, packed
 
 # The reason for which the reader set a row aside, before any expression saw it.
 _UNREAD = "__unread"
@@ -35,6 +35,7 @@ class Shaper:
     outputs: Mapping[str, tuple[str, str]]  # more columns to compute, each with its role and its expression
     used: Collection[str]  # the columns that are converted afterwards
     where: str  # describes the logs in errors
+    periods: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # their bounds, if each is read by itself
 
     def of_parts(self, reader: Reader, has_windows: bool) -> DataFrame:
         """Return each row's part and position, and what was computed for it, in the order of the parts."""
@@ -63,10 +64,11 @@ class Shaper:
         for lookup in self.lookups:
             added = tuple(n for n in lookup.reader.columns if n not in present and n in {*self._mentioned, *self.used})
             if (key := (id(lookup), added)) not in self._lookup_frames:
-                self._lookup_frames[key] = lookup.frame(self.spark, logs, added)
+                self._lookup_frames[key] = lookup.frames(self.spark, logs, added)
             if lookup.is_dated and not logs.by_day:
                 day = sql.to_date(timestamp_of(frame, logs)).cast("string")
-            frame, present = lookup.joined(frame, self._lookup_frames[key], day, self.where), present | set(added)
+            time = self._time(frame, day) if lookup.served and lookup.needs_time else sql.lit(0)
+            frame, present = lookup.joined(frame, self._lookup_frames[key], day, time, self.where), present | set(added)
         derived = {name: (f"the derived column {name}", source) for name, source in logs.derive.items()}
         frame = evaluator.with_all(frame, derived)
         if logs.where:
@@ -81,7 +83,16 @@ class Shaper:
         frame = evaluator.with_all(frame, self.outputs)
         return frame.withColumn(TIMESTAMP, timestamp_of(frame, logs)) if self._has_pattern(frame) else frame
 
+    def _time(self, frame: DataFrame, day: Column) -> Column:
+        """Return each row's time within its period, or the period's last moment if it has none."""
+        time = sql.unix_micros(timestamp_of(frame, self.logs)) if self.logs.time in frame.columns else sql.lit(None)
+        if not self.periods:
+            return time
+        bounds = sql.map_from_arrays(sql.lit(list(self.periods)), sql.lit(list(map(list, self.periods.values()))))[day]
+        return sql.greatest(bounds[0], sql.least(time, bounds[1] - 1))
+
     def _selected(self, frame: DataFrame, names: list[str]) -> DataFrame:
+        names = names + [name for name in frame.columns if name.startswith((MATCHED, NEWEST, HINDSIGHT))]
         return frame.select(*map(column, [*names, *self.outputs, FAULT, *[TIMESTAMP] * (TIMESTAMP in frame.columns)]))
 
     def _has_pattern(self, frame: DataFrame) -> bool:
@@ -91,7 +102,7 @@ class Shaper:
     def _mentioned(self) -> set[str]:
         logs = self.logs
         expressions = [*logs.derive.values(), logs.where or "", *(source for _, source in self.outputs.values())]
-        timed = needs_spark(logs) or any(lookup.is_dated for lookup in self.lookups)
+        timed = needs_spark(logs) or any(lookup.needs_time for lookup in self.lookups)
         keys = [key for lookup in self.lookups for key in lookup.join.keys]
         return {*mentioned(expressions), *keys, *[logs.time or ""] * timed}
 
@@ -100,7 +111,7 @@ class Shaper:
         return Evaluator(self.logs, self.where)
 
     @cached_property
-    def _lookup_frames(self) -> dict[object, DataFrame]:
+    def _lookup_frames(self) -> dict[object, tuple[DataFrame, DataFrame | None]]:
         return {}
 
 

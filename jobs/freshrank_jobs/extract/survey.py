@@ -21,6 +21,7 @@ from freshrank.records.schema import label_column
 from freshrank.spec import Spec
 from freshrank.storage.documents import Document, digest
 from freshrank_jobs.extract.batches import QUERY, Address, Batch, Dropped
+from freshrank_jobs.extract.join_checks import JoinSurvey
 
 SAMPLED_PLACES = 1024
 MIN_SLICE_ROWS = 100
@@ -83,6 +84,7 @@ class DaySurvey:
     end: Place = (-(2**63), "", 0, 0)
     contents: dict[str, FileContent] = field(default_factory=dict)  # of each file
     addresses: set[Address] = field(default_factory=set)
+    joins: JoinSurvey = field(default_factory=JoinSurvey)
     # The rows by the reason to reject them or None, a label, and that label's value.
     outcomes: Counter[tuple[Rejection | None, str, int]] = field(default_factory=Counter)
 
@@ -114,11 +116,12 @@ class DaySurvey:
             found.negatives |= {(name, -1)} if false.any() else set()
             found.negatives |= set() if false.all() else {(name, 0)}
         found.filled = {name for name in values.column_names if values[name].null_count < len(values)}
+        found.joins = JoinSurvey.of(batch)
         hashes, found.addresses = batch.hashes, {batch.address}
         ids = batch.fingerprints[FINGERPRINT].to_numpy() if batch.spec.logs.id else 0
         in_order = int(mixed(hashes ^ mixed(position ^ salt(str(block)) ^ ids)).sum())
         found.content = int(hashes.sum())
-        found.contents = {file: FileContent(in_order, np.count_nonzero(hashes[1:] != hashes[:-1]))}
+        found.contents = {file: FileContent(in_order, int((hashes[1:] != hashes[:-1]).sum()))}
         draws = mixed(mixed(time) ^ mixed(position ^ salt(file, str(block))))
         drawn = np.argpartition(draws, min(SAMPLED_PLACES, len(draws) - 1))[:SAMPLED_PLACES]
         triples = zip(draws[drawn].tolist(), time[drawn].tolist(), position[drawn].tolist(), strict=True)
@@ -139,6 +142,7 @@ class DaySurvey:
         self.filled |= other.filled
         self.addresses |= other.addresses
         self.outcomes += other.outcomes
+        self.joins.add(other.joins)
         for name, theirs in other.contents.items():
             ours = self.contents.get(name, FileContent())
             self.contents[name] = FileContent((ours.digest + theirs.digest) % 2**64, ours.changes + theirs.changes)

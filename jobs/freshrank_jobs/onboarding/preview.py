@@ -15,9 +15,9 @@ from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 from freshrank.records.signatures import Signatures
 from freshrank.spec import Spec
 from freshrank_jobs.extract import rejects
-from freshrank_jobs.extract.carried import Origins
 from freshrank_jobs.extract.days import opened
 from freshrank_jobs.extract.duplicates import without_duplicates
+from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight
 from freshrank_jobs.extract.leaks import require_no_leak
 from freshrank_jobs.extract.partitioning import concatenated
 from freshrank_jobs.extract.survey import DaySurvey
@@ -35,6 +35,7 @@ class Preview:
     is_whole: bool
     days: list[Period]
     signatures: Signatures
+    notes: list[str]  # as a run would give them
 
     @classmethod
     def of(cls, spec: Spec, day: Period, start_spark: Callable[[], "SparkSession"]) -> "Preview":
@@ -53,12 +54,13 @@ class Preview:
         if not tally.kept:
             raise InputError(f"None of the first {read:,} rows of {day} is kept. Check logs.where, or the day.")
         require_no_leak(spec, days.input_files, start_spark)
+        require_no_hindsight(spec, [tally.joins])
         kept = concatenated([batch.values for batch in batches])
         found = sorted({batch.day for batch in batches if batch.day and len(batch.time)})
-        joined = [reader.columns for reader, _ in days.joined]
-        tables = Origins(spec, days.logged_columns(start_spark), joined).tables() if joined else []
-        signatures = Signatures(Schema.of(spec), tables, spec.serving.sent)
-        return cls(spec, with_text_ids(kept), tally, read < most, found, signatures)
+        origins = days.origins(start_spark) if days.joined else None
+        signatures = Signatures(Schema.of(spec), origins.tables() if origins else [], spec.serving.sent)
+        notes = [*(join_notes(spec, origins, tally.joins) if origins else ()), *rejects.null_labels(spec, tally)]
+        return cls(spec, with_text_ids(kept), tally, read < most, found, signatures, notes)
 
     def first_rows(self, count: int) -> Iterator[dict[str, object]]:
         names = Schema.of(self.spec).inputs | {name: label_column(name) for name in self.spec.labels}

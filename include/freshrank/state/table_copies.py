@@ -1,0 +1,60 @@
+"""The copies of joined tables that exports have carried, which later rows are joined to."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from freshrank.data_checks.profile import Profile
+from freshrank.history.copies import TableCopy
+from freshrank.logs.times import DAY_MICROS
+from freshrank.spec.logs import Join
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import Document, digest
+
+# A copy is kept for so long after a newer one was taken.
+KEPT_DAYS = 35
+# A table that changes with every refresh is copied only so often that a day's copies take about this much.
+BYTES_A_DAY = 1 << 30
+
+
+class KeptCopies(Document):
+    """Those of the table whose path this is named after, in the order in which they were taken."""
+
+    KIND = "table_copies"
+
+    copies: list[TableCopy] = []
+
+
+class JoinedProfile(Document):
+    """What a day's rows would have got from the tables that its run carries. It is named by settings and day."""
+
+    KIND = "joined_profile"
+
+    profile: Profile
+
+
+def kept_copies(workspace: Workspace, join: Join) -> list[TableCopy]:
+    """Each has the path at which its files can be listed."""
+    return [copy.model_copy(update={"path": str(workspace.blobs[copy.path])}) for copy in _recorded(workspace, join)]
+
+
+def keep_copy(workspace: Workspace, join: Join, copy: TableCopy, size: int, write: Callable[[Path], None]) -> None:
+    """Have `write` fill a folder with the table, unless the last copy will do, and let go of the oldest."""
+    for last in _recorded(workspace, join)[-1:]:
+        is_early = 0 < copy.live - last.live < min(size / BYTES_A_DAY, 0.9) * DAY_MICROS
+        is_same = is_early or last.fingerprint == copy.fingerprint
+        if is_same and set(copy.columns) <= set(last.columns) and workspace.blobs[last.path].exists():
+            return
+    blob = workspace.blobs[f"copies/{digest(join.path)}/{digest(copy.fingerprint, copy.columns, copy.live)}"]
+    with blob.staged() as folder:
+        write(folder)
+    with workspace.transaction():
+        copies = [each for each in _recorded(workspace, join) if each.path != blob.name]
+        copies.append(copy.model_copy(update={"path": blob.name}))
+        expired = sum(each.taken < copy.taken - KEPT_DAYS * DAY_MICROS for each in copies[1:])
+        workspace.documents.put(digest(join.path), KeptCopies(copies=copies[expired:]))
+    for each in copies[:expired]:
+        workspace.blobs[each.path].discard()
+
+
+def _recorded(workspace: Workspace, join: Join) -> list[TableCopy]:
+    return (workspace.documents.get(KeptCopies, digest(join.path)) or KeptCopies()).copies

@@ -1,0 +1,152 @@
+"""Sums up what the joins gave a day's rows, and refuses a table that has broken or that knows the rows' outcomes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freshrank.data_checks.hindsight import knows_outcomes
+from freshrank.data_checks.profile import Profile, Spread
+from freshrank.data_checks.rules import findings
+from freshrank.errors import InputError
+from freshrank.history.events import integers
+from freshrank.logs.faults import mask, whole
+from freshrank.logs.ids import as_text
+from freshrank.logs.numbers import as_numbers
+from freshrank.records.moments import Moments
+from freshrank.records.scaling import moments_of
+from freshrank.records.schema import UNKNOWN_LABEL, label_column
+from freshrank.spec import Spec
+from freshrank_jobs.extract.batches import Batch
+from freshrank_jobs.extract.carried import Origins
+from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST
+
+SAMPLED_KEYS = 20_000
+# How often an honest table may be taken for one that knows the outcomes.
+FALSE_ALARMS = 0.01
+NOTED_SHARE = 0.01
+_KEY = "__key"
+
+
+@dataclass
+class JoinSurvey:
+    rows: int = 0
+    unmatched: Counter[int] = field(default_factory=Counter)  # by join, the rows whose key it lacks
+    examples: dict[int, str] = field(default_factory=dict)  # of such a key
+    # What the newest copy has in the columns that rows get from the served one.
+    missing: Counter[str] = field(default_factory=Counter)
+    moments: dict[str, Moments] = field(default_factory=dict)
+    # For each column that was joined with hindsight, some keys with its value, their rows and their positives.
+    keys: dict[str, list[pa.Table]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, batch: Batch) -> "JoinSurvey":
+        spec, found = batch.spec, cls(len(batch.time))
+
+        def kept(name: str) -> pa.Array:
+            return whole(batch.logged[name]).filter(batch.is_kept)
+
+        for name in batch.logged.column_names:
+            if name.startswith(MATCHED) and len(lacking := np.flatnonzero(mask(pc.invert(kept(name))))):
+                join, first = int(name.removeprefix(MATCHED)), lacking[:1]
+                found.unmatched[join] = len(lacking)
+                keys = (key for key in spec.logs.joins[join].keys if key in batch.logged.column_names)
+                found.examples[join] = ", ".join(f"{as_text(kept(key).take(first))[0].as_py()!r:.80}" for key in keys)
+            elif name.startswith(NEWEST):
+                column, values = name.removeprefix(NEWEST), kept(name)
+                is_empty = pc.equal(values, "") if values.type == pa.string() else values.is_null(nan_is_null=True)
+                found.missing[column] = pc.fill_null(is_empty, True).true_count
+                if column in spec.features.numeric:
+                    numbers = as_numbers(values, spec.logs.decimal)[0].to_numpy(zero_copy_only=False)
+                    found.moments[column] = moments_of(numbers.astype(np.float32)[None])
+            elif name.startswith(HINDSIGHT) and (keys_ := kept(name)).null_count < len(keys_):
+                column = name.removeprefix(HINDSIGHT)
+                if not pa.types.is_nested((values := kept(column)).type):
+                    found.keys[column] = [_by_key(batch, keys_, values)]
+        return found
+
+    def add(self, other: "JoinSurvey") -> None:
+        self.rows, self.examples = self.rows + other.rows, other.examples | self.examples
+        self.unmatched += other.unmatched
+        self.missing.update(other.missing)
+        for column, theirs in other.moments.items():
+            self.moments[column] = Moments.merge([theirs, *filter(None, [self.moments.get(column)])])
+        for column, tables in other.keys.items():
+            held = self.keys[column] = [*self.keys.get(column, ()), *tables]
+            if sum(map(len, held)) > 2 * SAMPLED_KEYS:
+                self.keys[column] = [_merged(held)]
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(
+            rows=self.rows,
+            rejected={},
+            missing={column: rows / self.rows for column, rows in self.missing.items()},
+            numbers={column: Spread.of(own, 0) for column, own in self.moments.items() if own.count[0]},
+        )
+
+
+def join_notes(spec: Spec, origins: Origins, survey: JoinSurvey) -> list[str]:
+    """Say which columns collide, and which joins miss. A table of clicks, which gives no feature, is meant to."""
+    notes = list(origins.collisions())
+    for join, use in enumerate(origins.uses()):
+        if use.features and survey.unmatched[join] > NOTED_SHARE * survey.rows:
+            example = f", such as {survey.examples[join]}" if survey.examples[join] else ""
+            notes.append(
+                f"{survey.unmatched[join] / survey.rows:.1%} of the rows have a key that is not in "
+                f"{spec.logs.joins[join].path}{example}, so its columns are missing there. Keys must match exactly."
+            )
+    return notes
+
+
+def require_sound_tables(spec: Spec, newest: Profile, recent: Sequence[Profile]) -> None:
+    """The day's rows get the copies that were served, so no data check sees those that this run is about to serve."""
+    for finding in findings(newest, recent, spec.checks.ignore):
+        if finding.check in ("missing", "drift") and not finding.passed:
+            raise InputError(
+                f"A joined table has changed too much to be served: with its newest copy, {finding.detail}. Repair "
+                f"it. If the change is real, list {finding.check} in checks.ignore for one run."
+            )
+
+
+def require_no_hindsight(spec: Spec, surveys: Iterable[JoinSurvey]) -> None:
+    together = JoinSurvey()
+    for each in surveys:
+        together.add(each)
+    tests = [(column, label) for column in together.keys for label in range(len(spec.labels))]
+    for column, label in tests:
+        keys = _merged(together.keys[column])
+        keys = keys.filter(pc.greater(keys[f"shown{label}"], 0))
+        numbers, unreadable = as_numbers(values := whole(keys["value"]), spec.logs.decimal)
+        numbers = pc.rank(values, tiebreaker="dense") if unreadable.any() else pc.fill_null(numbers, -math.inf)
+        shown, true = integers(keys, f"shown{label}"), integers(keys, f"true{label}")
+        if len(keys) and knows_outcomes(np.asarray(numbers, np.float64), shown, true, FALSE_ALARMS / len(tests)):
+            raise InputError(
+                f"The joined column {column!r} knows the label {list(spec.labels)[label]!r} of rows that are older "
+                "than its table: it explains their keys' outcomes better than chance allows. A model would look good, "
+                "and then fail in serving. Take it out of the features and use features.counters, or join dated "
+                "copies with {day}. If its value is known before a row is shown, list its feature in gate.trusted."
+            )
+
+
+def _by_key(batch: Batch, keys: pa.Array, values: pa.Array) -> pa.Table:
+    rows = {_KEY: keys, "value": values}
+    for at, name in enumerate(batch.spec.labels):
+        labels = batch.values[label_column(name)].to_numpy()
+        rows |= {f"shown{at}": labels != UNKNOWN_LABEL, f"true{at}": labels == 1}
+    return _merged([pa.table(rows).filter(keys.is_valid())], to_text=True)
+
+
+def _merged(tables: Sequence[pa.Table], to_text: bool = False) -> pa.Table:
+    """Add up each key's counts, and keep the keys with the lowest hashes, which are the same in every batch."""
+    rows = pa.concat_tables(tables, promote_options="permissive")
+    counts, rows = rows.column_names[2:], rows.append_column("row", pa.array(np.arange(len(rows))))
+    sums = rows.group_by(_KEY, use_threads=False).aggregate([("row", "min"), *((name, "sum") for name in counts)])
+    sums = sums.sort_by(_KEY)[:SAMPLED_KEYS]
+    values = whole(rows["value"].take(sums["row_min"]))
+    columns = [sums[_KEY], as_text(values) if to_text else values, *(sums[f"{name}_sum"] for name in counts)]
+    return pa.table(columns, [_KEY, "value", *counts])
