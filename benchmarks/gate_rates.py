@@ -8,15 +8,26 @@ from statistics import NormalDist
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from benchmarks.workload import DAY, SPEC
 from freshrank.evaluation.bursts import find_bursts
+from freshrank.evaluation.calibration import Drift
 from freshrank.evaluation.gate import Verdict, judge
-from freshrank.evaluation.results import CANDIDATE, BaselineInfo, Role, measure
+from freshrank.evaluation.results import (
+    BASELINE,
+    CANDIDATE,
+    BaselineInfo,
+    Evaluation,
+    Role,
+    Segment,
+    measure,
+    results_by_part,
+)
 from freshrank.evaluation.scoreboard import scoreboard
 from freshrank.evaluation.scored import Scored
 from freshrank.features.keys import value_keys
-from freshrank.records.manifest import Slice
+from freshrank.records.manifest import Shard, Slice
 from freshrank.records.schema import ANONYMOUS, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.spec.features import Features
@@ -24,7 +35,9 @@ from freshrank.storage.scratch import scratch
 
 AUC, CLICK_RATE, CORRELATION = 0.75, 0.1, 0.9
 ROWS, SIMULATIONS, DAYS, DAILY_DROP = 50_000, 1000, 60, 0.001
-HEAVY_USERS = 10
+HEAVY_USERS, SEGMENTS, SLICES, HELD_SLICES = 10, 3, 20, 2
+RATES = {"click": CLICK_RATE, "like": 0.05, "share": 0.02}
+ROWS_AT_ONCE = 1_000_000
 BASELINES: list[Role] = ["baseline", "best_baseline"]
 
 
@@ -33,6 +46,71 @@ def refused(rows: int, simulations: int) -> float:
     rng = np.random.default_rng([0, rows])
     verdicts = (_verdict(rng, rows, AUC, {"baseline": AUC, "best_baseline": AUC}) for _ in range(simulations))
     return sum(not verdict.passed for verdict in verdicts) / simulations
+
+
+def refused_with_three_labels(rows: int, simulations: int, drop: float = 0, shuffled: bool = False) -> float:
+    """Return the share of refusals by the whole gate, with three labels, three segments and both baselines.
+
+    The candidate is as good as they are, except that its AUC for the second label is lower by `drop`.
+    With `shuffled`, that label is shuffled in the holdout.
+    """
+    rng, refusals = np.random.default_rng([4, rows]), 0
+    spec = SPEC.model_copy(update={"labels": dict.fromkeys(RATES, "true")})
+    for done in range(0, simulations, step := ROWS_AT_ONCE // rows):
+        count = min(step, simulations - done)
+        simulation, segment = np.arange(count).repeat(rows), rng.integers(SEGMENTS, size=count * rows)
+        parts = np.column_stack([simulation, simulation * SEGMENTS + segment])
+        by_label = [
+            list(models(rng, count * rows, [AUC - drop * (at == 1), AUC, AUC], rate))
+            for at, rate in enumerate(RATES.values())
+        ]
+        labels = np.hstack([own[0].labels for own in by_label])
+        if shuffled:
+            rng.shuffle(labels[:, 1])
+        # Each simulation is a part of the first segment column, so that one query measures them all.
+        with scoreboard(segment_keys=[range(count), range(count * SEGMENTS)]) as board:
+            for name, own in zip((CANDIDATE, *BASELINES), zip(*by_label, strict=True), strict=True):
+                board.add(name, [Scored.of(labels, np.hstack([each.scores for each in own]))._replace(segments=parts)])
+            whole, segments = (results_by_part(board, list(RATES), column) for column in (0, 1))
+        for at, results in whole.items():
+            others = {label: results[label][BASELINE].model_copy(update={"auc": AUC}) for label in list(RATES)[1:]}
+            evaluation = Evaluation(
+                baselines={role: BaselineInfo(version=1, own_auc=AUC, other_labels=others) for role in BASELINES},
+                results=results,
+                segments=[Segment(column="", value="", results=segments[at * SEGMENTS + n]) for n in range(SEGMENTS)],
+            )
+            refusals += not judge(evaluation, spec).passed
+    return refusals / simulations
+
+
+def first_models_refused(rows: int, simulations: int, odds: float = 1) -> float:
+    """Return the share of refusals among first models of one day of `rows`, which get no offset.
+
+    The day's log odds have a trend, a daily cycle and a random walk. The model knows none of them: its scores are
+    right for the average of the rows that it has learnt, and then their odds are multiplied by `odds`.
+    """
+    rng, size, time = np.random.default_rng([5, rows]), rows // SLICES, np.linspace(0, 1, SLICES)
+    days, drifts = [], []
+    for at in range(simulations):
+        cycle = rng.uniform(0, 0.3) * np.sin(2 * np.pi * (time + rng.random()))
+        moves = rng.normal(0, 0.3) * time + cycle + rng.normal(0, 0.05, SLICES).cumsum()
+        known = rng.normal(-2, 1, (SLICES, size))
+        labels = rng.random(known.shape) < expit(known + moves[:, None])
+        scores = expit(known + moves[:-HELD_SLICES].mean() + math.log(odds)).astype(np.float32)
+        held = Scored.of(labels[-HELD_SLICES:].ravel(), scores[-HELD_SLICES:].ravel())
+        days.append(held._replace(segments=np.full((len(held.ids), 1), at)))
+        slices = [described_slice(size, int(positives)) for positives in labels.sum(1)]
+        drifts.append({"click": Drift.of(slices[:-HELD_SLICES], slices[-HELD_SLICES:], 0)})
+    with scoreboard(segment_keys=[range(simulations)]) as board:
+        board.add(CANDIDATE, days)
+        measured = results_by_part(board, ["click"], 0)
+    verdicts = (judge(Evaluation(baselines={}, results=own, drifts=drifts[at]), SPEC) for at, own in measured.items())
+    return sum(not verdict.passed for verdict in verdicts) / simulations
+
+
+def described_slice(rows: int, positives: int) -> Slice:
+    """Make a slice that has only its counts."""
+    return Slice.model_construct(shards=[Shard.model_construct(rows=rows, positives=[positives])])  # type: ignore[call-arg]
 
 
 def passed(drop: float, simulations: int) -> float:
@@ -92,13 +170,13 @@ def verdict_with_heavy_users(
         return judge(measure(board, list(SPEC.labels), {}, named), SPEC)
 
 
-def models(rng: np.random.Generator, rows: int, aucs: Sequence[float]) -> Iterator[Scored]:
+def models(rng: np.random.Generator, rows: int, aucs: Sequence[float], rate: float = CLICK_RATE) -> Iterator[Scored]:
     """Yield models of these true AUCs: calibrated, with normal logits that are correlated within each class."""
-    labels, shared = rng.random(rows) < CLICK_RATE, rng.normal(size=rows)
+    labels, shared = rng.random(rows) < rate, rng.normal(size=rows)
     for auc in aucs:
         apart = math.sqrt(2) * NormalDist().inv_cdf(auc)
         noise = math.sqrt(CORRELATION) * shared + math.sqrt(1 - CORRELATION) * rng.normal(size=rows)
-        odds = CLICK_RATE / (1 - CLICK_RATE) * np.exp(apart * (noise + apart * labels) - apart**2 / 2)
+        odds = rate / (1 - rate) * np.exp(apart * (noise + apart * labels) - apart**2 / 2)
         yield Scored.of(labels, (odds / (1 + odds)).astype(np.float32))
 
 
@@ -115,6 +193,14 @@ def _verdict(rng: np.random.Generator, rows: int, candidate: float, baselines: M
 def main() -> None:
     for rows in (1000, 5000, ROWS):
         print(f"as good as the champion, {rows:,} rows: {refused(rows, SIMULATIONS):.1%} refused", flush=True)
+    for rows in (1000, 5000, ROWS):
+        print(f"likewise, three labels, {rows:,} rows: {refused_with_three_labels(rows, SIMULATIONS):.1%} refused")
+    for rows in (1000, 5000):
+        worse, broken = (refused_with_three_labels(rows, 200, *fault) for fault in ((0.09, False), (0, True)))
+        print(f"the second label, {rows:,} rows: {worse:.1%} refused if 0.09 worse, {broken:.1%} if shuffled")
+    for rows in (10_000, 200_000):
+        sound, high, low = (first_models_refused(rows, SIMULATIONS, odds) for odds in (1, 12, 1 / 12))
+        print(f"a first model, {rows:,} drifting rows: {sound:.1%} refused; {high:.1%} and {low:.1%} if 12 times off")
     for share in (1, 0.5):
         print(
             f"ten users with {share:.0%} of the rows: {refused_with_heavy_users(share, SIMULATIONS // 2):.1%} refused"

@@ -5,10 +5,11 @@ import pytest
 from pydantic import ValidationError
 
 from benchmarks import gate_rates
+from freshrank.evaluation.calibration import Drift
 from freshrank.evaluation.explanation import Explanation, Worth
 from freshrank.evaluation.gate import REFUSALS, judge
 from freshrank.evaluation.metrics import METRICS, Scores
-from freshrank.evaluation.results import BaselineInfo, Evaluation, Segment
+from freshrank.evaluation.results import OBSTACLES, BaselineInfo, Evaluation, Segment
 from tests.builders import make_spec
 
 USUAL = {
@@ -155,6 +156,120 @@ def test_a_first_model_is_not_refused_for_the_habits_of_a_few_heavy_users(tmp_pa
 
     assert refusals(find=False) >= 2
     assert refusals(find=True) == 0
+
+
+def with_likes(ours, theirs, own=None, **more):
+    """Both models are equally good on the main label. The live one had an AUC of 0.79 for likes."""
+    live = BaselineInfo(version=7, own_auc=0.7, other_labels={"like": own or model(0.79)})
+    results = {"click": {"candidate": GOOD, "baseline": GOOD}, "like": {"candidate": ours, "baseline": theirs}}
+    return Evaluation(baselines={"baseline": live}, results=results, **more)
+
+
+def rare(auc, positives, mean_score=0.005, **figures):
+    return model(auc, positives=positives, rate=positives / 1000, mean_score=mean_score, **figures)
+
+
+WORSE_ON_IOS = Segment(column="os", value="ios", results={"like": {"candidate": GOOD, "baseline": model(0.79)}})
+
+
+@pytest.mark.parametrize(
+    ("given", "failed", "says"),
+    [
+        (with_likes(model(0.79), model(0.79)), None, "It is not clearly worse for like."),
+        (with_likes(GOOD, model(0.79)), "baseline", "For like, AUC is 0.7000 against version 7's 0.7900"),
+        (with_likes(model(0.77), model(0.79, 0.009)), None, "not clearly worse"),
+        (with_likes(model(0.79), model(0.79, nan)), "baseline", "For like"),
+        (with_likes(model(0.5), model(0.51)), "labels", "0.5100 for like, and had at least 0.7700"),
+        (with_likes(model(0.5), model(0.5), own=model(0.56)), None, "about as good"),
+        (with_likes(rare(nan, 0), rare(nan, 0, 0.1)), "labels", "like is true in 0 of 1,000 rows, where version 7"),
+        (with_likes(rare(0.4, 3), rare(0.9, 3)), None, "too rare in the holdout to compare: like."),
+        (with_likes(rare(0.79, 9, 0.108), rare(0.79, 9, 0.009)), "calibration", "like is 0.108"),
+        (with_likes(rare(0.79, 30, 0.0025), rare(0.79, 30, 0.03)), "calibration", "like is 0.0025"),
+        (with_likes(model(0.79), model(nan, log_loss=nan)), None, "new, or too rare"),
+        (with_likes(model(0.97), model(0.79)), "leak", "AUC for like has jumped"),
+        (with_likes(model(0.79), model(0.79), segments=[WORSE_ON_IOS]), "segments", "os is 'ios', for like"),
+    ],
+)
+def test_every_label_is_gated(given, failed, says):
+    verdict = judge(given, make_spec())
+    assert next((check.name for check in verdict.checks if not check.passed), None) == failed
+    assert says in verdict.reason
+
+
+def test_an_auc_from_a_day_that_is_being_unlearnt_does_not_condemn_the_labels():
+    live = BaselineInfo(version=7, own_auc=0.99, vouches=False)
+    given = evaluation(GOOD, baseline=GOOD).model_copy(update={"baselines": {"baseline": live}})
+    assert judge(given, make_spec()).passed
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_a_candidate_that_was_not_compared_needs_approval(obstacle):
+    live = BaselineInfo(version=7, recorded_auc=0.8, not_compared=obstacle)
+    verdict = judge(
+        Evaluation(baselines={"baseline": live}, results={"click": {"candidate": model(0.59)}}), make_spec()
+    )
+    assert verdict.needs_approval
+    assert verdict.reason.startswith("The model needs approval, because it could not be compared with the live one.")
+    assert "The candidate has an AUC of 0.5900, and version 7 had 0.8000 on its own holdout." in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("given", "needs_approval"),
+    [
+        (evaluation(GOOD), False),
+        (evaluation(GOOD, baseline=GOOD, best_baseline="deleted"), False),
+        (evaluation(model(0.5), baseline="deleted"), False),  # It is refused.
+        (evaluation(GOOD, like=Scores.of_no_rows()), True),
+    ],
+)
+def test_only_doubt_needs_approval(given, needs_approval):
+    assert judge(given, make_spec()).needs_approval is needs_approval
+
+
+@pytest.mark.parametrize(
+    ("mean_score", "drift", "baseline", "passes"),
+    [
+        (0.15, Drift(), {}, False),
+        (0.15, Drift(spread=0.15), {}, True),
+        (0.15, Drift(spread=0.15), {"baseline": GOOD}, True),
+        (0.15, Drift(shift=0.4), {}, True),
+        (0.15, Drift(shift=-0.4), {}, False),
+        (0.15, Drift(shift=0.4), {"baseline": GOOD}, False),
+        (0.3, Drift(shift=9, spread=9), {}, False),
+        (0.1 / 12, Drift(shift=-9, spread=9), {}, False),
+    ],
+)
+def test_calibration_allows_for_the_rates_movement_up_to_a_limit(mean_score, drift, baseline, passes):
+    given = evaluation(model(0.7, mean_score=mean_score), **baseline).model_copy(update={"drifts": {"click": drift}})
+    assert judge(given, make_spec()).passed is passes
+
+
+@pytest.mark.parametrize(
+    ("auc", "within", "error", "warns"),
+    [(0.71, 0.55, 0.01, True), (0.71, 0.68, 0.01, False), (0.57, 0.5, 0.01, False), (0.71, 0.55, 0.1, False)],
+)
+def test_a_verdict_warns_of_a_high_auc_that_is_near_chance_within_requests(auc, within, error, warns):
+    verdict = judge(evaluation(model(auc, request_auc=within, request_auc_error=error)), make_spec(request="page"))
+    assert verdict.passed
+    assert (f"only {within:.4f} within one request" in verdict.reason) is warns
+
+
+def test_an_equal_candidate_with_three_labels_is_rarely_refused():
+    assert gate_rates.refused_with_three_labels(rows=2000, simulations=200) <= 0.05
+
+
+@pytest.mark.parametrize("fault", [{"drop": 0.09}, {"shuffled": True}], ids=str)
+def test_a_candidate_whose_second_label_is_worse_or_broken_is_refused(fault):
+    assert gate_rates.refused_with_three_labels(rows=5000, simulations=20, **fault) == 1
+
+
+def test_a_sound_first_model_on_drifting_logs_is_rarely_refused():
+    assert gate_rates.first_models_refused(rows=10_000, simulations=200) <= 0.05
+
+
+@pytest.mark.parametrize("odds", [12, 1 / 12])
+def test_no_drift_excuses_a_first_model_that_is_twelve_times_off(odds):
+    assert gate_rates.first_models_refused(rows=10_000, simulations=200, odds=odds) == 1
 
 
 def test_the_spec_sets_how_far_calibration_may_be_off():

@@ -13,7 +13,7 @@ from freshrank.evaluation.metrics import METRICS, Metric
 from freshrank.evaluation.results import Evaluation, measure
 from freshrank.evaluation.scoreboard import auc, scoreboard
 from freshrank.evaluation.scored import Scored
-from freshrank.records.schema import ANONYMOUS
+from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL
 
 
 @settings(max_examples=25)
@@ -147,6 +147,31 @@ def test_the_error_of_a_gap_in_ndcg_is_that_of_a_paired_mean():
     places = (models.reshape(2, 400, 4) >= models[:, ::4, None]).sum(2)
     gaps = np.diff(1 / np.log2(places + 1), axis=0)
     assert found.error_of_gap("ndcg") == pytest.approx(gaps.std(ddof=1) / 20, rel=0.01)
+
+
+def measured(scored):
+    with scoreboard(segment_keys=[[0, 1]]) as board:
+        board.add("candidate", [scored])
+        return measure(board, ["a", "b"], {"os": ["zero", "one"]}, {})
+
+
+def test_a_row_whose_label_is_unknown_counts_in_no_metric_of_that_label():
+    rng = np.random.default_rng(0)
+    scores, keys = rng.random((900, 2), np.float32), rng.integers(1, 60, 900)
+    whole = Scored.of(rng.random((900, 2)) < scores, scores)
+    whole = whole._replace(units=keys, groups=keys, requests=keys, segments=keys[:, None] % 2)
+    is_known = (keys % 2 == 0) & (rng.random(900) < 0.8)
+    masked = measured(whole._replace(labels=np.where(np.c_[is_known, np.ones(900)], whole.labels, UNKNOWN_LABEL)))
+    for label, reference_rows in (("a", whole.only(is_known)), ("b", whole)):
+        ours, expected = (each.results[label]["candidate"] for each in (masked, measured(reference_rows)))
+        assert ours.model_dump(exclude={"gap_errors"}) == pytest.approx(expected.model_dump(exclude={"gap_errors"}))
+    assert [segment.results["a"]["candidate"].rows for segment in masked.segments] == [is_known.sum(), 0]
+
+
+def test_a_main_label_that_is_never_known_stays_the_main_one():
+    labels = np.c_[np.full(50, UNKNOWN_LABEL), np.arange(50) % 2]
+    found = measured(Scored.of(labels, np.full((50, 2), 0.5))._replace(segments=np.zeros((50, 1), int)))
+    assert found.main["candidate"].rows == 0
 
 
 def test_scores_from_other_records_are_matched_by_the_rows_ids():

@@ -70,7 +70,8 @@ def test_a_live_version_whose_run_is_not_on_record_is_not_replaced_unjudged(pipe
     run_days(pipeline, 0)
     pipeline.workspace.database.update(tables.versions, has_plan=False)
     (second,) = run_days(pipeline, 1)
-    assert "No sound copy of version 1 is left" in second.reason
+    assert second.outcome == "held"
+    assert "The record of version 1's run is lost" in second.reason
     assert pipeline.live() == 1
 
 
@@ -106,8 +107,8 @@ def test_with_no_copy_of_the_live_model_left_a_candidate_is_not_released_unjudge
         registry.download(1, pipeline.workspace.root / "empty")
     (second,) = run_days(pipeline, 1)
     assert second.start == "Started cold: the checkpoint of version 1 is missing."
-    assert (second.outcome, pipeline.live()) == ("refused", 1)
-    assert "No sound copy of version 1 is left" in second.reason
+    assert (second.outcome, pipeline.live()) == ("held", 1)
+    assert "Version 1 has been deleted, so it was not compared" in second.reason
 
 
 @pytest.mark.parametrize("since", ["a release", "a release and its rollback", "a release by an older freshrank"])

@@ -99,7 +99,7 @@ def test_a_custom_network_warm_starts_until_its_code_is_edited(pipeline, documen
     runs = [pipeline.run(offset, model=model) for offset in (0, 1)]
     documented_network.write_text(documented_network.read_text() + "# edited")
     runs.append(pipeline.run(2, model=model))
-    assert [run.outcome for run in runs] == ["promoted"] * 3
+    assert [run.outcome for run in runs] == ["promoted", "promoted", "held"]
     assert (runs[1].start, "network's code changed" in runs[2].start) == ("Went on from version 1.", True)
     with pytest.raises(InputError, match="there is no module"):
         pipeline.prepare(3, model={"kind": "custom", "network": "nowhere.nets:Net"})

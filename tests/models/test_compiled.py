@@ -8,7 +8,7 @@ import pytest
 from freshrank.records.schema import Schema
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.inputs.padding import Buckets
-from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
+from tests.builders import Student, make_spec, shop_rows, with_column, with_history, write_slice
 
 KINDS = ["wide", "wide_deep", "dcn", "dcn_v2", "ple"]
 
@@ -41,6 +41,15 @@ def test_a_model_of_numbers_alone_or_of_lists_alone_compiles(tmp_path, features)
     slices = [write_slice(tmp_path, Schema.of(spec), [shop_rows(100)])]
     plain, compiled = Student(tmp_path, slices, spec), Student(tmp_path, slices, spec, compiled=True)
     assert compiled.learn(32).loss == pytest.approx(plain.learn(32).loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rows_whose_label_is_unknown_teach_nothing(tmp_path, compiled):
+    spec, rows = spec_of("wide_deep"), with_column(shop_rows(200), "_label_click", [None] * 200)
+    student = Student(tmp_path, [write_slice(tmp_path, Schema.of(spec), [rows])], spec, compiled=compiled)
+    before = student.score(student.slices).scores
+    assert student.learn(32).loss == 0
+    np.testing.assert_array_equal(student.score(student.slices).scores, before)
 
 
 def test_the_program_has_fixed_shapes_and_never_calls_the_host(tmp_path):

@@ -18,13 +18,13 @@ WORST_SLICES, LEAST_OF_EACH_CLASS, LARGEST_SHARE = 5, 25, 0.9
 def explained(
     scored: Scored, shuffled: Iterable[tuple[str, NDArray[np.float32]]], slices: Mapping[tuple[str, str], NDArray[Any]]
 ) -> Explanation:
-    """Given the main label's scores with each feature shuffled, and the rows of each feature's value."""
-    scored, names = scored.of_labels([0]).without_requests(), list[str]()
+    """Given one label's scores with each feature shuffled, and the rows of each feature's value."""
+    scored, names = scored.without_requests(), list[str]()
     with scoreboard() as board:
         board.add("", [scored])
         for name, scores in shuffled:
             names.append(name)
-            board.add(str(len(names)), [scored._replace(scores=scores[:, :1])])
+            board.add(str(len(names)), [scored._replace(scores=scores)])
         whole, *others = (parts[0] for parts in board.measure(0).values())
     drops = ((name, whole.auc - own.auc, ERRORS * own.gap_error) for name, own in zip(names, others, strict=True))
     worths = [Worth(name=name, auc_drop=drop, low=drop - margin, high=drop + margin) for name, drop, margin in drops]
@@ -41,7 +41,8 @@ def _weakest_first(scored: Scored, slices: Mapping[tuple[str, str], NDArray[Any]
     large = [
         (name, rows)
         for name, rows in slices.items()
-        if np.bincount(scored.labels[rows, 0], minlength=2).min() >= LEAST_OF_EACH_CLASS and rows.mean() < LARGEST_SHARE
+        if np.bincount(scored.labels[rows, 0], minlength=2)[:2].min() >= LEAST_OF_EACH_CLASS
+        and rows.mean() < LARGEST_SHARE
     ]
     if not large:
         return []

@@ -1,9 +1,11 @@
 """The rule that decides whether a candidate may go live: a pure function of its evaluation."""
 
 import math
+from collections.abc import Iterator
 from statistics import NormalDist
 from typing import Literal
 
+from freshrank.evaluation.calibration import MOST_DRIFT, Drift, miscalibration
 from freshrank.evaluation.metrics import METRICS, Scores
 from freshrank.evaluation.results import BASELINE, BEST_BASELINE, CANDIDATE, OBSTACLES, OLD_ROLES, Evaluation, Role
 from freshrank.spec import Spec
@@ -13,11 +15,17 @@ TOLERATED_DROP, TOLERATED_SEGMENT_DROP = 0.002, 0.005
 ERRORS = 2
 AS_FAR_OFF = 0.05
 # Every further comparison is a further chance to refuse a good model, so these take more evidence.
-BEST_BASELINE_ERRORS, SEGMENTS_FALSE_ALARMS = 2.5, 0.01
+BEST_BASELINE_ERRORS, SCARCE_LABEL_ERRORS = 2.5, 3
+# How often chance alone may fail any of the other labels, and any of the segments, however many there are.
+LABELS_FALSE_ALARMS, SEGMENTS_FALSE_ALARMS = 0.005, 0.005
+# With fewer rows of a class than this, a label's standard errors say nothing.
+FEWEST_OF_A_CLASS = 10
 # A segment with fewer users than this is not judged.
 SEGMENT_UNITS = 30
 # A gain is implausible if it is this large, and also this share of all that there was to gain.
 JUMP, JUMP_SHARE = 0.1, 0.5
+# A pooled AUC is high from the first of these on, and an AUC within a request is near chance below the second.
+HIGH_AUC, NEAR_CHANCE = 0.6, 0.58
 # What each check's failure means, in words that need no knowledge of the gate.
 REFUSALS = {
     "holdout": "too few rows were held out to judge it",
@@ -53,6 +61,8 @@ class Verdict(Document):
     summary: str = ""  # one sentence without figures
     sets_the_bar: bool = False  # whether later candidates are held to this one, and no longer to an older one
     shortfall: float = 0  # how far the baseline's AUC on these rows is below its own, beyond the noise
+    needs_approval: bool = False  # whether it failed no check, but one that it must pass could not be made
+    warnings: list[str] = []
 
     @classmethod
     def upgrade(cls, content: Json) -> Json:
@@ -65,10 +75,10 @@ class Verdict(Document):
 
     @property
     def reason(self) -> str:
-        """Give the summary, and then the figures of the first check that failed, or those of the comparison."""
+        """Give the summary, the figures of the first check that failed or of the comparison, and the warnings."""
         failed = [check for check in self.checks if not check.passed]
         telling = failed[:1] or [check for check in self.checks if check.name in ("floor", BASELINE)]
-        return " ".join([self.summary, *(check.detail for check in telling)]).strip()
+        return " ".join([self.summary, *(check.detail for check in telling), *self.warnings]).strip()
 
 
 def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
@@ -90,17 +100,31 @@ def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
     bar = evaluation.main.get(BEST_BASELINE if BEST_BASELINE in evaluation.baselines else BASELINE)
     ours, metric = evaluation.main[CANDIDATE], spec.gate.metric
     better = bar is None or ours[metric] - bar[metric] > BEST_BASELINE_ERRORS * bar.error_of_gap(metric)
+    verdict = Verdict(checks=checks, sets_the_bar=better, shortfall=_shortfall(evaluation))
+    doubt = _doubt(evaluation) if verdict.passed else None
     summary = _summary(evaluation, spec, {check.name: check.outcome for check in checks})
-    return Verdict(checks=checks, summary=summary, sets_the_bar=better, shortfall=_shortfall(evaluation))
+    return verdict.model_copy(
+        update={
+            "summary": f"The model needs approval, because {doubt}." if doubt else summary,
+            "needs_approval": doubt is not None,
+            "warnings": [*_offsets(evaluation), *_ranks_only_requests(evaluation.main[CANDIDATE], spec)],
+        }
+    )
+
+
+def _doubt(evaluation: Evaluation) -> str | None:
+    """Say which judgement could not be made, if any."""
+    if BASELINE in evaluation.baselines and evaluation.baselines[BASELINE].not_compared:
+        return "it could not be compared with the live one"
+    unknown = [label for label, models in evaluation.results.items() if not models[CANDIDATE].rows]
+    return f"{unknown[0]} is null in every row of the holdout, so its score could not be judged" if unknown else None
 
 
 def _summary(evaluation: Evaluation, spec: Spec, outcomes: dict[str, Outcome]) -> str:
     if failed := [name for name, outcome in outcomes.items() if outcome == "failed"]:
         return f"The model is refused, because {REFUSALS[failed[0]]}."
-    if BASELINE not in evaluation.baselines:
-        return "The model meets the minimum standards, so it passes."
     if outcomes[BASELINE] == "skipped":
-        return "The model could not be compared with the live one, but it meets the minimum standards, so it passes."
+        return "The model meets the minimum standards, so it passes."
     if outcomes[BASELINE] == "inconclusive":
         return "The model is about as good as the live one, so it passes for being fresher."
     if evaluation.main[CANDIDATE][spec.gate.metric] > evaluation.main[BASELINE][spec.gate.metric]:
@@ -108,20 +132,50 @@ def _summary(evaluation: Evaluation, spec: Spec, outcomes: dict[str, Outcome]) -
     return "The model is a little worse than the live one, but by so little that it passes for being fresher."
 
 
-def implausible_jump(evaluation: Evaluation) -> float | None:
-    """Return the candidate's gain in AUC, if it is too large to believe. A live model that has aged is no yardstick."""
-    if BASELINE not in evaluation.baselines or math.isnan(before := evaluation.baselines[BASELINE].own_auc):
-        return None
-    before = max(before, evaluation.main[BASELINE].auc) if BASELINE in evaluation.main else before
-    gain = (ours := evaluation.main[CANDIDATE]).auc - before
-    return gain if gain >= max(JUMP, JUMP_SHARE * (1 - before), ERRORS * ours.auc_error) else None
+def _offsets(evaluation: Evaluation) -> Iterator[str]:
+    for label, offset in evaluation.offsets.items():
+        yield f"To match the logs' rate, the odds of its scores for {label} were multiplied by {math.exp(offset):.2g}."
+
+
+def _ranks_only_requests(ours: Scores, spec: Spec) -> Iterator[str]:
+    within = ours["request_auc"]
+    is_low = within < min(NEAR_CHANCE, (ours.auc + 0.5) / 2)
+    if ours.auc >= HIGH_AUC and is_low and ours.auc - within > ERRORS * ours.request_auc_error:
+        unit = "request" if spec.request or spec.logs.expand else f"value of {spec.group}"
+        yield (
+            f"Warning: AUC is {ours.auc:.4f} over all rows, but only {within:.4f} within one {unit}, so the model "
+            "hardly ranks the candidates. Give it features of the candidate item, such as counters keyed on its id."
+        )
+
+
+def _own_aucs(evaluation: Evaluation, errors: float = 0) -> dict[str, float]:
+    """Return the baseline's AUC on its own holdout, for each label that meant then what it means now.
+
+    The other labels may be rare, so `errors` standard errors are taken off theirs.
+    """
+    if (baseline := evaluation.baselines.get(BASELINE)) is None:
+        return {}
+    others = {label: own for label, own in baseline.other_labels.items() if own.rarer >= FEWEST_OF_A_CLASS}
+    aucs = {label: own.auc - errors * own.auc_error for label, own in others.items()}
+    aucs = {next(iter(evaluation.results)): baseline.own_auc} | aucs
+    return {label: auc for label, auc in aucs.items() if math.isfinite(auc)}
+
+
+def implausible_jumps(evaluation: Evaluation) -> dict[str, float]:
+    """Return each label's gain in AUC that is too large to believe. A live model that has aged is no yardstick."""
+    jumps = {}
+    for label, own_auc in _own_aucs(evaluation).items():
+        ours, theirs = evaluation.results[label][CANDIDATE], evaluation.results[label].get(BASELINE)
+        before = max(own_auc, theirs.auc) if theirs else own_auc
+        is_large = ours.auc - before >= max(JUMP, JUMP_SHARE * (1 - before), ERRORS * ours.auc_error)
+        if is_large and ours.rarer >= FEWEST_OF_A_CLASS:
+            jumps[label] = ours.auc - before
+    return jumps
 
 
 def _shortfall(evaluation: Evaluation) -> float:
-    if BASELINE not in evaluation.main:
-        return 0
-    theirs = evaluation.main[BASELINE]
-    return max(0, evaluation.baselines[BASELINE].own_auc - theirs.auc - ERRORS * theirs.auc_error)
+    theirs = ((auc, evaluation.results[label].get(BASELINE)) for label, auc in _own_aucs(evaluation, ERRORS).items())
+    return max([0, *(own_auc - now.auc - ERRORS * now.auc_error for own_auc, now in theirs if now)])
 
 
 def _if(passed: bool) -> Outcome:
@@ -129,7 +183,7 @@ def _if(passed: bool) -> Outcome:
 
 
 def _enough(scores: Scores, spec: Spec) -> bool:
-    return min(scores.positives, scores.rows - scores.positives) >= spec.holdout.min_positives
+    return scores.rarer >= spec.holdout.min_positives
 
 
 def _holdout(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
@@ -145,22 +199,38 @@ def _holdout(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
 
 
 def _finite(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
-    broken = [label for label, models in evaluation.results.items() if not math.isfinite(models[CANDIDATE].log_loss)]
+    ours = {label: models[CANDIDATE] for label, models in evaluation.results.items()}
+    broken = [label for label, scores in ours.items() if scores.rows and not math.isfinite(scores.log_loss)]
     return _if(not broken), f"Some scores for {broken[0]!r} are not numbers." if broken else "All scores are finite."
 
 
-def _labels(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
-    """Fail if neither the baseline nor the candidate can predict the labels, which means that the day is broken."""
-    if BASELINE not in evaluation.main or math.isnan(evaluation.baselines[BASELINE].own_auc):
+def _labels(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
+    """Fail if neither the baseline nor the candidate can predict a label, which means that the day is broken."""
+    own_aucs = _own_aucs(evaluation, ERRORS)
+    if not (own_aucs and BASELINE in evaluation.main and evaluation.baselines[BASELINE].vouches):
         return "skipped", "No earlier model can vouch for the labels."
-    baseline, ours, theirs = evaluation.baselines[BASELINE], evaluation.main[CANDIDATE], evaluation.main[BASELINE]
-    halfway = (baseline.own_auc + 0.5) / 2
-    detail = (
-        f"version {baseline.version} has an AUC of {theirs.auc:.4f} on them, and had {baseline.own_auc:.4f} on its own"
-    )
-    if all(model.auc + ERRORS * model.auc_error < halfway for model in (ours, theirs)):
-        return "failed", f"The labels do not fit the features: {detail}. The candidate has {ours.auc:.4f}."
-    return "passed", f"The labels can be predicted: {detail}."
+    version, details = evaluation.baselines[BASELINE].version, []
+    for label, own_auc in own_aucs.items():
+        ours, theirs = evaluation.results[label][CANDIDATE], evaluation.results[label][BASELINE]
+        if ours.rarer < FEWEST_OF_A_CLASS:
+            if theirs.expected_rarer >= max(spec.holdout.min_positives, FEWEST_OF_A_CLASS * ours.rarer):
+                return "failed", (
+                    f"The label {label} is true in {ours.positives:,} of {ours.rows:,} rows, where version {version} "
+                    f"expects {theirs.mean_score * ours.rows:,.0f}."
+                )
+            continue
+        is_main = label == spec.main_label
+        details.append(
+            f"version {version} has an AUC of {theirs.auc:.4f} for {label}, and had "
+            f"{'' if is_main else 'at least '}{own_auc:.4f} on its own holdout"
+        )
+        is_lost = all(model.auc + ERRORS * model.auc_error < (own_auc + 0.5) / 2 for model in (ours, theirs))
+        # Another label may never have been predictable, since no floor applies to it.
+        if is_lost and (is_main or own_auc >= HIGH_AUC):
+            return "failed", f"The labels do not fit the features: {details[-1]}. The candidate has {ours.auc:.4f}."
+    if not details:
+        return "skipped", "No label has enough positives to tell."
+    return "passed", f"The labels can be predicted: {'; '.join(details)}."
 
 
 def _floor(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
@@ -170,12 +240,16 @@ def _floor(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
 
 
 def _leak(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
-    if (gain := implausible_jump(evaluation)) is None:
-        if BASELINE not in evaluation.baselines or math.isnan(evaluation.baselines[BASELINE].own_auc):
-            return "skipped", "No earlier model has the same labels."
-        return "passed", "AUC has not jumped."
-    jump = f"AUC has jumped by {gain:.4f}, to {evaluation.main[CANDIDATE].auc:.4f}"
-    worths = evaluation.explanation.features if evaluation.explanation else []
+    if not _own_aucs(evaluation):
+        return "skipped", "No earlier model has the same labels."
+    found = [_jump(evaluation, spec, label, gain) for label, gain in implausible_jumps(evaluation).items()]
+    return min(found, key=lambda each: each[0] != "failed", default=("passed", "AUC has not jumped."))
+
+
+def _jump(evaluation: Evaluation, spec: Spec, label: str, gain: float) -> tuple[Outcome, str]:
+    jump = f"AUC for {label} has jumped by {gain:.4f}, to {evaluation.results[label][CANDIDATE].auc:.4f}"
+    explanation = evaluation.explanation if label == spec.main_label else evaluation.other_explanations.get(label)
+    worths = explanation.features if explanation else []
     # Counters and sequences see only earlier rows.
     cleared = {*spec.gate.trusted, *spec.features.history_keys}
     if sum(each.auc_drop for each in worths if each.name in cleared) >= gain / 2:
@@ -202,16 +276,32 @@ def _versus(evaluation: Evaluation, spec: Spec, role: Role, errors: float) -> tu
         return "skipped", f"There is no {'earlier model' if role == BASELINE else 'older champion'} to compare with."
     if baseline.not_compared:
         obstacle = f"Version {baseline.version} {OBSTACLES[baseline.not_compared]}, so it was not compared."
-        return "skipped", f"{obstacle} {baseline.detail}".rstrip()
+        aucs = beside_recorded(evaluation.main[CANDIDATE].auc, baseline.version, baseline.recorded_auc)
+        return "skipped", " ".join(filter(None, [obstacle, baseline.detail, aucs]))
+    whose = (
+        f"version {baseline.version}'s" if role == BASELINE else f"the older champion, version {baseline.version}, at"
+    )
+    outcome, detail = _on_main_label(evaluation, spec, role, whose, errors)
+    if outcome == "failed" or len(evaluation.results) == 1:
+        return outcome, detail
+    passed, of_others = _on_other_labels(evaluation, spec, role, whose)
+    return (outcome, f"{detail} {of_others}") if passed else ("failed", of_others)
+
+
+def beside_recorded(auc: float, version: int, recorded_auc: float) -> str:
+    """Set a candidate's AUC beside the one that another version had on other rows."""
+    if math.isnan(recorded_auc):
+        return f"The candidate has an AUC of {auc:.4f}, and none is on record for version {version}."
+    return f"The candidate has an AUC of {auc:.4f}, and version {version} had {recorded_auc:.4f} on its own holdout."
+
+
+def _on_main_label(evaluation: Evaluation, spec: Spec, role: Role, whose: str, errors: float) -> tuple[Outcome, str]:
     theirs, metric = evaluation.main[role], spec.gate.metric
     name, subject = METRICS[metric].heading, "It" if metric == "auc" else f"Its {METRICS[metric].heading}"
     gain, margin = evaluation.main[CANDIDATE][metric] - theirs[metric], errors * theirs.error_of_gap(metric)
     if metric != "auc" and math.isnan(margin):
         return "failed", f"{name} (gate.metric) needs requests that have both classes, and the holdout has too few."
     tolerated = max(TOLERATED_DROP, margin)
-    whose = (
-        f"version {baseline.version}'s" if role == BASELINE else f"the older champion, version {baseline.version}, at"
-    )
     detail = f"is {gain:+.4f} ± {margin:.4f} against {whose} {theirs[metric]:.4f} on the same rows"
     if not (math.isfinite(margin) and gain >= -tolerated):
         return "failed", f"{name} {detail}, and a drop of {tolerated:.4f} is the most that passes."
@@ -220,42 +310,80 @@ def _versus(evaluation: Evaluation, spec: Spec, role: Role, errors: float) -> tu
     return "inconclusive", f"{subject} {detail}, which is within the noise. A drop of up to {tolerated:.4f} passes."
 
 
+def _on_other_labels(evaluation: Evaluation, spec: Spec, role: Role, whose: str) -> tuple[bool, str]:
+    """A label that the baseline lacks has no AUC of its own, and no callers yet."""
+    others = dict(list(evaluation.results.items())[1:])
+    compared = {
+        label: (models[CANDIDATE], models[role])
+        for label, models in others.items()
+        if models[CANDIDATE].rarer >= FEWEST_OF_A_CLASS and math.isfinite(models[role].auc)
+    }
+    comparisons = len(compared) * (len(evaluation.main) - 1)
+    for label, (ours, theirs) in compared.items():
+        metric = spec.gate.metric if _enough(ours, spec) and spec.gate.metric in theirs.gap_errors else "auc"
+        errors = NormalDist().inv_cdf(1 - LABELS_FALSE_ALARMS / comparisons)
+        errors *= 1 + (errors**2 + 1) / (4 * (ours.rarer - 1))  # Student's t, for a rare label
+        if drop := _clear_drop(ours, theirs, metric, errors, TOLERATED_DROP, whose):
+            return False, f"For {label}, {drop}"
+    sentences = [f"It is not clearly worse for {', '.join(compared)}."] if compared else []
+    if rest := [label for label in others if label not in compared]:
+        sentences.append(f"These labels are new, or too rare in the holdout to compare: {', '.join(rest)}.")
+    return True, " ".join(sentences)
+
+
+def _clear_drop(ours: Scores, theirs: Scores, metric: str, errors: float, least: float, whose: str) -> str | None:
+    """Describe the drop in the metric, unless it is within the noise or below `least`."""
+    margin = errors * theirs.error_of_gap(metric)
+    if math.isfinite(margin) and ours[metric] - theirs[metric] >= -max(least, margin):
+        return None
+    return (
+        f"{METRICS[metric].heading} is {ours[metric]:.4f} against {whose} {theirs[metric]:.4f} on the same rows, "
+        f"and a drop of {max(least, margin):.4f} is the most that passes."
+    )
+
+
 def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
-    details = []
-    same_labels = BASELINE in evaluation.baselines and not math.isnan(evaluation.baselines[BASELINE].own_auc)
+    details, same_labels = [], _own_aucs(evaluation)
     for label, models in evaluation.results.items():
-        ours = models[CANDIDATE]
-        if not _enough(ours, spec):
+        ours, theirs = models[CANDIDATE], models.get(BASELINE) if label in same_labels else None
+        if ours.rarer < FEWEST_OF_A_CLASS and not ours.expected_rarer >= FEWEST_OF_A_CLASS:
             continue
-        noise = ERRORS * ours.mean_error / (ours.rate * (1 - ours.rate) or math.nan)
-        off = abs(ours.log_odds_off)
+        off, noise = miscalibration(ours), ERRORS * ours.mean_error / (ours.rate * (1 - ours.rate) or math.inf)
+        if not _enough(ours, spec):
+            noise = max(noise, SCARCE_LABEL_ERRORS / math.sqrt(ours.rarer + 0.5))
+        drift = evaluation.drifts.get(label, Drift()).allowance(off, has_baseline=theirs is not None)
         # The day's last hours may differ from the rest. Keeping a baseline that is as far off would help nobody.
-        no_worse = (
-            same_labels and BASELINE in models and off <= abs(models[BASELINE].log_odds_off) + max(noise, AS_FAR_OFF)
-        )
+        no_worse = theirs and abs(off) <= abs(miscalibration(theirs)) + max(noise, AS_FAR_OFF)
         details.append(f"{label} is {ours.mean_score:.4g} on average, where its rate is {ours.rate:.4g}")
-        if not (off <= math.log1p(spec.gate.max_miscalibration) + noise or no_worse):
-            return "failed", f"The model is miscalibrated: its score for {details[-1]} (gate.max_miscalibration)."
+        if not (abs(off) <= math.log1p(spec.gate.max_miscalibration) + math.hypot(noise, drift) or no_worse):
+            problem = f"The model is miscalibrated: its score for {details[-1]} (gate.max_miscalibration)."
+            return "failed", problem + _late_labels(evaluation.drifts.get(label, Drift()))
     if not details:
         return "skipped", "No label has enough positives to tell."
     return "passed", f"The score for {'; for '.join(details)}."
 
 
+def _late_labels(drift: Drift) -> str:
+    if drift.shift <= MOST_DRIFT:
+        return ""
+    return f" The rate was {drift.rate:.4g} before the holdout. If labels come late, set logs.label_delay."
+
+
 def _segments(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
-    models = [(segment, segment.results[spec.main_label]) for segment in evaluation.segments]
     metric = spec.gate.metric
-    compared = [(s, m) for s, m in models if BASELINE in m and (metric == "auc" or metric in m[BASELINE].gap_errors)]
-    large = [(s, m) for s, m in compared if _enough(m[CANDIDATE], spec) and m[BASELINE].units >= SEGMENT_UNITS]
+    large = [
+        (segment, label, models[CANDIDATE], theirs)
+        for segment in evaluation.segments
+        for label, models in segment.results.items()
+        if (theirs := models.get(BASELINE)) and (metric == "auc" or metric in theirs.gap_errors)
+        if _enough(models[CANDIDATE], spec) and theirs.units >= SEGMENT_UNITS
+    ]
     if not large:
         return "skipped", "No segment has the live model's scores, and enough positives and users."
     errors = NormalDist().inv_cdf(1 - SEGMENTS_FALSE_ALARMS / len(large))
-    for segment, scores in large:
-        ours, theirs = scores[CANDIDATE], scores[BASELINE]
-        tolerated = max(TOLERATED_SEGMENT_DROP, errors * theirs.error_of_gap(metric))
-        if not ours[metric] - theirs[metric] >= -tolerated:
+    for segment, label, ours, theirs in large:
+        if drop := _clear_drop(ours, theirs, metric, errors, TOLERATED_SEGMENT_DROP, "the live model's"):
             value = "one of its rarer values" if segment.value is None else f"{segment.value!r:.80}"
-            return "failed", (
-                f"Where {segment.column} is {value}, {METRICS[metric].heading} is {ours[metric]:.4f} against the live "
-                f"model's {theirs[metric]:.4f}, and a drop of {tolerated:.4f} is the most that passes."
-            )
-    return "passed", f"None of {len(large)} segments is clearly worse than with the live model."
+            return "failed", f"Where {segment.column} is {value}, for {label}, {drop}"
+    count = len({(segment.column, segment.value) for segment, *_ in large})
+    return "passed", f"None of {count} segments is clearly worse than with the live model."

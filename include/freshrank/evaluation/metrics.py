@@ -24,7 +24,7 @@ class Scores(Value):
 
     model_config = ConfigDict(extra="allow")
 
-    rows: int
+    rows: int  # whose label is known
     positives: int
     units: int  # how many groups, or rows, the errors take to be independent
     rate: float
@@ -32,9 +32,15 @@ class Scores(Value):
     auc_error: float
     gap_error: float  # the error of the difference between this AUC and the candidate's
     gap_errors: dict[str, float] = {}  # likewise, for each metric within requests
+    request_auc_error: float = math.nan
     log_loss: float
     mean_score: float
     mean_error: float  # the error of the difference between `mean_score` and `rate`
+
+    @classmethod
+    def of_no_rows(cls) -> "Scores":
+        required = (name for name, field in cls.model_fields.items() if field.is_required())
+        return cls.model_validate(dict.fromkeys(required, math.nan) | {"rows": 0, "positives": 0, "units": 0})
 
     def __getitem__(self, name: str) -> float:
         formula = METRICS[name].formula
@@ -44,11 +50,14 @@ class Scores(Value):
         return self.gap_error if metric == "auc" else self.gap_errors.get(metric, math.nan)
 
     @property
-    def log_odds_off(self) -> float:
-        """The miscalibration in log odds, which is as sharp for a common label as for a rare one."""
-        if not (0 < self.rate < 1 and 0 < self.mean_score < 1):
-            return math.nan
-        return math.log(self.mean_score / (1 - self.mean_score) * (1 - self.rate) / self.rate)
+    def rarer(self) -> int:
+        """The rows of the rarer class."""
+        return min(self.positives, self.rows - self.positives)
+
+    @property
+    def expected_rarer(self) -> float:
+        """The rows of that class that the scores predict."""
+        return self.rows * (self.mean_score if self.positives == self.rarer else 1 - self.mean_score)
 
 
 class Bin(Value):
@@ -63,8 +72,9 @@ class Bin(Value):
 class Metric:
     """A metric has exactly one of `aggregate`, `query` and `formula`.
 
-    The SQL reads the view `scored`, whose columns are `part` (the segment), `user`, the weight `w`, the label `y` and
-    the score `s`. A query may also read the tables `aucs` and `user_aucs`, which have each part's and each user's `auc`
+    The SQL reads the view `scored`, which has the rows whose label is known. Its columns are `part` (the segment),
+    `user`, the weight `w`, the label `y`, the served score `s` and the chance `c`, which is the score at the logged
+    position. A query may also read the tables `aucs` and `user_aucs`, which have each part's and each user's `auc`
     with the weights `p` of its positives and `n` of its negatives, and `requests`, which has each request's metrics.
 
     Attributes:
@@ -102,12 +112,12 @@ METRICS = {
     "ndcg": Metric("NDCG", query=_over_requests("ndcg")),
     "mrr": Metric("MRR", query=_over_requests("mrr")),
     "log_loss": Metric(
-        "log loss", aggregate="sum(-w * ln(greatest(if(y = 1, s::double, 1 - s::double), 1e-12))) / sum(w)"
+        "log loss", aggregate="sum(-w * ln(greatest(if(y = 1, c::double, 1 - c::double), 1e-12))) / sum(w)"
     ),
     "normalised_entropy": Metric("norm. entropy", formula=_normalised_entropy),
     "calibration": Metric(
         "score / rate", digits=3, formula=lambda scores: scores.mean_score / scores.rate if scores.rate else math.nan
     ),
-    "mean_score": Metric(aggregate="sum(w * s) / sum(w)", needs_finite_scores=False),
+    "mean_score": Metric(aggregate="sum(w * c) / sum(w)", needs_finite_scores=False),
     "rate": Metric(aggregate="sum(w * y) / sum(w)", needs_finite_scores=False),
 }

@@ -7,7 +7,9 @@ def steps(keys: str, only: str = "true") -> str:
     """For each distinct score within the keys, the weight of each class at it, and below it with ties counting half."""
     return f"""
         select *, sum(pos) over upto - pos / 2 as pos_below, sum(neg) over upto - neg / 2 as neg_below
-        from (select {keys}, s, sum(w * y) as pos, sum(w * (1 - y)) as neg from scored where {only} group by all)
+        from (
+            select {keys}, s, sum(w * y) as pos, sum(w * (1 - y)) as neg, sum(w * c) as expected
+            from scored where {only} group by all)
         window upto as (partition by {keys} order by s rows unbounded preceding)"""
 
 
@@ -38,9 +40,9 @@ INFLUENCE = f"""
     from (
         select part, unit, count(*) as size, sum(w / (p + n)) as share,
             sum(w * if(y = 1, (neg_below / n - auc) / p, (1 - pos_below / p - auc) / n)) as auc,
-            sum(w * (y - s - (p - predicted) / (p + n)) / (p + n)) as mean
+            sum(w * (y - c - (p - predicted) / (p + n)) / (p + n)) as mean
         from scored join steps using (part, s) join aucs using (part)
-            join (select part, sum(w * s) as predicted from scored group by part) using (part)
+            join (select part, sum(w * c) as predicted from scored group by part) using (part)
         group by all)
     left join (
         select part, unit, {", ".join(f"sum(w * ({name} - mean_{name}) / total) as {name}" for name in WITHIN_REQUESTS)}

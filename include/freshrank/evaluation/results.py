@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final, Literal
 
+from freshrank.evaluation.calibration import Drift
 from freshrank.evaluation.explanation import Explanation
 from freshrank.evaluation.metrics import Bin, Scores
+from freshrank.spec import Spec
 from freshrank.storage.documents import Document, Json, Value, renamed
 
 if TYPE_CHECKING:
@@ -34,7 +36,10 @@ class BaselineInfo(Value):
     version: int
     not_compared: Obstacle | None = None
     detail: str = ""  # more on the obstacle
-    own_auc: float = math.nan  # on its own holdout, if the labels meant then what they mean now
+    recorded_auc: float = math.nan  # of its main label on its own holdout, whatever that label meant
+    own_auc: float = math.nan  # of today's main label on its own holdout, if that meant then what it means now
+    other_labels: dict[str, Scores] = {}  # likewise
+    vouches: bool = True  # for the labels; False if those figures come from a day that is being unlearnt
 
 
 class Segment(Value):
@@ -51,7 +56,10 @@ class Evaluation(Document):
     results: Results
     segments: list[Segment] = []
     bins: dict[str, list[Bin]] = {}  # for each model, on the main label
-    explanation: Explanation | None = None  # of the candidate
+    explanation: Explanation | None = None  # of the candidate, on the main label
+    other_explanations: dict[str, Explanation] = {}  # on each other label whose AUC has jumped
+    drifts: dict[str, Drift] = {}  # for each label
+    offsets: dict[str, float] = {}  # that training added to a label's log odds, to calibrate it
 
     @classmethod
     def upgrade(cls, content: Json) -> Json:
@@ -95,6 +103,24 @@ class Probe(Document):
     signatures: dict[str, list[str]] = {}  # what each one takes
 
 
+def same_labels(before: Spec, after: Spec) -> list[str]:
+    """Name the labels that both specs have, define alike and weigh alike, so that their metrics mean the same."""
+
+    def meaning(spec: Spec, label: str) -> list[list[str]]:
+        return [spec.logs.definition(source or "") for source in (spec.labels.get(label), spec.weight)]
+
+    return [label for label in after.labels if meaning(before, label) == meaning(after, label)]
+
+
+def results_by_part(board: "Scoreboard", labels: Sequence[str], segment: int | None) -> dict[int, Results]:
+    found: dict[int, Results] = {}
+    for at, label in enumerate(labels):
+        for model, parts in board.measure(at, segment).items():
+            for part, scores in parts.items():
+                found.setdefault(part, {}).setdefault(label, {})[model] = scores
+    return found
+
+
 def measure(
     board: "Scoreboard",
     labels: Sequence[str],
@@ -102,23 +128,15 @@ def measure(
     baselines: dict[Role, BaselineInfo],
 ) -> Evaluation:
     """Measure every label, overall and by segment. `segments` lists each column's values in the board's order."""
-
-    def by_part(segment: int | None) -> dict[int, Results]:
-        found: dict[int, Results] = {}
-        for at, label in enumerate(labels):
-            for model, parts in board.measure(at, segment).items():
-                for part, scores in parts.items():
-                    found.setdefault(part, {}).setdefault(label, {})[model] = scores
-        return found
-
-    results = by_part(None)[0]
     return Evaluation(
         baselines=baselines,
-        results=results,
+        results=results_by_part(board, labels, None)[0],
         segments=[
             Segment(column=column, value=values[part] if part >= 0 else None, results=found)
             for at, (column, values) in enumerate(segments.items())
-            for part, found in sorted(by_part(at).items(), key=lambda entry: (entry[0] < 0, entry[0]))
+            for part, found in sorted(
+                results_by_part(board, labels, at).items(), key=lambda entry: (entry[0] < 0, entry[0])
+            )
         ],
         bins={model: bins for model, bins in board.bins.items() if model != BEST_BASELINE},
     )

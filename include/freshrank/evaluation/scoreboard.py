@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from freshrank.evaluation import queries
 from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin, Scores
 from freshrank.evaluation.scored import Array, Scored
-from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS
+from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS, UNKNOWN_LABEL
 
 MEMORY_BYTES = 1 << 30
 BINS = 50
@@ -47,7 +47,11 @@ class Scoreboard:
         """
         self._load("unmatched", batches, ())
         numbered = "(select *, row_number() over (partition by id order by row) as nth from {})".format
-        scores = (f"{'null::float' if at is None else f'theirs.s{at}'} as s{own}" for own, at in enumerate(labels))
+        scores = (
+            f"{'null::float' if at is None else f'theirs.{kind}{at}'} as {kind}{own}"
+            for own, at in enumerate(labels)
+            for kind in "sc"
+        )
         self._run(f"""
             create or replace table matched as select ours.* exclude (nth) replace ({", ".join(scores)})
             from {numbered("model0")} as ours join {numbered("unmatched")} as theirs using (id, nth)""")
@@ -63,8 +67,10 @@ class Scoreboard:
     def measure(self, label: int, segment: int | None = None) -> dict[str, dict[int, Scores]]:
         """Return the metrics by model and part, with gaps from the first model. With no segment, all is part 0."""
         found, unit = {}, self._unit()
+        parts = [(0,)] if segment is None else self._run(f"select distinct part{segment} from model0")
+        unmeasured = {part: Scores.of_no_rows() for (part,) in parts}
         for model in self._models:
-            found[model] = self._scores(self._prepare(model, label, segment, unit))
+            found[model] = unmeasured | self._scores(self._prepare(model, label, segment, unit))
             if (label, segment) == (0, None):
                 self.bins[model] = self._bins()
         return found
@@ -86,12 +92,16 @@ class Scoreboard:
     def _load(self, table: str, batches: Iterable[Scored], segment_keys: Sequence[Sequence[int]]) -> None:
         done = 0
         for batch in batches:
-            columns = {"row": done + np.arange(len(batch.weights)), "w": batch.weights.astype(np.float64)}
+            columns: dict[str, Any] = {
+                "row": done + np.arange(len(batch.weights)),
+                "w": batch.weights.astype(np.float64),
+            }
             columns["id"] = batch.ids & (1 << IDENTITY_BITS) - 1
             for name, keys in (("unit", batch.units), ("user", batch.groups), ("request", batch.requests)):
                 columns[name] = pa.array(keys, mask=keys == ANONYMOUS)
             for at in range(batch.labels.shape[1]):
                 columns |= {f"y{at}": batch.labels[:, at].astype(np.int8), f"s{at}": batch.scores[:, at]}
+                columns[f"c{at}"] = batch.as_logged[:, at]
             for at, known in enumerate(segment_keys):
                 columns[f"part{at}"] = pc.index_in(batch.segments[:, at], pa.array(known, pa.int64())).fill_null(OTHER)
             self._database.register("batch", pa.table(columns))
@@ -108,7 +118,8 @@ class Scoreboard:
         influence = "firsts" if model == self._models[0] else "others"
         self._run(f"""
             create or replace view scored as select {0 if segment is None else f"part{segment}"} as part,
-                {unit} as unit, user, request, w, y{label} as y, s{label} as s from {self._table(model)};
+                {unit} as unit, user, request, w, y{label} as y, s{label} as s, c{label} as c
+                from {self._table(model)} where y{label} <> {UNKNOWN_LABEL};
             create or replace table steps as {queries.steps("part")};
             create or replace table aucs as {queries.aucs("part", "from steps")};
             create or replace view user_aucs as
@@ -119,7 +130,7 @@ class Scoreboard:
 
     def _bins(self) -> list[Bin]:
         rows = self._run(f"""
-            select sum(pos), sum(neg), sum(s * (pos + neg)) from steps where pos + neg > 0 and s is not null
+            select sum(pos), sum(neg), sum(expected) from steps where pos + neg > 0 and s is not null
             group by floor({BINS} * (pos_below + neg_below) / (select sum(w) from scored)) order by min(s)""")
         return [Bin(positive=pos, negative=neg, predicted=predicted) for pos, neg, predicted in rows]
 
@@ -127,13 +138,14 @@ class Scoreboard:
         within = WITHIN_REQUESTS if self._run("from requests limit 1") else ()
         influences = {"auc_error": "ours.auc", "mean_error": "ours.mean", "gap_error": "ours.auc - theirs.auc"}
         influences |= {name: f"ours.{name} - theirs.{name}" for name in within}
+        influences |= {"request_auc_error": "ours.request_auc"} if within else {}
         spreads = self._by_part(f"""
             select part, count(*), {", ".join(map(queries.spread, influences.values()))}
             from {influence} as ours join (select * exclude (size, share) from firsts) as theirs using (part, unit)
             group by part""")
         aggregates = {name: metric.aggregate for name, metric in METRICS.items() if metric.aggregate}
         totals = self._by_part(f"""
-            select part, count(*), sum(y), bool_and(coalesce(isfinite(s), false)), {", ".join(aggregates.values())}
+            select part, count(*), sum(y), bool_and(coalesce(isfinite(s + c), false)), {", ".join(aggregates.values())}
             from scored group by part""")
         queried = {name: self._by_part(metric.query) for name, metric in METRICS.items() if metric.query}
 

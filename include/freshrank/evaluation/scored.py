@@ -12,21 +12,23 @@ Array = NDArray[Any]
 
 
 class Scored(NamedTuple):
-    labels: NDArray[np.bool_]  # [rows, labels]
-    scores: NDArray[np.float32]  # [rows, labels]
+    labels: NDArray[np.uint8]  # [rows, labels]: 0, 1 or UNKNOWN_LABEL
+    scores: NDArray[np.float32]  # [rows, labels], as they are served
     weights: NDArray[np.float32]  # [rows]
     ids: NDArray[np.int64]  # [rows]
     units: NDArray[np.int64]  # [rows], keys; rows that share one are not independent
     groups: NDArray[np.int64]  # [rows], keys
     requests: NDArray[np.int64]  # [rows], keys
     segments: NDArray[np.int64]  # [rows, segments], keys
+    as_logged: NDArray[np.float32]  # the scores with the logged values of training-only features, such as the position
 
     @classmethod
     def of(cls, labels: Array, scores: Array, weights: Array | None = None) -> "Scored":
         """Wrap independent rows. With one label, the labels and the scores may be vectors."""
         count, (labels, scores) = len(labels), (np.column_stack([each]) for each in (labels, scores))
         weights, nobody = np.ones(count, np.float32) if weights is None else weights, np.full(count, ANONYMOUS)
-        return cls(labels > 0, scores, weights, np.arange(count), nobody, nobody, nobody, np.empty((count, 0), int))
+        segments = np.empty((count, 0), int)
+        return cls(labels.astype(np.uint8), scores, weights, np.arange(count), nobody, nobody, nobody, segments, scores)
 
     @classmethod
     def joined(cls, batches: Iterable["Scored"]) -> "Scored":
@@ -42,4 +44,4 @@ class Scored(NamedTuple):
         return self._replace(units=units, groups=nobody, requests=nobody)
 
     def of_labels(self, positions: list[int]) -> "Scored":
-        return self._replace(labels=self.labels[:, positions], scores=self.scores[:, positions])
+        return self._replace(**{name: getattr(self, name)[:, positions] for name in ("labels", "scores", "as_logged")})

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from freshrank.evaluation.readout import Readout
 from freshrank.records.row_hashes import mixed
-from freshrank.records.schema import ANONYMOUS
+from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL
 from freshrank.records.served import ServedRows
 
 BUCKETS = 200
@@ -37,7 +37,7 @@ def sums_of(shards: Iterable[ServedRows], live: int, challengers: Collection[int
     windows: dict[int, Sums] = {}
     for rows in shards:
         is_challenger = np.isin(rows.versions, list(challengers))
-        kept = (is_challenger | (rows.versions == live)) & (rows.users != ANONYMOUS)
+        kept = (is_challenger | (rows.versions == live)) & (rows.users != ANONYMOUS) & (rows.labels != UNKNOWN_LABEL)
         cells = is_challenger[kept] * BUCKETS + (mixed(rows.users[kept]) % np.uint64(BUCKETS)).astype(np.int64)
         names, at = np.unique(rows.windows[kept], return_inverse=True)
         found = np.zeros((len(names), 2, BUCKETS, 4))

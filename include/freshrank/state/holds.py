@@ -20,6 +20,7 @@ class Hold(Document):
 
     reason: str
     changes: list[str] = []  # what callers must change before it can go live
+    in_doubt: bool = False  # whether the gate could not compare it with the live model, or judge all its scores
     trial: list[int]  # the challengers of the same recipe that it has replaced in turn, and then itself
 
 

@@ -49,6 +49,7 @@ class Training(Document):
     batch_size: int | None = None  # of all workers together; where it is missing, it was the plan's
     epochs: int = 1  # `rows` counts each row once, and `rows_per_second` every time
     loss_curve: list[tuple[int, float]] = []  # a step, and the mean loss since the point before
+    offsets: dict[str, float] = {}  # added to a label's log odds afterwards, to calibrate it
 
 
 class Registration(Document):

@@ -104,7 +104,7 @@ class Lab:
 
 
 def _write(path: Path, batches: Iterator[Scored]) -> None:
-    tables = (pa.table({name: getattr(each, name).ravel() for name in Scored._fields[:-1]}) for each in batches)
+    tables = (pa.table({name: getattr(each, name).ravel() for name in Scored._fields[:-2]}) for each in batches)
     with pq.ParquetWriter(path, (first := next(tables)).schema, use_dictionary=False) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
@@ -114,4 +114,5 @@ def _read(folder: Path, days: Sequence[Period]) -> Iterator[Scored]:
     for number, day in enumerate(days):
         for batch in pq.ParquetFile(file).iter_batches() if (file := folder / f"{day}.parquet").exists() else ():
             labels, scores, *others = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
-            yield Scored._make([labels[:, None], scores[:, None], *others, np.full((len(batch), 1), number)])
+            days_of_rows = np.full((len(batch), 1), number)
+            yield Scored._make([labels[:, None], scores[:, None], *others, days_of_rows, scores[:, None]])

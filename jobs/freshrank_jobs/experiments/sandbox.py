@@ -104,5 +104,6 @@ def _run_day(context: Context, dataset: DatasetVersion) -> str | None:
         return str(refusal)
     verdict, versions = Run(workspace, published[VERDICT]).require(Verdict), Versions(workspace)
     number = 1 + max((version.number for version in versions.around(day)), default=0)
-    versions.add(Version(number, day, published[VERDICT], "promoted" if verdict.passed else "refused"))
-    return None if verdict.passed else verdict.reason
+    goes_live = verdict.passed and not verdict.needs_approval  # Nobody approves in a replay.
+    versions.add(Version(number, day, published[VERDICT], "promoted" if goes_live else "refused"))
+    return None if goes_live else verdict.reason

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from freshrank.evaluation.scored import Scored
 from freshrank.periods import Period
-from freshrank.records.schema import ANONYMOUS
+from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL
 from freshrank.storage.files import staged_file
 
 COLUMNS = pa.schema({"day": pa.string(), "group": pa.int64(), "label": pa.int8(), "score": pa.float32()})
@@ -25,7 +25,8 @@ def scores_file(path: Path | None) -> Iterator[KeepScores]:
         return
 
     def add(day: Period, scored: Scored) -> None:
-        groups, labels = pa.array(scored.groups, mask=scored.groups == ANONYMOUS), scored.labels[:, 0].astype(np.int8)
+        groups = pa.array(scored.groups, mask=scored.groups == ANONYMOUS)
+        labels = pa.array(scored.labels[:, 0].astype(np.int8), mask=scored.labels[:, 0] == UNKNOWN_LABEL)
         writer.write_table(pa.table([pa.repeat(day, len(labels)), groups, labels, scored.scores[:, 0]], schema=COLUMNS))
 
     with staged_file(path) as attempt, pq.ParquetWriter(attempt, COLUMNS) as writer:

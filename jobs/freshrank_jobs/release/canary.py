@@ -60,8 +60,11 @@ def decide_on_challenger(settings: Settings, spec: Spec, day: Period, readout: R
 
 
 def _may_go_live(run: Run, held: Challenger, is_tie: bool) -> bool:
-    """A recipe that has been withdrawn must win its next trial, or it could be tried until it happens to tie."""
+    """A tie is enough only for a model that the gate has vouched for.
+
+    A recipe that has been withdrawn must win its next trial too, or it could be tried until it happens to tie.
+    """
     plan, since_live = run.brief_plan, Versions(run.workspace).around(held.version.day)
     withdrawn = (Run(run.workspace, each.run).brief_plan for each in since_live if each.outcome == "withdrawn")
     has_lost = any(each.baseline == plan.baseline and is_same_recipe(each.spec, plan.spec) for each in withdrawn)
-    return not (held.hold.changes or excluded_since(run) or (is_tie and has_lost))
+    return not (held.hold.changes or excluded_since(run) or (is_tie and (has_lost or held.hold.in_doubt)))

@@ -1,31 +1,72 @@
 """Decides whether a version that has passed the gate and the servers' checks goes live, or is held."""
 
-from freshrank.evaluation.gate import Verdict
+import math
+
+from freshrank.evaluation.gate import ERRORS, TOLERATED_DROP, Verdict, beside_recorded
+from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation, same_labels
 from freshrank.lifecycle.changes import is_same_recipe
+from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version
 from freshrank.spec.release import ReleasePolicy
 from freshrank.state.holds import Hold, challenger_of
-from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 
 
-def hold_for(
-    run: Run, ours: Version, policy: ReleasePolicy, overtaken_by: int | None, changes: list[str]
-) -> Hold | None:
-    """`overtaken_by` is a version that went live after the gate's comparison, and `changes` are the callers'."""
+def hold_for(run: Run, ours: Version, policy: ReleasePolicy, live: Version | None, changes: list[str]) -> Hold | None:
+    """`changes` are what callers would have to change."""
     approval = f"`freshrank approve SPEC {ours.number} --reason TEXT` puts it live"
-    share, has_live = run.brief_plan.spec.release.canary_share, ReleaseLog(run.workspace).live is not None
+    verdict, doubt = run.require(Verdict), _doubt(run, live)
     if changes:
         why = f"It cannot answer today's requests: callers must {'; '.join(changes)}. After that, {approval}."
-    elif policy.mode == "canary" and has_live:
+    elif policy.mode == "canary" and live and doubt is None:
+        share = run.brief_plan.spec.release.canary_share
         why = f"It is the challenger for {100 * share:g}% of users, and their clicks will decide."
-    elif overtaken_by:
-        why = f"Version {overtaken_by} went live while it trained, so the two were not compared. {approval}."
-    elif policy.mode == "approve":
+    elif policy.mode == "approve" or doubt is not None:
         why = f"It waits for approval: {approval}."
     else:
         return None
-    return Hold(reason=f"{why} {run.require(Verdict).reason}", changes=changes, trial=_trial(run, ours))
+    reason = " ".join(filter(None, [doubt, why, verdict.reason]))
+    return Hold(reason=reason, changes=changes, in_doubt=doubt is not None, trial=_trial(run, ours))
+
+
+def _doubt(run: Run, live: Version | None) -> str | None:
+    """Say why the gate's pass does not show that the model may replace `live`. It is empty if the verdict says why."""
+    evaluation = run.require(Evaluation)
+    baseline = evaluation.baselines.get(BASELINE)
+    if live and not (baseline and baseline.version == live.number):
+        theirs = Run(run.workspace, live.run)
+        recorded = theirs.get(Evaluation) if live.has_plan else None
+        cause: str | None
+        if recorded is None:
+            cause = f"The record of version {live.number}'s run is lost, so the two were not compared."
+        elif live.day != run.brief_plan.day:
+            cause = f"Version {live.number} went live while it trained, so the two were not compared."
+        else:
+            cause = _doubt_on_the_same_day(run, theirs, live.number)
+        if cause:
+            recorded_auc = recorded.main[CANDIDATE].auc if recorded else math.nan
+            return f"{cause} {beside_recorded(evaluation.main[CANDIDATE].auc, live.number, recorded_auc)}"
+    return "" if run.require(Verdict).needs_approval or (baseline and baseline.not_compared) else None
+
+
+def _doubt_on_the_same_day(run: Run, live: Run, version: int) -> str | None:
+    """The gate compares with an earlier day's model. After an edit, the figures of the day's holdout must agree too."""
+    ours, theirs = run.brief_plan, live.brief_plan
+    if _learn_alike(ours, theirs) and ours.spec.logs.where == theirs.spec.logs.where:
+        return None
+    labels = same_labels(theirs.spec, ours.spec)
+    if ours.spec.main_label not in labels or ours.spec.logs.timing != theirs.spec.logs.timing:
+        return f"Version {version}, of the same day, has other labels or rows, so the two were not compared."
+    results, recorded = run.require(Evaluation).results, live.require(Evaluation).results
+    for label in labels:
+        now, before = results[label][CANDIDATE], recorded[label][CANDIDATE]
+        if before.auc - now.auc > max(TOLERATED_DROP, ERRORS * now.auc_error):
+            return f"For {label}, it is clearly worse than version {version}, of the same day."
+    return None
+
+
+def _learn_alike(ours: Plan, theirs: Plan) -> bool:
+    return is_same_recipe(theirs.spec, ours.spec) and theirs.network_code == ours.network_code
 
 
 def _trial(run: Run, ours: Version) -> list[int]:
@@ -33,6 +74,5 @@ def _trial(run: Run, ours: Version) -> list[int]:
     earlier = challenger_of(run.workspace)
     if earlier is None:
         return [ours.number]
-    theirs, plan = Run(run.workspace, earlier.version.run).brief_plan, run.brief_plan
-    goes_on = is_same_recipe(theirs.spec, plan.spec) and theirs.network_code == plan.network_code
+    goes_on = _learn_alike(run.brief_plan, Run(run.workspace, earlier.version.run).brief_plan)
     return list(dict.fromkeys([*earlier.hold.trial, ours.number])) if goes_on else [ours.number]

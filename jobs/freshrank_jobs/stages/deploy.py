@@ -7,7 +7,6 @@ from typing import Literal
 
 from freshrank.errors import FreshrankError, PermanentError, RefusedError
 from freshrank.evaluation.gate import Verdict
-from freshrank.evaluation.results import BASELINE, Evaluation
 from freshrank.lifecycle.lineage import newest_promoted, release_decision
 from freshrank.lifecycle.versions import Release, Version
 from freshrank.operations.alerts.live_model import announce, announce_hold
@@ -71,8 +70,7 @@ def _release(releasing: Rollout, run: Run, verdict: Verdict, spec: Spec) -> Outc
         reason = f"It passed the gate, but version {newer.number}, of {newer.day}, is newer."
         return _set_aside(releasing, ours, "archived", reason)
     # A challenger that went live while this run trained is no reason to fail the run. Its model is held instead.
-    overtaken_by = newest.number if decision == "outdated" and newest and _was_held(run, newest) else None
-    if decision == "outdated" and not overtaken_by:
+    if decision == "outdated" and not (newest and _was_held(run, newest)):
         raise PermanentError(
             "What is live changed while this run trained, so it was compared with the wrong model. "
             "Run again, from `plan`."
@@ -82,16 +80,10 @@ def _release(releasing: Rollout, run: Run, verdict: Verdict, spec: Spec) -> Outc
             reason = f"It passed the gate, but the scheduled run for {under_way} is under way."
             return _set_aside(releasing, ours, "archived", reason)
         require_admitted_days(run, "Run again, from `plan`.")
-        if not overtaken_by and (unmet := _not_compared_with(run, newest)):
-            reason = (
-                f"No sound copy of version {unmet} is left, so the two could not be compared. "
-                "If this one is sound, `freshrank promote` it, and later runs go on from it."
-            )
-            return _set_aside(releasing, ours, "refused", reason)
     release = Release(
         action="release", version=ours.number, day=ours.day, run=ours.run, by="the gate", reason=verdict.reason
     )
-    holding = None if ours.outcome == "promoted" else partial(hold_for, run, ours, spec.release, overtaken_by)
+    holding = None if ours.outcome == "promoted" else partial(hold_for, run, ours, spec.release, newest)
     try:
         hold = releasing.put_live(release, holding)
     except RefusedError as skew:
@@ -103,13 +95,6 @@ def _was_held(run: Run, live: Version) -> bool:
     """Tell whether the live version was a challenger of the model that this run was compared with."""
     theirs = Run(run.workspace, live.run)
     return theirs.has(Hold) and theirs.brief_plan.baseline == run.brief_plan.baseline
-
-
-def _not_compared_with(run: Run, live: Version | None) -> int | None:
-    """Return the version that the gate should have compared with, if its model or the record of its run is lost."""
-    if baseline := run.require(Evaluation).baselines.get(BASELINE):
-        return baseline.version if baseline.not_compared == "deleted" else None
-    return live.number if live and live.day < run.brief_plan.day else None
 
 
 def _set_aside(releasing: Rollout, ours: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:

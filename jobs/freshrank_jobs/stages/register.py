@@ -49,6 +49,7 @@ def _parameters(plan: Plan, training: Training) -> dict[str, str]:
         "lineage.anchor": plan.best_baseline.version if plan.best_baseline else "none",
         "lineage.learnt": f"{plan.train[0].id} to {plan.train[-1].id}" if plan.train else "nothing new",
         "lineage.held_out": f"{plan.holdout[0].id} to {plan.holdout[-1].id}",
+        "lineage.unlearnt": list(plan.unlearnt),
         "lineage.quarantined": [day for day, reason in plan.coverage.skipped.items() if reason == "quarantine"],
     }
     values |= {f"{key}.version": version for key, version in plan.table_versions.items()}
@@ -60,6 +61,7 @@ def _metrics(plan: Plan, evaluation: Evaluation, training: Training) -> dict[str
         "auc": evaluation.main[CANDIDATE].auc,
         "rows.read": plan.rows_read,
         "rows.filtered": plan.rows_filtered,
+        "rows.duplicates": plan.rows_duplicated,
         "rows.rejected": sum(plan.rows_rejected.values()),
         "rows.trained": training.rows,
         "rows.left_out": plan.rows_left_out,

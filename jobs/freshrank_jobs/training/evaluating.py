@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from freshrank.errors import FreshrankError
 from freshrank.evaluation.bursts import Bursts, find_bursts
-from freshrank.evaluation.gate import implausible_jump
+from freshrank.evaluation.calibration import Drift
+from freshrank.evaluation.gate import implausible_jumps
 from freshrank.evaluation.results import (
     BASELINE,
     BEST_BASELINE,
@@ -23,6 +24,7 @@ from freshrank.evaluation.results import (
     Obstacle,
     Role,
     measure,
+    same_labels,
 )
 from freshrank.evaluation.scoreboard import Scoreboard, scoreboard
 from freshrank.evaluation.scored import Scored
@@ -33,7 +35,7 @@ from freshrank.lifecycle.planner import may_have_seen
 from freshrank.records.schema import SEGMENT
 from freshrank.records.shards import SEGMENT_VALUES
 from freshrank.settings import Settings
-from freshrank.state.runs import Run
+from freshrank.state.runs import Run, Training
 from freshrank_jobs.training.explaining import explain
 from freshrank_jobs.training.loading import as_served, from_any_copy, has_its_code
 from freshrank_jobs.training.probing import probe_of
@@ -56,15 +58,23 @@ def evaluate_plan(
     # Scores that outgrow the memory go to the storage's disk, which is more likely to have room than TMPDIR.
     (spill_folder := run.workspace.root / "runs").mkdir(parents=True, exist_ok=True)
     with scoreboard(spill_folder, keys) as board:
-        scorer, explanation = scoring.candidate(board), None
+        scorer, explanations = scoring.candidate(board), {}
         if for_release:
             run.put(probe_of(run, scorer))
-            explanation = explain(run, scorer)
+            explanations[run.plan.spec.main_label] = explain(run, scorer)
         del scorer  # It holds the table.
         evaluation = measure(board, run.plan.columns.labels, segments, scoring.baselines(board))
-    if explanation is None and implausible_jump(evaluation):
-        explanation = explain(run, scoring.scorer(as_served(run)))
-    run.put(evaluation.model_copy(update={"explanation": explanation}))
+    plan, labels = run.plan, run.plan.columns.labels
+    if unexplained := [label for label in implausible_jumps(evaluation) if label not in explanations]:
+        scorer = scoring.scorer(as_served(run))
+        explanations |= {label: explain(run, scorer, labels.index(label)) for label in unexplained}
+    more = {
+        "explanation": explanations.pop(labels[0], None),
+        "other_explanations": explanations,
+        "drifts": {label: Drift.of(plan.train, plan.holdout, at) for at, label in enumerate(labels)},
+        "offsets": run.require(Training).offsets,
+    }
+    run.put(evaluation.model_copy(update=more))
 
 
 @dataclass(frozen=True)
@@ -99,11 +109,10 @@ class _Scoring:
 
     def _baseline(self, board: Scoreboard | None, role: Role, which: Baseline) -> BaselineInfo:
         plan, theirs = self.run.plan, Run(self.run.workspace, which.run)
-        same_labels = (theirs.plan.spec.labels, theirs.plan.spec.weight) == (plan.spec.labels, plan.spec.weight)
-        own_auc = theirs.require(Evaluation).main[CANDIDATE].auc if same_labels else math.nan
+        info = _on_record(self.run, role, which)
 
         def not_compared(obstacle: Obstacle, detail: str = "") -> BaselineInfo:
-            return BaselineInfo(version=which.version, own_auc=own_auc, not_compared=obstacle, detail=detail)
+            return info.model_copy(update={"not_compared": obstacle, "detail": detail})
 
         own_holdout = plan.baseline_holdout if role == BASELINE else []
         if not has_its_code(theirs.plan):
@@ -117,13 +126,13 @@ class _Scoring:
         records = self.run.workspace.records
         if not own_holdout:
             _add(board, role, self.scorer(ranker).together(plan.holdout, self.workers))
-            return BaselineInfo(version=which.version, own_auc=own_auc)
+            return info
         batches = Scorer(ranker, records, self.cache_bytes).together(own_holdout, self.workers)
         if board is None:
             deque(batches, maxlen=0)
         elif not board.add_matched(role, batches, ranker.schema.positions_of(plan.columns.labels)):
             return not_compared("other_inputs", "Its spec keeps under half of the holdout's rows.")
-        return BaselineInfo(version=which.version, own_auc=own_auc)
+        return info
 
     def _loaded(self, theirs: Run, version: int) -> Ranker | None:
         ranker = from_any_copy(theirs, version, self.settings)
@@ -133,6 +142,22 @@ class _Scoring:
                 f"Only some workers can read version {version}. Give every host the same storage and MLflow."
             )
         return ranker
+
+
+def _on_record(run: Run, role: Role, which: Baseline) -> BaselineInfo:
+    """Gather a baseline's earlier figures. If it has learnt wrong rows, the parent's say what AUC is usual."""
+    plan, theirs = run.plan, Run(run.workspace, which.run)
+    usual = Run(run.workspace, plan.parent.run) if role == BASELINE and plan.unlearnt and plan.parent else theirs
+    results = usual.require(Evaluation).results
+    own = {label: results[label][CANDIDATE] for label in same_labels(usual.brief_plan.spec, plan.spec)}
+    main = own.pop(plan.spec.main_label, None)
+    return BaselineInfo(
+        version=which.version,
+        recorded_auc=theirs.require(Evaluation).main[CANDIDATE].auc,
+        own_auc=main.auc if main else math.nan,
+        other_labels=own,
+        vouches=not any(part.day in plan.unlearnt for part in usual.brief_plan.holdout),
+    )
 
 
 def _add(board: Scoreboard | None, model: str, batches: Iterator[Scored]) -> None:

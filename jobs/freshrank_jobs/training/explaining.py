@@ -27,7 +27,7 @@ NAMING_SHARDS, VALUES_A_FEATURE = 5, 8
 Slices = Iterator[tuple[tuple[str, str], NDArray[Any]]]
 
 
-def explain(run: Run, scorer: Scorer) -> Explanation:
+def explain(run: Run, scorer: Scorer, label: int = 0) -> Explanation:
     schema, holdout = scorer.ranker.schema, run.plan.holdout
     # A training-only feature is held at its constant, and a wide cross counts for the columns that it is made of.
     left_out = {*schema.features.training_only, *schema.wide_only}
@@ -37,13 +37,13 @@ def explain(run: Run, scorer: Scorer) -> Explanation:
 
     def scores_without(name: str) -> NDArray[np.float32]:
         return np.concatenate(
-            [scorer.scores(each.inputs) for each in in_batches(shuffled(rows, scorer.ranker, name, order))]
+            [scorer.scores(each.inputs)[:, [label]] for each in in_batches(shuffled(rows, scorer.ranker, name, order))]
         )
 
     samples = [read_sample(run.workspace.records, part) for part in some_shards(holdout, NAMING_SHARDS)]
     raw = pa.concat_tables(samples, promote_options="permissive")
     return explained(
-        Scored.joined(map(scorer.scored, in_batches(rows))),
+        Scored.joined(map(scorer.scored, in_batches(rows))).of_labels([label]),
         ((each.shown_name, scores_without(each.name)) for each in features),
         dict([*_by_value(scorer.ranker, rows, raw), *_by_range(scorer.ranker, rows)]),
     )

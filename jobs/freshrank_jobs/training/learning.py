@@ -27,6 +27,7 @@ from freshrank.state.runs import PROFILE, Epochs, Retirement, Run, Training
 from freshrank.storage.scratch import scratch
 from freshrank_jobs.meters import gpu_busy_share, readings
 from freshrank_jobs.training import resumption
+from freshrank_jobs.training.offsets import offsets_for
 from freshrank_models.distributed import devices
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.disk_table import DiskTable
@@ -34,6 +35,7 @@ from freshrank_models.training import checkpoint
 from freshrank_models.training.epochs import split_for_trial, try_epochs
 from freshrank_models.training.learning import BetweenPasses, learn
 from freshrank_models.training.passes import Limits
+from freshrank_models.training.scoring import Scorer
 from freshrank_models.training.starts import start
 from freshrank_models.training.trainer import Progress, Trainer
 
@@ -77,6 +79,7 @@ def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(
             )
         checkpoint.save(trainer, folder)
         checkpoint.collect_table(table, folder, workers)
+        offsets = _calibrate(run, trainer, folder, limits) if leading and plan.parent is None else {}
         training = Training(
             rows=done.rows // epochs,
             steps=done.steps,
@@ -91,9 +94,19 @@ def learn_plan(run: Run, settings: Settings, workers: WorkerGroup = WorkerGroup(
             batch_size=batch_size,
             epochs=epochs,
             loss_curve=_loss_curve(reports),
+            offsets=offsets,
         )
         if leading:
             run.put(training)
+
+
+def _calibrate(run: Run, trainer: Trainer, folder: Path, limits: Limits) -> dict[str, float]:
+    """Add the offsets to the biases of the checkpoint in `folder`, from which every later score is made."""
+    offsets = offsets_for(run.plan, Scorer(checkpoint.load(folder), run.workspace.records, limits.cache_bytes))
+    if offsets:
+        trainer.ranker.bias.assign_add([offsets.get(label, 0.0) for label in run.plan.spec.labels])
+        checkpoint.save(trainer, folder)
+    return offsets
 
 
 def _epochs(run: Run, settings: Settings) -> int:
@@ -156,7 +169,8 @@ def _started(run: Run, slices: Sequence[Slice], folder: Path, workers: WorkerGro
             parent.put(Retirement(at=datetime.now(UTC), damaged=True))
         raise DamagedError(
             f"No run can go on from version {plan.parent.version}. {error} "
-            "Run the day again from `plan`: it then starts from nothing, and is still compared with that version."
+            "Run the day again from `plan`: it then starts without that checkpoint, and is still compared with the "
+            "live version."
         ) from None
 
 

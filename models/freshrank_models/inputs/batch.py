@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
 
 class Batch(NamedTuple):
     inputs: Inputs
-    labels: tf.Tensor  # [N, labels]
+    labels: tf.Tensor  # [N, labels]: 0, 1 or UNKNOWN_LABEL
     weights: tf.Tensor  # [N]
     row_ids: tf.Tensor  # [N]
     breakdowns: tf.Tensor  # [N, 0] in training; in scoring, the keys that `Breakdowns` describes

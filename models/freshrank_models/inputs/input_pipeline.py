@@ -14,7 +14,7 @@ from freshrank.records.packing import RECORD_ROWS
 from freshrank.records.schema import Schema
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.block import Block, Breakdowns, decode
-from freshrank_models.inputs.sampling import hide_new_keys, hide_some_keys, thin_negatives
+from freshrank_models.inputs.sampling import hide_new_keys, hide_some_keys, hide_some_times, thin_negatives
 
 # These are constants, so that the order of batches does not depend on the machine.
 SHARDS_READ_AT_ONCE, SHARDS_READ_FOR_LARGE_BATCHES = 4, 16
@@ -80,7 +80,8 @@ class InputPipeline:
     def _sample(self, block: Block) -> Block:
         if self._keep_negatives is None:
             return block
-        return hide_new_keys(hide_some_keys(thin_negatives(block, self._keep_negatives)), self._schema)
+        block = hide_some_keys(thin_negatives(block, self._keep_negatives))
+        return hide_new_keys(hide_some_times(block, self._schema), self._schema)
 
 
 def input_pipeline(

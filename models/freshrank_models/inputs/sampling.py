@@ -1,14 +1,16 @@
 """Random changes to training rows, never to a holdout. Each draw is a hash of the row's id, so it is repeatable."""
 
+import numpy as np
 import tensorflow as tf
 
+from freshrank.features.time import TimePart
 from freshrank.records.schema import Schema
 from freshrank.spec.common import length_of
 from freshrank_models.inputs.block import Block
 
-HIDE_ONE_IN = 100
+HIDE_ONE_IN, HIDE_TIMES_ONE_IN = 100, 4
 HIDDEN_PERCENT_OF_NEW = 90
-_THINNING_SEED, _HIDING_SEED, _NOVELTY_SEED = 0x5EED1, 0x5EED2, 0x5EED3
+_THINNING_SEED, _HIDING_SEED, _NOVELTY_SEED, _TIMES_SEED = 0x5EED1, 0x5EED2, 0x5EED3, 0x5EED4
 
 
 def thin_negatives(block: Block, share: float) -> Block:
@@ -18,7 +20,7 @@ def thin_negatives(block: Block, share: float) -> Block:
     """
     if share == 1:
         return block
-    negative = tf.reduce_max(block.labels, 1) == 0
+    negative = tf.reduce_all(block.labels != 1, 1)
     drawn = _draw(block.row_ids, _THINNING_SEED, 1_000_000) < round(share * 1_000_000)
     return block._replace(weights=tf.where(negative, block.weights / share, block.weights)).only(~negative | drawn)
 
@@ -36,6 +38,19 @@ def hide_some_keys(block: Block) -> Block:
     fallbacks = tf.where(hidden == tf.range(singles, singles + lists), hidden, -1)
     by_item = tf.repeat(tf.reshape(fallbacks, [-1]), tf.reshape(block.list_lengths, [-1]))
     return block._replace(list_items=tf.where(by_item >= 0, by_item, block.list_items))
+
+
+def hide_some_times(block: Block, schema: Schema) -> Block:
+    """Hide the hour and the weekday in many rows, so that their fallback rows come to stand for an average time.
+
+    A young model meets hours and weekdays that it has never learnt, and then all of its traffic gets those rows.
+    """
+    times = [isinstance(feature, TimePart) for feature in schema.singles]
+    if not any(times):
+        return block
+    draws = _draw(block.row_ids, _TIMES_SEED, HIDE_TIMES_ONE_IN ** sum(times))[:, None]
+    is_hidden = draws // (HIDE_TIMES_ONE_IN ** (np.cumsum(times) - times)).astype(np.int32) % HIDE_TIMES_ONE_IN == 0
+    return block._replace(singles=tf.where(is_hidden & times, tf.range(schema.single_fields), block.singles))
 
 
 def hide_new_keys(block: Block, schema: Schema) -> Block:

@@ -90,7 +90,14 @@ class Ranker(tf.Module):  # type: ignore[misc]
 
     def scores(self, inputs: Inputs) -> tf.Tensor:
         """Return probabilities of shape [N, labels], with training-only features set to their constants."""
-        inputs = self._held(inputs)
+        return self.scores_as_logged(self._held(inputs))
+
+    def scores_as_logged(self, inputs: Inputs) -> tf.Tensor:
+        """Return the probabilities for the given values of training-only features. Only these match logged labels."""
+        if self.informed is not None:
+            unknown = np.zeros(self.schema.numbers, np.float32)
+            unknown[[self.schema.number_starts[counter.name] for counter in self.schema.counters]] = np.nan
+            inputs = inputs._replace(numbers=tf.where(self.informed, inputs.numbers, unknown))
         return tf.sigmoid(self.logits(inputs, *self.table.look_up(inputs.rows), training=False))
 
     def logits(
@@ -158,10 +165,6 @@ class Ranker(tf.Module):  # type: ignore[misc]
     def _held(self, inputs: Inputs) -> Inputs:
         schema = self.schema
         rows, singles, numbers = inputs.rows, inputs.singles, inputs.numbers
-        if self.informed is not None:
-            unknown = np.zeros(schema.numbers, np.float32)
-            unknown[[schema.number_starts[counter.name] for counter in schema.counters]] = np.nan
-            numbers = tf.where(self.informed, numbers, unknown)
         for column, constant in schema.features.training_only.items():
             if column in schema.number_starts:
                 numbers = tf.where(np.arange(schema.numbers) == schema.number_starts[column], float(constant), numbers)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from freshrank.evaluation.scored import Scored
 from freshrank.records.manifest import Records, Slice
+from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank_models.embedding.disk_table import DiskTable
 from freshrank_models.training import checkpoint
 from freshrank_models.training.learning import learn
@@ -22,14 +23,14 @@ HELD_BACK_SHARE, LEAST_OF_EACH_CLASS = 0.1, 200
 
 def split_for_trial(slices: Sequence[Slice]) -> tuple[Sequence[Slice], Sequence[Slice]] | None:
     """Return the slices to learn and those to hold back, or None if the run is too large or too small for a trial."""
-    total, rows, positives = sum(part.rows for part in slices), 0, 0
+    total, rows, known, positives = sum(part.rows for part in slices), 0, 0, 0
     if 2 * total > MOST_ROWS:
         return None
     for held, part in enumerate(reversed(slices), 1):
-        rows, positives = rows + part.rows, positives + part.positives()
+        rows, known, positives = rows + part.rows, known + part.known(0), positives + part.positives()
         if 3 * rows > total:
             break
-        if rows >= HELD_BACK_SHARE * total and min(positives, rows - positives) >= LEAST_OF_EACH_CLASS:
+        if rows >= HELD_BACK_SHARE * total and min(positives, known - positives) >= LEAST_OF_EACH_CLASS:
             return slices[:-held], slices[-held:]
     return None
 
@@ -59,8 +60,9 @@ def try_epochs(
 
 
 def _log_losses(scored: Scored) -> NDArray[np.float64]:
-    """Return each row's weighted loss, summed over the labels."""
-    likelihood = np.where(scored.labels, scored.scores, 1 - scored.scores.astype(np.float64))
+    """Return each row's weighted loss, summed over its known labels."""
+    likelihood = np.where(scored.labels, scored.as_logged, 1 - scored.as_logged.astype(np.float64))
+    likelihood[scored.labels == UNKNOWN_LABEL] = 1
     return np.asarray(-np.log(np.maximum(likelihood, 1e-12)).sum(1) * scored.weights)
 
 

@@ -31,6 +31,7 @@ class Scorer:
     ) -> None:
         self.ranker, self._records, self._cache_bytes, self._bursts = ranker, records, cache_bytes, bursts
         self._scores = tf.function(ranker.scores, [_any_inputs(ranker.schema)], autograph=False)
+        self._as_logged = tf.function(ranker.scores_as_logged, [_any_inputs(ranker.schema)], autograph=False)
 
     def batches(self, slices: Sequence[Slice]) -> Iterator[Scored]:
         """Yield the scores batch by batch. The order of the rows is the same for every model."""
@@ -40,23 +41,25 @@ class Scorer:
         for folder, stretch in streamed(self._records, slices, self._cache_bytes):
             yield from self._read(folder, stretch)
 
-    def scores(self, inputs: Inputs) -> NDArray[np.float32]:
+    def scores(self, inputs: Inputs, as_logged: bool = False) -> NDArray[np.float32]:
         with tf.device("CPU"):  # A GPU rounds its products more than the servers are allowed to differ.
-            return np.asarray(self._scores(inputs))
+            return np.asarray((self._as_logged if as_logged else self._scores)(inputs))
 
     def scored(self, batch: Batch) -> Scored:
         keys = np.asarray(batch.breakdowns)
         groups, requests, of_field = keys[:, 0], keys[:, 1], keys[:, 2]
         units = np.where(np.isin(of_field, self._bursts.keys), of_field, ANONYMOUS) if self._bursts else groups
+        scores = self.scores(batch.inputs)
         return Scored(
-            labels=np.asarray(batch.labels) > 0,
-            scores=self.scores(batch.inputs),
+            labels=np.asarray(batch.labels).astype(np.uint8),
+            scores=scores,
             weights=np.asarray(batch.weights),
             ids=np.asarray(batch.row_ids),
             units=units,
             groups=groups,
             requests=np.where(requests == ANONYMOUS, groups, requests),
             segments=keys[:, 3:],
+            as_logged=self.scores(batch.inputs, True) if self.ranker.schema.features.training_only else scores,
         )
 
     def of_rows(self, tables: Sequence[pa.Table]) -> list[NDArray[np.float32]]:
@@ -81,7 +84,7 @@ class Scorer:
             some = Scored.joined([nothing, *islice(own, BATCHES_A_MESSAGE)])
             if not workers.each([len(some.weights)]).any():
                 return
-            yield Scored(*map(workers.collect, some))
+            yield Scored._make(workers.collect(np.asarray(column)) for column in some)
 
     def _read(self, folder: Records, slices: Sequence[Slice]) -> Iterator[Batch]:
         wanted = Breakdowns(len(slices[0].shards[0].segments), self._bursts.field if self._bursts else None)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
+from freshrank.evaluation.calibration import label_rate
 from freshrank.features.keys import value_keys
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import Records, Slice
@@ -80,7 +81,7 @@ def _untrained(slices: Sequence[Slice], spec: Spec, workers: WorkerGroup) -> Tra
     """Create a model whose bias makes it score every row at about the label's base rate."""
     ranker = Ranker(Schema.of(spec), spec.model, spec.train)
     if shards := [shard for part in slices for shard in part.shards]:
-        rates = (np.sum([shard.positives for shard in shards], 0) + 0.5) / (sum(shard.rows for shard in shards) + 1)
+        rates = np.array([label_rate(slices, label) for label in range(len(spec.labels))])
         mean, deviation = mean_and_deviation(Moments.merge(shard.moments for shard in shards))
         for feature in (*ranker.schema.counters, *ranker.schema.sequences):
             # These fill up as days pass, so their spread on the first days says little.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank_models.inputs.batch import TrainingBatch
 from freshrank_models.networks.ranker import Ranker
 from freshrank_models.training.optimizer import Optimizer
@@ -47,11 +48,12 @@ class Step:
         """Differentiate the batch's loss. Its ids are indices into `values`, which are rows of the table."""
         ranker = self.ranker
         looked_up = tf.split(values, [ranker.model.vector_width, len(ranker.schema.labels)], 1)
+        weights = tf.where(batch.labels == UNKNOWN_LABEL, 0.0, batch.weights[:, None])
         with tf.GradientTape() as tape:
             tape.watch(looked_up)
             logits = ranker.logits(batch.inputs, looked_up[0], looked_up[1], training=True, dropout=self._dropout)
             losses = tf.nn.sigmoid_cross_entropy_with_logits(batch.labels, logits)
-            loss = tf.reduce_sum(losses * batch.weights[:, None])
+            loss = tf.reduce_sum(losses * weights)
             # Keras adds regularisers to a mean loss, and this one is a sum.
             penalties = (tf.cast(each, tf.float32) for each in getattr(ranker.network, "losses", ()))
             loss += sum(penalties) * tf.reduce_sum(batch.weights)

@@ -58,7 +58,7 @@ def announce_hold(settings: Settings, spec: Spec) -> None:
             lambda each: each.alert.kind in ABOUT_A_RUN and max(each.days) <= day,
             f"Version {held.number}, of {day}, passed the gate and is held.",
         )
-        if held.hold.changes or spec.release.mode != "canary":
+        if held.hold.changes or held.hold.in_doubt or spec.release.mode != "canary":
             incidents.report(Alert(kind="held", day=day, stage="deploy", cause=cause))
 
 
