@@ -10,6 +10,7 @@ from freshrank.evaluation.live_quality import LiveQuality, Skew
 from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.skew import measure_skew
 from freshrank.evaluation.trial import read_out, sums_of
+from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.records.served import SCORE, VERSION, ServedRows, served_columns
 from tests.builders import make_spec
 
@@ -51,10 +52,11 @@ def test_a_real_difference_is_found(lift, call):
     assert calls.keys() <= {call, None}
 
 
-def test_only_windows_with_both_models_count_and_rows_without_a_user_or_a_known_version_do_not():
+def test_only_windows_with_both_models_count_and_rows_without_a_user_a_version_or_a_label_do_not():
     rows = [(1, 0, 1, 1), (2, 0, 2, 0), (3, 0, 2, 1), (4, 0, 1, 1), (5, 1, 1, 0), (0, 0, 1, 0), (6, 0, 9, 0)]
+    rows.append((7, 0, 2, UNKNOWN_LABEL))
     users, windows, versions, clicks = np.array(rows).T
-    served = ServedRows(users, users, windows, versions, np.ones(7), clicks, np.ones(7))
+    served = ServedRows(users, users, windows, versions, np.ones(8), clicks, np.ones(8))
     readout = read_out(None, sums_of([served], 1, [2]), 1, [2])
     assert (readout.rates, readout.gain, readout.call) == ((1, 0.5), -0.5, None)
     assert "too few users or clicks to tell" in readout.sentence
@@ -91,8 +93,8 @@ JOINED = {"logs": {"path": "/{day}", "joins": [{"path": "/items", "key": "item"}
         ({}, [], 60, True),
         ({}, [], 40, False),
         ({"monitoring": {"max_skew": 0.1}}, [], 60, False),
-        (JOINED, [], 300, False),
-        (JOINED, [], 600, True),
+        (JOINED, [], 200, False),
+        (JOINED, [], 300, True),
         (JOINED, [150] * 3, 200, False),
         (JOINED, [150] * 3, 300, True),
     ],
@@ -100,6 +102,23 @@ JOINED = {"logs": {"path": "/{day}", "joins": [{"path": "/items", "key": "item"}
 def test_skew_pages_above_a_limit_that_allows_for_snapshots(sections, earlier, differing, pages):
     before = [day(differing=each) for each in earlier]
     assert bool(day(differing=differing).judged(before, make_spec(**sections)).skew) == pages
+
+
+@pytest.mark.parametrize(
+    ("hours", "share_of_rows", "earlier", "pages"),
+    [
+        (range(1, 6), 1, [], False),  # The snapshot went live five hours before training expects it.
+        (range(24), 0.12, [], True),  # One caller in eight sends another unit.
+        (range(24), 0.12, [150] * 3, True),
+        (range(24), 0.02, [], False),
+    ],
+)
+def test_with_snapshots_skew_that_lasts_all_day_pages_at_the_plain_limit(hours, share_of_rows, earlier, pages):
+    rng = np.random.default_rng(0)
+    scores, windows = rng.uniform(0.05, 0.3, 20_000).astype(np.float32), rng.integers(0, 144, 20_000)
+    is_off = np.isin(windows // 6, hours) & (rng.random(20_000) < share_of_rows)
+    today = day().model_copy(update={"skews": [measure_skew(1, scores * (1 + is_off), scores, windows)]})
+    assert bool(today.judged([day(differing=each) for each in earlier], make_spec(**JOINED)).skew) == pages
 
 
 @pytest.mark.parametrize("digits", [2, 3, 4, 7])

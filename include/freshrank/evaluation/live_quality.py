@@ -14,7 +14,9 @@ from freshrank.storage.documents import Document, Value
 RECENT_DAYS, FEWEST_DAYS = 7, 3
 STANDARD_ERRORS = 3
 FEWEST_DIFFERING_ROWS = 20
-SKEW, SKEW_WITH_SNAPSHOTS, RISE_IN_SKEW = 0.05, 0.5, 0.1
+SKEW, RISE_IN_SKEW, MOST_USUAL_SKEW = 0.05, 0.1, 0.5
+# No snapshot goes live at its cutoff, so at most this part of its lag is mistimed.
+MISTIMED = 0.75
 
 
 class Skew(Value):
@@ -25,6 +27,8 @@ class Skew(Value):
     differing: int
     logged_mean: float
     recomputed_mean: float
+    steady_share: float = 0  # of the rows that differ even at the times of day when the fewest do
+    lag_share: float = 0.25  # of the time that lies between a snapshot's cutoff and its expected release
 
     @property
     def share(self) -> float:
@@ -74,10 +78,7 @@ class LiveQuality(Document):
 
     def judged(self, earlier: Sequence["LiveQuality"], spec: Spec) -> Self:
         """Fill in what pages, given the days before."""
-        recent, limit = earlier[-RECENT_DAYS:], _skew_limit(earlier, spec)
-        skewed = [
-            each.sentence for each in self.skews if each.share > limit and each.differing >= FEWEST_DIFFERING_ROWS
-        ]
+        recent, skewed = earlier[-RECENT_DAYS:], [each.sentence for each in self.skews if _pages(each, earlier, spec)]
         return self.model_copy(update={"fall": self._fall(recent, spec), "skew": " ".join(skewed) or None})
 
     def _fall(self, recent: Sequence["LiveQuality"], spec: Spec) -> str | None:
@@ -91,11 +92,18 @@ class LiveQuality(Document):
         return f"On {self.day}, version {self.version} had an AUC of {self.auc:.4f}, where {usual:.4f} is usual."
 
 
-def _skew_limit(earlier: Sequence[LiveQuality], spec: Spec) -> float:
-    """Training only estimates when each snapshot went live, so with snapshots some rows differ every day."""
+def _pages(skew: Skew, earlier: Sequence[LiveQuality], spec: Spec) -> bool:
+    """Training only estimates when each snapshot went live, so around that time rows differ every day.
+
+    A caller's mistake shows at all times. If snapshots follow each other so closely that no time is safe from them,
+    only the share of all rows can tell.
+    """
+    if skew.differing < FEWEST_DIFFERING_ROWS:
+        return False
     if spec.monitoring.max_skew or not (spec.features.history_keys or spec.logs.joins):
-        return spec.monitoring.max_skew or SKEW
+        return skew.share > (spec.monitoring.max_skew or SKEW)
+    if skew.steady_share > SKEW and skew.lag_share <= 0.5:
+        return True
     shares = [each.skew_share for each in earlier if each.skews and not each.skew][-RECENT_DAYS:]
-    return (
-        min(median(shares) + RISE_IN_SKEW, SKEW_WITH_SNAPSHOTS) if len(shares) >= FEWEST_DAYS else SKEW_WITH_SNAPSHOTS
-    )
+    usual = median(shares) + RISE_IN_SKEW if len(shares) >= FEWEST_DAYS else SKEW + MISTIMED * skew.lag_share
+    return skew.share > min(usual, MOST_USUAL_SKEW)

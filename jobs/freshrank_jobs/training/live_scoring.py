@@ -13,6 +13,7 @@ from freshrank.evaluation.scoreboard import scoreboard
 from freshrank.evaluation.scored import Scored
 from freshrank.evaluation.skew import measure_skew
 from freshrank.evaluation.trial import no_sums, read_out, sums_of
+from freshrank.history.clock import Clock
 from freshrank.lifecycle.changes import has_other_inputs
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.planner import may_have_seen
@@ -95,13 +96,17 @@ class _Day:
         if scored is None:
             return None
         ids, first, counts = np.unique(scored.ids & _IDENTITY, return_index=True, return_counts=True)
-        ids, recomputed, pairs = ids[counts == 1], scored.scores[first[counts == 1], 0], []
+        ids, recomputed, matched = ids[counts == 1], scored.scores[first[counts == 1], 0], []
         for rows in self._served(self.slices) if len(ids) else ():
             at = np.searchsorted(ids, own := rows.ids & _IDENTITY).clip(max=len(ids) - 1)
             kept = (ids[at] == own) & (rows.versions == version.number) & ~np.isnan(rows.scores)
-            pairs.append(np.stack([rows.scores[kept], recomputed[at[kept]]]))
-        logged, again = np.concatenate([np.empty((2, 0), np.float32), *pairs], 1)
-        return measure_skew(version.number, logged, again) if len(logged) else None
+            matched += [(rows.scores[kept], recomputed[at[kept]], rows.windows[kept])] if kept.any() else []
+        if not matched:
+            return None
+        clock, day = Clock.of(self.context.spec), self.context.day
+        lag_share = min(clock.lag / (clock.step or clock.end(day) - clock.start(day)), 1)
+        skew = measure_skew(version.number, *map(np.concatenate, zip(*matched, strict=True)))
+        return skew.model_copy(update={"lag_share": lag_share})
 
     def readout(self, live: Version, challenger: Challenger, earlier: Sequence[LiveQuality]) -> Readout | None:
         trial = challenger.hold.trial
@@ -126,7 +131,8 @@ class _Day:
             yield rows._replace(versions=np.array([*map(version_served_as, numbers.tolist())])[at])
 
 
-def _measured(scored: Scored) -> Scores:
+def _measured(scored: Scored) -> Scores | None:
     with scoreboard() as board:
         board.add("live", [scored.without_requests()])
-        return board.measure(0)["live"][0]
+        scores = board.measure(0)["live"][0]
+    return scores if scores.rows else None
