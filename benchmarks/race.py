@@ -38,7 +38,8 @@ def released_code() -> dict[str, str]:
     """Return the variables with which a process runs the checkout that RELEASED names, or none if it names none."""
     if not (checkout := os.environ.get("RELEASED")):
         return {}
-    return {"PYTHONPATH": os.pathsep.join(f"{checkout}/{top}" for top in ("include", "models", "jobs", "plugins"))}
+    tops = ("include", "models", "jobs", "plugins", "client")
+    return {"PYTHONPATH": os.pathsep.join(f"{checkout}/{top}" for top in tops)}
 
 
 def medians(results: Rounds) -> dict[str, Figures]:

@@ -1,6 +1,7 @@
 """Chooses the version for each user, and follows releases and rollbacks without a failed request."""
 
 import hashlib
+import json
 import logging
 import threading
 import time
@@ -8,9 +9,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from freshrank_client.transport import NotServedError, RankError, Transport
-from freshrank_client.version import Request, Values, Version, as_text
+from freshrank_client.transport import NotServedError, RankError, Signature, Transport
+from freshrank_client.version import DESCRIBE, Candidates, Request, Values, Version, lenient_label
 
 log = logging.getLogger("freshrank_client")
 
@@ -41,6 +44,7 @@ class _Labels:
     stable: Version
     challenger: Version | None
     read_at: float
+    lenient: set[str]  # the columns that requests are known to be excused from, since a rollback
 
 
 class Client:
@@ -72,13 +76,16 @@ class Client:
         self._background, self._room = ThreadPoolExecutor(BACKGROUND_CALLS + 1), threading.Semaphore(BACKGROUND_CALLS)
         self._rereading, self._warned = threading.Semaphore(1), set[object]()
 
-    def rank(self, user: Values, candidates: Sequence[Values]) -> Ranking:
-        """Score the candidates. Values go by the spec's column names, and those that a version lacks are not sent.
+    def rank(self, user: Values, candidates: Sequence[Values] | Any) -> Ranking:
+        """Score the candidates, which are mappings or a data frame. Values go by the spec's column names.
+
+        None means that a value is missing. The columns that a version does not take are not sent to it.
 
         Raises:
             RankError: The live model did not answer in time. A challenger's failure is made up for by the live model.
-            ValueError: A value cannot be the input that it is given for.
+            ValueError: An input is absent or misspelt, a value does not fit its input, or the candidates are too many.
         """
+        user, columns = dict(user), Candidates(candidates)
         deadline, labels = time.monotonic() + self._timeout, self._labels
         if labels and time.monotonic() > labels.read_at + IDLE_SECONDS:
             labels = None
@@ -86,7 +93,11 @@ class Client:
             self._later(self._rereading, lambda: self._read_labels(time.monotonic() + BACKGROUND_TIMEOUT_SECONDS))
         while True:
             try:
-                return self._ranked(labels or self._read_labels(deadline), user, candidates, deadline)
+                return self._ranked(labels or self._read_labels(deadline), user, columns, deadline)
+            except ValueError:
+                if not labels:  # Otherwise a version that takes the request may have gone live since they were read.
+                    raise
+                labels = None
             except NotServedError as error:  # A release has unloaded it, and perhaps not every replica has followed.
                 time.sleep(0 if labels else RETRY_SECONDS)
                 if time.monotonic() + 2 * RETRY_SECONDS > deadline or not self._labels:
@@ -103,23 +114,26 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ranked(self, labels: _Labels, user: Values, candidates: Sequence[Values], deadline: float) -> Ranking:
-        stable, challenger = labels.stable, labels.challenger
-        if not candidates:
+    def _ranked(self, labels: _Labels, user: Values, candidates: Candidates, deadline: float) -> Ranking:
+        stable, challenger, count = labels.stable, labels.challenger, candidates.count
+        if not count:
             return Ranking(stable.version, [], {label: [] for label in stable.labels}, False)
-        request = stable.request(user, candidates)
+        if count > (most := stable.description.get("most_candidates") or count):
+            raise ValueError(f"A request may have {most:,} candidates, and this has {count:,}. Send them in parts.")
+        request = stable.request(user, candidates, partial(self._is_lenient, labels, deadline))
+        self._warn_of(labels, request)
         is_chosen = challenger is not None and self._is_chosen(challenger, user)
-        theirs = self._if_able(challenger, user, candidates, request) if is_chosen or self._shadow else None
+        theirs = self._if_able(challenger, user, candidates) if challenger and (is_chosen or self._shadow) else None
         if challenger and theirs and is_chosen:
             try:  # Half of the time is kept for the live model.
-                return self._scored(challenger, theirs, len(candidates), (time.monotonic() + deadline) / 2, True)
+                return self._scored(challenger, theirs, count, (time.monotonic() + deadline) / 2, True)
             except RankError as error:
                 self._warn_once(
                     (challenger.number, type(error)), f"The live model stands in for the challenger. {error}"
                 )
-        ranking = self._scored(stable, request, len(candidates), deadline, False)
+        ranking = self._scored(stable, request, count, deadline, False)
         if challenger and theirs and not is_chosen and (shadow := self._shadow):
-            until, count = time.monotonic() + BACKGROUND_TIMEOUT_SECONDS, len(candidates)
+            until = time.monotonic() + BACKGROUND_TIMEOUT_SECONDS
             self._later(self._room, lambda: shadow(ranking, self._scored(challenger, theirs, count, until, True)))
         return ranking
 
@@ -128,32 +142,36 @@ class Client:
         share = canary.get("share", 0) if self._share is None else self._share
         if 0 < share < 1 and canary.get("user") not in user:
             self._warn_once("split", f"Users are split by the spec's group, {canary.get('user')}, which was not given.")
-        who = as_text(user.get(canary.get("user")))
+        who = challenger.id_text(canary.get("user"), user.get(canary.get("user")))
         digest = hashlib.sha256(f"{self._model}:{challenger.version}:{who}".encode()).digest()
         return bool(share >= 1 or (who and int.from_bytes(digest[:4], "big") < share * 2**32))
 
-    def _if_able(
-        self, challenger: Version | None, user: Values, candidates: Sequence[Values], stable: Request
-    ) -> Request | None:
+    def _is_lenient(self, labels: _Labels, deadline: float, column: str) -> bool:
+        """Say whether the live model came back by a rollback from a version that differed in this column."""
+        if column not in labels.lenient:
+            with suppress(NotServedError):
+                self._transport.metadata(lenient_label(column), _left(deadline))
+                labels.lenient.add(column)
+        return column in labels.lenient
+
+    def _warn_of(self, labels: _Labels, request: Request) -> None:
+        version = labels.stable.version
+        if request.excused:
+            names = ", ".join(sorted(request.excused))
+            self._warn_once((version, names), f"Since a rollback, version {version} scores {names} as missing.")
+        if request.unused and (version, "unused") not in self._warned:
+            names = ", ".join(sorted(map(str, request.unused)))
+            self._warn_once((version, "unused"), f"Version {version} does not take {names:.200}.", logging.INFO)
+
+    def _if_able(self, challenger: Version, user: Values, candidates: Candidates) -> Request | None:
         """Return the challenger's request, unless it asks for more than the application gives."""
-        if challenger is None:
-            return None
         try:
-            request = challenger.request(user, candidates)
-            if lacking := request.missing - stable.missing:
-                raise ValueError(f"Version {challenger.version} also needs {', '.join(sorted(lacking))}.")
+            return challenger.request(user, candidates)
         except ValueError as error:
             self._warn_once(challenger.number, f"The challenger is left out. {error}")
             return None
-        return request
 
     def _scored(self, version: Version, request: Request, count: int, deadline: float, is_challenger: bool) -> Ranking:
-        if request.missing:
-            names = ", ".join(sorted(request.missing))
-            message = f"The request has no {names}, which version {version.version} therefore scores as unknown."
-            if request.unused:
-                message += f" It does not use {', '.join(sorted(map(str, request.unused)))}, so check the spelling."
-            self._warn_once((version.version, names), message)
         reply = self._transport.predict(version.number, request.signature, request.inputs, _left(deadline))
         outputs = {version.labels[0]: reply} if isinstance(reply, list) else reply
         # Candidates that differ in no input get one score.
@@ -161,24 +179,32 @@ class Client:
         return Ranking(version.version, by_label[version.labels[0]], by_label, is_challenger)
 
     def _read_labels(self, deadline: float) -> _Labels:
-        known = (
-            {each.number: each for each in (self._labels.stable, self._labels.challenger) if each}
-            if self._labels
-            else {}
-        )
+        before = self._labels
+        known = {each.number: each for each in (before.stable, before.challenger) if each} if before else {}
 
         def labelled(label: str) -> Version:
             number, signatures = self._transport.metadata(label, _left(deadline))
             if number not in known:
-                known[number] = Version.fetch(self._transport, number, signatures, _left(deadline))
+                known[number] = Version(number, signatures, self._description(number, signatures, deadline))
             return known[number]
 
         stable, challenger = labelled(STABLE), None
         with suppress(NotServedError):
             challenger = labelled(CHALLENGER)
         is_other = challenger is not None and challenger.version != stable.version
-        self._labels = labels = _Labels(stable, challenger if is_other else None, time.monotonic())
+        lenient = set[str]()
+        if before and before.stable.version == stable.version:
+            lenient = before.lenient
+        elif before and before.stable.version > stable.version:  # Another replica may not have the labels yet.
+            lenient = before.lenient | (before.stable.needed ^ stable.needed)
+        self._labels = labels = _Labels(stable, challenger if is_other else None, time.monotonic(), lenient)
         return labels
+
+    def _description(self, number: int, signatures: dict[str, Signature], deadline: float) -> dict[str, Any]:
+        if DESCRIBE not in signatures:
+            return {}
+        reply = self._transport.predict(number, DESCRIBE, {"ignored": [""]}, _left(deadline))
+        return dict(json.loads((reply if isinstance(reply, list) else reply["interface"])[0]))
 
     def _later(self, room: threading.Semaphore, work: Callable[[], object]) -> None:
         """Do the work in the background, or drop it if too much of its kind is under way."""
@@ -194,10 +220,10 @@ class Client:
         if room.acquire(blocking=False):
             self._background.submit(run)
 
-    def _warn_once(self, about: object, message: str) -> None:
+    def _warn_once(self, about: object, message: str, level: int = logging.WARNING) -> None:
         if about not in self._warned:
             self._warned.add(about)
-            log.warning("%s: %s", self._model, message)
+            log.log(level, "%s: %s", self._model, message)
 
 
 def _transport(url: str, model: str) -> Transport:

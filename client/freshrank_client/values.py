@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Context, Decimal
+from functools import lru_cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -32,6 +33,10 @@ def id_text(value: Any, logged: str = "", zone: str = "UTC") -> str:
     """Return the text that the logs' reader gives this id, which is empty if it is missing. `zone` is the logs'."""
     if not logged and type(value) in (str, int):
         return str(value)
+    return (_remembered_text if type(value) in (str, int, float, bool) else _text)(value, logged, zone)
+
+
+def _text(value: Any, logged: str, zone: str) -> str:
     kind, _, detail = logged.partition(" ")
     is_single = kind == "float32" or type(value).__name__ in ("float32", "float16", "FloatScalar")
     value = _as_logged(_plain(value, logged), kind, detail)
@@ -66,10 +71,16 @@ def id_text(value: Any, logged: str = "", zone: str = "UTC") -> str:
     return str(value)
 
 
+_remembered_text = lru_cache(4096, typed=True)(_text)
+
+
 def list_text(value: Any, separator: str, logged: str = "", zone: str = "UTC") -> str:
     """Return a list's ids joined by the separator. It may be joined already, or be text in brackets."""
-    items = _plain(value, logged)
-    text = separator.join([id_text(item, logged, zone) for item in (items if isinstance(items, list) else [value])])
+    if type(value) is str and not logged:
+        text = value
+    else:
+        items = _plain(value, logged)
+        text = separator.join([id_text(item, logged, zone) for item in (items if isinstance(items, list) else [value])])
     if "[" not in text or not re.fullmatch(r"(?s)\s*\[.*\]\s*", text, re.ASCII):
         return text
     if (joined := unbracketed(text, separator)) is None:

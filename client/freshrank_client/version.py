@@ -1,19 +1,20 @@
-"""One version on the server: what it asks for, and how an application's values become that."""
+"""One version of a model: what it asks for, and how a caller's values become that. The MLflow model uses this too."""
 
-import json
-import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from difflib import SequenceMatcher
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from freshrank_client.transport import Input, Signature, Transport
+from freshrank_client import values
+from freshrank_client.transport import Signature
 
 DEFAULT, RANK, OVERRIDING, DESCRIBE = "serving_default", "rank", "rank_overriding", "describe"
-REQUEST_TIME = "request_time"
-LENIENT = "lenient_"
+REQUEST_TIME, LENIENT = "request_time", "lenient_"
 Values = Mapping[str, Any]
+# No input takes a mapping, so encoding a column fails wherever this stands for a candidate's absent value.
+_ABSENT: Values = {}
 
 
 def lenient_label(column: str) -> str:
@@ -21,102 +22,153 @@ def lenient_label(column: str) -> str:
     return LENIENT + re.sub(r"[^A-Za-z0-9_]", lambda other: other[0].encode().hex(), column)
 
 
+class Candidates:
+    """Gives the columns of a sequence of mappings, or of a data frame of pandas, Polars or Arrow."""
+
+    def __init__(self, given: Any) -> None:
+        if isinstance(given, Mapping):
+            raise ValueError("Pass the candidates as a list with a mapping for each, or as a data frame.")
+        self._frame = given if hasattr(given, "columns") else None
+        if self._frame is None:
+            self._rows = [row if type(row) is dict else dict(row) for row in given]
+            self.count, self.names = len(self._rows), frozenset[str]().union(*self._rows)
+            return
+        names = list(getattr(given, "column_names", given.columns))
+        self.count, self.names = len(given), frozenset(names)
+        if len(self.names) < len(names):
+            raise ValueError(f"The data frame has two columns called {max(names, key=names.count)!r}. Drop one.")
+
+    def column(self, name: str, default: Any) -> list[Any]:
+        if self._frame is None:
+            return [row.get(name, default) for row in self._rows]
+        column = self._frame[name]
+        return list(column.to_numpy() if str(getattr(column, "dtype", "")) == "float32" else column)
+
+
 @dataclass(frozen=True)
 class Request:
     signature: str
-    inputs: dict[str, list[Any]]
-    missing: frozenset[str]  # the columns that the version asks for, and the application did not give
-    unused: frozenset[str]  # the other way round
+    inputs: dict[str, list[Any]]  # each has a value for each candidate, or one for all
+    excused: frozenset[str]  # the columns that were absent or unfit, and go as missing
+    unused: frozenset[str]  # the columns that the version does not take
 
 
 @dataclass(frozen=True)
 class Version:
-    number: int  # as the server has it, which for a copy ends in six digits of the version
+    number: int  # as the server has it, which for a copy ends in six digits of the version; 0 without a server
     signatures: dict[str, Signature]
     description: dict[str, Any]  # empty for a model of release 0.1
-
-    @classmethod
-    def fetch(cls, transport: Transport, number: int, signatures: dict[str, Signature], seconds: float) -> "Version":
-        if DESCRIBE not in signatures:
-            return cls(number, signatures, {})
-        reply = transport.predict(number, DESCRIBE, {"ignored": [""]}, seconds)
-        return cls(number, signatures, json.loads((reply if isinstance(reply, list) else reply["interface"])[0]))
 
     @property
     def version(self) -> int:
         return self.number % 10**6
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
         """The main one is first. A model of release 0.1 does not say which that is, and has them by name."""
         return list(self.description.get("outputs") or sorted(self.signatures[DEFAULT].outputs))
 
-    def request(self, user: Values, candidates: Sequence[Values]) -> Request:
-        of_candidates = set().union(*candidates)
-        given, signature = of_candidates | set(user), RANK if RANK in self.signatures else DEFAULT
-        required = self._columns(signature).keys()
-        if OVERRIDING in self.signatures and given & (self._columns(OVERRIDING).keys() - required):
-            signature = OVERRIDING
-        inputs, columns = {}, self._columns(signature)
-        for column, name in columns.items():
-            wanted, shared = self._input(signature, column, name), user.get(column)
-            if column in of_candidates or signature == DEFAULT:
-                inputs[name] = [self._encoded(column, wanted, each.get(column, shared)) for each in candidates]
-            else:
-                inputs[name] = [self._encoded(column, wanted, shared)]
-        unused = given - columns.keys()
-        return Request(signature, inputs, frozenset(required - given - {REQUEST_TIME}), frozenset(unused))
-
-    def _columns(self, signature: str) -> dict[str, str]:
-        """Map each column to the name of its input."""
+    @cached_property
+    def columns(self) -> dict[str, dict[str, str]]:
+        """For each signature, map its columns to the names of their inputs."""
         if not self.description:
-            return {name: name for name in self.signatures[signature].inputs}
-        return dict(self.description["inputs"] if signature == DEFAULT else self.description["signatures"][signature])
+            return {DEFAULT: {name: name for name in self.signatures[DEFAULT].inputs}}
+        return {DEFAULT: self.description["inputs"], **self.description.get("signatures", {})}
 
-    def _input(self, signature: str, column: str, name: str) -> Input:
-        own = self.signatures[signature].inputs[name]
-        return Input(own.is_text, own.length or self.description.get("vectors", {}).get(column))
+    @cached_property
+    def time_input(self) -> str | None:
+        """Name the input of the time features, if there are any. Without them, a feature may have that name."""
+        name: str | None = self.description.get("time_input", REQUEST_TIME)
+        return name if name in self.taken else None
 
-    def _encoded(self, column: str, wanted: Input, value: Any) -> Any:
-        value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers
+    @cached_property
+    def needed(self) -> frozenset[str]:
+        return frozenset(self.columns.get(RANK, self.columns[DEFAULT])) - {self.time_input}
+
+    @cached_property
+    def taken(self) -> frozenset[str]:
+        return frozenset[str]().union(*self.columns.values())
+
+    def id_text(self, column: str, value: Any) -> str:
+        return values.id_text(value, *self._logged(column))
+
+    def request(
+        self, user: Values, candidates: Candidates, is_lenient: Callable[[str], bool] = lambda column: False
+    ) -> Request:
+        """Raise ValueError for a column that is absent, misspelt or unfit, unless `is_lenient` excuses it."""
+        given, needed = candidates.names.union(user), self.needed
+        unused, whole_rows = given - self.taken, self.columns[DEFAULT].keys() - {self.time_input}
+        if not needed <= given and whole_rows <= given:  # With every joined column, no table's key is needed.
+            needed = frozenset(whole_rows)
+        if absent := [column for column in sorted(needed - given) if not is_lenient(column)]:
+            raise self._refusal(f"needs {', '.join(absent)}. Pass None for a value that is missing", unused)
+        for name, column in _misspelt(unused, self.taken - given) if unused else ():
+            if not (is_lenient(name) or is_lenient(column)):
+                raise self._refusal(f"takes {column}, not {name}. If {name} is meant, pass {column}=None beside it")
+        signature = RANK if RANK in self.columns else DEFAULT
+        if OVERRIDING in self.columns and given & (self.taken - self.columns[RANK].keys()):
+            signature = OVERRIDING
+        inputs, excused = {}, set(needed - given)
+        for column, name in self.columns[signature].items():
+            shared = user.get(column, _ABSENT if column in needed and column in given else None)
+            if column in candidates.names:
+                cells = candidates.column(column, shared)
+            else:
+                cells = [shared] * (candidates.count if signature == DEFAULT else 1)
+            try:
+                inputs[name] = list(map(self._encoders[column], cells))
+            except (TypeError, ValueError, ArithmeticError):
+                inputs[name] = [self._checked(column, cell, at, is_lenient) for at, cell in enumerate(cells)]
+                excused.add(column)
+        return Request(signature, inputs, frozenset(excused), unused)
+
+    def _checked(self, column: str, cell: Any, at: int, is_lenient: Callable[[str], bool]) -> Any:
+        problem = f"needs {column}, which the candidate at index {at} lacks. Pass None for a value that is missing"
         try:
-            if wanted.is_text:
-                return self._joined(column, value) if isinstance(value, list | tuple | set) else as_text(value)
-            if wanted.length is None:
-                return _number(value)
-            if len(numbers := [None] * wanted.length if value is None else value) != wanted.length:
-                raise ValueError(f"it takes {wanted.length} numbers")
-            return [_number(each) for each in numbers]
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"Version {self.version} cannot take {value!r:.80} as {column}: {error}.") from None
+            if cell is not _ABSENT:
+                return self._encoders[column](cell)
+        except (TypeError, ValueError, ArithmeticError) as error:
+            problem = f"cannot take {cell!r:.80} as {column}: {error}"
+        if not is_lenient(column):
+            raise self._refusal(problem) from None
+        return self._encoders[column](None)
 
-    def _joined(self, column: str, items: Any) -> str:
-        separator: str | None = self.description.get("separators", {}).get(column)
-        if separator is None:
-            raise ValueError("it takes a single value or text")
-        if any(separator in text for text in map(as_text, items)):
-            raise ValueError(f"an item has the separator {separator!r} in it")
-        return separator.join(map(as_text, items))
+    def _refusal(self, problem: str, unused: Iterable[str] = ()) -> ValueError:
+        others = ", ".join(sorted(map(str, unused)))
+        hint = f" It does not take {others:.200}, so check the spelling." if others else ""
+        return ValueError(f"{f'Version {self.version}' if self.number else 'The model'} {problem}.{hint}")
+
+    @cached_property
+    def _encoders(self) -> dict[str, Callable[[Any], Any]]:
+        return {
+            column: self._encoder(column, signature, name)
+            for signature, columns in self.columns.items()
+            for column, name in columns.items()
+        }
+
+    def _encoder(self, column: str, signature: str, name: str) -> Callable[[Any], Any]:
+        wanted, (logged, zone) = self.signatures[signature].inputs[name], self._logged(column)
+        if length := wanted.length or self.description.get("vectors", {}).get(column):
+            return partial(values.vector, length=length)
+        if not wanted.is_text:
+            return partial(values.number, logged=logged) if logged else values.number
+        if separator := self.description.get("separators", {}).get(column):
+            return lambda cell: values.list_text(cell, separator, logged, zone)
+        convert = values.time_text if column == self.time_input else values.id_text
+        return lambda cell: convert(cell, logged, zone)
+
+    def _logged(self, column: str) -> tuple[str, str]:
+        logged = self.description.get("logged", {})
+        return logged.get("types", {}).get(column, ""), logged.get("timezone", "UTC")
 
 
-def as_text(value: Any) -> str:
-    """Write a value as the logs' reader does."""
-    if isinstance(value, str):
-        return value
-    if value is None or value != value:
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, datetime):
-        return str(math.floor(_number(value)))
-    if isinstance(value, bytes | Mapping):
-        raise TypeError("it takes text or a number")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+@lru_cache(256)
+def _misspelt(names: frozenset[str], columns: frozenset[str]) -> list[tuple[str, str]]:
+    """Pair each name with the columns from which it is about one slip of the keyboard away."""
 
+    def is_slip(name: str, column: str) -> bool:
+        starts_alike = name[:1] == column[:1] and re.findall(r"\d+", name) == re.findall(r"\d+", column)
+        return starts_alike and abs(len(name) - len(column)) <= 1 and SequenceMatcher(None, name, column).ratio() >= 0.8
 
-def _number(value: Any) -> float:
-    if isinstance(value, datetime):
-        if value.tzinfo is None:
-            raise ValueError("a time needs its zone")
-        return value.timestamp()
-    return math.nan if value is None else float(value)
+    pairs = ((name, column) for name in sorted(map(str, names)) for column in sorted(columns))
+    return [(name, column) for name, column in pairs if is_slip(name.lower(), column.lower())]

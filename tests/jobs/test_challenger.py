@@ -76,7 +76,7 @@ def open_alerts(pipeline):
     ],
 )
 def test_a_change_of_inputs_fails_no_request_through_a_hold_an_approval_and_a_rollback(
-    pipeline, server, urls, numeric, changes, caplog
+    pipeline, server, urls, numeric, changes
 ):
     settings, name, both = pipeline.settings, pipeline.name, OLD | {"cost": 3.0}
     pipeline.run(0, rows=rows(0))
@@ -91,9 +91,10 @@ def test_a_change_of_inputs_fails_no_request_through_a_hold_an_approval_and_a_ro
     updated = {kind: lambda own=own: own.rank(both, [{"item": 2}]).version for kind, own in clients.items()}
     updated |= {label: by_rest(urls["rest"], f"{name}/labels/{label}", columns) for label in ("stable", "challenger")}
     unchanged_client = Client(urls["grpc"], name, timeout=60)
-    updated["unchanged_client"] = lambda: unchanged_client.rank(OLD, [{"item": 2}]).version
-    assert unchanged_client.rank({"usr": "a", "tags": "1", "price": 1.0}, [{"item": 2}]).version == 1
-    assert "has no user, which version 1 therefore scores as unknown. It does not use usr," in caplog.text
+    old["client"] = lambda: unchanged_client.rank(OLD, [{"item": 2}]).version
+    with pytest.raises(ValueError, match=r"Version 1 needs user\..* It does not take usr,"):
+        unchanged_client.rank({"usr": "a", "tags": "1", "price": 1.0}, [{"item": 2}])
+    moved = {column: both[column] for column in ("user", "item", "tags", *numeric)}
 
     with steadily(**updated) as moving:
         with steadily(**old) as staying:
@@ -101,18 +102,18 @@ def test_a_change_of_inputs_fails_no_request_through_a_hold_an_approval_and_a_ro
             until(lambda: updated["rest"]() == updated["grpc"]() == 2, pause=0.1)
         assert (held.outcome, pipeline.live(), challenger(pipeline)) == ("held", 1, 2)
         assert f"callers must {changes}" in open_alerts(pipeline)["held"]
-        assert set(moving["unchanged_client"]) == {1}
         approve(settings, pipeline.spec, 2, "ann", "the callers have moved")
         assert (pipeline.live(), challenger(pipeline), open_alerts(pipeline)) == (2, None, {})
         assert pipeline.on_disk() == ["1", "2"]
-        until(lambda: updated["unchanged_client"]() == 2, pause=0.1)
         with pytest.raises(Exception, match="The inputs do not fit"):
             old["grpc"]()
-        roll_back(settings, pipeline.spec, None, "ann", "clicks fell")
+        with steadily(moved=lambda: clients["grpc"].rank(moved, [{"item": 2}]).version) as finished:
+            roll_back(settings, pipeline.spec, None, "ann", "clicks fell")
         assert [updated[kind]() for kind in urls] == [1, 1]
-    assert [set(answers) for answers in staying.values()] == [{"answered"}, {"answered"}, {1}, {1}]
-    assert [set(answers) for answers in moving.values()] == [{1, 2}, {1, 2}, {"answered"}, {"answered"}, {1, 2}]
-    assert [call() for call in old.values()] == ["answered", "answered", 1, 1]
+    assert [set(answers) for answers in staying.values()] == [{"answered"}, {"answered"}, {1}, {1}, {1}]
+    assert [set(answers) for answers in moving.values()] == [{1, 2}, {1, 2}, {"answered"}, {"answered"}]
+    assert set(finished["moved"]) == {1, 2}
+    assert [call() for call in old.values()] == ["answered", "answered", 1, 1, 1]
     print({kind: answers.total() for kind, answers in (("old " + k, v) for k, v in staying.items())}, moving)
 
 
@@ -214,7 +215,7 @@ def test_the_client_splits_users_by_the_documented_hash_and_gets_the_servers_sco
     def expected_version(user):
         return 1 + (int(hashlib.sha256(f"{canary.name}:2:{user}".encode()).hexdigest()[:8], 16) / 2**32 < 0.3)
 
-    candidates = [{"item": 1, "tags": [1, 2], "price": None}, {"item": np.int64(2), "price": 2.5, "unused": 1}]
+    candidates = [{"item": 1, "tags": [1, 2], "price": None}, {"item": np.int64(2), "tags": None, "price": 2.5, "x": 1}]
     with Client(urls[kind], canary.name, timeout=60) as client:
         rankings = [client.rank({"user": user}, candidates) for user in range(100)]
         assert not client.rank({"user": None}, candidates).is_challenger

@@ -133,6 +133,12 @@ def test_a_caller_can_send_a_new_items_attributes_and_a_fresher_history(site):
     assert overriding(articles, recent=site.articles["100"]["topic"])[0] != pytest.approx(bundled[0], abs=1e-4)
 
 
+def test_the_limit_on_candidates_holds_with_overrides_too(site):
+    nothing = dict.fromkeys(["topic", "section", "desk", "beats", "motto", "recent"], "") | {"size": float("nan")}
+    with pytest.raises(FreshrankError, match="A request may have 10,000 candidates"):
+        site.scores("rank_overriding", user_id="1", odd="1", article_id=["100"] * 10_001, **nothing)
+
+
 def test_a_release_refuses_a_rank_score_that_is_off_by_two_hundred_thousandths(site):
     probe = site.run.require(Probe)
     assert [len(values) for values in probe.rank[0].inputs.values()] == [1, 50, 50]

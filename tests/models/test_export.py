@@ -119,7 +119,7 @@ def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, fea
     assert json.loads((tmp_path / "export" / INTERFACE).read_text())["inputs"] == schema.served_inputs
 
 
-def test_strict_json_can_say_that_a_number_is_missing_and_an_oversized_list_is_refused(tmp_path):
+def test_strict_json_can_say_that_a_number_is_missing_and_an_oversized_request_is_refused(tmp_path):
     spec, rows = make_spec(), shop_rows(400)
     student = Student(tmp_path, [write_slice(tmp_path, Schema.of(spec), [rows])], spec)
     student.learn(16)
@@ -137,3 +137,17 @@ def test_strict_json_can_say_that_a_number_is_missing_and_an_oversized_list_is_r
         score(tags=["1|" * 8_000_000])
     with pytest.raises(ServingError, match=r"The lengths of user, item, tags, price are.*1 1 2 1"):
         score(tags=["1", "2"])
+
+    def many(signature, count, tags=""):
+        shared = {"user": np.array(["1"], object), "tags": np.array([tags], object), "price": np.ones(1, np.float32)}
+        if signature == "serving_default":
+            shared = {name: values.repeat(count) for name, values in shared.items()}
+        items = np.full(count, "2", object)
+        return servable.predict(signature, {"ignored": items} if signature == "describe" else shared | {"item": items})
+
+    for signature in ("serving_default", "rank", "describe"):
+        assert many(signature, 10_000)
+        with pytest.raises(ServingError, match=r"A request may have 10,000 candidates.*10001"):
+            many(signature, 10_001)
+    with pytest.raises(ServingError, match="A request may have 5,000,000 list items over all of its candidates"):
+        many("rank", 10_000, tags="1|" * 900_000)

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from freshrank.records.signatures import DEFAULT
 from freshrank.spec import Spec
+from freshrank.spec.features import REQUEST_TIME
 from freshrank.storage.documents import Document, Value
 
 # The file that holds it, and the signature that returns the same text.
@@ -48,6 +49,7 @@ class Interface(Document):
     vectors: dict[str, int] = {}  # the length of each
     canary: Canary = Canary()
     logged: LoggedTypes = LoggedTypes()
+    time_input: str | None = REQUEST_TIME  # None without time features
     most_candidates: int | None = None
 
     @property

@@ -10,6 +10,8 @@ from freshrank.records.schema import Schema, input_names
 from freshrank.storage.documents import Value
 
 DEFAULT, RANK, OVERRIDING = "serving_default", "rank", "rank_overriding"
+# The rows of one request, and the items of all their lists once each row has those that it shares or looks up.
+MOST_CANDIDATES, MOST_LIST_ITEMS = 10_000, 5_000_000
 
 
 class JoinedTable(Value):

@@ -1,50 +1,97 @@
-"""Scores rows with an export. Each registered model has a copy of this file, so it must not import freshrank."""
+"""Scores rows with an export. Each registered model has a copy of this file and of the client's that it imports."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-# An export limits the items that the lists of one request may have.
-ROWS_A_CALL = 500
+from freshrank_client.transport import Input, Signature
+from freshrank_client.version import DEFAULT, REQUEST_TIME, Candidates, Version
+
+# These keep a call within an export's limits on its rows, its lists' items and its text.
+ROWS_A_CALL, CHARACTERS_A_CALL = 500, 900_000
+Columns = Mapping[str, Sequence[Any]]
 
 
 class Export:
     def __init__(self, folder: str | Path) -> None:
         import tensorflow as tf
 
-        self.outputs: list[str] = json.loads(Path(folder, "assets.extra/freshrank.json").read_text("utf-8"))["outputs"]
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=tf.compat.v1.ConfigProto(device_count={"GPU": 0}))
         with self._session.graph.as_default():
-            loaded = tf.compat.v1.saved_model.loader.load(self._session, ["serve"], str(folder))
-        self._signature, self._string = loaded.signature_def["serving_default"], tf.string.as_datatype_enum
+            self._tensors = tf.compat.v1.saved_model.loader.load(self._session, ["serve"], str(folder)).signature_def
+        signatures = {
+            name: Signature({key: Input(tensor.dtype == tf.string) for key, tensor in own.inputs.items()}, [])
+            for name, own in self._tensors.items()
+        }
+        description = json.loads(Path(folder, "assets.extra/freshrank.json").read_text("utf-8"))
+        self._version = Version(0, signatures, description)
 
-    def scores(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, list[float]]:
-        """Score rows that are given as a list for each input, with None for what is missing."""
-        feeds = {each.name: self._array(each, columns[name]) for name, each in self._signature.inputs.items()}
-        found: dict[str, list[float]] = {label: [] for label in self.outputs}
-        for start in range(0, len(next(iter(feeds.values()))), ROWS_A_CALL):
-            some = {name: values[start : start + ROWS_A_CALL] for name, values in feeds.items()}
-            scores = self._session.run({label: self._signature.outputs[label].name for label in found}, some)
-            for label, own in found.items():
-                own += scores[label].tolist()
-        return found
+    def scores(self, inputs: Columns, signature: str = DEFAULT) -> dict[str, list[float]]:
+        """Score any number of rows. Each input has its values as a request carries them."""
+        tensors, wanted = self._tensors[signature], self._version.signatures[signature].inputs
+        scores: dict[str, list[float]] = {label: [] for label in self._version.labels}
+        for call in calls(inputs):
+            with np.errstate(over="ignore"):
+                feeds = {
+                    tensor.name: np.array(call[name], object if wanted[name].is_text else np.float32)
+                    for name, tensor in tensors.inputs.items()
+                }
+            outputs = self._session.run({label: tensors.outputs[label].name for label in scores}, feeds)
+            for label, own in scores.items():
+                own += outputs[label].tolist()
+        return scores
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
-        """MLflow calls this with a data frame that it has checked against the signature."""
+        """MLflow calls this with a data frame, which has only the columns of the model's signature."""
+        import pandas as pd
+        from mlflow.exceptions import MlflowException
+
+        try:
+            rows = self._as_rows(model_input)
+            request = self._version.request({}, Candidates(rows))
+        except ValueError as error:  # The scoring server shows the message of no other kind of error.
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+        scores = self.scores(request.inputs, request.signature)
+        return pd.DataFrame(scores, rows.index, dtype=float)
+
+    def _as_rows(self, frame: Any) -> Any:
         import pandas as pd
 
-        known = model_input.astype(object).where(model_input.notna(), None)
-        return pd.DataFrame(self.scores({name: known[name].tolist() for name in known}), model_input.index, dtype=float)
+        version, description = self._version, self._version.description
+        time_column = description.get("logged", {}).get("time_column")
+        for alias, column in aliases(description["inputs"], time_column).items():
+            if alias in frame and (column not in frame or frame[column].isna().all()):
+                frame = frame.drop(columns=column, errors="ignore").rename(columns={alias: column})
+        if version.time_input and version.time_input not in frame:
+            raise ValueError(f"The model needs {REQUEST_TIME}. Pass each row's time, or None for the present.")
+        # MLflow makes one row of a mapping whose columns are all lists of text.
+        singles = (version.taken & set(frame)) - {*description["separators"], *description.get("vectors", {})}
+        if len(frame) == 1 and singles and all(isinstance(cell, list) for cell in frame.iloc[0]):
+            return pd.DataFrame(frame.iloc[0].to_dict())
+        return frame
 
-    def _array(self, wanted: Any, values: Sequence[Any]) -> Any:
-        if wanted.dtype == self._string:
-            return np.array(["" if value is None else value for value in values], object)
-        missing = np.full([dimension.size for dimension in wanted.tensor_shape.dim[1:]], np.nan)
-        with np.errstate(over="ignore"):
-            return np.array([missing if value is None else value for value in values], np.float32)
+
+def aliases(inputs: Mapping[str, str], time_column: str | None) -> dict[str, str]:
+    """Map the other names under which a data frame may have a column to that column."""
+    others = {name: column for column, name in inputs.items() if name != column}
+    return others | ({time_column: REQUEST_TIME} if time_column and time_column not in inputs else {})
+
+
+def calls(inputs: Columns) -> Iterator[dict[str, Sequence[Any]]]:
+    """Divide the rows among requests that an export accepts. An input with one value keeps it for all rows."""
+    lengths = [len(values) for values in inputs.values()]
+    characters, start = np.zeros(max(lengths) if min(lengths) else 0, np.int64), 0
+    for values in inputs.values():
+        if len(characters) and isinstance(values[0], str):
+            characters += np.fromiter(map(len, values), np.int64)
+    while start < len(characters):
+        fitting = np.searchsorted(np.cumsum(characters[start : start + ROWS_A_CALL]), CHARACTERS_A_CALL)
+        stop = start + max(int(fitting), 1)
+        yield {name: values if len(values) == 1 else values[start:stop] for name, values in inputs.items()}
+        start = stop
 
 
 def _load_pyfunc(path: str) -> Export:

@@ -1,6 +1,6 @@
 """Scores rows that have been read: in this process for a file, and in Spark's tasks for a folder."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,14 +13,14 @@ from freshrank.history.bundle import Bundle
 from freshrank.history.samples import from_the_snapshot
 from freshrank.startup import hide_gpus
 from freshrank_jobs.extract.reading import in_plain_types, unpacked
-from freshrank_jobs.mlflow_model.freshrank_pyfunc import ROWS_A_CALL, Export
+from freshrank_jobs.mlflow_model.freshrank_pyfunc import Export, calls
 from freshrank_jobs.prediction.reading import Rows
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 # It is given a list of values for each input, and returns a list of scores for each label.
-Model = Callable[[Mapping[str, list[Any]]], Mapping[str, list[float]]]
+Model = Callable[[Mapping[str, Sequence[Any]]], Mapping[str, list[float]]]
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,9 @@ class Scoring:
         for inputs, kept in converted:
             remembered = from_the_snapshot(self.sent, inputs) if self.sent and len(inputs) else {}
             scores: dict[str, list[float]] = {label: [] for label in schema.labels}
-            for start in range(0, len(inputs), ROWS_A_CALL):
-                some = inputs.slice(start, ROWS_A_CALL)
-                columns = {
-                    name: schema.as_sent(at, some[name].to_pylist()) for at, name in schema.served_inputs.items()
-                }
-                found = model(columns | {name: own[start : start + ROWS_A_CALL] for name, own in remembered.items()})
+            columns = {name: schema.as_sent(at, inputs[name].to_pylist()) for at, name in schema.served_inputs.items()}
+            for call in calls(columns | remembered):
+                found = model(call)
                 for label, own in scores.items():
                     own += found[label]
             yield pa.table([*kept.columns, *scores.values()], schema=self.result)

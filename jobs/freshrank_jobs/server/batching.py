@@ -29,8 +29,8 @@ class Batcher:
         return answer.result()
 
     def _take_turn(self) -> None:
-        batch, rows = [], 0
-        while self._waiting and rows < MAX_BATCH_ROWS:
+        batch, rows = list[tuple[Tensors, Future[Tensors]]](), 0
+        while self._waiting and (not batch or rows + _rows(self._waiting[0][0]) <= MAX_BATCH_ROWS):
             batch.append(self._waiting.popleft())
             rows += _rows(batch[-1][0])
         self._answer(batch)

@@ -17,11 +17,13 @@ from freshrank.history.clock import moment
 from freshrank.history.samples import SampleRequest, sample_requests
 from freshrank.records.interface import DESCRIBE, INTERFACE, Canary, Interface
 from freshrank.records.schema import Schema
-from freshrank.records.signatures import DEFAULT, Signatures
+from freshrank.records.signatures import DEFAULT, MOST_CANDIDATES, Signatures
 from freshrank.spec import Model
+from freshrank.spec.features import REQUEST_TIME
 from freshrank_models.embedding.device_table import FloatTable
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.export.signatures import Served
+from freshrank_models.inputs.raw_request import at_most
 from freshrank_models.networks.ranker import Ranker
 
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
@@ -44,6 +46,9 @@ def export(
         features_as_of=moment(bundle.snapshot.contents.until) if bundle.snapshot else None,
         vectors={column: shape[0] for column, own in signatures.features.items() if (shape := own.request_type[1])},
         canary=canary or Canary(),
+        logged=bundle.logged,
+        time_input=REQUEST_TIME if schema.features.time else None,
+        most_candidates=MOST_CANDIDATES,
     )
     tf.saved_model.save(root, str(folder), served.functions() | {DESCRIBE: _constant(interface.model_dump_json())})
     interface.write(folder / INTERFACE)
@@ -82,8 +87,12 @@ def load_export(folder: Path, schema: Schema, model: Model) -> Ranker:
 
 def _constant(text: str) -> Any:
     """Make a signature that returns this text, since a server gives callers no access to an export's files."""
-    answer = tf.function(lambda ignored: {"interface": tf.fill(tf.shape(ignored), text)}, autograph=False)
-    return answer.get_concrete_function(tf.TensorSpec([None], tf.string, "ignored"))
+
+    def answer(ignored: tf.Tensor) -> dict[str, tf.Tensor]:
+        with at_most(tf.size(ignored), MOST_CANDIDATES, "candidates"):
+            return {"interface": tf.identity([text])}
+
+    return tf.function(answer, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.string, "ignored"))
 
 
 def _as_proto(sample: SampleRequest, signatures: Signatures) -> predict_pb2.PredictRequest:

@@ -12,11 +12,11 @@ from freshrank.features.counters import Counter
 from freshrank.features.remembered import KeyColumn
 from freshrank.history.bundle import Bundle
 from freshrank.logs.numbers import STANDS_FOR_MISSING
-from freshrank.records.signatures import DEFAULT
+from freshrank.records.signatures import DEFAULT, MOST_CANDIDATES
 from freshrank_models.embedding.key_map import SortedKeys
 from freshrank_models.export.lookups import CounterLookup, SequenceLookup, TableLookup
 from freshrank_models.inputs import raw_inputs
-from freshrank_models.inputs.raw_request import Items, RawRequest
+from freshrank_models.inputs.raw_request import Items, RawRequest, at_most
 from freshrank_models.inputs.twins import sent_items
 from freshrank_models.networks.ranker import Ranker
 
@@ -54,12 +54,13 @@ class Served:
         schema, features = self._ranker.schema, self._signatures.features
         # Servers do not check shapes, and [N, 1] must not broadcast into something else.
         sent = {
-            column: _with_nans(tf.reshape(raw[name], [-1, *features[column].request_type[1]]))
+            column: tf.reshape(raw[name], [-1, *features[column].request_type[1]])
             for column, name in self._signatures.inputs(signature).items()
         }
         count = _count(sent, may_share=signature != DEFAULT)
         with tf.control_dependencies([count]):
-            request = RawRequest(count, dict(zip(sent, tf.identity_n(list(sent.values())), strict=True)))
+            checked = tf.identity_n(list(sent.values()))
+        request = RawRequest(count, dict(zip(sent, map(_with_nans, checked), strict=True)))
         # These only stand in for the training-only features. The ranker puts the constants in their place.
         request.columns |= {
             column: tf.zeros([1], features[column].request_type[0]) for column in schema.features.training_only
@@ -92,13 +93,12 @@ def _with_nans(values: tf.Tensor) -> tf.Tensor:
 
 
 def _count(columns: Mapping[str, tf.Tensor], may_share: bool) -> tf.Tensor:
-    """Return the number of rows, or fail if the inputs do not agree on it."""
+    """Return the number of rows, or fail if the inputs do not agree on it, or it is over the limit."""
     sizes = tf.stack([tf.size(own) if own.shape.rank == 1 else tf.shape(own)[0] for own in columns.values()])
     count = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
     fits = tf.equal(sizes, count) | tf.equal(sizes, 1) if may_share else tf.equal(sizes, count)
     rule = "Each input must have a value for each row" + ", or one for all" * may_share
     facts = [f"{rule}. The lengths of {', '.join(columns)} are", sizes]
-    with tf.control_dependencies(
-        [tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=facts, summarize=len(columns))]
-    ):
+    agreed = tf.raw_ops.Assert(condition=tf.reduce_all(fits), data=facts, summarize=len(columns))
+    with tf.control_dependencies([agreed]), at_most(count, MOST_CANDIDATES, "candidates"):
         return tf.identity(count)

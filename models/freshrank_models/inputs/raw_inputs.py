@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from freshrank.features.base import Feature, ListFeature
 from freshrank.records.schema import Schema
+from freshrank.records.signatures import MOST_LIST_ITEMS
 from freshrank_models.embedding.key_map import SortedKeys
 from freshrank_models.inputs.batch import Inputs
-from freshrank_models.inputs.raw_request import Lists, RawRequest, ranges
+from freshrank_models.inputs.raw_request import Lists, RawRequest, at_most, ranges
 from freshrank_models.inputs.twins import TWINS
 
 
@@ -50,7 +51,9 @@ def _all_lists(request: RawRequest, schema: Schema, keys: SortedKeys) -> tuple[t
     offsets = tf.cumsum(tf.concat(tf.shape_n(items), 0), exclusive=True)
     starts = request.side_by_side([own.starts for own in lists]) + offsets
     lengths = request.side_by_side([own.lengths for own in lists])
-    return tf.gather(tf.concat(items, 0), ranges(tf.reshape(starts, [-1]), tf.reshape(starts + lengths, [-1]))), lengths
+    with at_most(tf.reduce_sum(tf.cast(lengths, tf.int64)), MOST_LIST_ITEMS, "list items over all of its candidates"):
+        places = ranges(tf.reshape(starts, [-1]), tf.reshape(starts + lengths, [-1]))
+    return tf.gather(tf.concat(items, 0), places), lengths
 
 
 def _lists(feature: ListFeature, field: int, request: RawRequest, keys: SortedKeys) -> Lists:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -76,6 +76,12 @@ class RawRequest:
 
     def for_each_row(self, values: tf.Tensor) -> tf.Tensor:
         return tf.broadcast_to(values, [self.count, *values.shape[1:]])
+
+
+def at_most(size: tf.Tensor, most: int, what: str) -> Any:
+    """Return a context whose ops run only within the limit, so that one request cannot take a server's memory."""
+    rule = f"A request may have {most:,} {what}. Send the rows in parts. This one has"
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=size <= most, data=[rule, size])])
 
 
 def text_keys(texts: tf.Tensor, salts: tf.Tensor) -> tf.Tensor:

@@ -23,7 +23,7 @@ from freshrank.features.vectors import Vector
 from freshrank.spec.features import REQUEST_TIME, End
 from freshrank.spec.limits import REQUEST_ITEMS, REQUEST_TEXT_BYTES
 from freshrank_models.inputs.local_time import local_seconds
-from freshrank_models.inputs.raw_request import Items, RawRequest, padded_items, text_keys
+from freshrank_models.inputs.raw_request import Items, RawRequest, at_most, padded_items, text_keys
 
 ListKeys = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
@@ -50,7 +50,7 @@ def _id_lists(features: Sequence[IdList], request: RawRequest) -> list[ListKeys]
 def _texts(features: Sequence[FreeText], request: RawRequest) -> list[ListKeys]:
     def words(feature: FreeText) -> tf.Tensor:
         size = tf.reduce_sum(tf.strings.length(texts := request.columns[feature.name]))
-        with _at_most(size, REQUEST_TEXT_BYTES, f"bytes of {feature.name}"):
+        with at_most(size, REQUEST_TEXT_BYTES, f"bytes of {feature.name}"):
             texts = tf.identity(texts)
         for pattern, replacement in BEFORE_LOWERING:
             texts = tf.strings.regex_replace(texts, pattern, replacement)
@@ -92,18 +92,12 @@ def sent_items(feature: ItemSequence, texts: tf.Tensor) -> Items:
     return padded_items(keys, rows, places, tf.size(texts), feature.length)
 
 
-def _at_most(size: tf.Tensor, most: int, what: str) -> Any:
-    """Return a context whose ops run only within the limit, so that one request cannot occupy a server for long."""
-    rule = f"A request may have {most:,} {what}. Send fewer rows, or shorter values"
-    return tf.control_dependencies([tf.raw_ops.Assert(condition=size <= most, data=[rule])])
-
-
 def _split(
     feature: ListFeature | ItemSequence, texts: tf.Tensor, most: int | None, keep: End
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Return the items that count, the row of each, and how far each is from the end that is kept."""
     parts = tf.raw_ops.StringSplitV2(input=texts, sep=feature.separator, maxsplit=REQUEST_ITEMS)
-    with _at_most(tf.size(parts.values), REQUEST_ITEMS, f"items of {feature.name}"):
+    with at_most(tf.size(parts.values), REQUEST_ITEMS, f"items of {feature.name}"):
         present = tf.not_equal(parts.values, "")
     values, rows = parts.values[present], tf.cast(parts.indices[:, 0][present], tf.int32)
     sizes, at = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, tf.size(texts)), tf.range(tf.size(rows))
