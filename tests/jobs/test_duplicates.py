@@ -100,6 +100,21 @@ def test_copies_are_found_where_no_column_is_named_like_a_user_or_an_item(tmp_pa
     assert preview(spec_for(tmp_path, features={"categorical": ["c1", "c2"]})).tally.duplicates == 20
 
 
+def test_a_copy_may_differ_in_a_feature(tmp_path):
+    own = impressions().assign(route="first")
+    deliver(tmp_path, pd.concat([own, own.sample(200, random_state=0).assign(route="retry")]))
+    assert preview(spec_for(tmp_path, features={"categorical": ["user", "item", "route"]})).tally.duplicates == 200
+
+
+def test_the_candidates_on_one_items_page_stay(tmp_path):
+    rows = impressions().rename(columns={"item": "shown"})
+    first = rows.iloc[rows.index // 4 * 4].reset_index(drop=True)
+    rows = rows.assign(at=first["at"], user=first.user, item=first.shown, shown=rows.index % 4 + 4 * (first.user % 9))
+    deliver(tmp_path, rows)
+    tally = preview(spec_for(tmp_path, features={"categorical": ["user", "item", "shown"]})).tally
+    assert (tally.kept, tally.suspected_copies) == (2000, 0)
+
+
 def test_rows_without_an_id_stay(tmp_path):
     deliver(tmp_path, impressions().assign(event=lambda rows: rows.event.mask(rows.index % 2 == 0)))
     assert preview(spec_for(tmp_path, {"id": "event"})).tally.kept == 2000

@@ -13,13 +13,13 @@ from freshrank.logs.ids import as_ids
 from freshrank.records.row_hashes import Hashes, mixed, row_hashes
 from freshrank.records.schema import GROUP, REQUEST, Schema, label_column
 from freshrank.spec import Spec
-from freshrank.spec.names import ITEM_NAME, USER_NAME, folded
+from freshrank.spec.names import ITEM_NAMES, USER_NAMES, folded
 
 # The hash. Without `logs.id`, its upper half is shared by the rows of the same ids within the same hour.
 FINGERPRINT = "__fingerprint"
 # Whether it was made of the event's id, or of its user and item. Otherwise it was made of all the row's features.
 IS_NAMED = "__is_named"
-# With `logs.id`, a hash of the row's user and item, which two copies of one event would share.
+# A hash of what else two copies would share: the user and the item if there is `logs.id`, and otherwise all features.
 SUBJECT = "__subject"
 MAIN_LABEL = "__main_label"
 STORED = pa.schema({FINGERPRINT: pa.int64(), SUBJECT: pa.uint32(), MAIN_LABEL: pa.int8()})
@@ -32,22 +32,21 @@ def fingerprints(spec: Spec, logged: pa.Table, values: pa.Table, times: NDArray[
     inputs, none = Schema.of(spec).inputs, np.zeros(len(times), np.int64)
     ids = [*spec.features.categorical, *spec.features.keys_only]
 
-    def named(pattern: re.Pattern[str]) -> list[pa.ChunkedArray]:
-        return [values[inputs[name]] for name in ids if pattern.fullmatch(folded(name))]
+    def named(patterns: list[str]) -> list[pa.ChunkedArray]:
+        return [values[inputs[name]] for name in ids if re.fullmatch("|".join(patterns), folded(name))]
 
-    users = [values[name] for name in (GROUP, REQUEST) if name in values.column_names] or named(USER_NAME)
-    items = [logged["item"]] if spec.logs.expand else named(ITEM_NAME)
-    subject = none.astype(np.uint64)
+    users = [values[name] for name in (GROUP, REQUEST) if name in values.column_names] or named(USER_NAMES)
+    items = [logged["item"]] if spec.logs.expand else named(ITEM_NAMES)
+    features = values.drop_columns(list(map(label_column, spec.labels)))
+    subject = alike = row_hashes(features.append_column("", items[0]) if spec.logs.expand else features, none)
     if spec.logs.id:
         hashes, is_named = _hashed([logged[spec.logs.id], *(items if spec.logs.expand else [])], none)
-        subject = _hashed([*users, *items] if items else [*users, *(values[inputs[name]] for name in ids)], none)[0]
+        subject = _hashed([*users, *(items or (values[inputs[name]] for name in ids))], none)[0]
     else:
-        hashes, is_named = _hashed([*users, *items], none) if users and items else (mixed(none), none > 0)
-        hashes = _with_time(hashes, times)
+        hashes, is_named = _hashed([*users, *items], none) if users and items else (alike, none > 0)
+        hashes = _with_time(hashes, times) if is_named.any() else hashes
     if not is_named.all():
-        features = values.drop_columns(list(map(label_column, spec.labels)))
-        features = features.append_column("", logged["item"]) if spec.logs.expand else features
-        hashes = np.where(is_named, hashes, _with_time(row_hashes(features, none), times))
+        hashes = np.where(is_named, hashes, _with_time(alike, times))
     columns = hashes.view(np.int64), is_named, subject.astype(np.uint32), values[label_column(spec.main_label)]
     return pa.table(columns, [FINGERPRINT, IS_NAMED, SUBJECT, MAIN_LABEL])
 

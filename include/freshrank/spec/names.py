@@ -4,11 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-# What the columns of a user's id and of an item's id are called, once they are folded.
-USER_NAME = re.compile(r"(user|member|customer|visitor|viewer|account|u)(id|key|hash)?|deviceid")
-ITEM_NAME = re.compile(
-    r"(item|article|news|post|product|movie|video|song|track|ad|content|doc|listing|sku)(id|key|hash)?"
-)
+# What the columns of a user's id and of an item's id are called, once they are folded. The surest names come first.
+ID_WORD = "(id|key|hash|uuid|guid|token)"
+_PEOPLE = "user|usr|member|customer|visitor|viewer|reader|listener|player|shopper|buyer|subscriber|account"
+_THINGS = "item|article|news|story|post|product|movie|video|song|track|ad|content|doc|document|listing|sku|offer"
+USER_NAMES = [
+    f"({_PEOPLE}|u){ID_WORD}?",
+    f"(hashed|anon|anonymous)?({_PEOPLE})(pseudo|anon|hashed)?{ID_WORD}",
+    f"(device|client|cookie|browser|anonymous|anon|distinct|person|profile){ID_WORD}",
+]
+ITEM_NAMES = [f"(candidate|cand)({_THINGS})?{ID_WORD}?", f"({_THINGS}){ID_WORD}?"]
 
 
 def folded(name: str) -> str:

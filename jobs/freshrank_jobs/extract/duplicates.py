@@ -1,8 +1,8 @@
 """Finds the rows that repeat an event, from their fingerprints alone. Nothing here starts Spark.
 
 Rows that share `logs.id` are copies, and so are those of a file that repeats another. Rows that share a precise time
-are copies if they share a user and an item that seldom meet. Other rows that share their features and their time may
-be merely alike, so they count as copies only where chance cannot explain them.
+are copies if they share their features, among which are a user and an item that seldom meet. Other repeats of a precise
+time may be merely alike, or the candidates of one request, so they count as copies only if they behave like them.
 """
 
 import json
@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -152,42 +153,20 @@ class Search:
         return self.searched(own for table in marks for _, own in self.dealt(table, 1))
 
     def _within(self, day: Period, own: pa.Table, earlier: Sequence[pa.Table]) -> Findings:
-        keys, tick = integers(own, FINGERPRINT), self.ticks[day]
+        keys, tick, twins = integers(own, FINGERPRINT), self.ticks[day], _Twins.of(own, earlier)
         is_first, hour_starts = starts_of_runs(keys), np.flatnonzero(starts_of_runs(keys >> 32))
-        # How often the same ids meet within the hour, and so how often they would meet at one instant by chance.
-        meetings = np.repeat(np.add.reduceat(is_first, hour_starts, dtype=np.int32), np.diff([*hour_starts, len(keys)]))
+        # How often the same ids meet within the hour, and so how likely they are to meet at one instant by chance.
+        meetings = np.add.reduceat(is_first, hour_starts, dtype=np.int32).repeat(np.diff(hour_starts, append=len(keys)))
         chance = (meetings - 1) * ((tick or HOUR_MICROS) / HOUR_MICROS)
-        is_certain = np.asarray(own[IS_NAMED]) & (self.has_id or (tick is not None and chance <= BUSY_SHARE))
-        before = pa.concat_tables(
-            [own.select(STORED.names)[:0], *(rows.select(STORED.names).filter(_among(rows, keys)) for rows in earlier)]
-        )
-        before = _by_fingerprint(before)
-        repeated = np.flatnonzero(
-            ~is_first | np.append(~is_first[1:], False) | _among(own, integers(before, FINGERPRINT))
-        )
-        # An earlier day's row stays. Of a day's own, the one with the most true labels does, and then the first.
-        some = own.take(repeated)
-        ranks = [integers(some, name) for name in (_POSITION, _ADDRESS, _TIME)]
-        repeated = repeated[np.lexsort([*ranks, -integers(some, _OUTCOME), keys[repeated]])]
-        group = pa.concat_tables([before, own.select(STORED.names).take(repeated)])
-        order = np.argsort(integers(group, FINGERPRINT), kind="stable")
-        group, rows = group.take(order), np.append(np.full(len(before), -1), repeated)[order]
-        stays = starts_of_runs(integers(group, FINGERPRINT))
-        first = np.flatnonzero(stays)[np.cumsum(stays) - 1]
-        subjects, labels = integers(group, SUBJECT), integers(group, MAIN_LABEL)
-        goes = ~stays & (rows >= 0)
-        certain, doubtful = goes & is_certain[rows], goes & ~is_certain[rows]
-        alike = np.ones(len(keys), np.int64)
-        alike[rows[rows >= 0]] = np.bincount(first, minlength=len(first))[first][rows >= 0]
-        sums = np.zeros(len(keys), np.int64)
-        is_known = (labels != UNKNOWN_LABEL) & (labels[first] != UNKNOWN_LABEL)
-        sums[rows[goes]] = np.where(is_known, labels + labels[first] + 1, 0)[goes]
-        is_newest = self._is_newest(day, own)
+        is_named = np.asarray(own[IS_NAMED]) & (self.has_id or (tick is not None and chance <= BUSY_SHARE))
+        is_certain = is_named & (self.has_id | ~twins.clashes)
+        # A named row's group is not among the counted ones, so only its label tells.
+        counted = np.where(is_named, 0, twins.sizes), twins.label_sums, self._is_newest(day, own), is_first, chance / 2
         return Findings(
-            certain=self._copies(day, own.take(rows[certain])),
-            doubtful=self._copies(day, own.take(rows[doubtful])) if tick else Copies(),
-            clashes=int(np.count_nonzero(certain & (subjects != subjects[first]))),
-            repeats=Repeats.of(*(each[~is_certain] for each in (alike, sums, is_newest, is_first, chance / 2))),
+            certain=self._copies(day, own.filter(twins.is_repeat & is_certain)),
+            doubtful=self._copies(day, own.filter(twins.is_repeat & ~is_certain)) if tick else Copies(),
+            clashes=int(np.count_nonzero(is_certain & twins.clashes)),
+            repeats=Repeats.of(*(each[~is_certain] for each in counted)),
         )
 
     def _is_newest(self, day: Period, rows: pa.Table) -> Mask:
@@ -202,6 +181,39 @@ class Search:
         numbers, positions = integers(rows, _ADDRESS), integers(rows, _POSITION)
         for start, stop in runs(numbers):
             found.places.put(day, self.addresses[numbers[start]], positions[start:stop])
+        return found
+
+
+class _Twins(NamedTuple):
+    """For each of a day's rows, how it stands to the others of its fingerprint."""
+
+    sizes: NDArray[np.int64]  # how many rows have that fingerprint
+    is_repeat: Mask  # whether another of them would stay
+    clashes: Mask  # whether that one has another subject
+    label_sums: NDArray[np.int64]  # for a repeat, 1 plus its label and that one's; otherwise, or with a null, 0
+
+    @classmethod
+    def of(cls, own: pa.Table, earlier: Sequence[pa.Table]) -> Self:
+        """An earlier day's row stays. Of a day's own, the one with the most true labels does, and then the first."""
+        keys, stored = integers(own, FINGERPRINT), STORED.names
+        before = pa.concat_tables(
+            [STORED.empty_table(), *(rows.select(stored).filter(_among(rows, keys)) for rows in earlier)]
+        )
+        is_later = ~starts_of_runs(keys)
+        at = np.flatnonzero(is_later | np.roll(is_later, -1) | _among(own, np.sort(integers(before, FINGERPRINT))))
+        some = own.take(at)
+        at = at[
+            np.lexsort([*(integers(some, name) for name in (_POSITION, _ADDRESS, _TIME)), -integers(some, _OUTCOME)])
+        ]
+        group = pa.concat_tables([before, own.select(stored).take(at)])
+        _, firsts, numbers, sizes = np.unique(integers(group, FINGERPRINT), True, True, True)
+        rows = np.arange(len(before), len(group))
+        first, subjects, labels = firsts[numbers[rows]], integers(group, SUBJECT), integers(group, MAIN_LABEL)
+        found = cls(np.ones_like(keys), np.zeros_like(is_later), np.zeros_like(is_later), np.zeros_like(keys))
+        found.sizes[at], found.is_repeat[at] = sizes[numbers[rows]], rows != first
+        found.clashes[at] = subjects[rows] != subjects[first]
+        is_known = np.maximum(labels[rows], labels[first]) != UNKNOWN_LABEL
+        found.label_sums[at] = (is_known & (rows != first)) * (1 + labels[rows] + labels[first])
         return found
 
 

@@ -151,6 +151,11 @@ class Overview:
         return f"The run for {ended[0].day} {'failed' if ended[0].outcome == 'failed' else 'was refused'}."
 
     @cached_property
+    def notes(self) -> list[str]:
+        """Say what may be wrong with the rows of the newest day's run."""
+        return [f"{run.day}: {note}" for run in recent_history(self.workspace, 1)[-1:] for note in run.notes]
+
+    @cached_property
     def under_way(self) -> list[Progress]:
         runs = active_runs(self.dag_id, MOST_LISTED)
         estimator = RuntimeEstimator.recent(self.workspace) if runs else None
