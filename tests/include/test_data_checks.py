@@ -172,3 +172,28 @@ def test_rejected_rows_have_a_limit_and_may_not_rise_much(rejected, recent, says
         Profile(rows=10_000, rejected={"bad time": rejected}), [Profile(rows=10_000, rejected={})] * recent
     )
     assert next((finding.detail for finding in found if not finding.passed), None) == says
+
+
+def with_clicks_missing(rows, share):
+    clicks = rows["_label_click"].to_numpy()
+    return with_column(rows, "_label_click", clicks * (np.random.default_rng(0).random(len(clicks)) > share))
+
+
+@pytest.mark.parametrize("earlier_days", [1, 4])
+def test_a_day_that_has_lost_nearly_half_of_its_clicks_is_stopped(tmp_path, earlier_days):
+    days = Days(tmp_path)
+    for offset in range(earlier_days):
+        assert days.check(offset, shop_rows(5000, offset)) is None
+    assert "`label_rate`" in days.check(earlier_days, with_clicks_missing(shop_rows(5000, 99), 0.45))
+
+
+@pytest.mark.parametrize(("rate", "unknown", "passed"), [(0.011, 0, False), (0.016, 0, True), (0.011, 0.99, True)])
+def test_a_rare_label_that_has_been_steady_is_judged_by_the_rows_in_which_it_is_known(rate, unknown, passed):
+    def day(rate):
+        return Profile(rows=100_000, rejected={}, rates={"buy": rate}, unknown={"buy": unknown})
+
+    assert all(each.passed for each in findings(day(rate), [day(0.02), day(0.021), day(0.019)])) is passed
+
+
+def test_a_label_that_turns_null_is_stopped(tmp_path):
+    assert "`missing`: click is missing in 90%" in Days(tmp_path).warmed().check(4, mostly("_label_click", None))

@@ -101,7 +101,8 @@ def _label_rates(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
         edge = min(max(rate, min(usual)), max(usual))
         ours, theirs = rate * (1 - edge), edge * (1 - rate)  # Their ratio is that of the odds.
         # Users differ far more in a common label than in a rare one.
-        observations = day.rows / (1 + BURST_ROWS * edge * (1 - edge))
+        ours_known, *others_known = (each.rows * (1 - each.unknown.get(label, 0)) for each in (day, *recent))
+        observations = min(ours_known, sum(others_known)) / (1 + BURST_ROWS * edge * (1 - edge))
         high, low = max(usual) * (1 - min(usual)), min(usual) * (1 - max(usual))
         is_steady = len(usual) >= MIN_RECENT_DAYS and high <= STEADY_ODDS_CHANGE * low
         allowed = STEADY_ODDS_CHANGE if is_steady else ODDS_CHANGE

@@ -168,7 +168,7 @@ class Manifest(Document):
     suspected_copies: float = 0  # the share of the kept rows that seem to have a copy among them
     # By reason and label, the rejected rows in which the label is true, and those in which it is known.
     rejected_labels: dict[str, dict[str, tuple[int, int]]] = {}
-    as_served: list[str] = []  # the features that come from the served copy of a joined table
+    as_served: list[str] = []  # the features whose values in the served copy of a table differ from the newest
     files: list[int] = []  # a digest of each logged file's rows
     slices: list[Slice]  # oldest first
     reader: int = 1  # the READER_VERSION that read the logs

@@ -150,7 +150,7 @@ def _checked_joins(context: Context, spark: SparkSession, days: Days, found: Map
     earlier = documents.descending(
         JoinedProfile, names[context.day].removesuffix(context.day), before=names[context.day]
     )
-    require_sound_tables(spec, own.profile, [each.profile for _, each in islice(earlier, RECENT_DAYS)])
+    require_sound_tables(spec, own, [each.profile for _, each in islice(earlier, RECENT_DAYS)])
     for day in (day for day in found if day == context.day or not documents.has(JoinedProfile, names[day])):
         documents.put(names[day], JoinedProfile(profile=found[day].joins.profile))
     for note in (notes := join_notes(spec, days.origins(lambda: spark), own)):

@@ -38,6 +38,7 @@ class JoinSurvey:
     unmatched: Counter[int] = field(default_factory=Counter)  # by join, the rows whose key it lacks
     examples: dict[int, str] = field(default_factory=dict)  # of such a key
     # What the newest copy has in the columns that rows get from the served one.
+    changed: set[str] = field(default_factory=set)  # where that is not what the rows got
     missing: Counter[str] = field(default_factory=Counter)
     moments: dict[str, Moments] = field(default_factory=dict)
     # For each column that was joined with hindsight, some keys with its value, their rows and their positives.
@@ -58,6 +59,8 @@ class JoinSurvey:
                 found.examples[join] = ", ".join(f"{as_text(kept(key).take(first))[0].as_py()!r:.80}" for key in keys)
             elif name.startswith(NEWEST):
                 column, values = name.removeprefix(NEWEST), kept(name)
+                if column not in batch.logged.column_names or not kept(column).equals(values):
+                    found.changed.add(column)
                 is_empty = pc.equal(values, "") if values.type == pa.string() else values.is_null(nan_is_null=True)
                 found.missing[column] = pc.fill_null(is_empty, True).true_count
                 if column in spec.features.numeric:
@@ -72,6 +75,7 @@ class JoinSurvey:
     def add(self, other: "JoinSurvey") -> None:
         self.rows, self.examples = self.rows + other.rows, other.examples | self.examples
         self.unmatched += other.unmatched
+        self.changed |= other.changed
         self.missing.update(other.missing)
         for column, theirs in other.moments.items():
             self.moments[column] = Moments.merge([theirs, *filter(None, [self.moments.get(column)])])
@@ -103,10 +107,10 @@ def join_notes(spec: Spec, origins: Origins, survey: JoinSurvey) -> list[str]:
     return notes
 
 
-def require_sound_tables(spec: Spec, newest: Profile, recent: Sequence[Profile]) -> None:
+def require_sound_tables(spec: Spec, survey: JoinSurvey, recent: Sequence[Profile]) -> None:
     """The day's rows get the copies that were served, so no data check sees those that this run is about to serve."""
-    for finding in findings(newest, recent, spec.checks.ignore):
-        if finding.check in ("missing", "drift") and not finding.passed:
+    for finding in findings(survey.profile, recent, spec.checks.ignore):
+        if finding.column in survey.changed and not finding.passed:
             raise InputError(
                 f"A joined table has changed too much to be served: with its newest copy, {finding.detail}. Repair "
                 f"it. If the change is real, list {finding.check} in checks.ignore for one run."

@@ -107,7 +107,7 @@ def _manifest(
         suspected_copies=content.suspected_copies,
         rejected_labels=content.rejected_labels(spec),
         as_served=[
-            n for n in spec.features.columns if content.joins.missing.keys() & mentioned(spec.logs.definition(n))
+            n for n in spec.features.columns if content.joins.changed.intersection(mentioned(spec.logs.definition(n)))
         ],
         files=content.digests,
         slices=[
