@@ -142,7 +142,9 @@ class Client:
         share = canary.get("share", 0) if self._share is None else self._share
         if 0 < share < 1 and canary.get("user") not in user:
             self._warn_once("split", f"Users are split by the spec's group, {canary.get('user')}, which was not given.")
-        who = challenger.id_text(canary.get("user"), user.get(canary.get("user")))
+        who = ""
+        with suppress(TypeError, ValueError):  # A canary must fail no request that the live model takes.
+            who = challenger.id_text(canary.get("user"), user.get(canary.get("user")))
         digest = hashlib.sha256(f"{self._model}:{challenger.version}:{who}".encode()).digest()
         return bool(share >= 1 or (who and int.from_bytes(digest[:4], "big") < share * 2**32))
 
