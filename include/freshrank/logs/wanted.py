@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from freshrank.spec import Spec
-from freshrank.spec.names import folded
+from freshrank.spec.names import folded, mentioned
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,14 @@ class Wanted:
     lists: Collection[str] = ()  # those that the spec uses as lists
     every: bool = False  # the other columns too
     rows: int | None = None  # set if only about this many first rows of a file will be read
+    outcomes: Collection[str] = ()  # those of `names` that the labels are made of
 
     @classmethod
     def of(cls, spec: Spec, rows: int | None = None) -> "Wanted":
         expand = spec.logs.expand
         lists = [*spec.features.multi, *spec.features.vectors, *([expand.shown, expand.clicked] if expand else [])]
-        return cls(spec.mentioned_columns, lists, rows=rows)
+        outcomes = mentioned(text for source in spec.labels.values() for text in spec.logs.definition(source))
+        return cls(spec.mentioned_columns, lists, rows=rows, outcomes=outcomes)
 
     def covers(self, path: str) -> bool:
         """Say whether a nested field such as `user.id` is wanted, is part of what is, or holds something that is."""

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
-from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 from pyspark.errors import AnalysisException
@@ -20,16 +18,19 @@ from freshrank.logs.input_files import InputFiles
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import POSITION
 from freshrank.logs.sources import labels_until
-from freshrank.periods import Period, end_of
+from freshrank.logs.wanted import Wanted
+from freshrank.periods import Period, end_of, start_of
 from freshrank.spec.logs import MAIN_TABLE, Expand, Logs, Table
 from freshrank.spec.names import respelt
 from freshrank_jobs.extract.batches import QUERY
 from freshrank_jobs.extract.expressions import timestamp_of
-from freshrank_jobs.extract.frames import column, frame_of, settled_schema, translate_errors
+from freshrank_jobs.extract.frames import CANNOT_READ, column, frame_of, settled_schema, translate_errors
 from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.query_faults import Query
 from freshrank_jobs.extract.reading import PART, expanded_by_pieces, in_plain_types
 from freshrank_jobs.extract.sql_uses import uses
 
+_DOES_NOT_WORK = "logs.sql does not work", "Correct it in the spec."
 # With these, a column can change the result without being named.
 _ALL_COLUMNS = re.compile(
     r"(distinct\s+|,\s*|(?<!count)\(\s*)(\w+\.)?\*|\b(union(?!\s+all)|except|intersect|natural)\b", re.IGNORECASE
@@ -44,7 +45,7 @@ def queried(
     day: Period,
     main: DataFrame | None = None,
 ) -> DataFrame:
-    """Return the query's rows, and after them the files' unreadable lines, so that those are counted.
+    """Return the query's rows, and after them the rows and lines that it cannot read, so that those are counted.
 
     `main` stands in for the files of `logs.path`.
     """
@@ -52,18 +53,21 @@ def queried(
         inventory, wanted=replace(inventory.wanted, rows=None, every=bool(_ALL_COLUMNS.search(logs.sql or "")))
     )
     tables: dict[str, Table] = logs.tables | ({MAIN_TABLE: logs} if logs.path and main is None else {})
-    listings, views, unreadable = input_files.tables[day] | {MAIN_TABLE: input_files.logs[day]}, {}, []
+    listings, views, malformed = input_files.tables[day] | {MAIN_TABLE: input_files.logs[day]}, {}, {}
     for name, table in tables.items():
         reader = inventory.reader(table, {day: listings[name]})
         columns = settled_schema(reader, list(dict.fromkeys(own for part in reader.parts for own in part.sources)))
         frame = frame_of(spark, reader, reader.tasks(spark.sparkContext.defaultParallelism), columns, logs.timezone)
         views[name] = frame.where(sql.col(FAULT).isNull()).drop(PART, POSITION, FAULT, LINE)
         if any(part.format in ("csv", "jsonl") for part in reader.parts):
-            unreadable.append(frame.where(sql.col(FAULT).isNotNull()).select(FAULT, LINE))
-    frame = _result(spark, logs, day, views if main is None else views | {MAIN_TABLE: main})
+            malformed[name] = frame.where(sql.col(FAULT).isNotNull()).select(FAULT, LINE)
+    query = _query(spark, logs, day, views if main is None else views | {MAIN_TABLE: main}, inventory.wanted)
+    with translate_errors(*_DOES_NOT_WORK):
+        frame = query.run(query.views)
     if len(set(frame.columns)) < len(frame.columns):
         raise InputError(f"logs.sql gives two columns of one name, among {', '.join(frame.columns):.300}. Drop one.")
-    frame = frame.toDF(*respelt(frame.columns, inventory.wanted.names))
+    with translate_errors(*CANNOT_READ):
+        frame, unreadable = query.audited(malformed) if main is None else (frame, [])
     frame = frame.withColumns(dict.fromkeys((FAULT, LINE), sql.lit(None).cast("string")))
     for lines in unreadable:
         frame = frame.unionByName(lines, allowMissingColumns=True)
@@ -71,23 +75,19 @@ def queried(
     return _expanded(frame, logs.expand, used) if logs.expand else frame
 
 
-def _result(spark: SparkSession, logs: Logs, day: Period, views: Mapping[str, DataFrame]) -> DataFrame:
-    start = datetime.fromisoformat(day).replace(tzinfo=ZoneInfo(logs.timezone))
-    bounds = {
-        "day": day[:10],
-        "start": start,
-        "end": end_of(day, logs.timezone),
-        "labels_until": labels_until(logs, day),
-    }
+def _query(spark: SparkSession, logs: Logs, day: Period, views: Mapping[str, DataFrame], wanted: Wanted) -> Query:
+    start, end = start_of(day, logs.timezone), end_of(day, logs.timezone)
+    bounds = {"day": day[:10], "start": start, "end": end, "labels_until": labels_until(logs, day)}
 
     def run(own: Mapping[str, DataFrame]) -> DataFrame:
         for name, view in own.items():
             view.createOrReplaceTempView(name)
         # Wrapping it as a subquery rules out any statement that is not a query.
-        return spark.sql(f"SELECT * FROM ({(logs.sql or '').strip().rstrip(';')}\n)", bounds)
+        frame = spark.sql(f"SELECT * FROM ({(logs.sql or '').strip().rstrip(';')}\n)", bounds)
+        return frame.toDF(*respelt(frame.columns, wanted.names))
 
     kinds = {use.kind for use in uses(logs.sql or "") if use.path[-1] == logs.time}
-    with translate_errors("logs.sql does not work", "Correct it in the spec."):
+    with translate_errors(*_DOES_NOT_WORK):
         if (
             "time" in kinds
             and not kinds & {"text", "number", "cast"}
@@ -95,8 +95,9 @@ def _result(spark: SparkSession, logs: Logs, day: Period, views: Mapping[str, Da
         ):
             with suppress(AnalysisException):  # A query that was written for the logged value gets that.
                 main = views[MAIN_TABLE]
-                return run({**views, MAIN_TABLE: main.withColumn(logs.time or "", timestamp_of(main, logs))})
-        return run(views)
+                run(timed := {**views, MAIN_TABLE: main.withColumn(logs.time or "", timestamp_of(main, logs))})
+                views = timed
+    return Query(logs, views, run, wanted.outcomes, (start, end))
 
 
 def _expanded(frame: DataFrame, expand: Expand, used: list[str]) -> DataFrame:
