@@ -76,9 +76,10 @@ def test_the_rows_between_two_stray_quotes_are_read(tmp_path, separator, place, 
     assert [{name: row[name] for name in names} for row in found] == logged
 
 
-def test_a_quoted_text_with_a_separator_on_each_line_stays_one_value(tmp_path):
-    (path := tmp_path / "log.csv").write_text('n,note\n1,"Hello\nAnn, it is 5\nBye, Bob"\n')
-    assert [row["note"] for row in read(path, ["note"])] == ["Hello\nAnn, it is 5\nBye, Bob"]
+@pytest.mark.parametrize("note", ["Hello, Ann\nit is, 5, Bob", "Café, 2\nlines, 3, 4"])
+def test_a_quoted_text_whose_lines_have_as_many_separators_as_a_row_stays_one_value(tmp_path, note):
+    (path := tmp_path / "log.csv").write_text(f'n,user,note,clicked\n1,u2,"{note}",0\n', encoding="utf-8")
+    assert [row["note"] for row in read(path, ["note"])] == [note]
 
 
 def test_a_name_is_respelt_only_where_one_column_can_be_meant():

@@ -11,7 +11,7 @@ from freshrank.errors import InputError
 from freshrank.logs.parts import Part, parts_of
 from freshrank.logs.sources import QUIET_TIME, Listing
 from freshrank.logs.time_patterns import PATTERNS, parsed
-from freshrank.logs.times import DAY_MICROS, NO_TIME, Micros, as_micros, local_times, needs_spark
+from freshrank.logs.times import DAY_MICROS, NO_TIME, Micros, as_micros, local_times, look_like_dates, needs_spark
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period, day_number, is_hour
 from freshrank.spec.logs import Logs
@@ -62,4 +62,4 @@ def _times(logs: Logs, part: Part) -> Iterator[Micros]:
     for rows in part.read([logs.time or ""]):
         values = rows[0].combine_chunks()
         times = as_micros(parsed(values, logs.time_format) if logs.time_format in PATTERNS else values, logs)
-        yield times[times != NO_TIME]
+        yield times[(times != NO_TIME) & ~look_like_dates(times)]

@@ -13,7 +13,6 @@ from freshrank.spec.names import folded, respelt
 SEPARATORS = ("\t", "\x01", ";", ",", "|")
 LINES_ABOVE_A_HEADER = 30
 _STAND_IN = "\x1f"  # Python's reader takes separators of one character only.
-_UNQUOTED_DIGIT = re.compile(r'[^"\d]*\d[^"]*')
 csv.field_size_limit(LINE_BYTES)
 
 
@@ -84,10 +83,14 @@ def rows(lines: Iterable[str], separator: str, width: int | None) -> Iterator[li
 
 
 def _are_rows(lines: list[str], separator: str, width: int) -> bool:
-    """Tell rows between two stray quotes from a quoted text: most have every field, and a digit in the same one."""
+    """Tell rows between two stray quotes from a quoted text. Most have every field, and a few are alike in digits."""
     whole = [fields for line in lines if len(fields := line.split(separator)) == width]
-    digits = Counter(at for fields in whole for at, field in enumerate(fields) if _UNQUOTED_DIGIT.fullmatch(field))
-    return 2 * max(digits.values(), default=0) > max(sum(map(bool, lines)), 2)
+    if 2 * len(whole) <= max(sum(map(bool, lines)), 2):
+        return False
+    columns = (column for column in zip(*whole, strict=True) if '"' not in "".join(column))
+    digits = [[bool(re.search(r"\d", field)) for field in column if field] for column in columns]
+    are_alike = len(whole) > 3 or all(len(set(column)) < 2 for column in digits)
+    return are_alike and any(2 * sum(column) > len(whole) for column in digits)
 
 
 def with_doubled_quotes(text: str) -> str:

@@ -184,7 +184,7 @@ def list_snapshots(join: Join, days: Iterable[Period]) -> dict[Period, Listing]:
     """Map each of these days to the newest files of a joined table that are not after it."""
     if DAY not in join.path:
         return dict.fromkeys(days, list_files(join.path))
-    listed, dates = cache(lambda date: list_files(_filled_in(join.path, date))), days_on_disk(join)[::-1]
+    listed, dates = cache(lambda date: list_periods(join.path, [date])), days_on_disk(join)[::-1]
     found = {}
     for day in days:
         earlier = (listed(date) for date in dates if date <= (day if len(day) > 10 else f"{day}T00"))
