@@ -87,6 +87,15 @@ def test_impressions_that_the_query_drops_for_an_unreadable_time_are_counted(set
     assert check(settings, content)
 
 
+def test_a_day_of_a_flat_log_bears_only_its_share_of_the_rows_without_a_time(tmp_path):
+    times = [NOON - timedelta(days=n % 10) for n in range(1000)] + [None] * 50
+    log = write(
+        tmp_path / "log.parquet", [{"user": "u", "clicked": n % 3 == 0, "at": at} for n, at in enumerate(times)]
+    )
+    logs = {"path": log, "time": "at", "sql": "SELECT * FROM logs WHERE at >= :start AND at < :end"}
+    assert previewed(logs=logs, features={"categorical": ["user"]})[1] == {"at is not a time": 5}
+
+
 def test_clicks_in_the_log_of_impressions_stop_the_day_too(settings, tmp_path):
     rows = [{"key": n, "user": f"u{n % 7}", "kind": "view", "at": NOON + timedelta(seconds=n)} for n in range(400)]
     rows += [row | {"kind": "click", "at": row["at"] if row["key"] > 80 else "?"} for row in rows[::4]]

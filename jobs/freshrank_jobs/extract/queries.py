@@ -17,7 +17,7 @@ from freshrank.logs.files import FAULT, LINE
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import POSITION
-from freshrank.logs.sources import labels_until
+from freshrank.logs.sources import Listing, labels_until
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period, end_of, start_of
 from freshrank.spec.logs import MAIN_TABLE, Expand, Logs, Table
@@ -61,7 +61,7 @@ def queried(
         views[name] = frame.where(sql.col(FAULT).isNull()).drop(PART, POSITION, FAULT, LINE)
         if any(part.format in ("csv", "jsonl") for part in reader.parts):
             malformed[name] = frame.where(sql.col(FAULT).isNotNull()).select(FAULT, LINE)
-    query = _query(spark, logs, day, views if main is None else views | {MAIN_TABLE: main}, inventory.wanted)
+    query = _query(spark, logs, day, views if main is None else views | {MAIN_TABLE: main}, inventory.wanted, listings)
     with translate_errors(*_DOES_NOT_WORK):
         frame = query.run(query.views)
     if len(set(frame.columns)) < len(frame.columns):
@@ -75,7 +75,14 @@ def queried(
     return _expanded(frame, logs.expand, used) if logs.expand else frame
 
 
-def _query(spark: SparkSession, logs: Logs, day: Period, views: Mapping[str, DataFrame], wanted: Wanted) -> Query:
+def _query(
+    spark: SparkSession,
+    logs: Logs,
+    day: Period,
+    views: Mapping[str, DataFrame],
+    wanted: Wanted,
+    listings: Mapping[str, Listing],
+) -> Query:
     start, end = start_of(day, logs.timezone), end_of(day, logs.timezone)
     bounds = {"day": day[:10], "start": start, "end": end, "labels_until": labels_until(logs, day)}
 
@@ -97,7 +104,7 @@ def _query(spark: SparkSession, logs: Logs, day: Period, views: Mapping[str, Dat
                 main = views[MAIN_TABLE]
                 run(timed := {**views, MAIN_TABLE: main.withColumn(logs.time or "", timestamp_of(main, logs))})
                 views = timed
-    return Query(logs, views, run, wanted.outcomes, (start, end))
+    return Query(logs, views, run, wanted.outcomes, (start, end), listings)
 
 
 def _expanded(frame: DataFrame, expand: Expand, used: list[str]) -> DataFrame:

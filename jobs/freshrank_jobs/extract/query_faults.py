@@ -23,6 +23,7 @@ from freshrank.errors import InputError
 from freshrank.logs.files import FAULT, LINE
 from freshrank.logs.numbers import MISSING_NUMBERS
 from freshrank.logs.rejections import Reason, Rejection
+from freshrank.logs.sources import Listing
 from freshrank.spec.logs import MAIN_TABLE, Logs
 from freshrank_jobs.extract.expressions import timestamp_of
 from freshrank_jobs.extract.frames import column
@@ -35,6 +36,8 @@ TIME_SHARE = 0.1
 _CALLS = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`[^`]*`|--[^\n]*|(\w*)\s*\(|\)""")
 _CONVERSION = re.compile(r"(try_)?(cast|to_\w+|\w*timestamp\w*)|date|int|bigint|float|double", re.IGNORECASE)
 _FALLBACK = re.compile(r"coalesce|nvl|ifnull", re.IGNORECASE)
+# What has been counted in each table's files. A run asks for a query several times, and for each of its days.
+_COUNTED = dict[tuple[str, str, str], tuple[int, ...]]()
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Query:
     run: Callable[[Mapping[str, DataFrame]], DataFrame]
     outcomes: Collection[str]  # the words that the labels are made of
     bounds: tuple[datetime, datetime]
+    listings: Mapping[str, Listing]
 
     def audited(self, malformed: Mapping[str, DataFrame]) -> tuple[DataFrame, list[DataFrame]]:
         """Return the result, and the rows to reject. `malformed` has each table's lines that could not be parsed."""
@@ -90,7 +94,10 @@ class _Table:
             return
         counts = [sql.count(value) for _, value, _ in readings]
         counts += [sql.count_if(_is_given(names)) for names, _, _ in readings]
-        total, *found = self._view.select(sql.count("*"), *counts).collect()[0]
+        key = self.query.logs.model_dump_json(), self.name, self.query.listings[self.name].fingerprint
+        if key not in _COUNTED:
+            _COUNTED[key] = self._view.select(sql.count("*"), *counts).collect()[0]
+        total, *found = _COUNTED[key]
         for (names, value, is_guess), read, given in zip(readings, found, found[len(readings) :], strict=False):
             if is_guess and read <= TIME_SHARE * given:
                 continue

@@ -12,7 +12,8 @@ from freshrank.spec.names import folded
 # This many rows are searched for values that recur, and the rows of this many such values are compared.
 SEARCHED_ROWS, COMPARED_IDS = 5_000_000, 2000
 _EVENT = r"(event|impression|imp|log|record|message|msg|insert|exposure|interaction)?(id|uuid|guid)"
-_REQUEST = r"(request|req|pageview|slate|search|auction|display|ranking|recommendation)(id|uuid|guid)|request"
+REQUEST_WORDS = "request|req|pageview|slate|search|srch|auction|display|ranking|recommendation"
+_REQUEST = f"({REQUEST_WORDS})(id|uuid|guid)|request"
 # Reads these columns of the logs.
 Read = Callable[[list[str]], Iterator[pa.Table]]
 

@@ -10,24 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.spec.names import folded
+from freshrank.spec.names import ID_WORD, ITEM_NAMES, USER_NAMES, folded
+from freshrank_jobs.onboarding.event_ids import REQUEST_WORDS
 from freshrank_jobs.onboarding.roles import Role, words_of
 from freshrank_jobs.onboarding.sampling import Sample
 
 Codes = NDArray[np.int64]
-_ID = "(id|key|hash|uuid|guid|token)"
-_PEOPLE = "user|usr|member|customer|visitor|viewer|reader|listener|player|shopper|buyer|subscriber|account"
-_THINGS = "item|article|news|story|post|product|movie|video|song|track|ad|content|doc|document|listing|sku|offer"
-# Each list has the surest name first.
-_USERS = [
-    f"({_PEOPLE}|u){_ID}?",
-    f"(hashed|anon|anonymous)?({_PEOPLE})(pseudo|anon|hashed)?{_ID}",
-    f"(device|client|cookie|browser|anonymous|anon|distinct|person|profile){_ID}",
-]
-_ITEMS = [f"(candidate|cand)({_THINGS})?{_ID}?", f"({_THINGS}){_ID}?"]
-_REQUEST = (
-    f"(request|req|impression|imp|pageview|slate|search|srch|auction|display|ranking|recommendation){_ID}|request|qid"
-)
+_REQUEST = f"({REQUEST_WORDS}|impression|imp){ID_WORD}|request|qid"
 _PLACES = {"position", "pos", "rank", "slot"}
 
 
@@ -39,7 +28,7 @@ class Keys:
     @cached_property
     def user(self) -> str | None:
         """A user who has one row in the sample is no feature, but still tells rows apart."""
-        return _first(_USERS, self._ids)
+        return _first(USER_NAMES, self._ids)
 
     @cached_property
     def request(self) -> str | None:
@@ -64,9 +53,9 @@ class Keys:
             return "item" if self.roles["item"].kind == "categorical" else None
         ids = [name for name in self._ids if self.roles[name].kind and name not in (self.user, self.request)]
         if not self.request:
-            return _first(_ITEMS, ids)
+            return _first(ITEM_NAMES, ids)
         ids = [name for name in ids if not self.is_fixed_by(name, self.request) and name not in self.positions]
-        return _first(_ITEMS, ids) or min(ids, key=self._rows_a_value, default=None)
+        return _first(ITEM_NAMES, ids) or min(ids, key=self._rows_a_value, default=None)
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -86,7 +75,7 @@ class Keys:
         return bool(((clicks > 0) & (clicks < np.bincount(requests))).sum() > (clicks > 0).sum() / 4)
 
     def names_a_visit(self, name: str) -> bool:
-        is_named = re.fullmatch(f"{_REQUEST}|(session|visit){_ID}", folded(name))
+        is_named = re.fullmatch(f"{_REQUEST}|(session|visit){ID_WORD}", folded(name))
         return bool(is_named or name in (self.request, self.sample.logs.id))
 
     def is_fixed_by(self, name: str, key: str | None) -> bool:
@@ -132,7 +121,7 @@ class Keys:
         # A position has about as many values as a request has rows, unlike a rank in the whole catalogue.
         is_few = values.max() < 2 * np.bincount(requests).max() or "position" in words
         is_distinct = len(np.unique(requests << 32 | values)) > 0.9 * len(values)
-        counts_the_rows = is_distinct and values.max() < np.bincount(requests).max() and not _first(_ITEMS, [name])
+        counts_the_rows = is_distinct and values.max() < np.bincount(requests).max() and not _first(ITEM_NAMES, [name])
         return bool(is_few and not self.is_fixed_by(name, self.request) and (is_named or counts_the_rows))
 
 
