@@ -43,5 +43,7 @@ def names(url):
 
 
 def put_folder(folder, url):
-    for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+    """Markers go last, as a job writes them."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    for path in sorted(files, key=lambda path: path.name == "_SUCCESS"):
         put(f"{url}/{path.relative_to(folder)}", path.read_bytes())

@@ -37,7 +37,6 @@ def test_logs_are_found_as_they_are_on_a_disk(tmp_path, store):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("" if "SUCCESS" in name else name)
     outside.put_folder(tmp_path, store)
-    outside.put(f"{store}/dt=2026-03-01/_SUCCESS", b"")  # A marker counts at once only if it follows the data.
     for pattern, count in {"dt=2026-03-01": 1, "dt=2026*/*.csv": 2, "*/x/é[1].csv": 0, files[3]: 1, "no/*": 0}.items():
         theirs, ours = list_files(f"{store}/{pattern}"), list_files(f"{tmp_path}/{pattern}")
         assert [str(file).removeprefix(store) for file in theirs.files] == [
