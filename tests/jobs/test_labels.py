@@ -77,3 +77,21 @@ def test_clicks_that_have_no_time_stop_a_log_that_holds_many_days(settings, tmp_
     with pytest.raises(InputError, match=r"have no time would bias the model: .* 100% of the 30 rows"):
         extracted(settings, spec_for(tmp_path, logs))
     assert extracted(settings, spec_for(tmp_path, logs, checks={"ignore": ["biased"]}))[0].kept == 19_970
+
+
+@pytest.mark.parametrize("form", ["label first", "label last", "json"])
+@pytest.mark.parametrize("is_biased", [True, False])
+def test_malformed_lines_are_judged_by_the_labels_that_they_still_show(settings, tmp_path, form, is_biased):
+    rows = impressions()
+    rows.insert(0 if form == "label last" else 5, "title", "Home")
+    rows.loc[rows.item.isin([4, 8] if is_biased else [4, 5, 6, 7]), "title"] = "BROKEN"
+    text = rows.to_json(orient="records", lines=True, date_format="iso") if form == "json" else rows.to_csv(index=False)
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / DAY).write_text(text.replace("BROKEN", '27", black' if form == "json" else "Home, Shop"))
+    spec = spec_for(tmp_path)
+    found = preview(spec).tally.rejected_labels(spec)
+    broken = rows[rows.title == "BROKEN"]
+    assert found == {"the line is malformed": {"click": (broken.clicked.sum(), len(broken))}}
+    if is_biased:
+        with pytest.raises(InputError, match="rejected because the line is malformed"):
+            check_spec(settings, spec, DAY)

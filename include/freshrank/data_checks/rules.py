@@ -64,7 +64,7 @@ def _biased(day: Profile) -> Iterator[Finding]:
             f"the label {label} is true in {_percent(true / known)} of the {known:,} rows that were "
             f"{worst or 'rejected'}, and in {_percent(rate)} of the kept ones"
         )
-        remedy = "; correct those rows, or leave them out with logs.where if that is what you mean" * bool(worst)
+        remedy = "; correct those rows, or list `biased` in checks.ignore if you mean to lose them" * bool(worst)
         yield Finding(check="biased", column=label, passed=not worst, detail=detail + remedy)
 
 

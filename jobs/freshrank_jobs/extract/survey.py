@@ -22,6 +22,7 @@ from freshrank.spec import Spec
 from freshrank.storage.documents import Document, digest
 from freshrank_jobs.extract.batches import QUERY, Address, Batch, Dropped
 from freshrank_jobs.extract.join_checks import JoinSurvey
+from freshrank_jobs.extract.malformed import labels_with_malformed
 
 SAMPLED_PLACES = 1024
 MIN_SLICE_ROWS = 100
@@ -224,7 +225,7 @@ def _outcomes(batch: Batch) -> Counter[tuple[Rejection | None, str, int]]:
     codes, found = batch.converted.faults.dictionary_encode(), Counter[tuple[Rejection | None, str, int]]()
     reasons, at = [None, *codes.dictionary.to_pylist()], codes.indices.fill_null(-1).to_numpy() + 1
     for name in batch.spec.labels:
-        counts = np.bincount(3 * at + batch.converted.values[label_column(name)].to_numpy())
+        counts = np.bincount(3 * at + labels_with_malformed(batch, name))
         for cell in np.flatnonzero(counts).tolist():
             if (code := reasons[cell // 3]) != FILTERED:
                 found[Rejection.from_code(code) if code else None, name, cell % 3] = int(counts[cell])
