@@ -5,8 +5,10 @@ import pyarrow as pa
 import pytest
 
 from freshrank.errors import RefusedError
+from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.results import Evaluation
 from freshrank.state.runs import Run
+from freshrank_jobs.report import page
 from tests.builders import shop_rows
 
 COLUMN, VALUE = "<script>alert(1)</script>", '"><img src=x>{{ 7 * 7 }}'
@@ -25,6 +27,14 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def test_the_report_shows_warnings_notes_and_duplicates():
+    verdict = Verdict(checks=[], warnings=["It hardly ranks."])
+    html = page.Page("", "", "", True, None, {}, verdict=verdict, notes=[COLUMN], duplicates=5877).html()
+    assert "It hardly ranks." in html
+    assert "Warning: &lt;script&gt;" in html
+    assert "5,877 rows were duplicates" in html
 
 
 def test_every_run_has_a_report_in_which_names_and_values_stay_text(pipeline):

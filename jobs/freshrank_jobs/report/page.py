@@ -28,6 +28,8 @@ class Page:
     seconds: dict[str, float]
     evaluation: Evaluation | None = None
     verdict: Verdict | None = None
+    notes: Sequence[str] = ()  # on the rows, such as joins that miss
+    duplicates: int = 0
     quality: Sequence[LiveQuality] = ()  # up to the run's own day
 
     def html(self) -> str:

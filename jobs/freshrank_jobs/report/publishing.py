@@ -33,6 +33,8 @@ def publish_run(context: Context, failure: str) -> None:
         seconds={stage: attempt.seconds or 0 for stage, attempt in sorted(stages.items(), key=lambda e: e[1].started)},
         evaluation=run.require(Evaluation),
         verdict=verdict,
+        notes=plan.notes,
+        duplicates=plan.rows_duplicated,
         quality=recent_quality(run.workspace, before=shifted(plan.day, 1)),
     )
     costs = {f"seconds.{stage}": seconds for stage, seconds in page.seconds.items()}
