@@ -14,6 +14,7 @@ from benchmarks.workload import DAY, SPEC
 from freshrank.evaluation.bursts import find_bursts
 from freshrank.evaluation.calibration import Drift
 from freshrank.evaluation.gate import Verdict, judge
+from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.results import (
     BASELINE,
     CANDIDATE,
@@ -73,7 +74,7 @@ def refused_with_three_labels(rows: int, simulations: int, drop: float = 0, shuf
                 board.add(name, [Scored.of(labels, np.hstack([each.scores for each in own]))._replace(segments=parts)])
             whole, segments = (results_by_part(board, list(RATES), column) for column in (0, 1))
         for at, results in whole.items():
-            others = {label: results[label][BASELINE].model_copy(update={"auc": AUC}) for label in list(RATES)[1:]}
+            others = {label: _on_other_rows(results[label][BASELINE], rng) for label in list(RATES)[1:]}
             evaluation = Evaluation(
                 baselines={role: BaselineInfo(version=1, own_auc=AUC, other_labels=others) for role in BASELINES},
                 results=results,
@@ -81,6 +82,11 @@ def refused_with_three_labels(rows: int, simulations: int, drop: float = 0, shuf
             )
             refusals += not judge(evaluation, spec).passed
     return refusals / simulations
+
+
+def _on_other_rows(scores: Scores, rng: np.random.Generator) -> Scores:
+    """Draw the figures that a baseline had on its own holdout."""
+    return scores.model_copy(update={"auc": rng.normal(AUC, scores.auc_error)})
 
 
 def first_models_refused(rows: int, simulations: int, odds: float = 1) -> float:
@@ -191,11 +197,9 @@ def _verdict(rng: np.random.Generator, rows: int, candidate: float, baselines: M
 
 
 def main() -> None:
-    for rows in (1000, 5000, ROWS):
-        print(f"as good as the champion, {rows:,} rows: {refused(rows, SIMULATIONS):.1%} refused", flush=True)
-    for rows in (1000, 5000, ROWS):
-        print(f"likewise, three labels, {rows:,} rows: {refused_with_three_labels(rows, SIMULATIONS):.1%} refused")
+    print(f"as good as the champion, 5,000 rows: {refused(5000, SIMULATIONS):.1%} refused", flush=True)
     for rows in (1000, 5000):
+        print(f"likewise, three labels, {rows:,} rows: {refused_with_three_labels(rows, SIMULATIONS):.1%} refused")
         worse, broken = (refused_with_three_labels(rows, 200, *fault) for fault in ((0.09, False), (0, True)))
         print(f"the second label, {rows:,} rows: {worse:.1%} refused if 0.09 worse, {broken:.1%} if shuffled")
     for rows in (10_000, 200_000):

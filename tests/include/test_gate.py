@@ -179,7 +179,7 @@ WORSE_ON_IOS = Segment(column="os", value="ios", results={"like": {"candidate": 
         (with_likes(GOOD, model(0.79)), "baseline", "For like, AUC is 0.7000 against version 7's 0.7900"),
         (with_likes(model(0.77), model(0.79, 0.009)), None, "not clearly worse"),
         (with_likes(model(0.79), model(0.79, nan)), "baseline", "For like"),
-        (with_likes(model(0.5), model(0.51)), "labels", "0.5100 for like, and had at least 0.7700"),
+        (with_likes(model(0.5), model(0.51)), "labels", "0.5100 for like, and had 0.7900"),
         (with_likes(model(0.5), model(0.5), own=model(0.56)), None, "about as good"),
         (with_likes(rare(nan, 0), rare(nan, 0, 0.1)), "labels", "like is true in 0 of 1,000 rows, where version 7"),
         (with_likes(rare(0.4, 3), rare(0.9, 3)), None, "too rare in the holdout to compare: like."),

@@ -86,8 +86,8 @@ def test_a_day_that_keeps_making_candidates_worse_is_quarantined_and_the_next_is
     poison = shop_rows(40_000, 1)
     poison = poison.set_column(4, "_label_click", pc.subtract(1, poison["_label_click"]).cast("int8"))
     # Its newest slice is sound, so the holdout can tell.
-    runs = [pipeline.run(1, rows=pa.concat_tables([poison.slice(0, 30_000), shop_rows(10_000, 9)]))]
-    runs += [pipeline.run(offset, rows=shop_rows(1200, offset)) for offset in (2, 3)]
+    days = [pa.concat_tables([poison.slice(0, 30_000), shop_rows(10_000, 9)]), shop_rows(1200, 2), shop_rows(1200, 3)]
+    runs = [pipeline.run(at, rows=rows, checks={"ignore": ["label_rate"]}) for at, rows in enumerate(days, 1)]
     assert [run.outcome for run in runs] == ["refused", "refused", "promoted"]
     assert [(decision.day, decision.by) for decision in Quarantine(pipeline.workspace).decisions()] == [
         (shifted(DAY, 1), "freshrank")

@@ -16,8 +16,8 @@ ERRORS = 2
 AS_FAR_OFF = 0.05
 # Every further comparison is a further chance to refuse a good model, so these take more evidence.
 BEST_BASELINE_ERRORS, SCARCE_LABEL_ERRORS = 2.5, 3
-# How often chance alone may fail any of the other labels, and any of the segments, however many there are.
-LABELS_FALSE_ALARMS, SEGMENTS_FALSE_ALARMS = 0.005, 0.005
+# How often chance alone may make any other label seem broken or worse, or any segment worse, however many there are.
+BROKEN_FALSE_ALARMS, LABELS_FALSE_ALARMS, SEGMENTS_FALSE_ALARMS = 0.002, 0.005, 0.005
 # With fewer rows of a class than this, a label's standard errors say nothing.
 FEWEST_OF_A_CLASS = 10
 # A segment with fewer users than this is not judged.
@@ -148,15 +148,11 @@ def _ranks_only_requests(ours: Scores, spec: Spec) -> Iterator[str]:
         )
 
 
-def _own_aucs(evaluation: Evaluation, errors: float = 0) -> dict[str, float]:
-    """Return the baseline's AUC on its own holdout, for each label that meant then what it means now.
-
-    The other labels may be rare, so `errors` standard errors are taken off theirs.
-    """
+def _own_aucs(evaluation: Evaluation) -> dict[str, float]:
+    """Return the baseline's AUC on its own holdout, for each label that meant then what it means now."""
     if (baseline := evaluation.baselines.get(BASELINE)) is None:
         return {}
-    others = {label: own for label, own in baseline.other_labels.items() if own.rarer >= FEWEST_OF_A_CLASS}
-    aucs = {label: own.auc - errors * own.auc_error for label, own in others.items()}
+    aucs = {label: own.auc for label, own in baseline.other_labels.items() if own.rarer >= FEWEST_OF_A_CLASS}
     aucs = {next(iter(evaluation.results)): baseline.own_auc} | aucs
     return {label: auc for label, auc in aucs.items() if math.isfinite(auc)}
 
@@ -174,7 +170,7 @@ def implausible_jumps(evaluation: Evaluation) -> dict[str, float]:
 
 
 def _shortfall(evaluation: Evaluation) -> float:
-    theirs = ((auc, evaluation.results[label].get(BASELINE)) for label, auc in _own_aucs(evaluation, ERRORS).items())
+    theirs = ((auc, evaluation.results[label].get(BASELINE)) for label, auc in _own_aucs(evaluation).items())
     return max([0, *(own_auc - now.auc - ERRORS * now.auc_error for own_auc, now in theirs if now)])
 
 
@@ -206,7 +202,7 @@ def _finite(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
 
 def _labels(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     """Fail if neither the baseline nor the candidate can predict a label, which means that the day is broken."""
-    own_aucs = _own_aucs(evaluation, ERRORS)
+    own_aucs = _own_aucs(evaluation)
     if not (own_aucs and BASELINE in evaluation.main and evaluation.baselines[BASELINE].vouches):
         return "skipped", "No earlier model can vouch for the labels."
     version, details = evaluation.baselines[BASELINE].version, []
@@ -219,18 +215,26 @@ def _labels(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
                     f"expects {theirs.mean_score * ours.rows:,.0f}."
                 )
             continue
-        is_main = label == spec.main_label
         details.append(
-            f"version {version} has an AUC of {theirs.auc:.4f} for {label}, and had "
-            f"{'' if is_main else 'at least '}{own_auc:.4f} on its own holdout"
+            f"version {version} has an AUC of {theirs.auc:.4f} for {label}, and had {own_auc:.4f} on its own"
         )
-        is_lost = all(model.auc + ERRORS * model.auc_error < (own_auc + 0.5) / 2 for model in (ours, theirs))
-        # Another label may never have been predictable, since no floor applies to it.
-        if is_lost and (is_main or own_auc >= HIGH_AUC):
+        own = evaluation.baselines[BASELINE].other_labels.get(label)
+        if all(_has_lost_half(model, own_auc, own, len(own_aucs) - 1) for model in (ours, theirs)):
             return "failed", f"The labels do not fit the features: {details[-1]}. The candidate has {ours.auc:.4f}."
     if not details:
         return "skipped", "No label has enough positives to tell."
     return "passed", f"The labels can be predicted: {'; '.join(details)}."
+
+
+def _has_lost_half(now: Scores, own_auc: float, own: Scores | None, other_labels: int) -> bool:
+    """`own` is given for any label but the main one. Such a label may be rare, or may never have been predictable."""
+    halfway = (own_auc + 0.5) / 2
+    if own is None:
+        return now.auc + ERRORS * now.auc_error < halfway
+    noise = NormalDist().inv_cdf(1 - BROKEN_FALSE_ALARMS / max(other_labels, 1)) * math.hypot(
+        now.auc_error, own.auc_error
+    )
+    return own_auc >= HIGH_AUC and now.auc < min(halfway, own_auc - noise)
 
 
 def _floor(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
