@@ -58,8 +58,8 @@ class Planner:
     def plan(self, offset):
         if not (self.folder / f"{DAYS[offset]}.parquet").exists():
             self.deliver(offset, logged(offset))
-        context = Context(self.settings, make_spec(logs=self.logs, **self.sections), DAYS[offset], is_backtest=True)
-        return Run(self.workspace, plan(replace(context, source=extract(context))))
+        context = Context(self.settings, make_spec(logs=self.logs, **self.sections), DAYS[offset])
+        return Run(self.workspace, plan(replace(context, source=extract(context), is_backtest=True)))
 
     def run(self, *offsets):
         for offset in offsets:
@@ -190,3 +190,20 @@ def test_an_edit_to_the_spec_is_no_correction_and_hides_none(planner, features, 
     planner.deliver(1, correction)
     assert planner.run(2).unlearnt == {DAYS[1]: "corrected"}
     assert planner.run(3).start == "Went on from version 3."
+
+
+@pytest.mark.parametrize("features", [FEATURES, COUNTED], ids=["plain", "counters"])
+def test_a_log_that_is_read_whole_each_day_with_late_copies_and_a_changing_table_has_no_correction(
+    settings, tmp_path, features
+):
+    planner = Planner(settings, tmp_path, features=features | {"numeric": ["price", "stock"]}, train={"history": "3d"})
+    log, table = tmp_path / "log.parquet", tmp_path / "items.parquet"
+    planner.logs |= {"path": str(log), "id": "id", "joins": [{"path": str(table), "key": "item"}]}
+    days = []
+    for offset in range(5):
+        # Each day's first ids repeat the last of the day before.
+        days.append(logged(offset).append_column("id", pa.array(np.arange(1200) + 1195 * offset)))
+        pq.write_table(pa.concat_tables(days), log)
+        pq.write_table(pa.table({"item": range(10), "stock": np.random.default_rng(offset).random(10)}), table)
+        assert planner.run(offset).unlearnt == {}
+    assert planner.runs[-1].plan.rows_duplicated > 0

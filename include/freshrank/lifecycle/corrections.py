@@ -33,10 +33,14 @@ def corrected_days(plan: Plan, spec: Spec, datasets: Sequence[DatasetVersion], r
         after = read(day, dataset.revisions[day])
         if day == oldest and _is_expiring(before, after, spec):
             continue
-        if dataset.settings == settings:
-            has_changed = _files(before, plan) != _files(after, plan)
-        else:
+        if dataset.settings != settings:
             has_changed = not why_not_warm(plan.spec, spec) and _totals_differ(before, after)
+        elif after.duplicates < before.duplicates and after.read_rows == before.read_rows:
+            has_changed = False  # The day that those rows repeat is no longer read.
+        elif spec.logs.joins and before.reader != after.reader:  # The copy that the day was joined to was not kept.
+            has_changed = before.kept != after.kept or _totals_differ(before, after)
+        else:
+            has_changed = _files(before, plan) != _files(after, plan)
         corrected |= {day} if has_changed else set()
     return corrected
 
