@@ -32,7 +32,7 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 # The commit of each release. What it stored, and what was written against it, must work with today's code.
-RELEASED = "3619dd92ed988a7228673b816aa8c91f561bc699"
+RELEASES = "3619dd92ed988a7228673b816aa8c91f561bc699", "3647005c436ba2fc03968561a09d9828169dd5d1"
 ROOT = Path(__file__).parents[1]
 
 
@@ -86,23 +86,34 @@ def paging(tmp_path, pager):
     return Settings(home=tmp_path / "home", alerts=pager.url, airflow_url="https://airflow.example/")
 
 
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The released commit's files."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+def files_of(commit, folder):
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit], cwd=ROOT))) as files:
         files.extractall(folder, filter="data")
     return folder
 
 
-@pytest.fixture(scope="session")
-def released_python(released):
-    """Runs Python with the released packages in place of today's."""
-    path = os.pathsep.join(str(released / folder) for folder in ("include", "models", "jobs", "plugins", "."))
+def python_of(release):
+    """Return a function that runs Python with the packages of this folder in place of today's."""
+    path = os.pathsep.join(str(release / each) for each in ("include", "models", "jobs", "plugins", "client", "."))
 
     def run(*arguments, **variables):
         environment = os.environ | {"PYTHONPATH": path} | variables
         return subprocess.check_output([sys.executable, "-P", *map(str, arguments)], env=environment, text=True)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The first release's files."""
+    return files_of(RELEASES[0], tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="session")
+def released_python(released):
+    return python_of(released)
+
+
+@pytest.fixture(scope="session")
+def second_release_python(tmp_path_factory):
+    return python_of(files_of(RELEASES[1], tmp_path_factory.mktemp("released")))
