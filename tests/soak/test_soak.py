@@ -14,15 +14,17 @@ import time_machine
 
 from freshrank.clients.registry import Registry
 from freshrank.evaluation.gate import Verdict
+from freshrank.lifecycle.quarantine import in_force
 from freshrank.operations.alerts.incident_store import ABOUT_A_RUN, Incident
 from freshrank.periods import end_of, shifted
 from freshrank.state.history import history
+from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank.state.versions import Versions
 from freshrank_jobs.release.servers import model_server
 from tests.soak.worker import Worker
-from tests.soak.world import UNUSABLE, World
+from tests.soak.world import COPIES, UNUSABLE, World
 
 pytestmark = pytest.mark.soak
 DAYS, SEED = (int(os.environ.get(f"FRESHRANK_TEST_SOAK_{name}", usual)) for name, usual in (("DAYS", 18), ("SEED", 0)))
@@ -91,20 +93,35 @@ def test_rows_add_up_to_those_delivered_and_no_lineage_learns_a_slice_twice(soak
     runs = {each.version: Run(workspace, each.run).plan for each in history(workspace) if each.version}
     for plan in runs.values():
         for day, manifest_rows in _rows_by_day(plan).items():
-            assert manifest_rows <= max(delivered[day]) - UNUSABLE
+            assert manifest_rows <= max(delivered[day]) - UNUSABLE - COPIES
         learnt, ancestor = [], plan
         while ancestor:
             learnt += [part.id for part in ancestor.train]
             ancestor = ancestor.parent and runs[ancestor.parent.version]
         assert len(learnt) == len(set(learnt))
         assert not set(learnt) & {part.id for part in plan.holdout}
-        assert _rows_by_day(plan)[plan.day] + UNUSABLE in delivered[plan.day]
+        assert _rows_by_day(plan)[plan.day] + UNUSABLE + COPIES in delivered[plan.day]
     for run in (each for each in history(workspace) if each.version):
         rows = run.rows
         assert rows.learnt_before >= 0
         assert rows.rejected % UNUSABLE == 0
+        assert rows.duplicates == rows.rejected // UNUSABLE * COPIES
         assert rows.read in _sums([delivered[day] for day in sorted(delivered) if day <= run.day][-12:])
     print(f"{len(runs)} runs learnt {sum(plan.train_rows for plan in runs.values()):,} rows.")
+
+
+def test_the_live_model_has_only_the_last_delivery_of_each_day_and_no_day_that_is_in_quarantine(soak):
+    workspace, rows = soak.pipeline.workspace, Counter()
+    plan = ancestor = Run(workspace, ReleaseLog(workspace).live.run).plan
+    while ancestor:
+        for part in ancestor.train:
+            rows[part.day] += part.rows
+        ancestor = ancestor.parent and Run(workspace, ancestor.parent.run).plan
+    for day in rows.keys() - {plan.day, *plan.coverage.skipped, *plan.coverage.left_out}:
+        assert rows[day] + UNUSABLE + COPIES == soak.world.delivered[day][-1], day
+    revisions = {day: revision for day, (_, revision) in plan.learnt_from.items()}
+    assert not in_force(Quarantine(workspace).decisions(), revisions).keys() & rows.keys()
+    print(*(f"{run.day} {run.outcome}: {run.start}" for run in history(workspace) if run.unlearnt), sep="\n")
 
 
 def _rows_by_day(plan):

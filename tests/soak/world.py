@@ -16,7 +16,7 @@ from freshrank.periods import day_number, start_of
 from freshrank.settings import Settings
 from tests.builders import make_spec, shop_rows
 
-ROWS, UNUSABLE = 1200, 3
+ROWS, UNUSABLE, COPIES = 1200, 3, 7
 # Each is a change that a team might make. They are made in turn, and the last undoes the others.
 RECIPES = [
     {},
@@ -55,8 +55,10 @@ class World:
         clicked = np.random.default_rng(0).permutation(clicked) if fault == "shuffled labels" else clicked
         times = round(start_of(day, "UTC").timestamp()) + np.arange(len(rows)) * 60
         rows = rows.drop_columns("_label_click").append_column("at", pa.array(times, pa.timestamp("s", "UTC")))
-        rows = rows.append_column("clicked", pa.array(clicked, mask=np.arange(len(rows)) < UNUSABLE))
+        rows = rows.append_column("clicked", pa.array(np.where(np.arange(len(rows)) < UNUSABLE, 9, clicked)))
+        rows = rows.append_column("id", pa.array(times))
         rows = rows.slice(0, ROWS // 20) if fault == "thin logs" else rows
+        rows = pa.concat_tables([rows, rows.slice(len(rows) - COPIES)])
         (folder := self.logs / day).mkdir(parents=True, exist_ok=True)
         pq.write_table(rows, file := folder / "part.parquet")
         if fault == "broken logs":
@@ -70,7 +72,7 @@ class World:
         self._write_spec()
 
     def _write_spec(self):
-        logs = {"path": f"{self.logs}/{{day}}", "format": "parquet", "time": "at"}
+        logs = {"path": f"{self.logs}/{{day}}", "format": "parquet", "time": "at", "id": "id"}
         small = {"train": {"history": "5d"}, "holdout": {"min_rows": 500, "min_positives": 50}}
         spec = make_spec(logs=logs, **small, **RECIPES[self.edits % len(RECIPES)])
         self.file.write_text(spec.model_dump_json(exclude_defaults=True))
