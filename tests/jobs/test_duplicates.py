@@ -100,6 +100,23 @@ def test_copies_are_found_where_no_column_is_named_like_a_user_or_an_item(tmp_pa
     assert preview(spec_for(tmp_path, features={"categorical": ["c1", "c2"]})).tally.duplicates == 20
 
 
+def test_an_item_that_is_shown_twice_at_once_with_clicks_of_its_own_stays(tmp_path):
+    own = impressions()
+    again = own[:400].assign(clicked=lambda rows: rows.groupby("item").clicked.transform(np.roll, 1))
+    deliver(tmp_path, rows := pd.concat([own, again]))
+    found = preview(spec_for(tmp_path))
+    assert found.tally.kept == 2400
+    assert found.label_rates()["click"] == rows.clicked.mean()
+
+
+def test_clicks_that_are_logged_again_among_plain_copies_stay_once(tmp_path):
+    own = impressions()
+    deliver(tmp_path, pd.concat([own.assign(clicked=0), own[own.clicked == 1], own[own.clicked == 0][:500]]))
+    found = preview(spec_for(tmp_path))
+    assert found.tally.kept == 2000
+    assert found.label_rates()["click"] == own.clicked.mean()
+
+
 def test_a_copy_may_differ_in_a_feature(tmp_path):
     own = impressions().assign(route="first")
     deliver(tmp_path, pd.concat([own, own.sample(200, random_state=0).assign(route="retry")]))
@@ -121,7 +138,7 @@ def test_rows_without_an_id_stay(tmp_path):
 
 
 def test_a_requests_id_names_each_of_its_items_only_where_they_are_expanded(tmp_path):
-    requests = impressions(count=100).assign(shown="1|2|3", taps="2")
+    requests = impressions(count=100).assign(shown="1|2|1", taps="2")
     deliver(tmp_path, pd.concat([requests, requests[:10]]))
     expanded = preview(spec_for(tmp_path, {"id": "event", "expand": {"shown": "shown", "clicked": "taps"}})).tally
     assert (expanded.kept, expanded.duplicates) == (300, 30)

@@ -17,6 +17,16 @@ LEAST_SHARE = 0.02
 MOST_PAIRED, TRIPLES_MARGIN, LEAST_DISAGREEING = 0.5, 3, 0.3
 # The repeats of a precise time are copies only if there are so many times more than chance would give.
 EXCESS = 10
+FEWEST_DISAGREEING, UPDATES_SHARE = 5, 0.9
+
+
+def are_separate(false: int, differing: int, true: int, turning_true: int) -> bool:
+    """Tell from the labels of some rows and their repeats whether each had an outcome of its own.
+
+    Copies agree. Where a row is logged again with its click, the two differ, but always in the same way.
+    """
+    are_updates = max(turning_true / max(differing, 1), differing / max(false + differing + true, 1)) > UPDATES_SHARE
+    return differing >= max(FEWEST_DISAGREEING, min(false, true) * LEAST_DISAGREEING) and not are_updates
 
 
 @dataclass(frozen=True)

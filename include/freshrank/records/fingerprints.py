@@ -22,13 +22,15 @@ IS_NAMED = "__is_named"
 # A hash of what else two copies would share: the user and the item if there is `logs.id`, and otherwise all features.
 SUBJECT = "__subject"
 MAIN_LABEL = "__main_label"
+# What tells apart the rows that are expanded from one request.
+LISTED = ("item", "position")
 STORED = pa.schema({FINGERPRINT: pa.int64(), SUBJECT: pa.uint32(), MAIN_LABEL: pa.int8()})
 HOUR_MICROS = 3_600_000_000
 _UPPER = np.uint64(0xFFFFFFFF << 32)
 
 
 def fingerprints(spec: Spec, logged: pa.Table, values: pa.Table, times: NDArray[np.int64]) -> pa.Table:
-    """Given some rows' `logs.id` and expanded item as they were logged, and their converted values."""
+    """Given some rows' `logs.id` and LISTED columns as they were logged, and their converted values."""
     inputs, none = Schema.of(spec).inputs, np.zeros(len(times), np.int64)
     ids = [*spec.features.categorical, *spec.features.keys_only]
 
@@ -36,7 +38,7 @@ def fingerprints(spec: Spec, logged: pa.Table, values: pa.Table, times: NDArray[
         return [values[inputs[name]] for name in ids if re.fullmatch("|".join(patterns), folded(name))]
 
     users = [values[name] for name in (GROUP, REQUEST) if name in values.column_names] or named(USER_NAMES)
-    items = [logged["item"]] if spec.logs.expand else named(ITEM_NAMES)
+    items = [logged[name] for name in LISTED] if spec.logs.expand else named(ITEM_NAMES)
     features = values.drop_columns(list(map(label_column, spec.labels)))
     subject = alike = row_hashes(features.append_column("", items[0]) if spec.logs.expand else features, none)
     if spec.logs.id:

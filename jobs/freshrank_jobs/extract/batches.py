@@ -20,7 +20,7 @@ from freshrank.logs.rejections import DUPLICATE
 from freshrank.logs.times import NO_TIME, as_micros, day_numbers, look_like_dates
 from freshrank.periods import Period
 from freshrank.records.conversion import Converted, convert, logged_column
-from freshrank.records.fingerprints import STORED, fingerprints
+from freshrank.records.fingerprints import LISTED, STORED, fingerprints
 from freshrank.records.row_hashes import Hashes, mixed, row_hashes
 from freshrank.records.schema import REQUEST, Schema
 from freshrank.spec import Spec
@@ -88,7 +88,7 @@ class Batch:
     @cached_property
     def fingerprints(self) -> pa.Table:
         logs = self.spec.logs
-        names = dict.fromkeys(filter(None, [logs.id, "item" * bool(logs.expand)]))
+        names = dict.fromkeys(filter(None, [logs.id, *(LISTED if logs.expand else ())]))
         logged = {name: logged_column(self.logged, name, logs, "the logs").singles() for name in names}
         kept = {name: own.filter(self.is_kept) for name, own in logged.items()}
         return fingerprints(self.spec, pa.table(kept), self.values, self.time)

@@ -18,6 +18,7 @@ from freshrank.logs.times import needs_spark
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.conversion import computed
+from freshrank.records.fingerprints import LISTED
 from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
@@ -124,7 +125,7 @@ class Days:
             Lookup(logs.joins[at], *self.joined[at], self._served(at, use), use, at) for at, use in enumerate(uses)
         ]
         plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns]
-        plain += ["item"] if logs.expand else []
+        plain += LISTED if logs.expand else ()
         plain += [name for use in uses for name in use.features]
         clock, where = Clock.of(spec), self.where(self.input_files.day)
         periods = {day: (clock.start(day), clock.end(day)) for day in self.periods if logs.by_day}

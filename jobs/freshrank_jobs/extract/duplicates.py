@@ -1,8 +1,8 @@
 """Finds the rows that repeat an event, from their fingerprints alone. Nothing here starts Spark.
 
 Rows that share `logs.id` are copies, and so are those of a file that repeats another. Rows that share a precise time
-are copies if they share their features, among which are a user and an item that seldom meet. Other repeats of a precise
-time may be merely alike, or the candidates of one request, so they count as copies only if they behave like them.
+and their features, among which are a user and an item that seldom meet, are copies unless their labels show that they
+are separate impressions. Other repeats of a precise time are copies only if their number and their labels show it.
 """
 
 import json
@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from freshrank.data_checks.repeats import Repeats
+from freshrank.data_checks.repeats import Repeats, are_separate
 from freshrank.errors import InputError
 from freshrank.history.events import integers, starts_of_runs
 from freshrank.history.files import range_of
@@ -74,13 +74,17 @@ class Findings:
     """What some range of fingerprints shows of one day."""
 
     certain: Copies = field(default_factory=Copies)
+    likely: Copies = field(default_factory=Copies)  # rows that repeat a user, an item and a precise time
+    likely_labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(4, np.int64))  # see `are_separate`
     doubtful: Copies = field(default_factory=Copies)  # rows that repeat a precise time, but may be merely alike
     clashes: int = 0  # the rows that share their id with one of another user or item
     repeats: Repeats = field(default_factory=Repeats)  # among the rows that are not certain to be copies or not
 
     def add(self, other: "Findings") -> None:
         self.certain.add(other.certain)
+        self.likely.add(other.likely)
         self.doubtful.add(other.doubtful)
+        self.likely_labels = self.likely_labels + other.likely_labels
         self.clashes, self.repeats = self.clashes + other.clashes, self.repeats + other.repeats
 
 
@@ -162,8 +166,11 @@ class Search:
         is_certain = is_named & (self.has_id | ~twins.clashes)
         # A named row's group is not among the counted ones, so only its label tells.
         counted = np.where(is_named, 0, twins.sizes), twins.label_sums, self._is_newest(day, own), is_first, chance / 2
+        copies, sums = self._copies(day, own.filter(twins.is_repeat & is_certain)), twins.label_sums[is_certain]
         return Findings(
-            certain=self._copies(day, own.filter(twins.is_repeat & is_certain)),
+            certain=copies if self.has_id else Copies(),
+            likely=Copies() if self.has_id else copies,
+            likely_labels=np.append(np.bincount(sums, minlength=4)[1:], twins.turns_true[is_certain].sum()),
             doubtful=self._copies(day, own.filter(twins.is_repeat & ~is_certain)) if tick else Copies(),
             clashes=int(np.count_nonzero(is_certain & twins.clashes)),
             repeats=Repeats.of(*(each[~is_certain] for each in counted)),
@@ -191,6 +198,7 @@ class _Twins(NamedTuple):
     is_repeat: Mask  # whether another of them would stay
     clashes: Mask  # whether that one has another subject
     label_sums: NDArray[np.int64]  # for a repeat, 1 plus its label and that one's; otherwise, or with a null, 0
+    turns_true: Mask  # whether, of the two, the earlier one's label is false and the later one's true
 
     @classmethod
     def of(cls, own: pa.Table, earlier: Sequence[pa.Table]) -> Self:
@@ -201,19 +209,20 @@ class _Twins(NamedTuple):
         )
         is_later = ~starts_of_runs(keys)
         at = np.flatnonzero(is_later | np.roll(is_later, -1) | _among(own, np.sort(integers(before, FINGERPRINT))))
-        some = own.take(at)
-        at = at[
-            np.lexsort([*(integers(some, name) for name in (_POSITION, _ADDRESS, _TIME)), -integers(some, _OUTCOME)])
-        ]
+        at = at[np.lexsort([integers(own, name)[at] for name in (_POSITION, _ADDRESS, _TIME)])]
+        at = at[places := np.argsort(-integers(own, _OUTCOME)[at], kind="stable")]
         group = pa.concat_tables([before, own.select(stored).take(at)])
         _, firsts, numbers, sizes = np.unique(integers(group, FINGERPRINT), True, True, True)
         rows = np.arange(len(before), len(group))
         first, subjects, labels = firsts[numbers[rows]], integers(group, SUBJECT), integers(group, MAIN_LABEL)
-        found = cls(np.ones_like(keys), np.zeros_like(is_later), np.zeros_like(is_later), np.zeros_like(keys))
+        no = np.zeros(len(keys), np.bool_)
+        found = cls(np.ones_like(keys), no, no.copy(), np.zeros_like(keys), no.copy())
         found.sizes[at], found.is_repeat[at] = sizes[numbers[rows]], rows != first
         found.clashes[at] = subjects[rows] != subjects[first]
         is_known = np.maximum(labels[rows], labels[first]) != UNKNOWN_LABEL
         found.label_sums[at] = (is_known & (rows != first)) * (1 + labels[rows] + labels[first])
+        is_after = places > np.append(np.full(len(before), -1), places)[first]
+        found.turns_true[at] = (found.label_sums[at] == 2) & (is_after == (labels[rows] == 1))
         return found
 
 
@@ -230,6 +239,8 @@ def settle(spec: Spec, days: Mapping[Period, DaySurvey], ranges: Iterable[Mappin
                 f"{day} share it with a row of another user or item. Name a column that does, derive one, or leave "
                 "logs.id out."
             )
+        if not are_separate(*own.likely_labels):
+            own.certain.add(own.likely)
         if own.doubtful.rows and own.repeats.are_copies:
             own.certain.add(own.doubtful)
         else:
