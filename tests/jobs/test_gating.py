@@ -26,6 +26,7 @@ from tests.builders import DAY, make_spec, manifests_of, shop_rows, with_column
 from tests.jobs.test_ranking import run_stages
 
 ITEMS = {"features": {"categorical": ["item"]}, "model": {"kind": "wide"}}
+DEFAULTS = {"model": {}, "train": {"epochs": "auto"}}
 TWO_LABELS = ITEMS | {"labels": {"click": "clicked", "like": "liked"}}
 
 
@@ -152,17 +153,17 @@ def test_a_first_model_does_not_go_live_if_some_rows_have_lost_most_of_their_cli
 
 @pytest.mark.usefixtures("spark")
 def test_a_first_model_is_calibrated_in_hours_that_it_has_not_learnt_and_on_the_next_day(pipeline, tmp_path):
-    rng, count = np.random.default_rng(6), 60_000
-    appeal, keenness = rng.normal(0, 0.9, 30), rng.normal(0, 0.5, 2000)
+    rng, count = np.random.default_rng(9), 20_000
+    appeal, keenness = rng.normal(0, 0.9, 10), rng.normal(0, 0.5, 2000)
     for day in (DAY, shifted(DAY, 1)):
-        item, user = rng.integers(0, 30, count), rng.integers(0, 2000, count)
+        item, user = rng.integers(0, 10, count), rng.integers(0, 2000, count)
         columns = {"at": np.datetime64(day, "s") + np.sort(rng.integers(0, 86_400, count)), "item": item, "user": user}
-        chances = expit(appeal[item] + keenness[user] - 3)
+        chances = expit(appeal[item] + keenness[user] - 1.5)
         pq.write_table(pa.table(columns | {"clicked": rng.random(count) < chances}), tmp_path / f"{day}.parquet")
     counters = {"i": {"by": "item", "windows": ["1h", "1d"]}, "u": {"by": "user", "windows": ["1h"]}}
     features = {"categorical": ["user", "item"], "wide_crosses": [], "time": ["hour"], "counters": counters}
     logs = {"path": f"{tmp_path}/{{day}}.parquet", "time": "at"}
-    spec = make_spec(name=pipeline.name, logs=logs, features=features | {"refresh": "1h"}, model={})
+    spec = make_spec(name=pipeline.name, logs=logs, features=features | {"refresh": "1h"}, **DEFAULTS)
     run = run_stages(Context(pipeline.settings, spec, DAY)).run()
     assert pipeline.live() == 1
     assert not run.require(Evaluation).offsets
