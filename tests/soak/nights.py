@@ -84,7 +84,9 @@ class Nights:
         yield midnight + {"late logs": 3, "very late logs": 9}.get(fault, 0.5) * HOUR
         self.world.deliver(day, fault)
         if fault == "redelivery":
-            self.world.deliver(shifted(day, -self.random.randint(1, 3)))
+            # No day after the live model's has been learnt, and none over four days old is read again.
+            live = Versions(self.pipeline.workspace).last_live(1)[0]
+            self.world.deliver(max(min(shifted(day, -self.random.randint(1, 3)), live.day), shifted(day, -4)))
 
     def _run(self, day, fault, midnight):
         yield midnight + HOUR

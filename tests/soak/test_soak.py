@@ -121,7 +121,9 @@ def test_the_live_model_has_only_the_last_delivery_of_each_day_and_no_day_that_i
         assert rows[day] + UNUSABLE + COPIES == soak.world.delivered[day][-1], day
     revisions = {day: revision for day, (_, revision) in plan.learnt_from.items()}
     assert not in_force(Quarantine(workspace).decisions(), revisions).keys() & rows.keys()
-    print(*(f"{run.day} {run.outcome}: {run.start}" for run in history(workspace) if run.unlearnt), sep="\n")
+    unlearning = [run.outcome for run in history(workspace) if run.unlearnt]
+    assert "promoted" in unlearning
+    print(f"Runs that unlearnt a day: {dict(Counter(unlearning))}.")
 
 
 def _rows_by_day(plan):

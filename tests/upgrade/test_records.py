@@ -24,41 +24,46 @@ from freshrank_jobs.stages.extract import Context, extract
 quiet_spark(settings := Settings(home=sys.argv[1]), 0)
 extract(Context(settings, Spec.model_validate_json(sys.argv[2]), sys.argv[3]))
 """
-ROWS = [
-    {
-        "user": 12345601 + n,
-        "price": n / 3,
-        "tags": ["a", f"t{n % 3}"],
-        "at": NOON + timedelta(minutes=n),
-        "clicked": n % 2,
-    }
-    for n in range(40)
-]
-RIGHT = {name: lambda folder, name=name: write(folder / name, ROWS) for name in ("a.parquet", "a.csv", "a.jsonl")}
+RIGHT = [lambda folder, name=name: write(folder / name, rows_in(folder)) for name in ("a.parquet", "a.csv", "a.jsonl")]
+
+
+def rows_in(folder):
+    """Each day has users of its own, or its rows would be copies."""
+    first = 12345601 + 100 * int(folder.name[-2:])
+    return [
+        {
+            "user": first + n,
+            "price": n / 3,
+            "tags": ["a", f"t{n % 3}"],
+            "at": NOON + timedelta(minutes=n),
+            "clicked": n % 2,
+        }
+        for n in range(40)
+    ]
 
 
 def objects_back_to_back(folder):
-    texts = [json.dumps(row, default=str) for row in ROWS]
+    texts = [json.dumps(row, default=str) for row in rows_in(folder)]
     (folder / "a.jsonl").write_text("".join(text + "\n" * (at % 2) for at, text in enumerate(texts)))
 
 
 def lists_in_brackets(folder):
-    write(folder / "a.csv", [row | {"tags": str(row["tags"])} for row in ROWS])
+    write(folder / "a.csv", [row | {"tags": str(row["tags"])} for row in rows_in(folder)])
 
 
 def ids_with_exponents(folder):
-    write(folder / "a.csv", [row | {"user": f"{row['user'] / 1e7}E7"} for row in ROWS])
+    write(folder / "a.csv", [row | {"user": f"{row['user'] / 1e7}E7"} for row in rows_in(folder)])
 
 
 def local_nanoseconds(folder):
-    table = pa.Table.from_pylist(ROWS)
+    table = pa.Table.from_pylist(rows_in(folder))
     pq.write_table(table.set_column(3, "at", table["at"].cast(pa.timestamp("ns"))), folder / "a.parquet")
 
 
 @pytest.mark.usefixtures("spark")
 def test_only_the_days_that_were_misread_get_new_records_and_each_is_looked_at_once(released_python, tmp_path):
     wrong = [objects_back_to_back, lists_in_brackets, ids_with_exponents, local_nanoseconds]
-    writers = {shifted(DAY, -at): writer for at, writer in enumerate([*wrong, *RIGHT.values()], 1)}
+    writers = {shifted(DAY, -at): writer for at, writer in enumerate([*wrong, *RIGHT], 1)}
     for day, writer in writers.items():
         (tmp_path / day).mkdir()
         writer(tmp_path / day)
@@ -71,10 +76,10 @@ def test_only_the_days_that_were_misread_get_new_records_and_each_is_looked_at_o
     released = dict(blob.name.split("/")[1:] for blob in workspace.blobs.find("records/*/" + "?" * 16))
 
     def extracted(day):
-        write(tmp_path / f"{day}/a.parquet", ROWS)
+        write(tmp_path / day / "a.parquet", rows_in(tmp_path / day))
         return dataset_named(workspace, extract(Context(settings, spec, day)))
 
     first, second = extracted(DAY), extracted(shifted(DAY, 1))
     assert [writer for day, writer in writers.items() if first.revisions[day] != released[day]] == wrong
     assert second.revisions.items() > first.revisions.items()
-    assert second.bytes_read == (tmp_path / f"{DAY}/a.parquet").stat().st_size
+    assert second.bytes_read == (tmp_path / second.day / "a.parquet").stat().st_size
