@@ -71,14 +71,6 @@ def write_shop_logs(folder, number, versions):
     pq.write_table(pa.table(columns), folder / f"logs/{DAYS[number]}.parquet")
 
 
-def drop_repeats(logs):
-    """The simulator may show an article twice in a request. Days with such copies would be unlearnt."""
-    for file in logs.rglob("*.parquet"):
-        rows = pq.read_table(file, partitioning=None)
-        _, firsts = np.unique(np.stack([rows["request_id"], rows["article_id"]]), axis=1, return_index=True)
-        pq.write_table(rows.take(np.sort(firsts)), file)
-
-
 def run_day(settings, spec_file, day):
     context = Context(settings, load_spec(spec_file), day)
     for stage in STAGES:
@@ -89,7 +81,6 @@ def run_day(settings, spec_file, day):
 def main(folder):
     paper, shop = simulate(folder / "paper", Workload.NEWS, "paper", DAYS, 20_000, 0, SMALL), folder / "shop.yaml"
     shop.write_text(SHOP + SMALL)
-    drop_repeats(folder / "paper/logs")
     os.environ["FRESHRANK_HOME"] = str(folder / "home")
     with model_server(Settings()) as url:
         os.environ["FRESHRANK_SERVING_URL"] = url
