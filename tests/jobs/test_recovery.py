@@ -18,7 +18,7 @@ from freshrank.state import tables
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.cli.status import read_status
-from freshrank_jobs.release.overrides import roll_back
+from freshrank_jobs.release.overrides import approve, roll_back
 from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training.loading import as_served, from_any_copy
@@ -129,8 +129,12 @@ def test_storage_that_is_restored_from_a_backup_catches_up_with_the_servers(serv
         status = read_status(pipeline.settings, pipeline.spec)
         pipeline.prepare(2, fresh_rows(2), stages=[])
         (following,) = run_days(pipeline, 3)
+        if serving == 3:  # The backup has no record of that version's run to compare with.
+            assert pipeline.live() == 3
+            approve(pipeline.settings, pipeline.spec, 4, "ann", "it is as good as version 2")
     assert status.live.version == serving == (2 if status.rolled_back else 3)
-    assert (following.outcome, following.start, pipeline.live()) == ("promoted", "Went on from version 2.", 4)
+    assert following.outcome == ("held" if serving == 3 else "promoted")
+    assert (following.start, pipeline.live()) == ("Went on from version 2.", 4)
     assert reached == {serving, 4}
     learnt = Run(pipeline.workspace, following.run).plan.coverage.learnt
     assert (shifted(DAY, 2) in learnt) == (serving == 3)
