@@ -97,7 +97,7 @@ def python_of(release):
     path = os.pathsep.join(str(release / each) for each in ("include", "models", "jobs", "plugins", "client", "."))
 
     def run(*arguments, **variables):
-        environment = os.environ | {"PYTHONPATH": path} | variables
+        environment = os.environ | variables | {"PYTHONPATH": path}
         return subprocess.check_output([sys.executable, "-P", *map(str, arguments)], env=environment, text=True)
 
     return run

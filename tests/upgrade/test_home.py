@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -23,15 +22,13 @@ from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run, lineage_before
 from freshrank.state.versions import Versions
-from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.release.servers import model_server
-from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training.loading import as_served
 from freshrank_models.export.saved_model import load_export
 from freshrank_models.training.scoring import score
-from tests.builders import STAGES
 from tests.terminal import Terminal
+from tests.upgrade.make_held_home import run_day
 
 pytestmark = pytest.mark.state
 
@@ -79,13 +76,6 @@ def assert_same_status(old, name):
     then["overrides"] = [override | {"keeps_days": False} for override in then["overrides"]]
     then["runs"] = [run | {"rows": run["rows"] | {"duplicates": 0}} for run in then["runs"]]
     assert old.freshrank.status(getattr(old, name)) == then
-
-
-def run_day(settings, spec_file, day):
-    context = Context(settings, load_spec(spec_file), day)
-    for stage in STAGES:
-        context = replace(context, source=run_stage(stage, context))
-    return context
 
 
 def test_the_home_holds_what_the_other_tests_rely_on(old):
