@@ -134,12 +134,11 @@ def show_status(status: Status) -> None:
         results.print("No run has ended yet. Start one with `freshrank run SPEC --day YYYY-MM-DD`.")
         return
     table = Table("day", "outcome", box=None, pad_edge=False)
-    for heading in ("version", "AUC", "live model's", "trained", "held out", "duplicates", "seconds"):
+    for heading in ("version", "AUC", "live model's", "trained", "held out", "seconds"):
         table.add_column(heading, justify="right")
     for run in status.runs:
         aucs = (f"{auc:.4f}" if auc is not None else "" for auc in (run.auc, run.baseline_auc))
-        figures = run.rows.trained, run.rows.held_out, run.rows.duplicates, sum(run.seconds.values())
-        counts = (f"{figure:,.0f}" for figure in figures)
+        counts = (f"{count:,.0f}" for count in (run.rows.trained, run.rows.held_out, sum(run.seconds.values())))
         outcome, is_live = status.outcome_of(run), status.live and status.live.version == run.version
         shown = Text("live" if is_live else outcome, _COLOURS[outcome])
         table.add_row(str(run.day), shown, str(run.version or ""), *aucs, *counts)
@@ -147,6 +146,8 @@ def show_status(status: Status) -> None:
     for run in status.runs:
         if run.outcome not in ("promoted", "held") and status.outcome_of(run) == run.outcome:
             results.print(f"{run.day} {run.outcome}: {run.reason}")
+        if run.rows.duplicates:
+            results.print(f"{run.day}: Of {run.rows.read:,} rows read, {run.rows.duplicates:,} were duplicates.")
         if run.cold_start or run.unlearnt:
             results.print(f"{run.day}: {run.start}")
     for note in status.runs[-1].notes:
