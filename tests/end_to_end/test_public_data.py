@@ -3,6 +3,7 @@ import re
 import sqlite3
 from contextlib import closing
 
+import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
@@ -60,7 +61,11 @@ def test_kuairand_goes_live_from_a_draft_that_has_no_outcome_among_its_features(
     assert load_spec(spec).features.columns == ["user_id", "video_id", "tab", "duration_ms"]
     assert load_spec(spec).group == "user_id"
     assert "promoted version 1" in freshrank("run", spec, day).stdout
-    assert 0.65 < freshrank.status(spec)["runs"][0]["auc"] < 0.8
+    (run,) = freshrank.status(spec)["runs"]
+    assert 0.65 < run["auc"] < 0.8
+    rows = pd.read_parquet(public_data / "kuairand/impressions.parquet")
+    assert run["rows"]["read"] == len(rows)
+    assert run["rows"]["duplicates"] == rows.duplicated(["user_id", "video_id", "time_ms"]).sum()
 
 
 @pytest.mark.quality

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from scipy.special import expit
 
+from freshrank.clients.serving import STABLE_ROUTE
 from freshrank.evaluation.readout import Readout
 from freshrank.evaluation.results import Evaluation
 from freshrank.operations.alerts.incidents import Incidents
@@ -183,3 +184,13 @@ def test_a_run_warns_if_its_model_only_tells_requests_apart(pipeline, tmp_path):
     spec = make_spec(name=pipeline.name, logs=logs, features={"categorical": ["page", "item"], "wide_crosses": []})
     run_stages(Context(pipeline.settings, spec, DAY))
     assert "within one request, so the model hardly ranks" in history(pipeline.workspace)[-1].reason
+
+
+@pytest.mark.parametrize(("trusted", "outcome"), [([], "held"), (["price"], "promoted")])
+def test_a_first_model_that_one_feature_makes_all_but_perfect_needs_approval(pipeline, trusted, outcome):
+    rows = shop_rows(4000)
+    dwell = rows["price"].to_numpy() + 500 * rows["_label_click"].to_numpy().astype(np.float32)
+    summary = pipeline.run(0, rows=with_column(rows, "price", dwell), gate={"trusted": trusted}, **DEFAULTS)
+    assert summary.outcome == outcome
+    assert ("rests on 'price', which may give the label away" in summary.reason) is (outcome == "held")
+    assert pipeline.servers()[0].answering(STABLE_ROUTE) == (None if outcome == "held" else 1)

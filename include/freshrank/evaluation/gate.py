@@ -6,9 +6,11 @@ from statistics import NormalDist
 from typing import Literal
 
 from freshrank.evaluation.calibration import MOST_DRIFT, Drift, miscalibration
+from freshrank.evaluation.explanation import Worth
 from freshrank.evaluation.metrics import METRICS, Scores
 from freshrank.evaluation.results import BASELINE, BEST_BASELINE, CANDIDATE, OBSTACLES, OLD_ROLES, Evaluation, Role
 from freshrank.spec import Spec
+from freshrank.spec.names import ITEM_NAMES, USER_NAMES, is_named
 from freshrank.storage.documents import Document, Json, Value
 
 TOLERATED_DROP, TOLERATED_SEGMENT_DROP = 0.002, 0.005
@@ -24,6 +26,8 @@ FEWEST_OF_A_CLASS = 10
 SEGMENT_UNITS = 30
 # A gain is implausible if it is this large, and also this share of all that there was to gain.
 JUMP, JUMP_SHARE = 0.1, 0.5
+# Where there is no earlier AUC to jump from, one that is clearly above this is too good to go live unseen.
+ALL_BUT_PERFECT = 0.95
 # A pooled AUC is high from the first of these on, and an AUC within a request is near chance below the second.
 HIGH_AUC, NEAR_CHANCE = 0.6, 0.58
 # What each check's failure means, in words that need no knowledge of the gate.
@@ -101,7 +105,7 @@ def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
     ours, metric = evaluation.main[CANDIDATE], spec.gate.metric
     better = bar is None or ours[metric] - bar[metric] > BEST_BASELINE_ERRORS * bar.error_of_gap(metric)
     verdict = Verdict(checks=checks, sets_the_bar=better, shortfall=_shortfall(evaluation))
-    doubt = _doubt(evaluation) if verdict.passed else None
+    doubt = _doubt(evaluation, spec) if verdict.passed else None
     summary = _summary(evaluation, spec, {check.name: check.outcome for check in checks})
     return verdict.model_copy(
         update={
@@ -112,10 +116,22 @@ def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
     )
 
 
-def _doubt(evaluation: Evaluation) -> str | None:
+def _doubt(evaluation: Evaluation, spec: Spec) -> str | None:
     """Say which judgement could not be made, if any."""
     if BASELINE in evaluation.baselines and evaluation.baselines[BASELINE].not_compared:
         return "it could not be compared with the live one"
+    for label in all_but_perfect(evaluation):
+        auc, worths = evaluation.results[label][CANDIDATE].auc, _worths(evaluation, spec, label)
+        decisive = (each.name for each in worths if each.auc_drop >= (auc - 0.5) / 2)
+        # A user's or an item's id is known beforehand, however well it predicts.
+        suspects = [
+            name for name in decisive if name not in _cleared(spec) and not is_named([*USER_NAMES, *ITEM_NAMES], name)
+        ]
+        if suspects:
+            return (
+                f"its AUC of {auc:.4f} for {label} rests on {suspects[0]!r}, which may give the label away; if its "
+                "value is known before a row is shown, list it in gate.trusted"
+            )
     unknown = [label for label, models in evaluation.results.items() if not models[CANDIDATE].rows]
     return f"{unknown[0]} is null in every row of the holdout, so its score could not be judged" if unknown else None
 
@@ -167,6 +183,26 @@ def implausible_jumps(evaluation: Evaluation) -> dict[str, float]:
         if is_large and ours.rarer >= FEWEST_OF_A_CLASS:
             jumps[label] = ours.auc - before
     return jumps
+
+
+def all_but_perfect(evaluation: Evaluation) -> list[str]:
+    """Name the labels that are predicted suspiciously well, and that no earlier model has an AUC for."""
+    new = {label: own[CANDIDATE] for label, own in evaluation.results.items() if label not in _own_aucs(evaluation)}
+    return [
+        label
+        for label, ours in new.items()
+        if ours.rarer >= FEWEST_OF_A_CLASS and ours.auc - ERRORS * ours.auc_error > ALL_BUT_PERFECT
+    ]
+
+
+def _cleared(spec: Spec) -> set[str]:
+    """Name the features that are no leak. Counters and sequences see only earlier rows."""
+    return {*spec.gate.trusted, *spec.features.history_keys}
+
+
+def _worths(evaluation: Evaluation, spec: Spec, label: str) -> list[Worth]:
+    explanation = evaluation.explanation if label == spec.main_label else evaluation.other_explanations.get(label)
+    return explanation.features if explanation else []
 
 
 def _shortfall(evaluation: Evaluation) -> float:
@@ -252,10 +288,8 @@ def _leak(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
 
 def _jump(evaluation: Evaluation, spec: Spec, label: str, gain: float) -> tuple[Outcome, str]:
     jump = f"AUC for {label} has jumped by {gain:.4f}, to {evaluation.results[label][CANDIDATE].auc:.4f}"
-    explanation = evaluation.explanation if label == spec.main_label else evaluation.other_explanations.get(label)
-    worths = explanation.features if explanation else []
-    # Counters and sequences see only earlier rows.
-    cleared = {*spec.gate.trusted, *spec.features.history_keys}
+    worths = _worths(evaluation, spec, label)
+    cleared = _cleared(spec)
     if sum(each.auc_drop for each in worths if each.name in cleared) >= gain / 2:
         return "passed", f"{jump}, through features that are trusted or computed from earlier rows."
     if (suspect := next((each for each in worths if each.name not in cleared), None)) is None:

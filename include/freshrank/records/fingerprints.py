@@ -1,6 +1,5 @@
 """Tells events apart. A row's fingerprint is a hash that its copies share, and each shard keeps those of its rows."""
 
-import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,7 +12,7 @@ from freshrank.logs.ids import as_ids
 from freshrank.records.row_hashes import Hashes, mixed, row_hashes
 from freshrank.records.schema import GROUP, REQUEST, Schema, label_column
 from freshrank.spec import Spec
-from freshrank.spec.names import ITEM_NAMES, USER_NAMES, folded
+from freshrank.spec.names import ITEM_NAMES, USER_NAMES, is_named
 
 # The hash. Without `logs.id`, its upper half is shared by the rows of the same ids within the same hour.
 FINGERPRINT = "__fingerprint"
@@ -35,21 +34,21 @@ def fingerprints(spec: Spec, logged: pa.Table, values: pa.Table, times: NDArray[
     ids = [*spec.features.categorical, *spec.features.keys_only]
 
     def named(patterns: list[str]) -> list[pa.ChunkedArray]:
-        return [values[inputs[name]] for name in ids if re.fullmatch("|".join(patterns), folded(name))]
+        return [values[inputs[name]] for name in ids if is_named(patterns, name)]
 
     users = [values[name] for name in (GROUP, REQUEST) if name in values.column_names] or named(USER_NAMES)
     items = [logged[name] for name in LISTED] if spec.logs.expand else named(ITEM_NAMES)
     features = values.drop_columns(list(map(label_column, spec.labels)))
     subject = alike = row_hashes(features.append_column("", items[0]) if spec.logs.expand else features, none)
     if spec.logs.id:
-        hashes, is_named = _hashed([logged[spec.logs.id], *(items if spec.logs.expand else [])], none)
+        hashes, has_ids = _hashed([logged[spec.logs.id], *(items if spec.logs.expand else [])], none)
         subject = _hashed([*users, *(items or (values[inputs[name]] for name in ids))], none)[0]
     else:
-        hashes, is_named = _hashed([*users, *items], none) if users and items else (alike, none > 0)
-        hashes = _with_time(hashes, times) if is_named.any() else hashes
-    if not is_named.all():
-        hashes = np.where(is_named, hashes, _with_time(alike, times))
-    columns = hashes.view(np.int64), is_named, subject.astype(np.uint32), values[label_column(spec.main_label)]
+        hashes, has_ids = _hashed([*users, *items], none) if users and items else (alike, none > 0)
+        hashes = _with_time(hashes, times) if has_ids.any() else hashes
+    if not has_ids.all():
+        hashes = np.where(has_ids, hashes, _with_time(alike, times))
+    columns = hashes.view(np.int64), has_ids, subject.astype(np.uint32), values[label_column(spec.main_label)]
     return pa.table(columns, [FINGERPRINT, IS_NAMED, SUBJECT, MAIN_LABEL])
 
 

@@ -21,6 +21,10 @@ def folded(name: str) -> str:
     return re.sub(r"[\s._-]", "", name).casefold()
 
 
+def is_named(patterns: Iterable[str], name: str) -> bool:
+    return bool(re.fullmatch("|".join(patterns), folded(name)))
+
+
 def respelt(names: Sequence[str], wanted: Collection[str]) -> list[str]:
     """Spell each name as `wanted` does. If two names could be meant, both are left as they are."""
     present, counts = set(names), Counter(map(folded, names))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from freshrank.errors import FreshrankError
 from freshrank.evaluation.bursts import Bursts, find_bursts
 from freshrank.evaluation.calibration import Drift
-from freshrank.evaluation.gate import implausible_jumps
+from freshrank.evaluation.gate import all_but_perfect, implausible_jumps
 from freshrank.evaluation.results import (
     BASELINE,
     BEST_BASELINE,
@@ -65,7 +65,8 @@ def evaluate_plan(
         del scorer  # It holds the table.
         evaluation = measure(board, run.plan.columns.labels, segments, scoring.baselines(board))
     plan, labels = run.plan, run.plan.columns.labels
-    if unexplained := [label for label in implausible_jumps(evaluation) if label not in explanations]:
+    suspect = [*implausible_jumps(evaluation), *all_but_perfect(evaluation)]
+    if unexplained := [label for label in suspect if label not in explanations]:
         scorer = scoring.scorer(as_served(run))
         explanations |= {label: explain(run, scorer, labels.index(label)) for label in unexplained}
     more = {
