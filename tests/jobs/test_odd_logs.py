@@ -257,7 +257,7 @@ def test_a_cast_that_fails_rejects_its_row_and_a_feature_with_no_value_draws_a_w
     derive = {"m": "cast(n AS int)", "lenient": "try_cast(user AS int)"}
     (manifest,) = run(settings, logs={"path": path, "derive": derive}, features={"numeric": ["m", "lenient"]})
     assert (manifest.kept, sum(manifest.rejected.values())) == (10, 2)
-    assert f"No row of {DAY} has a value for lenient" in caplog.text
+    assert "No row has a value for lenient" in caplog.text
 
 
 def test_a_huge_segment_value_is_rejected(tmp_path):

@@ -15,7 +15,6 @@ from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.periods import Period
-from freshrank.records.schema import Schema
 from freshrank.state.data_reports import RECENT_DAYS
 from freshrank.state.datasets import record_receipt
 from freshrank.state.logged_types import record_types
@@ -63,6 +62,9 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
     notes = _checked_joins(context, spark, selection.days, days) if spec.logs.joins else []
+    notes += rejects.empty_columns(spec, days[context.day])
+    for note in notes:
+        log.warning("%s", note)
     deliveries, clock = selection.deliveries(days), Clock.of(spec)
     cutoff = min(clock.end(context.day), clock.last_cutoff(micros(datetime.now(UTC) - EPOCH)))
     history = History(workspace, spec, input_files, deliveries, cutoff) if spec.features.history_keys else None
@@ -92,7 +94,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         snapshot=history.snapshot if history else None,
         snapshot_cutoff=moment(cutoff) if history else None,
         joined_tables=bundle_tables(context, spark, selection.days, cutoff),
-        notes=notes + list(rejects.null_labels(spec, days[context.day])),
+        notes=notes,
     )
 
 
@@ -136,10 +138,6 @@ def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all
     rejects.require_fit(own, own.rows, rejects.MAX_REJECTED_SHARE, f"rows of {day}")
     rejects.require_plain_labels(spec, own, f"rows of {day}")
     rejects.require_unbiased(spec, undated, dated.values(), f"The rows of {listing.path} that have no time")
-    if empty := [name for name, own_name in Schema.of(spec).inputs.items() if own_name not in own.filled]:
-        log.warning(
-            "No row of %s has a value for %s. Check the logs, and the joins or expressions.", day, ", ".join(empty)
-        )
 
 
 def _checked_joins(context: Context, spark: SparkSession, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:
@@ -153,9 +151,7 @@ def _checked_joins(context: Context, spark: SparkSession, days: Days, found: Map
     require_sound_tables(spec, own, [each.profile for _, each in islice(earlier, RECENT_DAYS)])
     for day in (day for day in found if day == context.day or not documents.has(JoinedProfile, names[day])):
         documents.put(names[day], JoinedProfile(profile=found[day].joins.profile))
-    for note in (notes := join_notes(spec, days.origins(lambda: spark), own)):
-        log.warning("%s", note)
-    return notes
+    return join_notes(spec, days.origins(lambda: spark), own)
 
 
 def _shares(input_files: InputFiles, found: dict[Period, DaySurvey]) -> dict[Period, float]:

@@ -9,7 +9,7 @@ from freshrank.data_checks.profile import Profile
 from freshrank.data_checks.rules import findings
 from freshrank.errors import InputError
 from freshrank.logs.rejections import Reason, by_message
-from freshrank.records.schema import UNKNOWN_LABEL
+from freshrank.records.schema import UNKNOWN_LABEL, Schema
 from freshrank.spec import Spec
 from freshrank.storage.files import staged_file
 from freshrank.storage.location import Location
@@ -98,6 +98,9 @@ def require_unbiased(spec: Spec, undated: DaySurvey, days: Iterable[DaySurvey], 
             raise InputError(f"{what} would bias the model: {finding.detail}.")
 
 
-def null_labels(spec: Spec, content: DaySurvey) -> Iterator[str]:
+def empty_columns(spec: Spec, content: DaySurvey) -> Iterator[str]:
+    """Say which features and labels have no value in any kept row."""
+    if empty := [name for name, own in Schema.of(spec).inputs.items() if own not in content.filled]:
+        yield f"No row has a value for {', '.join(empty)}. Check the logs, and the joins or expressions."
     for name in (name for name in spec.labels if name not in content.labels(spec, None)):
-        yield f"The label {name} is null in every row of the day, so nothing was learnt of it."
+        yield f"The label {name} is null in every row, so nothing can be learnt of it."

@@ -59,7 +59,7 @@ class Preview:
         found = sorted({batch.day for batch in batches if batch.day and len(batch.time)})
         origins = days.origins(start_spark) if days.joined else None
         signatures = Signatures(Schema.of(spec), origins.tables() if origins else [], spec.serving.sent)
-        notes = [*(join_notes(spec, origins, tally.joins) if origins else ()), *rejects.null_labels(spec, tally)]
+        notes = [*(join_notes(spec, origins, tally.joins) if origins else ()), *rejects.empty_columns(spec, tally)]
         return cls(spec, with_text_ids(kept), tally, read < most, found, signatures, notes)
 
     def first_rows(self, count: int) -> Iterator[dict[str, object]]:
