@@ -168,7 +168,9 @@ def _misspelt(names: frozenset[str], columns: frozenset[str]) -> list[tuple[str,
 
     def is_slip(name: str, column: str) -> bool:
         starts_alike = name[:1] == column[:1] and re.findall(r"\d+", name) == re.findall(r"\d+", column)
-        return starts_alike and abs(len(name) - len(column)) <= 1 and SequenceMatcher(None, name, column).ratio() >= 0.8
+        longest = max(len(name), len(column))
+        same = sum(block.size for block in SequenceMatcher(None, name, column).get_matching_blocks())
+        return starts_alike and longest >= 5 and longest - same <= 1
 
     pairs = ((name, column) for name in sorted(map(str, names)) for column in sorted(columns))
     return [(name, column) for name, column in pairs if is_slip(name.lower(), column.lower())]

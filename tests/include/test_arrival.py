@@ -199,3 +199,35 @@ def test_run_refuses_part_of_a_day(tmp_path):
     (file := tmp_path / "shop.yaml").write_text(spec.model_dump_json(exclude_defaults=True))
     said = Terminal(tmp_path)("run", file, "--day", DAY, expect=2).stderr
     assert f"lacks rows of {DAY} between 01:00 and 00:00" in said
+
+
+def put_days(folder, hours_of, rows_an_hour=lambda back: 30):
+    """One export for each of the last eight days, with the hours that `hours_of` gives for how far back it is."""
+    for back in range(8):
+        hours = [hour - 24 * back for hour in hours_of(back)]
+        put(folder / f"{at(-24 * back):%Y-%m-%d}/part.csv", 24.2 - 24 * back, hours, rows_an_hour(back))
+    return Logs(path=f"{folder}/{{day}}", time="at")
+
+
+def test_a_shop_that_closes_early_once_a_week_is_not_waited_for(tmp_path):
+    assert has_arrived(put_days(tmp_path, lambda back: range(8, 20 if back % 7 else 16)), DAY, at(25))
+
+
+def test_a_day_that_is_quiet_throughout_is_not_waited_for(tmp_path):
+    assert has_arrived(put_days(tmp_path, lambda _: ALL_DAY, lambda back: 60 if back else 4), DAY, at(25))
+
+
+def test_a_first_day_whose_times_are_dates_is_not_waited_for(tmp_path):
+    put(tmp_path / DAY / "part.csv", 24.2, ALL_DAY, pattern="%Y-%m-%d")
+    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}", time="at"), DAY, at(25))
+
+
+def test_the_hour_that_the_clocks_skip_is_not_waited_for(tmp_path):
+    logs = put_days(tmp_path, lambda back: [hour for hour in ALL_DAY if back != 2 or hour != 2])
+    assert has_arrived(logs.model_copy(update={"timezone": "America/New_York"}), "2026-03-08", at(-19))
+
+
+@pytest.mark.parametrize(("last", "arrived"), [(18, True), (12, False)])
+def test_a_day_of_which_no_week_can_be_read_is_still_judged_by_its_rows(tmp_path, monkeypatch, last, arrived):
+    monkeypatch.setattr("freshrank.logs.row_times.READ_BYTES", 20_000)
+    assert has_arrived(put_days(tmp_path, lambda back: range(8, 18 if back else last)), DAY, at(25)) is arrived

@@ -117,6 +117,23 @@ def test_clicks_that_are_logged_again_among_plain_copies_stay_once(tmp_path):
     assert found.label_rates()["click"] == own.clicked.mean()
 
 
+def test_a_few_copies_that_have_gained_a_click_do_not_keep_the_others_in(tmp_path):
+    own = impressions(count=20_000).assign(clicked=lambda rows: (rows.index % 100 == 0) * 1)
+    again = own[:4000].assign(clicked=lambda rows: rows.clicked | (rows.index % 200 == 1))
+    deliver(tmp_path, pd.concat([own, again]).sample(frac=1, random_state=0))
+    assert preview(spec_for(tmp_path)).tally.kept == 20_000
+
+
+@pytest.mark.usefixtures("spark")
+def test_clicks_that_come_a_day_after_their_rows_stop_the_day(settings, tmp_path):
+    late = (before := impressions(BEFORE))[before.clicked == 1][::3]
+    deliver(tmp_path, before.assign(clicked=before.clicked.mask(before.index.isin(late.index), 0)), BEFORE)
+    deliver(tmp_path, pd.concat([late, impressions()]))
+    assert f"100% of the {len(late)} rows that were rejected because they repeat" in refusal(
+        settings, spec_for(tmp_path)
+    )
+
+
 def test_a_copy_may_differ_in_a_feature(tmp_path):
     own = impressions().assign(route="first")
     deliver(tmp_path, pd.concat([own, own.sample(200, random_state=0).assign(route="retry")]))

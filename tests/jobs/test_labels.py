@@ -95,3 +95,9 @@ def test_malformed_lines_are_judged_by_the_labels_that_they_still_show(settings,
     if is_biased:
         with pytest.raises(InputError, match="rejected because the line is malformed"):
             check_spec(settings, spec, DAY)
+
+
+def test_unreadable_labels_that_could_be_a_good_part_of_the_clicks_stop_the_day(settings, tmp_path):
+    deliver(tmp_path, spoilt("clicked", "click", lambda rows: rows[rows.clicked == "1"][::4]))
+    with pytest.raises(InputError, match=r"`biased` .* not true or false in 1,0\d\d rows"):
+        check_spec(settings, spec_for(tmp_path), DAY)

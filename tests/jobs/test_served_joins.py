@@ -163,3 +163,37 @@ def test_joins_that_miss_and_columns_that_collide_are_reported(settings, tmp_pat
     monkeypatch.setattr("freshrank_jobs.onboarding.services.service_trials", lambda *_: {})
     check_spec(settings, spec, DAY)
     assert "of the rows have a key that is not in" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_count_that_a_query_joins_is_named_and_an_honest_column_is_not(settings, tmp_path):
+    deliver(tmp_path, rows := impressions(count=6000, items=1500))
+    clicks = rows.groupby("item").clicked.sum()
+    items = table(tmp_path / "items.csv", item=clicks.index, total=clicks.to_numpy(), topic=clicks.index % 4)
+    logs = {"sql": "SELECT * FROM logs LEFT JOIN items USING (item)", "tables": {"items": {"path": items["path"]}}}
+    with pytest.raises(InputError, match="The joined column 'total' knows the label 'click'"):
+        extracted(settings, spec_for(tmp_path, logs, features={"categorical": ["user", "topic"], "numeric": ["total"]}))
+    assert extracted(settings, spec_for(tmp_path, logs, features={"categorical": ["user", "topic"]}))[0].kept == 6000
+
+
+def test_an_attribute_that_tells_the_length_of_lists_with_one_click_each_is_honest(tmp_path, spark):
+    rows, random = impressions(count=4000), np.random.default_rng(0)
+    shown = [random.choice(300, 5 if user % 2 else 12, replace=False) for user in rows.user]
+    deliver(tmp_path, rows[["at", "user"]].assign(shown=shown, taps=[own[:1] for own in shown]))
+    users = table(tmp_path / "users.csv", item=range(1500), device=np.arange(1500) % 2) | {"key": {"user": "item"}}
+    logs = {"expand": {"shown": "shown", "clicked": "taps"}, "joins": [users]}
+    assert preview(spec_for(tmp_path, logs, features={"categorical": ["item", "device"]}), spark=spark).tally.kept
+
+
+@pytest.mark.parametrize("how", ["a growing file", "a query"])
+def test_a_change_to_an_undated_table_is_no_correction_of_the_days_before(settings, tmp_path, how):
+    revisions = []
+    for number, day in enumerate(DAYS[:2]):
+        join = table(tmp_path / "items.csv", price=number)
+        deliver_hours(tmp_path, day)
+        pd.concat(map(pd.read_parquet, sorted(tmp_path.glob("logs/*/*")))).to_parquet(tmp_path / "all.parquet")
+        logs = {"path": f"{tmp_path}/all.parquet", "joins": [join]}
+        if how == "a query":
+            logs = {"sql": "SELECT * FROM logs JOIN items USING (item)", "tables": {"items": {"path": join["path"]}}}
+        spec = spec_for(tmp_path, logs, features=PRICED, serving={"sent": ["price"]})
+        revisions.append(extracted(settings, spec, day)[0].revision)
+    assert revisions[0] == revisions[1]

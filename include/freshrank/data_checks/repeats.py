@@ -17,7 +17,8 @@ LEAST_SHARE = 0.02
 MOST_PAIRED, TRIPLES_MARGIN, LEAST_DISAGREEING = 0.5, 3, 0.3
 # The repeats of a precise time are copies only if there are so many times more than chance would give.
 EXCESS = 10
-FEWEST_DISAGREEING, UPDATES_SHARE = 5, 0.9
+# Separate impressions disagree at least this often, and at least this share as often as unrelated rows would.
+FEWEST_DISAGREEING, AS_UNRELATED, UPDATES_SHARE = 5, 0.4, 0.9
 
 
 def are_separate(false: int, differing: int, true: int, turning_true: int) -> bool:
@@ -25,8 +26,11 @@ def are_separate(false: int, differing: int, true: int, turning_true: int) -> bo
 
     Copies agree. Where a row is logged again with its click, the two differ, but always in the same way.
     """
-    are_updates = max(turning_true / max(differing, 1), differing / max(false + differing + true, 1)) > UPDATES_SHARE
-    return differing >= max(FEWEST_DISAGREEING, min(false, true) * LEAST_DISAGREEING) and not are_updates
+    if differing < FEWEST_DISAGREEING:
+        return False
+    pairs = false + differing + true
+    rate, are_updates = (true + differing / 2) / pairs, max(turning_true / differing, differing / pairs) > UPDATES_SHARE
+    return differing >= AS_UNRELATED * 2 * rate * (1 - rate) * pairs and not are_updates
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from statistics import fmean
 
 from freshrank.data_checks.profile import Profile, Spread
+from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec import DataCheck
 from freshrank.storage.documents import Value
 
@@ -19,6 +20,9 @@ MAX_REJECTED, REJECTED_RISE = 0.1, 0.02
 VOLUME_FALL, VOLUME_RISE = 3, 5
 # The odds of a label among rejected rows differ clearly if they are off by this factor, and chance cannot explain it.
 BIASED_ODDS, BIAS_BY_CHANCE = 1.25, 1e-4
+# Labels that cannot be read may all be of the rarer class, so they may number no more than this share of it.
+UNREADABLE_SHARE, FEW_UNREADABLE = 0.2, 10
+_IF_MEANT = "; correct those rows, or list `biased` in checks.ignore if you mean to lose them"
 # A label's odds may leave the range by the first factor if they have been steady, and by the second if not.
 STEADY_ODDS_CHANGE, ODDS_CHANGE = 1.5, 2
 MISSING_RISE, PRESENT_FALL = 0.2, 3
@@ -54,6 +58,11 @@ def _rejected(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
 def _biased(day: Profile) -> Iterator[Finding]:
     for label, rate in day.rates.items():
         counts = {reason: own[label] for reason, own in day.rejected_labels.items() if label in own}
+        bad = str(Rejection(Reason.BAD_LABEL, label))
+        unreadable, rarer = day.rejected.get(bad, 0) - counts.get(bad, (0, 0))[1], min(rate, 1 - rate) * day.rows
+        if unreadable > max(UNREADABLE_SHARE * rarer, FEW_UNREADABLE):
+            detail = f"{bad} in {unreadable:,} rows, beside {rarer:,.0f} that have its rarer value{_IF_MEANT}"
+            yield Finding(check="biased", column=label, passed=False, detail=detail)
         if not counts:
             continue
         together = sum(true for true, _ in counts.values()), sum(known for _, known in counts.values())
@@ -64,8 +73,7 @@ def _biased(day: Profile) -> Iterator[Finding]:
             f"the label {label} is true in {_percent(true / known)} of the {known:,} rows that were "
             f"{worst or 'rejected'}, and in {_percent(rate)} of the kept ones"
         )
-        remedy = "; correct those rows, or list `biased` in checks.ignore if you mean to lose them" * bool(worst)
-        yield Finding(check="biased", column=label, passed=not worst, detail=detail + remedy)
+        yield Finding(check="biased", column=label, passed=not worst, detail=detail + _IF_MEANT * bool(worst))
 
 
 def _differs(true: int, known: int, rate: float, rows: int) -> bool:

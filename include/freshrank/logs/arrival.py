@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from zoneinfo import ZoneInfo
 
 from freshrank.logs.listing import files_under
 from freshrank.logs.sources import QUIET_TIME, Listing, days_on_disk, label_span, labels_until, list_periods, own_part
@@ -165,16 +166,21 @@ class _Delivery:
             return self._thin(hours, _usual(others) or dict.fromkeys(range(SLOTS), 1), 1)
         if len(named := _usual([earlier._hours(_HOUR_IN_NAME) for earlier in self._earlier])) > SLOTS / 2:
             return self._thin(self._hours(_HOUR_IN_NAME), named, 1)
-        if rows and (rows.is_whole or not self._is_dated):
+        if rows and (rows.is_whole or not self._is_dated) and all(other._rows for other in self._earlier[:1]):
             return self._early_end(rows)
         return None if self.by_hand or not self._is_dated else self._early_last_write()
 
     def _thin(self, own: Counter[int], usual: Mapping[int, float], least: int) -> _Gap | None:
-        gaps = sorted(slot for slot, count in usual.items() if count > THINNER * own[slot])
-        if sum(usual[slot] for slot in gaps) < least and (not gaps or any(own[slot] for slot in range(SLOTS))):
-            return None
-        start = datetime.fromisoformat(self.period)
+        start, zone = datetime.fromisoformat(self.period), ZoneInfo(self.logs.timezone)
         width = (datetime.fromisoformat(shifted(self.period, 1)) - start) / SLOTS
+        times = {slot: (start + slot * width).replace(tzinfo=zone) for slot in usual}
+        # The hour that the clocks skip is no gap, and nor is a day that is quiet throughout.
+        slots = [slot for slot, time in times.items() if time.astimezone(UTC).astimezone(zone).hour == time.hour]
+        filled = [slot for slot in slots if own[slot]]
+        scale = min(sum(own[slot] for slot in filled) / sum(usual[slot] for slot in filled), 1) if filled else 1
+        gaps = sorted(slot for slot in slots if scale * usual[slot] > THINNER * own[slot])
+        if scale * sum(usual[slot] for slot in gaps) < least and (not gaps or any(own[slot] for slot in range(SLOTS))):
+            return None
         spans = f"{start + gaps[0] * width:%H:%M} and {start + (gaps[-1] + 1) * width:%H:%M}"
         return _Gap(f"rows of {self.period} between {spans}", gaps[-1] == max(usual))
 
@@ -202,7 +208,11 @@ class _Delivery:
         if not (self._rows and self._rows.is_whole):
             return {}
         if self._is_dated:
-            days = [other._rows.slots for other in self._earlier if other._rows and other._rows.is_whole]
+            from freshrank.logs.row_times import READ_BYTES
+
+            is_small = self.listing.size * (EARLIER_DAYS + 1) <= READ_BYTES
+            earlier = self._earlier if is_small else [*self._earlier[:1], *self._earlier[1:][-1:]]
+            days = [other._rows.slots for other in earlier if other._rows and other._rows.is_whole]
         else:
             slots, ago = self._rows.slots, range(1, EARLIER_DAYS + 1)
             days = [+Counter({slot: slots[slot - SLOTS * back] for slot in range(SLOTS)}) for back in ago]
@@ -216,7 +226,7 @@ class _Delivery:
             since = (self.end - timedelta(days=EARLIER_DAYS + 1)).timestamp()
             recent = self.listing.only(file for file in self.listing.files if self.listing.written(file) >= since)
             return row_times(self.logs, recent, self.period, self.now)
-        is_small = self.table is self.logs and self.listing.size * (EARLIER_DAYS + 1) <= READ_BYTES
+        is_small = self.table is self.logs and self.listing.size <= READ_BYTES
         return row_times(self.logs, self.listing, self.period, self.now) if is_small else None
 
     @cached_property
@@ -280,6 +290,8 @@ class _Delivery:
 
 
 def _usual(days: Sequence[Counter[K]]) -> dict[K, int]:
-    """Return the count that three days in four reach, so that neither a weekend nor one outage misleads."""
+    """Return the count that three days in four reach, and the same day of last week too. The newest is first."""
+    last_week = days[EARLIER_DAYS - 1 :]
     lows = {key: sorted(day[key] for day in days)[len(days) // 4] for key in set[K]().union(*days)}
+    lows = {key: min([count, *(day[key] for day in last_week)]) for key, count in lows.items()}
     return {key: count for key, count in lows.items() if count}

@@ -32,7 +32,7 @@ def row_times(logs: Logs, listing: Listing, period: Period, now: datetime) -> Ro
     """Return None if there are no times that can be read without Spark. Extraction reports a broken file."""
     if not logs.time or logs.time in logs.derive or (needs_spark(logs) and logs.time_format not in PATTERNS):
         return None
-    found, left = RowTimes(), READ_BYTES
+    found, left, are_dates = RowTimes(), READ_BYTES, not is_hour(period)
     start, width = round(day_number(period) * 24) * DAY_MICROS // 24, DAY_MICROS // (24 * 24 if is_hour(period) else 24)
     try:
         for part in _newest_first(logs, listing):
@@ -41,14 +41,15 @@ def row_times(logs: Logs, listing: Listing, period: Period, now: datetime) -> Ro
                 break
             left, own, last = left - part.size, 0, 0
             for times in _times(logs, part):
-                slots = (local_times(times[times <= now.timestamp() * 1e6], logs.timezone) - start) // width
+                local = local_times(times[times <= now.timestamp() * 1e6], logs.timezone)
+                slots, are_dates = (local - start) // width, are_dates and not (local % DAY_MICROS).any()
                 found.slots.update(dict(np.stack(np.unique(slots, return_counts=True), 1).tolist()))
                 own, last = own + int(((slots >= 0) & (slots < 24)).sum()), slots[-1] if len(slots) else last
             if listing.written(part.file.location) > (now - QUIET_TIME).timestamp() and last < 24:
                 found.arriving += own
     except InputError:
         return None
-    return found if found.slots else None
+    return found if found.slots and not (are_dates and logs.in_day_files) else None
 
 
 def _newest_first(logs: Logs, listing: Listing) -> Iterator[Part]:

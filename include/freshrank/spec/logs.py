@@ -1,5 +1,6 @@
 """The `logs` section of a spec: where the rows are, and how they become one row for each impression."""
 
+import re
 from datetime import timedelta
 from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
@@ -108,6 +109,11 @@ class Logs(Table):
         lists = [self.expand.shown, self.expand.clicked] if self.expand else []
         keys = [name for join in self.joins for pair in join.keys.items() for name in pair]
         return [*words, *lists, *keys, *self.served_columns, self.id or "", self.time or ""]
+
+    @property
+    def query_keys(self) -> list[str]:
+        """List every word in the conditions of the query's joins."""
+        return mentioned(re.findall(r"(?is)\b(?:using|on)\b(.*?)(?=\b(?:join|where|group|select)\b|$)", self.sql or ""))
 
     @property
     def served_columns(self) -> list[str]:

@@ -1,12 +1,15 @@
 """The copies of joined tables that exports have carried, which later rows are joined to."""
 
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 from freshrank.data_checks.profile import Profile
 from freshrank.history.copies import TableCopy
 from freshrank.logs.times import DAY_MICROS
+from freshrank.periods import Period
 from freshrank.spec.logs import Join
+from freshrank.state.data_reports import RECENT_DAYS
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, digest
 
@@ -30,6 +33,18 @@ class JoinedProfile(Document):
     KIND = "joined_profile"
 
     profile: Profile
+
+
+def recent_profiles(workspace: Workspace, settings: str, day: Period) -> list[Profile]:
+    """For an hour, they are of the same hour."""
+    name = _profile_name(settings, day)
+    earlier = workspace.documents.descending(JoinedProfile, name.removesuffix(day), before=name)
+    return [each.profile for _, each in islice(earlier, RECENT_DAYS)]
+
+
+def record_profile(workspace: Workspace, settings: str, day: Period, profile: Profile, replace: bool) -> None:
+    if replace or not workspace.documents.has(JoinedProfile, _profile_name(settings, day)):
+        workspace.documents.put(_profile_name(settings, day), JoinedProfile(profile=profile))
 
 
 def kept_copies(workspace: Workspace, join: Join) -> list[TableCopy]:
@@ -58,3 +73,7 @@ def keep_copy(workspace: Workspace, join: Join, copy: TableCopy, size: int, writ
 
 def _recorded(workspace: Workspace, join: Join) -> list[TableCopy]:
     return (workspace.documents.get(KeptCopies, digest(join.path)) or KeptCopies()).copies
+
+
+def _profile_name(settings: str, day: Period) -> str:
+    return f"{settings}/{day[10:]}/{day}"

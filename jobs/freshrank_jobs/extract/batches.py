@@ -64,6 +64,7 @@ class Batch:
     converted: Converted
     all_times: NDArray[np.int64]
     pack: str = ""  # tells a query's batches apart
+    from_joins: Collection[str] = ()
 
     @cached_property
     def is_kept(self) -> NDArray[np.bool_]:
@@ -143,6 +144,7 @@ class Batcher:
     where: str  # describes the logs in errors
     tasks: list[range]
     only: Collection[Period] | None = None  # the days to keep of a log that holds many
+    from_joins: Collection[str] = ()  # the columns that may come from another table
     dropped: Dropped | None = None
 
     def batches(self, given: Iterable[pa.RecordBatch]) -> Iterator[Batch]:
@@ -153,7 +155,14 @@ class Batcher:
             time = times_of(rows, logs)
             for day, own, own_time in [(period, rows, time)] if logs.by_day else self._by_day(rows, time):
                 batch = Batch(
-                    self.spec, day, part, own, convert(own, self.spec, schema, self.where, own_time), own_time, pack
+                    self.spec,
+                    day,
+                    part,
+                    own,
+                    convert(own, self.spec, schema, self.where, own_time),
+                    own_time,
+                    pack,
+                    self.from_joins,
                 )
                 yield batch.without(dropped(day, batch.address)) if dropped else batch
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -100,17 +101,24 @@ class Days:
         logs = self.spec.logs
         return bool(logs.sql or logs.joins or logs.derive or logs.where or self._outputs or needs_spark(logs))
 
-    @property
+    @cached_property
     def from_joins(self) -> set[str]:
-        """Return the columns whose values may come from a joined table."""
+        """Return the columns whose values may come from a joined table, or from a query's table that has no dates."""
+        logs, files = self.spec.logs, self.input_files.logs[self.input_files.day]
         names = {name for reader, _ in self.joined for name in reader.columns} - set(column_names(self.reader.parts))
+        if logs.query_keys and not (logs.tables and all(DAY in table.path for table in logs.tables.values())):
+            logged = self.inventory.reader(logs, {self.input_files.day: files.only(files.files[:1])}).columns
+            used = mentioned(each for name in self.spec.features.columns for each in logs.definition(name))
+            names |= set(used) - {*logged, *logs.derive, *logs.derive.values()}
         for name, expression in self.spec.logs.derive.items():
             names |= {name} if names.intersection(mentioned([expression])) else set()
         return names
 
     def batcher(self, least_tasks: int, only: Collection[Period] | None = None) -> Batcher:
         tasks = [] if self.needs_spark else self.reader.tasks(least_tasks)
-        return Batcher(self.spec, self.reader, self.where(self.input_files.day), tasks, only)
+        return Batcher(
+            self.spec, self.reader, self.where(self.input_files.day), tasks, only, frozenset(self.from_joins)
+        )
 
     def shaper(self, spark: "SparkSession") -> "Shaper":
         """Spark is imported only once it is needed, since that alone takes a second."""
@@ -125,6 +133,7 @@ class Days:
             Lookup(logs.joins[at], *self.joined[at], self._served(at, use), use, at) for at, use in enumerate(uses)
         ]
         plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns]
+        plain += logs.query_keys if self.from_joins else ()
         plain += LISTED if logs.expand else ()
         plain += [name for use in uses for name in use.features]
         clock, where = Clock.of(spec), self.where(self.input_files.day)

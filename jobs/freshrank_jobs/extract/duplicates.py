@@ -40,6 +40,8 @@ LEAST_CHANGES = 10
 BUSY_SHARE = 1e-3
 # Where more of a day's rows share their id with another user's or item's, it is no event's id.
 MAX_CLASHING_SHARE = 0.01
+# So many of a day's positives may be lost because an earlier period has their rows without them.
+MAX_LATE_SHARE = 0.02
 NEWEST_SHARE = 0.1
 _CONTENT, _OUTCOME, _TIME, _ADDRESS, _POSITION, _ABOUT = "content", "outcome", "time", "address", "position", b"about"
 
@@ -63,10 +65,12 @@ class Copies:
     rows: int = 0
     content: int = 0  # the sum of their hashes
     places: Dropped = field(default_factory=Dropped)
+    late_positives: int = 0  # those whose main label is true, and was false in an earlier period's row
 
     def add(self, other: "Copies") -> None:
         self.rows, self.content = self.rows + other.rows, self.content + other.content
         self.places.add(other.places)
+        self.late_positives += other.late_positives
 
 
 @dataclass
@@ -167,6 +171,7 @@ class Search:
         # A named row's group is not among the counted ones, so only its label tells.
         counted = np.where(is_named, 0, twins.sizes), twins.label_sums, self._is_newest(day, own), is_first, chance / 2
         copies, sums = self._copies(day, own.filter(twins.is_repeat & is_certain)), twins.label_sums[is_certain]
+        copies.late_positives = int(np.count_nonzero(twins.turns_true & is_certain & (integers(own, MAIN_LABEL) == 1)))
         return Findings(
             certain=copies if self.has_id else Copies(),
             likely=Copies() if self.has_id else copies,
@@ -245,6 +250,8 @@ def settle(spec: Spec, days: Mapping[Period, DaySurvey], ranges: Iterable[Mappin
             own.certain.add(own.doubtful)
         else:
             content.suspected_copies = own.repeats.suspected_share
+        if own.certain.late_positives > MAX_LATE_SHARE * content.outcomes[None, spec.main_label, 1]:
+            content.late_positives = own.certain.late_positives
         content.leave_out(day, own.certain.rows, own.certain.content, own.certain.places)
         dropped.add(own.certain.places)
     return dropped

@@ -19,8 +19,9 @@ from pyspark.sql import functions as sql
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
-from freshrank.records.manifest import Manifest, Slice, by_shard
+from freshrank.records.manifest import Manifest, Slice, by_shard, delivery_of
 from freshrank.spec import Spec
+from freshrank.state.datasets import reusable_revisions
 from freshrank.state.workspace import Workspace
 from freshrank.storage.location import Location
 from freshrank_jobs.extract.batches import PACK, Batcher, Dropped
@@ -73,6 +74,9 @@ class FirstPass(NamedTuple):
             dropped = _duplicates(read.select("marks").dropna(), workspace, spec, days, selection.known)
         finally:
             read.unpersist()
+        earlier = {day: name for day, name in selection.unjoined(days).items() if day < input_files.day}
+        for day, revision in reusable_revisions(workspace, input_files.settings, earlier).items():
+            days[day].earlier_delivery = delivery_of(revision)
         return cls(selection, replace(batcher, dropped=dropped), given, found)
 
 

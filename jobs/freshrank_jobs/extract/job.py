@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import islice
 
 from pyspark.sql import SparkSession
 
@@ -15,11 +14,10 @@ from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.periods import Period
-from freshrank.state.data_reports import RECENT_DAYS
 from freshrank.state.datasets import record_receipt
 from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.table_copies import JoinedProfile
+from freshrank.state.table_copies import record_profile
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundling import bundle_tables
@@ -61,6 +59,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
     with offering_exclusion(context.day, days):
         for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
+    require_no_hindsight(spec, (content.joins for content in days.values()))
     notes = _checked_joins(context, spark, selection.days, days) if spec.logs.joins else []
     notes += rejects.empty_columns(spec, days[context.day])
     for note in notes:
@@ -74,8 +73,9 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         )
     if history:
         history.record()
-    for day in revisions.keys() & selection.fingerprints:
-        record_receipt(workspace, input_files.settings, day, selection.fingerprints[day], revisions[day])
+    for day, fingerprint in (*selection.fingerprints.items(), *selection.unjoined(days).items()):
+        if day in revisions:
+            record_receipt(workspace, input_files.settings, day, fingerprint, revisions[day])
     revisions = dict(sorted((selection.known | revisions).items()))
     read = [input_files.logs[day].size for day in selection.days.periods]
     readers = [selection.days.reader, *(reader for reader, _ in selection.days.joined)]
@@ -141,16 +141,11 @@ def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all
 
 
 def _checked_joins(context: Context, spark: SparkSession, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:
-    """Refuse tables that would make a wrong model, and return the notes on those that may."""
-    spec, documents, own = context.spec, context.workspace.documents, found[context.day].joins
-    require_no_hindsight(spec, (content.joins for content in found.values()))
-    names = {day: f"{days.input_files.settings}/{day[10:]}/{day}" for day in found}
-    earlier = documents.descending(
-        JoinedProfile, names[context.day].removesuffix(context.day), before=names[context.day]
-    )
-    require_sound_tables(spec, own, [each.profile for _, each in islice(earlier, RECENT_DAYS)])
-    for day in (day for day in found if day == context.day or not documents.has(JoinedProfile, names[day])):
-        documents.put(names[day], JoinedProfile(profile=found[day].joins.profile))
+    """Refuse a table that has broken, and return the notes on those that may have."""
+    spec, workspace, own = context.spec, context.workspace, found[context.day].joins
+    require_sound_tables(workspace, spec, context.day, own)
+    for day, content in found.items():
+        record_profile(workspace, days.input_files.settings, day, content.joins.profile, replace=day == context.day)
     return join_notes(spec, days.origins(lambda: spark), own)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,14 +13,20 @@ from freshrank.data_checks.hindsight import knows_outcomes
 from freshrank.data_checks.profile import Profile, Spread
 from freshrank.data_checks.rules import findings
 from freshrank.errors import InputError
+from freshrank.history.clock import MINUTE
 from freshrank.history.events import integers
 from freshrank.logs.faults import mask, whole
 from freshrank.logs.ids import as_text
+from freshrank.logs.input_files import extraction_settings
 from freshrank.logs.numbers import as_numbers
+from freshrank.periods import Period
 from freshrank.records.moments import Moments
+from freshrank.records.row_hashes import mixed, row_hashes
 from freshrank.records.scaling import moments_of
-from freshrank.records.schema import UNKNOWN_LABEL, label_column
+from freshrank.records.schema import REQUEST, UNKNOWN_LABEL, Schema, label_column
 from freshrank.spec import Spec
+from freshrank.state.table_copies import recent_profiles
+from freshrank.state.workspace import Workspace
 from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.carried import Origins
 from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST
@@ -29,20 +35,22 @@ SAMPLED_KEYS = 20_000
 # How often an honest table may be taken for one that knows the outcomes.
 FALSE_ALARMS = 0.01
 NOTED_SHARE = 0.01
+FIRST_ROWS = 2000
 _KEY = "__key"
 
 
 @dataclass
 class JoinSurvey:
     rows: int = 0
+    unjoined: int = 0  # a digest of the rows without their joined features, if they have any
     unmatched: Counter[int] = field(default_factory=Counter)  # by join, the rows whose key it lacks
     examples: dict[int, str] = field(default_factory=dict)  # of such a key
     # What the newest copy has in the columns that rows get from the served one.
     changed: set[str] = field(default_factory=set)  # where that is not what the rows got
     missing: Counter[str] = field(default_factory=Counter)
     moments: dict[str, Moments] = field(default_factory=dict)
-    # For each column that was joined with hindsight, some keys with its value, their rows and their positives.
-    keys: dict[str, list[pa.Table]] = field(default_factory=dict)
+    # For each column that was joined with hindsight and what it may be keyed by: some keys, their values and outcomes.
+    keys: dict[tuple[str, str], list[pa.Table]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: Batch) -> "JoinSurvey":
@@ -69,20 +77,24 @@ class JoinSurvey:
             elif name.startswith(HINDSIGHT) and (keys_ := kept(name)).null_count < len(keys_):
                 column = name.removeprefix(HINDSIGHT)
                 if not pa.types.is_nested((values := kept(column)).type):
-                    found.keys[column] = [_by_key(batch, keys_, values)]
+                    found.keys[column, ""] = [_by_key(batch, keys_, values)]
+        inputs = Schema.of(spec).inputs
+        if joined := [inputs[name] for name in spec.features.columns if name in batch.from_joins]:
+            found.unjoined = int(row_hashes(batch.values.drop_columns(joined), batch.time).sum())
+            found.keys |= dict(_by_query_keys(batch)) if spec.logs.sql else {}
         return found
 
     def add(self, other: "JoinSurvey") -> None:
         self.rows, self.examples = self.rows + other.rows, other.examples | self.examples
-        self.unmatched += other.unmatched
+        self.unmatched, self.unjoined = self.unmatched + other.unmatched, (self.unjoined + other.unjoined) % 2**64
         self.changed |= other.changed
         self.missing.update(other.missing)
         for column, theirs in other.moments.items():
             self.moments[column] = Moments.merge([theirs, *filter(None, [self.moments.get(column)])])
-        for column, tables in other.keys.items():
-            held = self.keys[column] = [*self.keys.get(column, ()), *tables]
+        for tested, tables in other.keys.items():
+            held = self.keys[tested] = [*self.keys.get(tested, ()), *tables]
             if sum(map(len, held)) > 2 * SAMPLED_KEYS:
-                self.keys[column] = [_merged(held)]
+                self.keys[tested] = [_merged(held)]
 
     @property
     def profile(self) -> Profile:
@@ -107,8 +119,9 @@ def join_notes(spec: Spec, origins: Origins, survey: JoinSurvey) -> list[str]:
     return notes
 
 
-def require_sound_tables(spec: Spec, survey: JoinSurvey, recent: Sequence[Profile]) -> None:
-    """The day's rows get the copies that were served, so no data check sees those that this run is about to serve."""
+def require_sound_tables(workspace: Workspace, spec: Spec, day: Period, survey: JoinSurvey) -> None:
+    """The day's rows get the copies that were served, so no data check sees those that are about to be."""
+    recent = recent_profiles(workspace, extraction_settings(spec), day) if survey.changed else []
     for finding in findings(survey.profile, recent, spec.checks.ignore):
         if finding.column in survey.changed and not finding.passed:
             raise InputError(
@@ -121,9 +134,9 @@ def require_no_hindsight(spec: Spec, surveys: Iterable[JoinSurvey]) -> None:
     together = JoinSurvey()
     for each in surveys:
         together.add(each)
-    tests = [(column, label) for column in together.keys for label in range(len(spec.labels))]
-    for column, label in tests:
-        keys = _merged(together.keys[column])
+    tests = [(tested, label) for tested in together.keys for label in range(len(spec.labels))]
+    for (column, by), label in tests:
+        keys = _merged(together.keys[column, by])
         keys = keys.filter(pc.greater(keys[f"shown{label}"], 0))
         numbers, unreadable = as_numbers(values := whole(keys["value"]), spec.logs.decimal)
         numbers = pc.rank(values, tiebreaker="dense") if unreadable.any() else pc.fill_null(numbers, -math.inf)
@@ -137,20 +150,48 @@ def require_no_hindsight(spec: Spec, surveys: Iterable[JoinSurvey]) -> None:
             )
 
 
+def _by_query_keys(batch: Batch) -> Iterator[tuple[tuple[str, str], list[pa.Table]]]:
+    """Try each of the query's keys that decides a feature's value in the first rows."""
+    spec, inputs, none = batch.spec, Schema.of(batch.spec).inputs, np.zeros_like(batch.time)
+    keys = {name for name in spec.logs.query_keys if name in batch.logged.column_names} - {spec.logs.time}
+    suspects = {*spec.features.categorical, *spec.features.numeric}.intersection(batch.from_joins) - {
+        *spec.gate.trusted
+    }
+    for by in sorted(name for name in keys if not pa.types.is_nested(batch.logged[name].type)):
+        ids = as_text(whole(batch.logged[by]).filter(batch.is_kept))
+        for column in sorted(suspects - keys):
+            pair = pa.table({_KEY: ids, "value": batch.values[inputs[column]]})
+            first = pair[:FIRST_ROWS].group_by(pair.column_names, use_threads=False).aggregate([])
+            if len(first) == len(first[_KEY].unique()):
+                hashes = pa.array(mixed(row_hashes(pair, none)).view(np.int64))
+                yield (column, by), [_by_key(batch, hashes, whole(pair["value"]))]
+
+
 def _by_key(batch: Batch, keys: pa.Array, values: pa.Array) -> pa.Table:
+    """A key counts once in a request, whose rows compete for its click. Rows of one precise time are a request."""
+    alone = np.where(batch.time % MINUTE, batch.time, -1 - np.arange(len(keys)))
+    source = batch.values if batch.spec.request else pa.table(batch.for_shards)
+    requests = row_hashes(source.select([REQUEST]), np.zeros_like(alone)) if REQUEST in source.column_names else alone
     rows = {_KEY: keys, "value": values}
     for at, name in enumerate(batch.spec.labels):
         labels = batch.values[label_column(name)].to_numpy()
         rows |= {f"shown{at}": labels != UNKNOWN_LABEL, f"true{at}": labels == 1}
-    return _merged([pa.table(rows).filter(keys.is_valid())], to_text=True)
+    table = pa.table(rows | {REQUEST: requests}).filter(keys.is_valid())
+    return _merged([_grouped(table, [_KEY, REQUEST], "max")], to_text=True)
 
 
 def _merged(tables: Sequence[pa.Table], to_text: bool = False) -> pa.Table:
     """Add up each key's counts, and keep the keys with the lowest hashes, which are the same in every batch."""
-    rows = pa.concat_tables(tables, promote_options="permissive")
-    counts, rows = rows.column_names[2:], rows.append_column("row", pa.array(np.arange(len(rows))))
-    sums = rows.group_by(_KEY, use_threads=False).aggregate([("row", "min"), *((name, "sum") for name in counts)])
-    sums = sums.sort_by(_KEY)[:SAMPLED_KEYS]
-    values = whole(rows["value"].take(sums["row_min"]))
-    columns = [sums[_KEY], as_text(values) if to_text else values, *(sums[f"{name}_sum"] for name in counts)]
+    keys = _grouped(pa.concat_tables(tables, promote_options="permissive"), [_KEY], "sum").sort_by(_KEY)[:SAMPLED_KEYS]
+    return keys.set_column(1, "value", as_text(whole(keys["value"]))) if to_text else keys
+
+
+def _grouped(rows: pa.Table, by: list[str], function: str) -> pa.Table:
+    """Return each group's key, its first value and its counts."""
+    counts = [name for name in rows.column_names if name not in (*by, "value")]
+    numbered = rows.append_column("row", pa.array(np.arange(len(rows))))
+    groups = numbered.group_by(by, use_threads=False).aggregate(
+        [("row", "min"), *((name, function) for name in counts)]
+    )
+    columns = [groups[_KEY], rows["value"].take(groups["row_min"]), *(groups[f"{name}_{function}"] for name in counts)]
     return pa.table(columns, [_KEY, "value", *counts])

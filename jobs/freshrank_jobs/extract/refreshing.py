@@ -18,6 +18,7 @@ from freshrank_jobs.extract.bundling import bundle_tables
 from freshrank_jobs.extract.first_pass import FirstPass
 from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import Additions, History
+from freshrank_jobs.extract.join_checks import require_sound_tables
 from freshrank_jobs.extract.writing import write_shards
 from freshrank_jobs.spark_session import session
 
@@ -33,6 +34,8 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
         days = {day: content for day, content in first.found.items() if day and context.day <= day <= input_files.day}
         logged = max((content.end[0] for content in days.values() if content.kept), default=0)
         cutoff = max(min(clock.next_cutoff(logged), allowed), micros(live.cutoff - EPOCH))
+        for day in sorted(days)[-1:]:
+            require_sound_tables(workspace, spec, day, days[day].joins)
         tables = bundle_tables(
             replace(context, day=input_files.day),
             spark,

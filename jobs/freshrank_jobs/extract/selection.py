@@ -30,6 +30,14 @@ class Selection:
     only: list[Period] | None = None  # the days to keep, of files that hold many
     rows: int | None = None  # of all the days in such files
 
+    def unjoined(self, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
+        """Name what each day's rows are made of, but for undated tables, a change in which corrects no day."""
+        logs, files = self.days.spec.logs, self.days.input_files
+        days = [day for day, content in read.items() if content.joins.unjoined]
+        dated = [list_snapshots(join, days) for join in logs.joins if DAY in join.path]
+        own = {day: [each[day] for each in dated] + ([files.logs[day]] if logs.in_day_files else []) for day in days}
+        return {day: digest(read[day].joins.unjoined, [each.fingerprint for each in own[day]]) for day in days}
+
     def deliveries(self, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
         """Name the rows of the known days, and of those that have been read."""
         known = {day: delivery_of(revision) for day, revision in self.known.items()}

@@ -33,6 +33,7 @@ MAX_TIED_SHARE = 0.05
 KEPT_REJECTS, KEPT_CHARACTERS = 20_000, 5000
 # Times are as coarse as a unit if more than this share of them are whole multiples of it.
 ROUND_SHARE = 0.2
+LATE = "they repeat rows of an earlier period that lack the label, which logs.label_delay and a query would wait for"
 _LAST_NAME = "\U0010ffff"
 
 # Rows are ordered by time, and then by file, split and position.
@@ -73,6 +74,7 @@ class FileContent(NamedTuple):
 class DaySurvey:
     kept: int = 0
     duplicates: int = 0
+    late_positives: int = 0  # the duplicates that bring an earlier period's row its label, if there are many
     suspected_copies: float = 0  # the share of the kept rows that seem to have a copy among them
     rejected: Counter[Rejection] = field(default_factory=Counter)
     filtered: int = 0
@@ -85,6 +87,7 @@ class DaySurvey:
     end: Place = (-(2**63), "", 0, 0)
     contents: dict[str, FileContent] = field(default_factory=dict)  # of each file
     addresses: set[Address] = field(default_factory=set)
+    earlier_delivery: str = ""  # set if only an undated table has changed since the day was last read
     joins: JoinSurvey = field(default_factory=JoinSurvey)
     # The rows by the reason to reject them or None, a label, and that label's value.
     outcomes: Counter[tuple[Rejection | None, str, int]] = field(default_factory=Counter)
@@ -173,7 +176,8 @@ class DaySurvey:
         return {name: (true, false + true) for name, (false, true) in counts.items() if false + true}
 
     def rejected_labels(self, spec: Spec) -> dict[str, dict[str, tuple[int, int]]]:
-        return {str(reason): own for reason in self.rejected if (own := self.labels(spec, reason))}
+        late = {LATE: {spec.main_label: (self.late_positives,) * 2}} if self.late_positives else {}
+        return {str(reason): own for reason in self.rejected if (own := self.labels(spec, reason))} | late
 
     @property
     def digests(self) -> list[int]:
@@ -194,7 +198,8 @@ class DaySurvey:
 
     def delivery(self, settings: str) -> str:
         """Name these rows, as they were read with these settings."""
-        return digest(settings, self.kept, self.filtered, self.content, sorted(by_message(self.rejected).items()))
+        rejected = sorted(by_message(self.rejected).items())
+        return self.earlier_delivery or digest(settings, self.kept, self.filtered, self.content, rejected)
 
     def boundaries(self, earlier: Boundaries | None) -> Boundaries:
         """Choose where slices begin. Rows that come after an earlier delivery's last get slices of their own."""
