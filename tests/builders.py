@@ -11,6 +11,7 @@ from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.lineage import Lineage
 from freshrank.lifecycle.planner import make_plan
 from freshrank.lifecycle.versions import Release
+from freshrank.logs.faults import with_columns
 from freshrank.logs.input_files import extraction_settings
 from freshrank.records.manifest import MANIFEST, File, Manifest, Shard, Slice
 from freshrank.records.moments import Moments
@@ -74,7 +75,7 @@ def write_slice(records, schema, tables, day=DAY, index=0, revision="r1"):
     shards, first = [], index * 1_000_000
     for part, table in enumerate(tables):
         for name in map(label_column, schema.labels):
-            table = with_column(table, name, table[name].fill_null(UNKNOWN_LABEL).to_numpy())
+            table = with_columns(table, {name: table[name].cast(pa.int8()).fill_null(UNKNOWN_LABEL)})
         numbered = table.append_column(ROW_ID, pa.array(first + np.arange(table.num_rows)))
         shards.append(write_shard(numbered, schema, day, records / day / revision / f"{index}-{part}"))
         first += table.num_rows

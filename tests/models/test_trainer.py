@@ -116,8 +116,9 @@ def test_with_a_tenth_of_the_negatives_the_served_mean_is_the_true_rate(tmp_path
     student = Student(tmp_path, slices, spec)
     done = student.learn(batch_size_for(70_800))
     export(student.ranker(), fresh.slice(0, 1), tmp_path / "export")
-    raw = {name: fresh[name].to_numpy() for name in ("user", "item")}
-    served = Servable(tmp_path / "export").predict("", raw)["click"].mean()
+    parts = ({name: part[name].to_numpy(False) for name in ("user", "item")} for part in fresh.to_batches(10_000))
+    servable = Servable(tmp_path / "export")
+    served = np.concatenate([servable.predict("", raw)["click"] for raw in parts]).mean()
     print(f"served mean {served:.5f} after {done.rows} rows")
     assert (done.rows, served) == (pytest.approx(70_800, rel=0.02), pytest.approx(0.02, rel=0.05))
 
