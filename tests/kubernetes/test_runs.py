@@ -4,6 +4,7 @@ import httpx
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from freshrank.lifecycle.versions import version_served_as
 from freshrank.stages.declarations import STAGES
 from freshrank.state.attempts import attempts
 from freshrank.state.history import history
@@ -115,13 +116,14 @@ def test_an_override_runs_in_a_pod_and_its_reason_stays_text(deployed):
     deployed.trigger("override_feed", "back", action="rollback", reason=reason, keep_days=True)
     deployed.await_success("back")
     assert ReleaseLog(deployed.workspace).live.reason == reason
-    assert deployed.servers_serving() == [1, 1]
+    assert list(map(version_served_as, deployed.servers_serving())) == [1, 1]
+    assert 1 not in deployed.servers_serving()  # It is a copy with the newest snapshot.
 
 
 def test_the_light_command_line_overrides_too(deployed):
     deployed.in_airflow("freshrank", "promote", "specs/feed.yaml", 2, "--reason=It was sound.", LOGNAME="ann")
     assert ReleaseLog(deployed.workspace).live.by == "ann"
-    assert deployed.servers_serving() == [2, 2]
+    assert list(map(version_served_as, deployed.servers_serving())) == [2, 2]
 
 
 def test_housekeeping_runs_in_a_pod(deployed):
