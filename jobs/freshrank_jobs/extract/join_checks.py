@@ -1,9 +1,11 @@
 """Sums up what the joins gave a day's rows, and refuses a table that has broken or that knows the rows' outcomes."""
 
+import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +17,7 @@ from freshrank.data_checks.rules import findings
 from freshrank.errors import InputError
 from freshrank.history.clock import MINUTE
 from freshrank.history.events import integers
-from freshrank.logs.faults import mask, whole
+from freshrank.logs.faults import mask, whole, with_columns
 from freshrank.logs.ids import as_text
 from freshrank.logs.input_files import extraction_settings
 from freshrank.logs.numbers import as_numbers
@@ -29,14 +31,14 @@ from freshrank.state.table_copies import recent_profiles
 from freshrank.state.workspace import Workspace
 from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.carried import Origins
-from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST
+from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST, UNCHANGED
 
 SAMPLED_KEYS = 20_000
 # How often an honest table may be taken for one that knows the outcomes.
 FALSE_ALARMS = 0.01
 NOTED_SHARE = 0.01
 FIRST_ROWS = 2000
-_KEY = "__key"
+_KEY, _VALUE = "__key", "value of "
 
 
 @dataclass
@@ -49,8 +51,8 @@ class JoinSurvey:
     changed: set[str] = field(default_factory=set)  # where that is not what the rows got
     missing: Counter[str] = field(default_factory=Counter)
     moments: dict[str, Moments] = field(default_factory=dict)
-    # For each column that was joined with hindsight and what it may be keyed by: some keys, their values and outcomes.
-    keys: dict[tuple[str, str], list[pa.Table]] = field(default_factory=dict)
+    # For each set of columns that was joined with hindsight: some of its keys, with their values and outcomes.
+    keys: dict[str, list[pa.Table]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: Batch) -> "JoinSurvey":
@@ -59,6 +61,9 @@ class JoinSurvey:
         def kept(name: str) -> pa.Array:
             return whole(batch.logged[name]).filter(batch.is_kept)
 
+        def columns(names: str) -> list[str]:
+            return [name for name in json.loads(names) if name in batch.logged.column_names]
+
         for name in batch.logged.column_names:
             if name.startswith(MATCHED) and len(lacking := np.flatnonzero(mask(pc.invert(kept(name))))):
                 join, first = int(name.removeprefix(MATCHED)), lacking[:1]
@@ -66,23 +71,27 @@ class JoinSurvey:
                 keys = (key for key in spec.logs.joins[join].keys if key in batch.logged.column_names)
                 found.examples[join] = ", ".join(f"{as_text(kept(key).take(first))[0].as_py()!r:.80}" for key in keys)
             elif name.startswith(NEWEST):
-                column, values = name.removeprefix(NEWEST), kept(name)
-                if column not in batch.logged.column_names or not kept(column).equals(values):
+                found._note(spec, column := name.removeprefix(NEWEST), kept(name))
+                if column not in batch.logged.column_names or not kept(column).equals(kept(name)):
                     found.changed.add(column)
-                is_empty = pc.equal(values, "") if values.type == pa.string() else values.is_null(nan_is_null=True)
-                found.missing[column] = pc.fill_null(is_empty, True).true_count
-                if column in spec.features.numeric:
-                    numbers = as_numbers(values, spec.logs.decimal)[0].to_numpy(zero_copy_only=False)
-                    found.moments[column] = moments_of(numbers.astype(np.float32)[None])
-            elif name.startswith(HINDSIGHT) and (keys_ := kept(name)).null_count < len(keys_):
-                column = name.removeprefix(HINDSIGHT)
-                if not pa.types.is_nested((values := kept(column)).type):
-                    found.keys[column, ""] = [_by_key(batch, keys_, values)]
+            elif name.startswith(UNCHANGED):
+                for column in set(columns(name.removeprefix(UNCHANGED))) - spec.logs.derive.keys():
+                    found._note(spec, column, kept(column))
+            elif name.startswith(HINDSIGHT) and (hashes := kept(name)).null_count < len(hashes):
+                values = {column: kept(column) for column in columns(name.removeprefix(HINDSIGHT))}
+                found.keys[name] = [_by_key(batch, hashes, values)]
         inputs = Schema.of(spec).inputs
         if joined := [inputs[name] for name in spec.features.columns if name in batch.from_joins]:
             found.unjoined = int(row_hashes(batch.values.drop_columns(joined), batch.time).sum())
             found.keys |= dict(_by_query_keys(batch)) if spec.logs.sql else {}
         return found
+
+    def _note(self, spec: Spec, column: str, values: pa.Array) -> None:
+        is_empty = pc.equal(values, "") if values.type == pa.string() else values.is_null(nan_is_null=True)
+        self.missing[column] = pc.fill_null(is_empty, True).true_count
+        if column in spec.features.numeric:
+            numbers = as_numbers(values, spec.logs.decimal)[0].to_numpy(zero_copy_only=False)
+            self.moments[column] = moments_of(numbers.astype(np.float32)[None])
 
     def add(self, other: "JoinSurvey") -> None:
         self.rows, self.examples = self.rows + other.rows, other.examples | self.examples
@@ -134,11 +143,12 @@ def require_no_hindsight(spec: Spec, surveys: Iterable[JoinSurvey]) -> None:
     together = JoinSurvey()
     for each in surveys:
         together.add(each)
-    tests = [(tested, label) for tested in together.keys for label in range(len(spec.labels))]
-    for (column, by), label in tests:
-        keys = _merged(together.keys[column, by])
-        keys = keys.filter(pc.greater(keys[f"shown{label}"], 0))
-        numbers, unreadable = as_numbers(values := whole(keys["value"]), spec.logs.decimal)
+    tables = [_merged(own) for own in together.keys.values()]
+    columns = [(table, name) for table in tables for name in table.column_names if name.startswith(_VALUE)]
+    tests = list(product(columns, range(len(spec.labels))))
+    for (table, name), label in tests:
+        column, keys = name.removeprefix(_VALUE), table.filter(pc.greater(table[f"shown{label}"], 0))
+        numbers, unreadable = as_numbers(values := whole(keys[name]), spec.logs.decimal)
         numbers = pc.rank(values, tiebreaker="dense") if unreadable.any() else pc.fill_null(numbers, -math.inf)
         shown, true = integers(keys, f"shown{label}"), integers(keys, f"true{label}")
         if len(keys) and knows_outcomes(np.asarray(numbers, np.float64), shown, true, FALSE_ALARMS / len(tests)):
@@ -150,7 +160,7 @@ def require_no_hindsight(spec: Spec, surveys: Iterable[JoinSurvey]) -> None:
             )
 
 
-def _by_query_keys(batch: Batch) -> Iterator[tuple[tuple[str, str], list[pa.Table]]]:
+def _by_query_keys(batch: Batch) -> Iterator[tuple[str, list[pa.Table]]]:
     """Try each of the query's keys that decides a feature's value in the first rows."""
     spec, inputs, none = batch.spec, Schema.of(batch.spec).inputs, np.zeros_like(batch.time)
     keys = {name for name in spec.logs.query_keys if name in batch.logged.column_names} - {spec.logs.time}
@@ -164,34 +174,33 @@ def _by_query_keys(batch: Batch) -> Iterator[tuple[tuple[str, str], list[pa.Tabl
             first = pair[:FIRST_ROWS].group_by(pair.column_names, use_threads=False).aggregate([])
             if len(first) == len(first[_KEY].unique()):
                 hashes = pa.array(mixed(row_hashes(pair, none)).view(np.int64))
-                yield (column, by), [_by_key(batch, hashes, whole(pair["value"]))]
+                yield json.dumps([by, column]), [_by_key(batch, hashes, {column: whole(pair["value"])})]
 
 
-def _by_key(batch: Batch, keys: pa.Array, values: pa.Array) -> pa.Table:
+def _by_key(batch: Batch, keys: pa.Array, values: Mapping[str, pa.Array]) -> pa.Table:
     """A key counts once in a request, whose rows compete for its click. Rows of one precise time are a request."""
     alone = np.where(batch.time % MINUTE, batch.time, -1 - np.arange(len(keys)))
     source = batch.values if batch.spec.request else pa.table(batch.for_shards)
     requests = row_hashes(source.select([REQUEST]), np.zeros_like(alone)) if REQUEST in source.column_names else alone
-    rows = {_KEY: keys, "value": values}
+    rows = {_KEY: keys} | {_VALUE + name: own for name, own in values.items() if not pa.types.is_nested(own.type)}
     for at, name in enumerate(batch.spec.labels):
         labels = batch.values[label_column(name)].to_numpy()
         rows |= {f"shown{at}": labels != UNKNOWN_LABEL, f"true{at}": labels == 1}
     table = pa.table(rows | {REQUEST: requests}).filter(keys.is_valid())
-    return _merged([_grouped(table, [_KEY, REQUEST], "max")], to_text=True)
+    return _merged([_grouped(table, [_KEY, REQUEST], "max")])
 
 
-def _merged(tables: Sequence[pa.Table], to_text: bool = False) -> pa.Table:
+def _merged(tables: Sequence[pa.Table]) -> pa.Table:
     """Add up each key's counts, and keep the keys with the lowest hashes, which are the same in every batch."""
-    keys = _grouped(pa.concat_tables(tables, promote_options="permissive"), [_KEY], "sum").sort_by(_KEY)[:SAMPLED_KEYS]
-    return keys.set_column(1, "value", as_text(whole(keys["value"]))) if to_text else keys
+    keys = _grouped(pa.concat_tables(tables, promote_options="permissive"), [_KEY], "sum")
+    return keys.take(np.argsort(integers(keys, _KEY))[:SAMPLED_KEYS])
 
 
 def _grouped(rows: pa.Table, by: list[str], function: str) -> pa.Table:
-    """Return each group's key, its first value and its counts."""
-    counts = [name for name in rows.column_names if name not in (*by, "value")]
-    numbered = rows.append_column("row", pa.array(np.arange(len(rows))))
-    groups = numbered.group_by(by, use_threads=False).aggregate(
-        [("row", "min"), *((name, function) for name in counts)]
-    )
-    columns = [groups[_KEY], rows["value"].take(groups["row_min"]), *(groups[f"{name}_{function}"] for name in counts)]
-    return pa.table(columns, [_KEY, "value", *counts])
+    """Return each group's key, its first values and its counts."""
+    values = [name for name in rows.column_names if name.startswith(_VALUE)]
+    counts = [name for name in rows.column_names if name not in (*by, *values)]
+    numbered = rows.select([*by, *counts]).append_column("row", pa.array(np.arange(len(rows))))
+    groups = numbered.group_by(by, use_threads=False).aggregate([("row", "min"), *((n, function) for n in counts)])
+    firsts = rows.select([_KEY, *values]).take(groups["row_min"])
+    return with_columns(firsts, {name: groups[f"{name}_{function}"] for name in counts})

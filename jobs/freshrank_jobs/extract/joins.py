@@ -1,5 +1,6 @@
 """Joins a table, or a daily snapshot of one, to the logs. Keys match as ids, so the integer 42 finds the text "42"."""
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -18,7 +19,7 @@ from freshrank.periods import Period
 from freshrank.spec.logs import Join, Logs
 from freshrank_jobs.extract.carried import JoinUse
 from freshrank_jobs.extract.frames import by_arrow, column, frame_of, settled_schema, translate_errors, with_fault
-from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST, PART, Reader
+from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST, PART, UNCHANGED, Reader
 from freshrank_jobs.extract.table_copies import ServedCopies
 
 BROADCAST_BYTES = 10 << 20
@@ -73,8 +74,9 @@ class Lookup:
         has_key = reduce(and_, (sql.col(key).isNotNull() for key in keys))
         hashed = sql.when(has_key, sql.xxhash64(*keys, _SNAPSHOT))
         checked = {f"{MATCHED}{self.number}": sql.when(has_key, sql.col(_FOUND).isNotNull())}
-        checked |= {HINDSIGHT + name: hashed for name in self.use.suspects}
-        frame = frame.withColumns(checked | {NEWEST + name: column(name) for name in self.use.served})
+        checked |= _for_all(HINDSIGHT, set(self.use.suspects) - set(self.use.served), hashed)
+        newest = {NEWEST + name: column(name) for name in self.use.served}
+        frame = frame.withColumns(checked | (newest if served else _for_all(UNCHANGED, self.use.served, sql.lit(True))))
         if not self.served:
             return frame
         times = self.served.times
@@ -87,8 +89,8 @@ class Lookup:
             is_own = sql.col(_SNAPSHOT) == ""
             own = {name: sql.when(is_own, column(NEWEST + name)).otherwise(column(name)) for name in self.use.served}
             frame = frame.withColumns(own)
-        suspects = {HINDSIGHT + name for name in self.use.suspects if name in self.use.served}
-        return frame.withColumns(dict.fromkeys(sorted(suspects), sql.when(has_hindsight, hashed))).drop(_SPELL)
+        suspects = set(self.use.suspects) & set(self.use.served)
+        return frame.withColumns(_for_all(HINDSIGHT, suspects, sql.when(has_hindsight, hashed))).drop(_SPELL)
 
     def _frame(self, spark: SparkSession, logs: Logs, added: Collection[str], by_path: bool = False) -> DataFrame:
         """Read the keys and the `added` columns, and check that the join will neither repeat rows nor lose values."""
@@ -119,6 +121,10 @@ class Lookup:
             f"{wrong[_SNAPSHOT] if _SNAPSHOT in keys else self.reader.days[0]} has {wrong.rows} rows whose {values}, "
             "and a join would repeat logged rows. Keep one row for each key."
         )
+
+
+def _for_all(prefix: str, names: Collection[str], value: Column) -> dict[str, Column]:
+    return {prefix + json.dumps(sorted(names)): value} if names else {}
 
 
 def _with_keys(frame: DataFrame, names: list[str]) -> tuple[DataFrame, list[str]]:

@@ -22,9 +22,10 @@ from freshrank.spec.logs import Expand
 
 # The number of a row's part in its reader, and the period that the row was read for.
 PART, DAY = "__part", "__day"
-# Spark adds columns whose names start with these. For each join: whether its table has the row's key. For a joined
-# column: its value in the copy of the row's own day, and a hash of the row's key if its copy is younger than the row.
-MATCHED, NEWEST, HINDSIGHT = "__matched_", "__newest_", "__hindsight_"
+# Spark adds columns whose names start with these. MATCHED says whether a join's table has the row's key, and NEWEST has
+# a column's value in the copy of the row's own day. The other two end in a JSON list of columns: UNCHANGED marks those
+# that have no other copy, and HINDSIGHT has a hash of the row's key where their copy is younger than the row.
+CHECKED = MATCHED, NEWEST, UNCHANGED, HINDSIGHT = "__matched_", "__newest_", "__unchanged_", "__hindsight_"
 BOOKKEEPING = (PART, DAY, POSITION, FAULT, LINE)
 
 

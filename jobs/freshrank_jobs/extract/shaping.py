@@ -21,7 +21,7 @@ from freshrank_jobs.extract.batches import TIMESTAMP
 from freshrank_jobs.extract.expressions import Evaluator, timestamp_of
 from freshrank_jobs.extract.frames import column, frame_of, settled_schema, with_fault
 from freshrank_jobs.extract.joins import Lookup
-from freshrank_jobs.extract.reading import DAY, HINDSIGHT, MATCHED, NEWEST, PART, Reader, packed
+from freshrank_jobs.extract.reading import CHECKED, DAY, PART, Reader, packed
 
 # The reason for which the reader set a row aside, before any expression saw it.
 _UNREAD = "__unread"
@@ -92,7 +92,7 @@ class Shaper:
         return sql.greatest(bounds[0], sql.least(time, bounds[1] - 1))
 
     def _selected(self, frame: DataFrame, names: list[str]) -> DataFrame:
-        names = names + [name for name in frame.columns if name.startswith((MATCHED, NEWEST, HINDSIGHT))]
+        names = names + [name for name in frame.columns if name.startswith(CHECKED)]
         return frame.select(*map(column, [*names, *self.outputs, FAULT, *[TIMESTAMP] * (TIMESTAMP in frame.columns)]))
 
     def _has_pattern(self, frame: DataFrame) -> bool:
