@@ -31,7 +31,8 @@ def table(path, **columns):
 
 
 def deliver_hours(folder, day):
-    deliver(folder, impressions(day, 500).assign(hour=lambda rows: rows["at"].dt.hour), day)
+    rows = impressions(day, 500)
+    deliver(folder, rows.assign(hour=rows["at"].dt.hour, text=rows["at"].dt.strftime("%Y-%m-%d %H:%M:%S")), day)
 
 
 def prices_by_hour(settings, manifest):
@@ -40,7 +41,7 @@ def prices_by_hour(settings, manifest):
     return found.groupby(0)[1].first().tolist()
 
 
-@pytest.mark.parametrize("logs", [{}, {"path": "FLAT"}, {"sql": "SELECT * FROM logs"}])
+@pytest.mark.parametrize("logs", [{}, {"path": "FLAT", "time": "text"}, {"sql": "SELECT * FROM logs"}])
 def test_a_row_gets_the_copy_of_an_undated_table_that_was_live(settings, tmp_path, logs):
     logs = {key: value.replace("FLAT", f"{tmp_path}/logs") for key, value in logs.items()}
     for number, day in enumerate(DAYS[:3]):

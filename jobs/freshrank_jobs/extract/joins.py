@@ -79,9 +79,9 @@ class Lookup:
         frame = frame.withColumns(checked | (newest if served else _for_all(UNCHANGED, self.use.served, sql.lit(True))))
         if not self.served:
             return frame
-        times = self.served.times
-        spell = sql.size(sql.filter(sql.lit(times), lambda since: since <= time)) - 1 if times[1:] else sql.lit(0)
-        frame = frame.withColumn(_SPELL, sql.greatest(spell, sql.lit(0)))
+        cases = [f"WHEN {_SPELL} < {since}L THEN {at}" for at, since in enumerate(self.served.times[1:])]
+        spell = f"CASE WHEN {_SPELL} IS NULL THEN 0 {' '.join(cases)} ELSE {len(cases)} END"
+        frame = frame.withColumn(_SPELL, time).withColumn(_SPELL, sql.expr(spell))
         path, has_hindsight = (sql.lit(own)[sql.col(_SPELL)] for own in (self.served.paths, self.served.hindsight))
         frame = frame.withColumn(_SNAPSHOT, path)
         if served:
