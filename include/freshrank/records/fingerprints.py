@@ -1,6 +1,7 @@
 """Tells events apart. A row's fingerprint is a hash that its copies share, and each shard keeps those of its rows."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -38,16 +39,21 @@ def fingerprints(spec: Spec, logged: pa.Table, values: pa.Table, times: NDArray[
 
     users = [values[name] for name in (GROUP, REQUEST) if name in values.column_names] or named(USER_NAMES)
     items = [logged[name] for name in LISTED] if spec.logs.expand else named(ITEM_NAMES)
-    features = values.drop_columns(list(map(label_column, spec.labels)))
-    subject = alike = row_hashes(features.append_column("", items[0]) if spec.logs.expand else features, none)
+
+    @cache
+    def alike() -> Hashes:
+        features = values.drop_columns(list(map(label_column, spec.labels)))
+        return row_hashes(features.append_column("", items[0]) if spec.logs.expand else features, none)
+
     if spec.logs.id:
         hashes, has_ids = _hashed([logged[spec.logs.id], *(items if spec.logs.expand else [])], none)
         subject = _hashed([*users, *(items or (values[inputs[name]] for name in ids))], none)[0]
     else:
-        hashes, has_ids = _hashed([*users, *items], none) if users and items else (alike, none > 0)
+        subject = alike()
+        hashes, has_ids = _hashed([*users, *items], none) if users and items else (subject, none > 0)
         hashes = _with_time(hashes, times) if has_ids.any() else hashes
     if not has_ids.all():
-        hashes = np.where(has_ids, hashes, _with_time(alike, times))
+        hashes = np.where(has_ids, hashes, _with_time(alike(), times))
     columns = hashes.view(np.int64), has_ids, subject.astype(np.uint32), values[label_column(spec.main_label)]
     return pa.table(columns, [FINGERPRINT, IS_NAMED, SUBJECT, MAIN_LABEL])
 

@@ -114,10 +114,10 @@ class Days:
             names |= {name} if names.intersection(mentioned([expression])) else set()
         return names
 
-    def batcher(self, least_tasks: int, only: Collection[Period] | None = None) -> Batcher:
+    def batcher(self, least_tasks: int) -> Batcher:
         tasks = [] if self.needs_spark else self.reader.tasks(least_tasks)
         return Batcher(
-            self.spec, self.reader, self.where(self.input_files.day), tasks, only, frozenset(self.from_joins)
+            self.spec, self.reader, self.where(self.input_files.day), tasks, self.only, frozenset(self.from_joins)
         )
 
     def shaper(self, spark: "SparkSession") -> "Shaper":

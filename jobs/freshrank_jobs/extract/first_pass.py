@@ -43,7 +43,7 @@ def rows_to_read(
 ) -> tuple[Selection, Batcher, DataFrame]:
     """Return the days that lack records, and the batcher that turns what the frame holds into their rows."""
     selection = select(workspace, spec, input_files, Inventory(Wanted.of(spec), partial(mapped, spark)))
-    batcher = selection.days.batcher(spark.sparkContext.defaultParallelism, selection.only)
+    batcher = selection.days.batcher(spark.sparkContext.defaultParallelism)
     if selection.days.needs_spark:
         packs = in_packs(selection.days.shaped(lambda: spark))
         return selection, batcher, packs.withColumn(PACK, sql.monotonically_increasing_id())

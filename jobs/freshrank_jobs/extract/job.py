@@ -88,7 +88,7 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         sizes={day: sizes[day] for day in revisions},
         beyond_history=input_files.beyond_history + sorted(day for day in sizes if day < in_reach[0]),
         unread=input_files.unread,
-        bytes_read=sum([part.size for part in batcher.reader.parts] if selection.only else read),
+        bytes_read=sum([part.size for part in batcher.reader.parts] if selection.days.only else read),
         table_versions=input_files.table_versions,
         undated=by_message(found.get(None, DaySurvey()).rejected),
         snapshot=history.snapshot if history else None,

@@ -27,7 +27,6 @@ class Selection:
     known: dict[Period, str]  # the revisions of the days that need no reading
     fingerprints: dict[Period, str]  # of the files of each day, as far as that is known
     sizes: dict[Period, float] | None  # each day's bytes of logs, or None if only reading them all can tell
-    only: list[Period] | None = None  # the days to keep, of files that hold many
     rows: int | None = None  # of all the days in such files
 
     def unjoined(self, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
@@ -82,6 +81,4 @@ def _within_files(workspace: Workspace, days: Days) -> Selection:
     unread = Counter[Period | None](day for day in history if day not in known)
     kept = [part for part, own in zip(parts, counts, strict=True) if own & unread or None in own]
     only = [day for day in unread if day]
-    return Selection(
-        days.within(kept, only), known, fingerprints, dict(sizes), only, sum(own.total() for own in counts)
-    )
+    return Selection(days.within(kept, only), known, fingerprints, dict(sizes), sum(own.total() for own in counts))
