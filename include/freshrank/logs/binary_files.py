@@ -14,8 +14,10 @@ from pyarrow import orc
 
 from freshrank.logs import files
 from freshrank.logs.files import VALUES_A_READ, LogFile, Split
+from freshrank.logs.ids import ENCODED
 from freshrank.storage.location import Location
 
+PARQUET_VALUES_A_READ = 24_000_000
 _AVRO_TYPES = {
     **dict.fromkeys(("int", "long"), pa.int64()),
     **dict.fromkeys(("string", "enum"), pa.string()),
@@ -51,17 +53,24 @@ class ParquetFile(LogFile):
         return [Split(number * files.SPLIT_BYTES, run[0], run[-1] + 1, firsts[run[0]]) for number, run in found]
 
     def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
-        groups, size = range(len(self.row_groups))[split.start : split.stop], max(VALUES_A_READ // len(columns), 1)
-        schema = pa.schema(map(self.schema.field, columns))
-        with opened_parquet(self.location) as file:
-            for batch in file.iter_batches(min(size, 1 << 18), groups, list(columns), use_threads=False):
-                yield pa.table(batch).select(columns).cast(schema)
+        """Each table has the whole dictionary of its row group, so tables are large."""
+        encoded, size = (
+            [name for name in columns if name in self.encoded],
+            PARQUET_VALUES_A_READ // max(len(columns), 24),
+        )
+        schema = pa.schema(pa.field(name, ENCODED) if name in encoded else self.schema.field(name) for name in columns)
+        with opened_parquet(self.location, encoded) as file:
+            for group in range(len(self.row_groups))[split.start : split.stop]:
+                for batch in file.iter_batches(max(size, 1), [group], list(columns), use_threads=False):
+                    yield pa.table(batch).select(columns).cast(schema)
 
 
-def opened_parquet(file: Location) -> pq.ParquetFile:
+def opened_parquet(file: Location, encoded: Sequence[str] = ()) -> pq.ParquetFile:
     # On a server, each read is a round trip.
     source, buffer = (file, 1 << 16) if isinstance(file, Path) else (file.open("rb"), 1 << 20)
-    return pq.ParquetFile(source, buffer_size=buffer, pre_buffer=False, coerce_int96_timestamp_unit="us")
+    return pq.ParquetFile(
+        source, read_dictionary=encoded, buffer_size=buffer, pre_buffer=False, coerce_int96_timestamp_unit="us"
+    )
 
 
 def _middle(group: pq.RowGroupMetaData) -> int:

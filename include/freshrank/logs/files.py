@@ -2,9 +2,9 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -33,6 +33,7 @@ class Split(NamedTuple):
 class LogFile(ABC):
     location: Location
     schema: pa.Schema
+    encoded: Collection[str] = field(default=(), kw_only=True)  # the text columns that may be read as dictionaries
 
     def splits(self, size: int) -> list[Split]:
         return [Split()]

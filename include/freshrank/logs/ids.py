@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 from freshrank.logs.faults import Mask, mask
 from freshrank_client.values import EXACT, id_text
 
+# Text ids keep this type from their file to their record, so that each distinct one is looked at once.
+ENCODED = pa.dictionary(pa.int32(), pa.string())
 # A whole number that was written as a float is the same id. Arrow and TensorFlow read these patterns alike.
 WHOLE_FLOAT = r"\A(-?[0-9]+)\.0+\z"
 # The point or the plus keeps out hexadecimal ids such as 12e45678.
@@ -53,6 +55,8 @@ def as_ids(values: pa.Array) -> tuple[pa.Array, Mask]:
     lost = np.zeros(len(values), np.bool_)
     if pa.types.is_signed_integer(values.type):
         return values.cast(pa.int64()), lost
+    if values.type == ENCODED and not may_have(values.dictionary, b".+"):
+        return values, lost
     texts = as_text(values)
     if not may_have(texts, b".+"):
         return texts, lost

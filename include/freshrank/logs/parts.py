@@ -15,6 +15,7 @@ from freshrank.logs.column_types import conformed, plain
 from freshrank.logs.faults import whole
 from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, naming
 from freshrank.logs.formats import format_of, open_file
+from freshrank.logs.ids import ENCODED
 from freshrank.logs.lists import relisted
 from freshrank.logs.renaming import renamed
 from freshrank.logs.snapshots import Names, TableFile
@@ -53,7 +54,7 @@ class Part:
     deleted: pa.Array | None  # the positions of rows that the file's table no longer has
 
     def read(self, columns: Iterable[str]) -> Iterator[pa.Table]:
-        """Yield POSITION and these columns in their plain types, with nulls for those that the file lacks."""
+        """Yield POSITION and these columns, in plain types or ENCODED, with nulls for those that the file lacks."""
         sources = {name: self.sources.get(name, Source(pa.null())) for name in columns}
         stored = list(dict.fromkeys(source.stored for source in sources.values() if source.stored))
         first = self.split.first_row
@@ -93,6 +94,8 @@ def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> 
     sources |= _stored_sources(opened, listing.snapshot.names if listing.snapshot else None)
     spelt = dict(zip(respelt(list(sources), wanted.names), sources.values(), strict=True))
     used = {name: source for name, source in spelt.items() if wanted.every or name in wanted.names}
+    texts = (own.stored for name, own in used.items() if name in wanted.ids and own.renamed == pa.string())
+    opened = replace(opened, encoded=set(filter(None, texts)))
     name = quote("/".join(file.parts[listing.depth :]) or file.name)
     part = Part(opened, kind, name, entry.size, Split(), used, [n for n in spelt if n not in used], entry.deleted)
     with naming(file, kind):
@@ -151,6 +154,8 @@ def _values(rows: pa.Table, source: Source) -> pa.Array:
     if source.stored is None:
         return pa.nulls(len(rows)) if source.constant is None else pa.repeat(source.constant, len(rows))
     values = whole(rows[source.stored])
+    if values.type == ENCODED and source.renamed == pa.string():
+        return values
     values = values if values.type == source.renamed else values.view(source.renamed)
     values = conformed(values, plain(values.type))
     for step in source.steps:

@@ -15,13 +15,14 @@ class Wanted:
     every: bool = False  # the other columns too
     rows: int | None = None  # set if only about this many first rows of a file will be read
     outcomes: Collection[str] = ()  # those of `names` that the labels are made of
+    ids: Collection[str] = ()  # those that are categorical features, whose text may stay dictionary-encoded
 
     @classmethod
     def of(cls, spec: Spec, rows: int | None = None) -> "Wanted":
         expand = spec.logs.expand
         lists = [*spec.features.multi, *spec.features.vectors, *([expand.shown, expand.clicked] if expand else [])]
         outcomes = mentioned(text for source in spec.labels.values() for text in spec.logs.definition(source))
-        return cls(spec.mentioned_columns, lists, rows=rows, outcomes=outcomes)
+        return cls(spec.mentioned_columns, lists, rows=rows, outcomes=outcomes, ids=spec.features.categorical)
 
     def covers(self, path: str) -> bool:
         """Say whether a nested field such as `user.id` is wanted, is part of what is, or holds something that is."""

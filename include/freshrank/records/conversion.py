@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from freshrank.errors import InputError
 from freshrank.logs.faults import Problem, faults_of, mask, whole
+from freshrank.logs.ids import ENCODED
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.numbers import as_answers, as_signs
 from freshrank.logs.rejections import Reason, Rejection
@@ -56,8 +57,8 @@ def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micro
     for target, name in (units | extras).items():
         values[target], own = logged_column(rows, name, spec.logs, where).as_ids()
         problems += own
-        if target in extras and values[target].type == pa.string():  # Segments are named in manifests and reports.
-            too_long = mask(pc.greater(pc.utf8_length(values[target]), SEGMENT_CHARACTERS))
+        if target in extras and values[target].type != pa.int64():  # Segments are named in manifests and reports.
+            too_long = mask(pc.greater(pc.utf8_length(values[target].cast(pa.string())), SEGMENT_CHARACTERS))
             problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
     problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
     minus = {}
@@ -84,8 +85,9 @@ def request_times(times: Micros) -> pa.Array:
 
 
 def with_text_ids(values: pa.Table) -> pa.Table:
-    """Write the ids that were left as integers in the form that a request carries."""
-    return values.cast(pa.schema(f.with_type(pa.string()) if f.type == pa.int64() else f for f in values.schema))
+    """Write the ids that were left as integers or dictionaries in the form that a request carries."""
+    ids = pa.int64(), ENCODED
+    return values.cast(pa.schema(f.with_type(pa.string()) if f.type in ids else f for f in values.schema))
 
 
 def label_signs(values: pa.Array, role: str) -> NDArray[np.float64]:

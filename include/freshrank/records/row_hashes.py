@@ -32,6 +32,8 @@ def row_hashes(rows: pa.Table, time: NDArray[np.int64]) -> Hashes:
 
 def _words(values: pa.Array) -> Hashes:
     """Reduce each value to 64 bits. A missing one is 0, whatever its type."""
+    if pa.types.is_dictionary(values.type):
+        return np.append(_words(values.dictionary), np.uint64(0))[values.indices.fill_null(-1).to_numpy()]
     if pa.types.is_list(values.type):
         return _summed(_words(values.flatten()), pc.fill_null(pc.list_value_length(values), 0).to_numpy())
     if pa.types.is_integer(values.type):

@@ -1,9 +1,10 @@
 """Puts together how the rows of a run's days are read: by Arrow alone if the spec has no SQL, and else with Spark."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -26,6 +27,7 @@ from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import PACK, QUERY, Batcher
 from freshrank_jobs.extract.carried import JoinUse, Origins
+from freshrank_jobs.extract.engine import Engine, R
 from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
 from freshrank_jobs.extract.reading import Reader, packed
 from freshrank_jobs.extract.table_copies import ServedCopies
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
     from freshrank_jobs.extract.shaping import Shaper
 
 log = logging.getLogger("freshrank")
+# Some shaped rows, with the period that they were read for and their part. A query's rows have no part.
+Logged = tuple[Period, Part | None, pa.Table]
 
 
 @dataclass(frozen=True)
@@ -180,6 +184,38 @@ class Days:
 
         return queried(start_spark(), self.spec.logs, self.inventory, self.input_files, self.input_files.day).columns
 
+    def map(
+        self, engine: Engine, work: Callable[[int, Iterator[Logged]], R], only: Collection[int] | None = None
+    ) -> list[R]:
+        """Call `work` in each task, with the task's number and its shaped rows.
+
+        Unless Spark shapes them, a task gets the same rows in the same order each time, and `only` some may be run.
+        """
+        batcher = self.batcher(1)
+        if not self.needs_spark:
+            reader = self.reader
+            tasks = [(at, reader.only(own)) for at, own in enumerate(reader.shares()) if only is None or at in only]
+            return engine.map(partial(_read, work), tasks, sum(part.size for part in reader.parts))
+        from pyspark import TaskContext
+        from pyspark.sql import functions as sql
+
+        from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
+        from freshrank_jobs.extract.shaping import in_packs
+
+        def run(packs: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            task = TaskContext.get()
+            assert task
+            result = work(task.partitionId(), (logged[:3] for logged in batcher._tables(packs)))
+            yield pa.record_batch({"result": [pickle.dumps(result)]})
+
+        with translate_errors(*CANNOT_READ):
+            packs = in_packs(self.shaped(lambda: engine.spark)).withColumn(PACK, sql.lit(0))
+            return [pickle.loads(row.result) for row in packs.mapInArrow(run, "result binary").collect()]
+
+    def sample(self, count: int, start_spark: Callable[[], "SparkSession"]) -> Iterator[Logged]:
+        """Yield the first rows in this process. The days must have been `opened` for that many."""
+        return (logged[:3] for logged in self.batcher(1)._tables([self.first_rows(count, start_spark)]))
+
     def first_rows(self, count: int, start_spark: Callable[[], "SparkSession"]) -> pa.RecordBatch:
         """Return what the batcher needs to read the first rows in this process."""
         if not self.needs_spark:
@@ -198,6 +234,12 @@ class Days:
         sources |= {WEIGHT: ("the weight", self.spec.weight)} if self.spec.weight else {}
         logged = set(self.reader.columns)
         return {computed(target): own for target, own in sources.items() if own[1] not in logged}
+
+
+def _read(work: Callable[[int, Iterator[Logged]], R], task: tuple[int, Reader]) -> R:
+    number, reader = task
+    tables = reader.read(range(len(reader.parts)))
+    return work(number, ((reader.days[at], reader.parts[at], rows) for at, rows in tables))
 
 
 def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:

@@ -59,7 +59,8 @@ class JoinSurvey:
         spec, found = batch.spec, cls(len(batch.time))
 
         def kept(name: str) -> pa.Array:
-            return whole(batch.logged[name]).filter(batch.is_kept)
+            values = whole(batch.logged[name]).filter(batch.is_kept)
+            return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
 
         def columns(names: str) -> list[str]:
             return [name for name in json.loads(names) if name in batch.logged.column_names]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from freshrank.features.keys import salt
 from freshrank.logs.faults import with_columns
+from freshrank.logs.ids import ENCODED
 from freshrank.periods import Period
 from freshrank.records.row_hashes import mixed, row_hashes
 from freshrank.records.schema import GROUP, IDENTITY_BITS, REQUEST, ROW_ID, label_column
@@ -106,7 +107,7 @@ def gather(batches: Iterator[pa.RecordBatch], others: dict[int, list[pa.Table]])
 def concatenated(tables: list[pa.Table]) -> pa.Table:
     """Concatenate the tables. Ids that are integers in some and text in others become text."""
     if len(schemas := {table.schema for table in tables}) > 1:
-        texts = {field.name for schema in schemas for field in schema if field.type == pa.string()}
+        texts = {field.name for schema in schemas for field in schema if field.type in (pa.string(), ENCODED)}
         tables = [t.cast(pa.schema((f.name, pa.string()) if f.name in texts else f for f in t.schema)) for t in tables]
     return pa.concat_tables(tables, promote_options="permissive")
 

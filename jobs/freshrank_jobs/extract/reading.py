@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -27,6 +27,7 @@ PART, DAY = "__part", "__day"
 # that have no other copy, and HINDSIGHT has a hash of the row's key where their copy is younger than the row.
 CHECKED = MATCHED, NEWEST, UNCHANGED, HINDSIGHT = "__matched_", "__newest_", "__unchanged_", "__hindsight_"
 BOOKKEEPING = (PART, DAY, POSITION, FAULT, LINE)
+TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES = 32, 8 << 20, 256 << 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,15 @@ class Reader:
     @property
     def columns(self) -> list[str]:
         return [*column_names(self.parts), *(MADE.names if self.expand else ())]
+
+    def only(self, numbers: range) -> "Reader":
+        return replace(self, parts=[self.parts[at] for at in numbers], days=[self.days[at] for at in numbers])
+
+    def shares(self) -> list[range]:
+        """Group the parts' numbers into tasks. The groups, and so the shards, are the same on every cluster."""
+        sizes = np.array([part.size for part in self.parts]) + 1
+        share = np.clip(sizes.sum() / TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES)
+        return [range(*run) for run in runs((np.cumsum(sizes) - sizes / 2) // share)]
 
     def tasks(self, least: int) -> list[range]:
         """Group the parts' numbers into about `least` tasks or more, none much larger than a split."""

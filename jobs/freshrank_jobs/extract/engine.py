@@ -1,0 +1,87 @@
+"""Runs a job's tasks on Spark, or in this process if they have too little to read to pay for starting it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from freshrank import errors
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+DRIVER_BYTES = 16 << 20
+DRIVER_THREADS = 8
+# A message with this in place of a task's number passes through the remaining steps.
+DRIVER = -1
+T = TypeVar("T")
+R = TypeVar("R")
+Message = tuple[int, Any]
+# How many tasks a step has, and what each does, given its number and the contents of its messages.
+Step = tuple[int, Callable[[int, list[Any]], Iterable[Message]]]
+
+
+@dataclass(frozen=True)
+class Engine:
+    start_spark: Callable[[], "SparkSession"] | None = None  # without it, all work is done in this process
+
+    @cached_property
+    def spark(self) -> "SparkSession":
+        assert self.start_spark
+        return self.start_spark()
+
+    def map(self, work: Callable[[T], R], items: Sequence[T], size: float) -> list[R]:
+        """Apply `work` to each item, in a task of its own. Together they read about `size` bytes."""
+        if self.is_small(size) or not items:
+            with ThreadPoolExecutor(DRIVER_THREADS) as pool:
+                return list(pool.map(work, items))
+        with task_errors():
+            return self.spark.sparkContext.parallelize(items, len(items)).map(work).collect()
+
+    def shuffle(
+        self, send: Callable[[T], Iterable[Message]], items: Sequence[T], size: float, *steps: Step
+    ) -> list[Any]:
+        """Make messages of each item, pass them through the steps, and return the contents of those that are left."""
+        if self.is_small(size):
+            messages = [message for item in items for message in send(item)]
+            for tasks, work in steps:
+                inboxes = defaultdict[int, list[Message]](list)
+                for message in messages:
+                    inboxes[_task_of(message[0])].append(message)
+                messages = [sent for task in range(tasks) for sent in _received(work, task, inboxes.pop(task, []))]
+            return [content for _, content in messages]
+        sent = self.spark.sparkContext.parallelize(items, max(len(items), 1)).flatMap(send)
+        for tasks, work in steps:
+            sent = sent.partitionBy(tasks, _task_of).mapPartitionsWithIndex(partial(_received, work))
+        with task_errors():
+            return sent.values().collect()
+
+    def is_small(self, size: float) -> bool:
+        return size <= DRIVER_BYTES or self.start_spark is None
+
+
+@contextmanager
+def task_errors() -> Iterator[None]:
+    """Raise again the error that a task has raised. Only its text reaches the driver."""
+    try:
+        yield
+    except Exception as error:
+        if ours := re.search(r"^\s*freshrank\.errors\.(\w+Error): (.*)", str(error), re.MULTILINE):
+            raise getattr(errors, ours[1])(ours[2]) from None
+        raise
+
+
+def _task_of(address: int) -> int:
+    return max(address, 0)
+
+
+def _received(
+    work: Callable[[int, list[Any]], Iterable[Message]], task: int, inbox: Iterable[Message]
+) -> Iterator[Message]:
+    messages = list(inbox)
+    yield from (message for message in messages if message[0] == DRIVER)
+    yield from work(task, [content for address, content in messages if address != DRIVER])
