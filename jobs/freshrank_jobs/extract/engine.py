@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from freshrank import errors
+from freshrank.storage.location import Location
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -28,6 +29,7 @@ Step = tuple[int, Callable[[int, list[Any]], Iterable[Message]]]
 @dataclass(frozen=True)
 class Engine:
     start_spark: Callable[[], "SparkSession"] | None = None  # without it, all work is done in this process
+    scratch: Location | None = None  # a folder that every task can reach, and that is removed after the job
 
     @cached_property
     def spark(self) -> "SparkSession":
