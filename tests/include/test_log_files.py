@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from freshrank.errors import InputError
 from freshrank.logs import files
+from freshrank.logs.files import Wanted
 from freshrank.logs.parts import parts_of
 from freshrank.logs.separated import Layout, rows
 from freshrank.logs.sources import list_files
-from freshrank.logs.wanted import Wanted
 from freshrank.spec.logs import Table
 from freshrank.spec.names import respelt
 

@@ -12,7 +12,7 @@ from freshrank.features.base import EncodedKeys, ListFeature, Setting
 from freshrank.features.categorical import describe_ids
 from freshrank.features.keys import encode_values
 from freshrank.logs.faults import Problem
-from freshrank.logs.lists import split_ids
+from freshrank.logs.ids import split_ids
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec.features import End, Features

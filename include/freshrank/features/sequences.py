@@ -12,7 +12,7 @@ from freshrank.features.base import DenseFeature, EncodedKeys, RawRows, Setting
 from freshrank.features.keys import encode_values
 from freshrank.features.multi import places_from, summarise_lists
 from freshrank.logs.faults import Problem
-from freshrank.logs.lists import split_ids
+from freshrank.logs.ids import split_ids
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.spec.features import End, Features
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from freshrank.features.base import DenseFeature, RawRows, Setting
 from freshrank.features.numeric import as_floats
 from freshrank.logs.faults import Problem
-from freshrank.logs.lists import in_any_item, relisted
+from freshrank.logs.ids import in_any_item, relisted
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec.features import Features

@@ -17,7 +17,7 @@ from freshrank.history.counting import Counting
 from freshrank.history.events import IDS, KEY
 from freshrank.history.recalling import ITEM
 from freshrank.logs.faults import whole
-from freshrank.logs.lists import relisted
+from freshrank.logs.ids import relisted
 from freshrank.records.schema import history_column
 from freshrank.records.signatures import DEFAULT, RANK
 

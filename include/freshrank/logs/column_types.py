@@ -6,8 +6,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.logs.ids import as_text
-from freshrank.logs.lists import relisted
+from freshrank.logs.ids import as_text, relisted
 
 types = pa.types
 

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from freshrank.logs.faults import faults_of, mask, with_columns
 from freshrank.logs.files import FAULT
-from freshrank.logs.lists import as_joined_ids, split_ids
+from freshrank.logs.ids import as_joined_ids, split_ids
 from freshrank.logs.parts import POSITION
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec.limits import LIST_ITEMS

@@ -13,10 +13,9 @@ from pyarrow import json as arrow_json
 from freshrank.errors import InputError
 from freshrank.logs import text
 from freshrank.logs.column_types import conformed
-from freshrank.logs.files import FAULT, LINE, LogFile, Split
+from freshrank.logs.files import FAULT, LINE, LogFile, Split, Wanted
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.text_splits import text_splits
-from freshrank.logs.wanted import Wanted
 from freshrank.spec.limits import COLUMNS, NESTING
 from freshrank.storage.location import Location
 

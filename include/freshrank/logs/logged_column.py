@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.errors import InputError
-from freshrank.logs import ids, lists, numbers
+from freshrank.logs import ids, numbers
 from freshrank.logs.faults import Problem
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec.loading import did_you_mean
@@ -31,7 +31,7 @@ class LoggedColumn:
     def as_joined_ids(self, separator: str) -> tuple[pa.Array, list[Problem]]:
         kind = self.values.type
         listed = pa.types.is_list(kind) and not pa.types.is_nested(kind.value_type)
-        return lists.as_joined_ids(self.values if listed else self.singles(), self.name, separator)
+        return ids.as_joined_ids(self.values if listed else self.singles(), self.name, separator)
 
     def as_numbers(self) -> tuple[pa.Array, list[Problem]]:
         """Return the values as float32. The last problem covers all that are not numbers."""

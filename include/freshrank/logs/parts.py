@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -11,16 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.errors import InputError
+from freshrank.logs import text
+from freshrank.logs.binary_files import AvroFile, OrcFile, ParquetFile
 from freshrank.logs.column_types import conformed, plain
+from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.faults import whole
-from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, naming
-from freshrank.logs.formats import format_of, open_file
-from freshrank.logs.ids import ENCODED
-from freshrank.logs.lists import relisted
-from freshrank.logs.renaming import renamed
+from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, Wanted, naming
+from freshrank.logs.ids import ENCODED, relisted
+from freshrank.logs.json_files import JsonFile
 from freshrank.logs.snapshots import Names, TableFile
 from freshrank.logs.sources import Listing
-from freshrank.logs.wanted import Wanted
 from freshrank.spec.limits import COLUMNS, NESTING
 from freshrank.spec.logs import Table
 from freshrank.spec.names import respelt
@@ -174,3 +175,54 @@ def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
             held = []
     if held:
         yield pa.concat_tables(held, promote_options="default")
+
+
+_BY_NAME = {"tsv": "csv", "ndjson": "jsonl"} | {kind: kind for kind in ("parquet", "csv", "jsonl", "orc", "avro")}
+_BY_START = {b"PAR1": "parquet", b"Obj\x01": "avro"}
+
+
+def format_of(file: Location, encoding: str | None = None) -> str:
+    """Return the file's format, going by its extension or, failing that, by its first bytes."""
+    for suffix in reversed(Path(file.name.lower()).suffixes):
+        if suffix[1:] in _BY_NAME:
+            return _BY_NAME[suffix[1:]]
+    with naming(file, "logs"):
+        with file.open("rb") as content:
+            start = content.read(64)
+        if start[:4] in _BY_START:
+            return _BY_START[start[:4]]
+        if start.startswith(b"ORC") and b"\0" in start:
+            return "orc"
+        first = next(filter(None, map(str.strip, text.head(file, encoding or text.guessed_encoding(file)))), "")
+    if "\0" in first:
+        raise InputError(
+            f"{file} is not Parquet, ORC, Avro, CSV or JSON lines. Convert it, or leave it out of the path."
+        )
+    return "jsonl" if first == "[" or first.startswith(("{", "[{")) else "csv"
+
+
+def open_file(file: Location, kind: str, table: Table, wanted: Wanted) -> LogFile:
+    with naming(file, kind):
+        if kind == "csv":
+            return CsvFile.of(file, table, wanted.names)
+        if kind == "jsonl":
+            return JsonFile.of(file, table.encoding, wanted)
+        return OrcFile.of(file) if kind == "orc" else AvroFile.of(file) if kind == "avro" else ParquetFile.of(file)
+
+
+def renamed(stored: pa.Field, names: Names | None) -> pa.Field | None:
+    """Return a stored field under its table's names, or None if the table has dropped it."""
+    if names is None:
+        return stored
+    number = (stored.metadata or {}).get(b"PARQUET:field_id") or (stored.metadata or {}).get(b"iceberg.id")
+    by_id = number is not None and any(isinstance(key, int) for key in names)
+    found = names.get(int(number or 0) if by_id else stored.name)
+    return found and pa.field(found[0], _renamed_type(stored.type, found[1]))
+
+
+def _renamed_type(kind: pa.DataType, names: Names) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct(renamed(own, names) or pa.field(f"__dropped_{at}", own.type) for at, own in enumerate(kind))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_renamed_type(kind.value_type, names))
+    return pa.map_(kind.key_type, _renamed_type(kind.item_type, names)) if pa.types.is_map(kind) else kind

@@ -8,11 +8,20 @@ from datetime import datetime
 import numpy as np
 
 from freshrank.errors import InputError
+from freshrank.logs.files import Wanted
 from freshrank.logs.parts import Part, parts_of
 from freshrank.logs.sources import QUIET_TIME, Listing
-from freshrank.logs.time_patterns import PATTERNS, parsed
-from freshrank.logs.times import DAY_MICROS, NO_TIME, Micros, as_micros, local_times, look_like_dates, needs_spark
-from freshrank.logs.wanted import Wanted
+from freshrank.logs.times import (
+    DAY_MICROS,
+    NO_TIME,
+    PATTERNS,
+    Micros,
+    as_micros,
+    local_times,
+    look_like_dates,
+    needs_spark,
+    parsed,
+)
 from freshrank.periods import Period, day_number, is_hour
 from freshrank.spec.logs import Logs
 

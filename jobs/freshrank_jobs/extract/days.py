@@ -12,12 +12,12 @@ import pyarrow as pa
 from freshrank.errors import InputError
 from freshrank.history.clock import Clock
 from freshrank.history.copies import TableCopy
+from freshrank.logs.files import Wanted
 from freshrank.logs.input_files import InputFiles, joined_days
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names
 from freshrank.logs.sources import list_snapshots
 from freshrank.logs.times import needs_spark
-from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.conversion import computed
 from freshrank.records.fingerprints import LISTED

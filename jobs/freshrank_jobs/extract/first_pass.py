@@ -16,8 +16,8 @@ from pyspark import StorageLevel
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from freshrank.logs.files import Wanted
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.manifest import Manifest, Slice, by_shard, delivery_of
 from freshrank.spec import Spec

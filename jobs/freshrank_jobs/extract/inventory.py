@@ -10,11 +10,11 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from freshrank.errors import InputError
+from freshrank.logs.files import Wanted
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names, parts_of
 from freshrank.logs.sources import Listing
 from freshrank.logs.times import needs_spark
-from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.spec import Spec
 from freshrank.spec.logs import Logs, Table

@@ -13,12 +13,11 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from freshrank.errors import InputError
 from freshrank.logs.expanding import MADE
-from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.files import FAULT, LINE, Wanted
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import POSITION
 from freshrank.logs.sources import Listing, labels_until
-from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period, end_of, start_of
 from freshrank.spec.logs import MAIN_TABLE, Expand, Logs, Table
 from freshrank.spec.names import respelt

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.files import FAULT, LINE, Wanted
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.wanted import Wanted
 from freshrank.spec import Spec
 from freshrank_jobs.extract.days import Days, opened
 from freshrank_jobs.extract.inventory import Inventory

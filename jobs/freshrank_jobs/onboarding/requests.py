@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from freshrank.logs.expanding import expanded
 from freshrank.logs.faults import Mask, faults_of, mask
-from freshrank.logs.lists import as_joined_ids
+from freshrank.logs.ids import as_joined_ids
 from freshrank.logs.numbers import as_signs
 from freshrank.logs.parts import POSITION
 from freshrank.spec.logs import Expand

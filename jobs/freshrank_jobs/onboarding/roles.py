@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.logs.ids import as_ids
-from freshrank.logs.lists import as_joined_ids
+from freshrank.logs.ids import as_ids, as_joined_ids
 from freshrank.logs.numbers import MISSING_NUMBERS
 from freshrank.spec.limits import LIST_ITEMS
 from freshrank_client.values import bracketed_items

@@ -16,13 +16,11 @@ from freshrank.logs import text
 from freshrank.logs.column_types import conformed, settled
 from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.faults import faults_of, mask
-from freshrank.logs.files import FAULT, naming
-from freshrank.logs.formats import format_of
+from freshrank.logs.files import FAULT, Wanted, naming
 from freshrank.logs.json_files import JsonFile
 from freshrank.logs.logged_column import require_columns
-from freshrank.logs.parts import Part, parts_of
+from freshrank.logs.parts import Part, format_of, parts_of
 from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files, list_periods
-from freshrank.logs.wanted import Wanted
 from freshrank.records.conversion import label_signs
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import folded, mentioned

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from freshrank.errors import InputError
-from freshrank.logs.time_patterns import COMPACT, DATES, PATTERNS, SPELT, parsed
-from freshrank.logs.times import needs_spark
+from freshrank.logs.times import COMPACT, DATES, PATTERNS, SPELT, needs_spark, parsed
 from freshrank.spec.logs import SPREADSHEET, Logs
 from freshrank_jobs.extract.batches import TIMESTAMP, rows_by_day
 

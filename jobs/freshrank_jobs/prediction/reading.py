@@ -12,13 +12,12 @@ from freshrank.features.sequences import ItemSequence
 from freshrank.features.vectors import Vector
 from freshrank.logs.column_types import conformed, settled
 from freshrank.logs.faults import faults_of, whole
-from freshrank.logs.formats import format_of, open_file
+from freshrank.logs.files import Wanted
 from freshrank.logs.logged_column import require_columns
-from freshrank.logs.parts import stored_types
+from freshrank.logs.parts import format_of, open_file, stored_types
 from freshrank.logs.rejections import Rejection
 from freshrank.logs.sources import Listing, list_snapshots
 from freshrank.logs.times import needs_spark
-from freshrank.logs.wanted import Wanted
 from freshrank.periods import Period
 from freshrank.records.conversion import model_inputs, request_times, with_text_ids
 from freshrank.records.schema import Schema
