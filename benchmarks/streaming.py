@@ -12,7 +12,7 @@ from benchmarks.ladder import input_alone
 from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, race, with_first_auc
 from benchmarks.workload import BATCH_SIZE, SCHEMA, Scale, make_part
-from freshrank.records.packing import Packer
+from freshrank.records.packing import Packer, Record
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.training.trainer import Schedule
 
@@ -60,9 +60,14 @@ def run(folder: Path, scale: Scale) -> Rounds:
     return race({name: contender(name, tables) for name, tables in sources.items()}, scale.rounds)
 
 
+def _serialised(record: Record) -> bytes:
+    features = {name: {"bytes_list": {"value": [values.tobytes()]}} for name, values in record.items()}
+    return bytes(tf.train.Example(features={"feature": features}).SerializeToString())
+
+
 def _encoded(tables: Callable[[], Iterator[pa.Table]]) -> tf.data.Dataset:
     def records() -> Iterator[bytes]:
         for table in tables():
-            yield from (record.serialised() for record in Packer(table, SCHEMA).records())
+            yield from map(_serialised, Packer(table, SCHEMA).records())
 
     return tf.data.Dataset.from_generator(records, output_signature=tf.TensorSpec([], tf.string))

@@ -10,30 +10,47 @@ def key_of(column, value):
 
 
 def read_rows(*paths):
-    rows = []
-    for serialized in tf.data.TFRecordDataset([str(path) for path in paths], "GZIP").as_numpy_iterator():
-        stored = {k: v.bytes_list.value[0] for k, v in tf.train.Example.FromString(serialized).features.feature.items()}
-        keys, row_ids, groups = (np.frombuffer(stored[name], "<i8") for name in ("keys", "row_ids", "groups"))
-        count = len(row_ids)
-        by_field = np.split(keys, np.cumsum(np.frombuffer(stored["keys_per_field"], "<i4")))
-        indices = np.frombuffer(stored["indices"], "<u2").reshape(-1, count)
-        lengths = np.frombuffer(stored["list_lengths"], "<i4").reshape(count, -1)
-        items = iter(keys[np.frombuffer(stored["list_indices"], "<i4")].tolist())
-        numbers = np.frombuffer(stored["numbers"], "<f4").reshape(-1, count)
-        labels = np.frombuffer(stored["labels"], "u1").reshape(-1, count)
-        places = keys[np.frombuffer(stored.get("sequences", b""), "<i4")].reshape(count, -1)
-        rows += [
-            {
-                "id": int(row_ids[row]),
-                "singles": [int(by_field[field][at]) for field, at in enumerate(indices[:, row])],
-                "lists": [[next(items) for _ in range(length)] for length in lengths[row]],
-                "numbers": numbers[:, row].tolist(),
-                "sequences": places[row].tolist(),
-                "labels": labels[:, row].tolist(),
-                "weight": float(np.frombuffer(stored["weights"], "<f4")[row]),
-                "group": int(groups[row]) if len(groups) else None,
-                "segments": np.frombuffer(stored["segments"], "<i8")[row::count].tolist(),
-            }
-            for row in range(count)
-        ]
-    return rows
+    records = tf.data.TFRecordDataset([str(path) for path in paths], "GZIP").as_numpy_iterator()
+    return [row for record in records for row in rows_in(tf.train.Example.FromString(record).features.feature)]
+
+
+def rows_in(features):
+    def stored(name, kind):
+        return np.frombuffer(features[name].bytes_list.value[0] if name in features else b"", kind)
+
+    count, singles, lists, sequences, labels = stored("shape", "<i4")
+    widths, planes = stored("widths", "u1"), iter(stored("planes", "u1").reshape(-1, count))
+    columns = np.zeros((len(widths), count), np.uint16)
+    for shift, which in ((0, np.isin(widths, [1, 2])), (8, widths == 2)):
+        for at in np.flatnonzero(which):
+            columns[at] += next(planes).astype(np.uint16) << shift
+    bases = stored("bases", "<f4")
+    sizes = np.cumsum([len(bases), singles, lists, sequences, labels, 4])
+    codes, indices, list_lengths, which_lists, labels, ids, segments = np.split(columns, sizes)
+
+    widths = widths[: len(bases)]
+    numbers = np.where(codes == np.where(widths == 1, 255, 65535)[:, None], np.nan, codes + bases[:, None])
+    numbers[widths == 4] = stored("floats", "<f4").reshape(-1, count)
+
+    keys = stored("keys", "<i8")
+    by_field = np.split(keys, np.cumsum(stored("keys_per_field", "<i4")))
+    by_segment = np.split(stored("segment_keys", "<i8"), np.cumsum(stored("keys_per_segment", "<i4")))
+    items = iter(keys[stored("items", "<u2" if len(keys) <= 65536 else "<i4")].tolist())
+    own_lists = [[[next(items) for _ in range(length)] for length in lengths] for lengths in list_lengths.T]
+    lengths = iter(stored("sequence_lengths", "<u2"))
+    histories = [[[next(items) for _ in range(next(lengths))] for _ in range(own.max() + 1)] for own in which_lists]
+    weights, groups = np.broadcast_to(stored("weights", "<f4"), count), stored("groups", "<i8")
+    return [
+        {
+            "id": int(ids[:, row].copy().view("<i8")[0]),
+            "singles": [int(by_field[field][at]) for field, at in enumerate(indices[:, row])],
+            "lists": own_lists[row],
+            "numbers": numbers[:, row].tolist(),
+            "sequences": [key for lists, at in zip(histories, which_lists[:, row], strict=True) for key in lists[at]],
+            "labels": labels[:, row].tolist(),
+            "weight": float(weights[row]),
+            "group": int(groups[row]) if len(groups) else None,
+            "segments": [int(by_segment[segment][at]) for segment, at in enumerate(segments[:, row])],
+        }
+        for row in range(count)
+    ]

@@ -7,7 +7,7 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank_jobs.cli.check import check_spec
-from freshrank_jobs.extract import first_pass
+from freshrank_jobs.extract import engine
 from tests.builders import DAY
 from tests.jobs.extracting import rows_of
 from tests.jobs.impressions import deliver, extracted, impressions, preview, refusal, spec_for
@@ -23,7 +23,7 @@ def counts(manifest):
 @pytest.fixture(params=["driver", "executors"])
 def anywhere(request, spark, monkeypatch):
     if request.param == "executors":
-        monkeypatch.setattr(first_pass, "ROWS_ON_THE_DRIVER", 0)
+        monkeypatch.setattr(engine, "DRIVER_BYTES", 0)
 
 
 @pytest.mark.usefixtures("anywhere")

@@ -15,7 +15,7 @@ from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import survey, writing
+from freshrank_jobs.extract import slices, writing
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
@@ -89,7 +89,7 @@ def test_a_whole_float_is_the_same_id_as_the_integer(settings, tmp_path):
 
 @pytest.mark.parametrize("timed", [True, False])
 def test_slices_follow_time_or_else_file_order_and_are_shuffled_inside(settings, tmp_path, monkeypatch, timed):
-    monkeypatch.setattr(writing, "SHARD_VALUES", 250)
+    monkeypatch.setattr(writing, "SHARD_VALUES", 2500)
     rows = [row | {"at": NOON + timedelta(seconds=row["n"])} for row in numbered(4000)]
     rows = rows[::-1] if timed else rows
     write(tmp_path / f"{DAY}/part-0.csv", rows[:1000])
@@ -209,13 +209,13 @@ def test_wrong_input_is_explained_and_publishes_nothing(settings, tmp_path, logs
 
 
 def test_a_huge_day_has_more_slices_so_that_less_can_be_held_out(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "LARGE_SLICE_ROWS", 100)
-    monkeypatch.setattr(survey, "MAX_SLICES", 30)
+    monkeypatch.setattr(slices, "LARGE_SLICE_ROWS", 100)
+    monkeypatch.setattr(slices, "MAX_SLICES", 30)
     write(tmp_path / f"{DAY}/a.csv", numbered(4000))
     (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)
-    slices = [sorted(row["numbers"][0] for row in rows_of(settings, part)) for part in manifest.slices]
-    assert len(slices) == 30
-    assert [n for part in slices for n in part] == list(range(4000))
+    parts = [sorted(row["numbers"][0] for row in rows_of(settings, part)) for part in manifest.slices]
+    assert len(parts) == 30
+    assert [n for part in parts for n in part] == list(range(4000))
 
 
 def test_a_file_that_arrives_late_moves_no_row_to_another_slice(settings, tmp_path):

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.errors import PermanentError
-from freshrank.records import tfrecord
-from freshrank.records.packing import Packer
+from freshrank.records.packing import Packer, gzipped
 from freshrank.records.schema import Schema
 from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
@@ -112,17 +111,12 @@ def test_any_edit_of_a_shard_gives_its_rows_or_its_name(scored_shard, where, rem
     assert sound
 
 
-@pytest.mark.parametrize("name", ["indices", "list_indices"])
+@pytest.mark.parametrize("name", ["planes", "items"])
 def test_an_index_out_of_range_is_an_error_before_it_reaches_any_device(tmp_path, name):
     part = write_slice(tmp_path, SCHEMA, [shop_rows(50)])
-    record = {
-        key: values.copy()
-        for key, values in vars(next(Packer(shop_rows(50), SCHEMA).records())).items()
-        if values is not None
-    }
-    record[name].flat[0] = record["keys_per_field"][0] if name == "indices" else len(record["keys"])
-    example = tfrecord.example({key: values.tobytes() for key, values in record.items()})
-    part.path(tmp_path, part.shards[0].records).write_bytes(gzip.compress(tfrecord.frame(example)))
+    record = next(Packer(shop_rows(50), SCHEMA).records())
+    record[name].flat[0] = record["keys_per_field"][0] if name == "planes" else len(record["keys"])
+    part.path(tmp_path, part.shards[0].records).write_bytes(gzipped(record))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"beyond its field|is not in"):
         list(input_pipeline(SCHEMA).batches(tmp_path, [part], KeyMap(SCHEMA.fields, np.empty(0, np.int64)), 10))
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
@@ -13,6 +14,8 @@ from freshrank.logs.faults import Problem
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.spec import DataCheck
 from freshrank.spec.features import Features, shown_name
+
+UNFILLED = -1
 
 
 class Setting(Protocol):
@@ -34,6 +37,8 @@ class RawRows(Protocol):
     def keys(self, column: str) -> "EncodedKeys":
         """Return the encoding of another feature, which comes earlier in the spec."""
 
+    def lists(self, sequence: str) -> "ItemLists": ...
+
 
 @dataclass(frozen=True)
 class EncodedKeys:
@@ -41,6 +46,19 @@ class EncodedKeys:
     indices: NDArray[np.int64]  # for each value, its index in `keys`
     missing: int  # how many rows have no value
     rows: NDArray[np.int64] | None = None  # for a list, the row that each value belongs to
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        return np.bincount(self.indices, minlength=len(self.keys))
+
+
+@dataclass(frozen=True)
+class ItemLists:
+    """The distinct values of a sequence. A user has the same one in many rows."""
+
+    keys: NDArray[np.int64]
+    items: NDArray[np.int32]  # [lists, length]: indices into `keys`, newest first, and then UNFILLED
+    of_rows: NDArray[np.int32]  # which list each row has
 
 
 @dataclass(frozen=True)
@@ -93,7 +111,7 @@ class Feature(ABC):
 
 @dataclass(frozen=True)
 class KeyFeature(Feature):
-    """A feature with exactly one key in each row. Records store it in `keys` and `indices`."""
+    """A feature with exactly one key in each row."""
 
     @abstractmethod
     def encode(self, rows: RawRows) -> EncodedKeys: ...
@@ -101,7 +119,7 @@ class KeyFeature(Feature):
 
 @dataclass(frozen=True)
 class ListFeature(Feature):
-    """A feature with any number of keys in each row. Records store it in `keys`, `list_lengths` and `list_indices`."""
+    """A feature with any number of keys in each row."""
 
     separator: str
 
@@ -114,7 +132,7 @@ class ListFeature(Feature):
 
 @dataclass(frozen=True)
 class DenseFeature(Feature):
-    """A feature with a fixed count of numbers in each row, NaN when missing. Records store it in `numbers`."""
+    """A feature with a fixed count of numbers in each row, NaN when missing."""
 
     @property
     @abstractmethod

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from freshrank.features.base import DenseFeature, RawRows, Setting
@@ -49,7 +50,9 @@ class Counter(DenseFeature):
         return "float32", (self.width,)
 
     def encode(self, rows: RawRows) -> NDArray[np.float32]:
-        return np.asarray(rows.values(self.name).flatten()).reshape(-1, self.width).T
+        values = rows.values(self.name)
+        values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        return np.asarray(values.flatten()).reshape(-1, self.width).T
 
 
 KIND = Counter

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from farmhash import Fingerprint64
 from numpy.typing import NDArray
 
-from freshrank.logs.ids import as_ids, may_have
+from freshrank.logs.ids import ENCODED, as_ids, may_have
 
 Keys = NDArray[np.int64]
 
@@ -29,14 +29,30 @@ def value_keys(column: str, values: pa.Array) -> Keys:
 
 def encode_values(column: str, values: pa.Array) -> tuple[Keys, Keys]:
     """Return the distinct keys, and each value's index into them. Of integers, only the distinct ones are made text."""
-    if not pa.types.is_integer(values.type):
-        values = pc.fill_null(values.cast(pa.string()), "")
-    encoded = pc.dictionary_encode(values, null_encoding="encode")
-    texts, at = pc.fill_null(encoded.dictionary.cast(pa.string()), ""), encoded.indices.to_numpy()
+    encoded = (
+        compacted(values)
+        if values.type == ENCODED
+        else pc.dictionary_encode(values.cast(pa.string()) if values.type == pa.null() else values)
+    )
+    texts, at = encoded.dictionary.cast(pa.string()), encoded.indices
+    if at.null_count:  # A null is the empty text, which may be among the values already.
+        empty = texts.index("").as_py() % (len(texts) + 1)
+        texts, at = pa.concat_arrays([texts, pa.array([""] * (empty == len(texts)), pa.string())]), at.fill_null(empty)
+    at = at.to_numpy()
     if not may_have(texts, b".+"):
         return value_keys(column, texts), at
     merged = pc.dictionary_encode(pc.coalesce(as_ids(texts)[0], texts))
     return value_keys(column, merged.dictionary), merged.indices.to_numpy()[at]
+
+
+def compacted(values: pa.DictionaryArray) -> pa.DictionaryArray:
+    """Drop the entries of the dictionary that no value has."""
+    indices, is_used = values.indices.drop_null().to_numpy(), np.zeros(len(values.dictionary), np.bool_)
+    is_used[indices] = True
+    if is_used.all():
+        return values
+    numbers = pa.array(np.cumsum(is_used, dtype=np.int32) - 1)
+    return pa.DictionaryArray.from_arrays(numbers.take(values.indices), values.dictionary.filter(is_used), safe=False)
 
 
 def cross_keys(columns: Sequence[str], parts: Sequence[Keys]) -> Keys:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import DenseFeature, EncodedKeys, RawRows, Setting
+from freshrank.features.base import UNFILLED, DenseFeature, ItemLists, RawRows, Setting
 from freshrank.features.keys import encode_values
 from freshrank.features.multi import places_from, summarise_lists
 from freshrank.logs.faults import Problem
@@ -19,7 +19,7 @@ from freshrank.spec.features import End, Features
 
 @dataclass(frozen=True)
 class ItemSequence(DenseFeature):
-    """Its items have the keys of the feature `of`, and records store them in `sequences`, newest first.
+    """Its items have the keys of the feature `of`.
 
     Its two numbers are how many items there are, and how many of them equal the row's own value of that feature.
     """
@@ -62,26 +62,32 @@ class ItemSequence(DenseFeature):
     def from_logs(self, column: LoggedColumn) -> tuple[pa.Array, list[Problem]]:
         return column.as_joined_ids(self.separator)
 
-    def items(self, rows: RawRows) -> EncodedKeys:
-        """Encode the items row after row, each row's newest first."""
+    def lists(self, rows: RawRows) -> ItemLists:
         values = rows.values(self.name)
+        if self.by and not pa.types.is_dictionary(values.type):
+            values = pa.DictionaryArray.from_arrays(np.arange(len(values), dtype=np.int32), values)
         if self.by:
-            encoded = pc.dictionary_encode(values.flatten())
-            owners = np.repeat(np.arange(len(values)), pc.list_value_length(values))
-            return EncodedKeys(encoded.dictionary.to_numpy(), encoded.indices.to_numpy(), 0, owners)
-        texts, owners = split_ids(values, self.separator)
-        places = places_from(self.keep, owners)
-        order = np.lexsort((places, owners))
-        order = order[places[order] < self.length]
-        return EncodedKeys(*encode_values(self.of, texts.take(order)), 0, owners[order])
+            lengths = pc.list_value_length(values.dictionary).to_numpy()
+            encoded = pc.dictionary_encode(values.dictionary.flatten())
+            keys, indices = encoded.dictionary.to_numpy(), encoded.indices.to_numpy()
+        else:
+            values = pc.dictionary_encode(values.cast(pa.string()).fill_null(""))
+            texts, owners = split_ids(values.dictionary, self.separator)
+            order = np.lexsort((places := places_from(self.keep, owners), owners))
+            order = order[places[order] < self.length]
+            lengths = np.bincount(owners[order], minlength=len(values.dictionary))
+            keys, indices = encode_values(self.of, texts.take(order))
+        items = np.full((len(lengths), self.length), UNFILLED, np.int32)
+        items[np.arange(self.length) < lengths[:, None]] = indices
+        return ItemLists(keys, items, values.indices.to_numpy())
 
     def encode(self, rows: RawRows) -> NDArray[np.float32]:
-        items, own = rows.keys(self.name), rows.keys(self.of)
-        assert items.rows is not None
+        lists, own = rows.lists(self.name), rows.keys(self.of)
         # For each row, the index of its own key among the items' keys, which spares gathering a key for every item.
-        wanted = pc.fill_null(pc.index_in(own.keys, pa.array(items.keys)), -1).to_numpy()[own.indices]
-        counted = items.rows, items.rows[items.indices == wanted[items.rows]]
-        return np.array([np.bincount(each, minlength=len(wanted)) for each in counted], np.float32)
+        wanted = pc.fill_null(pc.index_in(own.keys, pa.array(lists.keys)), len(lists.keys)).to_numpy()[own.indices]
+        matches = np.flatnonzero(lists.items.take(lists.of_rows, 0) == wanted[:, None]) // self.length
+        lengths = np.count_nonzero(lists.items != UNFILLED, 1)[lists.of_rows]
+        return np.array([lengths, np.bincount(matches, minlength=len(wanted))], np.float32)
 
     def summarise(self, values: pa.Array) -> tuple[int, str]:
         return summarise_lists(values, self.separator)

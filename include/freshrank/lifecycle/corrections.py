@@ -7,7 +7,7 @@ from freshrank.lifecycle.changes import why_not_warm
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.plan import Plan
 from freshrank.periods import Period
-from freshrank.records.manifest import Manifest, delivery_of
+from freshrank.records.manifest import Manifest, Slice, delivery_of
 from freshrank.spec import Spec
 
 ReadManifest = Callable[[Period, str], Manifest]
@@ -40,14 +40,25 @@ def corrected_days(plan: Plan, spec: Spec, datasets: Sequence[DatasetVersion], r
         elif spec.logs.joins and before.reader != after.reader:  # The copy that the day was joined to was not kept.
             has_changed = before.kept != after.kept or _totals_differ(before, after)
         else:
-            has_changed = _files(before, plan) != _files(after, plan)
+            has_changed = _learnt_rows_differ(before, after, plan)
         corrected |= {day} if has_changed else set()
     return corrected
 
 
-def _files(manifest: Manifest, plan: Plan) -> list[object]:
-    """List the files of the slices that were learnt. Rows that were added after a day's last one change none."""
-    return [shard.records for part in manifest.slices if plan.coverage.has_learnt(part) for shard in part.shards]
+def _learnt_rows_differ(before: Manifest, after: Manifest, plan: Plan) -> bool:
+    """Rows that were added after a day's last one change none of the slices that were learnt."""
+    has_sums = all(
+        shard.content is not None for each in (before, after) for part in each.slices for shard in part.shards
+    )
+    if not has_sums and (before.kept, before.filtered, before.rejected) == (after.kept, after.filtered, after.rejected):
+        return True  # Only the rows themselves can have given the delivery another digest.
+
+    def summary(part: Slice) -> tuple[int, ...]:
+        content = sum(shard.content or 0 for shard in part.shards) % 2**64
+        return part.index, part.rows, content if has_sums else part.positives()
+
+    old, new = ([summary(part) for part in each.slices if plan.coverage.has_learnt(part)] for each in (before, after))
+    return old != new
 
 
 def _totals_differ(before: Manifest, after: Manifest) -> bool:

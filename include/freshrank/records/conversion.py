@@ -1,6 +1,6 @@
 """Converts logged rows to what records are made of: the model's inputs, the labels, and the reason to reject a row."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
-from freshrank.logs.faults import Problem, faults_of, mask, whole
+from freshrank.logs.faults import Problem, faults_of, mask, whole, with_columns
 from freshrank.logs.ids import ENCODED
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.logs.numbers import as_answers, as_signs
@@ -77,6 +77,8 @@ def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micro
         names = spec.logs.served_version, spec.logs.served_score or ""
         versions, scores = (logged_column(rows, name, spec.logs, where).singles() for name in names)
         values |= served_columns(versions, scores, times, spec.logs)
+    ids = {*units, *extras, *(schema.inputs[name] for name in (*spec.features.categorical, *spec.features.keys_only))}
+    values |= {name: values[name].dictionary_encode() for name in ids if values[name].type == pa.string()}
     return Converted(pa.table(values), faults_of(rows, problems), minus)
 
 
@@ -88,6 +90,26 @@ def with_text_ids(values: pa.Table) -> pa.Table:
     """Write the ids that were left as integers or dictionaries in the form that a request carries."""
     ids = pa.int64(), ENCODED
     return values.cast(pa.schema(f.with_type(pa.string()) if f.type in ids else f for f in values.schema))
+
+
+def concatenated(tables: Sequence[pa.Table]) -> pa.Table:
+    """Concatenate the tables. Ids that are integers in some and text in others become text."""
+    if len({table.schema for table in tables}) > 1:
+        kinds = {
+            field.name: field.type for table in tables for field in table.schema if field.type in (pa.string(), ENCODED)
+        }
+        tables = [
+            with_columns(
+                table,
+                {
+                    name: table[name].cast(pa.string()).cast(kinds[name])
+                    for name in table.column_names
+                    if name in kinds and table[name].type != kinds[name]
+                },
+            )
+            for table in tables
+        ]
+    return pa.concat_tables(tables, promote_options="permissive")
 
 
 def label_signs(values: pa.Array, role: str) -> NDArray[np.float64]:

@@ -13,7 +13,7 @@ from freshrank.errors import PermanentError
 from freshrank.periods import Period
 from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
-from freshrank.storage.documents import Document, Value
+from freshrank.storage.documents import Document, Json, Value
 from freshrank.storage.location import Location, Remote
 
 MANIFEST = "manifest.json"
@@ -64,6 +64,7 @@ class Shard(Value):
     segments: list[dict[str, int]]  # for each segment column, the rows of its commonest values
     served: File | None = Field(None, exclude_if=not_)  # where the logs name the version that scored each row
     fingerprints: File | None = Field(None, exclude_if=not_)  # by which later days find their copies of these rows
+    content: int | None = Field(None, exclude_if=not_)  # the sum of its rows' hashes
 
 
 class Slice(Value):
@@ -159,6 +160,7 @@ def some_shards(slices: Sequence[Slice], most: int) -> list[Slice]:
 
 
 class Manifest(Document):
+    format: int = 2  # Its records may have `planes`.
     day: Period
     revision: str
     columns: Schema
@@ -172,6 +174,10 @@ class Manifest(Document):
     files: list[int] = []  # a digest of each logged file's rows
     slices: list[Slice]  # oldest first
     reader: int = 1  # the READER_VERSION that read the logs
+
+    @classmethod
+    def upgrade(cls, content: Json) -> Json:
+        return content
 
     @property
     def kept(self) -> int:

@@ -1,16 +1,17 @@
-"""Turns an Arrow table of raw rows into the arrays of records."""
+"""Packs converted rows into records. `docs/records.md` describes the layout."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.base import EncodedKeys
+from freshrank.features.base import UNFILLED, EncodedKeys, ItemLists
 from freshrank.features.keys import Keys, encode_values, value_keys
 from freshrank.features.numeric import as_floats
+from freshrank.logs.faults import whole
 from freshrank.records import served, tfrecord
 from freshrank.records.schema import (
     ANONYMOUS,
@@ -26,31 +27,14 @@ from freshrank.records.schema import (
 )
 from freshrank.records.served import ServedRows
 
-# Indices are 16 bits wide, so this can be 65,536 at most.
+# A column's values are at most 16 bits wide, so this can be 65,536 at most.
 RECORD_ROWS = 4096
-_UNFILLED = -1
-
-
-@dataclass(frozen=True)
-class Record:
-    """Each attribute is stored as one bytes feature of a `tf.train.Example`, little-endian."""
-
-    keys: Keys  # [K]: each field's distinct keys, field after field
-    keys_per_field: NDArray[np.int32]  # [fields]
-    indices: NDArray[np.uint16]  # [single fields, N], into the field's own keys
-    list_lengths: NDArray[np.int32]  # [N, lists]
-    list_indices: NDArray[np.int32]  # [items], row after row, into `keys`
-    numbers: NDArray[np.float32]  # [numbers, N]
-    labels: NDArray[np.uint8]  # [labels, N]
-    weights: NDArray[np.float32]  # [N]
-    row_ids: Keys  # [N]
-    groups: Keys  # [N], or empty where the spec names no group
-    requests: Keys | None  # [N]; None where the spec names no request
-    segments: Keys  # [segments, N]
-    sequences: NDArray[np.int32] | None  # [N, places], into `keys`; None where the spec has no sequences
-
-    def serialised(self) -> bytes:
-        return tfrecord.example({name: values.tobytes() for name, values in vars(self).items() if values is not None})
+# A number whose column has this width is stored in `floats`.
+FLOAT_WIDTH = 4
+# A record with more keys than this has 32-bit `items`.
+NARROW_KEYS = 1 << 16
+# Each entry is stored as one bytes feature of a `tf.train.Example`.
+Record = dict[str, NDArray[np.generic]]
 
 
 class Packer:
@@ -62,37 +46,33 @@ class Packer:
     def __init__(self, rows: pa.Table, schema: Schema) -> None:
         count, raw = rows.num_rows, _RawRows(rows, schema)
         singles, lists = ([raw.keys(feature.name) for feature in group] for group in (schema.singles, schema.lists))
-        histories = [_share_keys(singles, schema.field_of[each.of], raw.keys(each.name)) for each in schema.sequences]
+        self.missing = [raw.keys(each.name).missing for each in (*schema.singles, *schema.lists) if each.is_logged]
+        sequences = [_share_keys(singles, schema.field_of[each.of], raw.lists(each.name)) for each in schema.sequences]
         fields = [*singles, *lists]
         sizes = [len(field.keys) for field in fields]
         self.keys = _join([field.keys for field in fields])
         self.fields = np.repeat(np.arange(schema.fields, dtype=np.int32), sizes)
-        self.counts = _join([np.bincount(field.indices, minlength=len(field.keys)) for field in fields])
-        self.missing = [
-            raw.keys(feature.name).missing for feature in (*schema.singles, *schema.lists) if feature.is_logged
-        ]
+        self.counts = _join([field.counts for field in fields])
         self._starts = np.cumsum([0, *sizes])
-        self._singles = [field.indices for field in singles]
+        self._singles = np.empty((len(singles), count), np.int32)
+        for field, start, target in zip(singles, self._starts.tolist(), self._singles, strict=False):
+            np.add(field.indices, start, out=target, casting="unsafe")
 
-        places = [np.empty((count, 0), np.int32)]
-        for sequence, history in zip(schema.sequences, histories, strict=True):
-            indices = history.indices + self._starts[schema.field_of[sequence.of]]
-            self.counts += np.bincount(indices, minlength=len(self.keys))
-            places.append(np.full((count, sequence.length), _UNFILLED, np.int32))
-            assert history.rows is not None
-            lengths = np.bincount(history.rows, minlength=count)
-            places[-1][np.arange(sequence.length) < lengths[:, None]] = indices
-        self._sequences = np.hstack(places)
+        self._sequences = [
+            replace(own, items=np.where(own.items == UNFILLED, UNFILLED, own.items + self._starts[schema.field_of[of]]))
+            for of, own in zip((sequence.of for sequence in schema.sequences), sequences, strict=True)
+        ]
+        for own in self._sequences:
+            uses, filled = np.bincount(own.of_rows, minlength=len(own.items)), own.items != UNFILLED
+            self.counts += np.bincount(own.items[filled], uses.repeat(filled.sum(1)), len(self.keys)).astype(np.int64)
 
         owners = [field.rows for field in lists if field.rows is not None]
-        items = _join(
-            [field.indices + start for field, start in zip(lists, self._starts[len(singles) :], strict=False)]
-        )
-        self._items = items[np.argsort(_join(owners), kind="stable")]
-        self._lengths = np.array([np.bincount(o, minlength=count) for o in owners], np.int32).reshape(-1, count).T
-        self._item_starts = np.append(0, np.cumsum(self._lengths.sum(1)))
+        items = [field.indices + start for field, start in zip(lists, self._starts[len(singles) :], strict=False)]
+        self._items = _join(items)[np.argsort(_join(owners), kind="stable")]
+        self._lengths = np.array([np.bincount(own, minlength=count) for own in owners], np.int32).reshape(-1, count)
+        self._item_starts = np.append(0, np.cumsum(self._lengths.sum(0)))
 
-        self._numbers = np.concatenate([np.empty((0, count), np.float32), *(each.encode(raw) for each in schema.dense)])
+        self.numbers = np.concatenate([np.empty((0, count), np.float32), *(each.encode(raw) for each in schema.dense)])
         self.labels = np.array([rows[label_column(name)].to_numpy() for name in schema.labels], np.uint8)
         weighted = WEIGHT in rows.column_names
         self._weights = as_floats(rows[WEIGHT].combine_chunks()) if weighted else np.ones(count, np.float32)
@@ -109,40 +89,98 @@ class Packer:
         )
 
     def records(self) -> Iterator[Record]:
-        count, single_starts = len(self._weights), self._starts[: len(self._singles), None]
-        # The last entries are for a sequence's unfilled places.
-        present, position = np.zeros(len(self.keys) + 1, np.bool_), np.zeros(len(self.keys) + 1, np.int32)
-        for start in range(0, count, RECORD_ROWS):
-            stop = min(start + RECORD_ROWS, count)
-            singles = np.array([at[start:stop] for at in self._singles], np.int64).reshape(-1, stop - start)
-            singles += single_starts
-            items = self._items[self._item_starts[start] : self._item_starts[stop]]
+        present, positions = np.zeros(len(self.keys), np.bool_), np.zeros(len(self.keys), np.int32)
+        for start in range(0, len(self._ids), RECORD_ROWS):
+            rows = slice(start, min(start + RECORD_ROWS, len(self._ids)))
+            singles = self._singles[:, rows].astype(np.intp)
+            items = self._items[self._item_starts[rows.start] : self._item_starts[rows.stop]]
             present[singles] = present[items] = True
             # In the order of their first rows, which puts frequent keys first: small indices compress well.
-            used, sequences = np.flatnonzero(present), self._sequences[start:stop]
-            if sequences.size:
+            used = np.flatnonzero(present)
+            which_lists, list_lengths, list_items = self._distinct_sequences(rows)
+            if len(list_items):
                 # A field's other keys go after those of its own values, which must be within reach of 16 bits.
-                present[sequences] = True
-                present[used] = present[_UNFILLED] = False
+                present[list_items], present[used] = True, False
                 used = np.concatenate([used, np.flatnonzero(present)])
                 used = used[np.argsort(self.fields[used], kind="stable")]
-            present[used], position[used] = False, np.arange(len(used))
-            starts = np.searchsorted(self.fields[used], np.arange(len(self._starts))).astype(np.int32)
-            yield Record(
-                keys=self.keys[used],
-                keys_per_field=np.diff(starts),
-                indices=(position.take(singles) - starts[: len(singles), None]).astype(np.uint16),
-                list_lengths=self._lengths[start:stop],
-                list_indices=position[items],
-                numbers=self._numbers[:, start:stop],
-                labels=self.labels[:, start:stop],
-                weights=self._weights[start:stop],
-                row_ids=self._ids[start:stop],
-                groups=self._groups[start:stop],
-                requests=self._requests[start:stop] if len(self._requests) else None,
-                segments=self._segments[:, start:stop],
-                sequences=position.take(sequences) if sequences.size else None,
-            )
+            present[used], positions[used] = False, np.arange(len(used))
+            starts = np.searchsorted(self.fields[used], np.arange(len(self._starts), dtype=np.int32)).astype(np.int32)
+            numbers, weights = _Numbers(self.numbers[:, rows]), self._weights[rows]
+            segments = [np.unique(own, return_inverse=True) for own in self._segments[:, rows]]
+            columns = [
+                numbers.codes,
+                positions.take(singles, mode="clip") - starts[: len(singles), None],
+                self._lengths[:, rows],
+                *which_lists,
+                self.labels[:, rows],
+                self._ids[rows].view(np.uint16).reshape(-1, 4).T,
+                *(indices for _, indices in segments),
+            ]
+            widths, planes = _planes(np.vstack(columns, dtype=np.uint16, casting="unsafe"), numbers.widths)
+            all_items = positions[np.append(items, list_items)]
+            yield {
+                "shape": np.array(
+                    list(map(len, (weights, singles, self._lengths, which_lists, self.labels))), np.int32
+                ),
+                "keys_per_field": np.diff(starts),
+                "widths": widths,
+                "planes": planes,
+                "bases": numbers.bases,
+                "floats": numbers.floats,
+                "weights": weights[:1] if (weights == weights[0]).all() else weights,
+                "items": all_items.astype(np.uint16) if len(used) <= NARROW_KEYS else all_items,
+                "sequence_lengths": list_lengths.astype(np.uint16),
+                "keys_per_segment": np.array([len(keys) for keys, _ in segments], np.int32),
+                "segment_keys": _join([keys for keys, _ in segments]),
+                "keys": self.keys[used],
+                "groups": self._groups[rows],
+                "requests": self._requests[rows],
+            }
+
+    def _distinct_sequences(self, rows: slice) -> tuple[list[NDArray[np.intp]], Keys, Keys]:
+        """Return which list each row has in each sequence, and the lengths and the items of those lists."""
+        which, lengths, items = [], [], []
+        for sequence in self._sequences:
+            distinct, indices = np.unique(sequence.of_rows[rows], return_inverse=True)
+            filled = (lists := sequence.items[distinct]) != UNFILLED
+            which.append(indices)
+            lengths.append(filled.sum(1))
+            items.append(lists[filled])
+        return which, _join(lengths), _join(items)
+
+
+def gzipped(record: Record) -> bytes:
+    features = {name: values.tobytes() for name, values in record.items() if values.size}
+    hashes = {name: features.pop(name) for name in ("keys", "groups", "requests") if name in features}
+    return tfrecord.gzipped(features, hashes)
+
+
+class _Numbers:
+    """Where a column's numbers are whole steps from its least, they are stored as those steps."""
+
+    def __init__(self, numbers: NDArray[np.float32]) -> None:
+        self.bases, is_missing = np.fmin.reduce(numbers, 1), np.isnan(numbers)
+        with np.errstate(invalid="ignore", over="ignore"):
+            self.codes = (numbers - self.bases[:, None]).astype(np.uint16) * ~is_missing
+            restored = self.codes + self.bases[:, None]
+        is_exact = ((restored.view(np.int32) == numbers.view(np.int32)) | is_missing).all(1)
+        # The greatest code of a column's width stands for a missing value.
+        most = self.codes.max(1)
+        is_constant = (most == 0) & (is_missing.all(1) == is_missing.any(1))
+        cases = [~is_exact | (most == 0xFFFF), is_constant, most < 0xFF]
+        self.widths = np.select(cases, [FLOAT_WIDTH, 0, 1], 2)
+        self.codes |= is_missing * np.uint16(0xFFFF)
+        self.floats = numbers[self.widths == FLOAT_WIDTH]
+
+
+def _planes(
+    columns: NDArray[np.uint16], first_widths: NDArray[np.int64]
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """Return each column's width, and the low bytes and then the high ones. Apart, those inflate faster."""
+    most = columns[len(first_widths) :].max(1)
+    widths = np.append(first_widths, (most > 0).astype(np.int64) + (most > 0xFF)).astype(np.uint8)
+    planes = columns[(widths == 1) | (widths == 2)], columns[widths == 2] >> 8
+    return widths, np.concatenate(planes, dtype=np.uint8, casting="unsafe")
 
 
 def segment_columns(rows: pa.Table) -> list[pa.ChunkedArray]:
@@ -150,12 +188,13 @@ def segment_columns(rows: pa.Table) -> list[pa.ChunkedArray]:
     return [rows[segment_column(number)] for number in range(count)]
 
 
-def _share_keys(fields: list[EncodedKeys], field: int, items: EncodedKeys) -> EncodedKeys:
+def _share_keys(fields: list[EncodedKeys], field: int, lists: ItemLists) -> ItemLists:
     """Add a sequence's keys to those of its field, and return its items as indices into them."""
     own = fields[field]
-    merged = pc.dictionary_encode(np.concatenate([own.keys, items.keys]))
+    merged = pc.dictionary_encode(np.concatenate([own.keys, lists.keys]))
     fields[field] = replace(own, keys=merged.dictionary.to_numpy())
-    return replace(items, keys=fields[field].keys, indices=merged.indices.to_numpy()[len(own.keys) :][items.indices])
+    indices = np.append(merged.indices.to_numpy()[len(own.keys) :], np.int32(UNFILLED))
+    return ItemLists(fields[field].keys, indices[lists.items], lists.of_rows)
 
 
 def _join(parts: list[Keys]) -> Keys:
@@ -167,16 +206,19 @@ class _RawRows:
         self._rows, self._inputs = rows, schema.inputs
         self._encoders = {each.name: each.encode for each in schema.singles}
         self._encoders |= {each.name: each.encode for each in schema.lists}
-        self._encoders |= {each.name: each.items for each in schema.sequences}
         self._encoded: dict[str, EncodedKeys] = {}
+        self._lists = {each.name: each.lists(self) for each in schema.sequences}
 
     def values(self, name: str) -> pa.Array:
-        return self._rows[self._inputs.get(name) or history_column(name)].combine_chunks()
+        return whole(self._rows[self._inputs.get(name) or history_column(name)])
 
     def keys(self, column: str) -> EncodedKeys:
         if column not in self._encoded:
             self._encoded[column] = self._encoders[column](self)
         return self._encoded[column]
+
+    def lists(self, sequence: str) -> ItemLists:
+        return self._lists[sequence]
 
 
 def _named_keys(name: str, rows: pa.Table) -> Keys:
@@ -186,5 +228,5 @@ def _named_keys(name: str, rows: pa.Table) -> Keys:
 
 
 def _row_keys(name: str, values: pa.ChunkedArray) -> Keys:
-    keys, at = encode_values(name, values.combine_chunks())
+    keys, at = encode_values(name, whole(values))
     return keys[at]

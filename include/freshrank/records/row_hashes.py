@@ -1,5 +1,7 @@
 """Hashes rows by their values alone. Revisions are named by these hashes, so they must never change."""
 
+from collections.abc import Callable, Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,7 @@ from freshrank.logs.faults import whole
 
 Hashes = NDArray[np.uint64]
 _ODD = np.uint64(CROSS_MULTIPLIER)
+_CACHED_ROWS = 1 << 14
 _MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
@@ -22,18 +25,31 @@ def mixed(values: NDArray[np.int64] | Hashes) -> Hashes:
 
 
 def row_hashes(rows: pa.Table, time: NDArray[np.int64]) -> Hashes:
-    hashes = mixed(time)
-    for column in rows.columns:
-        hashes ^= _words(whole(column))
-        hashes *= _ODD
-        hashes ^= hashes >> np.uint64(29)
-    return hashes
+    return with_feature_hashes(rows, time, rows.column_names)[0]
+
+
+def with_feature_hashes(rows: pa.Table, time: NDArray[np.int64], labels: Collection[str]) -> tuple[Hashes, Hashes]:
+    """Return each row's hash, and one that leaves out its time and its labels."""
+    hashes = np.stack([mixed(time), np.zeros(len(time), np.uint64)])
+    columns = [(_words_of(whole(rows[at])), 1 if name in labels else 2) for at, name in enumerate(rows.column_names)]
+    for start in range(0, len(time), _CACHED_ROWS):
+        for words, count in columns:
+            block = hashes[:count, (cut := slice(start, start + _CACHED_ROWS))]
+            block ^= words(cut)
+            block *= _ODD
+            block ^= block >> np.uint64(29)
+    return hashes[0], hashes[1]
+
+
+def _words_of(values: pa.Array) -> Callable[[slice], Hashes]:
+    if not pa.types.is_dictionary(values.type):
+        return lambda rows: _words(values[rows])
+    words, indices = np.append(_words(values.dictionary), np.uint64(0)), values.indices.fill_null(-1).to_numpy()
+    return lambda rows: words.take(indices[rows], mode="wrap")
 
 
 def _words(values: pa.Array) -> Hashes:
     """Reduce each value to 64 bits. A missing one is 0, whatever its type."""
-    if pa.types.is_dictionary(values.type):
-        return np.append(_words(values.dictionary), np.uint64(0))[values.indices.fill_null(-1).to_numpy()]
     if pa.types.is_list(values.type):
         return _summed(_words(values.flatten()), pc.fill_null(pc.list_value_length(values), 0).to_numpy())
     if pa.types.is_integer(values.type):

@@ -7,7 +7,11 @@ from freshrank.records.moments import Moments
 
 
 def moments_of(numbers: NDArray[np.float32]) -> Moments:
-    """Compute the moments of raw values of shape [features, rows]."""
+    """Compute the moments of raw values of shape [features, rows], in blocks that fit the processor's cache."""
+    return Moments.merge(_of_block(numbers[:, start : start + 4096]) for start in range(0, numbers.shape[1] or 1, 4096))
+
+
+def _of_block(numbers: NDArray[np.float32]) -> Moments:
     finite = np.isfinite(numbers)
     values = np.where(finite, numbers, 0)
     # `log1p` takes several times as long, and is needed only where adding 1 would round a value away.

@@ -7,15 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from isal import igzip
 
 from freshrank.periods import Period, day_number
-from freshrank.records import tfrecord
-from freshrank.records.fingerprints import FINGERPRINT, STORED
+from freshrank.records.fingerprints import CONTENT, FINGERPRINT, MAIN_LABEL, STORED
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import File, Records, Shard, Slice
-from freshrank.records.moments import Moments
-from freshrank.records.packing import Packer, segment_columns
+from freshrank.records.packing import Packer, gzipped, segment_columns
 from freshrank.records.scaling import moments_of
 from freshrank.records.schema import UNKNOWN_LABEL, Schema
 from freshrank.records.served import VERSION
@@ -28,15 +25,9 @@ SEGMENT_VALUES = 20
 def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shard:
     """Write `stem.*`. The same rows give the same bytes, so a repeated task does no harm."""
     records, counts, sample = (Path(f"{stem}.{end}") for end in ("tfrecord.gz", "keys.parquet", "sample.parquet"))
-    packer, moments = Packer(rows, schema), []
-    with (
-        staged_file(records) as attempt,
-        attempt.open("wb") as file,
-        igzip.IGzipFile(filename="", fileobj=file, mode="wb", compresslevel=1, mtime=0) as compressed,
-    ):
-        for record in packer.records():
-            compressed.write(tfrecord.frame(record.serialised()))
-            moments.append(moments_of(record.numbers))
+    packer = Packer(rows, schema)
+    with staged_file(records) as attempt, attempt.open("wb") as file:
+        file.writelines(map(gzipped, packer.records()))
     with staged_file(counts) as attempt:
         seen = np.full(len(packer.keys), math.floor(day_number(day)), np.int32)
         KeyCounts(packer.keys, packer.fields, packer.counts, seen).only(np.argsort(packer.keys)).write(attempt)
@@ -49,7 +40,13 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
     fingerprints = Path(f"{stem}.fingerprints.parquet") if FINGERPRINT in rows.column_names else None
     if fingerprints:
         with staged_file(fingerprints) as attempt:
-            pq.write_table(rows.select(STORED.names).cast(STORED), attempt, use_dictionary=STORED.names[1:])
+            pq.write_table(
+                rows.select(STORED.names).cast(STORED),
+                attempt,
+                use_dictionary=[MAIN_LABEL],
+                compression="none",
+                write_statistics=False,
+            )
     unknown = np.count_nonzero(packer.labels == UNKNOWN_LABEL, 1)
     return Shard(
         records=File.of(records),
@@ -59,11 +56,12 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
         lookups=int(packer.counts.sum()),
         positives=np.count_nonzero(packer.labels == 1, 1).tolist(),
         unknown=unknown.tolist() if unknown.any() else [],
-        moments=Moments.merge(moments),
+        moments=moments_of(packer.numbers),
         missing=packer.missing,
         segments=[_commonest(column) for column in segment_columns(rows)],
         served=File.of(served) if served else None,
         fingerprints=File.of(fingerprints) if fingerprints else None,
+        content=int(rows[CONTENT].to_numpy().sum()) if fingerprints else None,
     )
 
 

@@ -61,6 +61,15 @@ class BlobStore:
     def claims(self, *conditions: sa.ColumnElement[bool]) -> Sequence[sa.Row[*tuple[Any, ...]]]:
         return self.database.rows(self.database.select(remote_blobs).where(*conditions))
 
+    def is_at(self, place: Remote) -> sa.ColumnElement[bool]:
+        return remote_blobs.c.location == str(place).removeprefix(f"{self.bulk}/")
+
+    def abandon(self, place: Remote) -> None:
+        """Remove a folder that was claimed, unless it has been published."""
+        if self.claims(self.is_at(place), remote_blobs.c.sizes.is_(None)):
+            place.remove_folder()
+            self.database.delete(remote_blobs, self.is_at(place))
+
     def place_of(self, claim: sa.Row[*tuple[Any, ...]]) -> Remote:
         """Locate a claim under the bulk storage, or under the one it was written to if it has not been moved along."""
         original: Remote = Remote.parse(claim.written_under) / claim.location
@@ -102,9 +111,10 @@ class Blob:
         return bulk / location
 
     def publish(self, folder: Path, place: Remote | None, check: Callable[[], None] = lambda: None) -> None:
-        """Rename `folder` into place, or upload it to the claimed `place`. If the blob exists already, that one stands.
+        """Rename `folder` into place, or upload it to a `place` that was claimed under any name.
 
-        `check` runs in the transaction that publishes the blob, and may raise to prevent that.
+        If the blob exists already, that one stands. `check` runs in the transaction that publishes the blob, and may
+        raise to prevent that.
         """
         database, sizes = self.store.database, upload_folder(folder, place) if place else None
         stale = None if self.exists() else self._published()
@@ -115,8 +125,8 @@ class Blob:
             if place is None:
                 publish_folder(folder, self.folder)
             elif not self._published():
-                location = f"{self.name}-{place.name.rpartition('-')[2]}"
-                if not database.update(remote_blobs, remote_blobs.c.location == location, sizes=json.dumps(sizes)):
+                claim = self.store.is_at(place)
+                if not database.update(remote_blobs, claim, name=self.name, sizes=json.dumps(sizes)):
                     raise FreshrankError(f"Housekeeping gave up on {place} while it was written. Run the day again.")
 
     @contextmanager

@@ -1,70 +1,52 @@
-"""Turns a task's logged rows into batches of converted rows, each of one day. Nothing here starts Spark."""
+"""Converts a task's logged rows to batches, each of one day, and gives each row its place, its id and its hashes."""
 
 import json
-import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.features.keys import salt
-from freshrank.logs.faults import mask
+from freshrank.logs.faults import mask, whole, with_columns
 from freshrank.logs.files import LINE
 from freshrank.logs.parts import POSITION, Part
-from freshrank.logs.rejections import DUPLICATE
 from freshrank.logs.times import NO_TIME, as_micros, day_numbers, look_like_dates
 from freshrank.periods import Period
 from freshrank.records.conversion import Converted, convert, logged_column
-from freshrank.records.fingerprints import LISTED, STORED, fingerprints
-from freshrank.records.row_hashes import Hashes, mixed, row_hashes
-from freshrank.records.schema import REQUEST, Schema
+from freshrank.records.fingerprints import CONTENT, LISTED, fingerprints
+from freshrank.records.row_hashes import Hashes, mixed, row_hashes, with_feature_hashes
+from freshrank.records.schema import GROUP, IDENTITY_BITS, REQUEST, ROW_ID, Schema, label_column
 from freshrank.spec import Spec
 from freshrank.spec.limits import LIST_ITEMS
 from freshrank.spec.logs import Logs
-from freshrank_jobs.extract.reading import DAY, Reader, in_plain_types, runs, unpacked
+from freshrank_jobs.extract.reading import runs
+from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Splits
 
 # Spark gives the time in this column, if it is written in a pattern.
 TIMESTAMP = "__timestamp"
 QUERY = "the query's result"
-# Spark numbers each pack of rows in this column.
-PACK = "pack"
-# A file and the number of one of its splits. A query's rows have a pack's number and a digest in their place.
-Address = tuple[str, int]
-
-
-@dataclass
-class Dropped:
-    """Says where the duplicates are. Their places are compressed, since every task gets all of them."""
-
-    _places: dict[tuple[Period | None, Address], list[bytes]] = field(default_factory=dict)
-
-    def put(self, day: Period, address: Address, places: NDArray[np.int64]) -> None:
-        self._places.setdefault((day, address), []).append(zlib.compress(np.diff(places, prepend=0).tobytes(), 1))
-
-    def add(self, other: "Dropped") -> None:
-        for where, pieces in other._places.items():
-            self._places.setdefault(where, []).extend(pieces)
-
-    def at(self, day: Period | None, address: Address) -> NDArray[np.int64]:
-        pieces = (np.frombuffer(zlib.decompress(each), np.int64) for each in self._places.get((day, address), ()))
-        return np.concatenate([np.empty(0, np.int64), *map(np.cumsum, pieces)])
+# Some shaped rows, with the period that they were read for and their part. A query's rows have no part.
+Logged = tuple[Period, Part | None, pa.Table]
+BATCH_VALUES = 8_000_000
+_PART = "__batch_part"
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Unless its name says otherwise, each array has only the rows that are kept."""
+
     spec: Spec
     day: Period | None  # None for rows that have no time, in a log that holds many days
-    part: Part | None  # None for a query's rows
-    logged: pa.Table
-    converted: Converted
+    parts: Sequence[Part]  # a query's rows have none
+    logged: pa.Table  # all rows
+    converted: Converted  # likewise
     all_times: NDArray[np.int64]
-    pack: str = ""  # tells a query's batches apart
-    from_joins: Collection[str] = ()
+    splits: Splits
+    from_joins: Collection[str]
 
     @cached_property
     def is_kept(self) -> NDArray[np.bool_]:
@@ -78,110 +60,98 @@ class Batch:
     def time(self) -> NDArray[np.int64]:
         return self.all_times[self.is_kept]
 
-    @property
-    def origin(self) -> tuple[str, int]:
-        return (self.part.name, self.part.split.block) if self.part else ("query", 0)
-
     @cached_property
-    def hashes(self) -> Hashes:
-        return row_hashes(self.values, self.time)
-
-    @cached_property
-    def fingerprints(self) -> pa.Table:
+    def rows(self) -> pa.Table:
+        """Return the values with all else that duplicates, slices and shards need."""
         logs = self.spec.logs
         names = dict.fromkeys(filter(None, [logs.id, *(LISTED if logs.expand else ())]))
-        logged = {name: logged_column(self.logged, name, logs, "the logs").singles() for name in names}
-        kept = {name: own.filter(self.is_kept) for name, own in logged.items()}
-        return fingerprints(self.spec, pa.table(kept), self.values, self.time)
+        ids = {
+            name: logged_column(self.logged, name, logs, "the logs").singles().filter(self.is_kept) for name in names
+        }
+        places = self.by_part([self.splits.number(*split) << POSITION_BITS for split in self.origins]) | self.position
+        columns = fingerprints(self.spec, pa.table(ids), self.values, self.time, self._hashes[1])
+        columns |= {TIME: self.time, PLACE: places, CONTENT: self.hashes, ROW_ID: self._ids()}
+        return with_columns(self.values, columns | ({} if self.requests is None else {REQUEST: self.requests}))
+
+    @cached_property
+    def requests(self) -> pa.Array | None:
+        """Where the spec names no request, each row that was expanded is one."""
+        if self.spec.request:
+            return whole(self.values[REQUEST])
+        seeds = [salt(*map(str, (self.day, *split))) for split in self.origins]
+        return (
+            pa.array(self.position // LIST_ITEMS ^ self.by_part(seeds))
+            if self.parts and self.spec.logs.expand
+            else None
+        )
 
     @property
-    def for_shards(self) -> dict[str, pa.Array]:
-        """Return what shards store beside the values. Where the spec names no request, each expanded row is one."""
-        columns = {name: self.fingerprints[name] for name in STORED.names}
-        if self.part and self.spec.logs.expand and not self.spec.request:
-            columns[REQUEST] = pa.array(self.position // LIST_ITEMS ^ salt(*map(str, (self.day, *self.origin))))
-        return columns
-
-    @cached_property
-    def address(self) -> Address:
-        """If Spark computes a query's rows again in another order, they get another address, and the run stops."""
-        if self.part:
-            return self.origin
-        return self.pack, int((mixed(self.hashes ^ mixed(self.places[self.is_kept])) >> np.uint64(32)).sum())
-
-    @cached_property
-    def places(self) -> NDArray[np.int64]:
-        """Return where each row is at the batch's address, whether it is kept or not."""
-        return np.asarray(self.logged[POSITION]) if self.part else np.arange(len(self.logged))
-
-    def without(self, places: NDArray[np.int64]) -> "Batch":
-        if not len(places):
-            return self
-        faults = pc.if_else(np.isin(self.places, places), DUPLICATE, self.converted.faults)
-        return replace(self, converted=replace(self.converted, faults=faults))
+    def hashes(self) -> Hashes:
+        return self._hashes[0]
 
     @cached_property
     def position(self) -> NDArray[np.int64]:
-        """Return each kept row's position. A query's rows have none, so a hash of each stands in."""
-        if self.part is None:
-            return (self.hashes >> np.uint64(24)).astype(np.int64)
-        return np.asarray(self.places[self.is_kept])
+        """Return each row's position in its split. A query's rows have none, so a hash of each stands in."""
+        if self.parts:
+            return np.asarray(self.logged[POSITION])[self.is_kept]
+        return (self.hashes >> np.uint64(64 - POSITION_BITS)).astype(np.int64)
 
-    def as_logged(self, rows: NDArray[np.intp]) -> list[str]:
-        """Return the line of each of these rows if it could not be parsed, and otherwise its used columns in JSON."""
+    @cached_property
+    def seeded(self) -> NDArray[np.int64]:
+        """Return a number that tells the rows of all splits apart."""
+        return self.position ^ self.by_part([salt(file, str(block)) for file, block in self.origins])
 
-        def text(row: dict[str, object]) -> str:
-            own = {name: value for name, value in row.items() if value is not None and not name.startswith("__")}
-            return str(row.get(LINE) or json.dumps(own, default=str, ensure_ascii=False, separators=(",", ":")))
+    @property
+    def origins(self) -> list[tuple[str, int]]:
+        return [(part.name, part.split.block) for part in self.parts] or [Splits.OF_A_QUERY]
 
-        return [text(row) for row in self.logged.take(rows).to_pylist()]
+    @cached_property
+    def part_numbers(self) -> NDArray[np.int32]:
+        return np.asarray(self.logged[_PART])[self.is_kept]
+
+    def by_part(self, numbers: Sequence[int]) -> NDArray[np.int64]:
+        """Given a number for each of `origins`, return that of each row."""
+        return np.array(numbers, np.int64)[self.part_numbers if len(numbers) > 1 else 0]
+
+    def as_logged(self, rows: NDArray[np.intp]) -> Iterator[tuple[str, str]]:
+        """Yield each of these rows' file, and its line if that could not be parsed or else its used columns in JSON."""
+        for row in self.logged.take(rows).to_pylist():
+            used = {name: value for name, value in row.items() if value is not None and not name.startswith("__")}
+            text = row.get(LINE) or json.dumps(used, default=str, ensure_ascii=False, separators=(",", ":"))
+            yield str(self.parts[row[_PART]].file.location if self.parts else QUERY), text
+
+    @cached_property
+    def _hashes(self) -> tuple[Hashes, Hashes]:
+        return with_feature_hashes(self.values, self.time, list(map(label_column, self.spec.labels)))
+
+    def _ids(self) -> NDArray[np.int64]:
+        """A row's id rests on its time and its place. A query's rests on all that a metric sees of the row."""
+        order, rest = mixed(self.seeded ^ mixed(self.time).view(np.int64)), np.uint64(64 - IDENTITY_BITS)
+        if self.parts:
+            return (order >> rest).view(np.int64)
+        seen = [
+            name for name in self.values.column_names if name in (GROUP, REQUEST) or name.startswith(label_column(""))
+        ]
+        return (order >> IDENTITY_BITS << IDENTITY_BITS | row_hashes(self.values.select(seen), self.time) >> rest).view(
+            np.int64
+        )
 
 
 @dataclass(frozen=True)
 class Batcher:
     spec: Spec
-    reader: Reader
     where: str  # describes the logs in errors
-    tasks: list[range]
+    splits: Splits
     only: Collection[Period] | None = None  # the days to keep of a log that holds many
     from_joins: Collection[str] = ()  # the columns that may come from another table
-    dropped: Dropped | None = None
 
-    def batches(self, given: Iterable[pa.RecordBatch]) -> Iterator[Batch]:
-        """Read the tasks whose numbers are `given`, or complete the packed rows that Spark has shaped."""
-        logs, schema = self.spec.logs, Schema.of(self.spec)
-        dropped = self.dropped and lru_cache(64)(self.dropped.at)
-        for period, part, rows, pack in self._tables(given):
-            time = times_of(rows, logs)
-            for day, own, own_time in [(period, rows, time)] if logs.by_day else self._by_day(rows, time):
-                batch = Batch(
-                    self.spec,
-                    day,
-                    part,
-                    own,
-                    convert(own, self.spec, schema, self.where, own_time),
-                    own_time,
-                    pack,
-                    self.from_joins,
-                )
-                yield batch.without(dropped(day, batch.address)) if dropped else batch
-
-    def _tables(self, given: Iterable[pa.RecordBatch]) -> Iterator[tuple[Period, Part | None, pa.Table, str]]:
-        reader, logs = self.reader, self.spec.logs
-        if self.tasks:
-            found = reader.read(
-                number for batch in given for at in batch["id"].to_pylist() for number in self.tasks[at]
-            )
-        else:
-            packs = (pair for batch in given for pair in zip(batch[PACK], batch["rows"], strict=True))
-            shaped = ((number, in_plain_types(unpacked(content))) for number, content in packs)
-            if logs.sql:
-                for number, rows in shaped:
-                    for start, stop in runs(rows[DAY].combine_chunks().dictionary_encode().indices.to_numpy()):
-                        yield rows[DAY][start].as_py(), None, rows.slice(start, stop - start), f"{number}/{start}"
-                return
-            found = reader.completed(rows for _, rows in shaped)
-        yield from ((reader.days[number], reader.parts[number], rows, "") for number, rows in found)
+    def batches(self, tables: Iterable[Logged]) -> Iterator[Batch]:
+        spec, schema = self.spec, Schema.of(self.spec)
+        for period, parts, logged in _gathered(tables):
+            times = times_of(logged, spec.logs)
+            for day, rows, time in [(period, logged, times)] if spec.logs.by_day else self._by_day(logged, times):
+                converted = convert(rows, spec, schema, self.where, time)
+                yield Batch(spec, day, parts, rows, converted, time, self.splits, self.from_joins)
 
     def _by_day(
         self, rows: pa.Table, time: NDArray[np.int64]
@@ -189,10 +159,11 @@ class Batcher:
         numbers = day_numbers(time, self.spec.logs.timezone)
         order = np.argsort(numbers, kind="stable")
         for start, stop in runs(numbers[order]):
-            day, own = day_name(numbers[order[start]]), order[start:stop]
+            day, taken = day_name(numbers[order[start]]), order[start:stop]
             if day is None or self.only is None or day in self.only:
-                piece = rows.slice(own[0], len(own)) if own[-1] - own[0] + 1 == len(own) else rows.take(own)
-                yield day, piece, time[own] if day else np.full(len(own), NO_TIME)
+                is_unbroken = taken[-1] - taken[0] + 1 == len(taken)
+                piece = rows.slice(taken[0], len(taken)) if is_unbroken else rows.take(taken)
+                yield day, piece, time[taken] if day else np.full(len(taken), NO_TIME)
 
 
 def times_of(rows: pa.Table, logs: Logs) -> NDArray[np.int64]:
@@ -216,3 +187,26 @@ def rows_by_day(rows: pa.Table, logs: Logs) -> Counter[Period | None]:
 
 def day_name(number: np.integer) -> Period | None:
     return None if number == NO_TIME else str(np.datetime64(int(number), "D"))
+
+
+def _gathered(tables: Iterable[Logged]) -> Iterator[tuple[Period, list[Part], pa.Table]]:
+    """Join the tables of small files, since each later step has a cost for every table. Malformed lines stay apart."""
+    held, size = list[Logged](), 0
+
+    def joined() -> tuple[Period, list[Part], pa.Table]:
+        numbers = np.repeat(
+            np.int32([at if part else 0 for at, (_, part, _) in enumerate(held)]), [len(rows) for _, _, rows in held]
+        )
+        rows = pa.concat_tables(rows for _, _, rows in held).append_column(_PART, pa.array(numbers))
+        return held[0][0], [part for _, part, _ in held if part], rows
+
+    for period, part, rows in tables:
+        if held and (period != held[0][0] or rows.schema != held[0][2].schema or (part and LINE in rows.column_names)):
+            yield joined()
+            held, size = [], 0
+        held.append((period, part, rows))
+        if (size := size + len(rows) * max(rows.num_columns, 8)) >= BATCH_VALUES:
+            yield joined()
+            held, size = [], 0
+    if held:
+        yield joined()

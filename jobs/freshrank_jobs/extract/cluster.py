@@ -1,42 +1,99 @@
-"""Handles Spark jobs that outlive their Airflow task, and executors that cannot run freshrank."""
+"""One attempt at a Spark job: its engine, the folders that it fills, and what happens if Airflow gives it up."""
 
+import os
 import re
+import shutil
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-
-from pyspark.sql import SparkSession
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from freshrank.errors import FreshrankError, PermanentError
+from freshrank.periods import Period
+from freshrank.state.blobs import Blob
 from freshrank.state.journal import Journal
+from freshrank.storage.documents import Document
+from freshrank.storage.files import attempt_path
+from freshrank.storage.location import Location, Remote
 from freshrank_jobs.context import Context
+from freshrank_jobs.extract.engine import Engine
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
 
 POLL_SECONDS = 2
 _MISSING_DEPENDENCY = re.compile(r"No module named '[\w.]+'|Cannot run program \"[^\"]*\"")
 
 
-def require_wanted(context: Context) -> None:
-    """Raise if Airflow has given up this attempt. Inside a transaction, the answer holds until the commit."""
-    if _is_orphaned(context):
-        raise FreshrankError("This attempt at extraction was given up while it ran, so it publishes nothing.")
+class Attempt:
+    """Nothing in its folders is seen before it is published."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self._claims = context, dict[str, Remote | None]()
+        self._local = attempt_path(context.workspace.root / "records/days")
+        self.engine = Engine(self._session, self.folder("scratch"))
+        if "PYSPARK_GATEWAY_PORT" in os.environ:  # A cluster fails an application that never opens a session.
+            self._session()
+        if (spark := _running_spark()) and not spark.master.startswith("local"):
+            self.engine = replace(self.engine, has_executors=True)
+
+    def folder(self, name: str) -> Location:
+        """Return a folder that tasks can fill."""
+        if name not in self._claims:
+            self._claims[name] = self.context.workspace.blobs[name].claim()
+        return self._claims[name] or self._local / name
+
+    def records(self, day: Period) -> Location:
+        """Return the folder for a day's shards, whose revision has no name until all its rows are read."""
+        return self.folder(f"records/{day}/new")
+
+    def publish(self, folder: Location, blob: Blob, file: str, contents: Document) -> None:
+        """Publish one of the folders, with a document that lists its contents."""
+        local, place = (self._local / folder.name, folder) if isinstance(folder, Remote) else (folder, None)
+        contents.write(local / file)
+        blob.publish(local, place, self.require_wanted)
+
+    def require_wanted(self) -> None:
+        """Raise if Airflow has given up this attempt. Inside a transaction, the answer holds until the commit."""
+        context = self.context
+        if context.attempt is not None and Journal(context.workspace).reread(context.attempt).failure is not None:
+            raise _GivenUpError("This attempt at extraction was given up while it ran, so it publishes nothing.")
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self._local, ignore_errors=True)
+        with suppress(OSError):
+            self._local.parent.rmdir()
+        with suppress(FreshrankError):  # Housekeeping removes what is left.
+            for place in filter(None, self._claims.values()):
+                self.context.workspace.blobs.abandon(place)
+
+    def _session(self) -> "SparkSession":
+        from freshrank_jobs.spark_session import session
+
+        return session(f"freshrank {self.context.spec.name} {self.context.day}")
 
 
 @contextmanager
-def supervised(spark: SparkSession, context: Context) -> Iterator[None]:
+def attempted(context: Context) -> Iterator[Attempt]:
     """Cancel Spark's jobs if Airflow gives up the attempt, and explain executors that lack the package."""
-    done = threading.Event()
+    attempt, done = Attempt(context), threading.Event()
 
     def watch() -> None:
         while not done.wait(POLL_SECONDS):
-            with suppress(FreshrankError):  # The database may be away for a moment.
-                if _is_orphaned(context):
-                    spark.sparkContext.cancelAllJobs()
+            try:
+                attempt.require_wanted()
+            except FreshrankError as error:  # With any other, the database may be away for a moment.
+                if isinstance(error, _GivenUpError) and (spark := _running_spark()):
+                    spark.cancelAllJobs()
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        yield
+        yield attempt
     except Exception as error:
-        require_wanted(context)
+        attempt.require_wanted()
         if lack := _MISSING_DEPENDENCY.search(str(error)):
             raise PermanentError(
                 f"Spark's executors cannot run freshrank: {lack[0]}. Install the driver's version on each, and "
@@ -45,7 +102,12 @@ def supervised(spark: SparkSession, context: Context) -> Iterator[None]:
         raise
     finally:
         done.set()
+        attempt.clean_up()
 
 
-def _is_orphaned(context: Context) -> bool:
-    return context.attempt is not None and Journal(context.workspace).reread(context.attempt).failure is not None
+class _GivenUpError(FreshrankError):
+    pass
+
+
+def _running_spark() -> "SparkContext | None":
+    return sys.modules["pyspark"].SparkContext._active_spark_context if "pyspark" in sys.modules else None

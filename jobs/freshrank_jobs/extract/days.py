@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -25,11 +25,12 @@ from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
-from freshrank_jobs.extract.batches import PACK, QUERY, Batcher
+from freshrank_jobs.extract.batches import QUERY, Logged
 from freshrank_jobs.extract.carried import JoinUse, Origins
 from freshrank_jobs.extract.engine import Engine, R
 from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
-from freshrank_jobs.extract.reading import Reader, packed
+from freshrank_jobs.extract.reading import DAY as ROW_DAY
+from freshrank_jobs.extract.reading import Reader, in_plain_types, runs, unpacked
 from freshrank_jobs.extract.table_copies import ServedCopies
 
 if TYPE_CHECKING:
@@ -38,8 +39,6 @@ if TYPE_CHECKING:
     from freshrank_jobs.extract.shaping import Shaper
 
 log = logging.getLogger("freshrank")
-# Some shaped rows, with the period that they were read for and their part. A query's rows have no part.
-Logged = tuple[Period, Part | None, pa.Table]
 
 
 @dataclass(frozen=True)
@@ -118,12 +117,6 @@ class Days:
             names |= {name} if names.intersection(mentioned([expression])) else set()
         return names
 
-    def batcher(self, least_tasks: int) -> Batcher:
-        tasks = [] if self.needs_spark else self.reader.tasks(least_tasks)
-        return Batcher(
-            self.spec, self.reader, self.where(self.input_files.day), tasks, self.only, frozenset(self.from_joins)
-        )
-
     def shaper(self, spark: "SparkSession") -> "Shaper":
         """Spark is imported only once it is needed, since that alone takes a second."""
         from freshrank_jobs.extract.frames import configure
@@ -191,13 +184,11 @@ class Days:
 
         Unless Spark shapes them, a task gets the same rows in the same order each time, and `only` some may be run.
         """
-        batcher = self.batcher(1)
+        reader, is_query = self.reader, bool(self.spec.logs.sql)
         if not self.needs_spark:
-            reader = self.reader
             tasks = [(at, reader.only(own)) for at, own in enumerate(reader.shares()) if only is None or at in only]
             return engine.map(partial(_read, work), tasks, sum(part.size for part in reader.parts))
         from pyspark import TaskContext
-        from pyspark.sql import functions as sql
 
         from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
         from freshrank_jobs.extract.shaping import in_packs
@@ -205,27 +196,26 @@ class Days:
         def run(packs: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             task = TaskContext.get()
             assert task
-            result = work(task.partitionId(), (logged[:3] for logged in batcher._tables(packs)))
+            result = work(
+                task.partitionId(),
+                _completed(reader, is_query, (unpacked(pack) for batch in packs for pack in batch["rows"])),
+            )
             yield pa.record_batch({"result": [pickle.dumps(result)]})
 
         with translate_errors(*CANNOT_READ):
-            packs = in_packs(self.shaped(lambda: engine.spark)).withColumn(PACK, sql.lit(0))
+            packs = in_packs(self.shaped(lambda: engine.spark))
             return [pickle.loads(row.result) for row in packs.mapInArrow(run, "result binary").collect()]
 
     def sample(self, count: int, start_spark: Callable[[], "SparkSession"]) -> Iterator[Logged]:
         """Yield the first rows in this process. The days must have been `opened` for that many."""
-        return (logged[:3] for logged in self.batcher(1)._tables([self.first_rows(count, start_spark)]))
-
-    def first_rows(self, count: int, start_spark: Callable[[], "SparkSession"]) -> pa.RecordBatch:
-        """Return what the batcher needs to read the first rows in this process."""
         if not self.needs_spark:
-            return pa.record_batch({"id": [0]})
+            return _read(lambda _, tables: tables, (0, self.reader))
         from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 
         with translate_errors(*CANNOT_READ):
             frame = self.shaped(start_spark)
             rows = (frame.limit(count) if self.spec.logs.sql else frame).toArrow()
-        return pa.record_batch({"rows": packed(rows), PACK: [0]})
+        return _completed(self.reader, bool(self.spec.logs.sql), [rows])
 
     @property
     def _outputs(self) -> dict[str, tuple[str, str]]:
@@ -240,6 +230,16 @@ def _read(work: Callable[[int, Iterator[Logged]], R], task: tuple[int, Reader]) 
     number, reader = task
     tables = reader.read(range(len(reader.parts)))
     return work(number, ((reader.days[at], reader.parts[at], rows) for at, rows in tables))
+
+
+def _completed(reader: Reader, is_query: bool, shaped: Iterable[pa.Table]) -> Iterator[Logged]:
+    tables = map(in_plain_types, shaped)
+    if not is_query:
+        yield from ((reader.days[at], reader.parts[at], rows) for at, rows in reader.completed(tables))
+        return
+    for rows in tables:
+        for start, stop in runs(rows[ROW_DAY].combine_chunks().dictionary_encode().indices.to_numpy()):
+            yield rows[ROW_DAY][start].as_py(), None, rows.slice(start, stop - start)
 
 
 def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:

@@ -1,15 +1,15 @@
-"""Finds the rows that repeat an event, from their fingerprints alone. Nothing here starts Spark.
+"""Finds the rows that repeat an event, from their fingerprints alone.
 
 Rows that share `logs.id` are copies, and so are those of a file that repeats another. Rows that share a precise time
 and their features, among which are a user and an item that seldom meet, are copies unless their labels show that they
 are separate impressions. Other repeats of a precise time are copies only if their number and their labels show it.
 """
 
-import json
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,16 +18,26 @@ from numpy.typing import NDArray
 
 from freshrank.data_checks.repeats import Repeats, are_separate
 from freshrank.errors import InputError
+from freshrank.history.clock import Clock
 from freshrank.history.events import integers, starts_of_runs
-from freshrank.history.files import range_of
 from freshrank.logs.faults import Mask
 from freshrank.periods import Period
-from freshrank.records.fingerprints import FINGERPRINT, HOUR_MICROS, IS_NAMED, MAIN_LABEL, STORED, SUBJECT
+from freshrank.records.fingerprints import (
+    CONTENT,
+    FINGERPRINT,
+    HOUR_MICROS,
+    IS_NAMED,
+    MAIN_LABEL,
+    OUTCOME,
+    STORED,
+    SUBJECT,
+)
 from freshrank.records.manifest import Manifest
-from freshrank.records.schema import UNKNOWN_LABEL, label_column
+from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.spec import Spec
-from freshrank_jobs.extract.batches import Address, Batch, Dropped
+from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, shares, unpacked
 from freshrank_jobs.extract.reading import runs
+from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Moment, Splits, slice_numbers
 from freshrank_jobs.extract.survey import DaySurvey
 
 # A day is compared with the period before it, and with up to so many while they are small or its rows reach into them.
@@ -43,157 +53,165 @@ MAX_CLASHING_SHARE = 0.01
 # So many of a day's positives may be lost because an earlier period has their rows without them.
 MAX_LATE_SHARE = 0.02
 NEWEST_SHARE = 0.1
-_CONTENT, _OUTCOME, _TIME, _ADDRESS, _POSITION, _ABOUT = "content", "outcome", "time", "address", "position", b"about"
+# The fingerprints that one task searches.
+ROWS_A_RANGE = 2_000_000
+# What the search needs of each row. Earlier runs' shards have only the STORED ones.
+MARKS = [*STORED.names, IS_NAMED, OUTCOME, CONTENT, TIME, PLACE]
+# The number of a row's source, and below that its own in 32 bits.
+_ROW = "__row"
 
 
-def marks_of(batch: Batch) -> pa.Table:
-    """Return what the search needs of a batch's kept rows."""
-    labels = [batch.values[label_column(name)].to_numpy() for name in batch.spec.labels]
-    outcome = np.sum([(own + 1) % (UNKNOWN_LABEL + 1) for own in labels], 0, np.int16)  # true over false over null
-    own = {_CONTENT: batch.hashes, _OUTCOME: outcome, _TIME: batch.time, _POSITION: batch.places[batch.is_kept]}
-    columns = dict(zip(batch.fingerprints.column_names, batch.fingerprints.columns, strict=True))
-    return pa.table(columns | own, metadata={_ABOUT: json.dumps([batch.day, *batch.address])})
+class Marked(NamedTuple):
+    """Some rows of one day."""
+
+    day: Period
+    rows: int
+    read: Callable[[Sequence[str]], pa.Table]
 
 
-def stored_marks(day: Period, stored: pa.Table) -> pa.Table:
-    """Return the same for the fingerprints that a shard of an earlier run has."""
-    return stored.replace_schema_metadata({_ABOUT: json.dumps([day])})
+def find_copies(
+    engine: Engine,
+    spec: Spec,
+    splits: Splits,
+    days: Mapping[Period, DaySurvey],
+    read: Sequence[Marked],
+    known: Mapping[Period, tuple[Manifest, Sequence[Marked]]],
+) -> dict[int, NDArray[np.int32]]:
+    """Take the copies out of each day's survey, and return their numbers within each of `read`, by its index.
+
+    `known` has the earlier periods that are not read.
+    """
+    search = _Search.of(spec, splits, days, {day: manifest for day, (manifest, _) in known.items()})
+    stored = [marked for day in known.keys() & set(chain(*search.earlier.values())) for marked in known[day][1]]
+    numbered = [(number, marked) for number, marked in enumerate([*read, *stored]) if marked.day in {*days, *known}]
+    groups, rows = (
+        shares(numbered, [marked.rows for _, marked in numbered], ROWS_A_RANGE),
+        sum(m.rows for _, m in numbered),
+    )
+    # Most days have no repeat at all, which eight bytes of each row show.
+    ranges = len(groups)
+    if not search.copied_splits and not engine.shuffle(
+        partial(_fingerprints, ranges), groups, rows, (ranges, _any_repeat)
+    ):
+        return {}
+    ranges, findings = int(len(groups) * search.share) + 1, defaultdict[Period, _Findings](_Findings)
+    for day, finding in engine.shuffle(partial(search.dealt, ranges), groups, 16 * rows, (ranges, search.searched)):
+        findings[day] += finding
+    copies = sum((_settled(spec, day, days[day], findings[day]) for day in sorted(findings)), _Copies())
+    numbers = np.sort(np.concatenate([np.empty(0, np.int64), *copies.numbers]))
+    return {int(numbers[start] >> 32): numbers[start:stop].astype(np.int32) for start, stop in runs(numbers >> 32)}
+
+
+def _fingerprints(ranges: int, group: Sequence[tuple[int, Marked]]) -> Iterator[Message]:
+    keys = np.sort(np.concatenate([integers(marked.read([FINGERPRINT]), FINGERPRINT) for _, marked in group]))
+    return enumerate(np.split(keys, np.searchsorted(keys, [2**64 * at // ranges - 2**63 for at in range(1, ranges)])))
+
+
+def _any_repeat(_: int, keys: list[NDArray[np.int64]]) -> list[Message]:
+    return [] if np.diff(np.sort(np.concatenate(keys))).all() else [(DRIVER, True)]
 
 
 @dataclass
-class Copies:
-    rows: int = 0
+class _Sums:
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
+
+
+@dataclass
+class _Copies(_Sums):
+    numbers: list[NDArray[np.int64]] = field(default_factory=list)
     content: int = 0  # the sum of their hashes
-    places: Dropped = field(default_factory=Dropped)
+    sampled: list[int] = field(default_factory=list)  # the places of those that are in the day's sample
     late_positives: int = 0  # those whose main label is true, and was false in an earlier period's row
 
-    def add(self, other: "Copies") -> None:
-        self.rows, self.content = self.rows + other.rows, self.content + other.content
-        self.places.add(other.places)
-        self.late_positives += other.late_positives
-
 
 @dataclass
-class Findings:
+class _Findings(_Sums):
     """What some range of fingerprints shows of one day."""
 
-    certain: Copies = field(default_factory=Copies)
-    likely: Copies = field(default_factory=Copies)  # rows that repeat a user, an item and a precise time
+    certain: _Copies = field(default_factory=_Copies)
+    likely: _Copies = field(default_factory=_Copies)  # rows that repeat a user, an item and a precise time
     likely_labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros(4, np.int64))  # see `are_separate`
-    doubtful: Copies = field(default_factory=Copies)  # rows that repeat a precise time, but may be merely alike
+    doubtful: _Copies = field(default_factory=_Copies)  # rows that repeat a precise time, but may be merely alike
     clashes: int = 0  # the rows that share their id with one of another user or item
     repeats: Repeats = field(default_factory=Repeats)  # among the rows that are not certain to be copies or not
 
-    def add(self, other: "Findings") -> None:
-        self.certain.add(other.certain)
-        self.likely.add(other.likely)
-        self.doubtful.add(other.doubtful)
-        self.likely_labels = self.likely_labels + other.likely_labels
-        self.clashes, self.repeats = self.clashes + other.clashes, self.repeats + other.repeats
-
 
 @dataclass(frozen=True)
-class Search:
+class _Search:
     has_id: bool
     earlier: Mapping[Period, Sequence[Period]]  # for each day that was read, the periods that it may repeat
     ticks: Mapping[Period, int | None]  # the unit of each day's times, if they are precise
-    newest: Mapping[Period, tuple[int, int, int]]  # the time, address and position at which a day's newest rows begin
-    addresses: Sequence[Address]  # in the order of the rows
-    copied_files: Collection[tuple[Period, str]]
+    samples: Mapping[Period, list[Moment]]
+    copied_splits: Mapping[Period, list[int]]  # those of the files that repeat another
     share: float  # of the fingerprints that are searched
 
     @classmethod
-    def of(cls, spec: Spec, days: Mapping[Period, DaySurvey], known: Mapping[Period, Manifest]) -> "Search":
-        """`known` has the manifests of the periods that are not read."""
-        rows = {day: each.kept for day, each in known.items()} | {day: each.kept for day, each in days.items()}
-        addresses = sorted({address for content in days.values() for address in content.addresses})
-        earlier, newest, copied = {}, {}, set[tuple[Period, str]]()
-        for day, content in days.items():
+    def of(cls, spec: Spec, splits: Splits, days: Mapping[Period, DaySurvey], known: Mapping[Period, Manifest]) -> Self:
+        rows = {day: known[day].kept for day in known} | {day: days[day].kept for day in days}
+        earlier, copied = {}, dict[Period, list[int]]()
+        for day, survey in days.items():
             before = sorted((other for other in rows if other < day), reverse=True)[:EARLIER_PERIODS]
-            sizes, first = np.cumsum([rows[other] for other in before]), content.first_period(spec)
+            sizes = np.cumsum([rows[other] for other in before])
+            first = Clock.of(spec).period_of(max(survey.start, 0)) if spec.logs.time else day
             earlier[day] = [
                 other for at, other in enumerate(before) if not at or sizes[at] <= EARLIER_ROWS or other >= first
             ]
-            seen = {n for other in before for n in (known[other].files if other in known else days[other].digests)}
-            for name, own in sorted(content.contents.items()):
-                copied |= {(day, name)} if own.digest in seen and own.changes >= LEAST_CHANGES else set()
-                seen.add(own.digest)
-            time, file, block, position = sorted(content.places)[int(len(content.places) * (1 - NEWEST_SHARE))]
-            newest[day] = time, bisect_left(addresses, (file, block)), position
-        ticks = {day: content.tick if spec.logs.time else None for day, content in days.items()}
-        is_exact = spec.logs.id or any(ticks.values())
-        share = 1 if is_exact else min(SAMPLED_ROWS / max(rows[day] for day in days), 1)
-        return cls(bool(spec.logs.id), earlier, ticks, newest, addresses, copied, share)
+            seen = {
+                n for other in before for n in (known[other].files if other in known else days[other].digests.values())
+            }
+            for file, file_digest in survey.digests.items():
+                if file_digest in seen and survey.file_changes[file] >= LEAST_CHANGES:
+                    copied.setdefault(day, []).extend(splits.of_file(file))
+                seen.add(file_digest)
+        ticks = {day: survey.tick if spec.logs.time else None for day, survey in days.items()}
+        share = 1 if spec.logs.id or any(ticks.values()) else min(SAMPLED_ROWS / max(rows[day] for day in days), 1)
+        return cls(bool(spec.logs.id), earlier, ticks, {day: days[day].sample for day in days}, copied, share)
 
-    def dealt(self, marks: pa.Table, ranges: int) -> Iterator[tuple[int, pa.Table]]:
-        """Split one batch's marks by the range of their fingerprints."""
-        day, *address = json.loads(marks.schema.metadata[_ABOUT])
-        if address and day not in self.earlier:
-            return
-        is_copy = bool(address) and (day, address[0]) in self.copied_files
-        if address:
-            number = bisect_left(self.addresses, tuple(address))
-            marks = marks.append_column(_ADDRESS, pa.array(np.full(len(marks), number, np.int32)))
-        if self.share < 1 and not is_copy:
-            marks = marks.filter((integers(marks, FINGERPRINT) >> 32 & 0xFFFF) < self.share * 0x10000)
-        numbers = range_of(integers(marks, FINGERPRINT), ranges).astype(np.uint16)
-        order = np.argsort(numbers, kind="stable")
-        marks = marks.take(order).replace_schema_metadata({_ABOUT: json.dumps([day, is_copy])})
-        for start, stop in runs(numbers[order]):
-            yield int(numbers[order[start]]), marks.slice(start, stop - start)
+    def dealt(self, ranges: int, group: Sequence[tuple[int, Marked]]) -> Iterator[Message]:
+        for number, (day, _, read) in group:
+            marks = read(MARKS if day in self.earlier else STORED.names)
+            is_searched = (integers(marks, FINGERPRINT) >> 32 & 0xFFFF) < self.share * 0x10000
+            if day in self.earlier:
+                marks = marks.append_column(_ROW, pa.array((number << 32) + np.arange(len(marks))))
+            if day in self.copied_splits:
+                is_copy = np.isin(integers(marks, PLACE) >> POSITION_BITS, self.copied_splits[day])
+                is_searched &= ~is_copy
+                yield DRIVER, (day, _Findings(self._copies(day, marks.filter(is_copy))))
+            yield from by_range(marks.filter(is_searched), FINGERPRINT, ranges, day)
 
-    def searched(self, dealt: Iterable[pa.Table]) -> dict[Period, Findings]:
-        """Search one range."""
-        found, held = defaultdict[Period, Findings](Findings), defaultdict[Period, list[pa.Table]](list)
-        for marks in dealt:
-            day, is_copy = json.loads(marks.schema.metadata[_ABOUT])
-            if is_copy:
-                found[day].certain.add(self._copies(day, marks))
-            else:
-                held[day].append(marks)
-        days = {day: _by_fingerprint(pa.concat_tables(held.pop(day))) for day in list(held)}
+    def searched(self, _: int, dealt: list[tuple[Period, bytes]]) -> Iterator[Message]:
+        days = {day: pa.concat_tables(unpacked(rows) for of, rows in dealt if of == day) for day in dict(dealt)}
         for day in days.keys() & self.earlier.keys():
-            found[day].add(self._within(day, days[day], [days[other] for other in self.earlier[day] if other in days]))
-        return dict(found)
+            rows = days[day].take(np.argsort(integers(days[day], FINGERPRINT)))
+            yield DRIVER, (day, self._within(day, rows, [days[other] for other in self.earlier[day] if other in days]))
 
-    def alone(self, marks: Iterable[pa.Table]) -> dict[Period, Findings]:
-        """Search all fingerprints at once."""
-        return self.searched(own for table in marks for _, own in self.dealt(table, 1))
-
-    def _within(self, day: Period, own: pa.Table, earlier: Sequence[pa.Table]) -> Findings:
-        keys, tick, twins = integers(own, FINGERPRINT), self.ticks[day], _Twins.of(own, earlier)
+    def _within(self, day: Period, rows: pa.Table, earlier: Sequence[pa.Table]) -> _Findings:
+        keys, tick, twins = integers(rows, FINGERPRINT), self.ticks[day], _Twins.of(rows, earlier)
         is_first, hour_starts = starts_of_runs(keys), np.flatnonzero(starts_of_runs(keys >> 32))
         # How often the same ids meet within the hour, and so how likely they are to meet at one instant by chance.
         meetings = np.add.reduceat(is_first, hour_starts, dtype=np.int32).repeat(np.diff(hour_starts, append=len(keys)))
         chance = (meetings - 1) * ((tick or HOUR_MICROS) / HOUR_MICROS)
-        is_named = np.asarray(own[IS_NAMED]) & (self.has_id or (tick is not None and chance <= BUSY_SHARE))
+        is_named = np.asarray(rows[IS_NAMED]) & (self.has_id or (tick is not None and chance <= BUSY_SHARE))
         is_certain = is_named & (self.has_id | ~twins.clashes)
+        newest = self.samples[day][int(len(self.samples[day]) * (1 - NEWEST_SHARE))]
+        is_newest = slice_numbers([newest], integers(rows, TIME), integers(rows, PLACE)) > 0
         # A named row's group is not among the counted ones, so only its label tells.
-        counted = np.where(is_named, 0, twins.sizes), twins.label_sums, self._is_newest(day, own), is_first, chance / 2
-        copies, sums = self._copies(day, own.filter(twins.is_repeat & is_certain)), twins.label_sums[is_certain]
-        copies.late_positives = int(np.count_nonzero(twins.turns_true & is_certain & (integers(own, MAIN_LABEL) == 1)))
-        return Findings(
-            certain=copies if self.has_id else Copies(),
-            likely=Copies() if self.has_id else copies,
+        counted = np.where(is_named, 0, twins.sizes), twins.label_sums, is_newest, is_first, chance / 2
+        copies, sums = self._copies(day, rows.filter(twins.is_repeat & is_certain)), twins.label_sums[is_certain]
+        copies.late_positives = int(np.count_nonzero(twins.turns_true & is_certain & (integers(rows, MAIN_LABEL) == 1)))
+        return _Findings(
+            certain=copies if self.has_id else _Copies(),
+            likely=_Copies() if self.has_id else copies,
             likely_labels=np.append(np.bincount(sums, minlength=4)[1:], twins.turns_true[is_certain].sum()),
-            doubtful=self._copies(day, own.filter(twins.is_repeat & ~is_certain)) if tick else Copies(),
+            doubtful=self._copies(day, rows.filter(twins.is_repeat & ~is_certain)) if tick else _Copies(),
             clashes=int(np.count_nonzero(is_certain & twins.clashes)),
-            repeats=Repeats.of(*(each[~is_certain] for each in counted)),
+            repeats=Repeats.of(*(values[~is_certain] for values in counted)),
         )
 
-    def _is_newest(self, day: Period, rows: pa.Table) -> Mask:
-        is_later = np.ones(len(rows), np.bool_)
-        for name, start in reversed(list(zip((_TIME, _ADDRESS, _POSITION), self.newest[day], strict=True))):
-            is_later = ((own := np.asarray(rows[name])) > start) | ((own == start) & is_later)
-        return is_later
-
-    def _copies(self, day: Period, rows: pa.Table) -> Copies:
-        found = Copies(len(rows), int(np.asarray(rows[_CONTENT]).sum()))
-        rows = rows.sort_by([(_ADDRESS, "ascending"), (_POSITION, "ascending")])
-        numbers, positions = integers(rows, _ADDRESS), integers(rows, _POSITION)
-        for start, stop in runs(numbers):
-            found.places.put(day, self.addresses[numbers[start]], positions[start:stop])
-        return found
+    def _copies(self, day: Period, rows: pa.Table) -> _Copies:
+        sampled = np.intersect1d(integers(rows, PLACE), [place for _, place in self.samples[day]])
+        return _Copies([integers(rows, _ROW)], int(np.asarray(rows[CONTENT]).sum()), sampled.tolist())
 
 
 class _Twins(NamedTuple):
@@ -214,8 +232,8 @@ class _Twins(NamedTuple):
         )
         is_later = ~starts_of_runs(keys)
         at = np.flatnonzero(is_later | np.roll(is_later, -1) | _among(own, np.sort(integers(before, FINGERPRINT))))
-        at = at[np.lexsort([integers(own, name)[at] for name in (_POSITION, _ADDRESS, _TIME)])]
-        at = at[places := np.argsort(-integers(own, _OUTCOME)[at], kind="stable")]
+        at = at[np.lexsort([integers(own, name)[at] for name in (PLACE, TIME)])]
+        at = at[places := np.argsort(-integers(own, OUTCOME)[at], kind="stable")]
         group = pa.concat_tables([before, own.select(stored).take(at)])
         _, firsts, numbers, sizes = np.unique(integers(group, FINGERPRINT), True, True, True)
         rows = np.arange(len(before), len(group))
@@ -231,42 +249,26 @@ class _Twins(NamedTuple):
         return found
 
 
-def settle(spec: Spec, days: Mapping[Period, DaySurvey], ranges: Iterable[Mapping[Period, Findings]]) -> Dropped:
-    """Take each day's copies out of its survey, and return where they are."""
-    found, dropped = defaultdict[Period, Findings](Findings), Dropped()
-    for day, own in (entry for each in ranges for entry in each.items()):
-        found[day].add(own)
-    for day, own in sorted(found.items()):
-        content = days[day]
-        if own.clashes > MAX_CLASHING_SHARE * content.kept:
-            raise InputError(
-                f"logs.id ({spec.logs.id}) does not name one event: {own.clashes:,} of the {content.kept:,} rows of "
-                f"{day} share it with a row of another user or item. Name a column that does, derive one, or leave "
-                "logs.id out."
-            )
-        if not are_separate(*own.likely_labels):
-            own.certain.add(own.likely)
-        if own.doubtful.rows and own.repeats.are_copies:
-            own.certain.add(own.doubtful)
-        else:
-            content.suspected_copies = own.repeats.suspected_share
-        if own.certain.late_positives > MAX_LATE_SHARE * content.outcomes[None, spec.main_label, 1]:
-            content.late_positives = own.certain.late_positives
-        content.leave_out(day, own.certain.rows, own.certain.content, own.certain.places)
-        dropped.add(own.certain.places)
-    return dropped
-
-
-def without_duplicates(spec: Spec, day: Period, batches: Sequence[Batch], content: DaySurvey) -> list[Batch]:
-    """Search a few batches in this process, as if they were all of one day. `content` is their survey."""
-    search = Search.of(spec, {day: content}, {})
-    marks = (marks_of(replace(batch, day=day)) for batch in batches if len(batch.time))
-    dropped = settle(spec, {day: content}, [search.alone(marks)])
-    return [batch.without(dropped.at(day, batch.address)) for batch in batches]
-
-
-def _by_fingerprint(rows: pa.Table) -> pa.Table:
-    return rows.take(np.argsort(integers(rows, FINGERPRINT)))
+def _settled(spec: Spec, day: Period, survey: DaySurvey, findings: _Findings) -> _Copies:
+    """Decide which of the day's repeats are copies, and take them out of its survey."""
+    if findings.clashes > MAX_CLASHING_SHARE * survey.kept:
+        raise InputError(
+            f"logs.id ({spec.logs.id}) does not name one event: {findings.clashes:,} of the {survey.kept:,} rows of "
+            f"{day} share it with a row of another user or item. Name a column that does, derive one, or leave "
+            "logs.id out."
+        )
+    copies = findings.certain if are_separate(*findings.likely_labels) else findings.certain + findings.likely
+    if any(map(len, findings.doubtful.numbers)) and findings.repeats.are_copies:
+        copies += findings.doubtful
+    else:
+        survey.suspected_copies = findings.repeats.suspected_share
+    if copies.late_positives > MAX_LATE_SHARE * survey.outcomes[None, spec.main_label, 1]:
+        survey.late_positives = copies.late_positives
+    survey.duplicates = sum(map(len, copies.numbers))
+    survey.kept, survey.content = survey.kept - survey.duplicates, survey.content - copies.content
+    if (stays := ~np.isin(survey.draws[:, 2], copies.sampled)).any():
+        survey.draws = survey.draws[stays]
+    return copies
 
 
 def _among(rows: pa.Table, keys: NDArray[np.int64]) -> Mask:

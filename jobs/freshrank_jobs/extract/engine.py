@@ -1,5 +1,6 @@
 """Runs a job's tasks on Spark, or in this process if they have too little to read to pay for starting it."""
 
+import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,9 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+import pyarrow as pa
+
 from freshrank import errors
+from freshrank.history.events import integers
+from freshrank.history.files import range_of
 from freshrank.storage.location import Location
 
 if TYPE_CHECKING:
@@ -30,6 +37,7 @@ Step = tuple[int, Callable[[int, list[Any]], Iterable[Message]]]
 class Engine:
     start_spark: Callable[[], "SparkSession"] | None = None  # without it, all work is done in this process
     scratch: Location | None = None  # a folder that every task can reach, and that is removed after the job
+    has_executors: bool = False  # if a cluster has given the job some already, they get even the smallest tasks
 
     @cached_property
     def spark(self) -> "SparkSession":
@@ -63,7 +71,39 @@ class Engine:
             return sent.values().collect()
 
     def is_small(self, size: float) -> bool:
-        return size <= DRIVER_BYTES or self.start_spark is None
+        return size <= (0 if self.has_executors else DRIVER_BYTES) or self.start_spark is None
+
+    def map_files(self, work: Callable[[T], R], items: Sequence[T], size: float) -> list[R]:
+        groups = shares(items, [1] * len(items), len(items) / 32 + 1)
+        return [result for group in self.map(lambda group: list(map(work, group)), groups, size) for result in group]
+
+    def warm_up(self, size: float) -> None:
+        """Start Spark and its Python workers, if a job of this size will need them."""
+        self.map(abs, [0], size)
+
+
+def shares(items: Sequence[T], sizes: Sequence[float], most: float) -> list[Sequence[T]]:
+    """Group neighbouring items into tasks of about this size."""
+    numbers = ((np.cumsum(sizes) - np.array(sizes) / 2) // most).tolist()
+    return [[item for item, _ in group] for _, group in groupby(zip(items, numbers, strict=True), lambda pair: pair[1])]
+
+
+def by_range(rows: pa.Table, key: str, ranges: int, label: object) -> Iterator[Message]:
+    """Send each range of keys its rows, packed and with a label."""
+    numbers = range_of(integers(rows, key), ranges).astype(np.uint16)
+    rows, counts = rows.take(np.argsort(numbers, kind="stable")), np.bincount(numbers)
+    for number in np.flatnonzero(counts).tolist():
+        yield number, (label, packed(rows.slice(counts[:number].sum(), counts[number])))
+
+
+def packed(rows: pa.Table) -> bytes:
+    with pa.ipc.new_stream(sink := io.BytesIO(), rows.schema) as stream:
+        stream.write(rows)
+    return sink.getvalue()
+
+
+def unpacked(content: bytes) -> pa.Table:
+    return pa.ipc.open_stream(content, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
 
 
 @contextmanager

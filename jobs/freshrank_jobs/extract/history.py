@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import takewhile
-from pathlib import Path
 
 from freshrank.history.chain import Chain, Deliveries
 from freshrank.history.clock import NEVER, SLACK, Clock, moment
@@ -18,14 +17,14 @@ from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.state.runs import lineage_before
 from freshrank.state.workspace import Workspace
-from freshrank.storage.location import Location, Remote
-from freshrank_jobs.context import Context
-from freshrank_jobs.extract.cluster import require_wanted
-from freshrank_jobs.extract.remembering import Remembering, Written
+from freshrank.storage.location import Location
+from freshrank_jobs.extract.cluster import Attempt
+from freshrank_jobs.extract.counters import Counters, Written
 from freshrank_jobs.extract.survey import DaySurvey
 
 # The events, questions and rows of a snapshot that one task holds, and the fewest that are worth a task.
-MOST_ROWS_A_RANGE, LEAST_ROWS_A_RANGE = 4_000_000, 100_000
+MOST_ROWS_A_RANGE, LEAST_ROWS_A_RANGE = 4_000_000, 500_000
+LEAST_RANGES = 16
 
 
 @dataclass(frozen=True)
@@ -105,13 +104,12 @@ def still_right(
 class Additions:
     """The events and snapshots that one attempt adds."""
 
-    def __init__(self, history: History, read: Mapping[Period, DaySurvey], attempt: Path) -> None:
+    def __init__(self, history: History, read: Mapping[Period, DaySurvey], attempt: Attempt) -> None:
         self._history, self._chain, self._read, self._attempt = history, history.chain, read, attempt
         self._clock, self._own_day = Clock.of(history.spec), history.input_files.day
-        self._places: dict[str, Remote | None] = {}
         self._spans: dict[str, tuple[int, int]] = {}
 
-    def work(self, to_write: Collection[Period], parallelism: int) -> Remembering | None:
+    def work(self, to_write: Collection[Period]) -> Counters | None:
         """Return what the executors have to do so that these days' records can be written, or None if nothing."""
         history, chain, clock, until = self._history, self._chain, self._clock, self._history.until
         fresh = [day for day in self._read if chain.events(day) not in history.stored]
@@ -129,8 +127,8 @@ class Additions:
         )
         rows = 2 * len(memories) * sum(self._read[day].kept for day in {*to_write, *fresh})
         rows += sum(sum(each.contents.rows.values()) for each in (*earlier, *filter(None, [base])))
-        wanted = max(rows // MOST_ROWS_A_RANGE + 1, min(parallelism, rows // LEAST_ROWS_A_RANGE))
-        return Remembering(
+        wanted = max(rows // MOST_ROWS_A_RANGE + 1, min(LEAST_RANGES, rows // LEAST_ROWS_A_RANGE))
+        return Counters(
             spec=history.spec,
             ranges=1 << (wanted - 1).bit_length(),
             base=base,
@@ -145,15 +143,14 @@ class Additions:
             },
         )
 
-    def publish(self, context: Context, written: Sequence[Written]) -> None:
+    def publish(self, written: Sequence[Written]) -> None:
         """Publish the blobs, given what the task of each range has written."""
-        for name, place in self._places.items():
-            parts, (since, until) = [own[str(place or self._attempt / name)] for own in written], self._spans[name]
+        for name, (since, until) in self._spans.items():
+            parts = [own[str(folder := self._attempt.folder(name))] for own in written]
             rows, keys = ({feature: sum(own[feature][at] for own in parts) for feature in parts[0]} for at in (0, 1))
             until = max(until, *(latest + 1 for own in parts for _, _, latest in own.values()))
             contents = Contents(ranges=len(written), since=since, until=until, rows=rows, keys=keys)
-            contents.write(self._attempt / name / CONTENTS)
-            context.workspace.blobs[name].publish(self._attempt / name, place, partial(require_wanted, context))
+            self._attempt.publish(folder, self._history.workspace.blobs[name], CONTENTS, contents)
 
     def _start(self, needed: int, fresh: Collection[Period]) -> tuple[Stored | None, list[Stored]]:
         """Return the newest snapshot that is not after `needed`, if one will do, and the stored events to add to it."""
@@ -178,5 +175,5 @@ class Additions:
         return next((day for day in reversed(days) if self._clock.end(day) <= cutoff), None)
 
     def _claim(self, name: str, since: int, until: int) -> Location:
-        self._places[name], self._spans[name] = self._history.workspace.blobs[name].claim(), (since, until)
-        return self._places[name] or self._attempt / name
+        self._spans[name] = since, until
+        return self._attempt.folder(name)

@@ -1,56 +1,79 @@
-"""The Spark job: survey the days that lack records, write those whose rows are new, and publish them."""
+"""The job: read the days that lack records, check their rows, and publish those that are new."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import contextmanager
 from datetime import UTC, datetime
-
-from pyspark.sql import SparkSession
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.logs.input_files import InputFiles, history_days
+from freshrank.logs.input_files import InputFiles, extraction_settings, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.periods import Period
-from freshrank.state.datasets import record_receipt
+from freshrank.state.datasets import FoundCrosses, record_receipt
 from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.table_copies import record_profile
+from freshrank.storage.documents import Document, digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundling import bundle_tables
-from freshrank_jobs.extract.cluster import require_wanted, supervised
+from freshrank_jobs.extract.cluster import Attempt, attempted
+from freshrank_jobs.extract.crosses import choose_crosses, crossable
 from freshrank_jobs.extract.days import Days
-from freshrank_jobs.extract.first_pass import FirstPass
+from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import History
 from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight, require_sound_tables
+from freshrank_jobs.extract.leaks import require_no_leak
 from freshrank_jobs.extract.publishing import publish_days
+from freshrank_jobs.extract.scan import Scan
 from freshrank_jobs.extract.selection import unread_days
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
-from freshrank_jobs.spark_session import session
 
 log = logging.getLogger("freshrank")
 
 
-def session_for(context: Context) -> SparkSession:
-    return session(f"freshrank {context.spec.name} {context.day}")
+class LeakCheck(Document):
+    """No feature of the spec that this is named after depends on its row's label."""
+
+    KIND = "leak_check"
+
+
+def examine_spec(context: Context, input_files: InputFiles) -> bool:
+    """Look for leaks and choose crosses, once for a spec. Return whether crosses give the records other names."""
+    spec, workspace = context.spec, context.workspace
+    documents, settings = workspace.documents, extraction_settings(spec)
+    with attempted(context) as attempt:
+        if not documents.has(LeakCheck, name := digest(settings, spec.gate.trusted)):
+            with translate_errors(*CANNOT_READ):
+                if require_no_leak(spec, input_files, lambda: attempt.engine.spark):
+                    documents.put(name, LeakCheck())
+        if spec.features.wide_crosses != "auto" or len(crossable(spec)) < 2 or documents.has(FoundCrosses, settings):
+            return False
+        with offering_exclusion(context.day, input_files.logs):
+            crosses = choose_crosses(context, attempt.engine, input_files)
+    with workspace.transaction():
+        if crosses is not None and not documents.has(FoundCrosses, settings):
+            documents.put(settings, FoundCrosses(crosses=crosses))
+    return bool(crosses)
 
 
 def extract_dataset(context: Context, input_files: InputFiles) -> None:
-    with supervised(spark := session_for(context), context), ExitStack() as cleanup:
-        dataset = _extract(spark, context, input_files, cleanup)
-    with context.workspace.transaction():
-        require_wanted(context)
-        context.workspace.documents.put(input_files.dataset_name, dataset)
+    with attempted(context) as attempt:
+        dataset = _extract(attempt, input_files)
+        with context.workspace.transaction():
+            attempt.require_wanted()
+            context.workspace.documents.put(input_files.dataset_name, dataset)
 
 
-def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cleanup: ExitStack) -> DatasetVersion:
+def _extract(attempt: Attempt, input_files: InputFiles) -> DatasetVersion:
+    context, engine = attempt.context, attempt.engine
     spec, workspace = context.spec, context.workspace
-    with offering_exclusion(context.day, unread_days(workspace, spec, input_files)[1]), translate_errors(*CANNOT_READ):
-        selection, batcher, given, found = FirstPass.of(spark, workspace, spec, input_files, cleanup)
+    with offering_exclusion(context.day, unread_days(workspace, spec, input_files)[1]):
+        scan = Scan.of(engine, workspace, spec, input_files, attempt.records)
+    selection, found = scan.selection, scan.surveys
     _check_usable(context, input_files, found, selection.rows)
     dated = {day: content for day, content in found.items() if day}
     sizes = selection.sizes or _shares(input_files, dated)
@@ -60,17 +83,15 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
     require_no_hindsight(spec, (content.joins for content in days.values()))
-    notes = _checked_joins(context, spark, selection.days, days) if spec.logs.joins else []
+    notes = _checked_joins(context, engine, selection.days, days) if spec.logs.joins else []
     notes += rejects.empty_columns(spec, days[context.day])
     for note in notes:
         log.warning("%s", note)
-    deliveries, clock = selection.deliveries(days), Clock.of(spec)
+    deliveries, clock = selection.deliveries(workspace, days), Clock.of(spec)
     cutoff = min(clock.end(context.day), clock.last_cutoff(micros(datetime.now(UTC) - EPOCH)))
     history = History(workspace, spec, input_files, deliveries, cutoff) if spec.features.history_keys else None
-    with translate_errors(*CANNOT_READ, only_files=True):
-        revisions = publish_days(
-            context, input_files.settings, given, replace(batcher, only=days), days, selection.days.from_joins, history
-        )
+    names = {day: history.chain.revision(day) if history else deliveries[day] for day in days}
+    revisions = publish_days(attempt, scan, names, history)
     if history:
         history.record()
     for day, fingerprint in (*selection.fingerprints.items(), *selection.unjoined(days).items()):
@@ -88,12 +109,12 @@ def _extract(spark: SparkSession, context: Context, input_files: InputFiles, cle
         sizes={day: sizes[day] for day in revisions},
         beyond_history=input_files.beyond_history + sorted(day for day in sizes if day < in_reach[0]),
         unread=input_files.unread,
-        bytes_read=sum([part.size for part in batcher.reader.parts] if selection.days.only else read),
+        bytes_read=sum([part.size for part in selection.days.reader.parts] if selection.days.only else read),
         table_versions=input_files.table_versions,
         undated=by_message(found.get(None, DaySurvey()).rejected),
         snapshot=history.snapshot if history else None,
         snapshot_cutoff=moment(cutoff) if history else None,
-        joined_tables=bundle_tables(context, spark, selection.days, cutoff),
+        joined_tables=bundle_tables(context, engine.spark if spec.logs.joins else None, selection.days, cutoff),
         notes=notes,
     )
 
@@ -140,13 +161,13 @@ def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all
     rejects.require_unbiased(spec, undated, dated.values(), f"The rows of {listing.path} that have no time")
 
 
-def _checked_joins(context: Context, spark: SparkSession, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:
+def _checked_joins(context: Context, engine: Engine, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:
     """Refuse a table that has broken, and return the notes on those that may have."""
     spec, workspace, own = context.spec, context.workspace, found[context.day].joins
     require_sound_tables(workspace, spec, context.day, own)
     for day, content in found.items():
         record_profile(workspace, days.input_files.settings, day, content.joins.profile, replace=day == context.day)
-    return join_notes(spec, days.origins(lambda: spark), own)
+    return join_notes(spec, days.origins(lambda: engine.spark), own)
 
 
 def _shares(input_files: InputFiles, found: dict[Period, DaySurvey]) -> dict[Period, float]:

@@ -181,8 +181,7 @@ def _by_query_keys(batch: Batch) -> Iterator[tuple[str, list[pa.Table]]]:
 def _by_key(batch: Batch, keys: pa.Array, values: Mapping[str, pa.Array]) -> pa.Table:
     """A key counts once in a request, whose rows compete for its click. Rows of one precise time are a request."""
     alone = np.where(batch.time % MINUTE, batch.time, -1 - np.arange(len(keys)))
-    source = batch.values if batch.spec.request else pa.table(batch.for_shards)
-    requests = row_hashes(source.select([REQUEST]), np.zeros_like(alone)) if REQUEST in source.column_names else alone
+    requests = alone if batch.requests is None else row_hashes(pa.table({REQUEST: batch.requests}), 0 * alone)
     rows = {_KEY: keys} | {_VALUE + name: own for name, own in values.items() if not pa.types.is_nested(own.type)}
     for at, name in enumerate(batch.spec.labels):
         labels = batch.values[label_column(name)].to_numpy()

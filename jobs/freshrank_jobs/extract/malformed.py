@@ -26,16 +26,16 @@ def labels_with_malformed(batch: Batch, label: str) -> NDArray[np.int8]:
     labels = np.asarray(batch.converted.values[label_column(label)]).copy()
     sources = set(mentioned(batch.spec.logs.definition(batch.spec.labels[label])))
     rows = np.flatnonzero(mask(pc.equal(batch.converted.faults, Rejection(Reason.MALFORMED).code)))
-    if not (len(rows) and batch.part):
+    if not (len(rows) and batch.parts):
         return labels
     labels[rows] = UNKNOWN_LABEL  # An expression may have made something of the line's nulls.
-    if len(columns := sources & batch.part.sources.keys()) != 1 or not len(batch.time):
+    if len(columns := sources & batch.parts[0].sources.keys()) != 1 or not len(batch.time):
         return labels
     sound = whole(batch.logged[column := columns.pop()]).filter(batch.is_kept)
     if pa.types.is_nested(sound.type):
         return labels
     fitting = []
-    for values in _readings(batch.part.file, column, batch.logged[LINE].take(rows).to_pylist()):
+    for values in _readings(batch.parts[0].file, column, batch.logged[LINE].take(rows).to_pylist()):
         at = pc.index_in(texts := pa.array(values, pa.string()), as_text(sound), skip_nulls=True)
         if len(at) - at.null_count > FITTING_SHARE * (len(at) - texts.null_count):
             fitting.append(np.append(labels[batch.is_kept], UNKNOWN_LABEL)[at.fill_null(-1).to_numpy()])

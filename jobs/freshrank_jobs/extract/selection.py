@@ -37,10 +37,14 @@ class Selection:
         own = {day: [each[day] for each in dated] + ([files.logs[day]] if logs.in_day_files else []) for day in days}
         return {day: digest(read[day].joins.unjoined, [each.fingerprint for each in own[day]]) for day in days}
 
-    def deliveries(self, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
+    def deliveries(self, workspace: Workspace, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
         """Name the rows of the known days, and of those that have been read."""
-        known = {day: delivery_of(revision) for day, revision in self.known.items()}
-        return known | {day: content.delivery(self.days.input_files.settings) for day, content in read.items()}
+        files = self.days.input_files
+        earlier = {day: name for day, name in self.unjoined(read).items() if day < files.day}
+        unchanged = reusable_revisions(workspace, files.settings, earlier)
+        named = {day: delivery_of(revision) for day, revision in self.known.items()}
+        named |= {day: survey.delivery(files.settings) for day, survey in read.items()}
+        return named | {day: delivery_of(revision) for day, revision in unchanged.items()}
 
 
 def unread_days(workspace: Workspace, spec: Spec, input_files: InputFiles) -> tuple[dict[Period, str], list[Period]]:

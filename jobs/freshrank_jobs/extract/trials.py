@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from freshrank.logs.files import FAULT, LINE, Wanted
 from freshrank.logs.input_files import InputFiles
+from freshrank.records.conversion import concatenated
 from freshrank.spec import Spec
 from freshrank_jobs.extract.days import Days, opened
 from freshrank_jobs.extract.inventory import Inventory
-from freshrank_jobs.extract.partitioning import concatenated
 from freshrank_jobs.extract.reading import BOOKKEEPING, Reader, in_plain_types
 
 if TYPE_CHECKING:

@@ -1,114 +1,197 @@
-"""The second pass over the logs lays out the shards, shuffles rows into them, and writes them on executors."""
+"""Writes converted rows as shards.
 
-import json
+A task sorts the rows that it has read into *pieces*, each of one slice, and writes each piece as a shard at once. A
+piece that cannot be a shard yet becomes a *draft*: it is too small, its rows are sorted by their label or repeat each
+other, or they need counters. Later tasks finish the drafts, and do not read the logs.
+"""
+
+import heapq
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+import uuid
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
-from pyspark import StorageLevel
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
+from numpy.typing import NDArray
 
+from freshrank.features.keys import compacted
+from freshrank.history.clock import Clock
+from freshrank.history.events import integers
+from freshrank.logs.faults import whole
+from freshrank.logs.ids import ENCODED
 from freshrank.periods import Period
+from freshrank.records.conversion import concatenated
+from freshrank.records.fingerprints import FINGERPRINT, MAIN_LABEL
 from freshrank.records.manifest import Shard
-from freshrank.records.schema import Schema
+from freshrank.records.row_hashes import mixed
+from freshrank.records.schema import ROW_ID, Schema
 from freshrank.records.shards import write_shard
 from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
-from freshrank_jobs.extract.batches import Batcher
-from freshrank_jobs.extract.partitioning import BLOCKS, DayLayout, Partitioner, gather
-from freshrank_jobs.extract.remembering import FOR_A_RANGE, FOR_THE_DRIVER, Remembering, Written, with_answers
-from freshrank_jobs.extract.survey import Boundaries
+from freshrank_jobs.extract.batches import Batcher, Logged
+from freshrank_jobs.extract.duplicates import MARKS
+from freshrank_jobs.extract.reading import runs
+from freshrank_jobs.extract.slices import PLACE, TIME, Moment, by_the_clock, slice_numbers, span_of
+from freshrank_jobs.extract.survey import DaySurvey, Surveys
 
 # Sizes are counted in values, so that a task's memory does not depend on how many features there are.
 SHARD_VALUES = 10_000_000
+# A task mixes the rows of so many shards. A piece must have this share of a shard's rows to be one.
+SHARDS_MIXED, LEAST_SHARE = 3.2, 1 / 8
+# Rows count as sorted by their label if it changes from one to the next less than this share as often as by chance.
+SORTED_SHARE = 0.25
+
+
+def shard_rows(schema: Schema) -> int:
+    return max(SHARD_VALUES // max(schema.fields + schema.numbers + schema.sequence_items, 20), 1)
 
 
 @dataclass(frozen=True)
-class ShardName:
+class Piece:
     day: Period
-    slice: int
-    part: int
+    task: int
+    rows: int
+    first: Moment
+    last: Moment
+    is_sorted: bool
+    file: Location  # in Arrow's format. It has a draft's rows, or only a shard's MARKS.
+    shard: Shard | None
 
-    @property
-    def stem(self) -> str:
-        return f"{self.slice:02}-{self.part:05}"
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        with pa.memory_map(str(self.file)) if isinstance(self.file, Path) else self.file.open("rb") as content:
+            fields = list(map(pa.ipc.open_file(content).schema.get_field_index, columns or ()))
+            options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+            return pa.ipc.open_file(content, options=options).read_all()
 
 
 @dataclass(frozen=True)
-class DayToWrite:
-    rows: int
-    boundaries: Boundaries
-    folder: Location
+class Writer:
+    """What a task does with the rows that it reads. It makes the same pieces whether or not they may be shards."""
+
+    batcher: Batcher
+    last_day: Period
+    cuts: Mapping[Period, Sequence[Moment]]  # of the days that have been cut before
+    folders: Mapping[Period, Location]  # of the days whose pieces may be shards
+    scratch: Location
+    shard_rows: int
+    most_rejects: int
+
+    def __call__(self, task: int, tables: Iterable[Logged]) -> tuple[Surveys, list[Piece]]:
+        surveys, held = defaultdict[Period | None, DaySurvey](DaySurvey), defaultdict[Period, list[pa.Table]](list)
+        pieces, size = list[Piece](), 0
+
+        def write_held() -> None:
+            for day in list(held):
+                pieces.extend(self._pieces(day, concatenated(held.pop(day)), task, len(pieces)))
+
+        for batch in self.batcher.batches(tables):
+            survey = surveys[batch.day]
+            survey.add(DaySurvey.of(batch, max(self.most_rejects - len(survey.rejects), 0)))
+            if batch.day and batch.day <= self.last_day and len(batch.time):
+                held[batch.day].append(batch.rows)
+                size += len(batch.time)
+            del batch  # Its logged columns are no longer needed.
+            if size >= SHARDS_MIXED * self.shard_rows:
+                write_held()
+                size = 0
+        write_held()
+        return dict(surveys), pieces
+
+    def _pieces(self, day: Period, rows: pa.Table, task: int, first_number: int) -> Iterator[Piece]:
+        schema, least = Schema.of(self.batcher.spec), LEAST_SHARE * self.shard_rows
+        rows, is_sorted = rows.combine_chunks(), _is_sorted(rows[MAIN_LABEL].to_numpy())
+        may_be_shards = day in self.folders and not is_sorted and np.diff(np.sort(integers(rows, FINGERPRINT))).all()
+        cuts = self.cuts[day] if day in self.cuts else by_the_clock(Clock.of(self.batcher.spec), day)
+        slices = slice_numbers(cuts if len(rows) >= least else [], integers(rows, TIME), integers(rows, PLACE))
+        order = np.argsort(slices << 48 | (mixed(integers(rows, ROW_ID)) >> 16).view(np.int64))
+        groups = (order[start:stop] for start, stop in runs(slices[order]))
+        shares = (share for group in groups for share in np.array_split(group, math.ceil(len(group) / self.shard_rows)))
+        for number, taken in enumerate(shares, first_number):
+            (first, last), shard = span_of(piece := rows.take(taken)), None
+            if may_be_shards and len(piece) >= least and first[0] < last[0]:  # Rows of one time may be cut by place.
+                with filling(self.folders[day]) as folder:
+                    shard = write_shard(piece, schema, day, folder / f"task-{task:05}-{number:03}")
+            file = _spill(piece.select(MARKS) if shard else piece, self.scratch)
+            yield Piece(day, task, len(piece), first, last, is_sorted, file, shard)
 
 
-def write_shards(
-    given: DataFrame, batcher: Batcher, days: Mapping[Period, DayToWrite], remembering: Remembering | None
-) -> tuple[dict[ShardName, Shard], list[Written]]:
-    """Write `SLICE-PART.*` in each day's folder. A task that runs twice writes the same files, and is counted once."""
-    schema = Schema.of(batcher.spec)
-    width = schema.fields + schema.numbers + schema.sequence_items
-    names, sizes, layouts = list[ShardName](), list[float](), {}
-    for day, content in days.items():
-        starts, first = content.boundaries.starts, content.boundaries.first_index
-        slice_values = content.rows * width / (len(starts) + 1)
-        parts = math.ceil(slice_values / SHARD_VALUES)
-        layouts[day] = DayLayout(len(names), parts, starts)
-        names += [ShardName(day, first + index, part) for index in range(len(starts) + 1) for part in range(parts)]
-        sizes += [slice_values / parts] * (len(names) - len(sizes))
-    tasks = _tasks(sizes, min(sum(sizes) / given.sparkSession.sparkContext.defaultParallelism, SHARD_VALUES))
-    folders, partitioner = {day: content.folder for day, content in days.items()}, Partitioner(layouts, tasks, width)
-    deal = partial(remembering.dealt, partitioner) if remembering else partitioner.partition
-    blocks = given.mapInArrow(lambda batches: deal(batcher.batches(batches)), BLOCKS)
-    with _with_answers(blocks, remembering, tasks) if remembering else nullcontext(blocks) as all_blocks:
-        by_task = all_blocks.repartitionById(max(tasks, default=0) + 1, "task")
-        write = partial(_write, schema.model_dump_json(), names, folders)
-        results = by_task.mapInArrow(write, "number int, result string").collect()
-    shards = {names[number]: Shard.model_validate_json(result) for number, result in results if number >= 0}
-    return shards, [json.loads(result) for number, result in results if number == FOR_THE_DRIVER]
+@dataclass
+class Unfinished:
+    """A shard that is to be made of drafts, of which it takes the rows that are in its slice and are no copies."""
+
+    day: Period
+    cuts: Sequence[Moment]
+    slice: int
+    stem: str
+    ranges: list[tuple[Piece, range, NDArray[np.int32]]] = field(default_factory=list)  # with the piece's copies
+    rows: float = 0
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        tables = []
+        for piece, span, copies in self.ranges:
+            rows = piece.read(columns and [*columns, TIME, PLACE]).slice(span.start, len(span))
+            is_kept = slice_numbers(self.cuts, integers(rows, TIME), integers(rows, PLACE)) == self.slice
+            is_kept[copies[(span.start <= copies) & (copies < span.stop)] - span.start] = False
+            rows = rows if is_kept.all() else rows.filter(is_kept)
+            tables.append(rows if len(rows) == piece.rows or len(self.ranges) == 1 else _compacted(rows))
+        return concatenated(tables).combine_chunks()
+
+    def write(self, schema: Schema, folder: Location, complete: Callable[[Period, pa.Table], pa.Table]) -> Shard | None:
+        if not len(rows := self.read()):
+            return None
+        if len(self.ranges) > 1:
+            rows = rows.take(np.argsort(mixed(integers(rows, ROW_ID))))
+        with filling(folder) as local:
+            return write_shard(complete(self.day, rows), schema, self.day, local / self.stem)
 
 
-@contextmanager
-def _with_answers(blocks: DataFrame, remembering: Remembering, tasks: list[int]) -> Iterator[DataFrame]:
-    """Yield the blocks of rows, together with the answers that the ranges' tasks give to the other blocks."""
-    blocks, for_a_range = blocks.persist(StorageLevel.DISK_ONLY), sql.col("shard") == FOR_A_RANGE
-    # A range that gets no block still has its part of each snapshot to write.
-    every_range = blocks.sparkSession.range(0, remembering.ranges, 1, 1).select(
-        sql.col("id").cast("int"), sql.lit(FOR_A_RANGE), sql.lit(None).cast("binary")
+def unfinished(
+    drafts: Iterable[tuple[Piece, NDArray[np.int32]]], cuts: Sequence[Moment], first_index: int, most_rows: int
+) -> Iterator[Unfinished]:
+    """Deal out one day's drafts, each with its copies. A sorted one is spread over several of its slice's shards."""
+    by_slice = defaultdict[int, list[tuple[Piece, NDArray[np.int32], float]]](list)
+    for piece, copies in drafts:
+        for number in (numbers := range(bisect_right(cuts, piece.first), bisect_right(cuts, piece.last) + 1)):
+            by_slice[number].append((piece, copies, piece.rows / len(numbers)))
+    for number, pieces in sorted(by_slice.items()):
+        count = math.ceil(sum(rows for _, _, rows in pieces) / most_rows)
+        shards = [
+            Unfinished(pieces[0][0].day, cuts, number, f"{first_index + number:02}-{at:05}") for at in range(count)
+        ]
+        emptiest = [(0.0, at) for at in range(count)]
+        for piece, copies, rows in pieces:
+            shares = min(count, math.ceil(rows / (LEAST_SHARE * most_rows))) if piece.is_sorted else 1
+            for share in range(shares):
+                shard = shards[at := emptiest[0][1]]
+                shard.ranges.append(
+                    (piece, range(piece.rows * share // shares, piece.rows * (share + 1) // shares), copies)
+                )
+                shard.rows += rows / shares
+                heapq.heapreplace(emptiest, (shard.rows, at))
+        yield from (shard for shard in shards if shard.ranges)
+
+
+def _is_sorted(labels: NDArray[np.int8]) -> bool:
+    rate = (is_true := labels == 1).mean()
+    return bool(np.count_nonzero(is_true[1:] != is_true[:-1]) <= SORTED_SHARE * 2 * rate * (1 - rate) * len(labels))
+
+
+def _compacted(rows: pa.Table) -> pa.Table:
+    return pa.table([compacted(whole(own)) if own.type == ENCODED else own for own in rows.columns], rows.column_names)
+
+
+def _spill(rows: pa.Table, scratch: Location) -> Location:
+    """Each attempt at a task has names of its own, since a query may give it other rows."""
+    name, options = (
+        f"{uuid.uuid4().hex}.arrow",
+        pa.ipc.IpcWriteOptions(compression=None if isinstance(scratch, Path) else "lz4", use_threads=False),
     )
-    by_range = blocks.where(for_a_range).union(every_range).repartitionById(remembering.ranges, "task")
-    try:
-        yield blocks.where(~for_a_range).union(by_range.mapInArrow(partial(remembering.answered, tasks), BLOCKS))
-    finally:
-        blocks.unpersist()
-
-
-def _tasks(sizes: list[float], values_a_task: float) -> list[int]:
-    """Return the task that writes each shard. Small shards share a task."""
-    tasks, task, load = [], 0, 0.0
-    for size in sizes:
-        if load and load + size / 2 > values_a_task:
-            task, load = task + 1, 0
-        tasks.append(task)
-        load += size
-    return tasks
-
-
-def _write(
-    schema_json: str, names: list[ShardName], folders: Mapping[Period, Location], batches: Iterator[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    schema, others = Schema.model_validate_json(schema_json), dict[int, list[pa.Table]]()
-    for number, unanswered in gather(batches, others):
-        name, rows = names[number], with_answers(unanswered, others.pop(number, []), schema)
-        with filling(folders[name.day]) as folder:
-            shard = write_shard(rows, schema, name.day, folder / name.stem)
-        yield _result(number, shard.model_dump_json())
-    for report in others.get(FOR_THE_DRIVER, []):
-        yield _result(FOR_THE_DRIVER, report["written"][0].as_py())
-
-
-def _result(number: int, content: str) -> pa.RecordBatch:
-    return pa.record_batch({"number": pa.array([number], pa.int32()), "result": [content]})
+    with filling(scratch) as folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        with pa.ipc.new_file(folder / name, rows.schema, options=options) as file:
+            file.write(_compacted(rows))
+    return scratch / name

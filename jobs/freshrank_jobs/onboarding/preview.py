@@ -4,22 +4,25 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
 from freshrank.errors import InputError
 from freshrank.features.counters import Counter
 from freshrank.logs.input_files import InputFiles
 from freshrank.periods import Period
-from freshrank.records.conversion import with_text_ids
+from freshrank.records.conversion import concatenated, with_text_ids
 from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 from freshrank.records.signatures import Signatures
 from freshrank.spec import Spec
 from freshrank_jobs.extract import rejects
+from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.days import opened
-from freshrank_jobs.extract.duplicates import without_duplicates
+from freshrank_jobs.extract.duplicates import Marked, find_copies
+from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight
 from freshrank_jobs.extract.leaks import require_no_leak
-from freshrank_jobs.extract.partitioning import concatenated
+from freshrank_jobs.extract.slices import Splits
 from freshrank_jobs.extract.survey import DaySurvey
 from freshrank_jobs.onboarding.sampling import SAMPLE_ROWS, SAMPLE_VALUES
 
@@ -42,11 +45,13 @@ class Preview:
         """Read the first rows of the day. Raise the error that a run would raise if it refused these rows."""
         most = min(SAMPLE_ROWS, SAMPLE_VALUES // len(spec.features.columns))
         days, tally = opened(spec, InputFiles.find(spec, day), most), DaySurvey()
-        batches = list(days.batcher(1).batches([days.first_rows(most, start_spark)]))
+        batcher = Batcher(spec, days.where(day), splits := Splits(days.reader.parts), None, days.from_joins)
+        batches = list(batcher.batches(days.sample(most, start_spark)))
         for batch in batches:
             tally.add(DaySurvey.of(batch, 1))
-        if tally.kept:
-            batches = without_duplicates(spec, day, batches, tally)
+        batches = [batch for batch in batches if len(batch.time)]
+        marked = [Marked(day, len(batch.time), batch.rows.select) for batch in batches]
+        copies = find_copies(Engine(), spec, splits, {day: tally}, marked, {}) if batches else {}
         rejects.require_fit(tally, tally.rows, rejects.MAX_REJECTED_SHARE, "rows that were tried")
         rejects.require_plain_labels(spec, tally, "rows")
         if not (read := tally.rows + tally.filtered):
@@ -55,8 +60,13 @@ class Preview:
             raise InputError(f"None of the first {read:,} rows of {day} is kept. Check logs.where, or the day.")
         require_no_leak(spec, days.input_files, start_spark)
         require_no_hindsight(spec, [tally.joins])
-        kept = concatenated([batch.values for batch in batches])
-        found = sorted({batch.day for batch in batches if batch.day and len(batch.time)})
+        kept = concatenated(
+            [
+                batch.values.take(np.delete(np.arange(len(batch.time)), copies.get(at, [])))
+                for at, batch in enumerate(batches)
+            ]
+        )
+        found = sorted({batch.day for batch in batches if batch.day})
         origins = days.origins(start_spark) if days.joined else None
         signatures = Signatures(Schema.of(spec), origins.tables() if origins else [], spec.serving.sent)
         notes = [*(join_notes(spec, origins, tally.joins) if origins else ()), *rejects.empty_columns(spec, tally)]

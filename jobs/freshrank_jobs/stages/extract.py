@@ -25,7 +25,7 @@ log = logging.getLogger("freshrank")
 def extract(context: Context) -> str:
     input_files = find_input_files(context.workspace, context.spec, context.day)
     if not is_extracted(context.workspace, input_files):
-        from freshrank_jobs.extract.examining import examine_spec
+        from freshrank_jobs.extract.job import examine_spec
 
         if examine_spec(context, input_files):
             input_files = find_input_files(context.workspace, context.spec, context.day)

@@ -46,7 +46,7 @@ def make_snapshot(settings: Settings, spec: Spec, now: datetime) -> Snapshot:
             f"Version {release.version} has no counter, sequence or joined table, or the record of its run is lost. "
             "The next run that has any gives a model that can be refreshed."
         )
-    from freshrank_jobs.extract.refreshing import newest_snapshot
+    from freshrank_jobs.extract.refresh import newest_snapshot
 
     spec = as_extracted(workspace, spec)
 

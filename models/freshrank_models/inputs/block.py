@@ -6,20 +6,7 @@ import tensorflow as tf
 
 from freshrank.records.schema import ANONYMOUS, Schema
 from freshrank_models.inputs.batch import Batch, Inputs
-
-_STORED_AS = {
-    "keys": tf.int64,
-    "keys_per_field": tf.int32,
-    "indices": tf.uint16,
-    "list_lengths": tf.int32,
-    "list_indices": tf.int32,
-    "numbers": tf.float32,
-    "labels": tf.uint8,
-    "weights": tf.float32,
-    "row_ids": tf.int64,
-    "groups": tf.int64,
-    "segments": tf.int64,
-}
+from freshrank_models.inputs.parsing import parse
 
 
 class Block(NamedTuple):
@@ -86,29 +73,20 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: Brea
 
     `table` is the handle of a `KeyMap.hash_table`.
     """
-    types = _STORED_AS | ({"sequences": tf.int32} if schema.sequences else {})
-    wanted = dict.fromkeys(types, tf.io.FixedLenFeature([], tf.string))
-    if breakdowns is not None:
-        types["requests"], wanted["requests"] = tf.int64, tf.io.FixedLenFeature([], tf.string, "")
-    parsed = tf.io.parse_single_example(record, wanted)
-    stored = {name: tf.io.decode_raw(parsed[name], dtype) for name, dtype in types.items()}
-    places = tf.reshape(
-        stored.get("sequences", tf.zeros([0], tf.int32)), [tf.size(stored["row_ids"]), schema.sequence_items]
-    )
-    count, lists = tf.size(stored["row_ids"]), len(schema.lists)
+    stored = parse(record, schema, breakdowns.segments if breakdowns else 0)
+    count, indices = tf.size(stored.row_ids), stored.indices
 
-    def by_sample(name: str, width: int) -> tf.Tensor:
-        return tf.ensure_shape(tf.transpose(tf.reshape(stored[name], [width, count])), [None, width])
+    def by_sample(columns: tf.Tensor, width: int) -> tf.Tensor:
+        return tf.ensure_shape(tf.transpose(columns), [None, width])
 
-    keys_per_field = tf.reshape(stored["keys_per_field"], [schema.fields])
+    keys_per_field = tf.reshape(stored.keys_per_field, [schema.fields])
     starts = tf.cumsum(keys_per_field, exclusive=True)
-    found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored["keys"], default_value=-1)
+    found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored.keys, default_value=-1)
     found = tf.ensure_shape(found, [None])
     admitted = found >= 0
     # A record's keys are distinct, so only fallback rows could repeat: no search for the distinct rows is needed.
     beginning = tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, tf.size(found) + 1)
     at = tf.where(admitted, schema.fields + tf.cumsum(tf.cast(admitted, tf.int32)), tf.cumsum(beginning)[:-1]) - 1
-    indices = tf.cast(tf.reshape(stored["indices"], [schema.single_fields, count]), tf.int32)
     # An index past its field's keys would silently land on the next field's.
     inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
     with tf.control_dependencies([tf.Assert(inside, ["A record holds an index beyond its field's keys."])]):
@@ -116,20 +94,19 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: Brea
     keys = tf.zeros([count, 0], tf.int64)
     if breakdowns is not None:
         field = breakdowns.field
-        of_field = stored["keys"][:0] if field is None else tf.gather(stored["keys"], indices[field] + starts[field])
-        named = (stored["groups"], stored["requests"], of_field)
+        of_field = stored.keys[:0] if field is None else tf.gather(stored.keys, indices[field] + starts[field])
+        named = (stored.groups, stored.requests, of_field)
         filled = [tf.pad(each, [[0, count - tf.size(each)]], constant_values=ANONYMOUS) for each in named]
-        stored["breakdowns"] = tf.concat([*filled, stored["segments"][: breakdowns.segments * count]], 0)
-        keys = by_sample("breakdowns", len(named) + breakdowns.segments)
+        keys = by_sample(tf.concat([filled, stored.segments], 0), len(named) + breakdowns.segments)
     return Block(
         rows=tf.concat([tf.range(schema.fields), tf.gather(found, tf.where(admitted)[:, 0])], 0),
-        list_items=tf.gather(at, stored["list_indices"]),
-        list_lengths=tf.ensure_shape(tf.reshape(stored["list_lengths"], [count, lists]), [None, lists]),
+        list_items=tf.gather(at, stored.list_indices),
+        list_lengths=by_sample(stored.list_lengths, len(schema.lists)),
         singles=tf.ensure_shape(singles, [None, schema.single_fields]),
-        sequences=tf.ensure_shape(tf.gather(at, places), [None, schema.sequence_items]),
-        numbers=by_sample("numbers", schema.numbers),
-        labels=tf.cast(by_sample("labels", len(schema.labels)), tf.float32),
-        weights=stored["weights"],
-        row_ids=stored["row_ids"],
+        sequences=tf.ensure_shape(tf.gather(at, stored.sequences), [None, schema.sequence_items]),
+        numbers=by_sample(stored.numbers, schema.numbers),
+        labels=tf.cast(by_sample(stored.labels, len(schema.labels)), tf.float32),
+        weights=stored.weights,
+        row_ids=stored.row_ids,
         breakdowns=keys,
     )

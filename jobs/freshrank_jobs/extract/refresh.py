@@ -1,7 +1,6 @@
 """Makes a snapshot from the newest logs, whose last period may still be under way. It writes no records."""
 
 import math
-from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
 
@@ -11,16 +10,13 @@ from freshrank.logs.sources import days_on_disk, list_day
 from freshrank.periods import Period, day_number, shifted
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.snapshots import Snapshot, fit_of
-from freshrank.storage.files import attempt_folder
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundling import bundle_tables
-from freshrank_jobs.extract.first_pass import FirstPass
-from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
+from freshrank_jobs.extract.cluster import attempted
 from freshrank_jobs.extract.history import Additions, History
 from freshrank_jobs.extract.join_checks import require_sound_tables
-from freshrank_jobs.extract.writing import write_shards
-from freshrank_jobs.spark_session import session
+from freshrank_jobs.extract.scan import Scan
 
 
 def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot:
@@ -28,33 +24,30 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
     spec, workspace, clock = context.spec, context.workspace, Clock.of(context.spec)
     allowed = clock.last_cutoff(micros(now - spec.logs.delay - EPOCH))
     input_files = _files_until(context, clock.period_of(allowed - 1))
-    spark = session(f"freshrank {spec.name} refresh")
-    with ExitStack() as cleanup, translate_errors(*CANNOT_READ):
-        first = FirstPass.of(spark, workspace, spec, input_files, cleanup)
-        days = {day: content for day, content in first.found.items() if day and context.day <= day <= input_files.day}
+    with attempted(context) as attempt:
+        scan = Scan.of(attempt.engine, workspace, spec, input_files, None)
+        days = {day: content for day, content in scan.surveys.items() if day and context.day <= day <= input_files.day}
         logged = max((content.end[0] for content in days.values() if content.kept), default=0)
         cutoff = max(min(clock.next_cutoff(logged), allowed), micros(live.cutoff - EPOCH))
         for day in sorted(days)[-1:]:
             require_sound_tables(workspace, spec, day, days[day].joins)
         tables = bundle_tables(
             replace(context, day=input_files.day),
-            spark,
-            first.selection.days,
+            attempt.engine.spark if spec.logs.joins else None,
+            scan.selection.days,
             cutoff if spec.features.history_keys else micros(now - EPOCH),
         )
         if not spec.features.history_keys:
             return Snapshot(fits=fit_of(spec), cutoff=moment(cutoff), history=None, joined_tables=tables)
         own_day = clock.period_of(cutoff - 1)
         days = {day: content for day, content in days.items() if day <= own_day}
-        deliveries = first.selection.deliveries(days)
+        deliveries = scan.selection.deliveries(workspace, days)
         for day, content in days.items():
             if not {(day, None), (day, deliveries[day])} & set(input_files.uncounted):
                 rejects.require_fit(content, content.rows, rejects.MAX_REJECTED_SHARE, f"rows of {day}")
         history = History(workspace, spec, replace(input_files, day=own_day), deliveries, cutoff)
-        with attempt_folder(workspace.root / "snapshots/newest") as attempt:
-            additions = Additions(history, days, attempt)
-            if work := additions.work([], spark.sparkContext.defaultParallelism):
-                additions.publish(context, write_shards(first.given, replace(first.batcher, only=days), {}, work)[1])
+        if counters := (additions := Additions(history, days, attempt)).work([]):
+            additions.publish(scan.finish({}, {}, counters)[1])
     return Snapshot(fits=fit_of(spec), cutoff=moment(cutoff), history=history.snapshot, joined_tables=tables)
 
 

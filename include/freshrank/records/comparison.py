@@ -39,13 +39,24 @@ def _summary(
     shards: list[Shard] = [shard for part in manifest.slices for shard in part.shards]
     if not shards:
         return [], []
-    keys, others, weight = np.zeros(manifest.columns.fields, np.uint64), np.zeros(2, np.uint64), 0.0
+    keys, groups, weight, segments = (
+        np.zeros(manifest.columns.fields, np.uint64),
+        np.zeros(1, np.uint64),
+        0.0,
+        set[int](),
+    )
     for shard in shards:
         counts = KeyCounts.read(folder / shard.key_counts.name)
         np.add.at(keys, counts.fields, mixed(counts.keys) * counts.counts.astype(np.uint64))
         for record in tfrecord.examples(gzip.decompress((folder / shard.records.name).read_bytes())):
-            others += np.array([mixed(np.frombuffer(record[name], np.int64)).sum() for name in ("groups", "segments")])
-            weight += float(np.frombuffer(record["weights"], np.float32).sum(dtype=np.float64))
+            groups += mixed(np.frombuffer(record.get("groups", b""), np.int64)).sum(keepdims=True)
+            weights = np.frombuffer(record["weights"], np.float32)
+            count = int.from_bytes(record["shape"][:4], "little") if "shape" in record else len(weights)
+            weight += count * float(weights.mean(dtype=np.float64))
+            segments |= set(np.frombuffer(record.get("segments") or record.get("segment_keys", b""), np.int64).tolist())
     moments, positives = Moments.merge(shard.moments for shard in shards), np.sum([s.positives for s in shards], 0)
     sums = np.array([moments.count, moments.total, moments.squares])[:, numbers]
-    return [*keys[fields].tolist(), *others.tolist(), *positives.tolist()], [weight, *sums.ravel().tolist()]
+    return [*keys[fields].tolist(), *groups.tolist(), *sorted(segments), *positives.tolist()], [
+        weight,
+        *sums.ravel().tolist(),
+    ]

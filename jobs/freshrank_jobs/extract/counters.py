@@ -1,0 +1,177 @@
+"""Gives drafts their counters and sequences. The rows themselves are never shuffled by key.
+
+A task reduces its drafts to events, and to *questions*: the distinct keys and cutoffs that its rows need. Both go to
+the task that owns the key's range, so a key that is in most rows costs no more than any other. That task stores the
+events and the snapshots, and sends back the answers, with which the drafts are written as shards.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from freshrank.features.keys import Keys, compacted
+from freshrank.history.clock import NEVER, Clock
+from freshrank.history.events import KEY, TIME, integers, starts_of_runs
+from freshrank.history.files import Stored, write_range
+from freshrank.history.memories import Memory, events_of, keys_of, memories_of
+from freshrank.logs.faults import whole
+from freshrank.periods import Period
+from freshrank.records.row_hashes import mixed
+from freshrank.records.schema import Schema, history_column, label_column
+from freshrank.spec import Spec
+from freshrank.storage.location import Location
+from freshrank.storage.transfers import filling
+from freshrank_jobs.extract import slices
+from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, packed, unpacked
+from freshrank_jobs.extract.writing import Unfinished
+
+_CUTOFF, _QUESTION, _ANSWER = "cutoff", "question", "answer"
+R = TypeVar("R")
+# Where a range's task has written, and for each feature its rows, its distinct keys and its latest time.
+Written = dict[str, dict[str, tuple[int, int, int]]]
+# Writes a task's drafts, given a function that completes their rows.
+Write = Callable[[Sequence[Unfinished], Callable[[Period, pa.Table], pa.Table]], list[R]]
+
+
+@dataclass(frozen=True)
+class Counters:
+    spec: Spec
+    ranges: int
+    base: Stored | None  # the snapshot to go on from
+    until: int
+    earlier: Sequence[Stored]  # the stored events that count
+    fresh: Mapping[Period, Location]  # where to store the events of the periods that have none yet
+    counted: Collection[Period]  # those of them that count
+    snapshots: Mapping[int, Location]  # by cutoff
+
+    def run(
+        self,
+        engine: Engine,
+        tasks: Sequence[Sequence[Unfinished]],
+        days: Collection[Period],
+        size: float,
+        write: Write[R],
+    ) -> tuple[list[R], list[Written]]:
+        """Store the events and the snapshots, and write the drafts of these `days`."""
+        size += 16 * sum(sum(stored.contents.rows.values()) for stored in (*self.earlier, *filter(None, [self.base])))
+        steps = (self.ranges, self._answer), (max(len(tasks), 1), partial(self._finish, write))
+        results = engine.shuffle(partial(self._ask, set(days)), list(enumerate(tasks)), size, *steps)
+        return [each for each in results if not isinstance(each, dict)], [
+            each for each in results if isinstance(each, dict)
+        ]
+
+    @cached_property
+    def _schema(self) -> Schema:
+        return Schema.of(self.spec)
+
+    @cached_property
+    def _memories(self) -> list[Memory]:
+        return memories_of(self._schema, Clock.of(self.spec))
+
+    def _ask(self, days: Collection[Period], numbered: tuple[int, Sequence[Unfinished]]) -> Iterator[Message]:
+        """Events are labelled with their feature's number and their period, and questions with that and their task."""
+        (task, drafts), schema, clock = numbered, self._schema, Clock.of(self.spec)
+        sources = (source for feature in schema.remembered for source in feature.sources)
+        columns = [*{schema.inputs[source] for source in sources}, *map(label_column, schema.labels)]
+        tables = defaultdict[tuple[int, Period | int], list[pa.Table]](list)
+        for day, rows in ((draft.day, rows) for draft in drafts if len(rows := draft.read(columns))):
+            times, keys = integers(rows, slices.TIME), list(keys_of(rows, schema).values())
+            cutoffs = clock.cutoffs_for(day, times)
+            for at, memory in enumerate(self._memories):
+                if day in self.fresh:
+                    tables[at, day].append(events_of(memory, rows, keys[at], times, day, schema, clock))
+                if day in days:
+                    tables[at, task].append(pa.table({KEY: keys[at], _CUTOFF: cutoffs}))
+        for label, parts in tables.items():
+            rows = pa.concat_tables(parts)
+            yield from by_range(_distinct(rows) if label[1] == task else rows, KEY, self.ranges, label)
+        yield 0, (task, drafts)
+
+    def _answer(self, number: int, inbox: list[tuple[Any, Any]]) -> Iterator[Message]:
+        """Do the work of one range of keys."""
+        received, written = defaultdict[tuple[int, Period | int], list[pa.Table]](list), Written()
+        for label, content in inbox:
+            if isinstance(label, int):  # A task's drafts go on to the task that writes them.
+                yield label, (None, content)
+            else:
+                received[label].append(unpacked(content))
+        for at, memory in enumerate(self._memories):
+            name, events = memory.feature.name, list[pa.Table]()
+            for day, folder in self.fresh.items():
+                merged = memory.merged(
+                    pa.concat_tables([memory.event_schema.empty_table(), *received.pop((at, day), [])])
+                )
+                written.setdefault(str(folder), {})[name] = _write(merged, folder, name, number)
+                events += [merged] if day in self.counted else []
+            timeline = memory.timeline(*self._inputs(memory, number, events))
+            for cutoff, folder in self.snapshots.items():
+                written.setdefault(str(folder), {})[name] = _write(timeline.snapshot(cutoff), folder, name, number)
+            for task in [task for feature, task in received if feature == at]:
+                (questions,) = received.pop((at, task))
+                order = np.argsort(integers(questions, KEY))  # Sorted keys are quick to look up.
+                keys, cutoffs = integers(questions, KEY)[order], integers(questions, _CUTOFF)[order]
+                yield (
+                    int(task),
+                    (name, packed(pa.table({_QUESTION: _hashed(keys, cutoffs), _ANSWER: timeline.at(keys, cutoffs)}))),
+                )
+        yield DRIVER, written
+
+    def _finish(self, write: Write[R], _: int, inbox: list[tuple[str | None, Any]]) -> Iterator[Message]:
+        answers = {
+            feature: pa.concat_tables(unpacked(content) for name, content in inbox if name == feature).combine_chunks()
+            for feature in dict(inbox)
+            if feature
+        }
+
+        def complete(day: Period, rows: pa.Table) -> pa.Table:
+            cutoffs = Clock.of(self.spec).cutoffs_for(day, integers(rows, slices.TIME))
+            for name, keys in keys_of(rows, self._schema).items():
+                at = pc.index_in(_hashed(keys, cutoffs), whole(answers[name][_QUESTION]))
+                assert not at.null_count
+                rows = rows.append_column(
+                    history_column(name), compacted(pa.DictionaryArray.from_arrays(at, whole(answers[name][_ANSWER])))
+                )
+            return rows
+
+        return ((DRIVER, result) for result in write(dict(inbox).get(None, ()), complete))
+
+    def _inputs(self, memory: Memory, number: int, fresh: list[pa.Table]) -> tuple[pa.Table, int, pa.Table]:
+        """Return this range's part of the base snapshot, that snapshot's cutoff, and the events that are needed."""
+        name, base = memory.feature.name, self.base.contents.until if self.base else NEVER
+        spans, events = memory.spans(base, self.until), [memory.event_schema.empty_table()]
+        earlier = (stored for stored in self.earlier if name in stored.contents.rows and stored.overlaps(spans))
+        for table in (*fresh, *(stored.read(name, number, self.ranges) for stored in earlier)):
+            times = integers(table, TIME)
+            events.append(table.filter(np.any([(start <= times) & (times < stop) for start, stop in spans], 0)))
+        has_snapshot = self.base and name in self.base.contents.rows
+        snapshot = (
+            self.base.read(name, number, self.ranges)
+            if self.base and has_snapshot
+            else memory.snapshot_schema.empty_table()
+        )
+        return snapshot, base, pa.concat_tables(events)
+
+
+def _hashed(keys: Keys, cutoffs: NDArray[np.int64]) -> Keys:
+    return keys ^ mixed(cutoffs).view(np.int64)
+
+
+def _distinct(questions: pa.Table) -> pa.Table:
+    encoded = pc.dictionary_encode(_hashed(integers(questions, KEY), integers(questions, _CUTOFF)))
+    one_each = np.empty(len(encoded.dictionary), np.intp)
+    one_each[encoded.indices.to_numpy()] = np.arange(len(questions))
+    return questions.take(one_each)
+
+
+def _write(rows: pa.Table, place: Location, feature: str, number: int) -> tuple[int, int, int]:
+    with filling(place) as folder:
+        write_range(rows, folder, feature, number)
+    latest = integers(rows, TIME).max(initial=NEVER) if TIME in rows.column_names else NEVER
+    return len(rows), int(starts_of_runs(integers(rows, KEY)).sum()), int(latest)

@@ -1,0 +1,98 @@
+"""Chooses what `wide_crosses: auto` stands for, from a sample of the rows that a run is about to extract."""
+
+import logging
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from freshrank.features.keys import encode_values
+from freshrank.features.pairs import useful_pairs
+from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.logs.faults import whole
+from freshrank.logs.files import Wanted
+from freshrank.logs.input_files import InputFiles
+from freshrank.periods import Period
+from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
+from freshrank.spec import Spec
+from freshrank.state.runs import lineage_before
+from freshrank_jobs.context import Context
+from freshrank_jobs.extract.batches import Batcher, Logged
+from freshrank_jobs.extract.engine import Engine
+from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.selection import select
+from freshrank_jobs.extract.slices import Splits
+
+log = logging.getLogger("freshrank")
+SAMPLE_ROWS, LEAST_ROWS, SAMPLED_TASKS = 200_000, 2000, 4
+MOST_CROSSES = 16
+# A cross costs about as much as another feature. So a day of more bytes than this gets one for every so many features.
+LARGE_DAY_BYTES, FEATURES_A_CROSS = 200 << 20, 20
+_DAY, _TIME, _LABEL = "day", "time", "label"
+
+
+def crossable(spec: Spec) -> list[str]:
+    return [name for name in spec.features.categorical if name not in spec.features.training_only]
+
+
+def choose_crosses(context: Context, engine: Engine, input_files: InputFiles) -> list[list[str]] | None:
+    """An edit keeps the live model's crosses where it can. Return None if the logs have no usable row."""
+    spec, workspace = context.spec, context.workspace
+    if any(
+        each.settings == input_files.settings for _, each in islice(workspace.documents.descending(DatasetVersion), 3)
+    ):
+        return []  # It has records without crosses.
+    with ThreadPoolExecutor(1) as meanwhile:
+        meanwhile.submit(engine.warm_up, input_files.size)
+        found = _useful(context, engine, input_files)
+    live = lineage_before(workspace, context.day).baseline
+    if found is None or live is None or (former := live.plan.spec.features.wide_crosses) == "auto":
+        return found
+    kept = [cross for cross in former if set(cross) <= set(crossable(spec)) and cross not in spec.features.crosses]
+    return [*kept, *(pair for pair in found if set(pair) not in map(set, kept))][: max(len(kept), len(found))]
+
+
+def _useful(context: Context, engine: Engine, input_files: InputFiles) -> list[list[str]] | None:
+    spec, day = context.spec, input_files.day
+    days = select(context.workspace, spec, input_files, Inventory(Wanted.of(spec), engine.map_files)).days
+    tasks = set(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).round().astype(int).tolist())
+    sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
+    if not (
+        samples := [rows for own in days.map(engine if days.needs_spark else Engine(), sample, tasks) for rows in own]
+    ):
+        return None
+    rows = pa.concat_tables(samples).sort_by([(_DAY, "ascending"), (_TIME, "ascending")])
+    rows = rows.slice(0, int(len(rows) * (1 - spec.holdout.fraction)))[
+        -SAMPLE_ROWS:
+    ]  # The newest will judge the model.
+    if len(rows := rows.filter(rows[_LABEL].to_numpy() != UNKNOWN_LABEL)) < LEAST_ROWS:
+        return []
+    is_large = spec.logs.by_day and input_files.logs[day].size > LARGE_DAY_BYTES
+    most = len(spec.features.columns) // FEATURES_A_CROSS if is_large else MOST_CROSSES
+    keys = {name: rows[str(at)].to_numpy() for at, name in enumerate(crossable(spec))}
+    declared = [set(cross) for cross in spec.features.crosses]
+    if found := [pair for pair in useful_pairs(keys, rows[_LABEL].to_numpy() > 0, most) if set(pair) not in declared]:
+        log.info("These pairs are crossed: %s.", ", ".join(map(" x ".join, found)))
+    return found
+
+
+def _sample(batcher: Batcher, last_day: Period, count: int, task: int, tables: Iterable[Logged]) -> list[pa.Table]:
+    """Return the keys of a task's first rows."""
+    spec, samples = batcher.spec, list[pa.Table]()
+    for batch in batcher.batches(tables):
+        if batch.day and batch.day <= last_day and len(batch.time):
+            rows, inputs = batch.values.slice(0, count), Schema.of(spec).inputs
+            encoded = (encode_values(name, whole(rows[inputs[name]])) for name in crossable(spec))
+            keys = {str(at): keys[indices] for at, (keys, indices) in enumerate(encoded)}
+            others = {
+                _DAY: pa.repeat(batch.day, len(rows)),
+                _TIME: batch.time[:count],
+                _LABEL: rows[label_column(spec.main_label)].to_numpy().copy(),
+            }
+            samples.append(pa.table(keys | others))
+            if not (count := count - len(rows)):
+                break
+    return samples

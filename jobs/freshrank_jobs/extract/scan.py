@@ -1,0 +1,196 @@
+"""The one pass over the logs, and the tasks that then finish its drafts. Only summaries come back to the driver."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from freshrank.errors import FreshrankError
+from freshrank.history.clock import Clock
+from freshrank.logs.files import Wanted
+from freshrank.logs.input_files import InputFiles
+from freshrank.periods import Period
+from freshrank.records.manifest import File, Manifest, Shard, Slice, by_shard
+from freshrank.records.schema import Schema
+from freshrank.spec import Spec
+from freshrank.state.workspace import Workspace
+from freshrank.storage.documents import digest
+from freshrank.storage.location import Location, Remote
+from freshrank_jobs.extract import duplicates
+from freshrank_jobs.extract.batches import Batcher
+from freshrank_jobs.extract.counters import Counters, Written
+from freshrank_jobs.extract.duplicates import Marked, find_copies
+from freshrank_jobs.extract.engine import Engine, shares
+from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.selection import Selection, select
+from freshrank_jobs.extract.slices import Boundaries, Splits, boundaries, by_the_clock
+from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
+from freshrank_jobs.extract.writing import Piece, Unfinished, Writer, shard_rows, unfinished
+
+# A task finishes the drafts of so many shards.
+SHARDS_A_TASK = 2
+# A draft's value costs about as much as so many bytes of logs.
+BYTES_A_VALUE = 1
+# Each day's shards, with the index of their slice.
+Shards = dict[Period, list[tuple[int, Shard]]]
+
+
+@dataclass(frozen=True)
+class Scan:
+    engine: Engine
+    workspace: Workspace
+    selection: Selection
+    writer: Writer
+    surveys: Surveys  # without the duplicates
+    pieces: list[Piece]
+    copies: Mapping[int, NDArray[np.int32]]  # the duplicates in each piece, by its index
+
+    @classmethod
+    def of(
+        cls,
+        engine: Engine,
+        workspace: Workspace,
+        spec: Spec,
+        files: InputFiles,
+        folder: Callable[[Period], Location] | None,
+    ) -> "Scan":
+        """Read the days that lack records. Without a `folder` for each day's shards, there are only drafts."""
+        assert engine.scratch
+        days = (selection := select(workspace, spec, files, Inventory(Wanted.of(spec), engine.map_files))).days
+        periods, splits = days.periods if spec.logs.by_day else days.only or (), Splits(days.reader.parts)
+        earlier = {day: workspace.documents.get(Boundaries, boundaries_name(spec, day)) for day in periods}
+        may_finish = folder and not (spec.features.history_keys or days.needs_spark)
+        writer = Writer(
+            Batcher(spec, days.where(files.day), splits, days.only, frozenset(days.from_joins)),
+            last_day=files.day,
+            cuts={day: splits.moments(cut.starts) for day, cut in earlier.items() if cut},
+            folders={day: folder(day) for day in periods if folder and may_finish},
+            scratch=engine.scratch / "drafts",
+            shard_rows=shard_rows(Schema.of(spec)),
+            most_rejects=max(KEPT_REJECTS // max(len(days.reader.shares()), 1), 1),
+        )
+        surveys, pieces = defaultdict[Period | None, DaySurvey](DaySurvey), list[Piece]()
+        for task_surveys, task_pieces in days.map(engine, writer):
+            pieces += task_pieces
+            for day, survey in task_surveys.items():
+                surveys[day].add(survey)
+        read, known = {piece.day: surveys[piece.day] for piece in pieces}, sorted(selection.known)
+        near = {
+            other for day in read for other in known[: bisect_right(known, day)][::-1][: duplicates.EARLIER_PERIODS]
+        }
+        stored = {day: _stored_marks(workspace, day, selection.known[day]) for day in near - read.keys()}
+        marked = [Marked(piece.day, piece.rows, piece.read) for piece in pieces]
+        copies = find_copies(engine, spec, splits, read, marked, stored) if read else {}
+        return cls(engine, workspace, selection, writer, dict(surveys), pieces, copies)
+
+    def cut(self, day: Period) -> Boundaries:
+        """Choose the day's boundaries, and record them for its later revisions."""
+        batcher, survey, documents = self.writer.batcher, self.surveys[day], self.workspace.documents
+        sample, name = list(map(batcher.splits.start, survey.sample)), boundaries_name(batcher.spec, day)
+        latest = Boundaries(starts=[], end=batcher.splits.start(survey.end), files=sorted(survey.file_digests))
+        clock_cuts = by_the_clock(Clock.of(batcher.spec), day) if survey.kept >= self.writer.shard_rows else []
+        with self.workspace.transaction():
+            documents.put(
+                name, cut := boundaries(sample, survey.kept, latest, documents.get(Boundaries, name), clock_cuts)
+            )
+        return cut
+
+    def finish(
+        self, cuts: Mapping[Period, Boundaries], folders: Mapping[Period, Location], counters: Counters | None
+    ) -> tuple[Shards, list[Written]]:
+        """Make shards of the days in `cuts`. Of the other days, `counters` may need the events."""
+        splits, schema, most = self.writer.batcher.splits, Schema.of(self.writer.batcher.spec), self.writer.shard_rows
+        moments = dict.fromkeys(counters.fresh if counters else (), ()) | {
+            d: splits.moments(c.starts) for d, c in cuts.items()
+        }
+        first = {day: cuts[day].first_index if day in cuts else 0 for day in moments}
+        shards, drafts = (
+            Shards({day: [] for day in cuts}),
+            defaultdict[Period, list[tuple[Piece, NDArray[np.int32]]]](list),
+        )
+        for at, piece in enumerate(self._without_wrong_shards(moments)):
+            if piece.day in cuts and piece.shard:
+                shards[piece.day].append(
+                    (first[piece.day] + bisect_right(moments[piece.day], piece.first), piece.shard)
+                )
+            elif piece.day in moments:
+                drafts[piece.day].append((piece, self.copies.get(at, np.empty(0, np.int32))))
+        todo = [shard for day in drafts for shard in unfinished(drafts[day], moments[day], first[day], most)]
+        rows = [shard.rows for shard in todo]
+        tasks = shares(todo, rows, min(SHARDS_A_TASK * most, sum(rows) / 4 + 1))
+        size, write = sum(rows) * (schema.fields + schema.numbers) * BYTES_A_VALUE, partial(_written, schema, folders)
+        if counters:
+            finished, written = counters.run(self.engine, tasks, folders.keys(), size, write)
+        else:
+            finished, written = [entry for task in self.engine.map(write, tasks, size) for entry in task], []
+        for day, number, shard in finished:
+            shards[day].append((first[day] + number, shard))
+        return shards, written
+
+    def _without_wrong_shards(self, cuts: Mapping[Period, Sequence[tuple[int, int]]]) -> list[Piece]:
+        """A shard that has turned out to hold copies, or rows of two slices, is read again as a draft."""
+        pieces = list(self.pieces)
+        wrong = [
+            at
+            for at, piece in enumerate(pieces)
+            if piece.shard and piece.day in cuts
+            if at in self.copies
+            or bisect_right(cuts[piece.day], piece.first) != bisect_right(cuts[piece.day], piece.last)
+        ]
+        tasks = {pieces[at].task for at in wrong}
+        again = self.selection.days.map(self.engine, replace(self.writer, folders={}), tasks) if tasks else []
+        drafts = {
+            (piece.task, piece.day, piece.first, piece.last, piece.rows): piece for _, own in again for piece in own
+        }
+        for at, piece in ((at, pieces[at]) for at in wrong):
+            if not (draft := drafts.get((piece.task, piece.day, piece.first, piece.last, piece.rows))):
+                raise FreshrankError(
+                    f"The logs of {piece.day} changed while they were read. Run again once they are complete."
+                )
+            for file in (file for file in vars(piece.shard).values() if isinstance(file, File)):
+                path = self.writer.folders[piece.day] / file.name
+                path.remove_file() if isinstance(path, Remote) else path.unlink()
+            pieces[at] = draft
+        return pieces
+
+
+def boundaries_name(spec: Spec, day: Period) -> str:
+    return f"{day}/boundaries-{digest(spec.logs.timing)}"
+
+
+def _written(
+    schema: Schema,
+    folders: Mapping[Period, Location],
+    task: Sequence[Unfinished],
+    complete: Callable[[Period, pa.Table], pa.Table] = lambda _, rows: rows,
+) -> list[tuple[Period, int, Shard]]:
+    shards = ((each, each.write(schema, folders[each.day], complete)) for each in task if each.day in folders)
+    return [(each.day, each.slice, shard) for each, shard in shards if shard]
+
+
+def _stored_marks(workspace: Workspace, day: Period, revision: str) -> tuple[Manifest, list[Marked]]:
+    manifest, folder = workspace.manifest(day, revision), workspace.revision(day, revision).location
+    shards = (_StoredShard(shard, folder) for shard in by_shard(manifest.slices) if shard.shards[0].fingerprints)
+    return manifest, [Marked(day, stored.shard.rows, stored.read) for stored in shards]
+
+
+class _StoredShard(NamedTuple):
+    """Stands in for the records, which an executor cannot locate without the state."""
+
+    shard: Slice
+    folder: Location
+
+    def joinpath(self, *_: str) -> Location:
+        return self.folder
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        file = self.shard.shards[0].fingerprints
+        assert file
+        return pq.ParquetFile(pa.BufferReader(self.shard.read(self, file))).read(columns, use_threads=False)
