@@ -1,6 +1,5 @@
 """The `logs` section of a spec: where the rows are, and how they become one row for each impression."""
 
-import re
 from datetime import timedelta
 from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
@@ -112,8 +111,9 @@ class Logs(Table):
 
     @property
     def query_keys(self) -> list[str]:
-        """List every word in the conditions of the query's joins."""
-        return mentioned(re.findall(r"(?is)\b(?:using|on)\b(.*?)(?=\b(?:join|where|group|select)\b|$)", self.sql or ""))
+        from freshrank.spec.sql import join_keys
+
+        return join_keys(self.sql) if self.sql else []
 
     @property
     def served_columns(self) -> list[str]:

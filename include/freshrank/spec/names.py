@@ -35,8 +35,11 @@ def respelt(names: Sequence[str], wanted: Collection[str]) -> list[str]:
 
 def mentioned(expressions: Iterable[str]) -> list[str]:
     """List every word of these SQL expressions that could be a column. Many will not be."""
-    found = []
+    words = list[str]()
     for expression in expressions:
-        found += [expression, *(name.replace("``", "`") for name in re.findall(r"`((?:[^`]|``)+)`", expression))]
-        found += re.findall(r"[^\W\d]\w*", re.sub(r"'[^']*'|`[^`]*`", " ", expression))
-    return found
+        words.append(expression)
+        if expression and not expression.isidentifier():
+            from freshrank.spec import sql  # Airflow's DAG parser loads specs, and should not wait for sqlglot.
+
+            words += sql.words(expression).values()
+    return words
