@@ -24,7 +24,7 @@ from freshrank.records.manifest import MANIFEST, Manifest
 from freshrank.settings import Settings
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
-from freshrank_jobs.extract.survey import MAX_SLICES
+from freshrank_jobs.extract.slices import MAX_SLICES
 from freshrank_jobs.extract.writing import SHARD_VALUES
 from freshrank_jobs.simulate.sampling import sigmoid
 from freshrank_models.training.scoring import BATCHES_A_MESSAGE

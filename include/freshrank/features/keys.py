@@ -47,12 +47,12 @@ def encode_values(column: str, values: pa.Array) -> tuple[Keys, Keys]:
 
 def compacted(values: pa.DictionaryArray) -> pa.DictionaryArray:
     """Drop the entries of the dictionary that no value has."""
-    indices, is_used = values.indices.drop_null().to_numpy(), np.zeros(len(values.dictionary), np.bool_)
-    is_used[indices] = True
+    is_used = np.zeros(len(values.dictionary), np.bool_)
+    is_used[np.asarray(values.indices.drop_null(), np.intp)] = True
     if is_used.all():
         return values
-    numbers = pa.array(np.cumsum(is_used, dtype=np.int32) - 1)
-    return pa.DictionaryArray.from_arrays(numbers.take(values.indices), values.dictionary.filter(is_used), safe=False)
+    indices = pc.take(np.cumsum(is_used, dtype=np.int32) - 1, values.indices, boundscheck=False)
+    return pa.DictionaryArray.from_arrays(indices, values.dictionary.filter(is_used), safe=False)
 
 
 def cross_keys(columns: Sequence[str], parts: Sequence[Keys]) -> Keys:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from freshrank.features.keys import Keys, cross_keys
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating]
 Codes = NDArray[np.int64]
 
 FITTED_SHARE, SWEEPS = 0.75, 4
@@ -33,10 +33,10 @@ def useful_pairs(keys: Mapping[str, Keys], labels: NDArray[np.bool_], most: int)
     fit.learn([np.unique(own, return_inverse=True)[1] for own in keys.values()], SINGLE_PRIOR)
 
     def combined(pair: tuple[str, str]) -> Codes:
-        return cross_keys(pair, [keys[name] for name in pair]) % BUCKETS
+        return cross_keys(pair, [keys[name] for name in pair]) & (BUCKETS - 1)
 
     def gain(pair: tuple[str, str]) -> float:
-        return fit.clear_gain(fit.newton_step(codes := combined(pair), PAIR_PRIOR)[codes])
+        return fit.clear_gain(combined(pair))
 
     gains = {pair: gain(pair) for pair in combinations(names, 2)}
     chosen = list[list[str]]()
@@ -51,7 +51,7 @@ class _Fit:
     def __init__(self, labels: NDArray[np.bool_]) -> None:
         self._labels, self._cut = labels, int(FITTED_SHARE * len(labels))
         rate = (labels.sum() + 0.5) / (len(labels) + 1)
-        self._logits = np.zeros(len(labels))
+        self._logits, self._buckets = np.zeros(len(labels)), np.zeros(BUCKETS, np.complex64)
         self._add(np.full(len(labels), np.log(rate / (1 - rate))))
 
     def learn(self, columns: list[Codes], prior: float) -> None:
@@ -59,28 +59,37 @@ class _Fit:
         weights = [np.zeros(codes.max() + 1) for codes in columns]
         for _ in range(SWEEPS):
             for codes, own in zip(columns, weights, strict=True):
-                own += (step := self.newton_step(codes, prior, own))
+                slope, curvature = self._sums(codes, np.arange(len(own)))
+                own += (step := _step(slope - prior * own, curvature, prior))
                 self._add(step[codes])
 
     def _add(self, effect: Floats) -> None:
         self._logits += effect
         chances = 1 / (1 + np.exp(-self._logits[: self._cut]))
-        self._residuals, self._curvatures = self._labels[: self._cut] - chances, chances * (1 - chances)
-        self._losses = self._newer_losses(self._logits)
+        # As the parts of a complex number, the slope and the curvature are summed in one step.
+        self._derivatives = (self._labels[: self._cut] - chances + 1j * chances * (1 - chances)).astype(np.complex64)
+        self._newer = self._logits[self._cut :].astype(np.float32)
+        self._losses = self._newer_losses(self._newer)
 
-    def newton_step(self, codes: Codes, prior: float, weights: Floats | float = 0) -> Floats:
-        """Return the change to each code's weight. It is bounded, since a step overshoots where a label is rare."""
-        slope, curvature = (
-            np.bincount(codes[: self._cut], each, codes.max() + 1) for each in (self._residuals, self._curvatures)
-        )
-        return np.clip((slope - prior * weights) / (curvature + prior), -1.5, 1.5)
+    def _sums(self, codes: Codes, wanted: Codes) -> tuple[Floats, Floats]:
+        """Return the slope and the curvature of the older rows' loss, for each of the wanted codes."""
+        np.add.at(self._buckets, codes[: self._cut], self._derivatives)
+        sums, self._buckets[:] = self._buckets.take(wanted), 0
+        return sums.real, sums.imag
 
-    def clear_gain(self, effect: Floats) -> float:
-        """Return by how much the effect lowers the newer rows' mean loss, or 0 if that is slight or in doubt."""
-        gains = self._losses - self._newer_losses(self._logits + effect)
+    def clear_gain(self, codes: Codes) -> float:
+        """Return by how much weights for these codes lower the newer rows' mean loss, or 0 if slightly or in doubt."""
+        slope, curvature = self._sums(codes, codes[self._cut :])
+        gains = self._losses - self._newer_losses(self._newer + _step(slope, curvature, PAIR_PRIOR))
         least = max(ERRORS * gains.std() / np.sqrt(len(gains)), LEAST_SHARE * self._losses.mean())
         return float(gains.mean()) if gains.mean() > least else 0
 
-    def _newer_losses(self, logits: Floats) -> Floats:
-        newer = logits[self._cut :]
-        return np.logaddexp(0, np.where(self._labels[self._cut :], -newer, newer))
+    def _newer_losses(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.asarray(
+            np.maximum(logits, 0) - logits * self._labels[self._cut :] + np.log1p(np.exp(-np.abs(logits)))
+        )
+
+
+def _step(slope: Floats, curvature: Floats, prior: float) -> Floats:
+    """Return Newton's step, bounded, since it overshoots where a label is rare."""
+    return np.clip(slope / (curvature + prior), -1.5, 1.5)

@@ -56,7 +56,7 @@ def in_order(keys: Keys, times: Micros, goes_last: NDArray[np.bool_] | bool = Fa
     return order[np.argsort(2 * places + np.broadcast_to(goes_last, len(keys))[order])]
 
 
-def starts_of_runs(*columns: NDArray[np.int64]) -> NDArray[np.bool_]:
+def starts_of_runs(*columns: NDArray[np.integer]) -> NDArray[np.bool_]:
     """Mark the first row, and each that differs from the one before it."""
     starts = np.ones(len(columns[0]), np.bool_)
     starts[1:] = np.any([column[1:] != column[:-1] for column in columns], 0)

@@ -53,7 +53,9 @@ def _summary(
             weights = np.frombuffer(record["weights"], np.float32)
             count = int.from_bytes(record["shape"][:4], "little") if "shape" in record else len(weights)
             weight += count * float(weights.mean(dtype=np.float64))
-            segments |= set(np.frombuffer(record.get("segments") or record.get("segment_keys", b""), np.int64).tolist())
+            segments |= set(
+                np.frombuffer(record.get("segments") or record.get("segment_keys") or b"", np.int64).tolist()
+            )
     moments, positives = Moments.merge(shard.moments for shard in shards), np.sum([s.positives for s in shards], 0)
     sums = np.array([moments.count, moments.total, moments.squares])[:, numbers]
     return [*keys[fields].tolist(), *groups.tolist(), *sorted(segments), *positives.tolist()], [

@@ -56,7 +56,10 @@ class KeyCounts:
 def write_counts(parts: Iterable[KeyCounts], path: Path) -> None:
     """Write one file from parts whose keys follow each other in order."""
     schema = pa.table(vars(KeyCounts.none())).schema
-    with pq.ParquetWriter(path, schema, use_dictionary=["fields", "counts", "last_seen"]) as writer:
+    packed = dict.fromkeys(["fields", "counts", "last_seen"], "DELTA_BINARY_PACKED")
+    with pq.ParquetWriter(
+        path, schema, compression="none", use_dictionary=False, column_encoding=packed, write_statistics=False
+    ) as writer:
         for part in parts:
             writer.write_table(pa.table(vars(part), schema))
 

@@ -89,27 +89,33 @@ class Packer:
         )
 
     def records(self) -> Iterator[Record]:
-        present, positions = np.zeros(len(self.keys), np.bool_), np.zeros(len(self.keys), np.int32)
+        present, all_keys = np.zeros(len(self.keys), np.bool_), pa.array(np.arange(len(self.keys), dtype=np.int32))
+        positions = np.zeros(len(self.keys), np.int32)
+
+        def marked() -> NDArray[np.intp]:
+            """Arrow finds them in a third of the time that `np.flatnonzero` takes."""
+            bits = pa.py_buffer(np.packbits(present, bitorder="little"))
+            return np.asarray(all_keys.filter(pa.Array.from_buffers(pa.bool_(), len(present), [None, bits])), np.intp)
+
         for start in range(0, len(self._ids), RECORD_ROWS):
             rows = slice(start, min(start + RECORD_ROWS, len(self._ids)))
             singles = self._singles[:, rows].astype(np.intp)
             items = self._items[self._item_starts[rows.start] : self._item_starts[rows.stop]]
             present[singles] = present[items] = True
             # In the order of their first rows, which puts frequent keys first: small indices compress well.
-            used = np.flatnonzero(present)
+            starts = np.searchsorted(used := marked(), self._starts).astype(np.int32)
             which_lists, list_lengths, list_items = self._distinct_sequences(rows)
             if len(list_items):
                 # A field's other keys go after those of its own values, which must be within reach of 16 bits.
                 present[list_items], present[used] = True, False
-                used = np.concatenate([used, np.flatnonzero(present)])
-                used = used[np.argsort(self.fields[used], kind="stable")]
-            present[used], positions[used] = False, np.arange(len(used))
-            starts = np.searchsorted(self.fields[used], np.arange(len(self._starts), dtype=np.int32)).astype(np.int32)
+                ends = np.searchsorted(others := marked(), self._starts).astype(np.int32)
+                used, starts = np.insert(used, starts[1:].repeat(np.diff(ends)), others), starts + ends
+            present[:], positions[used] = False, np.arange(len(used), dtype=np.int32)
             numbers, weights = _Numbers(self.numbers[:, rows]), self._weights[rows]
             segments = [np.unique(own, return_inverse=True) for own in self._segments[:, rows]]
             columns = [
                 numbers.codes,
-                positions.take(singles, mode="clip") - starts[: len(singles), None],
+                positions.take(singles, mode="wrap") - starts[: len(singles), None],
                 self._lengths[:, rows],
                 *which_lists,
                 self.labels[:, rows],
@@ -132,7 +138,7 @@ class Packer:
                 "sequence_lengths": list_lengths.astype(np.uint16),
                 "keys_per_segment": np.array([len(keys) for keys, _ in segments], np.int32),
                 "segment_keys": _join([keys for keys, _ in segments]),
-                "keys": self.keys[used],
+                "keys": self.keys.take(used, mode="wrap"),
                 "groups": self._groups[rows],
                 "requests": self._requests[rows],
             }
@@ -151,7 +157,7 @@ class Packer:
 
 def gzipped(record: Record) -> bytes:
     features = {name: values.tobytes() for name, values in record.items() if values.size}
-    hashes = {name: features.pop(name) for name in ("keys", "groups", "requests") if name in features}
+    hashes: dict[str, bytes] = {name: features.pop(name) for name in ("keys", "groups", "requests") if name in features}
     return tfrecord.gzipped(features, hashes)
 
 

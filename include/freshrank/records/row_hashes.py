@@ -44,7 +44,8 @@ def with_feature_hashes(rows: pa.Table, time: NDArray[np.int64], labels: Collect
 def _words_of(values: pa.Array) -> Callable[[slice], Hashes]:
     if not pa.types.is_dictionary(values.type):
         return lambda rows: _words(values[rows])
-    words, indices = np.append(_words(values.dictionary), np.uint64(0)), values.indices.fill_null(-1).to_numpy()
+    words = np.append(_words(values.dictionary), np.uint64(0))
+    indices = (values.indices.fill_null(-1) if values.null_count else values.indices).to_numpy()
     return lambda rows: words.take(indices[rows], mode="wrap")
 
 
@@ -53,11 +54,13 @@ def _words(values: pa.Array) -> Hashes:
     if pa.types.is_list(values.type):
         return _summed(_words(values.flatten()), pc.fill_null(pc.list_value_length(values), 0).to_numpy())
     if pa.types.is_integer(values.type):
-        return ~np.asarray(pc.fill_null(values.cast(pa.int64()), -1)).view(np.uint64)
+        return ~np.asarray(values.cast(pa.int64()).fill_null(-1) if values.null_count else values, np.int64).view(
+            np.uint64
+        )
     if pa.types.is_floating(values.type):
         numbers = values.to_numpy(zero_copy_only=False)
-        return np.where(np.isnan(numbers), 0, ~numbers.view(np.uint32)).astype(np.uint64)
-    texts = pc.fill_null(values, "")
+        return (~numbers.view(np.uint32) * (numbers == numbers)).astype(np.uint64)
+    texts = values.fill_null("") if values.null_count else values
     offsets = np.frombuffer(texts.buffers()[1], np.int32)[texts.offset : texts.offset + len(texts) + 1]
     content = np.zeros(offsets[-1] - offsets[0] + 8, np.uint8)
     content[:-8] = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]

@@ -13,10 +13,8 @@ def moments_of(numbers: NDArray[np.float32]) -> Moments:
 
 def _of_block(numbers: NDArray[np.float32]) -> Moments:
     finite = np.isfinite(numbers)
-    values = np.where(finite, numbers, 0)
-    # `log1p` takes several times as long, and is needed only where adding 1 would round a value away.
-    sizes = np.abs(values)
-    logs = np.copysign(np.where(sizes < 1e-3, sizes, np.log(sizes + 1)), values).astype(np.float64)
+    values = (numbers.view(np.int32) * finite).view(np.float32)  # This is far quicker than `np.where`.
+    logs = np.copysign(np.log1p(np.abs(values)), values).astype(np.float64)
     squares = np.einsum("fr,fr->f", logs, logs)
     return Moments(count=np.count_nonzero(finite, 1).tolist(), total=logs.sum(1).tolist(), squares=squares.tolist())
 

@@ -29,8 +29,8 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
     with staged_file(records) as attempt, attempt.open("wb") as file:
         file.writelines(map(gzipped, packer.records()))
     with staged_file(counts) as attempt:
-        seen = np.full(len(packer.keys), math.floor(day_number(day)), np.int32)
-        KeyCounts(packer.keys, packer.fields, packer.counts, seen).only(np.argsort(packer.keys)).write(attempt)
+        order, seen = np.argsort(packer.keys), np.full(len(packer.keys), math.floor(day_number(day)), np.int32)
+        KeyCounts(packer.keys.take(order), packer.fields.take(order), packer.counts.take(order), seen).write(attempt)
     with staged_file(sample) as attempt:
         pq.write_table(_as_requested(rows.slice(0, SAMPLE_ROWS), schema), attempt)
     served = Path(f"{stem}.served.parquet") if VERSION in rows.column_names else None

@@ -71,7 +71,7 @@ class Batch:
         places = self.by_part([self.splits.number(*split) << POSITION_BITS for split in self.origins]) | self.position
         columns = fingerprints(self.spec, pa.table(ids), self.values, self.time, self._hashes[1])
         columns |= {TIME: self.time, PLACE: places, CONTENT: self.hashes, ROW_ID: self._ids()}
-        return with_columns(self.values, columns | ({} if self.requests is None else {REQUEST: self.requests}))
+        return with_columns(self._without_nulls, columns | ({} if self.requests is None else {REQUEST: self.requests}))
 
     @cached_property
     def requests(self) -> pa.Array | None:
@@ -121,8 +121,14 @@ class Batch:
             yield str(self.parts[row[_PART]].file.location if self.parts else QUERY), text
 
     @cached_property
+    def _without_nulls(self) -> pa.Table:
+        """Numbers are far quicker to hash and to shuffle with NaN in place of null."""
+        numbers = (field.name for field in self.values.schema if field.type == pa.float32())
+        return with_columns(self.values, {name: pa.array(self.values[name].to_numpy()) for name in numbers})
+
+    @cached_property
     def _hashes(self) -> tuple[Hashes, Hashes]:
-        return with_feature_hashes(self.values, self.time, list(map(label_column, self.spec.labels)))
+        return with_feature_hashes(self._without_nulls, self.time, list(map(label_column, self.spec.labels)))
 
     def _ids(self) -> NDArray[np.int64]:
         """A row's id rests on its time and its place. A query's rests on all that a metric sees of the row."""
@@ -194,9 +200,7 @@ def _gathered(tables: Iterable[Logged]) -> Iterator[tuple[Period, list[Part], pa
     held, size = list[Logged](), 0
 
     def joined() -> tuple[Period, list[Part], pa.Table]:
-        numbers = np.repeat(
-            np.int32([at if part else 0 for at, (_, part, _) in enumerate(held)]), [len(rows) for _, _, rows in held]
-        )
+        numbers = np.repeat(np.arange(len(held), dtype=np.int32) * bool(held[0][1]), [len(rows) for _, _, rows in held])
         rows = pa.concat_tables(rows for _, _, rows in held).append_column(_PART, pa.array(numbers))
         return held[0][0], [part for _, part, _ in held if part], rows
 

@@ -37,7 +37,7 @@ class Attempt:
         self.engine = Engine(self._session, self.folder("scratch"))
         if "PYSPARK_GATEWAY_PORT" in os.environ:  # A cluster fails an application that never opens a session.
             self._session()
-        if (spark := _running_spark()) and not spark.master.startswith("local"):
+        if (spark := _running_spark()) and not str(spark.master).startswith("local"):
             self.engine = replace(self.engine, has_executors=True)
 
     def folder(self, name: str) -> Location:

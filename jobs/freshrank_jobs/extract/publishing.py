@@ -33,8 +33,10 @@ def publish_days(
     new = [day for day in revisions if day not in verified and not workspace.revision(day, revisions[day]).exists()]
     earlier = {day: workspace.documents.get(Boundaries, boundaries_name(context.spec, day)) for day in new}
     cuts = {day: scan.cut(day) for day in new if surveys[day].kept}
-    additions = history and Additions(history, {day: surveys[day] for day in revisions}, attempt)
-    shards, written = scan.finish(cuts, {day: attempt.records(day) for day in cuts}, additions and additions.work(cuts))
+    additions = Additions(history, {day: surveys[day] for day in revisions}, attempt) if history else None
+    shards, written = scan.finish(
+        cuts, {day: attempt.records(day) for day in cuts}, additions.work(cuts) if additions else None
+    )
     manifests = {day: _manifest(context.spec, day, revisions[day], surveys[day], shards.get(day, [])) for day in new}
     if additions:
         additions.publish(written)

@@ -98,14 +98,14 @@ class DaySurvey:
             for cell in np.flatnonzero(counts).tolist():
                 if (code := reasons[cell // 3]) != FILTERED:
                     self.outcomes[Rejection.from_code(code) if code else None, name, cell % 3] = int(counts[cell])
-        by_code = dict(zip(reasons[1:], np.bincount(numbers)[1:].tolist(), strict=True))
+        by_code = dict(zip(codes.dictionary.to_pylist(), np.bincount(numbers)[1:].tolist(), strict=True))
         self.filtered = by_code.pop(FILTERED, 0)
         self.rejected.update({Rejection.from_code(code): rows for code, rows in by_code.items()})
         if self.rejected:
             rows = np.flatnonzero(mask(pc.not_equal(batch.converted.faults, FILTERED)))
             rows = np.union1d(rows[:most_rejects], rows[np.unique(numbers[rows], return_index=True)[1]])
             self.rejects = [
-                Reject(batch.day, Rejection.from_code(reasons[number]), file, row[:KEPT_CHARACTERS])
+                Reject(batch.day, Rejection.from_code(str(reasons[number])), file, row[:KEPT_CHARACTERS])
                 for number, (file, row) in zip(numbers[rows], batch.as_logged(rows), strict=True)
             ]
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.features.keys import compacted
@@ -111,7 +112,7 @@ class Writer:
         groups = (order[start:stop] for start, stop in runs(slices[order]))
         shares = (share for group in groups for share in np.array_split(group, math.ceil(len(group) / self.shard_rows)))
         for number, taken in enumerate(shares, first_number):
-            (first, last), shard = span_of(piece := rows.take(taken)), None
+            (first, last), shard = span_of(piece := pc.take(rows, taken, boundscheck=False)), None
             if may_be_shards and len(piece) >= least and first[0] < last[0]:  # Rows of one time may be cut by place.
                 with filling(self.folders[day]) as folder:
                     shard = write_shard(piece, schema, day, folder / f"task-{task:05}-{number:03}")
