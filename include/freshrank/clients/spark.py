@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from freshrank.errors import PermanentError
+from freshrank.spec.logs import Logs
 
 ENVIRONMENT = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable, "PYSPARK_DRIVER_PYTHON": sys.executable}
 # On a cluster, executors run the Python at the driver's path, unless spark.pyspark.python names another.
@@ -13,6 +14,11 @@ CLUSTER_CONF = {"spark.pyspark.driver.python": sys.executable}
 CLUSTER_ENVIRONMENT = {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}
 SMALL_JOB_BYTES = 32 << 20
 OLDEST_VERSION = (4, 2)
+
+
+def jvm_bytes(logs: Logs, input_bytes: int) -> int:
+    """Estimate how much of the logs passes through the JVM. Without SQL, it only hands out tasks."""
+    return input_bytes if logs.sql or logs.derive or logs.where or logs.time_format else 0
 
 
 def conf(input_bytes: int) -> dict[str, str]:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from freshrank.errors import FreshrankError, PermanentError
@@ -19,10 +20,10 @@ from freshrank.storage.files import attempt_path
 from freshrank.storage.location import Location, Remote
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.engine import Engine
+from freshrank_jobs.spark_session import spark_context
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
-    from pyspark.sql import SparkSession
 
 POLL_SECONDS = 2
 _MISSING_DEPENDENCY = re.compile(r"No module named '[\w.]+'|Cannot run program \"[^\"]*\"")
@@ -34,9 +35,10 @@ class Attempt:
     def __init__(self, context: Context) -> None:
         self.context, self._claims = context, dict[str, Remote | None]()
         self._local = attempt_path(context.workspace.root / "records/days")
-        self.engine = Engine(self._session, self.folder("scratch"))
-        if "PYSPARK_GATEWAY_PORT" in os.environ:  # A cluster fails an application that never opens a session.
-            self._session()
+        start = partial(spark_context, f"freshrank {context.spec.name} {context.day}")
+        self.engine = Engine(start, self.folder("scratch"))
+        if "PYSPARK_GATEWAY_PORT" in os.environ:  # A cluster fails an application that never starts Spark.
+            start()
         if (spark := _running_spark()) and not str(spark.master).startswith("local"):
             self.engine = replace(self.engine, has_executors=True)
 
@@ -69,11 +71,6 @@ class Attempt:
         with suppress(FreshrankError):  # Housekeeping removes what is left.
             for place in filter(None, self._claims.values()):
                 self.context.workspace.blobs.abandon(place)
-
-    def _session(self) -> "SparkSession":
-        from freshrank_jobs.spark_session import session
-
-        return session(f"freshrank {self.context.spec.name} {self.context.day}")
 
 
 @contextmanager

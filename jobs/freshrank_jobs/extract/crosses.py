@@ -58,11 +58,11 @@ def choose_crosses(context: Context, engine: Engine, input_files: InputFiles) ->
 def _useful(context: Context, engine: Engine, input_files: InputFiles) -> list[list[str]] | None:
     spec, day = context.spec, input_files.day
     days = select(context.workspace, spec, input_files, Inventory(Wanted.of(spec), engine.map_files)).days
-    tasks = set(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).round().astype(int).tolist())
+    tasks = np.unique(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).astype(int)).tolist()
     sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
-    if not (
-        samples := [rows for own in days.map(engine if days.needs_spark else Engine(), sample, tasks) for rows in own]
-    ):
+    # Without SQL, the driver reads them while Spark starts, one at a time to spare its memory.
+    results = days.map(engine, sample) if days.needs_spark else [days.map(Engine(), sample, [n])[0] for n in tasks]
+    if not (samples := [rows for result in results for rows in result]):
         return None
     rows = pa.concat_tables(samples).sort_by([(_DAY, "ascending"), (_TIME, "ascending")])
     rows = rows.slice(0, int(len(rows) * (1 - spec.holdout.fraction)))[

@@ -20,6 +20,7 @@ from freshrank.history.files import range_of
 from freshrank.storage.location import Location
 
 if TYPE_CHECKING:
+    from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
 DRIVER_BYTES = 16 << 20
@@ -35,14 +36,23 @@ Step = tuple[int, Callable[[int, list[Any]], Iterable[Message]]]
 
 @dataclass(frozen=True)
 class Engine:
-    start_spark: Callable[[], "SparkSession"] | None = None  # without it, all work is done in this process
+    start_spark: Callable[[], object] | None = None  # without it, all work is done in this process
     scratch: Location | None = None  # a folder that every task can reach, and that is removed after the job
     has_executors: bool = False  # if a cluster has given the job some already, they get even the smallest tasks
 
     @cached_property
     def spark(self) -> "SparkSession":
+        from pyspark.sql import SparkSession
+
+        return SparkSession.builder.appName(self._context.appName).getOrCreate()
+
+    @cached_property
+    def _context(self) -> "SparkContext":
+        from pyspark import SparkContext
+
         assert self.start_spark
-        return self.start_spark()
+        self.start_spark()
+        return SparkContext.getOrCreate()
 
     def map(self, work: Callable[[T], R], items: Sequence[T], size: float) -> list[R]:
         """Apply `work` to each item, in a task of its own. Together they read about `size` bytes."""
@@ -50,7 +60,7 @@ class Engine:
             with ThreadPoolExecutor(DRIVER_THREADS) as pool:
                 return list(pool.map(work, items))
         with task_errors():
-            return self.spark.sparkContext.parallelize(items, len(items)).map(work).collect()
+            return self._context.parallelize(items, len(items)).map(work).collect()
 
     def shuffle(
         self, send: Callable[[T], Iterable[Message]], items: Sequence[T], size: float, *steps: Step
@@ -64,7 +74,7 @@ class Engine:
                     inboxes[_task_of(message[0])].append(message)
                 messages = [sent for task in range(tasks) for sent in _received(work, task, inboxes.pop(task, []))]
             return [content for _, content in messages]
-        sent = self.spark.sparkContext.parallelize(items, max(len(items), 1)).flatMap(send)
+        sent = self._context.parallelize(items, max(len(items), 1)).flatMap(send)
         for tasks, work in steps:
             sent = sent.partitionBy(tasks, _task_of).mapPartitionsWithIndex(partial(_received, work))
         with task_errors():

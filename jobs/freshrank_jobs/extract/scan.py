@@ -32,7 +32,7 @@ from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.selection import Selection, select
 from freshrank_jobs.extract.slices import Boundaries, Splits, boundaries, by_the_clock
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
-from freshrank_jobs.extract.writing import Piece, Unfinished, Writer, shard_rows, unfinished
+from freshrank_jobs.extract.writing import Piece, Writer, finish_shards, shard_rows, unfinished
 
 # A task finishes the drafts of so many shards.
 SHARDS_A_TASK = 2
@@ -125,7 +125,10 @@ class Scan:
         todo = [shard for day in drafts for shard in unfinished(drafts[day], moments[day], first[day], most)]
         rows = [shard.rows for shard in todo]
         tasks = shares(todo, rows, min(SHARDS_A_TASK * most, sum(rows) / 4 + 1))
-        size, write = sum(rows) * (schema.fields + schema.numbers) * BYTES_A_VALUE, partial(_written, schema, folders)
+        size, write = (
+            sum(rows) * (schema.fields + schema.numbers) * BYTES_A_VALUE,
+            partial(finish_shards, schema, folders),
+        )
         if counters:
             finished, written = counters.run(self.engine, tasks, folders.keys(), size, write)
         else:
@@ -163,16 +166,6 @@ class Scan:
 
 def boundaries_name(spec: Spec, day: Period) -> str:
     return f"{day}/boundaries-{digest(spec.logs.timing)}"
-
-
-def _written(
-    schema: Schema,
-    folders: Mapping[Period, Location],
-    task: Sequence[Unfinished],
-    complete: Callable[[Period, pa.Table], pa.Table] = lambda _, rows: rows,
-) -> list[tuple[Period, int, Shard]]:
-    shards = ((each, each.write(schema, folders[each.day], complete)) for each in task if each.day in folders)
-    return [(each.day, each.slice, shard) for each, shard in shards if shard]
 
 
 def _stored_marks(workspace: Workspace, day: Period, revision: str) -> tuple[Manifest, list[Marked]]:

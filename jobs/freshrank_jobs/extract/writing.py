@@ -176,6 +176,16 @@ def unfinished(
         yield from (shard for shard in shards if shard.ranges)
 
 
+def finish_shards(
+    schema: Schema,
+    folders: Mapping[Period, Location],
+    task: Sequence[Unfinished],
+    complete: Callable[[Period, pa.Table], pa.Table] = lambda _, rows: rows,
+) -> list[tuple[Period, int, Shard]]:
+    shards = ((each, each.write(schema, folders[each.day], complete)) for each in task if each.day in folders)
+    return [(each.day, each.slice, shard) for each, shard in shards if shard]
+
+
 def _is_sorted(labels: NDArray[np.int8]) -> bool:
     rate = (is_true := labels == 1).mean()
     return bool(np.count_nonzero(is_true[1:] != is_true[:-1]) <= SORTED_SHARE * 2 * rate * (1 - rate) * len(labels))

@@ -4,19 +4,19 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from freshrank.clients.spark import jvm_bytes
 from freshrank.settings import load_settings
 from freshrank.spec.loading import load_spec
 from freshrank.startup import exit_with_parent, start_lean
 from freshrank.state.datasets import find_input_files, is_extracted
 from freshrank.state.opening import open_workspace
-from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.extract.engine import Engine
+from freshrank_jobs.local.spark_session import start_local_spark
 from freshrank_jobs.local.standby import Caller
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+from freshrank_jobs.spark_session import session, spark_context
 
 
 def main(spec_file: Path, day: str) -> None:
@@ -24,18 +24,18 @@ def main(spec_file: Path, day: str) -> None:
     with suppress(Exception):  # The tasks will meet the same error, and report it.
         spec = load_spec(spec_file)
         workspace = open_workspace(settings, spec.name)
-        size = (files := find_input_files(workspace, spec, day)).size
+        size = jvm_bytes(spec.logs, (files := find_input_files(workspace, spec, day)).size)
         if not is_extracted(workspace, files):
-            _warm_up(quiet_spark(settings, size))
+            start_local_spark(settings, size)
+            Engine(partial(spark_context, spec.name)).warm_up(files.size)
+            if size:  # Most of a small job's time goes to loading the classes that any SQL needs.
+                session(spec.name).range(0, 2, 1, 2).repartition("id").mapInArrow(
+                    lambda rows: rows, "id long"
+                ).collect()
     with socket.socket(fileno=os.dup(0)) as listener:
         caller = Caller(listener.accept()[0])
     caller.when_gone(lambda: os._exit(1))
-    caller.tell_and_exit(caller.run(first=lambda: quiet_spark(settings, size)))
-
-
-def _warm_up(spark: "SparkSession") -> None:
-    """Most of a small job's time goes to loading the classes that any job needs, and to starting Python's workers."""
-    spark.range(0, 2, 1, 2).repartition("id").mapInArrow(lambda batches: batches, "id long").collect()
+    caller.tell_and_exit(caller.run(first=lambda: start_local_spark(settings, size)))
 
 
 if __name__ == "__main__":

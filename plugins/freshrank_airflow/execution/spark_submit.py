@@ -75,7 +75,7 @@ class SparkStageOperator(SparkOperator):
             line = module_command(command.module, *command.arguments_with(self.pipeline.file), through=SPARK_STANDBY)
             Ending(exit_code=subprocess.call(line)).require_success()
         else:
-            self.submit(context, command, input_files.size)
+            self.submit(context, command, spark.jvm_bytes(spec.logs, input_files.size))
         return None
 
     def _in_barrier_mode(self, context: Context, inputs: Mapping[Artifact, str], attempt: Attempt) -> None:
