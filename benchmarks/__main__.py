@@ -22,6 +22,7 @@ ON_REQUEST = (
     "train_stage",
     "compiled",
     "layouts",
+    "orders",
     "big_day",
     "serial_work",
     "old_age",

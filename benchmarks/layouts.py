@@ -5,44 +5,55 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from deltalake import write_deltalake
 from pyarrow import csv
 from pyiceberg.catalog.sql import SqlCatalog
 
 from benchmarks.race import Figures, Rounds, race, released_code
+from benchmarks.targets import RELEASE
 from benchmarks.workload import DAY, SPEC, Scale
 from freshrank.spec import Spec
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
 
 JOINED = [*list(VALUES)[-7:], *NUMERIC[-6:]]
 ITEM, ITEMS_A_REQUEST = "c25", 10
-# It uses only what the release has too.
+LISTS = "long ids and lists"
 _STAGE = f"""
 import sys
 from freshrank.startup import start_lean
 start_lean()
+from freshrank.clients import spark
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.local import spark_session
 from freshrank_jobs.stages.extract import Context, extract
-settings = Settings(home=sys.argv[1])
-quiet_spark(settings, 1 << 30)
-extract(Context(settings, Spec.model_validate_json(sys.argv[2]), "{DAY}"))
+settings, spec = Settings(home=sys.argv[1]), Spec.model_validate_json(sys.argv[2])
+if hasattr(spark, "jvm_bytes"):  # Each version starts Spark as its own runs do.
+    spark_session.start_local_spark(settings, spark.jvm_bytes(spec.logs, 1 << 30))
+else:
+    spark_session.quiet_spark(settings, 1 << 30)
+extract(Context(settings, spec, "{DAY}"))
 """
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
     rows = scale.rows(1_000_000) * ITEMS_A_REQUEST
-    specs = write_layouts(folder, rows)
-    contenders = {name: partial(extracted, folder, spec, rows, {}) for name, spec in specs.items()}
-    if variables := released_code():
-        contenders["the release, {day} folders"] = partial(extracted, folder, specs["{day} folders"], rows, variables)
+    specs = write_layouts(folder, map(_with_text_ids, Reference(0, rows).day(0, DAY)))
+    versions = {"": {}} | ({RELEASE: variables} if (variables := released_code()) else {})
+    contenders = {
+        name + version: partial(extracted, folder, spec, rows // (5 if name == LISTS else 1), variables)
+        for name, spec in specs.items()
+        for version, variables in versions.items()
+    }
     return race(contenders, scale.rounds)
 
 
@@ -58,16 +69,18 @@ def extracted(folder: Path, spec: Spec, rows: int, variables: dict[str, str]) ->
     return {"seconds": seconds, "speed": rows / seconds, "records_mb": records / 1e6}
 
 
-def write_layouts(folder: Path, rows: int) -> dict[str, Spec]:
+def write_layouts(folder: Path, tables: Iterable[pa.Table]) -> dict[str, Spec]:
     """Write the same rows in each layout, and return a spec for each."""
-    for name in (day := f"days/dt={DAY}", "csv", "requests", "impressions", "joined", "iceberg"):
+    for name in (day := f"days/dt={DAY}", "csv", "json", "lists", "requests", "impressions", "joined", "iceberg"):
         (folder / name).mkdir(parents=True)
     catalog, first = SqlCatalog("bench", uri="sqlite://", warehouse=f"file://{folder}"), 0
     catalog.create_namespace("iceberg")
-    for part, simulated in enumerate(Reference(0, rows).day(0, DAY)):
-        table, name = _with_text_ids(simulated), f"part-{part:05}"
+    for part, table in enumerate(tables):
+        name = f"part-{part:05}"
         pq.write_table(table, folder / day / f"{name}.parquet")
         csv.write_csv(table, folder / f"csv/{name}.csv", csv.WriteOptions(quoting_style="none"))
+        duckdb.from_arrow(table).query("rows", f"COPY rows TO '{folder}/json/{name}.jsonl'")
+        pq.write_table(_with_lists(table.take(np.arange(0, len(table), 5))), folder / f"lists/{name}.parquet")
         write_deltalake(folder / "delta", table, mode="append")
         catalog.create_table_if_not_exists("iceberg.logs", table.schema).append(table)
         pq.write_table(_as_requests(table), folder / f"requests/{name}.parquet")
@@ -89,20 +102,35 @@ def write_layouts(folder: Path, rows: int) -> dict[str, Spec]:
         "expand": {"path": "requests", "expand": {"shown": "shown", "clicked": "clicks"}},
         "a 1 GB join": {"path": "impressions", "joins": [{"path": f"{folder}/joined", "key": "impression"}]},
         "CSV": {"path": "csv"},
+        "JSON lines": {"path": "json"},
+        LISTS: {"path": "lists"},
     }
     specs, plain = {}, SPEC.model_dump(exclude_defaults=True)
     for name, logs in layouts.items():
         ids = ["item" if own == ITEM and "expand" in logs else own for own in VALUES]
         located = logs | {"path": f"{folder}/{logs['path']}", "time": "shown_at"}
-        specs[name] = Spec.model_validate(
-            plain | {"logs": located, "features": {"categorical": ids, "numeric": NUMERIC}}
-        )
+        features = {
+            "categorical": ids,
+            "numeric": NUMERIC,
+            "multi": {"tags": {}, "viewed": {}} if name == LISTS else {},
+        }
+        specs[name] = Spec.model_validate(plain | {"logs": located, "features": features})
     return specs
 
 
 def _with_text_ids(table: pa.Table) -> pa.Table:
     columns = {name: _hex(table[name].to_numpy()) if name in VALUES else table[name] for name in table.column_names}
     return pa.table(columns | {"shown_at": table["shown_at"].cast(pa.timestamp("us", "UTC"))})
+
+
+def _with_lists(table: pa.Table) -> pa.Table:
+    """Make each id a URL of 60 characters, and add lists of 5 and of 20 such ids on average."""
+    site, rng = "https://shop.example/catalogue/2026/items/by-number/", np.random.default_rng(0)
+    urls = {name: pc.binary_join_element_wise(site, table[name], "").combine_chunks() for name in VALUES}
+    for name, source, mean in (("tags", "c18", 5), ("viewed", "c22", 20)):
+        offsets = np.append(0, np.cumsum(rng.poisson(mean, len(table))))
+        urls[name] = pa.ListArray.from_arrays(offsets, urls[source].take(rng.integers(0, len(table), offsets[-1])))
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | urls)
 
 
 def _hex(numbers: np.typing.NDArray[np.int64]) -> pa.Array:

@@ -7,6 +7,7 @@ from benchmarks.race import Figures
 
 # For each suite and contender.
 Medians = Mapping[str, Mapping[str, Figures]]
+RELEASE = ", the release"
 _AGE_FIGURES = {
     "status_seconds": "`status`",
     "json_seconds": "`status --json`",
@@ -47,6 +48,8 @@ def targets(found: Medians) -> Iterator[Target]:
         yield Target("extraction / one Example a row", slower / jobs["one Example a row"]["speed"], 35)
     if layouts := found.get("layouts"):
         yield from _layouts({name: figures["seconds"] for name, figures in layouts.items()})
+    for order, figures in found.get("orders", {}).items():
+        yield Target(f"logs {order}: AUC lost", found["orders"]["in time order"]["auc"] - figures["auc"], at_most=0.002)
     if answers := found.get("first_answers"):
         for start, most in (("init", 5), ("wrong", 2)):
             seconds, name = max((own["seconds"], name) for name, own in answers.items() if name.startswith(start))
@@ -104,13 +107,10 @@ def _training(found: Mapping[str, Figures]) -> Iterator[Target]:
     yield Target("int8 export: AUC apart", abs(small["auc"] - exact["auc"]), at_most=0.0005)
 
 
-def _layouts(seconds: dict[str, float]) -> Iterator[Target]:
-    first = seconds.pop("{day} folders")
-    if released := seconds.pop("the release, {day} folders", None):
-        yield Target("time from {day} folders / the release's", first / released, at_most=1)
-    for name, own in seconds.items():
-        most = 1.3 if name in ("one flat folder", "Delta", "Iceberg") else 4
-        yield Target(f"time from {name} / from {{day}} folders", own / first, at_most=most)
+def _layouts(seconds: Mapping[str, float]) -> Iterator[Target]:
+    for name in (name for name in seconds if name + RELEASE in seconds):
+        least = 4 if name in ("{day} folders", "one flat folder", "Delta", "Iceberg") else 2
+        yield Target(f"speed from {name} / the release's", seconds[name + RELEASE] / seconds[name], least)
 
 
 def _history_cost(seconds: Mapping[str, float]) -> Iterator[Target]:

@@ -66,7 +66,8 @@ class Piece:
         with pa.memory_map(str(self.file)) if isinstance(self.file, Path) else self.file.open("rb") as content:
             fields = list(map(pa.ipc.open_file(content).schema.get_field_index, columns or ()))
             options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-            return pa.ipc.open_file(content, options=options).read_all()
+            rows = pa.ipc.open_file(content, options=options).read_all()
+        return rows.select(columns) if columns else rows
 
 
 @dataclass(frozen=True)
