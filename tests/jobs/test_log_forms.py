@@ -16,7 +16,7 @@ from freshrank.errors import InputError
 from freshrank.logs import files
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank_jobs.extract import survey
+from freshrank_jobs.extract import slices
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, run_each_day_alone, write
 from tests.stock_reader import key_of
@@ -149,8 +149,8 @@ def contents(settings, manifest):
 @pytest.fixture(scope="module", autouse=True)
 def three_slices():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(survey, "MIN_SLICE_ROWS", COUNT // 10)
-        patch.setattr(survey, "SLICES", 3)
+        patch.setattr(slices, "MIN_SLICE_ROWS", COUNT // 10)
+        patch.setattr(slices, "SLICES", 3)
         yield
 
 

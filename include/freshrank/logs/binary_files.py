@@ -20,7 +20,7 @@ from freshrank.storage.location import Location
 PARQUET_VALUES_A_READ = 24_000_000
 _AVRO_TYPES = {
     **dict.fromkeys(("int", "long"), pa.int64()),
-    **dict.fromkeys(("string", "enum"), pa.string()),
+    **dict.fromkeys(("string", "enum", "uuid"), pa.string()),
     **dict.fromkeys(("bytes", "fixed"), pa.binary()),
     **dict.fromkeys(("timestamp-millis", "timestamp-micros"), pa.timestamp("us", "UTC")),
     **dict.fromkeys(("local-timestamp-millis", "local-timestamp-micros"), pa.timestamp("us")),
@@ -40,29 +40,30 @@ class ParquetFile(LogFile):
     @classmethod
     def of(cls, location: Location) -> Self:
         with opened_parquet(location) as file:
-            groups = [file.metadata.row_group(at) for at in range(file.num_row_groups if file.schema_arrow else 0)]
+            schema, footer = file.schema_arrow, file.metadata
+            groups = [footer.row_group(at) for at in range(file.num_row_groups if schema else 0)]
             # Spark and Hive write instants as INT96, which Arrow takes for local times.
-            instants = {column.path for column in file.schema if column.physical_type == "INT96"}
-            fields = [f.with_type(pa.timestamp("us", "UTC")) if f.name in instants else f for f in file.schema_arrow]
-            return cls(location, pa.schema(fields), [(_middle(group), group.num_rows) for group in groups])
+            if pa.timestamp("us") in schema.types:
+                instants = {column.path for column in file.schema if column.physical_type == "INT96"}
+                schema = pa.schema(f.with_type(pa.timestamp("us", "UTC")) if f.name in instants else f for f in schema)
+            return cls(location, schema, [(_middle(group), group.num_rows) for group in groups])
 
     def splits(self, size: int) -> list[Split]:
         firsts = list(accumulate((rows for _, rows in self.row_groups), initial=0))
         runs = groupby(range(len(self.row_groups)), lambda at: self.row_groups[at][0] // files.SPLIT_BYTES)
-        found = ((number, list(run)) for number, run in runs)
-        return [Split(number * files.SPLIT_BYTES, run[0], run[-1] + 1, firsts[run[0]]) for number, run in found]
+        blocks = ((number * files.SPLIT_BYTES, list(run)) for number, run in runs)
+        return [Split(block, run[0], run[-1] + 1, firsts[run[0]]) for block, run in blocks]
 
     def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
         """Each table has the whole dictionary of its row group, so tables are large."""
-        encoded, size = (
-            [name for name in columns if name in self.encoded],
-            PARQUET_VALUES_A_READ // max(len(columns), 24),
-        )
+        encoded = [name for name in columns if name in self.encoded]
+        rows = PARQUET_VALUES_A_READ // max(len(columns), 24)
         schema = pa.schema(pa.field(name, ENCODED) if name in encoded else self.schema.field(name) for name in columns)
         with opened_parquet(self.location, encoded) as file:
             for group in range(len(self.row_groups))[split.start : split.stop]:
-                for batch in file.iter_batches(max(size, 1), [group], list(columns), use_threads=False):
-                    yield pa.table(batch).select(columns).cast(schema)
+                for batch in file.iter_batches(rows, [group], list(columns), use_threads=False):
+                    table = pa.Table.from_batches([batch.select(columns)])
+                    yield table if table.schema == schema else table.cast(schema)
 
 
 def opened_parquet(file: Location, encoded: Sequence[str] = ()) -> pq.ParquetFile:
@@ -112,8 +113,8 @@ class AvroFile(LogFile):
     def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
         with self.location.open("rb") as content:
             records: Iterator[Any] = fastavro.reader(content)
-            while some := list(islice(records, max(VALUES_A_READ // 10 // len(self.schema), 1))):
-                yield pa.table({name: self._column(name, [record[name] for record in some]) for name in columns})
+            while batch := list(islice(records, max(VALUES_A_READ // 10 // len(self.schema), 1))):
+                yield pa.table({name: self._column(name, [record[name] for record in batch]) for name in columns})
 
     def _column(self, name: str, values: list[Any]) -> pa.Array:
         kind = self.schema.field(name).type
@@ -138,22 +139,20 @@ def _with_text(value: Any, kind: pa.DataType) -> Any:
 def _avro_type(kind: Any, named: dict[str, pa.DataType]) -> pa.DataType:
     """Return the Arrow type for an Avro schema. A union of several types is read as text."""
     if isinstance(kind, list):
-        others = {_avro_type(each, named) for each in kind} - {pa.null()}
+        others = {_avro_type(member, named) for member in kind} - {pa.null()}
         return others.pop() if len(others) == 1 else pa.string()
     if isinstance(kind, str):
         return _AVRO_TYPES.get(kind) or named.get(kind, pa.string())
     match kind.get("logicalType"), kind["type"]:
         case "decimal", _:
-            found = pa.decimal128(kind["precision"], kind.get("scale", 0))
-        case "uuid", _:
-            found = pa.string()
+            arrow = pa.decimal128(kind["precision"], kind.get("scale", 0))
         case _, "array":
-            found = pa.list_(_avro_type(kind["items"], named))
+            arrow = pa.list_(_avro_type(kind["items"], named))
         case _, "map":
-            found = pa.map_(pa.string(), _avro_type(kind["values"], named))
+            arrow = pa.map_(pa.string(), _avro_type(kind["values"], named))
         case _, "record":
-            found = pa.struct([(field["name"], _avro_type(field["type"], named)) for field in kind["fields"]])
+            arrow = pa.struct([(field["name"], _avro_type(field["type"], named)) for field in kind["fields"]])
         case logical, stored:
-            found = _AVRO_TYPES.get(logical) or _avro_type(stored, named)
-    named[kind.get("name", "")] = found
-    return found
+            arrow = _AVRO_TYPES.get(logical) or _avro_type(stored, named)
+    named[kind.get("name", "")] = arrow
+    return arrow

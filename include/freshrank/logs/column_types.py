@@ -72,8 +72,8 @@ def conformed(values: pa.Array, kind: pa.DataType, zone: str = "UTC") -> pa.Arra
         offsets = pa.array(range(len(values) + 1), pa.int32())
         return pa.ListArray.from_arrays(offsets, conformed(values, kind.value_type, zone), mask=values.is_null())
     if types.is_struct(kind):
-        own = dict(zip(values.type.names, values.flatten(), strict=True))
-        fields = [conformed(own.get(field.name, pa.nulls(len(values))), field.type, zone) for field in kind]
+        stored = dict(zip(values.type.names, values.flatten(), strict=True))
+        fields = [conformed(stored.get(field.name, pa.nulls(len(values))), field.type, zone) for field in kind]
         return pa.StructArray.from_arrays(fields, fields=list(kind), mask=values.is_null())
     if kind == pa.string():
         if types.is_nested(values.type):

@@ -38,6 +38,6 @@ def expanded(rows: pa.Table, expand: Expand, kept: list[str]) -> pa.Table:
     unusable = ~sound[request]
     item = pa.array((np.cumsum(counts) - counts)[request] + at, mask=unusable)
     made = [items.take(item), pa.array(at.astype(np.int32) + 1, mask=unusable), pa.array(was_clicked).take(item)]
-    own = {FAULT: faults.take(request), POSITION: pa.array(rows[POSITION].to_numpy()[request] * LIST_ITEMS + at)}
+    marks = {FAULT: faults.take(request), POSITION: pa.array(rows[POSITION].to_numpy()[request] * LIST_ITEMS + at)}
     repeated = rows.select([name for name in kept if name in rows.column_names]).take(request)
-    return with_columns(repeated, dict(zip(MADE.names, made, strict=True)) | own)
+    return with_columns(repeated, dict(zip(MADE.names, made, strict=True)) | marks)

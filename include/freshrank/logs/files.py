@@ -1,11 +1,10 @@
-"""What a file of any format offers: its columns, and its rows as Arrow tables."""
+"""What a file of any format is asked for and offers: its columns, and its rows as Arrow tables."""
 
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,7 +12,7 @@ import pyarrow as pa
 from freshrank.errors import InputError, error_summary
 from freshrank.logs.listing import read_error
 from freshrank.spec import Spec
-from freshrank.spec.names import folded, mentioned
+from freshrank.spec.names import mentioned
 from freshrank.storage.location import Location, Remote
 
 SPLIT_BYTES = 32 << 20
@@ -59,8 +58,10 @@ def naming(file: Location, kind: str) -> Iterator[None]:
         raise read_error(message, isinstance(file, Remote)) from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Wanted:
+    """The columns that a reader is asked for."""
+
     names: Collection[str]  # as the spec spells them; many words of an expression will be no column
     lists: Collection[str] = ()  # those that the spec uses as lists
     every: bool = False  # the other columns too
@@ -74,20 +75,3 @@ class Wanted:
         lists = [*spec.features.multi, *spec.features.vectors, *([expand.shown, expand.clicked] if expand else [])]
         outcomes = mentioned(text for source in spec.labels.values() for text in spec.logs.definition(source))
         return cls(spec.mentioned_columns, lists, rows=rows, outcomes=outcomes, ids=spec.features.categorical)
-
-    def covers(self, path: str) -> bool:
-        """Say whether a nested field such as `user.id` is wanted, is part of what is, or holds something that is."""
-        steps = path.split(".")
-        above = (folded(".".join(steps[:depth])) for depth in range(1, len(steps)))
-        return self.every or folded(path) in self._beginnings or not self._folded.isdisjoint(above)
-
-    def is_list(self, path: str) -> bool:
-        return folded(path) in map(folded, self.lists)
-
-    @cached_property
-    def _folded(self) -> set[str]:
-        return set(map(folded, self.names)) - {""}
-
-    @cached_property
-    def _beginnings(self) -> set[str]:
-        return {name[:length] for name in self._folded for length in range(1, len(name) + 1)}

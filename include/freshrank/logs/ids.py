@@ -1,4 +1,4 @@
-"""Gives a column of ids their text, whatever type they are stored in, and finds the ids that have lost digits.
+"""Gives ids and lists of ids their text, whatever type they are stored in, and finds those that have lost digits.
 
 `freshrank_client.values` has the rule for one value. Arrow applies it to a whole column here, wherever it can.
 """
@@ -92,8 +92,8 @@ def may_have(texts: pa.Array, characters: bytes) -> bool:
     if (content := texts.buffers()[2]) is None or not len(texts):
         return False
     offsets = np.frombuffer(texts.buffers()[1], np.int32)
-    own = content[int(offsets[texts.offset]) : int(offsets[texts.offset + len(texts)])].to_pybytes()
-    return any(character in own for character in characters)
+    used = content[int(offsets[texts.offset]) : int(offsets[texts.offset + len(texts)])].to_pybytes()
+    return any(character in used for character in characters)
 
 
 def _without_exponent(text: str) -> str | None:
@@ -108,17 +108,17 @@ def _without_exponent(text: str) -> str | None:
 
 
 def relisted(lists: pa.Array, items: pa.Array) -> pa.Array:
-    """Return lists of the same lengths, with these items in place of their own."""
+    """Return lists of the same lengths, with these items in place of their items."""
     lengths = pc.fill_null(pc.list_value_length(lists), 0).to_numpy()
     return pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)).astype(np.int32), items, mask=lists.is_null())
 
 
 def in_any_item(lists: pa.Array, marked: Mask) -> Mask:
     """Given a mark for each item of the lists, say which lists have a marked item."""
-    found = np.zeros(len(lists), np.bool_)
+    has_mark = np.zeros(len(lists), np.bool_)
     if marked.any():
-        found[np.repeat(np.arange(len(lists)), pc.fill_null(pc.list_value_length(lists), 0))[marked]] = True
-    return found
+        has_mark[np.repeat(np.arange(len(lists)), pc.fill_null(pc.list_value_length(lists), 0))[marked]] = True
+    return has_mark
 
 
 def as_joined_ids(values: pa.Array, name: str, separator: str) -> tuple[pa.Array, list[tuple[Mask, Rejection]]]:

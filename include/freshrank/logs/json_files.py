@@ -1,189 +1,205 @@
-"""Reads JSON lines. A first pass finds each used field's shape, so that a stray row cannot change a column's type."""
+"""Reads JSON lines with DuckDB's parser. A field has the shape of most of its values, and single values are text.
+
+Until they reach that shape, values are held as their JSON text, whose first character tells what they are.
+"""
 
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property, reduce
+from itertools import chain, islice
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
-from pyarrow import json as arrow_json
+import pyarrow.compute as pc
 
 from freshrank.errors import InputError
-from freshrank.logs import text
-from freshrank.logs.column_types import conformed
-from freshrank.logs.files import FAULT, LINE, LogFile, Split, Wanted
+from freshrank.logs import text_files
+from freshrank.logs.faults import Mask, faults_of, mask, whole, with_columns
+from freshrank.logs.files import FAULT, LINE, Split, Wanted
+from freshrank.logs.ids import as_text, in_any_item, may_have, relisted
 from freshrank.logs.rejections import Reason, Rejection
-from freshrank.logs.text_splits import text_splits
+from freshrank.logs.text_files import HEAD_BYTES, Text, TextFile, undecoded
 from freshrank.spec.limits import COLUMNS, NESTING
-from freshrank.storage.location import Location
+from freshrank.spec.names import folded
 
-_DECODER = json.JSONDecoder(strict=False)
-_GAP = re.compile(r"[\s,]*")
-_SINGLES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_EXACT = 2**53
-
-
-@dataclass
-class _Shape:
-    """Counts the kinds of value that have been seen in one field."""
-
-    kinds: Counter[type] = field(default_factory=Counter)
-    largest: float = 0
-    fields: defaultdict[str, "_Shape"] = field(default_factory=lambda: defaultdict(_Shape))
-    items: "_Shape | None" = None
-
-    def add(self, values: list[Any], name: str, wanted: Wanted, depth: int) -> None:
-        if depth > NESTING:
-            raise InputError(f"nests more than {NESTING} deep, at {name:.60}. Flatten it.")
-        self.kinds.update(kinds := Counter(map(type, values)))
-        if kinds[int] or kinds[float]:
-            self.largest = max(self.largest, *(abs(value) for value in values if type(value) in (int, float)))
-        if kinds[list]:
-            self.items = self.items or _Shape()
-            self.items.add([item for each in values if type(each) is list for item in each], name, wanted, depth + 1)
-        objects = [value for value in values if type(value) is dict] if kinds[dict] else []
-        for key in dict.fromkeys(key for keys in dict.fromkeys(map(tuple, objects)) for key in keys):
-            path = f"{name}.{key}" if name else key
-            if wanted.covers(path):
-                self.fields[key].add([each.get(key) for each in objects], path, wanted, depth + 1)
-            elif not name:
-                self.fields[key] = _Shape()  # An error about a misspelt column can then offer it.
-            if len(self.fields) > COLUMNS:
-                raise InputError(f"has over {COLUMNS:,} columns, which is the most. Keep keys out of names.")
-
-    def type(self, name: str, wanted: Wanted) -> pa.DataType:
-        """Return the shape that most values have, with text for single values. What should be a list is one."""
-        singles = sum(self.kinds[kind] for kind in _SINGLES)
-        if self.fields and self.kinds[dict] >= singles and not (self.items and self.items.fields):
-            below = ((key, shape.type(f"{name}.{key}" if name else key, wanted)) for key, shape in self.fields.items())
-            return pa.struct(below)
-        if self.items and (self.kinds[list] >= singles or wanted.is_list(name)):
-            return pa.list_(self.items.type(name, wanted))
-        return pa.string() if singles else pa.null()
-
-    def native_type(self) -> pa.DataType:
-        """Return the type in which Arrow can parse every value exactly. Raise TypeError if there is none."""
-        kinds = set(self.kinds) - {type(None)}
-        kinds -= {int} if float in kinds else set()
-        if len(kinds) > 1 or self.largest > (_EXACT if float in kinds else 2**63 - 1):
-            raise TypeError
-        if self.fields:
-            return pa.struct((key, shape.native_type()) for key, shape in self.fields.items())
-        if dict in kinds:
-            raise TypeError
-        return pa.list_(self.items.native_type()) if self.items else _SINGLES[kinds.pop()] if kinds else pa.null()
+_EMPTY = pa.array(["null", "NaN", "{}", "[]", '""'])
+# Streams write several objects on one line. This finds where each ends.
+_OBJECT = reduce(lambda inner, _: rf'\{{(?:[^"{{}}]++|"(?:[^"\\]++|\\.)*+"|{inner})*+\}}', range(NESTING), "(?!)")
 
 
 @dataclass(frozen=True)
-class JsonFile(LogFile):
-    encoding: str | None
-    native: pa.Schema | None  # set if all lines are sound and alike, so that Arrow can parse them
-    checked: float  # how many blocks that is known of; on some unsound lines, Arrow would crash
+class JsonFile(TextFile):
+    unquoted: Collection[str]  # the fields that hold numbers or truth values
 
     @classmethod
-    def of(cls, location: Location, encoding: str | None, wanted: Wanted) -> Self:
-        shape, sound, lines, checked = _Shape(), True, 0, float("inf")
-        for at, block in enumerate(text.blocks(location, encoding), 1):
-            if not lines and re.match(r"\s*(\[\s*[{\]]|[{\[]\s*\n)", block):
-                raise InputError(
-                    f"{location} is one JSON document. Write an object on each line, as `jq -c '.[]'` does."
-                )
-            found = list(_parsed(block))
-            objects = [each for each in found if not isinstance(each, str)]
-            sound, lines = sound and len(objects) == len(found), lines + len(found)
-            try:
-                shape.add(objects, "", wanted, 0)
-            except InputError as error:
-                raise InputError(f"{location} {error}") from None
-            if lines >= (wanted.rows or float("inf")):
-                checked = at
-                break
-        if lines and not shape.kinds:
-            raise InputError(f"Found no columns in {location}, read as jsonl. Check `format`.")
-        try:
-            native = pa.schema(shape.native_type()) if sound and shape.fields else None
-        except TypeError:
-            native = None
-        return cls(location, pa.schema(shape.type("", wanted) if shape.fields else []), encoding, native, checked)
-
-    def splits(self, size: int) -> list[Split]:
-        return text_splits(self.location, size, self.encoding, quoted=False)
+    def of(cls, text: Text, wanted: Wanted) -> Self:
+        """Take the shapes from the file's head. Read on only for a wanted field that has no value there."""
+        blocks = text.blocks(HEAD_BYTES)
+        lines, sample = _objects(head := next(blocks, ""))
+        if re.match(r"\s*(\[\s*[{\]]|[{\[]\s*\n)", head):
+            raise InputError(
+                f"{text.location} is one JSON document. Write an object on each line, as `jq -c '.[]'` does."
+            )
+        if len(lines) and sample.null_count == len(lines):
+            raise InputError(f"Found no columns in {text.location}, read as jsonl. Check `format`.")
+        shapes = _Shapes(wanted)
+        root = shapes.of(sample)
+        for block in islice(blocks, wanted.rows and wanted.rows // max(len(lines), 1)) if shapes.unseen else ():
+            if shapes.may_be_in(block):
+                unseen, objects = shapes.unseen, _objects(block)[1]
+                shapes.of(objects)
+                if shapes.unseen != unseen:
+                    root = shapes.of(sample := pa.concat_arrays([sample, objects]))
+                if not shapes.unseen:
+                    break
+        return cls(text.location, pa.schema(root if pa.types.is_struct(root) else []), text, shapes.unquoted)
 
     def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
-        schema = pa.schema(map(self.schema.field, columns))
-        for at, block in enumerate(text.blocks(self.location, self.encoding, split.start, split.stop)):
-            table = self._by_arrow(block, schema) if at < self.checked else None
-            yield _by_row(block, schema) if table is None else table
-
-    def _by_arrow(self, block: str, schema: pa.Schema) -> pa.Table | None:
-        if self.native is None:
-            return None
-        own = pa.schema(map(self.native.field, schema.names))
-        try:
-            table = arrow_json.read_json(
-                pa.BufferReader(content := block.encode()),
-                arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1),
-                arrow_json.ParseOptions(explicit_schema=own, unexpected_field_behavior="ignore"),
-            )
-        except (pa.ArrowInvalid, UnicodeError):
-            return None
-        return pa.table([conformed(table[f.name].combine_chunks(), f.type) for f in schema], schema)
+        for block in filter(str.strip, self.text.blocks(text_files.BLOCK_BYTES, split)):
+            lines, objects = _objects(block)
+            fields, fitted = _fields(objects, columns), {}
+            problems = [(mask(objects.is_null()), Rejection(Reason.MALFORMED)), *undecoded(block, fields)]
+            for name, values in zip(columns, fields, strict=True):
+                fitted[name], misfits = _fitted(values, self.schema.field(name).type, name in self.encoded)
+                problems.append((misfits, Rejection(Reason.MISFIT, name)))
+            faults = faults_of(rows := pa.table(fitted), problems)
+            is_sound = faults.null_count == len(rows)
+            yield rows if is_sound else with_columns(rows, {FAULT: faults, LINE: _only(lines, faults.is_valid())})
 
 
-def _parsed(block: str) -> Iterator[dict[str, Any] | str]:
-    """Yield each object, of which a line may have several, and the text of whatever is not one."""
-    for line in map(str.strip, block.split("\n")):
-        at = 0
-        while at < len(line):
-            try:
-                value, end = _DECODER.raw_decode(line, at)
-            except (ValueError, RecursionError):
-                value = None
-            if not isinstance(value, dict):
-                yield line[at:]
-                break
-            yield value
-            at = end if end == len(line) else _GAP.match(line, end).end()  # type: ignore[union-attr]
+@dataclass
+class _Shapes:
+    """Finds the types of the wanted fields, and remembers which of them had a value."""
+
+    wanted: Wanted
+    seen: set[str] = field(default_factory=set)
+    unquoted: set[str] = field(default_factory=set)
+
+    def of(self, values: pa.Array, path: tuple[str, ...] = (), depth: int = 0) -> pa.DataType:
+        name, present = ".".join(path), values.drop_null()
+        if depth > NESTING:
+            raise ValueError(f"it nests more than {NESTING} deep, at {name:.60}")
+        filled = present.filter(pc.invert(pc.is_in(present, _EMPTY)))
+        objects, lists = (filled.filter(pc.starts_with(filled, start)) for start in "{[")
+        singles = len(filled) - len(objects) - len(lists)
+        self.seen |= {folded(name), *map(folded, path[-1:])} if len(filled) else set()
+        is_list = len(lists) >= max(singles, len(objects)) or folded(name) in map(folded, self.wanted.lists)
+        if (is_list and _starts(present, "[").any()) or (len(objects) >= singles and _starts(lists, "[{").any()):
+            return pa.list_(self.of(_items(lists).flatten(), path, depth + 1))
+        if len(objects) >= max(singles, 1):
+            keys = _computed(objects, "json_keys(json)")[0].flatten().unique().to_pylist()
+            if len(keys) > COLUMNS:
+                raise ValueError(f"it has over {COLUMNS:,} columns, which is the most. Keep keys out of names")
+            used = [key for key in keys if self._is_wanted((*path, key))]
+            below = zip(used, _fields(objects, used), strict=True)
+            kinds = {key: self.of(inner, (*path, key), depth + 1) for key, inner in below}
+            if not path:  # With the other columns' names, an error can offer the one that was meant.
+                kinds = dict.fromkeys(keys, pa.null()) | kinds
+            return pa.struct(kinds) if kinds else pa.null()
+        self.unquoted |= {name} if singles > _starts(filled, '"').sum() else set()
+        return pa.string() if singles or _starts(present, '"').any() else pa.null()
+
+    def _is_wanted(self, path: tuple[str, ...]) -> bool:
+        """Say whether a field is wanted, is part of one that is, or may hold one that is."""
+        above = {folded(".".join(path[:depth])) for depth in range(1, len(path) + 1)}
+        start = folded(".".join(path))
+        return self.wanted.every or any(name in above or name.startswith(start) for name in self._names)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(map(folded, self.wanted.names)) - {""}
+
+    @property
+    def unseen(self) -> list[str]:
+        return [name for name in self.wanted.names if folded(name) not in {"", *self.seen} and not {*"=<>('"} & {*name}]
+
+    def may_be_in(self, block: str) -> bool:
+        """Say whether the text has a key that could be an unseen field, or the last step to one."""
+        keys = (key for name in self.unseen for key in (name, re.split(r"[\s._-]", name)[-1]))
+        written = (json.dumps(key, ensure_ascii=is_ascii) + ":" for key in keys for is_ascii in (True, False))
+        content, *sought = (text.encode().lower().translate(None, b" ._-") for text in chain([block], set(written)))
+        return any(key in content for key in sought)
 
 
-def _by_row(block: str, schema: pa.Schema) -> pa.Table:
-    found = list(_parsed(block))
-    faults = [Rejection(Reason.MALFORMED).code if isinstance(row, str) else None for row in found]
-    columns = {}
-    for own in schema:
-        values, name, kind = [], own.name, own.type
-        for at, row in enumerate(found):
-            try:
-                values.append(None if isinstance(row, str) else _fitted(row.get(name), kind))
-            except (TypeError, UnicodeError) as error:
-                values.append(None)
-                reason = Reason.MISFIT if isinstance(error, TypeError) else Reason.NOT_TEXT
-                faults[at] = faults[at] or Rejection(reason, name).code
-        columns[name] = pa.array(values, kind)
-    lines = [
-        fault and (row if isinstance(row, str) else json.dumps(row)) for fault, row in zip(faults, found, strict=True)
-    ]
-    lines = [line and text.UNDECODED.sub("\ufffd", line) for line in lines]
-    return pa.table(columns | {FAULT: pa.array(faults, pa.string()), LINE: pa.array(lines, pa.string())})
+def _objects(block: str) -> tuple[pa.Array, pa.Array]:
+    """Return the text of each row, and the same with null for those that are not JSON objects."""
+    check = "starts_with(json, '{') AND json_valid(json)"
+    lines = pa.array(texts := list(filter(None, map(str.strip, block.split("\n")))), pa.string())
+    if not (is_object := mask(_computed(lines, check)[0])).all():
+        pieces = ([text] if is_whole else _pieces(text) for text, is_whole in zip(texts, is_object, strict=True))
+        lines = pa.array(chain.from_iterable(pieces), pa.string())
+        return lines, _only(lines, _computed(lines, check)[0])
+    return lines, lines
 
 
-def _fitted(value: Any, kind: pa.DataType) -> Any:
-    """Return the value in this shape, or raise TypeError. An empty list, object or text fits any shape."""
-    if isinstance(kind, pa.ListType) and type(value) is list:
-        return [_fitted(item, kind.value_type) for item in value]
-    if value is None or value != value or value in ([], {}) or kind == pa.null():
-        return None
-    if isinstance(kind, pa.ListType):
-        return [_fitted(value, kind.value_type)] if value != "" else None
-    if isinstance(kind, pa.StructType) and type(value) is dict:
-        return {own.name: _fitted(value.get(own.name), own.type) for own in kind}
-    if isinstance(kind, pa.StructType) and value == "":
-        return None
-    if isinstance(kind, pa.StructType) or type(value) in (list, dict):
-        raise TypeError
-    if type(value) is str:
-        value.encode()
-        return value
-    return f"{value:.17e}" if type(value) is float and _EXACT < abs(value) < float("inf") else json.dumps(value)
+def _pieces(line: str) -> list[str]:
+    """Cut a line into its objects, and whatever follows them."""
+    return re.findall(rf"({_OBJECT}|.+)[\s,]*", line)
+
+
+def _fitted(values: pa.Array, kind: pa.DataType, encoded: bool = False) -> tuple[pa.Array, Mask]:
+    """Return the values in this type, and which have another shape. An empty list, object or text fits any."""
+    if kind == pa.null():
+        return pa.nulls(len(values)), np.zeros(len(values), np.bool_)
+    if kind == pa.string():
+        return _singles(values, encoded)
+    filled = mask(values.is_valid()) & ~mask(pc.is_in(values, _EMPTY))
+    if pa.types.is_list(kind):
+        alone = _only(pc.binary_join_element_wise("[", values, "]", ""), filled)
+        lists = _items(pc.if_else(_starts(values, "["), values, alone))
+        items, misfits = _fitted(lists.flatten(), kind.value_type)
+        return relisted(lists, items), in_any_item(lists, misfits)
+    is_object = _starts(values, "{") & filled
+    below = zip(_fields(_only(values, is_object), kind.names), kind, strict=True)
+    fields, misfits = zip(*(_fitted(inner, child.type) for inner, child in below), strict=True)
+    objects = pa.StructArray.from_arrays(fields, fields=list(kind), mask=pa.array(~is_object))
+    return objects, np.any([filled & ~is_object, *misfits], axis=0)
+
+
+def _singles(values: pa.Array, encoded: bool) -> tuple[pa.Array, Mask]:
+    """Return each value's text. Each distinct value is looked at once."""
+    distinct = pc.dictionary_encode(values, null_encoding="encode")
+    words, at = distinct.dictionary, distinct.indices
+    is_text, is_empty = _starts(words, '"'), mask(pc.is_in(words, _EMPTY))
+    is_nested = _starts(words, "[") | _starts(words, "{")
+    texts = _computed(words, "json ->> '$'")[0] if may_have(words, b"\\") else pc.utf8_slice_codeunits(words, 1, -1)
+    texts = pc.if_else(is_text, texts, _only(words, ~(is_empty | is_nested)))
+    if not is_text.all() and (is_float := mask(pc.match_substring_regex(words, r"^-?\d+[.eE]"))).any():
+        texts = pc.replace_with_mask(texts, is_float, as_text(words.filter(is_float).cast(pa.float64())))
+    return (texts.dictionary_encode() if encoded else texts).take(at), (is_nested & ~is_empty)[at.to_numpy()]
+
+
+def _fields(objects: pa.Array, keys: Sequence[str]) -> list[pa.Array]:
+    pointers = ("/" + key.replace("~", "~0").replace("/", "~1").replace("'", "''") for key in keys)
+    extraction = "json_extract(json, ['" + "', '".join(pointers) + "']) AS fields"
+    return _computed(objects, extraction, ", ".join(f"fields[{at + 1}]" for at in range(len(keys)))) if keys else []
+
+
+def _items(lists: pa.Array) -> pa.Array:
+    return _computed(lists, "json_extract(json, '$[*]')")[0]
+
+
+def _starts(values: pa.Array, start: str) -> Mask:
+    return mask(pc.starts_with(values, start))
+
+
+def _only(values: pa.Array, kept: pa.Array | Mask) -> pa.Array:
+    return pc.if_else(kept, values, None)
+
+
+def _computed(values: pa.Array, *projections: str) -> list[pa.Array]:
+    """Apply each list of SQL expressions in turn to a table whose one column is `json`."""
+    rows = _database().cursor().from_arrow(pa.table({"json": values}))
+    for projection in projections:
+        rows = rows.project(projection)
+    return list(map(whole, rows.to_arrow_table().columns))
+
+
+@cache
+def _database() -> Any:
+    import duckdb
+
+    return duckdb.connect(config={"threads": 1})

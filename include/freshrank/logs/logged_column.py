@@ -57,8 +57,8 @@ class LoggedColumn:
 
 
 def require_columns(present: Collection[str], names: Collection[str], where: str) -> None:
-    own = dict.fromkeys(name for name in present if not name.startswith("__") or name in names)
+    choices = dict.fromkeys(name for name in present if not name.startswith("__") or name in names)
     for name in names:
-        if name not in own:
-            hint = did_you_mean(name, list(own)) if len(own) > 1 else "Check `format` and `delimiter`."
+        if name not in choices:
+            hint = did_you_mean(name, list(choices)) if len(choices) > 1 else "Check `format` and `delimiter`."
             raise InputError(f"There is no column {name!r} in {where}. {hint}")

@@ -23,18 +23,18 @@ _ANSWERS = _TRUTHS | dict.fromkeys(("t", "yes", "y"), "1") | dict.fromkeys(("f",
 def plain_numbers(texts: pa.Array, decimal: str | None, words: dict[str, str] = _TRUTHS) -> pa.Array:
     """Rewrite numbers with a decimal point and no grouping. Missing ones become null, and other text is made empty."""
     distinct = pc.dictionary_encode(texts)
-    own = pc.utf8_lower(pc.utf8_trim_whitespace(distinct.dictionary))
-    missing = pc.is_in(own, pa.array(MISSING_NUMBERS))
-    own = pc.coalesce(pa.array(words.values()).take(pc.index_in(own, pa.array(list(words)))), own)
+    spelt = pc.utf8_lower(pc.utf8_trim_whitespace(distinct.dictionary))
+    missing = pc.is_in(spelt, pa.array(MISSING_NUMBERS))
+    spelt = pc.coalesce(pa.array(words.values()).take(pc.index_in(spelt, pa.array(list(words)))), spelt)
     if decimal:
         group = "." if decimal == "," else ","
         grouped = rf"^[-+]?[1-9]\d{{0,2}}({re.escape(group)}\d{{3}})+({re.escape(decimal)}\d*)?$"
-        own = pc.if_else(pc.match_substring_regex(own, grouped), pc.replace_substring(own, group, ""), own)
+        spelt = pc.if_else(pc.match_substring_regex(spelt, grouped), pc.replace_substring(spelt, group, ""), spelt)
     if decimal != ".":
-        unclear = False if decimal else pc.match_substring_regex(own, _AMBIGUOUS)
-        own = pc.if_else(unclear, own, pc.replace_substring(own, ",", "."))
-    own = pc.if_else(pc.match_substring_regex(own, _NUMBER), pc.utf8_ltrim(own, "+"), "")
-    return pc.if_else(missing, None, own).take(distinct.indices)
+        unclear = False if decimal else pc.match_substring_regex(spelt, _AMBIGUOUS)
+        spelt = pc.if_else(unclear, spelt, pc.replace_substring(spelt, ",", "."))
+    spelt = pc.if_else(pc.match_substring_regex(spelt, _NUMBER), pc.utf8_ltrim(spelt, "+"), "")
+    return pc.if_else(missing, None, spelt).take(distinct.indices)
 
 
 def as_numbers(values: pa.Array, decimal: str | None, words: dict[str, str] = _TRUTHS) -> tuple[pa.Array, Mask]:

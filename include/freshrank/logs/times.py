@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from freshrank.errors import InputError
 from freshrank.logs.faults import mask
-from freshrank.logs.ids import as_text
+from freshrank.logs.ids import as_text, may_have
 from freshrank.logs.numbers import as_numbers
 from freshrank.spec.logs import SPREADSHEET, Logs
 
@@ -23,7 +23,7 @@ NO_TIME = np.iinfo(np.int64).min
 DAY_MICROS = 86_400_000_000
 _EARLIEST, _LATEST, _LATEST_EPOCH = (np.datetime64(year, "us").astype(np.int64) for year in ("1900", "3000", "2100"))
 _SPREADSHEET_1970 = 25_569
-_QUARTER_HOUR = 900_000_000
+_QUARTER_HOUR, _MICROSECOND = 900_000_000, timedelta(microseconds=1)
 _ISO = (
     r"^(?P<year>\d{4})-(?P<month>\d\d?)(?:-(?P<day>\d\d?)(?:[ T](?:(?P<hour>\d\d?)(?::(?P<minute>\d\d?)"
     r"(?::(?P<second>\d\d?)(?:\.(?P<fraction>\d{0,6})\d*)?)?)?\s*(?P<zone>[-+A-Za-z].*)?)?)?)?$"
@@ -42,8 +42,8 @@ def as_micros(values: pa.Array, logs: Logs) -> Micros:
     if pa.types.is_nested(kind) or kind == pa.bool_():
         raise InputError(f"The column {logs.time!r} holds {kind!s:.80}, not times. Correct logs.time.")
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        micros = _filled(values.cast(pa.timestamp("us", own := getattr(kind, "tz", None)), safe=False))
-        return micros if own else _from_local(micros, zone)
+        micros = _filled(values.cast(pa.timestamp("us", tz := getattr(kind, "tz", None)), safe=False))
+        return micros if tz else _from_local(micros, zone)
     if logs.time_format == SPREADSHEET:
         days = as_numbers(values, logs.decimal)[0].to_numpy(zero_copy_only=False) - _SPREADSHEET_1970
         known = np.abs(days) < 1e6
@@ -51,7 +51,11 @@ def as_micros(values: pa.Array, logs: Logs) -> Micros:
         return _from_local(np.where(known, millis * 1000, NO_TIME), zone)
     if pa.types.is_signed_integer(kind) or pa.types.is_floating(kind):
         return _from_epochs(values)
-    texts = pc.utf8_trim_whitespace(as_text(values))
+    texts = as_text(values)
+    if not may_have(texts, b"-/:. Xx"):
+        with suppress(pa.ArrowInvalid):
+            return _from_epochs(texts.cast(pa.int64()))
+    texts = pc.utf8_trim_whitespace(texts)
     numeric = mask(pc.match_substring_regex(texts, r"^\d+(\.\d*)?([eE]\+?\d+)?$"))
     micros = np.empty(len(texts), np.int64)
     micros[numeric], micros[~numeric] = _from_epochs(texts.filter(numeric)), _from_iso(texts.filter(~numeric), zone)
@@ -60,7 +64,7 @@ def as_micros(values: pa.Array, logs: Logs) -> Micros:
 
 def local_times(micros: Micros, zone: str) -> Micros:
     """Return what the zone's clocks showed at each time, counted from their own 1970."""
-    return _shifted(micros, lambda time: time.replace(tzinfo=UTC).astimezone(ZoneInfo(zone)).utcoffset())
+    return _shifted(micros, ZoneInfo(zone), lambda time, tz: time.replace(tzinfo=UTC).astimezone(tz).utcoffset())
 
 
 def day_numbers(micros: Micros, zone: str) -> Micros:
@@ -71,6 +75,8 @@ def day_numbers(micros: Micros, zone: str) -> Micros:
 
 def look_like_dates(micros: Micros) -> NDArray[np.bool_]:
     """Find the times that are more likely a spreadsheet's day numbers or dates in digits than epochs in the 1970s."""
+    if not (micros < 2100 * 10**11).any():
+        return np.zeros(len(micros), np.bool_)
     seconds = micros // 1_000_000
     as_yymmddhh = (seconds > 10**7) & (seconds < 10**8) & (seconds // 10_000 % 100 <= 12) & (seconds % 100 < 24)
     as_yyyymmdd = (seconds // 10_000 >= 1995) & (seconds // 10_000 < 2100) & (seconds // 100 % 100 <= 12)
@@ -84,6 +90,11 @@ def _filled(values: pa.Array) -> Micros:
 
 def _from_epochs(values: pa.Array) -> Micros:
     """Seconds, milliseconds, microseconds and nanoseconds cannot be confused for any time from 1973 to 2100."""
+    if pa.types.is_integer(values.type) and len(values) and not values.null_count:
+        epochs = values.cast(pa.int64()).to_numpy()
+        for unit in (1_000_000, 1000, 1):
+            if epochs.min() >= 10**14 // unit and epochs.max() < _LATEST_EPOCH // unit:
+                return np.asarray(epochs * unit)
     numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     scale = np.select([numbers < 1e11, numbers < 1e14, numbers < 1e17], [1e6, 1e3, 1.0], 1e-3)
     known = (numbers >= 0) & (numbers * scale < _LATEST_EPOCH)
@@ -95,21 +106,21 @@ def _from_epochs(values: pa.Array) -> Micros:
 
 
 def _from_iso(texts: pa.Array, zone: tzinfo) -> Micros:
-    for own in (None, "UTC"):
+    for tz in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
-            texts.slice(0, 10).cast(kind := pa.timestamp("us", own))  # Arrow is slow to fail on every row.
-            return _filled(texts.cast(kind)) if own else _from_local(_filled(texts.cast(kind)), zone)
-    found = pc.extract_regex(texts, _ISO)
+            texts.slice(0, 10).cast(kind := pa.timestamp("us", tz))  # Arrow is slow to fail on every row.
+            return _filled(texts.cast(kind)) if tz else _from_local(_filled(texts.cast(kind)), zone)
+    fields = pc.extract_regex(texts, _ISO)
 
     def number(name: str, width: int = 1) -> Micros:
-        return np.asarray(pc.utf8_rpad(pc.fill_null(pc.struct_field(found, name), ""), width, "0").cast(pa.int64()))
+        return np.asarray(pc.utf8_rpad(pc.fill_null(pc.struct_field(fields, name), ""), width, "0").cast(pa.int64()))
 
     month, day, hour, minute, second = map(number, ("month", "day", "hour", "minute", "second"))
     first = ((number("year") - 1970) * 12 + month - 1).astype("datetime64[M]")
     date = first.astype("datetime64[D]") + np.maximum(day, 1) - 1
     known = (month >= 1) & (month <= 12) & (date.astype("datetime64[M]") == first) & (hour < 24) & (minute < 60)
     local = ((date.astype(np.int64) * 24 + hour) * 3600 + minute * 60 + second) * 1_000_000 + number("fraction", 6)
-    micros, zones = np.full(len(texts), NO_TIME), pc.fill_null(pc.struct_field(found, "zone"), "")
+    micros, zones = np.full(len(texts), NO_TIME), pc.fill_null(pc.struct_field(fields, "zone"), "")
     for name in zones.unique().to_pylist():
         if named := _zone(name.strip()) if name else zone:
             rows = known & (second < 60) & mask(pc.equal(zones, name))
@@ -127,18 +138,21 @@ def _zone(name: str) -> tzinfo | None:
 
 def _from_local(micros: Micros, zone: tzinfo) -> Micros:
     """Of a time that occurs twice as clocks go back, the first is taken."""
-    return _shifted(micros, lambda time: -(time.replace(tzinfo=zone).utcoffset() or timedelta()))
+    return _shifted(micros, zone, lambda time, tz: -(time.replace(tzinfo=tz).utcoffset() or timedelta()))
 
 
-def _shifted(micros: Micros, offset_at: Callable[[datetime], timedelta | None]) -> Micros:
+def _shifted(micros: Micros, zone: tzinfo, offset_at: Callable[[datetime, tzinfo], timedelta | None]) -> Micros:
     """Add an offset to each time. Zones change theirs only on a quarter of an hour, so few are looked up."""
     known = (micros >= _EARLIEST) & (micros < _LATEST)
+    if zone.utcoffset(None) == timedelta():
+        return micros if known.all() else np.where(known, micros, NO_TIME)
     quarters = pc.dictionary_encode(np.where(known, micros, 0) // _QUARTER_HOUR)
     times = (datetime(1970, 1, 1) + timedelta(minutes=15 * quarter) for quarter in quarters.dictionary.to_pylist())
-    offsets = np.array([(offset_at(time) or timedelta()) // timedelta(microseconds=1) for time in times], np.int64)
+    offsets = np.array([(offset_at(time, zone) or timedelta()) // _MICROSECOND for time in times], np.int64)
     return np.where(known, np.where(known, micros, 0) + offsets[quarters.indices.to_numpy()], NO_TIME)
 
 
+# The usual Spark datetime patterns, each with its code for strptime, so that they can be tried without Spark.
 COMPACT = {
     "yyyyMMddHHmmss": "%Y%m%d%H%M%S",
     "yyyyMMddHHmm": "%Y%m%d%H%M",

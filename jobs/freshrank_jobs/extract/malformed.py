@@ -48,9 +48,9 @@ def _readings(file: LogFile, column: str, lines: list[str]) -> Iterator[list[str
     """A stray separator shifts the fields after it, so those are counted from the line's end."""
     if not isinstance(file, CsvFile):
         value = re.compile(rf'"{re.escape(column.rpartition(".")[2])}"\s*:\s*"?([\w.-]+)["\s,}}]')
-        yield [found[1] if (found := value.search(line)) else None for line in lines]
-    elif column in (names := file.layout.names):
-        at, rows = names.index(column), [line.replace('"', "").split(file.layout.separator) for line in lines]
+        yield [match[1] if (match := value.search(line)) else None for line in lines]
+    elif column in (names := file.schema.names):
+        at, rows = names.index(column), [line.replace('"', "").split(file.dialect.delimiter) for line in lines]
         if at < len(names) - 1:
             yield [row[at] if at < len(row) - 1 else None for row in rows]
         if at:

@@ -12,7 +12,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
-from freshrank.logs import text
 from freshrank.logs.column_types import conformed, settled
 from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.faults import faults_of, mask
@@ -21,6 +20,7 @@ from freshrank.logs.json_files import JsonFile
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, format_of, parts_of
 from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files, list_periods
+from freshrank.logs.text_files import Text
 from freshrank.records.conversion import label_signs
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import folded, mentioned
@@ -102,16 +102,19 @@ def _with_layout(logs: Logs, listing: Listing, label: str) -> Logs:
     file, named = listing.files[0], mentioned([label, logs.time or ""])
     logs = logs.model_copy(update={"format": listing.snapshot.format if listing.snapshot else format_of(file)})
     with naming(file, logs.format or ""):
-        if logs.format in ("csv", "jsonl"):
-            logs = logs.model_copy(update={"encoding": logs.encoding or text.guessed_encoding(file)})
+        if logs.format not in ("csv", "jsonl"):
+            return logs
+        if (text := Text.of(file, logs.encoding)).is_doubtful:
+            logs = logs.model_copy(update={"encoding": text.encoding})
         if logs.format != "csv":
             return logs
-        layout, columns = CsvFile.of(file, logs, named).layout, logs.columns
-    if not columns and not set(map(folded, layout.names)) & set(map(folded, named)) - {""}:
+        opened, columns = CsvFile.of(text, logs, named), logs.columns
+    names = opened.schema.names
+    if not columns and not set(map(folded, names)) & set(map(folded, named)) - {""}:
         by_number = any(re.fullmatch(r"c\d+", word) for word in named)
-        if by_number or any(re.fullmatch(r"[-\d.]+", name) for name in layout.names):
-            columns = [f"c{at}" for at in range(len(layout.names))]
-    return logs.model_copy(update={"delimiter": layout.separator, "columns": columns})
+        if by_number or any(re.fullmatch(r"[-\d.]+", name) for name in names):
+            columns = [f"c{at}" for at in range(len(names))]
+    return logs.model_copy(update={"delimiter": opened.dialect.delimiter, "columns": columns})
 
 
 def _first_rows(logs: Logs, listing: Listing, wanted: Wanted) -> tuple[list[Part], pa.Table, bool]:
@@ -150,10 +153,9 @@ def _as_text(values: pa.Array) -> pa.Array | None:
 
 
 def _quoted(part: Part) -> set[str]:
-    stored = pa.table((part.file.native or pa.schema([])).empty_table()) if isinstance(part.file, JsonFile) else None
     kinds = {name: source.type for name, source in part.sources.items() if source.stored}
-    if stored is not None:
-        kinds = {field.name: field.type for field in stored.flatten().flatten().schema}
+    if isinstance(part.file, JsonFile):
+        kinds |= dict.fromkeys(part.file.unquoted, pa.float64())
     has_numbers = any(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds.values())
     return {name for name, kind in kinds.items() if has_numbers and kind == pa.string()}
 
@@ -175,12 +177,12 @@ def _with_time(
     logs: Logs, schema: pa.Schema, columns: dict[str, pa.Array | None], in_path: set[str], file: str
 ) -> Logs:
     distinct = {n: v.drop_null().unique() for n, v in columns.items() if v is not None and v.type == pa.string()}
-    texts = {name: own.take(np.arange(0, len(own), len(own) // 1000 + 1)).to_pylist() for name, own in distinct.items()}
-    varied = {name: own for name, own in texts.items() if len(own) > 1}
-    times = [name for name, own in varied.items() if looks_like_time(name, own)]
+    texts = {name: v.take(np.arange(0, len(v), len(v) // 1000 + 1)).to_pylist() for name, v in distinct.items()}
+    varied = {name: values for name, values in texts.items() if len(values) > 1}
+    times = [name for name, values in varied.items() if looks_like_time(name, values)]
     # A partition's date stands in for the time only where the path does not give the day.
     times = [name for name in times if name not in in_path] or ([] if logs.in_day_files else times)
-    times = times or [name for name, own in varied.items() if re.fullmatch(r"c\d+", name) and could_be_epochs(own)]
+    times = times or [name for name, v in varied.items() if re.fullmatch(r"c\d+", name) and could_be_epochs(v)]
     # The time of a click is missing from most rows, or is named for it.
     sparse = {name for name, values in columns.items() if values is None or 2 * values.null_count > len(values)}
     times = [name for name in times if name not in sparse] or times
