@@ -48,7 +48,7 @@ SORTED_SHARE = 0.25
 
 
 def shard_rows(schema: Schema) -> int:
-    return max(SHARD_VALUES // max(schema.fields + schema.numbers + schema.sequence_items, 20), 1)
+    return max(SHARD_VALUES // max(schema.fields + schema.numbers + schema.sequence_items // 4, 20), 1)
 
 
 @dataclass(frozen=True)
