@@ -32,6 +32,8 @@ nav:
       - spec.md
       - commands.md
       - data.md
+      - counters.md
+      - records.md
       - models.md
       - gate.md
       - alerts.md

@@ -31,7 +31,7 @@ from freshrank_jobs.extract.engine import Engine, shares
 from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.selection import Selection, select
 from freshrank_jobs.extract.slices import Boundaries, Splits, boundaries, by_the_clock
-from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
+from freshrank_jobs.extract.survey import DaySurvey, Surveys
 from freshrank_jobs.extract.writing import Piece, Writer, finish_shards, shard_rows, unfinished
 
 # A task finishes the drafts of so many shards.
@@ -74,7 +74,7 @@ class Scan:
             folders={day: folder(day) for day in periods if folder and may_finish},
             scratch=engine.scratch / "drafts",
             shard_rows=shard_rows(Schema.of(spec)),
-            most_rejects=max(KEPT_REJECTS // max(len(days.reader.shares()), 1), 1),
+            tasks=max(len(days.reader.shares()), 1),
         )
         surveys, pieces = defaultdict[Period | None, DaySurvey](DaySurvey), list[Piece]()
         for task_surveys, task_pieces in days.map(engine, writer):

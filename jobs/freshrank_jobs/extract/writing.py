@@ -37,12 +37,14 @@ from freshrank_jobs.extract.batches import Batcher, Logged
 from freshrank_jobs.extract.duplicates import MARKS
 from freshrank_jobs.extract.reading import runs
 from freshrank_jobs.extract.slices import PLACE, TIME, Moment, by_the_clock, slice_numbers, span_of
-from freshrank_jobs.extract.survey import DaySurvey, Surveys
+from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
 
 # Sizes are counted in values, so that a task's memory does not depend on how many features there are.
 SHARD_VALUES = 10_000_000
-# A task mixes the rows of so many shards. A piece must have this share of a shard's rows to be one.
-SHARDS_MIXED, LEAST_SHARE = 3.2, 1 / 8
+# A task mixes the rows of so many shards.
+SHARDS_MIXED = 3.2
+# A piece needs this share of a shard's rows to be one. With many tasks it needs more, or there would be too many files.
+LEAST_SHARE, LEAST_SHARE_OF_MANY, MANY_TASKS = 1 / 8, 1 / 2, 64
 # Rows count as sorted by their label if it changes from one to the next less than this share as often as by chance.
 SORTED_SHARE = 0.25
 
@@ -80,7 +82,7 @@ class Writer:
     folders: Mapping[Period, Location]  # of the days whose pieces may be shards
     scratch: Location
     shard_rows: int
-    most_rejects: int
+    tasks: int
 
     def __call__(self, task: int, tables: Iterable[Logged]) -> tuple[Surveys, list[Piece]]:
         surveys, held = defaultdict[Period | None, DaySurvey](DaySurvey), defaultdict[Period, list[pa.Table]](list)
@@ -92,7 +94,7 @@ class Writer:
 
         for batch in self.batcher.batches(tables):
             survey = surveys[batch.day]
-            survey.add(DaySurvey.of(batch, max(self.most_rejects - len(survey.rejects), 0)))
+            survey.add(DaySurvey.of(batch, max(max(KEPT_REJECTS // self.tasks, 1) - len(survey.rejects), 0)))
             if batch.day and batch.day <= self.last_day and len(batch.time):
                 held[batch.day].append(batch.rows)
                 size += len(batch.time)
@@ -104,11 +106,14 @@ class Writer:
         return dict(surveys), pieces
 
     def _pieces(self, day: Period, rows: pa.Table, task: int, first_number: int) -> Iterator[Piece]:
-        schema, least = Schema.of(self.batcher.spec), LEAST_SHARE * self.shard_rows
+        schema = Schema.of(self.batcher.spec)
+        least = self.shard_rows * (LEAST_SHARE_OF_MANY if self.tasks > MANY_TASKS else LEAST_SHARE)
         rows, is_sorted = rows.combine_chunks(), _is_sorted(rows[MAIN_LABEL].to_numpy())
         may_be_shards = day in self.folders and not is_sorted and np.diff(np.sort(integers(rows, FINGERPRINT))).all()
         cuts = self.cuts[day] if day in self.cuts else by_the_clock(Clock.of(self.batcher.spec), day)
-        slices = slice_numbers(cuts if len(rows) >= least else [], integers(rows, TIME), integers(rows, PLACE))
+        slices = slice_numbers(
+            cuts if len(rows) >= LEAST_SHARE * self.shard_rows else [], integers(rows, TIME), integers(rows, PLACE)
+        )
         order = np.argsort(slices << 48 | (mixed(integers(rows, ROW_ID)) >> 16).view(np.int64))
         groups = (order[start:stop] for start, stop in runs(slices[order]))
         shares = (share for group in groups for share in np.array_split(group, math.ceil(len(group) / self.shard_rows)))
