@@ -149,12 +149,18 @@ def test_a_warehouses_escapes_are_read_with_no_setting(tmp_path, has_header, del
 @pytest.mark.parametrize("has_header", [True, False])
 @pytest.mark.parametrize("delimiter", ",\t|")
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-@pytest.mark.parametrize("title", [r"C:\temp\new", r"\\server\share", "ends\\", r"¯\_(ツ)_/¯", r'{"a": "x\ny \"z\""}'])
+@pytest.mark.parametrize(
+    "title", [r"C:\temp\new", r"a\b", r"\\server\share", "ends\\", r"¯\_(ツ)_/¯", r'{"a": "x\ny \"z\""}']
+)
 def test_a_backslash_that_escapes_nothing_stays(tmp_path, has_header, delimiter, quoting, title):
     names, table = ["a", "n", "b"], [[title, str(n), title] for n in range(3)]
     csv.writer(out := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows([names] * has_header + table)
     options = {"delimiter": delimiter, "columns": None if has_header else names}
     assert cells(tmp_path / "log", out.getvalue(), names, **options) == table
+
+
+def test_postgres_text_without_a_null_is_unescaped_too(tmp_path):
+    assert cells(tmp_path / "log", "1\ta\\tb\n", ["x"], columns=["n", "x"]) == [["a\tb"]]
 
 
 def test_an_escaped_line_break_is_never_cut(tmp_path, monkeypatch):
@@ -191,6 +197,13 @@ def test_a_line_nested_100_000_deep_costs_no_other_row(tmp_path, name, opening, 
 def test_a_field_that_first_has_a_value_late_in_a_file_is_read(tmp_path, early, late, name, value):
     (path := tmp_path / "log").write_text(f'{{{early}"n": "{"a" * 999}"}}\n' * 2500 + f"{{{late}}}\n")
     assert read(path, [name])[-1][name] == value
+
+
+def test_one_nested_list_does_not_change_the_shape_of_the_others(tmp_path):
+    (path := tmp_path / "log").write_text('{"x": ["a"]}\n{"x": [["b"]]}\n{"x": "c"}\n')
+    (part,) = parts_of(Table(path=str(path)), list_files(str(path)), path, Wanted(["x"], lists=["x"]))
+    (rows,) = part.read(["x"])
+    assert rows.filter(rows[FAULT].is_null())["x"].to_pylist() == [["a"], ["c"]]
 
 
 def test_a_json_value_is_read_as_its_text(tmp_path):

@@ -143,9 +143,15 @@ def test_text_in_another_script_is_refused_until_its_encoding_is_named(tmp_path)
     assert seen(tmp_path, content, encoding="gb18030") == (words, {})
 
 
-@pytest.mark.parametrize("word", ["PROMOÇÃO", "ÄÖÜ", "GRÖßE", "“x”", "€ £ °", "générés", "Hääyö"])
+@pytest.mark.parametrize("word", ["PROMOÇÃO", "ÄÖÜ", "GRÖßE", "“x”", "€ £ °", "générés", "Hääyö", "€€€€", "••••"])
 def test_one_word_in_latin_1_is_read(tmp_path, word):
     assert seen(tmp_path, f"x,clicked\n{word},1\n".encode("cp1252")) == ([word], {})
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("北京市", "gbk"), ("Москва", "cp1251"), ("東京都", "shift_jis")])
+def test_one_word_in_another_script_among_many_rows_is_not_taken_for_latin_1(tmp_path, word, encoding):
+    with pytest.raises(InputError, match="Name its encoding"):
+        seen(tmp_path, ("x,clicked\n" + "Home,1\n" * 500 + f"{word},1\n").encode(encoding))
 
 
 def test_avro_may_nest_uuids_and_unions(tmp_path):

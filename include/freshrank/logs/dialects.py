@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import starmap
+from operator import itemgetter
 from typing import Self
 
 from freshrank.spec.logs import Table
@@ -26,10 +28,12 @@ class Dialect:
     def of(cls, head: str, table: Table, wanted: Collection[str]) -> Self:
         """Choose the delimiter and the header that show most of the `wanted` names, and give the most regular rows."""
         top = head.split("\n", HEAD_LINES)[:HEAD_LINES]
-        bare = re.sub(r'(?s)\\.|"[^"]*"', '"', "\n".join(top).replace("\0", ""))
+        text = "\n".join(top).replace("\0", "")
+        # Delimiters are counted outside quotes, both with backslashes as escapes and without.
+        bares = dict.fromkeys(re.sub(rf'{escape}"[^"]*"', '"', text) for escape in (r"(?s)\\.|", ""))
         known = set(map(folded, wanted)) - {""}
 
-        def rated(delimiter: str) -> tuple[tuple[int, bool, int], Self]:
+        def rated(bare: str, delimiter: str) -> tuple[tuple[int, bool, int], Self]:
             lines = re.sub(_pattern(delimiter), "\0", bare).split("\n")
             rows = [cells for line in lines if "".join(cells := line.split("\0")).strip()] or [[]]
             width, alike = Counter(map(len, reversed(rows))).most_common(1)[0]
@@ -40,7 +44,8 @@ class Dialect:
             dialect = cls(delimiter, *shape, True, None)
             return (fit, width > 1 and alike >= 0.6 * len(rows), filled), dialect
 
-        return max(map(rated, [table.delimiter] if table.delimiter else _delimiters(bare)), key=lambda pair: pair[0])[1]
+        choices = ((bare, mark) for bare in bares for mark in ([table.delimiter] if table.delimiter else _marks(bare)))
+        return max(starmap(rated, choices), key=itemgetter(0))[1]
 
     @property
     def mark(self) -> str:
@@ -56,7 +61,10 @@ class Dialect:
         """List whether the block's backslashes may be escapes and whether they may be text, the likelier first."""
         if self.escaped is not None or "\\" not in block or block.count("\\") == block.count("\\N"):
             return [bool(self.escaped)]
-        is_unloaded = not self.header_lines or "\\N" in block or ("\\\\" in block and self.delimiter not in ",;")
+        # An ordinary CSV file has a header and commas. Warehouses leave out the one, or avoid the other.
+        signs = [r"\N", *[r"\\"] * (not self.header_lines or self.delimiter not in ",;")]
+        signs += [r"\t", r"\n", r"\r"] * (not self.header_lines and self.delimiter == "\t")
+        is_unloaded = any(sign in block for sign in signs)
         return [True, False] if is_unloaded and self._has_only_escapes(block) else [False, True]
 
     def rewritten(self, block: str, escaped: bool) -> tuple[str, int]:
@@ -132,7 +140,7 @@ def _likeness(cells: list[str], width: int, known: set[str]) -> tuple[int, bool,
     return len(known.intersection(map(folded, names))), len(cells) == width and 2 * len(names) > width, bool(names)
 
 
-def _delimiters(bare: str) -> list[str]:
+def _marks(bare: str) -> list[str]:
     """List the delimiters to try: the commonest run of punctuation, such as `::`, and then the usual ones."""
     runs = Counter(re.findall(r"[:|~#@^*$%&!<>=]{2,5}", bare))
     spaced = (mark for mark in ",;" if bare.count(f"{mark} ") > bare.count(f'{mark}"'))

@@ -86,7 +86,8 @@ class _Shapes:
         objects, lists = (filled.filter(pc.starts_with(filled, start)) for start in "{[")
         singles = len(filled) - len(objects) - len(lists)
         self.seen |= {folded(name), *map(folded, path[-1:])} if len(filled) else set()
-        is_list = len(lists) >= max(singles, len(objects)) or folded(name) in map(folded, self.wanted.lists)
+        is_used_as_list = depth == len(path) and folded(name) in map(folded, self.wanted.lists)
+        is_list = is_used_as_list or len(lists) >= max(singles, len(objects))
         if (is_list and _starts(present, "[").any()) or (len(objects) >= singles and _starts(lists, "[{").any()):
             return pa.list_(self.of(_items(lists).flatten(), path, depth + 1))
         if len(objects) >= max(singles, 1):

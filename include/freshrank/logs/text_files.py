@@ -25,6 +25,8 @@ BLOCK_BYTES, HEAD_BYTES = 8 << 20, 1 << 20
 _CODECS = {"gz": "gzip", "zst": "zstd", "lz4": "lz4", "bz2": "bz2"}
 # Among digits and ids, chardet takes Western accents for any script, though with less confidence than this.
 _CONFIDENT = 0.1
+# Latin-1 repeats € and • and …, but never has four accents in a row. Such text would be garbled unseen.
+_NOT_WESTERN = re.compile(rb"[^\x00-\x80\x85\x95]{4}")
 # A byte that is not valid in the file's encoding becomes this non-character, so that only its own row is lost.
 UNDECODED = "\uffff"
 codecs.register_error("freshrank", lambda error: (UNDECODED, error.end))
@@ -48,8 +50,7 @@ class Text:
         guess = chardet.detect(start, False, chardet.EncodingEra.MODERN_WEB, max_bytes=LINE_BYTES, compat_names=False)
         name = guess["encoding"] or "ascii"
         if name == "ascii" or guess["confidence"] < _CONFIDENT:
-            # No Western word has four accents in a row, so reading those as Latin-1 would garble them unseen.
-            name = "utf-8" if start.isascii() else name if re.search(rb"[\xa1-\xff]{4}", start) else "cp1252"
+            name = "utf-8" if start.isascii() else name if _NOT_WESTERN.search(start) else "cp1252"
         return cls(location, compression, name, False)
 
     @property
