@@ -200,10 +200,10 @@ def test_a_field_that_first_has_a_value_late_in_a_file_is_read(tmp_path, early, 
 
 
 def test_one_nested_list_does_not_change_the_shape_of_the_others(tmp_path):
-    (path := tmp_path / "log").write_text('{"x": ["a"]}\n{"x": [["b"]]}\n{"x": "c"}\n')
+    (path := tmp_path / "log").write_text('{"x": ["a", "d"]}\n{"x": [["b"]]}\n{"x": "c"}\n')
     (part,) = parts_of(Table(path=str(path)), list_files(str(path)), path, Wanted(["x"], lists=["x"]))
     (rows,) = part.read(["x"])
-    assert rows.filter(rows[FAULT].is_null())["x"].to_pylist() == [["a"], ["c"]]
+    assert rows.filter(rows[FAULT].is_null())["x"].to_pylist() == [["a", "d"], ["c"]]
 
 
 def test_a_json_value_is_read_as_its_text(tmp_path):

@@ -123,7 +123,7 @@ def open_file(file: Location, kind: str, table: Table, wanted: Wanted) -> LogFil
         if (text := Text.of(file, table.encoding)).is_doubtful:
             raise InputError(
                 f"{file} is not in UTF-8, UTF-16 or Windows Latin-1. Name its encoding in `encoding` "
-                f"(logs.encoding, for the logs); it looks like {text.encoding}."
+                f"(logs.encoding, for the logs); it may be {text.encoding}."
             )
         return CsvFile.of(text, table, wanted.names) if kind == "csv" else JsonFile.of(text, wanted)
 

@@ -37,26 +37,26 @@ class Text:
     location: Location
     compression: str | None
     encoding: str
-    is_named: bool  # whether the spec gave the encoding
+    is_named: bool = False  # whether the spec gave the encoding
+    is_doubtful: bool = False  # whether it is a guess that the spec has to confirm
 
     @classmethod
     def of(cls, location: Location, encoding: str | None) -> Self:
         with location.open("rb") as content:
             compression = _CODECS.get(filetype.guess_extension(content.read(64) or b"\0"))
             if encoding:
-                return cls(location, compression, encoding, True)
+                return cls(location, compression, encoding, is_named=True)
             content.seek(0)
             start = pa.input_stream(content, compression=compression).read(LINE_BYTES)
         guess = chardet.detect(start, False, chardet.EncodingEra.MODERN_WEB, max_bytes=LINE_BYTES, compat_names=False)
-        name = guess["encoding"] or "ascii"
-        if name == "ascii" or guess["confidence"] < _CONFIDENT:
-            name = "utf-8" if start.isascii() else name if _NOT_WESTERN.search(start) else "cp1252"
-        return cls(location, compression, name, False)
-
-    @property
-    def is_doubtful(self) -> bool:
-        """Say whether the encoding is a guess that the spec has to confirm."""
-        return not (self.is_named or self.encoding.startswith("utf") or self.encoding == "cp1252")
+        name = guess["encoding"] or "cp1252"
+        if name.startswith("utf"):
+            return cls(location, compression, name)
+        if start.isascii():
+            return cls(location, compression, "utf-8")
+        if _NOT_WESTERN.search(start) or (name != "cp1252" and guess["confidence"] >= _CONFIDENT):
+            return cls(location, compression, name, is_doubtful=True)
+        return cls(location, compression, "cp1252")
 
     def blocks(self, size: int, split: Split | None = None, skipped_lines: int = 0) -> Iterator[str]:
         """Yield about `size` characters at a time. Each block holds whole lines, and each ends in one line feed."""
