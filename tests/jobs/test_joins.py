@@ -6,14 +6,13 @@ from freshrank_jobs.extract import joins
 from tests.builders import DAY
 from tests.jobs.extracting import previewed, rows_of, run, write
 
-pytestmark = pytest.mark.usefixtures("spark")
 PRICE = {"numeric": ["n", "price"]}
 
 
-@pytest.mark.parametrize("broadcast_bytes", [0, joins.BROADCAST_BYTES])
+@pytest.mark.parametrize("small_bytes", [0, joins.TRAVELLING_BYTES])
 @pytest.mark.parametrize(("key", "theirs"), [(["item", "shop"], "item"), ({"item": "sku", "shop": "shop"}, "sku")])
-def test_a_key_may_be_several_columns_under_other_names(tmp_path, monkeypatch, key, theirs, broadcast_bytes):
-    monkeypatch.setattr(joins, "BROADCAST_BYTES", broadcast_bytes)
+def test_a_key_may_be_several_columns_under_other_names(tmp_path, monkeypatch, key, theirs, small_bytes):
+    monkeypatch.setattr(joins, "TRAVELLING_BYTES", small_bytes)
     keys = [(1, "a"), (1, "b"), (2, "a"), (None, "a"), (1, "a")]
     logs = [{"n": n, "item": item, "shop": shop, "clicked": 1} for n, (item, shop) in enumerate(keys)]
     prices = [{theirs: i, "shop": shop, "price": p} for i, shop, p in [("1.0", "a", 5), (1, "b", 6), ("", "a", 7)]]

@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import SparkSession
 
 from freshrank.features.remembered import NOBODY, keys_by
 from freshrank.history.bundle import KEY_BYTES, TABLES, JoinedTables, bytes_in_a_server, too_large, value_column
@@ -24,6 +22,7 @@ from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.carried import Origins
 from freshrank_jobs.extract.days import Days
+from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.frames import CANNOT_READ, frame_of, settled_schema, translate_errors
 from freshrank_jobs.extract.reading import Reader, in_plain_types, unpacked
 from freshrank_jobs.extract.shaping import Shaper, in_packs
@@ -38,20 +37,20 @@ class _TooLargeError(Exception):
     pass
 
 
-def bundle_tables(context: Context, spark: SparkSession, days: Days, cutoff: int) -> str | None:
+def bundle_tables(context: Context, engine: Engine, days: Days, cutoff: int) -> str | None:
     """Return the name of the blob, or None if there is nothing to carry. Later rows are joined to what it carries."""
     if context.is_backtest or not days.joined:
         return None
-    spec, readers = days.spec, [_for_day(reader, paths[context.day]) for reader, paths in days.joined]
-    origins = Origins(spec, days.logged_columns(lambda: spark), [reader.columns for reader in readers])
-    if not (tables := origins.tables()) or not (name := _bundled(context, spark, days, origins, readers)):
+    spec, readers = days.spec, [files.copy(files.paths[context.day]) for files in days.joined]
+    origins = days.origins(lambda: engine.spark).limited_to([reader.columns for reader in readers])
+    if not (tables := origins.tables()) or not (name := _bundled(context, engine, days, origins, readers)):
         return None
     for join in (table.join for table in tables):
         keep_newest(context.workspace, spec, spec.logs.joins[join], readers[join], days.input_files.joins[join], cutoff)
     return name
 
 
-def _bundled(context: Context, spark: SparkSession, days: Days, origins: Origins, readers: list[Reader]) -> str | None:
+def _bundled(context: Context, engine: Engine, days: Days, origins: Origins, readers: list[Reader]) -> str | None:
     spec, tables = days.spec, origins.tables()
     files = [days.input_files.joins[table.join].fingerprint for table in tables]
     blob = context.workspace.blobs[f"tables/{digest(days.input_files.settings, tables, files, spec.serving.sent)}"]
@@ -60,7 +59,7 @@ def _bundled(context: Context, spark: SparkSession, days: Days, origins: Origins
     # Once the live model carries the tables, callers may have come to rely on that.
     is_asked_for = bool(spec.features.history_keys or spec.serving.max_bundle_gb or live_snapshot(context.workspace))
     most_gb = spec.serving.most_gb if is_asked_for else UNASKED_GB
-    bundler = _Bundler(spark, days, Signatures(Schema.of(spec), tables), most_gb)
+    bundler = _Bundler(engine, days, Signatures(Schema.of(spec), tables), most_gb)
     try:
         with blob.staged() as folder, translate_errors(*CANNOT_READ, only_files=True):
             rows = {str(t.join): bundler.write(t, readers[t.join], origins.derived[t.join], folder) for t in tables}
@@ -79,8 +78,8 @@ def _bundled(context: Context, spark: SparkSession, days: Days, origins: Origins
 
 
 class _Bundler:
-    def __init__(self, spark: SparkSession, days: Days, signatures: Signatures, most_gb: float) -> None:
-        self._spark, self._spec, self._signatures, self._most_gb = spark, days.spec, signatures, most_gb
+    def __init__(self, engine: Engine, days: Days, signatures: Signatures, most_gb: float) -> None:
+        self._engine, self._spec, self._signatures, self._most_gb = engine, days.spec, signatures, most_gb
         self.sizes: dict[str, int] = {}
 
     def write(self, table: JoinedTable, reader: Reader, derived: Mapping[str, str], folder: Path) -> int:
@@ -117,7 +116,7 @@ class _Bundler:
         self, table: JoinedTable, reader: Reader, derived: Mapping[str, str]
     ) -> Iterator[tuple[pa.Table, bool]]:
         """Yield the rows with what is derived from them, and then what is derived from a row of missing values."""
-        spark, logs = self._spark, self._spec.logs
+        spark, logs = self._engine.spark, self._spec.logs
         join = logs.joins[table.join]
         used = {*join.keys.values(), *table.columns}
         read = [
@@ -129,7 +128,7 @@ class _Bundler:
         frame = frame_of(spark, reader, tasks, settled_schema(reader, read), logs.timezone)
         nothing = spark.range(1).drop("id").unionByName(frame.limit(0), allowMissingColumns=True)
         alone = logs.model_copy(update={"derive": dict(derived), "where": None, "time": None, "time_format": None})
-        shaper = Shaper(spark, alone, [], {}, used, join.path)
+        shaper = Shaper(spark, alone, None, {}, used, join.path)
         for own, is_default in ((frame, False), (nothing, True)):
             for pack in in_packs(shaper.of_query(own, "").drop(FAULT)).toLocalIterator():
                 yield in_plain_types(unpacked(pa.scalar(bytes(pack.rows)))), is_default
@@ -138,9 +137,3 @@ class _Bundler:
 def _as_they_are(reader: Reader) -> Iterator[tuple[pa.Table, bool]]:
     yield from ((rows, False) for _, rows in reader.read(range(len(reader.parts))))
     yield pa.table({FAULT: pa.nulls(1)}), True
-
-
-def _for_day(reader: Reader, path: str) -> Reader:
-    """Keep the parts of one snapshot of a joined table."""
-    parts = [part for part, own in zip(reader.parts, reader.days, strict=True) if own == path]
-    return replace(reader, parts=parts, days=[path] * len(parts))

@@ -27,7 +27,7 @@ class Origins:
     """Knows which table each column comes from. `joined` has the columns of each of the spec's joins."""
 
     def __init__(self, spec: Spec, logged: Collection[str], joined: Sequence[Collection[str]]) -> None:
-        self._spec = spec
+        self._spec, self._logged = spec, logged
         self._origins: dict[str, int | None] = dict.fromkeys(logged)
         for join, columns in enumerate(joined):
             self._origins = dict.fromkeys(columns, join) | self._origins
@@ -38,6 +38,13 @@ class Origins:
             self._origins[name] = origin = used.pop() if len(used) == 1 and not _UNSTEADY.search(expression) else None
             if origin is not None:
                 self.derived[origin][name] = expression
+
+    def limited_to(self, joined: Sequence[Collection[str]]) -> "Origins":
+        return Origins(self._spec, self._logged, joined)
+
+    def supplied(self, join: int) -> list[str]:
+        """List the columns that the spec mentions, and that come from this join."""
+        return [name for name in dict.fromkeys(self._spec.mentioned_columns) if self._first_origins.get(name) == join]
 
     def uses(self) -> list[JoinUse]:
         """Tell for each join what its columns are used for."""

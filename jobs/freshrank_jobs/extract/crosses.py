@@ -61,7 +61,8 @@ def _useful(context: Context, engine: Engine, input_files: InputFiles) -> list[l
     tasks = np.unique(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).astype(int)).tolist()
     sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
     # Without SQL, the driver reads them while Spark starts, one at a time to spare its memory.
-    results = days.map(engine, sample) if days.needs_spark else [days.map(Engine(), sample, [n])[0] for n in tasks]
+    is_heavy = days.needs_spark or days.joined  # A joined table may not fit in this process.
+    results = days.map(engine, sample, tasks) if is_heavy else [days.map(Engine(), sample, [n])[0] for n in tasks]
     if not (samples := [rows for result in results for rows in result]):
         return None
     rows = pa.concat_tables(samples).sort_by([(_DAY, "ascending"), (_TIME, "ascending")])

@@ -2,10 +2,10 @@
 
 import logging
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 
@@ -26,12 +26,13 @@ from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import QUERY, Logged
-from freshrank_jobs.extract.carried import JoinUse, Origins
+from freshrank_jobs.extract.carried import Origins
 from freshrank_jobs.extract.engine import Engine, R
 from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
+from freshrank_jobs.extract.joins import Joins
 from freshrank_jobs.extract.reading import DAY as ROW_DAY
 from freshrank_jobs.extract.reading import Reader, in_plain_types, runs, unpacked
-from freshrank_jobs.extract.table_copies import ServedCopies
+from freshrank_jobs.extract.table_copies import TableFiles, Timeline, chosen_copies, served_spells
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -50,11 +51,10 @@ class Days:
     inventory: Inventory
     periods: Collection[Period]
     reader: Reader  # empty for a query
-    joined: Sequence[
-        tuple[Reader, Mapping[Period, str]]
-    ]  # each joined table, and the path of each day's snapshot of it
+    joined: Sequence[TableFiles]
     copies: Sequence[Sequence[TableCopy]] = ()  # that were kept of each
     only: Collection[Period] | None = None  # the days that are kept of a log that holds many
+    _cache: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def open(cls, spec: Spec, input_files: InputFiles, inventory: Inventory, periods: Collection[Period]) -> "Days":
@@ -68,7 +68,7 @@ class Days:
                 )
             reader = whole.reader(join, {listing.path: listing for listing in listings.values()})
             require_columns(reader.columns, list(join.keys.values()), join.path)
-            joined.append((reader, {day: listing.path for day, listing in listings.items()}))
+            joined.append(TableFiles(reader, {day: listing.path for day, listing in listings.items()}))
         listings = {} if logs.sql else {day: input_files.logs[day] for day in sorted(periods, reverse=True)}
         days = cls(
             spec, input_files, inventory, periods, replace(inventory.reader(logs, listings), expand=logs.expand), joined
@@ -83,16 +83,9 @@ class Days:
         return days
 
     def within(self, parts: Sequence[Part], days: Collection[Period]) -> "Days":
-        """Of a log that holds many days, keep these parts, and the snapshots that these days are joined to."""
-        joined = []
-        for join, (reader, paths) in zip(self.spec.logs.joins, self.joined, strict=True):
-            own = {day: paths.get(day, "") for day in days} if DAY in join.path else paths
-            kept = [at for at, path in enumerate(reader.days) if path in own.values()]
-            joined.append(
-                (replace(reader, parts=[reader.parts[at] for at in kept], days=[reader.days[at] for at in kept]), own)
-            )
+        """Of a log that holds many days, keep these parts and days."""
         reader = replace(self.reader, parts=parts, days=[self.input_files.day] * len(parts))
-        return replace(self, reader=reader, joined=joined, only=days)
+        return replace(self, reader=reader, only=days)
 
     def where(self, day: Period) -> str:
         """Describe where the columns come from, for use in error messages."""
@@ -102,7 +95,7 @@ class Days:
     @property
     def needs_spark(self) -> bool:
         logs = self.spec.logs
-        return bool(logs.sql or logs.joins or logs.derive or logs.where or self._outputs or needs_spark(logs))
+        return bool(logs.sql or logs.derive or logs.where or self._outputs or needs_spark(logs))
 
     @cached_property
     def from_joins(self) -> set[str]:
@@ -117,50 +110,64 @@ class Days:
             names |= {name} if names.intersection(mentioned([expression])) else set()
         return names
 
-    def shaper(self, spark: "SparkSession") -> "Shaper":
+    def joins(self, engine: Engine) -> Joins | None:
+        """Index the joined tables, once. If the days were `opened` for their first rows, that is only for those."""
+        if self.joined and "joins" not in self._cache:
+            spec, origins = self.spec, self.origins(lambda: engine.spark)
+            timelines = [self._timeline(number, origins) for number in range(len(self.joined))]
+            sample, ids = self.reader if self.reader.most_rows else None, spec.features.categorical
+            self._cache["joins"] = Joins.of(spec.logs, Clock.of(spec), timelines, engine, ids, sample)
+        return self._cache.get("joins")
+
+    def joining_reader(self, engine: Engine) -> Reader:
+        """Return the reader with the joins, unless they need a query's rows or a time that Spark computes."""
+        joins = self.joins(engine)
+        return (
+            self.reader if not joins or self.spec.logs.sql or joins.needs_spark else replace(self.reader, joins=joins)
+        )
+
+    def shaper(self, engine: Engine) -> "Shaper":
         """Spark is imported only once it is needed, since that alone takes a second."""
         from freshrank_jobs.extract.frames import configure
-        from freshrank_jobs.extract.joins import Lookup
         from freshrank_jobs.extract.shaping import Shaper
 
         spec, logs = self.spec, self.spec.logs
-        configure(spark, logs)
-        uses = self.origins(lambda: spark).uses() if self.joined else []
-        lookups = [
-            Lookup(logs.joins[at], *self.joined[at], self._served(at, use), use, at) for at, use in enumerate(uses)
-        ]
+        configure(engine.spark, logs)
+        joins = None if self.joining_reader(engine).joins else self.joins(engine)
         plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns]
         plain += logs.query_keys if self.from_joins else ()
         plain += LISTED if logs.expand else ()
-        plain += [name for use in uses for name in use.features]
-        clock, where = Clock.of(spec), self.where(self.input_files.day)
-        periods = {day: (clock.start(day), clock.end(day)) for day in self.periods if logs.by_day}
-        return Shaper(spark, logs, lookups, self._outputs, set(filter(None, plain)), where, periods)
-
-    def origins(self, start_spark: Callable[[], "SparkSession"]) -> Origins:
-        return Origins(self.spec, self.logged_columns(start_spark), [reader.columns for reader, _ in self.joined])
-
-    def _served(self, number: int, use: JoinUse) -> ServedCopies | None:
-        if not use.served:
-            return None
-        spec, files, join = self.spec, self.input_files, self.spec.logs.joins[number]
-        needed = {*use.served, *join.keys.values()}
-        kept = [copy for own in self.copies[number : number + 1] for copy in own if needed <= set(copy.columns)]
-        days = self.periods if spec.logs.by_day else self.only
-        inventory = replace(self.inventory, wanted=replace(self.inventory.wanted, rows=None))
-        return ServedCopies.of(
-            spec, join, inventory, self.joined[number][0], files.joins[number], kept, files.day, days
+        plain += [key for join in logs.joins for key in join.keys]
+        return Shaper(
+            engine.spark, logs, joins, self._outputs, set(filter(None, plain)), self.where(self.input_files.day)
         )
 
-    def shaped(self, start_spark: Callable[[], "SparkSession"]) -> "DataFrame":
+    def origins(self, start_spark: Callable[[], "SparkSession"]) -> Origins:
+        if "origins" not in self._cache:
+            joined = [reader.columns for reader, _ in self.joined]
+            self._cache["origins"] = Origins(self.spec, self.logged_columns(start_spark), joined)
+        return cast("Origins", self._cache["origins"])
+
+    def _timeline(self, number: int, origins: Origins) -> Timeline:
+        spec, files, use = self.spec, self.joined[number], origins.uses()[number]
+        join, clock, newest = spec.logs.joins[number], Clock.of(spec), self.input_files.joins[number]
+        needed = {*use.served, *join.keys.values()}
+        kept = [copy for own in self.copies[number : number + 1] for copy in own if needed <= set(copy.columns)]
+        served = served_spells(clock, join, self.input_files.day, newest, kept) if use.served else []
+        inventory = replace(self.inventory, wanted=replace(self.inventory.wanted, rows=None))
+        days = self.periods if spec.logs.by_day else self.only
+        choices, copies = chosen_copies(clock, join, files, served, days, newest.fingerprint, inventory)
+        return Timeline(join, use, origins.supplied(number), choices, copies)
+
+    def shaped(self, engine: Engine) -> "DataFrame":
         """Return what Spark computes for each row."""
         from freshrank_jobs.extract.queries import queried
         from freshrank_jobs.extract.shaping import united
 
         spec, logs, own_day = self.spec, self.spec.logs, self.input_files.day
-        shaper = self.shaper(spark := start_spark())
+        shaper, spark = self.shaper(engine), engine.spark
         if not logs.sql:
-            return shaper.of_parts(self.reader, has_windows(spec))
+            return shaper.of_parts(self.joining_reader(engine), has_windows(spec))
         frames = []
         for day in sorted(self.periods, reverse=True):
             result = queried(spark, logs, self.inventory, self.input_files, day)
@@ -184,10 +191,12 @@ class Days:
 
         Unless Spark shapes them, a task gets the same rows in the same order each time, and `only` some may be run.
         """
-        reader, is_query = self.reader, bool(self.spec.logs.sql)
+        reader, is_query = self.joining_reader(engine), bool(self.spec.logs.sql)
         if not self.needs_spark:
-            tasks = [(at, reader.only(own)) for at, own in enumerate(reader.shares()) if only is None or at in only]
-            return engine.map(partial(_read, work), tasks, sum(part.size for part in reader.parts))
+            tasks = [
+                (at, self.reader.only(own)) for at, own in enumerate(reader.shares()) if only is None or at in only
+            ]
+            return engine.map(partial(_read, work, reader.joins), tasks, reader.size)
         from pyspark import TaskContext
 
         from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
@@ -203,31 +212,32 @@ class Days:
             yield pa.record_batch({"result": [pickle.dumps(result)]})
 
         with translate_errors(*CANNOT_READ):
-            packs = in_packs(self.shaped(lambda: engine.spark))
+            packs = in_packs(self.shaped(engine))
             return [pickle.loads(row.result) for row in packs.mapInArrow(run, "result binary").collect()]
 
     def sample(self, count: int, start_spark: Callable[[], "SparkSession"]) -> Iterator[Logged]:
         """Yield the first rows in this process. The days must have been `opened` for that many."""
+        reader = self.joining_reader(engine := Engine(start_spark))
         if not self.needs_spark:
-            return _read(lambda _, tables: tables, (0, self.reader))
+            return _read(lambda _, tables: tables, reader.joins, (0, reader))
         from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 
         with translate_errors(*CANNOT_READ):
-            frame = self.shaped(start_spark)
+            frame = self.shaped(engine)
             rows = (frame.limit(count) if self.spec.logs.sql else frame).toArrow()
-        return _completed(self.reader, bool(self.spec.logs.sql), [rows])
+        return _completed(reader, bool(self.spec.logs.sql), [rows])
 
     @property
     def _outputs(self) -> dict[str, tuple[str, str]]:
         """Return the labels and the weight that are not simply logged columns."""
         sources = {label_column(name): (f"the label {name}", source) for name, source in self.spec.labels.items()}
         sources |= {WEIGHT: ("the weight", self.spec.weight)} if self.spec.weight else {}
-        logged = set(self.reader.columns)
+        logged = {*self.reader.columns, *(name for reader, _ in self.joined for name in reader.columns)}
         return {computed(target): own for target, own in sources.items() if own[1] not in logged}
 
 
-def _read(work: Callable[[int, Iterator[Logged]], R], task: tuple[int, Reader]) -> R:
-    number, reader = task
+def _read(work: Callable[[int, Iterator[Logged]], R], joins: Joins | None, task: tuple[int, Reader]) -> R:
+    number, reader = task[0], replace(task[1], joins=joins)
     tables = reader.read(range(len(reader.parts)))
     return work(number, ((reader.days[at], reader.parts[at], rows) for at, rows in tables))
 

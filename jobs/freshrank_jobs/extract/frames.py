@@ -15,7 +15,6 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from freshrank import errors
 from freshrank.errors import error_summary
 from freshrank.logs.column_types import conformed, plain, settled
-from freshrank.logs.expanding import MADE
 from freshrank.logs.faults import faults_of
 from freshrank.logs.files import FAULT, LINE
 from freshrank.logs.listing import read_error
@@ -69,8 +68,8 @@ def mapped(spark: SparkSession, work: Callable[[T], R], items: Sequence[T], size
 
 
 def settled_schema(reader: Reader, names: Sequence[str]) -> pa.Schema:
-    made = MADE if reader.expand else pa.schema([])
-    return pa.schema(made.field(n) if n in made.names else (n, settled(stored_types(reader.parts, n))) for n in names)
+    made = {field.name: plain(field.type) for field in reader.made}
+    return pa.schema((name, made.get(name) or settled(stored_types(reader.parts, name))) for name in names)
 
 
 def frame_of(spark: SparkSession, reader: Reader, numbers: Sequence[range], columns: pa.Schema, zone: str) -> DataFrame:

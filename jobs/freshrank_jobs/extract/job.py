@@ -114,7 +114,7 @@ def _extract(attempt: Attempt, input_files: InputFiles) -> DatasetVersion:
         undated=by_message(found.get(None, DaySurvey()).rejected),
         snapshot=history.snapshot if history else None,
         snapshot_cutoff=moment(cutoff) if history else None,
-        joined_tables=bundle_tables(context, engine.spark if spec.logs.joins else None, selection.days, cutoff),
+        joined_tables=bundle_tables(context, engine, selection.days, cutoff),
         notes=notes,
     )
 

@@ -17,6 +17,7 @@ from freshrank.data_checks.rules import findings
 from freshrank.errors import InputError
 from freshrank.history.clock import MINUTE
 from freshrank.history.events import integers
+from freshrank.logs.column_types import conformed, plain
 from freshrank.logs.faults import mask, whole, with_columns
 from freshrank.logs.ids import as_text
 from freshrank.logs.input_files import extraction_settings
@@ -31,7 +32,7 @@ from freshrank.state.table_copies import recent_profiles
 from freshrank.state.workspace import Workspace
 from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.carried import Origins
-from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST, UNCHANGED
+from freshrank_jobs.extract.reading import CHANGED, HINDSIGHT, KEY_HASH, MATCHED, NEWEST
 
 SAMPLED_KEYS = 20_000
 # How often an honest table may be taken for one that knows the outcomes.
@@ -62,9 +63,6 @@ class JoinSurvey:
             values = whole(batch.logged[name]).filter(batch.is_kept)
             return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
 
-        def columns(names: str) -> list[str]:
-            return [name for name in json.loads(names) if name in batch.logged.column_names]
-
         for name in batch.logged.column_names:
             if name.startswith(MATCHED) and len(lacking := np.flatnonzero(mask(pc.invert(kept(name))))):
                 join, first = int(name.removeprefix(MATCHED)), lacking[:1]
@@ -72,15 +70,14 @@ class JoinSurvey:
                 keys = (key for key in spec.logs.joins[join].keys if key in batch.logged.column_names)
                 found.examples[join] = ", ".join(f"{as_text(kept(key).take(first))[0].as_py()!r:.80}" for key in keys)
             elif name.startswith(NEWEST):
-                found._note(spec, column := name.removeprefix(NEWEST), kept(name))
-                if column not in batch.logged.column_names or not kept(column).equals(kept(name)):
-                    found.changed.add(column)
-            elif name.startswith(UNCHANGED):
-                for column in set(columns(name.removeprefix(UNCHANGED))) - spec.logs.derive.keys():
-                    found._note(spec, column, kept(column))
-            elif name.startswith(HINDSIGHT) and (hashes := kept(name)).null_count < len(hashes):
-                values = {column: kept(column) for column in columns(name.removeprefix(HINDSIGHT))}
-                found.keys[name] = [_by_key(batch, hashes, values)]
+                found._note(spec, name.removeprefix(NEWEST), kept(name))
+            elif name.startswith(CHANGED) and kept(name).true_count:
+                found.changed.add(name.removeprefix(CHANGED))
+            elif name.startswith(HINDSIGHT):
+                values = dict(zip((tested := kept(name)).type.names, tested.flatten(), strict=True))
+                if (hashes := values.pop(KEY_HASH)).null_count < len(hashes):
+                    values = {column: conformed(own, plain(own.type)) for column, own in values.items()}
+                    found.keys[name] = [_by_key(batch, hashes, values)]
         inputs = Schema.of(spec).inputs
         if joined := [inputs[name] for name in spec.features.columns if name in batch.from_joins]:
             found.unjoined = int(row_hashes(batch.values.drop_columns(joined), batch.time).sum())

@@ -1,139 +1,174 @@
-"""Joins a table, or a daily snapshot of one, to the logs. Keys match as ids, so the integer 42 finds the text "42"."""
+"""Left-joins tables to logged rows, in Arrow. Keys match as ids, so the integer 42 finds the text "42"."""
 
-import json
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from operator import and_
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as sql
-from pyspark.sql.types import IntegralType
+import numpy as np
+import pyarrow as pa
 
-from freshrank.errors import InputError
-from freshrank.logs.files import FAULT, LINE
-from freshrank.logs.ids import as_ids
-from freshrank.logs.logged_column import require_columns
-from freshrank.logs.rejections import Reason, Rejection
+from freshrank.features.keys import Keys
+from freshrank.features.remembered import NOBODY
+from freshrank.history.clock import Clock
+from freshrank.logs.column_types import settled
+from freshrank.logs.faults import Problem, faults_of, whole, with_columns
+from freshrank.logs.files import FAULT
+from freshrank.logs.ids import ENCODED
+from freshrank.logs.parts import stored_types
+from freshrank.logs.times import NO_TIME, Micros, as_micros, needs_spark
 from freshrank.periods import Period
-from freshrank.spec.logs import Join, Logs
+from freshrank.records.row_hashes import mixed
+from freshrank.spec.logs import Logs
 from freshrank_jobs.extract.carried import JoinUse
-from freshrank_jobs.extract.frames import by_arrow, column, frame_of, settled_schema, translate_errors, with_fault
-from freshrank_jobs.extract.reading import HINDSIGHT, MATCHED, NEWEST, PART, UNCHANGED, Reader
-from freshrank_jobs.extract.table_copies import ServedCopies
+from freshrank_jobs.extract.engine import DRIVER_BYTES, Engine
+from freshrank_jobs.extract.keyed_tables import FOUND, Indexer, KeyedTable, by_group, key_hashes
+from freshrank_jobs.extract.reading import CHANGED, HINDSIGHT, KEY_HASH, MATCHED, NEWEST, Reader
+from freshrank_jobs.extract.table_copies import Choice, Timeline
 
-BROADCAST_BYTES = 10 << 20
-_SNAPSHOT, _FOUND, _SPELL = "__snapshot", "__found", "__spell"
+# Spark gives the joins each row's time in this column, if the time is derived or is written in a pattern.
+JOIN_TIME = "__join_time"
+# Tables whose files are no larger than this travel with the tasks.
+TRAVELLING_BYTES = DRIVER_BYTES
+# Rows are joined so many at a time that the joined columns take about this much.
+JOINED_BYTES = 128 << 20
+KeysOf = Callable[[pa.Table], tuple[Keys, list[Problem]]]
 
 
 @dataclass(frozen=True)
 class Lookup:
-    join: Join
-    reader: Reader  # its `days` are the paths of the snapshots
-    snapshots: Mapping[Period, str]  # the path for each day
-    served: ServedCopies | None = None
-    use: JoinUse = field(default_factory=JoinUse)
-    number: int | None = None  # among the spec's joins, if what it gives is to be checked
+    """One of the spec's joins, with the copies of its table that the rows need."""
 
-    @property
-    def is_small(self) -> bool:
-        """Say whether it is broadcast, in which case joining it keeps the logged rows' order."""
-        parts = [*self.reader.parts, *(self.served.reader.parts if self.served else ())]
-        return sum(part.size for part in parts) <= BROADCAST_BYTES
+    number: int
+    keys: KeysOf
+    use: JoinUse
+    columns: pa.Schema  # those that it adds
+    choices: Sequence[Choice]
+    tables: Sequence[KeyedTable]
+
+    def apply(self, rows: pa.Table, time: Micros) -> pa.Table:
+        """Add the joined columns, and those from which the checks of the table learn what the join did."""
+        (keys, problems), use = self.keys(rows), self.use
+        since, newest, served, has_hindsight = map(np.array, zip(*self.choices, strict=True))
+        chosen = np.searchsorted(since[1:], time, "right")
+        newest, served, has_key = newest[chosen], served[chosen], keys != NOBODY
+        columns = self._find(keys, newest, [*self.columns.names, FOUND])
+        older = {} if (newest == served).all() else self._find(keys, served, sorted(use.served))
+        checked = {f"{MATCHED}{self.number}": pa.array(np.asarray(columns.pop(FOUND).is_valid()), mask=~has_key)}
+        for name in sorted(use.served):
+            checked[NEWEST + name] = columns[name]
+            checked[CHANGED + name] = pa.repeat(name in older and not _same(older[name], columns[name]), len(rows))
+        columns |= older
+        for kind, names, copy, is_tested in (
+            ("newest", set(use.suspects) - set(use.served), newest, has_key),
+            ("served", set(use.suspects) & set(use.served), served, has_key & has_hindsight[chosen]),
+        ):
+            if names:  # A key counts as another in each copy, where it has other values.
+                hashes = pa.array(keys ^ mixed(copy).view(np.int64), mask=~is_tested)
+                fields = [hashes, *(columns[name] for name in sorted(names))]
+                checked[f"{HINDSIGHT}{kind}_{self.number}"] = pa.StructArray.from_arrays(
+                    fields, [KEY_HASH, *sorted(names)]
+                )
+        faults = {FAULT: faults_of(rows, problems)} if any(lost.any() for lost, _ in problems) else {}
+        return with_columns(rows, columns | checked | faults)
+
+    def _find(self, keys: Keys, copies: Keys, names: list[str]) -> dict[str, pa.Array]:
+        found = by_group(copies, lambda copy, at: self.tables[copy].find(keys[at], names))
+        return {name: whole(found[name]) for name in names}
+
+
+@dataclass(frozen=True)
+class Joins:
+    logs: Logs
+    clock: Clock | None  # None if no row's copy depends on its time
+    lookups: Sequence[Lookup]
+    size: int = 0  # the bytes of the tables' files
+
+    @classmethod
+    def of(
+        cls,
+        logs: Logs,
+        clock: Clock | None,
+        timelines: Sequence[Timeline],
+        engine: Engine,
+        ids: Collection[str],
+        sample: Reader | None = None,
+    ) -> "Joins":
+        """Index the tables, with the text columns `ids` encoded. For a `sample`, a large table keeps only its keys."""
+        size, lookups = sum(copy.size for timeline in timelines for copy in timeline.copies), []
+        is_small = size <= TRAVELLING_BYTES
+        engine = Engine() if is_small or not engine.scratch else engine
+        for number, (join, use, names, choices, copies) in enumerate(timelines):
+            keys = partial(key_hashes, join=join, names=list(join.keys), logs=logs)
+            only = None if is_small or not sample else _sampled_keys(sample, join.keys, keys)
+            newest = {choice.newest for choice in choices}
+            given = {at: [n for n in names if at in newest or n in use.served] for at in range(len(copies))}
+            columns = pa.schema((n, _type(n, [copies[at] for at in given if n in given[at]], ids)) for n in names)
+            schemas = [pa.schema(map(columns.field, given[at])) for at in given]
+            tables = [Indexer(logs, join, *pair, only).run(engine) for pair in zip(copies, schemas, strict=True)]
+            lookups.append(Lookup(number, keys, use, columns, choices, tables))
+        return cls(logs, clock, lookups, size)
+
+    @cached_property
+    def columns(self) -> pa.Schema:
+        return pa.schema(field for lookup in self.lookups for field in lookup.columns)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """Return all the columns that the joins add, with those for the checks."""
+        return self._joined(pa.table({FAULT: pa.nulls(1)}), np.zeros(1, np.int64)).schema.remove(0)
 
     @property
     def needs_time(self) -> bool:
-        return self.is_dated or bool(self.served and len(self.served.times) > 1)
+        return any(len(lookup.choices) > 1 for lookup in self.lookups)
 
     @property
-    def is_dated(self) -> bool:
-        return len(set(self.snapshots.values())) > 1
+    def inputs(self) -> list[str]:
+        """List the logged columns that the joins look at."""
+        names = [*(key for join in self.logs.joins for key in join.keys), *[self.logs.time] * self.needs_time]
+        return [name for name in names if name and name not in self.columns.names]
 
-    def frames(self, spark: SparkSession, logs: Logs, added: Collection[str]) -> tuple[DataFrame, DataFrame | None]:
-        """Read the `added` columns from the copies of the rows' own days, and from the served ones if those differ."""
-        own = self._frame(spark, logs, added)
-        if not (self.served and self.served.reader.parts):
-            return own, None
-        served = replace(self, reader=self.served.reader)._frame(spark, logs, sorted(self.use.served), by_path=True)
-        return own, served
+    @property
+    def needs_spark(self) -> bool:
+        """Say whether a row's copy depends on a time that only Spark can give, in JOIN_TIME."""
+        return self.needs_time and (needs_spark(self.logs) or self.logs.time in self.logs.derive)
 
-    def joined(
-        self, frame: DataFrame, tables: tuple[DataFrame, DataFrame | None], day: Column, time: Column, where: str
-    ) -> DataFrame:
-        require_columns(frame.columns, list(self.join.keys), where)
-        frame, keys = _with_keys(frame, list(self.join.keys))
-        paths = sql.map_from_arrays(sql.lit(list(self.snapshots)), sql.lit(list(self.snapshots.values())))
-        frame = frame.withColumn(_SNAPSHOT, paths[day] if self.is_dated else sql.lit(""))
-        frame = frame.join(tables[0], [*keys, *[_SNAPSHOT] * self.is_dated], "left")
-        if self.number is not None:
-            frame = self._as_served(frame, tables[1], keys, time)
-        return frame.drop(*keys, _SNAPSHOT, _FOUND)
+    def apply(self, rows: pa.Table, period: Period) -> Iterator[pa.Table]:
+        row_bytes = sum(max(table.row_bytes for table in lookup.tables) for lookup in self.lookups)
+        for start in range(0, len(rows), step := int(JOINED_BYTES / (row_bytes + 1)) + 1):
+            piece = rows.slice(start, step)
+            yield self._joined(piece, self._times(piece, period))
 
-    def _as_served(self, frame: DataFrame, served: DataFrame | None, keys: list[str], time: Column) -> DataFrame:
-        """Put the served copy's values in place of the newest one's, and add the columns that the checks need."""
-        has_key = reduce(and_, (sql.col(key).isNotNull() for key in keys))
-        hashed = sql.when(has_key, sql.xxhash64(*keys, _SNAPSHOT))
-        checked = {f"{MATCHED}{self.number}": sql.when(has_key, sql.col(_FOUND).isNotNull())}
-        checked |= _for_all(HINDSIGHT, set(self.use.suspects) - set(self.use.served), hashed)
-        newest = {NEWEST + name: column(name) for name in self.use.served}
-        frame = frame.withColumns(checked | (newest if served else _for_all(UNCHANGED, self.use.served, sql.lit(True))))
-        if not self.served:
-            return frame
-        cases = [f"WHEN {_SPELL} < {since}L THEN {at}" for at, since in enumerate(self.served.times[1:])]
-        spell = f"CASE WHEN {_SPELL} IS NULL THEN 0 {' '.join(cases)} ELSE {len(cases)} END"
-        frame = frame.withColumn(_SPELL, time).withColumn(_SPELL, sql.expr(spell))
-        path, has_hindsight = (sql.lit(own)[sql.col(_SPELL)] for own in (self.served.paths, self.served.hindsight))
-        frame = frame.withColumn(_SNAPSHOT, path)
-        if served:
-            frame = frame.drop(*self.use.served).join(served, [*keys, _SNAPSHOT], "left")
-            is_own = sql.col(_SNAPSHOT) == ""
-            own = {name: sql.when(is_own, column(NEWEST + name)).otherwise(column(name)) for name in self.use.served}
-            frame = frame.withColumns(own)
-        suspects = set(self.use.suspects) & set(self.use.served)
-        return frame.withColumns(_for_all(HINDSIGHT, suspects, sql.when(has_hindsight, hashed))).drop(_SPELL)
+    def _joined(self, rows: pa.Table, time: Micros) -> pa.Table:
+        for lookup in self.lookups:
+            rows = lookup.apply(rows, time)
+        return rows
 
-    def _frame(self, spark: SparkSession, logs: Logs, added: Collection[str], by_path: bool = False) -> DataFrame:
-        """Read the keys and the `added` columns, and check that the join will neither repeat rows nor lose values."""
-        reader, names = self.reader, list(self.join.keys.values())
-        columns = settled_schema(reader, list(dict.fromkeys([*names, *added])))
-        frame = frame_of(spark, reader, reader.tasks(spark.sparkContext.defaultParallelism), columns, logs.timezone)
-        frame, keys = _with_keys(frame, names)
-        if self.is_dated or by_path:
-            frame, keys = frame.withColumn(_SNAPSHOT, sql.lit(list(reader.days))[sql.col(PART)]), [*keys, _SNAPSHOT]
-        with translate_errors(f"Cannot read {self.join.path}", "Check that the files are whole."):
-            self._check(frame, keys)
-        frame = frame.select(*keys, *map(column, added), *[sql.lit(True).alias(_FOUND)] * (not by_path))
-        # A merge spills to disk, where a hash join would run out of memory.
-        return frame.hint("broadcast" if self.is_small else "merge")
-
-    def _check(self, frame: DataFrame, keys: list[str]) -> None:
-        whole = reduce(and_, (sql.col(key).isNotNull() for key in keys))
-        tally = frame.groupBy(*keys).agg(sql.count("*").alias("rows"), sql.count(FAULT).alias("faults"))
-        if not (wrong := tally.where(whole & (sql.col("rows") > 1) | (sql.col("faults") > 0)).first()):
-            return
-        if wrong.faults and (row := frame.where(sql.col(FAULT).isNotNull()).first()):
-            rejection, file = Rejection.from_code(row[FAULT]), self.reader.parts[row[PART]].file.location
-            if rejection.reason is Reason.MALFORMED:
-                raise InputError(f"{file} has a malformed line: {row[LINE]!r:.200}. Repair it, or check `delimiter`.")
-            raise InputError(f"{file} has a row in which {rejection}. {rejection.remedy}.")
-        values = " and ".join(f"{name} is {wrong[at]!r}" for at, name in enumerate(self.join.keys.values()))
-        raise InputError(
-            f"{wrong[_SNAPSHOT] if _SNAPSHOT in keys else self.reader.days[0]} has {wrong.rows} rows whose {values}, "
-            "and a join would repeat logged rows. Keep one row for each key."
-        )
+    def _times(self, rows: pa.Table, period: Period) -> Micros:
+        """Return each row's time within its period, or the period's last moment if it has none."""
+        logs, time = self.logs, np.full(len(rows), NO_TIME)
+        if not (self.clock and self.needs_time):
+            return time
+        first, last = self.clock.start(period), self.clock.end(period) - 1
+        if JOIN_TIME not in rows.column_names and logs.time in self.columns.names:
+            rows = self._joined(rows, np.full(len(rows), last))
+        if (name := JOIN_TIME if JOIN_TIME in rows.column_names else logs.time) in rows.column_names:
+            time = as_micros(whole(rows[name]), logs)
+        return np.where(time == NO_TIME, last, time.clip(first, last)) if logs.by_day else time
 
 
-def _for_all(prefix: str, names: Collection[str], value: Column) -> dict[str, Column]:
-    return {prefix + json.dumps(sorted(names)): value} if names else {}
+def _type(name: str, copies: Iterable[Reader], ids: Collection[str]) -> pa.DataType:
+    kind = settled(stored for copy in copies for stored in stored_types(copy.parts, name))
+    return ENCODED if kind == pa.string() and name in ids else kind
 
 
-def _with_keys(frame: DataFrame, names: list[str]) -> tuple[DataFrame, list[str]]:
-    keys = [f"__key_{at}" for at in range(len(names))]
-    for key, name in zip(keys, names, strict=True):
-        if isinstance(frame.schema[name].dataType, IntegralType):
-            frame = frame.withColumn(key, column(name).cast("string"))
-        else:
-            frame = frame.withColumn(key, by_arrow(lambda values: as_ids(values)[0], column(name), "string"))
-            lost = sql.col(key).isNull() & (column(name).cast("string") != "NaN")
-            frame = with_fault(frame, lost, Rejection(Reason.LOST_DIGITS, name).code)
-    return frame, keys
+def _sampled_keys(sample: Reader, names: Collection[str], keys: KeysOf) -> pa.Array | None:
+    if not set(names) <= set(sample.columns):
+        return None
+    tables = sample.read(range(len(sample.parts)), list(names))
+    return pa.array(np.concatenate([[NOBODY], *(keys(rows)[0] for _, rows in tables)]))
+
+
+def _same(first: pa.Array, second: pa.Array) -> bool:
+    return bool(
+        first.cast(pa.string()).equals(second.cast(pa.string())) if first.type == ENCODED else first.equals(second)
+    )

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +21,15 @@ from freshrank.logs.parts import POSITION, Part, column_names
 from freshrank.periods import Period
 from freshrank.spec.logs import Expand
 
+if TYPE_CHECKING:
+    from freshrank_jobs.extract.joins import Joins
+
 # The number of a row's part in its reader, and the period that the row was read for.
 PART, DAY = "__part", "__day"
-# Spark adds columns whose names start with these. MATCHED says whether a join's table has the row's key, and NEWEST has
-# a column's value in the copy of the row's own day. The other two end in a JSON list of columns: UNCHANGED marks those
-# that have no other copy, and HINDSIGHT has a hash of the row's key where their copy is younger than the row.
-CHECKED = MATCHED, NEWEST, UNCHANGED, HINDSIGHT = "__matched_", "__newest_", "__unchanged_", "__hindsight_"
+# Joins add columns whose names start with these. MATCHED says whether a join's table has the row's key. NEWEST has a
+# column's value in the copy of the row's own day, and CHANGED says whether that differs from the served copy.
+# HINDSIGHT has the columns to test, and a KEY_HASH where their copy is younger than the row.
+MATCHED, NEWEST, CHANGED, HINDSIGHT, KEY_HASH = "__matched_", "__newest_", "__changed_", "__hindsight_", "__key"
 BOOKKEEPING = (PART, DAY, POSITION, FAULT, LINE)
 TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES = 32, 8 << 20, 256 << 20
 
@@ -36,12 +40,22 @@ class Reader:
     days: Sequence[Period]  # the period of each part, or the run's own for a log that holds many
     expand: Expand | None = None
     most_rows: int | None = None  # of each task
+    joins: "Joins | None" = None
 
     @property
     def columns(self) -> list[str]:
-        return [*column_names(self.parts), *(MADE.names if self.expand else ())]
+        return [*column_names(self.parts), *self.made.names]
 
-    def only(self, numbers: range) -> "Reader":
+    @property
+    def made(self) -> pa.Schema:
+        """Return the columns that are in none of the files."""
+        return pa.schema([*(MADE if self.expand else ()), *(self.joins.columns if self.joins else ())])
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts) + (self.joins.size if self.joins else 0)
+
+    def only(self, numbers: Sequence[int]) -> "Reader":
         return replace(self, parts=[self.parts[at] for at in numbers], days=[self.days[at] for at in numbers])
 
     def shares(self) -> list[range]:
@@ -60,13 +74,19 @@ class Reader:
 
     def read(self, numbers: Iterable[int], columns: Sequence[str] | None = None) -> Iterator[tuple[int, pa.Table]]:
         """Yield the rows of these parts, with the part's number. By default, all used columns are read."""
-        left = self.most_rows or float("inf")
+        left, joins = self.most_rows or float("inf"), self.joins
+        if joins and columns is not None and not set(columns) & set(joins.columns.names):
+            joins = None
         for number in numbers:
             own = list(self.parts[number].sources) if columns is None else list(columns)
+            own += [name for name in joins.inputs if name not in own] if joins else ()
             lists = [self.expand.shown, self.expand.clicked] if self.expand else []
             for logged in self.parts[number].read([*own, *lists]):
                 for rows in expanded_by_pieces(logged, self.expand, own) if self.expand else [logged]:
-                    yield number, rows.slice(0, int(min(left, len(rows))))
+                    rows = rows.slice(0, int(min(left, len(rows))))
+                    yield from (
+                        (number, piece) for piece in (joins.apply(rows, self.days[number]) if joins else [rows])
+                    )
                     if (left := left - len(rows)) <= 0:
                         return
 

@@ -33,7 +33,7 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
             require_sound_tables(workspace, spec, day, days[day].joins)
         tables = bundle_tables(
             replace(context, day=input_files.day),
-            attempt.engine.spark if spec.logs.joins else None,
+            attempt.engine,
             scan.selection.days,
             cutoff if spec.features.history_keys else micros(now - EPOCH),
         )

@@ -1,17 +1,20 @@
-"""Has Spark compute what the spec's query, joins and expressions give. Other columns never enter the JVM."""
+"""Has Spark compute what the spec's query and expressions give. Other columns never enter the JVM."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import groupby
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
-from pyspark.sql.types import BooleanType
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import BooleanType, StructType
 
 from freshrank.errors import InputError
+from freshrank.logs.column_types import plain
 from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import POSITION
 from freshrank.logs.rejections import FILTERED
 from freshrank.logs.times import needs_spark
@@ -20,8 +23,8 @@ from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import TIMESTAMP
 from freshrank_jobs.extract.expressions import Evaluator, timestamp_of
 from freshrank_jobs.extract.frames import column, frame_of, settled_schema, with_fault
-from freshrank_jobs.extract.joins import Lookup
-from freshrank_jobs.extract.reading import CHECKED, DAY, PART, Reader, packed
+from freshrank_jobs.extract.joins import JOIN_TIME, Joins
+from freshrank_jobs.extract.reading import DAY, PART, Reader, in_plain_types, packed, runs
 
 # The reason for which the reader set a row aside, before any expression saw it.
 _UNREAD = "__unread"
@@ -31,11 +34,10 @@ _UNREAD = "__unread"
 class Shaper:
     spark: SparkSession
     logs: Logs
-    lookups: Sequence[Lookup]
+    joins: Joins | None  # unless the reader has them
     outputs: Mapping[str, tuple[str, str]]  # more columns to compute, each with its role and its expression
     used: Collection[str]  # the columns that are converted afterwards
     where: str  # describes the logs in errors
-    periods: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # their bounds, if each is read by itself
 
     def of_parts(self, reader: Reader, has_windows: bool) -> DataFrame:
         """Return each row's part and position, and what was computed for it, in the order of the parts."""
@@ -46,29 +48,22 @@ class Shaper:
         periods = [list(own) for _, own in groupby(range(len(reader.days)), reader.days.__getitem__)]
         groups = [[range(at, at + 1) for at in own] for own in periods] if has_windows else [tasks]
         frames = [frame_of(self.spark, reader, own, columns, logs.timezone).drop(LINE) for own in groups]
-        frame = united([self._shaped(each, reader.columns, day) for each in frames])
-        computed = [name for name in frame.columns if name in self.used and (name in logs.derive or name not in read)]
+        frame = united([self._shaped(each, day) for each in frames])
+        computed = [name for name in frame.columns if name in self._kept and (name in logs.derive or name not in read)]
         frame = self._selected(frame, [*computed, PART, POSITION])
-        if has_windows or not all(lookup.is_small for lookup in self.lookups):
+        if has_windows:
             task = sql.lit([number for number, parts in enumerate(tasks) for _ in parts])[sql.col(PART)]
             frame = frame.repartitionById(len(tasks), task).sortWithinPartitions(PART, POSITION)
         return frame
 
     def of_query(self, result: DataFrame, day: str) -> DataFrame:
-        frame = self._shaped(result, result.columns, sql.lit(day)).withColumn(DAY, sql.lit(day))
-        return self._selected(frame, [*(name for name in frame.columns if name in self.used), DAY, LINE])
+        frame = self._shaped(result, sql.lit(day)).withColumn(DAY, sql.lit(day))
+        return self._selected(frame, [*(name for name in frame.columns if name in self._kept), DAY, LINE])
 
-    def _shaped(self, frame: DataFrame, logged: Collection[str], day: Column) -> DataFrame:
-        logs, evaluator, present = self.logs, self._evaluator, set(logged)
+    def _shaped(self, frame: DataFrame, day: Column) -> DataFrame:
+        logs, evaluator = self.logs, self._evaluator
+        frame = self._joined(self.joins, frame.withColumn(DAY, day)) if self.joins else frame
         frame = frame.withColumn(_UNREAD, sql.col(FAULT))
-        for lookup in self.lookups:
-            added = tuple(n for n in lookup.reader.columns if n not in present and n in {*self._mentioned, *self.used})
-            if (key := (id(lookup), added)) not in self._lookup_frames:
-                self._lookup_frames[key] = lookup.frames(self.spark, logs, added)
-            if lookup.is_dated and not logs.by_day:
-                day = sql.to_date(timestamp_of(frame, logs)).cast("string")
-            time = self._time(frame, day) if lookup.served and lookup.needs_time else sql.lit(0)
-            frame, present = lookup.joined(frame, self._lookup_frames[key], day, time, self.where), present | set(added)
         derived = {name: (f"the derived column {name}", source) for name, source in logs.derive.items()}
         frame = evaluator.with_all(frame, derived)
         if logs.where:
@@ -83,16 +78,24 @@ class Shaper:
         frame = evaluator.with_all(frame, self.outputs)
         return frame.withColumn(TIMESTAMP, timestamp_of(frame, logs)) if self._has_pattern(frame) else frame
 
-    def _time(self, frame: DataFrame, day: Column) -> Column:
-        """Return each row's time within its period, or the period's last moment if it has none."""
-        time = sql.unix_micros(timestamp_of(frame, self.logs)) if self.logs.time in frame.columns else sql.lit(None)
-        if not self.periods:
-            return time
-        bounds = sql.map_from_arrays(sql.lit(list(self.periods)), sql.lit(list(map(list, self.periods.values()))))[day]
-        return sql.greatest(bounds[0], sql.least(time, bounds[1] - 1))
+    def _joined(self, joins: Joins, frame: DataFrame) -> DataFrame:
+        logs, wanted = self.logs, {*self._mentioned, *self.used, PART, POSITION, FAULT, LINE, DAY}
+        require_columns([*frame.columns, *joins.columns.names], [key for j in logs.joins for key in j.keys], self.where)
+        names = [name for name in frame.columns if name in wanted and name not in joins.columns.names]
+        if joins.needs_spark:
+            sources = set(mentioned(logs.definition(logs.time or "")))
+            derived = {
+                name: (f"the derived column {name}", own) for name, own in logs.derive.items() if name in sources
+            }
+            # The time may rest on a joined column. Such a column is the same in every served copy.
+            frame = _with_joins(joins, frame, names) if sources & set(joins.columns.names) else frame
+            aliases = {f"__logged_{at}": name for at, name in enumerate(names)}
+            frame = self._evaluator.with_all(frame.withColumns({a: column(n) for a, n in aliases.items()}), derived)
+            time = timestamp_of(frame, logs).alias(JOIN_TIME)
+            frame, names = frame.select(*(sql.col(a).alias(n) for a, n in aliases.items()), time), [*names, JOIN_TIME]
+        return _with_joins(joins, frame, names)
 
     def _selected(self, frame: DataFrame, names: list[str]) -> DataFrame:
-        names = names + [name for name in frame.columns if name.startswith(CHECKED)]
         return frame.select(*map(column, [*names, *self.outputs, FAULT, *[TIMESTAMP] * (TIMESTAMP in frame.columns)]))
 
     def _has_pattern(self, frame: DataFrame) -> bool:
@@ -102,17 +105,32 @@ class Shaper:
     def _mentioned(self) -> set[str]:
         logs = self.logs
         expressions = [*logs.derive.values(), logs.where or "", *(source for _, source in self.outputs.values())]
-        timed = needs_spark(logs) or any(lookup.needs_time for lookup in self.lookups)
-        keys = [key for lookup in self.lookups for key in lookup.join.keys]
-        return {*mentioned(expressions), *keys, *[logs.time or ""] * timed}
+        inputs = self.joins.inputs if self.joins else ()
+        return {*mentioned(expressions), *inputs, *[logs.time or ""] * needs_spark(logs)}
+
+    @cached_property
+    def _kept(self) -> set[str]:
+        return {*self.used, *(self.joins.schema.names if self.joins else ())}
 
     @cached_property
     def _evaluator(self) -> Evaluator:
         return Evaluator(self.logs, self.where)
 
-    @cached_property
-    def _lookup_frames(self) -> dict[object, tuple[DataFrame, DataFrame | None]]:
-        return {}
+
+def _with_joins(joins: Joins, frame: DataFrame, names: list[str]) -> DataFrame:
+    """Return these columns, and after them those that the joins add."""
+    frame = frame.select(*(column(name).alias(f"c{at}") for at, name in enumerate(names)))
+    added = from_arrow_schema(pa.schema(f.with_type(plain(f.type)) for f in joins.schema), prefer_timestamp_ntz=True)
+    schema = StructType([*frame.schema.toNullable(), *added])
+    carried = to_arrow_schema(schema, timezone="UTC")
+
+    def work(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for rows in (in_plain_types(pa.table(batch).rename_columns(names)) for batch in batches):
+            for start, stop in runs(rows[DAY].combine_chunks().dictionary_encode().indices.to_numpy()):
+                for piece in joins.apply(rows.slice(start, stop - start), rows[DAY][start].as_py()):
+                    yield from in_plain_types(piece).rename_columns(carried.names).cast(carried).to_batches()
+
+    return frame.mapInArrow(work, schema).toDF(*names, *added.names)
 
 
 def united(frames: Sequence[DataFrame]) -> DataFrame:

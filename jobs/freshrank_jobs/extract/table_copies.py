@@ -1,10 +1,12 @@
-"""Finds the copies of a joined table that a run's rows were served with, and keeps the one that it will serve."""
+"""Tells which copy of a joined table a row gets, and keeps the copy that a run will serve."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -17,58 +19,79 @@ from freshrank.spec import Spec
 from freshrank.spec.logs import DAY, Join, Table
 from freshrank.state.table_copies import keep_copy
 from freshrank.state.workspace import Workspace
+from freshrank_jobs.extract.carried import JoinUse
 from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.reading import BOOKKEEPING, Reader
 
+# Where this is served, rows get the newest copy of their own day.
+_NEWEST = TableCopy(path="", taken=NEVER, live=NEVER)
 
-@dataclass(frozen=True)
-class ServedCopies:
-    """Each list has an entry for each spell. A path is empty where rows get the copy of their own day."""
+
+class TableFiles(NamedTuple):
+    """The newest copy of a joined table for each period."""
 
     reader: Reader  # its `days` are the paths
-    times: list[int]
-    paths: list[str]
-    hindsight: list[bool]
+    paths: Mapping[Period, str]
 
-    @classmethod
-    def of(
-        cls,
-        spec: Spec,
-        join: Join,
-        inventory: Inventory,
-        own: Reader,
-        newest: Listing,
-        kept: Sequence[TableCopy],
-        day: Period,
-        days: Collection[Period] | None,
-    ) -> "ServedCopies":
-        """`own` reads the copies of the rows' own days, and `days` has those, if they are known."""
-        clock, dates = Clock.of(spec), [date for date in days_on_disk(join) if date[:10] <= day[:10]]
-        ends = {date: clock.end(date) for date in dates}
-        dated = {date: TableCopy(path=date, taken=end, live=_live(clock, end)) for date, end in ends.items()}
-        found = spells([*kept, *(dated.values() or [_as_of_now(clock, newest, clock.end(day))])])
-        if dates:  # Rows from before the first copy's own period get none.
-            none = TableCopy(path="", taken=NEVER, live=NEVER)
-            found = [Spell(NEVER, none), Spell(clock.start(dates[0]), found[0].copy), *found[1:]]
-        stops = [*(spell.since for spell in found[1:]), 2**62]
-        found = [
-            spell
-            for spell, stop in zip(found, stops, strict=True)
-            if days is None or any(spell.since < clock.end(each) and clock.start(each) < stop for each in days)
-        ]
-        listings = list_snapshots(join, {spell.copy.path for spell in found} & dated.keys()) if dated else {}
-        others = {s.copy.path for s in found if s.copy.fingerprint not in ("", newest.fingerprint)}
-        stored = {path: listing for path in others if (listing := list_files(path)).files}
-        listings = {date: each for date, each in listings.items() if {each.path} != set(own.days)}
-        names = {date: listing.path for date, listing in listings.items()} | {path: path for path in stored}
-        first = inventory.reader(join, {listing.path: listing for listing in listings.values()})
-        second = inventory.reader(Table(path=join.path, format="parquet"), stored)
-        return cls(
-            Reader([*first.parts, *second.parts], [*first.days, *second.days]),
-            times=[NEVER, *(spell.since for spell in found[1:])],
-            paths=[names.get(spell.copy.path, "") for spell in found],
-            hindsight=[spell.has_hindsight or spell.copy.path in others - stored.keys() for spell in found],
-        )
+    def copy(self, path: str) -> Reader:
+        return self.reader.only([at for at, day in enumerate(self.reader.days) if day == path])
+
+
+class Choice(NamedTuple):
+    """The numbers of the copies that rows get, from `since` until the next choice."""
+
+    since: int
+    newest: int
+    served: int
+    has_hindsight: bool  # the served copy is younger than the rows
+
+
+class Timeline(NamedTuple):
+    join: Join
+    use: JoinUse
+    columns: Sequence[str]  # those that the join adds
+    choices: Sequence[Choice]
+    copies: Sequence[Reader]
+
+
+def served_spells(clock: Clock, join: Join, day: Period, newest: Listing, kept: Sequence[TableCopy]) -> list[Spell]:
+    """Say which copy the servers had at each time. A dated copy has its date in place of a path."""
+    ends = {date: clock.end(date) for date in days_on_disk(join) if date[:10] <= day[:10]}
+    dated = [TableCopy(path=date, taken=end, live=_live(clock, end)) for date, end in ends.items()]
+    first, *later = spells([*kept, *(dated or [_as_of_now(clock, newest, clock.end(day))])])
+    # Rows from before the first dated copy's own period get none.
+    start = [Spell(NEVER, _NEWEST), Spell(clock.start(dated[0].path), first.copy)] if dated else [first]
+    return [*start, *later]
+
+
+def chosen_copies(
+    clock: Clock,
+    join: Join,
+    files: TableFiles,
+    served: Sequence[Spell],
+    days: Collection[Period] | None,
+    fingerprint: str,
+    inventory: Inventory,
+) -> tuple[list[Choice], list[Reader]]:
+    """Open the copies that the rows of `days` need. `fingerprint` is that of the run's own copy."""
+    periods, served = sorted(files.paths), served or [Spell(NEVER, _NEWEST)]
+    starts, live = [NEVER, *map(clock.start, periods[1:])], [spell.since for spell in served]
+    times, copies, choices = sorted({*starts, *live}), dict[str, Reader](), list[Choice]()
+    for since, until in zip(times, [*times[1:], 2**62], strict=True):
+        if days is not None and not any(since < clock.end(day) and clock.start(day) < until for day in days):
+            continue
+        newest, spell = files.paths[periods[bisect_right(starts, since) - 1]], served[bisect_right(live, since) - 1]
+        copies.setdefault(newest, files.copy(newest))
+        path, is_lost = newest, False
+        if spell.copy.path and spell.copy.fingerprint != fingerprint:
+            is_kept, name = bool(spell.copy.fingerprint), spell.copy.path
+            listing = list_files(name) if is_kept else list_snapshots(join, [name])[name]
+            is_lost = is_kept and not listing.files
+            path, table = newest if is_lost else listing.path, Table(path=join.path, format="parquet")
+            if path not in copies:
+                copies[path] = inventory.reader(table if is_kept else join, {path: listing})
+        choices.append(Choice(since, *map(list(copies).index, (newest, path)), spell.has_hindsight or is_lost))
+    return [next(same) for _, same in groupby(choices, lambda choice: choice[1:])], list(copies.values())
 
 
 def keep_newest(workspace: Workspace, spec: Spec, join: Join, reader: Reader, newest: Listing, cutoff: int) -> None:

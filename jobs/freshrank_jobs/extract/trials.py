@@ -14,8 +14,9 @@ from freshrank.logs.input_files import InputFiles
 from freshrank.records.conversion import concatenated
 from freshrank.spec import Spec
 from freshrank_jobs.extract.days import Days, opened
+from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.inventory import Inventory
-from freshrank_jobs.extract.reading import BOOKKEEPING, Reader, in_plain_types
+from freshrank_jobs.extract.reading import BOOKKEEPING, HINDSIGHT, Reader, in_plain_types
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -64,12 +65,14 @@ class Trials:
         if logs.sql:
             tables = [shaper.of_query(self._queried(), self.input_files.day).limit(self.count).toArrow()]
         else:
-            shaped = in_plain_types(shaper.of_parts(days.reader, False).toArrow())
-            tables = [rows for _, rows in days.reader.completed([shaped])]
+            shaped = in_plain_types(
+                shaper.of_parts(reader := days.joining_reader(Engine(self.start_spark)), False).toArrow()
+            )
+            tables = [rows for _, rows in reader.completed([shaped])]
         return (rows := _sample(tables)).append_column(_ROW, pa.array(np.arange(len(rows))))
 
     def through_expressions(self, samples: Sequence[pa.Table]) -> list[pa.Table]:
-        return self._results(replace(self._shaper, lookups=[]), list(map(self._frame, samples)))
+        return self._results(replace(self._shaper, joins=None), list(map(self._frame, samples)))
 
     def through_query(self, samples: Sequence[pa.Table]) -> list[pa.Table]:
         return self._results(self._shaper, [self._queried(self._frame(rows).drop(FAULT, LINE)) for rows in samples])
@@ -109,11 +112,13 @@ class Trials:
 
     @cached_property
     def _shaper(self) -> "Shaper":
-        shaper = self._days.shaper(self.start_spark())
+        shaper = self._days.shaper(Engine(self.start_spark))
         labels = {label_in_trial(name): (f"the label {name}", source) for name, source in self.spec.labels.items()}
         return replace(shaper, outputs=labels, used={*shaper.used, _ROW})
 
 
 def _sample(tables: list[pa.Table]) -> pa.Table:
     rows = concatenated(tables) if tables else pa.table({})
-    return rows.select([name for name in rows.column_names if name not in BOOKKEEPING])
+    return rows.select(
+        [name for name in rows.column_names if name not in BOOKKEEPING and not name.startswith(HINDSIGHT)]
+    )

@@ -1,7 +1,7 @@
 """Reads the rows to score with extraction's code, so that they mean the same as in training."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
@@ -18,15 +18,18 @@ from freshrank.logs.parts import format_of, open_file, stored_types
 from freshrank.logs.rejections import Rejection
 from freshrank.logs.sources import Listing, list_snapshots
 from freshrank.logs.times import needs_spark
-from freshrank.periods import Period
 from freshrank.records.conversion import model_inputs, request_times, with_text_ids
 from freshrank.records.schema import Schema
 from freshrank.spec.features import REQUEST_TIME
-from freshrank.spec.logs import Join, Logs, Table
+from freshrank.spec.logs import Logs, Table
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import times_of
+from freshrank_jobs.extract.carried import JoinUse
+from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.joins import Joins
 from freshrank_jobs.extract.reading import Reader
+from freshrank_jobs.extract.table_copies import Choice, Timeline
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -42,7 +45,7 @@ class Rows:
     reader: Reader
     logs: Logs  # with only the derived columns that are needed
     schema: Schema
-    joined: Sequence[tuple[Join, Reader, Mapping[Period, str]]]
+    joined: Sequence[Timeline]
     kept: pa.Schema  # the columns that are passed through, each in one type for all files
     where: str
 
@@ -57,26 +60,32 @@ class Rows:
         for join in logs.joins:
             if join.keys.keys() <= present and not present.issuperset(names):
                 own = list_snapshots(join, [_LATEST])[_LATEST]
-                joined.append((join, inventory.reader(join, {own.path: own}), {_LATEST: own.path}))
-                present |= set(joined[-1][1].columns)
+                copy = inventory.reader(join, {own.path: own})
+                added = [name for name in dict.fromkeys(inventory.wanted.names) if name in set(copy.columns) - present]
+                joined.append(Timeline(join, JoinUse(), added, [Choice(0, 0, 0, False)], [copy]))
+                present |= set(copy.columns)
         derive = _needed(logs.derive, names, present)
         require_columns([*present, *derive], names, where)
         kept = pa.schema((name, settled(stored_types(reader.parts, name))) for name in keep)
-        return cls(reader, logs.model_copy(update={"derive": derive, "where": None}), schema, joined, kept, where)
+        logs = logs.model_copy(update={"derive": derive, "where": None, "joins": [table.join for table in joined]})
+        return cls(reader, logs, schema, joined, kept, where)
+
+    def with_joins(self, engine: Engine) -> Self:
+        joins = Joins.of(self.logs, None, self.joined, engine, ids=()) if self.joined else None
+        return replace(self, reader=replace(self.reader, joins=joins), joined=())
 
     @property
     def needs_spark(self) -> bool:
-        return bool(self.joined or self.logs.derive or self._has_time_pattern)
+        return bool(self.logs.derive or self._has_time_pattern)
 
     def shaped(self, spark: "SparkSession") -> "DataFrame":
         """Return what Spark computes for each row, which the reader completes."""
         from freshrank_jobs.extract.frames import configure
-        from freshrank_jobs.extract.joins import Lookup
         from freshrank_jobs.extract.shaping import Shaper
 
         configure(spark, self.logs)
         used = [*_names(self.schema), *[self.logs.time or ""] * self._has_time_pattern]
-        shaper = Shaper(spark, self.logs, [Lookup(*each) for each in self.joined], {}, used, self.where)
+        shaper = Shaper(spark, self.logs, None, {}, used, self.where)
         return shaper.of_parts(self.reader, False)
 
     def converted(self, found: Iterable[tuple[int, pa.Table]]) -> Iterator[tuple[pa.Table, pa.Table]]:

@@ -1,7 +1,7 @@
 """Scores rows that have been read: in this process for a file, and in Spark's tasks for a folder."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 from freshrank.history.bundle import Bundle
 from freshrank.history.samples import from_the_snapshot
 from freshrank.startup import hide_gpus
+from freshrank.storage.scratch import scratch
+from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.reading import in_plain_types, unpacked
 from freshrank_jobs.mlflow_model.freshrank_pyfunc import Export, calls
 from freshrank_jobs.prediction.reading import Rows
@@ -34,7 +36,7 @@ class Scoring:
 
     def in_this_process(self, model: Model, start_spark: Callable[[], "SparkSession"]) -> Iterator[pa.Table]:
         """Every row is read before any is scored, so that a bad one leaves no half result."""
-        rows, reader = self.rows, self.rows.reader
+        reader = (rows := self.rows.with_joins(Engine())).reader
         found = reader.read(range(len(reader.parts)))
         if rows.needs_spark:
             from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
@@ -45,6 +47,12 @@ class Scoring:
 
     def in_spark(self, spark: "SparkSession", export: Path, folder: Path) -> int:
         """Write a Parquet file for each task, whose names are in the order of the rows. Return how many rows."""
+        with scratch() as indexes:
+            return replace(self, rows=self.rows.with_joins(Engine(lambda: spark, indexes)))._in_spark(
+                spark, export, folder
+            )
+
+    def _in_spark(self, spark: "SparkSession", export: Path, folder: Path) -> int:
         from pyspark import TaskContext
 
         from freshrank_jobs.extract.frames import CANNOT_READ, numbered_tasks, translate_errors
