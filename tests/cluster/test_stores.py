@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from freshrank.errors import FreshrankError, PermanentError
-from freshrank.logs.arrival import has_arrived
-from freshrank.logs.sources import days_on_disk, list_files
+from freshrank.logs.source import Source, list_files
 from freshrank.operations.retention import apply_retention
 from freshrank.records.cache import streamed
 from freshrank.settings import Settings
@@ -44,9 +43,9 @@ def test_logs_are_found_as_they_are_on_a_disk(tmp_path, store):
         ]
         assert (len(theirs.files), theirs.size) == (count, ours.size)
     logs, now = Logs(path=f"{store}/dt={{day}}"), datetime.now(UTC)
-    assert days_on_disk(logs) == ["2026-03-01", "2026-03-02", "2026-03-03"]
-    assert [has_arrived(logs, day, now) for day in days_on_disk(logs)] == [True, False, False]
-    assert has_arrived(logs, "2026-03-02", now + timedelta(minutes=6))
+    assert Source(logs).periods() == ["2026-03-01", "2026-03-02", "2026-03-03"]
+    assert [Source(logs).has_arrived(day, now) for day in Source(logs).periods()] == [True, False, False]
+    assert Source(logs).has_arrived("2026-03-02", now + timedelta(minutes=6))
 
 
 def test_a_server_that_is_down_is_not_taken_for_an_empty_one(servers, monkeypatch):

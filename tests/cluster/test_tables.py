@@ -8,7 +8,7 @@ import sys
 import pytest
 from pyarrow import fs
 
-from freshrank.logs.sources import days_on_disk
+from freshrank.logs.source import Source
 from freshrank.spec.logs import Logs
 from freshrank.storage.location import Remote
 from tests.builders import DAY, make_spec
@@ -97,5 +97,5 @@ def test_a_table_or_a_folder_is_read_from_a_server(request, tmp_path, server, ki
     for file in (file for file in tmp_path.rglob("*") if file.is_file() and (kind or file.suffix == ".parquet")):
         (Remote.parse(url) / str(file.relative_to(tmp_path))).upload(file)
     logs = {"path": table.path.replace(str(tmp_path), url) + "/dt={day}"}
-    assert days_on_disk(Logs(**logs)) == [DAY]
+    assert Source(Logs(**logs)).periods() == [DAY]
     assert [row["n"] for row in previewed(logs=logs, **SIMPLE)[0]] == list(range(2 if kind else 7))

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from freshrank.logs.arrival import has_arrived, shortfall
+from freshrank.logs.source import Source
 from freshrank.spec.logs import Logs
 from tests.builders import DAY, make_spec
 from tests.terminal import Terminal
@@ -61,14 +61,14 @@ def test_a_day_waits_for_its_hours_until_the_writer_has_had_time_and_has_gone_on
     tmp_path, time, path, hours, now, arrived
 ):
     put_hours(tmp_path, [*range(-24, 0), *hours], LAYOUTS[path], marked=True)
-    assert has_arrived(Logs(path=f"{tmp_path}/{path}", time=time), DAY, at(now)) is arrived
+    assert Source(Logs(path=f"{tmp_path}/{path}", time=time)).has_arrived(DAY, at(now)) is arrived
 
 
 @pytest.mark.parametrize("time", ["at", None])
 @pytest.mark.parametrize(("hours", "arrived"), [([0], False), (range(20), False), (ALL_DAY, True)])
 def test_a_first_day_needs_every_hour(tmp_path, time, hours, arrived):
     put_hours(tmp_path, hours, marked=True)
-    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}", time=time), DAY, at(25)) is arrived
+    assert Source(Logs(path=f"{tmp_path}/{{day}}", time=time)).has_arrived(DAY, at(25)) is arrived
 
 
 @pytest.mark.parametrize("time", ["at", None])
@@ -76,13 +76,13 @@ def test_a_first_day_needs_every_hour(tmp_path, time, hours, arrived):
 def test_a_days_marker_counts_only_if_it_was_written_after_the_day(tmp_path, time, marked, arrived):
     put(tmp_path / DAY / "part.csv", 15.1, range(15))
     put(tmp_path / DAY / "_SUCCESS", marked)
-    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}", time=time), DAY, at(25)) is arrived
+    assert Source(Logs(path=f"{tmp_path}/{{day}}", time=time)).has_arrived(DAY, at(25)) is arrived
 
 
 def test_a_marker_does_not_vouch_for_files_that_come_after_it(tmp_path):
     put(tmp_path / DAY / "_SUCCESS", 24.98)
     put(tmp_path / DAY / "part.csv", 24.99, ALL_DAY)
-    assert "still being written" in shortfall(Logs(path=f"{tmp_path}/{{day}}"), DAY, at(25))
+    assert "still being written" in Source(Logs(path=f"{tmp_path}/{{day}}")).shortfall(DAY, at(25))
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ def test_a_day_waits_for_a_region_that_other_days_have(tmp_path, path, layout):
     logs = Logs(path=f"{tmp_path}/{path}", time="at")
     for region, last in (("region=1", 24), ("region=2", 0)):
         put_hours(tmp_path, range(-48, last), layout.replace("REGION", region), marked=True)
-    assert "lacks region=2" in shortfall(logs, DAY, at(25))
-    assert has_arrived(logs, DAY, at(28))
+    assert "lacks region=2" in Source(logs).shortfall(DAY, at(25))
+    assert Source(logs).has_arrived(DAY, at(28))
     put_hours(tmp_path, ALL_DAY, layout.replace("REGION", "region=2"), marked=True)
-    assert has_arrived(logs, DAY, at(25))
+    assert Source(logs).has_arrived(DAY, at(25))
 
 
 @pytest.mark.parametrize("pattern", [None, "d/M/yyyy H:mm"])
@@ -114,22 +114,22 @@ def test_a_write_after_midnight_completes_a_flat_log_only_if_it_has_the_whole_da
     spelling = {"pattern": "%d/%m/%Y %H:%M"} if pattern else {}
     put(tmp_path / "a.csv", 24.1, [*range(-24 * earlier, 0), *hours], **spelling)
     put(tmp_path / "b.csv", 24.2, [24], rows_an_hour=1, **spelling)
-    assert has_arrived(Logs(path=str(tmp_path), time="at", time_format=pattern), DAY, at(25)) is arrived
+    assert Source(Logs(path=str(tmp_path), time="at", time_format=pattern)).has_arrived(DAY, at(25)) is arrived
 
 
 def test_a_flat_log_that_is_never_quiet_is_complete_once_it_has_passed_the_day(tmp_path):
     put(tmp_path / "log.csv", 25, range(-24, 25))
-    assert has_arrived(Logs(path=str(tmp_path), time="at"), DAY, at(25))
+    assert Source(Logs(path=str(tmp_path), time="at")).has_arrived(DAY, at(25))
 
 
 def test_a_flat_log_waits_for_an_export_that_is_under_way(tmp_path):
     put(tmp_path / "part-0.csv", 24.99, ALL_DAY)
-    assert "still being written" in shortfall(Logs(path=str(tmp_path), time="at"), DAY, at(25))
+    assert "still being written" in Source(Logs(path=str(tmp_path), time="at")).shortfall(DAY, at(25))
 
 
 def test_a_flat_log_with_an_outage_is_complete_once_it_has_gone_on_for_hours(tmp_path):
     put(tmp_path / "log.csv", 28, [*range(-24, 10), *range(24, 28)])
-    assert has_arrived(Logs(path=str(tmp_path), time="at"), DAY, at(28))
+    assert Source(Logs(path=str(tmp_path), time="at")).has_arrived(DAY, at(28))
 
 
 @pytest.mark.parametrize(("last", "arrived"), [(12, False), (24, True), (25, True)])
@@ -137,15 +137,15 @@ def test_a_large_flat_log_is_judged_by_its_newest_rows(tmp_path, monkeypatch, la
     monkeypatch.setattr("freshrank.logs.row_times.READ_BYTES", 1000)
     for hour in range(-24, last):
         put(tmp_path / f"{hour + 100:03}.csv", 24.5, [hour])
-    assert has_arrived(Logs(path=str(tmp_path), time="at"), DAY, at(25)) is arrived
+    assert Source(Logs(path=str(tmp_path), time="at")).has_arrived(DAY, at(25)) is arrived
 
 
 @pytest.mark.parametrize("time", ["at", None])
 @pytest.mark.parametrize("layout", [LAYOUTS["{day}"], "{at:%Y-%m-%d}/{at:%H}.csv"])
 def test_a_shop_that_closes_at_night_is_not_waited_for(tmp_path, layout, time):
     put_hours(tmp_path, [hour for hour in range(-72, 24) if 9 <= hour % 24 < 18], layout)
-    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}", time=time), DAY, at(25))
-    assert has_arrived(Logs(path=str(tmp_path), time="at"), DAY, at(25))
+    assert Source(Logs(path=f"{tmp_path}/{{day}}", time=time)).has_arrived(DAY, at(25))
+    assert Source(Logs(path=str(tmp_path), time="at")).has_arrived(DAY, at(25))
 
 
 @pytest.mark.parametrize("rows_a_day", [10, 50, 200, 1000])
@@ -154,7 +154,7 @@ def test_hours_that_are_empty_by_chance_hold_up_no_day(tmp_path, rows_a_day):
         rng = np.random.default_rng(seed)
         days = rng.integers(2, 9)
         put(tmp_path / "log.csv", 24.5, np.sort(rng.uniform(24 - 24 * days, 24, rows_a_day * days)), rows_an_hour=1)
-        assert shortfall(Logs(path=str(tmp_path), time="at"), DAY, at(25)) is None
+        assert Source(Logs(path=str(tmp_path), time="at")).shortfall(DAY, at(25)) is None
 
 
 def with_clicks(folder, path):
@@ -169,19 +169,19 @@ def with_clicks(folder, path):
 )
 def test_a_day_waits_for_every_hour_of_its_clicks(tmp_path, path, hours, arrived):
     put_hours(tmp_path / "clicks", hours)
-    assert has_arrived(with_clicks(tmp_path, path), DAY, at(25.5)) is arrived
+    assert Source(with_clicks(tmp_path, path)).has_arrived(DAY, at(25.5)) is arrived
 
 
 @pytest.mark.parametrize("path", ["/{day}", "/{day}/hour={hour}"])
 def test_an_hour_without_clicks_is_not_waited_for_for_ever(tmp_path, path):
     put_hours(tmp_path / "clicks", [*range(3), *range(4, 24), 25])
-    assert has_arrived(with_clicks(tmp_path, path), DAY, at(28.5))
+    assert Source(with_clicks(tmp_path, path)).has_arrived(DAY, at(28.5))
 
 
 @pytest.mark.parametrize(("written", "arrived"), [(-100, True), (15, False), (24.5, False), (25.2, True)])
 def test_a_day_waits_for_a_flat_log_of_clicks_but_not_for_a_table_that_never_changes(tmp_path, written, arrived):
     put(tmp_path / "clicks.csv", written)
-    assert has_arrived(with_clicks(tmp_path, ".csv"), DAY, at(25.5)) is arrived
+    assert Source(with_clicks(tmp_path, ".csv")).has_arrived(DAY, at(25.5)) is arrived
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_a_day_waits_for_a_flat_log_of_clicks_but_not_for_a_table_that_never_cha
 )
 def test_by_hand_a_fresh_copy_and_the_end_of_an_old_data_set_are_taken_as_they_are(tmp_path, hours, now, refused):
     put(tmp_path / "log.csv", 24.1, [*range(-24, 0), *hours])
-    assert bool(shortfall(Logs(path=str(tmp_path), time="at"), DAY, at(now), by_hand=True)) is refused
+    assert bool(Source(Logs(path=str(tmp_path), time="at")).shortfall(DAY, at(now), by_hand=True)) is refused
 
 
 def test_run_refuses_part_of_a_day(tmp_path):
@@ -210,24 +210,24 @@ def put_days(folder, hours_of, rows_an_hour=lambda back: 30):
 
 
 def test_a_shop_that_closes_early_once_a_week_is_not_waited_for(tmp_path):
-    assert has_arrived(put_days(tmp_path, lambda back: range(8, 20 if back % 7 else 16)), DAY, at(25))
+    assert Source(put_days(tmp_path, lambda back: range(8, 20 if back % 7 else 16))).has_arrived(DAY, at(25))
 
 
 def test_a_day_that_is_quiet_throughout_is_not_waited_for(tmp_path):
-    assert has_arrived(put_days(tmp_path, lambda _: ALL_DAY, lambda back: 60 if back else 4), DAY, at(25))
+    assert Source(put_days(tmp_path, lambda _: ALL_DAY, lambda back: 60 if back else 4)).has_arrived(DAY, at(25))
 
 
 def test_a_first_day_whose_times_are_dates_is_not_waited_for(tmp_path):
     put(tmp_path / DAY / "part.csv", 24.2, ALL_DAY, pattern="%Y-%m-%d")
-    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}", time="at"), DAY, at(25))
+    assert Source(Logs(path=f"{tmp_path}/{{day}}", time="at")).has_arrived(DAY, at(25))
 
 
 def test_the_hour_that_the_clocks_skip_is_not_waited_for(tmp_path):
     logs = put_days(tmp_path, lambda back: [hour for hour in ALL_DAY if back != 2 or hour != 2])
-    assert has_arrived(logs.model_copy(update={"timezone": "America/New_York"}), "2026-03-08", at(-19))
+    assert Source(logs.model_copy(update={"timezone": "America/New_York"})).has_arrived("2026-03-08", at(-19))
 
 
 @pytest.mark.parametrize(("last", "arrived"), [(18, True), (12, False)])
 def test_a_day_of_which_no_week_can_be_read_is_still_judged_by_its_rows(tmp_path, monkeypatch, last, arrived):
     monkeypatch.setattr("freshrank.logs.row_times.READ_BYTES", 20_000)
-    assert has_arrived(put_days(tmp_path, lambda back: range(8, 18 if back else last)), DAY, at(25)) is arrived
+    assert Source(put_days(tmp_path, lambda back: range(8, 18 if back else last))).has_arrived(DAY, at(25)) is arrived

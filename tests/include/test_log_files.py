@@ -14,7 +14,7 @@ from freshrank.errors import InputError
 from freshrank.logs import files, text_files
 from freshrank.logs.files import FAULT, LINE, Wanted
 from freshrank.logs.parts import parts_of
-from freshrank.logs.sources import list_files
+from freshrank.logs.source import list_files
 from freshrank.spec.logs import Table
 from freshrank.spec.names import respelt
 

@@ -4,9 +4,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from freshrank.errors import InputError
-from freshrank.logs.arrival import has_arrived
 from freshrank.logs.input_files import history_days
-from freshrank.logs.sources import days_on_disk, list_day, list_files, require_day
+from freshrank.logs.source import Source, list_files
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from tests.builders import DAY, make_spec
@@ -36,7 +35,7 @@ def test_a_days_folder_has_arrived_once_it_is_marked_or_quiet(tmp_path, files, a
     put(tmp_path / "_SUCCESS")
     for name, age in files.items():
         put(tmp_path / DAY / name, age)
-    assert has_arrived(Logs(path=f"{tmp_path}/{{day}}{pattern}"), DAY, NOW) is arrived
+    assert Source(Logs(path=f"{tmp_path}/{{day}}{pattern}")).has_arrived(DAY, NOW) is arrived
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def test_a_days_folder_has_arrived_once_it_is_marked_or_quiet(tmp_path, files, a
 )
 def test_one_log_for_all_days_has_arrived_once_it_is_written_to_after_the_day(tmp_path, age, zone, arrived):
     put(tmp_path / "log.csv", age)
-    assert has_arrived(Logs(path=str(tmp_path / "log.csv"), time="at", timezone=zone), DAY, NOW) is arrived
+    assert Source(Logs(path=str(tmp_path / "log.csv"), time="at", timezone=zone)).has_arrived(DAY, NOW) is arrived
 
 
 @pytest.mark.parametrize(
@@ -56,7 +55,7 @@ def test_a_day_waits_until_the_next_days_clicks_cover_the_delay(tmp_path, delay,
     if age is not None:
         put(tmp_path / f"clicks/{shifted(DAY, 1)}", age)
     query = {"sql": "SELECT 1", "time": "at", "tables": {"clicks": {"path": f"{tmp_path}/clicks/{{day}}"}}}
-    assert has_arrived(Logs(path=f"{tmp_path}/shown/{{day}}", label_delay=delay, **query), DAY, NOW) is arrived
+    assert Source(Logs(path=f"{tmp_path}/shown/{{day}}", label_delay=delay, **query)).has_arrived(DAY, NOW) is arrived
 
 
 @pytest.mark.parametrize("layout", ["dt={day}/part", "{day}.csv", "a [b]/{day}/log-{day}.csv"])
@@ -64,18 +63,18 @@ def test_a_missing_day_is_told_with_the_days_that_exist(tmp_path, layout):
     logs = Logs(path=f"{tmp_path}/{layout}")
     for day in ("2026-03-01", "2026-03-04", "2026-13-45"):
         put(tmp_path / layout.replace("{day}", day))
-    assert days_on_disk(logs) == ["2026-03-01", "2026-03-04"]
+    assert Source(logs).periods() == ["2026-03-01", "2026-03-04"]
     with pytest.raises(InputError, match=r"no logs for 2026-03-10.*from 2026-03-01 to 2026-03-04"):
-        require_day(logs, DAY)
+        Source(logs).require(DAY)
 
 
 def test_hourly_logs_are_found_and_awaited_by_the_hour(tmp_path):
     logs = Logs(path=f"{tmp_path}/dt={{day}}/hr={{hour}}/*.csv")
     for hour in ("2026-03-10/hr=23", "2026-03-11/hr=00", "2026-03-11/hr=01", "2026-03-11/hr=77"):
         put(tmp_path / f"dt={hour}/part.csv", minutes_ago=30)
-    found = days_on_disk(logs)
+    found = Source(logs).periods()
     assert found == ["2026-03-10T23", "2026-03-11T00", "2026-03-11T01"]
-    assert [has_arrived(logs, hour, NOW) for hour in found] == [True, True, False]
+    assert [Source(logs).has_arrived(hour, NOW) for hour in found] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -91,8 +90,8 @@ def test_a_path_may_spell_the_year_the_month_and_the_day_apart(tmp_path, layout,
     logs = Logs(path=f"{tmp_path}/{layout}")
     for folder in folders:
         put(tmp_path / folder / "part")
-    assert days_on_disk(logs) == ["2025-12-31", "2026-01-01"]
-    assert list_day(logs, "2026-01-01").files == [tmp_path / folders[1] / "part"]
+    assert Source(logs).periods() == ["2025-12-31", "2026-01-01"]
+    assert Source(logs).listing("2026-01-01").files == [tmp_path / folders[1] / "part"]
 
 
 def test_a_glob_lists_only_what_it_matches(tmp_path):

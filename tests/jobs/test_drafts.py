@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from freshrank.logs.sources import days_on_disk
+from freshrank.logs.source import Source
 from freshrank_jobs.onboarding.preview import Preview
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, write
@@ -141,7 +141,7 @@ def test_folders_by_the_calendar_get_a_path_that_works_next_month_and_are_no_fea
             write(folder / f"stream-2026-01-{day}-{hour:02}.jsonl", events(60))
     spec, _ = init(settings, tmp_path, f"{tmp_path}/logs{given}", "clicked")
     shutil.copytree(tmp_path / "logs/year=2026/month=01/day=31", tmp_path / "logs/year=2027/month=02/day=01")
-    assert days_on_disk(spec.logs) == ["2026-01-30", "2026-01-31", "2027-02-01"]
+    assert Source(spec.logs).periods() == ["2026-01-30", "2026-01-31", "2027-02-01"]
     assert {"year", "month", "day", "hour"}.isdisjoint(spec.features.columns)
     assert "country" in spec.features.columns
 

@@ -14,7 +14,7 @@ from freshrank.errors import InputError, PermanentError
 from freshrank.evaluation.results import Probe
 from freshrank.features.counters import Counter
 from freshrank.features.kinds import feature_kinds
-from freshrank.logs.sources import list_files
+from freshrank.logs.source import list_files
 from freshrank.records.schema import Schema
 from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.context import Context

@@ -10,7 +10,7 @@ import pytest
 from freshrank.clients.registry import Registry
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import DamagedError, FreshrankError, InputError, PermanentError, RefusedError
-from freshrank.logs import sources
+from freshrank.logs.source import Source
 from freshrank.operations.retention import apply_retention
 from freshrank.periods import shifted
 from freshrank.settings import Settings
@@ -51,7 +51,7 @@ def test_a_rolled_back_version_of_a_future_day_blocks_no_later_release(pipeline)
     (following,) = run_days(pipeline, 1)
     assert (following.outcome, following.start, pipeline.live()) == ("promoted", "Went on from version 1.", 3)
     with pytest.raises(InputError, match="2062-01-04 has not begun"):
-        sources.require_day(pipeline.spec.logs, "2062-01-04")
+        Source(pipeline.spec.logs).require("2062-01-04")
 
 
 def test_a_day_that_a_rolled_back_version_was_first_to_learn_does_not_go_live_through_its_own_run(pipeline):

@@ -13,8 +13,8 @@ from mlflow import MlflowClient
 from pyiceberg import manifest
 
 from freshrank.errors import InputError
-from freshrank.logs.arrival import has_arrived
-from freshrank.logs.sources import QUIET_TIME, days_on_disk
+from freshrank.logs.arrival import QUIET_TIME
+from freshrank.logs.source import Source
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank_jobs.context import Context
@@ -95,22 +95,22 @@ def test_mlflow_has_the_tables_version_and_compaction_makes_no_new_run(services,
 def test_a_day_is_complete_once_the_table_has_been_written_after_it_and_has_been_quiet(table):
     logs, now = Logs(**table.logs), datetime.now(UTC)
     assert path_pattern(table.path) == logs.path
-    assert has_arrived(logs, DAY, now + timedelta(minutes=6))
-    assert not has_arrived(logs, str(now.date()), now + timedelta(days=2))
+    assert Source(logs).has_arrived(DAY, now + timedelta(minutes=6))
+    assert not Source(logs).has_arrived(str(now.date()), now + timedelta(days=2))
     if logs.in_day_files:
-        assert not has_arrived(logs, DAY, now)
+        assert not Source(logs).has_arrived(DAY, now)
         table.append(rows(AFTER, [1]))
-        assert [has_arrived(logs, day, now + QUIET_TIME) for day in (DAY, AFTER)] == [True, False]
+        assert [Source(logs).has_arrived(day, now + QUIET_TIME) for day in (DAY, AFTER)] == [True, False]
         table.delete(f"dt = '{BEFORE}'")
-        assert days_on_disk(logs) == [DAY, AFTER]
+        assert Source(logs).periods() == [DAY, AFTER]
 
 
 def test_a_commit_after_midnight_does_not_complete_a_day_that_lacks_its_last_hours(table):
     logs, soon = Logs(**table.logs), datetime.now(UTC) + timedelta(minutes=6)
     for day in (BEFORE, DAY):
-        assert has_arrived(logs, DAY, soon) is (day == BEFORE)
+        assert Source(logs).has_arrived(DAY, soon) is (day == BEFORE)
         table.append(rows(day, range(40_000, 40_030)))
-    assert has_arrived(logs, DAY, soon)
+    assert Source(logs).has_arrived(DAY, soon)
 
 
 def test_renamed_and_dropped_columns_of_iceberg_are_followed(tmp_path):

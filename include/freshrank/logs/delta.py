@@ -12,7 +12,7 @@ from deltalake import DeltaTable
 
 from freshrank.logs.column_types import plain
 from freshrank.logs.ids import as_text
-from freshrank.logs.snapshots import Names, Snapshot, TableFile, located, unsupported
+from freshrank.logs.listing import DataFile, Listing, Names, TableVersion, located, unsupported
 from freshrank.storage.location import Location, Remote
 from freshrank.storage.stores import region_of, s3_endpoint
 
@@ -20,7 +20,7 @@ _FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint",
 _PHYSICAL_NAME, _ID = "delta.columnMapping.physicalName", "delta.columnMapping.id"
 
 
-def read_snapshot(root: Location) -> Snapshot:
+def read_table(root: Location) -> Listing:
     table = DeltaTable(str(root), storage_options=_options(root) if isinstance(root, Remote) else None)
     features = set(table.protocol().reader_features or ())
     # Tables are given the variant type before they have a use for it. Such a column is a structure, and no feature.
@@ -40,7 +40,7 @@ def read_snapshot(root: Location) -> Snapshot:
             name: str(as_text(pa.repeat(value, 1))[0]).removesuffix(" 00:00:00") for name, value in constants.items()
         }
         file = _file(root, action["path"])
-        files[file] = TableFile(
+        files[file] = DataFile(
             action["size_bytes"],
             action["modification_time"] * 10**6,
             "parquet",
@@ -50,7 +50,9 @@ def read_snapshot(root: Location) -> Snapshot:
         )
     if deleted:
         raise unsupported(root, f"a deletion vector for an unlisted file, {next(iter(deleted))}")
-    return Snapshot("delta", str(table.version()), names, metadata.partition_columns, files)
+    return Listing(
+        str(root), files, table=TableVersion("delta", str(table.version()), names, metadata.partition_columns)
+    )
 
 
 def _options(root: Remote) -> dict[str, str]:

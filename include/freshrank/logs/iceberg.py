@@ -19,11 +19,11 @@ from pyiceberg.types import IcebergType, ListType, MapType, StructType
 
 from freshrank.errors import InputError
 from freshrank.logs.binary_files import opened_parquet
-from freshrank.logs.snapshots import Names, Snapshot, TableFile, located, unsupported
+from freshrank.logs.listing import DataFile, Listing, Names, TableVersion, located, unsupported
 from freshrank.storage.location import Location
 
 
-def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
+def read_table(root: Location, candidates: Iterable[Location]) -> Listing:
     """Read the table as the newest of these metadata files describes it."""
     table = StaticTable.from_metadata(str(_newest(root, candidates)), {"py-io-impl": f"{__name__}.Files"})
     schema, specs, current = table.schema(), table.specs(), table.current_snapshot()
@@ -63,12 +63,12 @@ def read_snapshot(root: Location, candidates: Iterable[Location]) -> Snapshot:
         gone = [deletes(each.file_path).filter(pc.field("file_path") == data.file_path) for each in task.delete_files]
         deleted = pa.concat_tables(gone)["pos"].combine_chunks().sort() if gone else None
         kind = data.file_format.name.lower()
-        files[located(data.file_path)] = TableFile(
+        files[located(data.file_path)] = DataFile(
             data.file_size_in_bytes, added[data.file_path], kind, constants, partition, deleted
         )
     names = _names(schema.as_struct(), dict(_former_names(table.name_mapping() or ())))
     version = str(current.snapshot_id if current else "empty")
-    return Snapshot("iceberg", version, names, list(called.values()), files)
+    return Listing(str(root), files, table=TableVersion("iceberg", version, names, list(called.values())))
 
 
 def _newest(root: Location, candidates: Iterable[Location]) -> Location:

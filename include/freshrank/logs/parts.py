@@ -20,8 +20,7 @@ from freshrank.logs.faults import whole
 from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, Wanted, naming
 from freshrank.logs.ids import ENCODED, relisted
 from freshrank.logs.json_files import JsonFile
-from freshrank.logs.snapshots import Names, TableFile
-from freshrank.logs.sources import Listing
+from freshrank.logs.listing import DataFile, Listing, Names
 from freshrank.logs.text_files import Text
 from freshrank.spec.limits import COLUMNS, NESTING
 from freshrank.spec.logs import Table
@@ -75,8 +74,8 @@ class Part:
 
 def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> list[Part]:
     """Open one file of a listing. A file without columns, as an empty frame leaves, has no parts."""
-    if listing.snapshot:
-        entry, names = listing.snapshot.files[file], listing.snapshot.names
+    if listing.table:
+        entry, names = listing.entries[file], listing.table.names
     elif table.format in ("delta", "iceberg"):
         folder = "_delta_log" if table.format == "delta" else "metadata"
         raise InputError(
@@ -84,7 +83,7 @@ def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> 
         )
     else:
         kind = table.format or format_of(file, table.encoding)
-        entry, names = TableFile(listing.sizes[file], 0, kind, _partition(file, table.path)), None
+        entry, names = DataFile(listing.entries[file].size, 0, kind, _partition(file, table.path)), None
     opened = open_file(file, entry.format, table, wanted)
     if not opened.schema:
         return []

@@ -12,7 +12,7 @@ from freshrank.clients.registry import Registry
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version
-from freshrank.logs.sources import has_begun
+from freshrank.logs.source import Source
 from freshrank.operations.history_retention import unneeded_history
 from freshrank.records.manifest import MANIFEST
 from freshrank.settings import Settings
@@ -106,7 +106,7 @@ class _Needs:
     @cached_property
     def _newest_datasets(self) -> list[DatasetVersion]:
         datasets = self._workspace.documents.descending(DatasetVersion)
-        begun = (each for _, each in datasets if has_begun(self._spec.logs, each.day))
+        begun = (each for _, each in datasets if Source(self._spec.logs).has_begun(each.day))
         return list(next(groupby(begun, lambda dataset: dataset.day), (None, ()))[1])
 
     def _records(self) -> set[Blob]:

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 from croniter import croniter
 
-from freshrank.logs.sources import QUIET_TIME
+from freshrank.logs.arrival import QUIET_TIME
 from freshrank.spec import Spec
 from freshrank.spec.common import length_of
 

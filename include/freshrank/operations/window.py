@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from freshrank.errors import InputError
-from freshrank.logs.arrival import shortfall
-from freshrank.logs.sources import list_day
+from freshrank.logs.source import Source
 from freshrank.operations.alerts.incident_store import IncidentStore
 from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.alerts.messages import Alert, Kind
@@ -48,7 +47,7 @@ def note_waiting(settings: Settings, spec: Spec, deadline: Deadline, arrived: bo
         if spare >= 0:
             return spare
         cause = (
-            f"The logs are not complete at {list_day(spec.logs, deadline.day).path}, with "
+            f"The logs are not complete at {Source(spec.logs).listing(deadline.day).path}, with "
             f"{span(max(deadline.seconds_left, 0))} of the window left."
         )
         usual = f" A usual run needs {span(needed)}." if needed else ""
@@ -72,7 +71,7 @@ def _time_to_wait(workspace: Workspace, spec: Spec, deadline: Deadline) -> tuple
 
 def announce_wait(workspace: Workspace, spec: Spec, day: Period, until: datetime, airflow_run: str | None) -> str:
     """Say what a run without logs is waiting for, and record that for the Models page."""
-    cause = shortfall(spec.logs, day, datetime.now(UTC)) or "They are not marked as complete."
+    cause = Source(spec.logs).shortfall(day, datetime.now(UTC)) or "They are not marked as complete."
     explanation = (
         f"The run waits for the logs of {day} until {until.astimezone(UTC):%Y-%m-%d %H:%M} UTC, and then fails. "
         f"{cause} It goes on by itself when they arrive. If the day is a mistake, mark the run as failed."
@@ -95,8 +94,8 @@ def is_before_its_time(workspace: Workspace, scheduled: datetime, made: datetime
 
 
 def never_arrived(spec: Spec, day: Period) -> InputError:
-    path = list_day(spec.logs, day).path
-    cause = shortfall(spec.logs, day, datetime.now(UTC)) or ""
+    source = Source(spec.logs)
+    path, cause = source.listing(day).path, source.shortfall(day, datetime.now(UTC)) or ""
     return InputError(
         f"The logs for {day} did not arrive at {path} in time. Clear this task once they do. {cause}".strip()
     )
@@ -141,7 +140,7 @@ def warn_if_at_risk(settings: Settings, spec: Spec, deadline: Deadline, stage: s
         return None
     if not GRAPH[stage].has_run:
         logs = spec.logs
-        log_bytes = list_day(logs, deadline.day).size
+        log_bytes = Source(logs).listing(deadline.day).size
         size = estimator.expected(log_bytes if logs.by_day else None, log_bytes)
     else:
         size = Size.of(Run(workspace, source or "").brief_plan)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 NAME = r"^[A-Za-z][A-Za-z0-9_]{0,63}$"
-SPAN = r"^[1-9]\d{0,5}[smh]$"
+SPAN = r"^[1-9]\d{0,5}[smhd]$"
 
 
 def length_of(span: str) -> timedelta:

@@ -10,6 +10,8 @@ from freshrank.spec.common import SPAN, Section, Text, length_of
 from freshrank.spec.names import mentioned
 
 DAY, HOUR = "{day}", "{hour}"
+# In a path that has these, {day} is the day of the month.
+YEAR, MONTH = "{year}", "{month}"
 MAIN_TABLE = "logs"
 LONGEST_DELAY = timedelta(days=30)
 SPREADSHEET = "spreadsheet"
@@ -24,7 +26,13 @@ class Table(Section):
         None, description="For CSV: one character or several, but no quote. Told from the files if left out."
     )
     columns: list[Text] | None = Field(None, min_length=1, description="Column names, for CSV without a header.")
-    encoding: Text | None = Field(None, description="For text that is not UTF-8, UTF-16 or Latin-1: gbk, say.")
+    encoding: Text | None = Field(
+        None, description="For text: gbk or cp1250, say. Told from each file's start if left out."
+    )
+    quoted: bool = Field(True, description="For CSV: false if a quote is always plain text.")
+    escaped: bool | None = Field(
+        None, description="For CSV: whether a backslash escapes. Told from the files if left out."
+    )
 
     @field_validator("encoding")
     @classmethod
@@ -72,7 +80,7 @@ class Logs(Table):
     tables: dict[Annotated[str, Field(pattern=r"^[A-Za-z]\w{0,63}$")], Table] = Field(
         {}, description="More files for the query, each under a name. Those of `path` are called logs."
     )
-    label_delay: str | None = Field(None, pattern=SPAN, description="How late a click may come: 1h or 30m.")
+    label_delay: str | None = Field(None, pattern=SPAN, description="How late a click may come: 30m, 1h or 3d.")
     expand: Expand | None = Field(None, description="Makes a row of each item in a list: item, position and clicked.")
     joins: list[Join] = Field([], description="Tables to left-join, in order.")
     derive: dict[Text, Text] = Field({}, description="New columns, each a Spark SQL expression, in order.")

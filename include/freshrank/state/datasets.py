@@ -7,6 +7,7 @@ from freshrank.errors import DamagedError
 from freshrank.lifecycle.changes import has_other_inputs
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import READER_VERSION, InputFiles, extraction_settings
+from freshrank.logs.lister import Lister
 from freshrank.periods import Period
 from freshrank.spec import Spec
 from freshrank.state.quarantine import Quarantine
@@ -58,9 +59,9 @@ def unextracted_baseline(workspace: Workspace, spec: Spec, input_files: InputFil
     return None if known else theirs
 
 
-def find_input_files(workspace: Workspace, spec: Spec, day: Period) -> InputFiles:
+def find_input_files(workspace: Workspace, spec: Spec, day: Period, lister: Lister | None = None) -> InputFiles:
     quarantine = Quarantine(workspace)
-    found = InputFiles.find(as_extracted(workspace, spec), day, quarantine.excluded_in_any_revision())
+    found = InputFiles.find(as_extracted(workspace, spec), day, quarantine.excluded_in_any_revision(), lister=lister)
     return found.without_counting(quarantine.uncounted_before(day)) if spec.features.history_keys else found
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from freshrank.errors import InputError
-from freshrank.logs.sources import days_on_disk, require_day
+from freshrank.logs.source import Source
 from freshrank.periods import Period, periods_between, shifted
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -78,13 +78,13 @@ class Experiment(Document):
         return experiments_folder(settings, self.spec.name) / work
 
     def require_logs(self) -> None:
-        logs, before = self.spec.logs, shifted(self.days[0], -1)
-        if (found := days_on_disk(logs)) and before < found[0]:
+        source, before = Source(self.spec.logs), shifted(self.days[0], -1)
+        if (found := source.periods()) and before < found[0]:
             raise InputError(
                 f"A replay starts with a run for the day before the first, and the logs begin on {found[0]}. "
                 f"Start from {shifted(found[0], 1)} or later."
             )
-        require_day(logs, self.days[-1])
+        source.require(self.days[-1])
 
     def begin(self, settings: Settings) -> Path:
         self.write((folder := self.folder(settings)) / DESCRIPTION)

@@ -2,12 +2,14 @@
 
 import errno
 import logging
+import os
 import posixpath
 import re
 import shutil
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal, Self, TypeVar
 
@@ -69,16 +71,8 @@ class Remote:
     def exists(self) -> bool:
         return self._entry() is not None
 
-    def matches(self) -> list[Self]:
-        """List the files and folders that match this path as a glob."""
-        found = [replace(self, path="/")]
-        for part in PurePosixPath(self.path).parts[1:]:
-            if re.search(r"[*?\[]", part):
-                children = (replace(self, path=entry.path) for folder in found for entry in folder._entries(False))
-                found = [child for child in children if fnmatchcase(child.name, part) and child not in found]
-            else:
-                found = [folder / part for folder in found]
-        return found if re.search(r"[*?\[]", self.name) else [each for each in found if each.exists()]
+    def children(self) -> dict[str, Entry]:
+        return {posixpath.basename(entry.path): entry for entry in self._entries(False) if entry.path != self.path}
 
     def files(self) -> dict[Self, Entry]:
         """List this file, or every file below this folder."""
@@ -165,3 +159,39 @@ def is_url(text: str) -> bool:
 
 def locate(text: str) -> Location:
     return Remote.parse(text) if is_url(text) else Path(text)
+
+
+def children_of(folder: Location) -> dict[str, Entry]:
+    """List a folder by name. What is not a folder has no children."""
+    if isinstance(folder, Remote):
+        return folder.children()
+    try:
+        with os.scandir(folder) as children:
+            return {child.name: entry for child in children if (entry := _local_entry(child.path))}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+def files_under(root: Location) -> Iterator[tuple[Location, Entry]]:
+    """Yield this file, or every file below this folder. A link is followed if it leads out of the folder."""
+    if isinstance(root, Remote):
+        yield from root.files().items()
+        return
+    left, real = [(root, _local_entry(str(root)))], root.resolve()
+    while left:
+        place, entry = left.pop()
+        if entry and not entry.is_folder:
+            yield place, entry
+        elif place == root or not (place.is_symlink() and _overlap(place.resolve(), real)):
+            left += [(place / name, child) for name, child in children_of(place).items()]
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
+def _local_entry(path: str) -> Entry | None:
+    with suppress(FileNotFoundError, NotADirectoryError):  # A writer's temporary file may be gone already.
+        status = os.stat(path)  # noqa: PTH116
+        return Entry(path, status.st_size, status.st_mtime_ns, stat.S_ISDIR(status.st_mode))
+    return None

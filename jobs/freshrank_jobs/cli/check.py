@@ -12,7 +12,7 @@ from rich.text import Text
 
 from freshrank.data_checks.rules import findings
 from freshrank.errors import FreshrankError, InputError
-from freshrank.logs.sources import days_on_disk, has_begun
+from freshrank.logs.source import Source
 from freshrank.operations.trials import report
 from freshrank.periods import Period, period_before
 from freshrank.preloaded import module_command
@@ -43,10 +43,13 @@ def check_deployment(settings: Settings, file: Path, spec: Spec, day: Period | N
 
 
 def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
-    logs = spec.logs
-    found = [each for each in days_on_disk(logs) if has_begun(logs, each)]
+    logs, source = spec.logs, Source(spec.logs)
+    found = list(filter(source.has_begun, source.periods()))
     if logs.in_day_files and not (found or day):
-        raise InputError(f"No day of logs is at {logs.path}. Check logs.path.")
+        raise InputError(
+            f"No day of logs is at {logs.path}. Check logs.path, where {{day}} stands for a date such as 2026-01-03, "
+            "20260103 or 2026/01/03. For another order, write {year}, {month} and {day} apart."
+        )
     day = day or (found[-1] if found else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
     with progress.status("Reading the first rows"):
         preview = Preview.of(spec, day, partial(quiet_spark, settings, 0))
@@ -65,7 +68,7 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         example = next(rejects.example(each) for each in tally.rejects if each.rejection == reason)
         results.print(f"  {reason} in {rows:,}. For example, {example}")
     results.print(f"Labels: {', '.join(_label(tally, *entry) for entry in preview.label_rates().items())}\n")
-    for note in preview.notes:
+    for note in [*preview.notes, *([source.offset_remark(offset)] if (offset := source.offset(day)) else [])]:
         results.print(f"Warning: {note}\n", style="yellow")
     for finding in findings(rejects.profile_of(spec, tally), [], spec.checks.ignore):
         if finding.check != "rejected" and not finding.passed:

@@ -14,7 +14,8 @@ from freshrank.clients.serving import ServingClient
 from freshrank.errors import InputError, PermanentError
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version
-from freshrank.logs.sources import Listing, list_files
+from freshrank.logs.listing import Listing
+from freshrank.logs.source import list_files
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec

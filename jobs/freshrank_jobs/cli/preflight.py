@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from freshrank.errors import InputError
-from freshrank.logs.arrival import shortfall
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.sources import list_day, require_begun
+from freshrank.logs.source import Source
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -17,7 +16,7 @@ FILES_TRIED = 10
 
 def require_logs(settings: Settings, spec: Spec, day: Period) -> None:
     """A pipeline that has run before keeps the failure in its history."""
-    require_begun(spec.logs, day)
+    Source(spec.logs).require_begun(day)
     one_day = spec.model_copy(update={"train": spec.train.model_copy(update={"history": "1d"})})
     try:
         opened(one_day, InputFiles.find(one_day, day), FILES_TRIED)
@@ -33,8 +32,9 @@ def require_logs(settings: Settings, spec: Spec, day: Period) -> None:
 
 def require_complete(spec: Spec, days: Iterable[Period]) -> None:
     """A day with no logs at all is left for its run to report."""
-    for day in (day for day in days if list_day(spec.logs, day).files or not spec.logs.path):
-        if cause := shortfall(spec.logs, day, datetime.now(UTC), by_hand=True):
+    source = Source(spec.logs)
+    for day in (day for day in days if source.listing(day).files or not spec.logs.path):
+        if cause := source.shortfall(day, datetime.now(UTC), by_hand=True):
             raise InputError(
                 f"The logs for {day} are not complete. {cause} "
                 "Run an earlier day, or add --partial to learn what is there."

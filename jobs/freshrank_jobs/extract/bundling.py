@@ -46,7 +46,15 @@ def bundle_tables(context: Context, engine: Engine, days: Days, cutoff: int) -> 
     if not (tables := origins.tables()) or not (name := _bundled(context, engine, days, origins, readers)):
         return None
     for join in (table.join for table in tables):
-        keep_newest(context.workspace, spec, spec.logs.joins[join], readers[join], days.input_files.joins[join], cutoff)
+        keep_newest(
+            context.workspace,
+            spec,
+            days.input_files.source,
+            spec.logs.joins[join],
+            readers[join],
+            days.input_files.joins[join],
+            cutoff,
+        )
     return name
 
 

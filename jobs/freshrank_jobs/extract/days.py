@@ -16,7 +16,6 @@ from freshrank.logs.files import Wanted
 from freshrank.logs.input_files import InputFiles, joined_days
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names
-from freshrank.logs.sources import list_snapshots
 from freshrank.logs.times import needs_spark
 from freshrank.periods import Period
 from freshrank.records.conversion import computed
@@ -61,7 +60,9 @@ class Days:
         logs, whole = spec.logs, replace(inventory, wanted=replace(inventory.wanted, rows=None))
         joined = []
         for join in logs.joins:
-            listings = list_snapshots(join, joined_days(spec, join, input_files.day, periods))
+            listings = input_files.source.copies(
+                join, joined_days(spec, input_files.source, join, input_files.day, periods)
+            )
             if logs.by_day and (lacking := [day for day, listing in listings.items() if not listing.files]):
                 log.warning(
                     "%s has nothing for %s or earlier, so its columns are missing there", join.path, max(lacking)
@@ -153,10 +154,16 @@ class Days:
         join, clock, newest = spec.logs.joins[number], Clock.of(spec), self.input_files.joins[number]
         needed = {*use.served, *join.keys.values()}
         kept = [copy for own in self.copies[number : number + 1] for copy in own if needed <= set(copy.columns)]
-        served = served_spells(clock, join, self.input_files.day, newest, kept) if use.served else []
+        served = (
+            served_spells(self.input_files.source, clock, join, self.input_files.day, newest, kept)
+            if use.served
+            else []
+        )
         inventory = replace(self.inventory, wanted=replace(self.inventory.wanted, rows=None))
         days = self.periods if spec.logs.by_day else self.only
-        choices, copies = chosen_copies(clock, join, files, served, days, newest.fingerprint, inventory)
+        choices, copies = chosen_copies(
+            self.input_files.source, clock, join, files, served, days, newest.fingerprint, inventory
+        )
         return Timeline(join, use, origins.supplied(number), choices, copies)
 
     def shaped(self, engine: Engine) -> "DataFrame":

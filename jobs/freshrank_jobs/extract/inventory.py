@@ -11,9 +11,9 @@ from typing import Protocol, TypeVar
 
 from freshrank.errors import InputError
 from freshrank.logs.files import Wanted
+from freshrank.logs.listing import Listing
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names, parts_of
-from freshrank.logs.sources import Listing
 from freshrank.logs.times import needs_spark
 from freshrank.periods import Period
 from freshrank.spec import Spec
@@ -46,7 +46,7 @@ class Inventory:
     def reader(self, table: Table, listings: Mapping[Period, Listing]) -> Reader:
         files = [(day, listing.only([file])) for day, listing in listings.items() for file in listing.files]
         # Of other formats, only the footer is read.
-        text = sum(own.size for _, own in files if not (own.snapshot or own.files[0].name.endswith(".parquet")))
+        text = sum(own.size for _, own in files if not (own.table or own.files[0].name.endswith(".parquet")))
         found = self.mapper(partial(_opened, table, self.wanted), [own for _, own in files], text)
         pairs = [(day, part) for (day, _), parts in zip(files, found, strict=True) for part in parts]
         return Reader([part for _, part in pairs], [day for day, _ in pairs], most_rows=self.wanted.rows)

@@ -15,9 +15,10 @@ from freshrank.errors import InputError
 from freshrank.logs.expanding import MADE
 from freshrank.logs.files import FAULT, LINE, Wanted
 from freshrank.logs.input_files import InputFiles
+from freshrank.logs.listing import Listing
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import POSITION
-from freshrank.logs.sources import Listing, labels_until
+from freshrank.logs.source import Source
 from freshrank.periods import Period, end_of, start_of
 from freshrank.spec.logs import MAIN_TABLE, Expand, Logs, Table
 from freshrank.spec.names import respelt
@@ -83,7 +84,7 @@ def _query(
     listings: Mapping[str, Listing],
 ) -> Query:
     start, end = start_of(day, logs.timezone), end_of(day, logs.timezone)
-    bounds = {"day": day[:10], "start": start, "end": end, "labels_until": labels_until(logs, day)}
+    bounds = {"day": day[:10], "start": start, "end": end, "labels_until": Source(logs).labels_until(day)}
 
     def run(own: Mapping[str, DataFrame]) -> DataFrame:
         for name, view in own.items():

@@ -21,9 +21,9 @@ from pyspark.sql.types import DatetimeType, NumericType, StringType
 
 from freshrank.errors import InputError
 from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.listing import Listing
 from freshrank.logs.numbers import MISSING_NUMBERS
 from freshrank.logs.rejections import Reason, Rejection
-from freshrank.logs.sources import Listing
 from freshrank.spec.logs import MAIN_TABLE, Logs
 from freshrank_jobs.extract.expressions import timestamp_of
 from freshrank_jobs.extract.frames import column

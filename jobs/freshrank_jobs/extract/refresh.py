@@ -6,7 +6,7 @@ from datetime import datetime
 
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.sources import days_on_disk, list_day
+from freshrank.logs.source import Source
 from freshrank.periods import Period, day_number, shifted
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.snapshots import Snapshot, fit_of
@@ -54,9 +54,12 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
 def _files_until(context: Context, last: Period) -> InputFiles:
     """List the logs from the live model's day on. Those that a run has extracted will not be read again."""
     spec, quarantine = context.spec, Quarantine(context.workspace)
-    logged = (each for each in reversed(days_on_disk(spec.logs)) if each <= last and list_day(spec.logs, each).files)
+    source = Source(spec.logs)
+    logged = (period for period in reversed(source.periods()) if period <= last and source.listing(period).files)
     day = max(context.day, next(logged, context.day) if spec.logs.in_day_files else last)
     span = math.floor(day_number(day) - day_number(context.day)) + 1
     since_live = spec.model_copy(update={"train": spec.train.model_copy(update={"history": f"{span}d"})})
-    found = InputFiles.find(since_live, day, quarantine.excluded_in_any_revision(), may_be_under_way=True)
+    found = InputFiles.find(
+        since_live, day, quarantine.excluded_in_any_revision(), may_be_under_way=True, lister=source.lister
+    )
     return found.without_counting(quarantine.uncounted_before(shifted(day, 1)))

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from freshrank.logs.input_files import InputFiles, history_days
-from freshrank.logs.sources import list_snapshots
 from freshrank.periods import Period
 from freshrank.records.manifest import delivery_of
 from freshrank.spec import Spec
@@ -33,7 +32,7 @@ class Selection:
         """Name what each day's rows are made of, but for undated tables, a change in which corrects no day."""
         logs, files = self.days.spec.logs, self.days.input_files
         days = [day for day, content in read.items() if content.joins.unjoined]
-        dated = [list_snapshots(join, days) for join in logs.joins if DAY in join.path]
+        dated = [files.source.copies(join, days) for join in logs.joins if DAY in join.path]
         own = {day: [each[day] for each in dated] + ([files.logs[day]] if logs.in_day_files else []) for day in days}
         return {day: digest(read[day].joins.unjoined, [each.fingerprint for each in own[day]]) for day in days}
 
@@ -77,7 +76,7 @@ def _within_files(workspace: Workspace, days: Days) -> Selection:
     if own_day not in sizes:  # Reading everything shows why.
         return Selection(days, {}, {}, None)
     history = history_days(spec, own_day, sizes)
-    snapshots = [list_snapshots(join, history) for join in spec.logs.joins if DAY in join.path]
+    snapshots = [input_files.source.copies(join, history) for join in spec.logs.joins if DAY in join.path]
     listings = {day: (input_files.logs[own_day].only(files[day]), *(own[day] for own in snapshots)) for day in history}
     fingerprints = {day: digest([listing.fingerprint for listing in own]) for day, own in listings.items()}
     known = reusable_revisions(workspace, input_files.settings, {day: fingerprints[day] for day in history[:-1]})

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from freshrank.history.clock import EPOCH, NEVER, Clock, micros
 from freshrank.history.copies import Spell, TableCopy, spells
-from freshrank.logs.sources import Listing, days_on_disk, list_files, list_snapshots
+from freshrank.logs.listing import Listing
+from freshrank.logs.source import Source
 from freshrank.periods import Period
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY, Join, Table
@@ -54,9 +55,11 @@ class Timeline(NamedTuple):
     copies: Sequence[Reader]
 
 
-def served_spells(clock: Clock, join: Join, day: Period, newest: Listing, kept: Sequence[TableCopy]) -> list[Spell]:
+def served_spells(
+    source: Source, clock: Clock, join: Join, day: Period, newest: Listing, kept: Sequence[TableCopy]
+) -> list[Spell]:
     """Say which copy the servers had at each time. A dated copy has its date in place of a path."""
-    ends = {date: clock.end(date) for date in days_on_disk(join) if date[:10] <= day[:10]}
+    ends = {date: clock.end(date) for date in source.periods(join) if date[:10] <= day[:10]}
     dated = [TableCopy(path=date, taken=end, live=_live(clock, end)) for date, end in ends.items()]
     first, *later = spells([*kept, *(dated or [_as_of_now(clock, newest, clock.end(day))])])
     # Rows from before the first dated copy's own period get none.
@@ -65,6 +68,7 @@ def served_spells(clock: Clock, join: Join, day: Period, newest: Listing, kept: 
 
 
 def chosen_copies(
+    source: Source,
     clock: Clock,
     join: Join,
     files: TableFiles,
@@ -85,7 +89,7 @@ def chosen_copies(
         path, is_lost = newest, False
         if spell.copy.path and spell.copy.fingerprint != fingerprint:
             is_kept, name = bool(spell.copy.fingerprint), spell.copy.path
-            listing = list_files(name) if is_kept else list_snapshots(join, [name])[name]
+            listing = source.lister.listing(name) if is_kept else source.copies(join, [name])[name]
             is_lost = is_kept and not listing.files
             path, table = newest if is_lost else listing.path, Table(path=join.path, format="parquet")
             if path not in copies:
@@ -94,11 +98,13 @@ def chosen_copies(
     return [next(same) for _, same in groupby(choices, lambda choice: choice[1:])], list(copies.values())
 
 
-def keep_newest(workspace: Workspace, spec: Spec, join: Join, reader: Reader, newest: Listing, cutoff: int) -> None:
+def keep_newest(
+    workspace: Workspace, spec: Spec, source: Source, join: Join, reader: Reader, newest: Listing, cutoff: int
+) -> None:
     """Keep the table as an export carries it. A dated copy whose period has ended stays where it is."""
     clock = Clock.of(spec)
     if DAY in join.path:
-        ended = list_snapshots(join, [date for date in days_on_disk(join) if clock.end(date) <= cutoff][-1:])
+        ended = source.copies(join, [date for date in source.periods(join) if clock.end(date) <= cutoff][-1:])
         if any(listing.path == newest.path for listing in ended.values()):
             return
     columns = sorted({name for part in reader.parts for name in part.sources})

@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 
 from freshrank.errors import InputError
-from freshrank.logs.arrival import shortfall
+from freshrank.logs.source import Source
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import folded, mentioned
@@ -54,7 +54,8 @@ def day_to_run(sample: Sample) -> str:
     if not sample.last_day:
         return (date.today() - timedelta(days=1)).isoformat()
     days = (shifted(sample.last_day, -back) for back in range(min(sample.days, 3)))
-    complete = (day for day in days if not shortfall(sample.logs, day, datetime.now(UTC), by_hand=True))
+    source = Source(sample.logs)
+    complete = (day for day in days if not source.shortfall(day, datetime.now(UTC), by_hand=True))
     return next(complete, f"{sample.last_day} --partial")
 
 

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from freshrank.errors import InputError
-from freshrank.logs.snapshots import Snapshot
-from freshrank.logs.sources import MONTH, YEAR, list_files
-from freshrank.spec.logs import DAY, HOUR
+from freshrank.logs.listing import Listing
+from freshrank.logs.source import list_files
+from freshrank.spec.logs import DAY, HOUR, MONTH, YEAR
 from freshrank.storage.location import Remote, is_url
 
 _DATE = re.compile(r"(?<!\d)(?:19|20)\d\d-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])(?!\d)")
@@ -32,8 +32,8 @@ def path_pattern(given: str) -> str:
     files = [str(file) for file in listing.files]
     if not files:
         raise InputError(f"No data file is at {path}. Give a file, a folder or a glob of logs.")
-    if listing.snapshot:
-        return path if path.endswith((".json", ".gz")) else path + _partition_steps(listing.snapshot, path)
+    if listing.table:
+        return path if path.endswith((".json", ".gz")) else path + _partition_steps(listing, path)
     fixed = len(re.split(r"[*?\[]", path)[0]) if not files[0].startswith(path) else len(path)
     dated = [found for file in files if (found := _with_markers(file, fixed))]
     if 2 * len(dated) <= len(files):
@@ -43,9 +43,10 @@ def path_pattern(given: str) -> str:
     return _covering([each for each in dated if each]) or path
 
 
-def _partition_steps(table: Snapshot, path: str) -> str:
+def _partition_steps(table: Listing, path: str) -> str:
     """Return the steps that pick a day of a table. Its files' names say nothing, since compaction changes them."""
-    values = {key: {file.partition.get(key, "") for file in table.files.values()} for key in table.partitioned_by}
+    partitions = [entry.partition for entry in table.entries.values()]
+    values = {key: {partition.get(key, "") for partition in partitions} for key in partitions[0]}
     days = [key for key, own in values.items() if all(map(_DATE.fullmatch, own)) and f"/{key}=" not in path]
     if not days and {"year", "month", "day"} <= values.keys() and "/year=" not in path:
         return f"/year={YEAR}/month={MONTH}/day={DAY}"

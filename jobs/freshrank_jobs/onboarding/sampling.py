@@ -17,9 +17,10 @@ from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.faults import faults_of, mask
 from freshrank.logs.files import FAULT, Wanted, naming
 from freshrank.logs.json_files import JsonFile
+from freshrank.logs.listing import Listing
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, format_of, parts_of
-from freshrank.logs.sources import Listing, days_on_disk, list_day, list_files, list_periods
+from freshrank.logs.source import Source
 from freshrank.logs.text_files import Text
 from freshrank.records.conversion import label_signs
 from freshrank.spec.logs import Logs
@@ -75,7 +76,7 @@ def take_sample(logs: Logs, label: str, start_spark: Callable[[], "SparkSession"
     logs = _with_time(logs, rows.schema, columns, in_path, file)
     read = partial(_all_rows, logs, listing)
     stored = logged.select([name for name in logged.column_names if name not in (*BOOKKEEPING, *in_path)])
-    may_restart = len(listing.files) == 1 and not listing.snapshot and file != logs.path
+    may_restart = len(listing.files) == 1 and not listing.table and file != logs.path
     logs = logs.model_copy(update={"id": event_id(stored, read, bool(expand), may_restart)})
     tables = [logged] if is_whole else read([logs.time] if logs.time and not logs.by_day else [])
     last_day, days, rows_a_day = _volume(logs, listing, iter(tables), start_spark)
@@ -86,21 +87,21 @@ def take_sample(logs: Logs, label: str, start_spark: Callable[[], "SparkSession"
 
 def _newest(logs: Logs) -> Listing:
     """List the files of the newest days, or the last files by name, up to COUNTED_BYTES."""
-    days = days_on_disk(logs)[-3 * (24 if logs.hourly else 1) :]
-    whole = list_periods(logs.path, days) if logs.in_day_files else list_files(logs.path)
+    source = Source(logs)
+    whole = source.listing(*source.periods()[-3 * (24 if logs.hourly else 1) :])
     if not whole.files:
         raise InputError(f"No data file is at {logs.path}. Give a file, a folder or a glob of logs.")
     sizes: dict[Location, int] = {}
     for file in reversed(whole.files):
         if sum(sizes.values()) < COUNTED_BYTES and len(sizes) < 100:
-            sizes[file] = whole.sizes[file]
+            sizes[file] = whole.entries[file].size
     return whole.only(sizes)
 
 
 def _with_layout(logs: Logs, listing: Listing, label: str) -> Logs:
     """Fill in the format, and for text the encoding, the separator and, if there is no header, names for columns."""
     file, named = listing.files[0], mentioned([label, logs.time or ""])
-    logs = logs.model_copy(update={"format": listing.snapshot.format if listing.snapshot else format_of(file)})
+    logs = logs.model_copy(update={"format": listing.table.format if listing.table else format_of(file)})
     with naming(file, logs.format or ""):
         if logs.format not in ("csv", "jsonl"):
             return logs
@@ -201,8 +202,8 @@ def _volume(
 ) -> tuple[str | None, int, float]:
     """Return the last whole day, the number of days, and the usual number of rows in one."""
     if logs.by_day:
-        days = days_on_disk(logs)
-        size = max(list_day(logs, day).size for day in days[-3:]) if days else list_files(logs.path).size
+        days = (source := Source(logs)).periods()
+        size = max(source.listing(day).size for day in days[-3:]) if days else source.listing().size
         return days[-1] if days else None, len(days) or 1, sum(map(len, tables)) * size / counted.size
     counts = Counter[str | None]()
     for table in tables:

@@ -13,10 +13,11 @@ from freshrank.features.vectors import Vector
 from freshrank.logs.column_types import conformed, settled
 from freshrank.logs.faults import faults_of, whole
 from freshrank.logs.files import Wanted
+from freshrank.logs.listing import Listing
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import format_of, open_file, stored_types
 from freshrank.logs.rejections import Rejection
-from freshrank.logs.sources import Listing, list_snapshots
+from freshrank.logs.source import Source
 from freshrank.logs.times import needs_spark
 from freshrank.records.conversion import model_inputs, request_times, with_text_ids
 from freshrank.records.schema import Schema
@@ -59,7 +60,7 @@ class Rows:
         require_columns(present, keep if reader.parts else (), where)
         for join in logs.joins:
             if join.keys.keys() <= present and not present.issuperset(names):
-                own = list_snapshots(join, [_LATEST])[_LATEST]
+                own = Source(logs).copies(join, [_LATEST])[_LATEST]
                 copy = inventory.reader(join, {own.path: own})
                 added = [name for name in dict.fromkeys(inventory.wanted.names) if name in set(copy.columns) - present]
                 joined.append(Timeline(join, JoinUse(), added, [Choice(0, 0, 0, False)], [copy]))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from freshrank.errors import InputError
 from freshrank.logs.input_files import InputFiles
+from freshrank.logs.lister import Lister
 from freshrank.spec import Spec
 from freshrank.state.datasets import (
     BaselineDataset,
@@ -23,16 +24,17 @@ log = logging.getLogger("freshrank")
 
 
 def extract(context: Context) -> str:
-    input_files = find_input_files(context.workspace, context.spec, context.day)
+    lister = Lister()
+    input_files = find_input_files(context.workspace, context.spec, context.day, lister)
     if not is_extracted(context.workspace, input_files):
         from freshrank_jobs.extract.job import examine_spec
 
         if examine_spec(context, input_files):
-            input_files = find_input_files(context.workspace, context.spec, context.day)
+            input_files = find_input_files(context.workspace, context.spec, context.day, lister)
         _extract(replace(context, spec=as_extracted(context.workspace, context.spec)), input_files)
     if theirs := unextracted_baseline(context.workspace, context.spec, input_files):
         name = baseline_dataset_name(input_files.dataset_name, theirs)
-        context.workspace.documents.put(name, _for_baseline(context, theirs))
+        context.workspace.documents.put(name, _for_baseline(context, theirs, lister))
     return input_files.dataset_name
 
 
@@ -43,7 +45,7 @@ def _extract(context: Context, input_files: InputFiles) -> None:
         extract_dataset(context, input_files)
 
 
-def _for_baseline(context: Context, theirs: Spec) -> BaselineDataset:
+def _for_baseline(context: Context, theirs: Spec, lister: Lister) -> BaselineDataset:
     ours = context.spec
     if theirs.logs.timing != ours.logs.timing:
         return BaselineDataset(dataset=None, problem="Its time settings or its query differ, and so would its rows.")
@@ -52,7 +54,8 @@ def _for_baseline(context: Context, theirs: Spec) -> BaselineDataset:
     log.info("The live model has other features. Extracting those too, to compare it on the same rows.")
     moved = theirs.model_copy(update={"logs": theirs.logs.model_copy(update={"path": ours.logs.path})})
     try:
-        _extract(replace(context, spec=moved), input_files := find_input_files(context.workspace, moved, context.day))
+        input_files = find_input_files(context.workspace, moved, context.day, lister)
+        _extract(replace(context, spec=moved), input_files)
         return BaselineDataset(dataset=input_files.dataset_name)
     except InputError as error:
         log.warning("The live model cannot be compared, since its spec no longer fits the logs. %s", error)

@@ -10,8 +10,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.triggers.base import BaseTrigger
 
 from freshrank.errors import InputError, PermanentError
-from freshrank.logs.arrival import has_arrived
-from freshrank.logs.sources import day_folder, has_begun, list_day, require_day
+from freshrank.logs.lister import period_part
+from freshrank.logs.source import Source
 from freshrank.operations.window import (
     announce_wait,
     is_before_its_time,
@@ -50,11 +50,11 @@ class LogsSensor(BaseSensorOperator):
         return self._waits_for(context) is None
 
     def _waits_for(self, context: Context) -> BaseTrigger | None:
-        spec, now = self.pipeline.spec, datetime.now(UTC)
+        spec, source, now = self.pipeline.spec, Source(self.pipeline.spec.logs), datetime.now(UTC)
         day, window = log_day(context, spec.logs), spec.schedule.window_length
-        if not has_begun(spec.logs, day):  # It would wait for the whole window, to no purpose.
-            attempt_stage(self.pipeline, self.task_id, context, None, lambda _: require_day(spec.logs, day).path)
-        arrived = is_attended(context) or (self._is_marked(context, day) and has_arrived(spec.logs, day, now))
+        if not source.has_begun(day):  # It would wait for the whole window, to no purpose.
+            attempt_stage(self.pipeline, self.task_id, context, None, lambda _: source.require(day).path)
+        arrived = is_attended(context) or (self._is_marked(context, source, day) and source.has_arrived(day, now))
         deadline = deadline_for(self.pipeline, context)
         until_late = note_waiting(self.pipeline.settings, spec, deadline, arrived) if deadline else math.inf
         if not arrived:
@@ -66,14 +66,13 @@ class LogsSensor(BaseSensorOperator):
             return LogsTrigger(seconds_between_looks(spec), wake, logs=spec.logs.model_dump_json(), day=day)
         if self.takes_turns and (trigger := before_working(self.pipeline, context)):
             return trigger
-        attempt_stage(self.pipeline, "wait", context, None, lambda _: require_day(spec.logs, day).path)
+        attempt_stage(self.pipeline, "wait", context, None, lambda _: source.require(day).path)
         return None
 
-    def _is_marked(self, context: Context, day: Period) -> bool:
+    def _is_marked(self, context: Context, source: Source, day: Period) -> bool:
         """With a WebHDFS connection, a day on HDFS needs its `_SUCCESS`, however long it has been quiet."""
-        logs, connection = self.pipeline.spec.logs, self.pipeline.settings.webhdfs_conn_id
-        folder = day_folder(logs, day) if connection and logs.in_day_files else None
-        if not (isinstance(folder, Remote) and folder.scheme == "hdfs") or list_day(logs, day).snapshot:
+        logs, connection = source.logs, self.pipeline.settings.webhdfs_conn_id
+        if not (connection and logs.in_day_files and logs.path.startswith("hdfs://")) or source.listing(day).table:
             return True
         try:
             from airflow.providers.apache.hdfs.sensors.web_hdfs import WebHdfsSensor
@@ -81,12 +80,12 @@ class LogsSensor(BaseSensorOperator):
             raise PermanentError(
                 "FRESHRANK_WEBHDFS_CONN_ID needs Airflow's provider. Install freshrank[hdfs]."
             ) from None
-        folders = folder.matches()
-        if any(each in each.files() for each in folders):
-            raise InputError(f"{folder} is a file, so it can hold no _SUCCESS. Unset FRESHRANK_WEBHDFS_CONN_ID.")
-        markers = ((each / "_SUCCESS").path for each in folders or [folder])
+        folders = [root for root in source.lister.roots(period_part(logs.path), day) if isinstance(root, Remote)]
+        if file := next((folder for folder in folders if folder in folder.files()), None):
+            raise InputError(f"{file} is a file, so it can hold no _SUCCESS. Unset FRESHRANK_WEBHDFS_CONN_ID.")
+        markers = ((folder / "_SUCCESS").path for folder in folders)
         sensors = (WebHdfsSensor(task_id=self.task_id, filepath=path, webhdfs_conn_id=connection) for path in markers)
-        return all(sensor.poke(context) for sensor in sensors)
+        return bool(folders) and all(sensor.poke(context) for sensor in sensors)
 
     def _give_up(self, attempt: Attempt) -> None:
         raise never_arrived(self.pipeline.spec, attempt.day)

@@ -9,7 +9,7 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
-from freshrank.logs.arrival import has_arrived
+from freshrank.logs.source import Source
 from freshrank.spec.logs import Logs
 
 # A waiting task looks for itself so many times in a window, in case the triggerer does not see what it waits for.
@@ -45,7 +45,7 @@ class LogsTrigger(_PollingTrigger):
 
     async def is_over(self) -> bool:
         logs = Logs.model_validate_json(self.subject["logs"])
-        return await asyncio.to_thread(has_arrived, logs, self.subject["day"], datetime.now(UTC))
+        return await asyncio.to_thread(Source(logs).has_arrived, self.subject["day"], datetime.now(UTC))
 
 
 class EarlierRunTrigger(_PollingTrigger):
