@@ -181,7 +181,7 @@ def test_what_is_too_large_to_carry_is_refused_before_training_and_can_be_sent_i
 
 
 def test_a_spec_that_asks_for_nothing_goes_on_without_a_large_table(settings, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("freshrank_jobs.extract.bundling.UNASKED_GB", 1e-6)
+    monkeypatch.setattr("freshrank_jobs.extract.bundle.UNASKED_GB", 1e-6)
     spec = load_spec(simulate(tmp_path / "feed", Workload.FEED, "feed", DAYS[:1], 1000, 0))
     assert run_stages(Context(settings, spec, DAYS[0]), ["extract"]).dataset().joined_tables is None
     assert "Set serving.max_bundle_gb" in caplog.text

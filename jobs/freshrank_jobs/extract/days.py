@@ -1,6 +1,5 @@
 """Puts together how the rows of a run's days are read: by Arrow alone if the spec has no SQL, and else with Spark."""
 
-import logging
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,11 +12,12 @@ from freshrank.errors import InputError
 from freshrank.history.clock import Clock
 from freshrank.history.copies import TableCopy
 from freshrank.logs.files import Wanted
-from freshrank.logs.input_files import InputFiles, joined_days
+from freshrank.logs.input_files import InputFiles
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.parts import Part, column_names
 from freshrank.logs.times import needs_spark
 from freshrank.periods import Period
+from freshrank.records.column_origins import Origins
 from freshrank.records.conversion import computed
 from freshrank.records.fingerprints import LISTED
 from freshrank.records.schema import WEIGHT, label_column
@@ -25,20 +25,17 @@ from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import QUERY, Logged
-from freshrank_jobs.extract.carried import Origins
 from freshrank_jobs.extract.engine import Engine, R
 from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
 from freshrank_jobs.extract.joins import Joins
 from freshrank_jobs.extract.reading import DAY as ROW_DAY
 from freshrank_jobs.extract.reading import Reader, in_plain_types, runs, unpacked
-from freshrank_jobs.extract.table_copies import TableFiles, Timeline, chosen_copies, served_spells
+from freshrank_jobs.extract.table_copies import TableFiles
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
     from freshrank_jobs.extract.shaping import Shaper
-
-log = logging.getLogger("freshrank")
 
 
 @dataclass(frozen=True)
@@ -57,19 +54,8 @@ class Days:
 
     @classmethod
     def open(cls, spec: Spec, input_files: InputFiles, inventory: Inventory, periods: Collection[Period]) -> "Days":
-        logs, whole = spec.logs, replace(inventory, wanted=replace(inventory.wanted, rows=None))
-        joined = []
-        for join in logs.joins:
-            listings = input_files.source.copies(
-                join, joined_days(spec, input_files.source, join, input_files.day, periods)
-            )
-            if logs.by_day and (lacking := [day for day, listing in listings.items() if not listing.files]):
-                log.warning(
-                    "%s has nothing for %s or earlier, so its columns are missing there", join.path, max(lacking)
-                )
-            reader = whole.reader(join, {listing.path: listing for listing in listings.values()})
-            require_columns(reader.columns, list(join.keys.values()), join.path)
-            joined.append(TableFiles(reader, {day: listing.path for day, listing in listings.items()}))
+        logs = spec.logs
+        joined = [TableFiles.open(spec, join, inventory, input_files, periods) for join in logs.joins]
         listings = {} if logs.sql else {day: input_files.logs[day] for day in sorted(periods, reverse=True)}
         days = cls(
             spec, input_files, inventory, periods, replace(inventory.reader(logs, listings), expand=logs.expand), joined
@@ -114,8 +100,12 @@ class Days:
     def joins(self, engine: Engine) -> Joins | None:
         """Index the joined tables, once. If the days were `opened` for their first rows, that is only for those."""
         if self.joined and "joins" not in self._cache:
-            spec, origins = self.spec, self.origins(lambda: engine.spark)
-            timelines = [self._timeline(number, origins) for number in range(len(self.joined))]
+            spec, uses = self.spec, self.origins(lambda: engine.spark).uses
+            days, kept = self.periods if spec.logs.by_day else self.only, self.copies or [()] * len(uses)
+            timelines = [
+                files.timeline(spec, at, uses[at], self.input_files, self.inventory, kept[at], days)
+                for at, files in enumerate(self.joined)
+            ]
             sample, ids = self.reader if self.reader.most_rows else None, spec.features.categorical
             self._cache["joins"] = Joins.of(spec.logs, Clock.of(spec), timelines, engine, ids, sample)
         return self._cache.get("joins")
@@ -148,23 +138,6 @@ class Days:
             joined = [reader.columns for reader, _ in self.joined]
             self._cache["origins"] = Origins(self.spec, self.logged_columns(start_spark), joined)
         return cast("Origins", self._cache["origins"])
-
-    def _timeline(self, number: int, origins: Origins) -> Timeline:
-        spec, files, use = self.spec, self.joined[number], origins.uses()[number]
-        join, clock, newest = spec.logs.joins[number], Clock.of(spec), self.input_files.joins[number]
-        needed = {*use.served, *join.keys.values()}
-        kept = [copy for own in self.copies[number : number + 1] for copy in own if needed <= set(copy.columns)]
-        served = (
-            served_spells(self.input_files.source, clock, join, self.input_files.day, newest, kept)
-            if use.served
-            else []
-        )
-        inventory = replace(self.inventory, wanted=replace(self.inventory.wanted, rows=None))
-        days = self.periods if spec.logs.by_day else self.only
-        choices, copies = chosen_copies(
-            self.input_files.source, clock, join, files, served, days, newest.fingerprint, inventory
-        )
-        return Timeline(join, use, origins.supplied(number), choices, copies)
 
     def shaped(self, engine: Engine) -> "DataFrame":
         """Return what Spark computes for each row."""

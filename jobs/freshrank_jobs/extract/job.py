@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+from freshrank.data_checks.joins import join_notes, require_no_hindsight, require_sound_tables
 from freshrank.errors import FreshrankError, InputError
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.datasets import DatasetVersion
@@ -14,18 +15,17 @@ from freshrank.periods import Period
 from freshrank.state.datasets import FoundCrosses, record_receipt
 from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.table_copies import record_profile
+from freshrank.state.table_copies import recent_profiles, record_profile
 from freshrank.storage.documents import Document, digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
-from freshrank_jobs.extract.bundling import bundle_tables
+from freshrank_jobs.extract.bundle import bundle_tables
 from freshrank_jobs.extract.cluster import Attempt, attempted
 from freshrank_jobs.extract.crosses import choose_crosses, crossable
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import History
-from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight, require_sound_tables
 from freshrank_jobs.extract.leaks import require_no_leak
 from freshrank_jobs.extract.publishing import publish_days
 from freshrank_jobs.extract.scan import Scan
@@ -164,7 +164,7 @@ def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all
 def _checked_joins(context: Context, engine: Engine, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:
     """Refuse a table that has broken, and return the notes on those that may have."""
     spec, workspace, own = context.spec, context.workspace, found[context.day].joins
-    require_sound_tables(workspace, spec, context.day, own)
+    require_sound_tables(spec, own, recent_profiles(workspace, days.input_files.settings, context.day))
     for day, content in found.items():
         record_profile(workspace, days.input_files.settings, day, content.joins.profile, replace=day == context.day)
     return join_notes(spec, days.origins(lambda: engine.spark), own)

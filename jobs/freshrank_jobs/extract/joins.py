@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 
+from freshrank.data_checks.joins import CHANGED, HINDSIGHT, KEY_HASH, MATCHED, NEWEST
 from freshrank.features.keys import Keys
 from freshrank.features.remembered import NOBODY
 from freshrank.history.clock import Clock
@@ -17,12 +18,12 @@ from freshrank.logs.ids import ENCODED
 from freshrank.logs.parts import stored_types
 from freshrank.logs.times import NO_TIME, Micros, as_micros, needs_spark
 from freshrank.periods import Period
+from freshrank.records.column_origins import JoinUse
 from freshrank.records.row_hashes import mixed
 from freshrank.spec.logs import Logs
-from freshrank_jobs.extract.carried import JoinUse
 from freshrank_jobs.extract.engine import DRIVER_BYTES, Engine
 from freshrank_jobs.extract.keyed_tables import FOUND, Indexer, KeyedTable, by_group, key_hashes
-from freshrank_jobs.extract.reading import CHANGED, HINDSIGHT, KEY_HASH, MATCHED, NEWEST, Reader
+from freshrank_jobs.extract.reading import Reader
 from freshrank_jobs.extract.table_copies import Choice, Timeline
 
 # Spark gives the joins each row's time in this column, if the time is derived or is written in a pattern.
@@ -97,7 +98,8 @@ class Joins:
         size, lookups = sum(copy.size for timeline in timelines for copy in timeline.copies), []
         is_small = size <= TRAVELLING_BYTES
         engine = Engine() if is_small or not engine.scratch else engine
-        for number, (join, use, names, choices, copies) in enumerate(timelines):
+        for number, (join, use, copies, choices) in enumerate(timelines):
+            names = use.columns
             keys = partial(key_hashes, join=join, names=list(join.keys), logs=logs)
             only = None if is_small or not sample else _sampled_keys(sample, join.keys, keys)
             newest = {choice.newest for choice in choices}

@@ -26,10 +26,6 @@ if TYPE_CHECKING:
 
 # The number of a row's part in its reader, and the period that the row was read for.
 PART, DAY = "__part", "__day"
-# Joins add columns whose names start with these. MATCHED says whether a join's table has the row's key. NEWEST has a
-# column's value in the copy of the row's own day, and CHANGED says whether that differs from the served copy.
-# HINDSIGHT has the columns to test, and a KEY_HASH where their copy is younger than the row.
-MATCHED, NEWEST, CHANGED, HINDSIGHT, KEY_HASH = "__matched_", "__newest_", "__changed_", "__hindsight_", "__key"
 BOOKKEEPING = (PART, DAY, POSITION, FAULT, LINE)
 TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES = 32, 8 << 20, 256 << 20
 

@@ -4,18 +4,19 @@ import math
 from dataclasses import replace
 from datetime import datetime
 
+from freshrank.data_checks.joins import require_sound_tables
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.source import Source
 from freshrank.periods import Period, day_number, shifted
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.snapshots import Snapshot, fit_of
+from freshrank.state.table_copies import recent_profiles
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
-from freshrank_jobs.extract.bundling import bundle_tables
+from freshrank_jobs.extract.bundle import bundle_tables
 from freshrank_jobs.extract.cluster import attempted
 from freshrank_jobs.extract.history import Additions, History
-from freshrank_jobs.extract.join_checks import require_sound_tables
 from freshrank_jobs.extract.scan import Scan
 
 
@@ -30,7 +31,7 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
         logged = max((content.end[0] for content in days.values() if content.kept), default=0)
         cutoff = max(min(clock.next_cutoff(logged), allowed), micros(live.cutoff - EPOCH))
         for day in sorted(days)[-1:]:
-            require_sound_tables(workspace, spec, day, days[day].joins)
+            require_sound_tables(spec, days[day].joins, recent_profiles(workspace, input_files.settings, day))
         tables = bundle_tables(
             replace(context, day=input_files.day),
             attempt.engine,

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.data_checks.joins import JoinedRows, JoinSurvey
 from freshrank.features.keys import salt
 from freshrank.history.clock import MINUTE
 from freshrank.history.events import integers, starts_of_runs
@@ -20,7 +21,6 @@ from freshrank.records.schema import label_column
 from freshrank.spec import Spec
 from freshrank.storage.documents import digest
 from freshrank_jobs.extract.batches import Batch
-from freshrank_jobs.extract.join_checks import JoinSurvey
 from freshrank_jobs.extract.malformed import labels_with_malformed
 from freshrank_jobs.extract.slices import PLACE, Moment, span_of
 
@@ -73,7 +73,10 @@ class DaySurvey:
             is_minus = minus[batch.is_kept][values[label_column(name)].to_numpy() == 0]
             survey.negatives |= {(name, way) for way, rows in ((-1, is_minus), (0, ~is_minus)) if rows.any()}
         survey.filled = {name for name in values.column_names if values[name].null_count < len(values)}
-        survey.joins, survey.content = JoinSurvey.of(batch), int(hashes.sum())
+        joined = JoinedRows(
+            batch.spec, batch.logged, batch.is_kept, batch.values, batch.time, batch.requests, batch.from_joins
+        )
+        survey.joins, survey.content = JoinSurvey.of(joined), int(hashes.sum())
         (survey.start, _), survey.end = span_of(batch.rows)
 
         ids = integers(batch.rows, FINGERPRINT) if batch.spec.logs.id else 0

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from freshrank.data_checks.joins import HINDSIGHT
 from freshrank.logs.files import FAULT, LINE, Wanted
 from freshrank.logs.input_files import InputFiles
 from freshrank.records.conversion import concatenated
@@ -16,7 +17,7 @@ from freshrank.spec import Spec
 from freshrank_jobs.extract.days import Days, opened
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.inventory import Inventory
-from freshrank_jobs.extract.reading import BOOKKEEPING, HINDSIGHT, Reader, in_plain_types
+from freshrank_jobs.extract.reading import BOOKKEEPING, Reader, in_plain_types
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession

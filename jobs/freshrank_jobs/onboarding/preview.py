@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from freshrank.data_checks.joins import join_notes, require_no_hindsight
 from freshrank.errors import InputError
 from freshrank.features.counters import Counter
 from freshrank.logs.input_files import InputFiles
@@ -20,7 +21,6 @@ from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.days import opened
 from freshrank_jobs.extract.duplicates import Marked, find_copies
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight
 from freshrank_jobs.extract.leaks import require_no_leak
 from freshrank_jobs.extract.slices import Splits
 from freshrank_jobs.extract.survey import DaySurvey

@@ -19,18 +19,18 @@ from freshrank.logs.parts import format_of, open_file, stored_types
 from freshrank.logs.rejections import Rejection
 from freshrank.logs.source import Source
 from freshrank.logs.times import needs_spark
+from freshrank.records.column_origins import JoinUse
 from freshrank.records.conversion import model_inputs, request_times, with_text_ids
 from freshrank.records.schema import Schema
 from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.logs import Logs, Table
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import times_of
-from freshrank_jobs.extract.carried import JoinUse
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.inventory import Inventory
 from freshrank_jobs.extract.joins import Joins
 from freshrank_jobs.extract.reading import Reader
-from freshrank_jobs.extract.table_copies import Choice, Timeline
+from freshrank_jobs.extract.table_copies import Timeline
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -63,7 +63,7 @@ class Rows:
                 own = Source(logs).copies(join, [_LATEST])[_LATEST]
                 copy = inventory.reader(join, {own.path: own})
                 added = [name for name in dict.fromkeys(inventory.wanted.names) if name in set(copy.columns) - present]
-                joined.append(Timeline(join, JoinUse(), added, [Choice(0, 0, 0, False)], [copy]))
+                joined.append(Timeline(join, JoinUse(added), [copy]))
                 present |= set(copy.columns)
         derive = _needed(logs.derive, names, present)
         require_columns([*present, *derive], names, where)

@@ -1,0 +1,206 @@
+"""Sums up what the joins gave a day's rows, and refuses a table that has broken or that knows the rows' outcomes."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freshrank.data_checks.hindsight import knows_outcomes
+from freshrank.data_checks.profile import Profile, Spread
+from freshrank.data_checks.rules import findings
+from freshrank.errors import InputError
+from freshrank.logs.column_types import conformed, plain
+from freshrank.logs.faults import Mask, mask, whole, with_columns
+from freshrank.logs.ids import ENCODED, as_text
+from freshrank.logs.numbers import as_numbers
+from freshrank.logs.times import Micros
+from freshrank.records.column_origins import Origins
+from freshrank.records.moments import Moments
+from freshrank.records.row_hashes import mixed, row_hashes
+from freshrank.records.scaling import moments_of
+from freshrank.records.schema import REQUEST, UNKNOWN_LABEL, Schema, label_column
+from freshrank.spec import Spec
+
+# Joins add columns whose names start with these. MATCHED says whether a join's table has the row's key. NEWEST has a
+# column's value in the copy of the row's own day, and CHANGED says whether the served copy gave some row another.
+# HINDSIGHT is a structure of the columns to test, with a KEY_HASH where their copy is younger than the row.
+MATCHED, NEWEST, CHANGED, HINDSIGHT, KEY_HASH = "__matched_", "__newest_", "__changed_", "__hindsight_", "__key"
+SAMPLED_KEYS = 20_000
+# How often an honest table may be taken for one that knows the outcomes.
+FALSE_ALARMS = 0.01
+NOTED_SHARE = 0.01
+FIRST_ROWS = 2000
+_VALUE, _MINUTE = "value of ", 60_000_000
+
+
+class JoinedRows(NamedTuple):
+    """A batch of rows. Only `logged` still has those that are set aside."""
+
+    spec: Spec
+    logged: pa.Table
+    is_kept: Mask
+    values: pa.Table
+    time: Micros
+    requests: pa.Array | None
+    from_joins: Collection[str]
+
+    def column(self, name: str) -> pa.Array:
+        return whole(self.logged[name] if self.is_kept.all() else self.logged[name].filter(self.is_kept))
+
+
+@dataclass
+class JoinSurvey:
+    rows: int = 0
+    unjoined: int = 0  # a digest of the rows without their joined features, if they have any
+    unmatched: Counter[int] = field(default_factory=Counter)  # by join, the rows whose key it lacks
+    examples: dict[int, str] = field(default_factory=dict)  # of such a key
+    # What the newest copy has in the columns that rows get from the served one.
+    changed: set[str] = field(default_factory=set)  # where that is not what the rows got
+    missing: Counter[str] = field(default_factory=Counter)
+    moments: dict[str, Moments] = field(default_factory=dict)
+    # For each set of columns that was joined with hindsight: some of its keys, with their values and outcomes.
+    keys: dict[str, list[pa.Table]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: JoinedRows) -> Self:
+        spec, survey = rows.spec, cls(len(rows.time))
+        for name in rows.logged.column_names:
+            if name.startswith(MATCHED) and len(lacking := np.flatnonzero(mask(pc.invert(rows.column(name))))):
+                survey.unmatched[join := int(name.removeprefix(MATCHED))] = len(lacking)
+                ids = (as_text(rows.column(key).take(lacking[:1]))[0].as_py() for key in spec.logs.joins[join].keys)
+                survey.examples[join] = ", ".join(f"{text!r:.80}" for text in ids)
+            elif name.startswith(NEWEST):
+                survey._note(spec, name.removeprefix(NEWEST), rows.column(name))
+            elif name.startswith(CHANGED) and rows.column(name).true_count:
+                survey.changed.add(name.removeprefix(CHANGED))
+            elif name.startswith(HINDSIGHT):
+                columns = dict(zip((tested := rows.column(name)).type.names, tested.flatten(), strict=True))
+                if (hashes := columns.pop(KEY_HASH)).null_count < len(hashes):
+                    survey.keys[name] = [_outcomes_by_key(rows, hashes, columns)]
+        if joined := [Schema.of(spec).inputs[name] for name in spec.features.columns if name in rows.from_joins]:
+            survey.unjoined = int(row_hashes(rows.values.drop_columns(joined), rows.time).sum())
+            survey.keys |= dict(_by_query_keys(rows)) if spec.logs.sql else {}
+        return survey
+
+    def _note(self, spec: Spec, column: str, values: pa.Array) -> None:
+        if values.type == ENCODED:
+            is_empty = pc.equal(values.dictionary, "").take(values.indices)
+        else:
+            is_empty = pc.equal(values, "") if values.type == pa.string() else values.is_null(nan_is_null=True)
+        self.missing[column] = len(values) - is_empty.false_count
+        if column in spec.features.numeric:
+            numbers = as_numbers(values, spec.logs.decimal)[0].to_numpy(zero_copy_only=False)
+            self.moments[column] = moments_of(numbers.astype(np.float32)[None])
+
+    def add(self, other: "JoinSurvey") -> None:
+        self.rows, self.examples = self.rows + other.rows, other.examples | self.examples
+        self.unmatched, self.unjoined = self.unmatched + other.unmatched, (self.unjoined + other.unjoined) % 2**64
+        self.changed |= other.changed
+        self.missing.update(other.missing)
+        for column, moments in other.moments.items():
+            self.moments[column] = Moments.merge([moments, *filter(None, [self.moments.get(column)])])
+        for tested, tables in other.keys.items():
+            held = self.keys[tested] = [*self.keys.get(tested, ()), *tables]
+            if sum(map(len, held)) > 2 * SAMPLED_KEYS:
+                self.keys[tested] = [_merged(held)]
+
+    @property
+    def profile(self) -> Profile:
+        missing = {column: rows / self.rows for column, rows in self.missing.items()}
+        numbers = {column: Spread.of(moments, 0) for column, moments in self.moments.items() if moments.count[0]}
+        return Profile(rows=self.rows, rejected={}, missing=missing, numbers=numbers)
+
+
+def join_notes(spec: Spec, origins: Origins, survey: JoinSurvey) -> list[str]:
+    """Say which columns collide, and which joins miss. A table of clicks, which gives no feature, is meant to."""
+    return list(origins.collisions()) + [
+        f"{survey.unmatched[join] / survey.rows:.1%} of the rows have a key that is not in {spec.logs.joins[join].path}"
+        f", such as {survey.examples[join]}, so its columns are missing there. Keys must match exactly."
+        for join, use in enumerate(origins.uses)
+        if use.features and survey.unmatched[join] > NOTED_SHARE * survey.rows
+    ]
+
+
+def require_sound_tables(spec: Spec, survey: JoinSurvey, recent: Sequence[Profile]) -> None:
+    """The day's rows get the copies that were served, so no other check sees those that are about to be."""
+    for finding in findings(survey.profile, recent, spec.checks.ignore) if survey.changed else ():
+        if finding.column in survey.changed and not finding.passed:
+            raise InputError(
+                f"A joined table has changed too much to be served: with its newest copy, {finding.detail}. Repair "
+                f"it. If the change is real, list {finding.check} in checks.ignore for one run."
+            )
+
+
+def require_no_hindsight(spec: Spec, surveys: Iterable[JoinSurvey]) -> None:
+    together = JoinSurvey()
+    for survey in surveys:
+        together.add(survey)
+    tables = map(_merged, together.keys.values())
+    columns = [(table, name) for table in tables for name in table.column_names if name.startswith(_VALUE)]
+    tests = list(product(columns, range(len(spec.labels))))
+    for (table, name), label in tests:
+        column, keys = name.removeprefix(_VALUE), table.filter(pc.greater(table[f"shown{label}"], 0))
+        numbers, unreadable = as_numbers(values := whole(keys[name]), spec.logs.decimal)
+        numbers = pc.rank(values, tiebreaker="dense") if unreadable.any() else pc.fill_null(numbers, -math.inf)
+        shown, true = (np.asarray(keys[f"{count}{label}"], np.int64) for count in ("shown", "true"))
+        if len(keys) and knows_outcomes(np.asarray(numbers, np.float64), shown, true, FALSE_ALARMS / len(tests)):
+            raise InputError(
+                f"The joined column {column!r} knows the label {list(spec.labels)[label]!r} of rows that are older "
+                "than its table: it explains their keys' outcomes better than chance allows. A model would look good, "
+                "and then fail in serving. Take it out of the features and use features.counters, or join dated "
+                "copies with {day}. If its value is known before a row is shown, list its feature in gate.trusted."
+            )
+
+
+def _by_query_keys(rows: JoinedRows) -> Iterator[tuple[str, list[pa.Table]]]:
+    """Try each of the query's keys that decides a feature's value in the first rows."""
+    spec, features = rows.spec, {*rows.spec.features.categorical, *rows.spec.features.numeric}
+    keys = set(spec.logs.query_keys).intersection(rows.logged.column_names) - {spec.logs.time}
+    suspects = features.intersection(rows.from_joins).difference(spec.gate.trusted, keys)
+    for key in sorted(name for name in keys if not pa.types.is_nested(rows.logged[name].type)):
+        ids = as_text(rows.column(key))
+        for column in sorted(suspects):
+            pair = pa.table({"id": ids, "value": rows.values[Schema.of(spec).inputs[column]]})
+            first = pair[:FIRST_ROWS].group_by(pair.column_names, use_threads=False).aggregate([])
+            if len(first) == len(first["id"].unique()):
+                hashes = pa.array(mixed(row_hashes(pair, np.zeros_like(rows.time))).view(np.int64))
+                yield repr((key, column)), [_outcomes_by_key(rows, hashes, {column: whole(pair["value"])})]
+
+
+def _outcomes_by_key(rows: JoinedRows, hashes: pa.Array, columns: Mapping[str, pa.Array]) -> pa.Table:
+    """A key counts once in a request, whose rows compete for its click. Rows of one precise time are a request."""
+    rising = np.sort(hashes.drop_null())
+    highest = rising[np.append(True, rising[1:] != rising[:-1])][:SAMPLED_KEYS][-1]
+    at = np.flatnonzero(mask(pc.less_equal(hashes, highest)))
+    requests = np.where(rows.time[at] % _MINUTE, rows.time[at], -1 - at)
+    if rows.requests is not None:
+        requests = row_hashes(pa.table({REQUEST: rows.requests.take(at)}), np.zeros_like(at)).view(np.int64)
+    sample = {KEY_HASH: hashes.take(at), REQUEST: requests}
+    sample |= {_VALUE + name: c.take(at) for name, c in columns.items() if not pa.types.is_nested(c.type)}
+    for number, name in enumerate(rows.spec.labels):
+        labels = rows.values[label_column(name)].to_numpy()[at]
+        sample |= {f"shown{number}": labels != UNKNOWN_LABEL, f"true{number}": labels == 1}
+    keys = _merged([_grouped(pa.table(sample), [KEY_HASH, REQUEST], "max")])
+    return pa.table({field.name: conformed(whole(keys[field.name]), plain(field.type)) for field in keys.schema})
+
+
+def _merged(tables: Sequence[pa.Table]) -> pa.Table:
+    """Add up each key's counts, and keep the keys with the lowest hashes, which are the same in every batch."""
+    keys = _grouped(pa.concat_tables(tables, promote_options="permissive"), [KEY_HASH], "sum")
+    return keys.take(np.argsort(keys[KEY_HASH].to_numpy())[:SAMPLED_KEYS])
+
+
+def _grouped(rows: pa.Table, by: list[str], function: str) -> pa.Table:
+    """Return each group's key, its first values and its counts."""
+    values = [name for name in rows.column_names if name.startswith(_VALUE)]
+    counts = [name for name in rows.column_names if name not in (*by, *values)]
+    numbered = rows.select([*by, *counts]).append_column("row", pa.array(np.arange(len(rows))))
+    groups = numbered.group_by(by, use_threads=False).aggregate([("row", "min"), *((n, function) for n in counts)])
+    firsts = rows.select([KEY_HASH, *values]).take(groups["row_min"])
+    return with_columns(firsts, {name: groups[f"{name}_{function}"] for name in counts})
