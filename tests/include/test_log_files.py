@@ -14,6 +14,7 @@ from freshrank.errors import InputError
 from freshrank.logs import files, text_files
 from freshrank.logs.files import FAULT, LINE, Wanted
 from freshrank.logs.parts import parts_of
+from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.source import list_files
 from freshrank.spec.logs import Table
 from freshrank.spec.names import respelt
@@ -96,6 +97,12 @@ def test_the_rows_between_two_stray_quotes_are_read(tmp_path, separator, place, 
     assert [{name: row[name] for name in names} for row in found] == logged
 
 
+def test_many_rows_between_stray_quotes_are_read_though_they_have_no_digits(tmp_path):
+    table = [["ann", title, "yes"] for title in ['"Best of', *["Home"] * 20, 'Screen"']]
+    text, names = "".join("\t".join(row) + "\n" for row in table), ["user", "title", "clicked"]
+    assert cells(tmp_path / "log", text, names, columns=names) == table
+
+
 @pytest.mark.parametrize("note", ["Hello, Ann\nit is, 5, Bob", "Café, 2\nlines, 3, 4"])
 def test_a_quoted_text_whose_lines_have_as_many_separators_as_a_row_stays_one_value(tmp_path, note):
     (path := tmp_path / "log.csv").write_text(f'n,user,note,clicked\n1,u2,"{note}",0\n', encoding="utf-8")
@@ -163,6 +170,14 @@ def test_postgres_text_without_a_null_is_unescaped_too(tmp_path):
     assert cells(tmp_path / "log", "1\ta\\tb\n", ["x"], columns=["n", "x"]) == [["a\tb"]]
 
 
+@pytest.mark.parametrize(
+    ("options", "written", "meant"),
+    [({"escaped": True}, r"a\tb", "a\tb"), ({"escaped": False}, r"a\\N", r"a\\N"), ({"quoted": False}, '"a"', '"a"')],
+)
+def test_the_spec_settles_what_a_backslash_or_a_quote_means(tmp_path, options, written, meant):
+    assert cells(tmp_path / "log", f"n,x\n1,{written}\n", ["x"], **options) == [[meant]]
+
+
 def test_an_escaped_line_break_is_never_cut(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "SPLIT_BYTES", 37)
     monkeypatch.setattr(text_files, "BLOCK_BYTES", 11)
@@ -206,9 +221,16 @@ def test_one_nested_list_does_not_change_the_shape_of_the_others(tmp_path):
     assert rows.filter(rows[FAULT].is_null())["x"].to_pylist() == [["a", "d"], ["c"]]
 
 
+def test_half_an_emoji_costs_a_row_only_in_a_used_field(tmp_path):
+    (path := tmp_path / "log").write_text('{"x": "\\ud83d\\ude00", "y": "\\ud83d"}\n{"x": "\\ud83d"}\n')
+    first, second = read(path, ["x"])
+    assert (first["x"], first[FAULT]) == ("😀", None)
+    assert second[FAULT] == Rejection(Reason.NOT_TEXT).code
+
+
 def test_a_json_value_is_read_as_its_text(tmp_path):
     values = {"2.0": "2", '"2.0"': "2.0", "NaN": None, '"NaN"': "NaN", '"[1]"': "[1]", r'"\u00e9\""': 'é"', '""': ""}
-    values |= {"true": "true", "1e-7": "1e-7", "123456789012345678901234": "123456789012345678901234"}
+    values |= {"true": "true", "1e-7": "1e-7", "1e999": "inf", "123456789012345678901234": "123456789012345678901234"}
     text = "".join(f'{{"it\'s/~": {written}}}\n' for written in values)
     assert cells(tmp_path / "log", text, ["it's/~"]) == [[meant] for meant in values.values()]
 

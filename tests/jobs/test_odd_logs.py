@@ -38,6 +38,11 @@ def test_every_object_on_a_line_is_read_and_what_follows_them_is_counted(tmp_pat
     assert seen(tmp_path, text) == (["1", "2", "3", "4", "5"], {"the line is malformed": 2})
 
 
+def test_a_line_nested_100_000_deep_is_one_rejected_row(tmp_path):
+    deep = '{"clicked": 1, "x": ' + "[" * 100_000 + "]" * 100_000 + "}\n"
+    assert seen(tmp_path, lines(1, 2) + deep) == (["1", "2"], {"x has another shape than in other rows": 1})
+
+
 def test_a_stray_row_does_not_change_a_fields_shape(tmp_path):
     text = lines({"os": "a"}, [], {"os": "b"}, "", {"os": 7}, "c", {"os": ["d"]}, {"os": "e"})
     found = seen(tmp_path, text, features={"categorical": ["x.os"]})

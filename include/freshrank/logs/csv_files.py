@@ -48,7 +48,7 @@ class CsvFile(TextFile):
                     break
             rows, _ = min(readings, key=lambda reading: reading[1])
             if UNDECODED in block:
-                rows = with_columns(rows, {FAULT: faults_of(rows, undecoded(block, rows.select(columns).columns))})
+                rows = with_columns(rows, {FAULT: faults_of(rows, undecoded(rows.select(columns).columns))})
             yield rows
 
     def _whole_rows(self, split: Split) -> Iterator[str]:

@@ -41,7 +41,7 @@ class Dialect:
             fit = int(width == len(table.columns)) if table.columns else max(headers)[0]
             filled = sum(bool(cell.strip()) for cells in rows if len(cells) == width for cell in cells)
             shape = (len(table.columns), 0) if table.columns else (width, headers.index(max(headers)) + 1)
-            dialect = cls(delimiter, *shape, True, None)
+            dialect = cls(delimiter, *shape, table.quoted, table.escaped)
             return (fit, width > 1 and alike >= 0.6 * len(rows), filled), dialect
 
         choices = ((bare, mark) for bare in bares for mark in ([table.delimiter] if table.delimiter else _marks(bare)))
@@ -107,7 +107,7 @@ class Dialect:
         return strays
 
     def _are_rows(self, text: str) -> bool:
-        """Tell rows between two stray quotes from a quoted text. Most have every field, and are alike in digits."""
+        """Tell rows between two stray quotes from a quoted text. Most have every field; a few are alike in digits."""
         lines = re.sub(r"(?s)\\.", "", text).split("\n")
         rows = [fields for line in lines if len(fields := line.split(self.delimiter)) == self.width]
         if 2 * len(rows) <= max(sum(map(bool, lines)), 2):
@@ -115,7 +115,7 @@ class Dialect:
         columns = (column for column in zip(*rows, strict=True) if '"' not in "".join(column))
         digits = [[bool(re.search(r"\d", field)) for field in column if field] for column in columns]
         are_alike = len(rows) > 3 or all(len(set(column)) < 2 for column in digits)
-        return are_alike and any(2 * sum(column) > len(rows) for column in digits)
+        return len(rows) > 10 or (are_alike and any(2 * sum(column) > len(rows) for column in digits))
 
     def past_row(self, before: str, after: str) -> int:
         """Return how much of `after` may belong to the last row of `before`, which is 0 if none can."""

@@ -45,11 +45,17 @@ class LogFile(ABC):
         """Yield these columns, of which there is at least one. Text formats add FAULT and LINE where they need to."""
 
 
+class UnfitFileError(Exception):
+    """A file is sound, but cannot serve as logs. The message follows the file's name."""
+
+
 @contextmanager
 def naming(file: Location, kind: str) -> Iterator[None]:
     """Turn a library's error into one that names the file."""
     try:
         yield
+    except UnfitFileError as error:
+        raise InputError(f"{file} {error}") from None
     except UnicodeError as error:
         raise InputError(f"{file} is not in its encoding: {error_summary(error)}. Correct `encoding`.") from None
     except (pa.ArrowException, OSError, RuntimeError, ValueError, EOFError, IndexError, zlib.error) as error:

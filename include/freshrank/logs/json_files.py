@@ -18,10 +18,10 @@ import pyarrow.compute as pc
 from freshrank.errors import InputError
 from freshrank.logs import text_files
 from freshrank.logs.faults import Mask, faults_of, mask, whole, with_columns
-from freshrank.logs.files import FAULT, LINE, Split, Wanted
+from freshrank.logs.files import FAULT, LINE, Split, UnfitFileError, Wanted
 from freshrank.logs.ids import as_text, in_any_item, may_have, relisted
 from freshrank.logs.rejections import Reason, Rejection
-from freshrank.logs.text_files import HEAD_BYTES, Text, TextFile, undecoded
+from freshrank.logs.text_files import HEAD_BYTES, UNDECODED, Text, TextFile, undecoded
 from freshrank.spec.limits import COLUMNS, NESTING
 from freshrank.spec.names import folded
 
@@ -40,9 +40,7 @@ class JsonFile(TextFile):
         blocks = text.blocks(HEAD_BYTES)
         lines, sample = _objects(head := next(blocks, ""))
         if re.match(r"\s*(\[\s*[{\]]|[{\[]\s*\n)", head):
-            raise InputError(
-                f"{text.location} is one JSON document. Write an object on each line, as `jq -c '.[]'` does."
-            )
+            raise UnfitFileError("is one JSON document. Write an object on each line, as `jq -c '.[]'` does.")
         if len(lines) and sample.null_count == len(lines):
             raise InputError(f"Found no columns in {text.location}, read as jsonl. Check `format`.")
         shapes = _Shapes(wanted)
@@ -61,7 +59,8 @@ class JsonFile(TextFile):
         for block in filter(str.strip, self.text.blocks(text_files.BLOCK_BYTES, split)):
             lines, objects = _objects(block)
             fields, fitted = _fields(objects, columns), {}
-            problems = [(mask(objects.is_null()), Rejection(Reason.MALFORMED)), *undecoded(block, fields)]
+            problems = [(mask(objects.is_null()), Rejection(Reason.MALFORMED))]
+            problems += undecoded(fields) if objects is not lines or UNDECODED in block else []
             for name, values in zip(columns, fields, strict=True):
                 fitted[name], misfits = _fitted(values, self.schema.field(name).type, name in self.encoded)
                 problems.append((misfits, Rejection(Reason.MISFIT, name)))
@@ -81,7 +80,7 @@ class _Shapes:
     def of(self, values: pa.Array, path: tuple[str, ...] = (), depth: int = 0) -> pa.DataType:
         name, present = ".".join(path), values.drop_null()
         if depth > NESTING:
-            raise ValueError(f"it nests more than {NESTING} deep, at {name:.60}")
+            raise UnfitFileError(f"nests more than {NESTING} deep, at {name:.60}. Flatten it.")
         filled = present.filter(pc.invert(pc.is_in(present, _EMPTY)))
         objects, lists = (filled.filter(pc.starts_with(filled, start)) for start in "{[")
         singles = len(filled) - len(objects) - len(lists)
@@ -93,8 +92,8 @@ class _Shapes:
         if len(objects) >= max(singles, 1):
             keys = _computed(objects, "json_keys(json)")[0].flatten().unique().to_pylist()
             if len(keys) > COLUMNS:
-                raise ValueError(f"it has over {COLUMNS:,} columns, which is the most. Keep keys out of names")
-            used = [key for key in keys if self._is_wanted((*path, key))]
+                raise UnfitFileError(f"has over {COLUMNS:,} columns, which is the most. Keep keys out of names.")
+            used = [key for key in keys if "\0" not in key and self._is_wanted((*path, key))]
             below = zip(used, _fields(objects, used), strict=True)
             kinds = {key: self.of(inner, (*path, key), depth + 1) for key, inner in below}
             if not path:  # With the other columns' names, an error can offer the one that was meant.
@@ -137,7 +136,8 @@ def _objects(block: str) -> tuple[pa.Array, pa.Array]:
 
 
 def _pieces(line: str) -> list[str]:
-    """Cut a line into its objects, and whatever follows them."""
+    """Cut a line into its objects, and whatever follows them. Half an emoji counts as an invalid byte."""
+    line = re.sub(r"(?i)(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", lambda match: match[1] or UNDECODED, line)
     return re.findall(rf"({_OBJECT}|.+)[\s,]*", line)
 
 

@@ -17,7 +17,7 @@ from freshrank.logs.binary_files import AvroFile, OrcFile, ParquetFile
 from freshrank.logs.column_types import conformed, plain
 from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.faults import whole
-from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, Wanted, naming
+from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, UnfitFileError, Wanted, naming
 from freshrank.logs.ids import ENCODED, relisted
 from freshrank.logs.json_files import JsonFile
 from freshrank.logs.listing import DataFile, Listing, Names
@@ -160,12 +160,12 @@ def _columns(
     tops = dict[str, Source]()
     for stored, field in zip(schema.names, fields or schema, strict=True):
         if field and field.name in tops:
-            raise ValueError(f"it has two columns that are called {field.name!r}. Rename one")
+            raise UnfitFileError(f"has two columns that are called {field.name!r}. Rename one.")
         tops |= {field.name: Source(plain(field.type), stored, renamed=field.type)} if field else {}
     below = dict(pair for name, source in tops.items() for pair in _nested(name, source))
     sources = {name: Source(kind, constant=value) for name, kind, value in constants} | tops | below | tops
     if len(sources) > COLUMNS:
-        raise ValueError(f"it has {len(sources):,} columns, and {COLUMNS:,} is the most. Keep keys out of names")
+        raise UnfitFileError(f"has {len(sources):,} columns, and {COLUMNS:,} is the most. Keep keys out of names.")
     spelt = dict(zip(respelt(list(sources), wanted.names), sources.values(), strict=True))
     used = {name: source for name, source in spelt.items() if wanted.every or name in wanted.names}
     ids = (source for name, source in used.items() if name in wanted.ids and not source.steps)
@@ -180,7 +180,7 @@ def _is_text(kind: pa.DataType) -> bool:
 def _nested(name: str, source: Source) -> Iterator[tuple[str, Source]]:
     """Yield a column `a.b` for each field of a structure, and a list `a.b` for each field of a list of them."""
     if len(source.steps) >= NESTING:
-        raise ValueError(f"it nests more than {NESTING} deep, at {name:.60}. Flatten it")
+        raise UnfitFileError(f"nests more than {NESTING} deep, at {name:.60}. Flatten it.")
     listed = pa.types.is_list(source.type)
     inner = source.type.value_type if listed else source.type
     for at, field in enumerate(inner if pa.types.is_struct(inner) else ()):

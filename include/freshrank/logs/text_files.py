@@ -100,7 +100,7 @@ class TextFile(LogFile):
         return True
 
 
-def undecoded(block: str, columns: Iterable[pa.Array]) -> Iterator[Problem]:
-    """Find the rows of a block that have an invalid byte in one of these columns."""
-    for values in columns if UNDECODED in block else ():
+def undecoded(columns: Iterable[pa.Array]) -> Iterator[Problem]:
+    """Find the rows that have an invalid byte in one of these columns."""
+    for values in columns:
         yield mask(pc.match_substring(values.cast(pa.string()), UNDECODED)), Rejection(Reason.NOT_TEXT)
