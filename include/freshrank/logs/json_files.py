@@ -90,7 +90,7 @@ class _Shapes:
         if (is_list and _starts(present, "[").any()) or (len(objects) >= singles and _starts(lists, "[{").any()):
             return pa.list_(self.of(_items(lists).flatten(), path, depth + 1))
         if len(objects) >= max(singles, 1):
-            keys = _computed(objects, "json_keys(json)")[0].flatten().unique().to_pylist()
+            keys = _computed(objects, "json_keys(json)").flatten().unique().to_pylist()
             if len(keys) > COLUMNS:
                 raise UnfitFileError(f"has over {COLUMNS:,} columns, which is the most. Keep keys out of names.")
             used = [key for key in keys if "\0" not in key and self._is_wanted((*path, key))]
@@ -128,10 +128,10 @@ def _objects(block: str) -> tuple[pa.Array, pa.Array]:
     """Return the text of each row, and the same with null for those that are not JSON objects."""
     check = "starts_with(json, '{') AND json_valid(json)"
     lines = pa.array(texts := list(filter(None, map(str.strip, block.split("\n")))), pa.string())
-    if not (is_object := mask(_computed(lines, check)[0])).all():
+    if not (is_object := mask(_computed(lines, check))).all():
         pieces = ([text] if is_whole else _pieces(text) for text, is_whole in zip(texts, is_object, strict=True))
         lines = pa.array(chain.from_iterable(pieces), pa.string())
-        return lines, _only(lines, _computed(lines, check)[0])
+        return lines, _only(lines, _computed(lines, check))
     return lines, lines
 
 
@@ -166,7 +166,7 @@ def _singles(values: pa.Array, encoded: bool) -> tuple[pa.Array, Mask]:
     words, at = distinct.dictionary, distinct.indices
     is_text, is_empty = _starts(words, '"'), mask(pc.is_in(words, _EMPTY))
     is_nested = _starts(words, "[") | _starts(words, "{")
-    texts = _computed(words, "json ->> '$'")[0] if may_have(words, b"\\") else pc.utf8_slice_codeunits(words, 1, -1)
+    texts = _computed(words, "json ->> '$'") if may_have(words, b"\\") else pc.utf8_slice_codeunits(words, 1, -1)
     texts = pc.if_else(is_text, texts, _only(words, ~(is_empty | is_nested)))
     if not is_text.all() and (is_float := mask(pc.match_substring_regex(words, r"^-?\d+[.eE]"))).any():
         texts = pc.replace_with_mask(texts, is_float, as_text(words.filter(is_float).cast(pa.float64())))
@@ -175,12 +175,13 @@ def _singles(values: pa.Array, encoded: bool) -> tuple[pa.Array, Mask]:
 
 def _fields(objects: pa.Array, keys: Sequence[str]) -> list[pa.Array]:
     pointers = ("/" + key.replace("~", "~0").replace("/", "~1").replace("'", "''") for key in keys)
-    extraction = "json_extract(json, ['" + "', '".join(pointers) + "']) AS fields"
-    return _computed(objects, extraction, ", ".join(f"fields[{at + 1}]" for at in range(len(keys)))) if keys else []
+    paths = "', '".join(pointers)
+    by_row = _computed(objects, f"json_extract(coalesce(json, '{{}}'), ['{paths}'])").flatten()
+    return [by_row.take(np.arange(at, len(by_row), len(keys))) for at in range(len(keys))]
 
 
 def _items(lists: pa.Array) -> pa.Array:
-    return _computed(lists, "json_extract(json, '$[*]')")[0]
+    return _computed(lists, "json_extract(json, '$[*]')")
 
 
 def _starts(values: pa.Array, start: str) -> Mask:
@@ -191,12 +192,9 @@ def _only(values: pa.Array, kept: pa.Array | Mask) -> pa.Array:
     return pc.if_else(kept, values, None)
 
 
-def _computed(values: pa.Array, *projections: str) -> list[pa.Array]:
-    """Apply each list of SQL expressions in turn to a table whose one column is `json`."""
-    rows = _database().cursor().from_arrow(pa.table({"json": values}))
-    for projection in projections:
-        rows = rows.project(projection)
-    return list(map(whole, rows.to_arrow_table().columns))
+def _computed(values: pa.Array, expression: str) -> pa.Array:
+    """Evaluate a SQL expression in which `json` stands for each value."""
+    return whole(_database().cursor().from_arrow(pa.table({"json": values})).project(expression).to_arrow_table()[0])
 
 
 @cache
