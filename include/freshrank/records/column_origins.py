@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from freshrank.logs.logged_column import require_columns
 from freshrank.records.signatures import JoinedTable
 from freshrank.spec import Spec
 from freshrank.spec.names import mentioned
@@ -25,8 +26,9 @@ class Origins:
     def __init__(self, spec: Spec, logged: Collection[str], joined: Sequence[Collection[str]]) -> None:
         self._spec, self.logged, self._joined = spec, logged, joined
         self._stored: dict[str, int | None] = dict.fromkeys(logged)
-        for join, columns in enumerate(joined):
-            self._stored = dict.fromkeys(columns, join) | self._stored
+        for number, (join, columns) in enumerate(zip(spec.logs.joins, joined, strict=True)):
+            require_columns(self._stored, join.keys, f"the rows that {join.path} is joined to")
+            self._stored = dict.fromkeys(columns, number) | self._stored
         self._origins = dict(self._stored)
         self.derived: list[dict[str, str]] = [{} for _ in joined]  # from one table alone
         for name, expression in spec.logs.derive.items():

@@ -1,28 +1,34 @@
 """Left-joins tables to logged rows, in Arrow. Keys match as ids, so the integer 42 finds the text "42"."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from freshrank.data_checks.joins import CHANGED, HINDSIGHT, KEY_HASH, MATCHED, NEWEST
+from freshrank.errors import InputError
 from freshrank.features.keys import Keys
-from freshrank.features.remembered import NOBODY
+from freshrank.features.remembered import NOBODY, keys_by
 from freshrank.history.clock import Clock
-from freshrank.logs.column_types import settled
+from freshrank.logs.column_types import conformed, settled
 from freshrank.logs.faults import Problem, faults_of, whole, with_columns
-from freshrank.logs.files import FAULT
+from freshrank.logs.files import FAULT, LINE
 from freshrank.logs.ids import ENCODED
 from freshrank.logs.parts import stored_types
+from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import NO_TIME, Micros, as_micros, needs_spark
 from freshrank.periods import Period
 from freshrank.records.column_origins import JoinUse
+from freshrank.records.conversion import logged_column
 from freshrank.records.row_hashes import mixed
-from freshrank.spec.logs import Logs
+from freshrank.spec.logs import Join, Logs
 from freshrank_jobs.extract.engine import DRIVER_BYTES, Engine
-from freshrank_jobs.extract.keyed_tables import FOUND, Indexer, KeyedTable, by_group, key_hashes
+from freshrank_jobs.extract.keyed_tables import KEY, KeyedTable, by_group
 from freshrank_jobs.extract.reading import Reader
 from freshrank_jobs.extract.table_copies import Choice, Timeline
 
@@ -32,49 +38,95 @@ JOIN_TIME = "__join_time"
 TRAVELLING_BYTES = DRIVER_BYTES
 # Rows are joined so many at a time that the joined columns take about this much.
 JOINED_BYTES = 128 << 20
-KeysOf = Callable[[pa.Table], tuple[Keys, list[Problem]]]
 
 
 @dataclass(frozen=True)
 class Lookup:
     """One of the spec's joins, with the copies of its table that the rows need."""
 
-    number: int
-    keys: KeysOf
+    logs: Logs
+    join: Join
     use: JoinUse
-    columns: pa.Schema  # those that it adds
     choices: Sequence[Choice]
-    tables: Sequence[KeyedTable]
+    columns: pa.Schema  # those that it adds
+    tables: Sequence[KeyedTable] = ()
 
-    def apply(self, rows: pa.Table, time: Micros) -> pa.Table:
-        """Add the joined columns, and those from which the checks of the table learn what the join did."""
-        (keys, problems), use = self.keys(rows), self.use
+    @classmethod
+    def of(cls, logs: Logs, timeline: Timeline, engine: Engine, ids: Collection[str], sample: Reader | None) -> Self:
+        join, use, copies, choices = timeline
+        parts = [part for copy in copies for part in copy.parts]
+        kinds = {name: settled(stored_types(parts, name)) for name in use.columns}
+        kinds |= {name: ENCODED for name in ids if kinds.get(name) == pa.string()}
+        lookup, only = cls(logs, join, use, choices, pa.schema(kinds)), None
+        if sample and set(join.keys) <= set(sample.columns):
+            sampled = sample.read(range(len(sample.parts)), list(join.keys))
+            only = pa.chunked_array([lookup._keys(rows, join.keys)[0] for _, rows in sampled], pa.int64())
+        tables = [
+            KeyedTable.of(
+                engine, copy, lookup.columns, partial(lookup._keyed, copy, only), partial(lookup._repeat, copy)
+            )
+            for copy in copies
+        ]
+        return replace(lookup, tables=tables)
+
+    def apply(self, rows: pa.Table, time: Micros, number: int) -> pa.Table:
+        """Add the joined columns, and those from which the table's checks learn what the join did."""
+        (keys, problems), use = self._keys(rows, self.join.keys), self.use
         since, newest, served, has_hindsight = map(np.array, zip(*self.choices, strict=True))
         chosen = np.searchsorted(since[1:], time, "right")
         newest, served, has_key = newest[chosen], served[chosen], keys != NOBODY
-        columns = self._find(keys, newest, [*self.columns.names, FOUND])
+        columns = self._find(keys, newest, [*self.columns.names, KEY])
         older = {} if (newest == served).all() else self._find(keys, served, sorted(use.served))
-        checked = {f"{MATCHED}{self.number}": pa.array(np.asarray(columns.pop(FOUND).is_valid()), mask=~has_key)}
+        marks = {f"{MATCHED}{number}": pa.array(np.asarray(columns.pop(KEY).is_valid()), mask=~has_key)}
         for name in sorted(use.served):
-            checked[NEWEST + name] = columns[name]
-            checked[CHANGED + name] = pa.repeat(name in older and not _same(older[name], columns[name]), len(rows))
+            is_changed = name in older and _decoded(older[name]) != _decoded(columns[name])
+            marks |= {NEWEST + name: columns[name], CHANGED + name: pa.repeat(is_changed, len(rows))}
         columns |= older
-        for kind, names, copy, is_tested in (
-            ("newest", set(use.suspects) - set(use.served), newest, has_key),
-            ("served", set(use.suspects) & set(use.served), served, has_key & has_hindsight[chosen]),
+        for kind, names, copies, is_tested in (
+            ("newest", sorted(set(use.suspects) - set(use.served)), newest, has_key),
+            ("served", sorted(set(use.suspects) & set(use.served)), served, has_key & has_hindsight[chosen]),
         ):
             if names:  # A key counts as another in each copy, where it has other values.
-                hashes = pa.array(keys ^ mixed(copy).view(np.int64), mask=~is_tested)
-                fields = [hashes, *(columns[name] for name in sorted(names))]
-                checked[f"{HINDSIGHT}{kind}_{self.number}"] = pa.StructArray.from_arrays(
-                    fields, [KEY_HASH, *sorted(names)]
-                )
+                fields = [pa.array(keys ^ mixed(copies).view(np.int64), mask=~is_tested), *map(columns.get, names)]
+                marks[f"{HINDSIGHT}{kind}_{number}"] = pa.StructArray.from_arrays(fields, [KEY_HASH, *names])
         faults = {FAULT: faults_of(rows, problems)} if any(lost.any() for lost, _ in problems) else {}
-        return with_columns(rows, columns | checked | faults)
+        return with_columns(rows, columns | marks | faults)
 
     def _find(self, keys: Keys, copies: Keys, names: list[str]) -> dict[str, pa.Array]:
-        found = by_group(copies, lambda copy, at: self.tables[copy].find(keys[at], names))
-        return {name: whole(found[name]) for name in names}
+        values = by_group(copies, lambda copy, at: self.tables[copy].find(keys[at], names))
+        return {name: whole(values[name]) for name in names}
+
+    def _keys(self, rows: pa.Table, names: Iterable[str]) -> tuple[Keys, list[Problem]]:
+        """Hash the key that is in these columns as an export does, and say which rows' ids have lost digits."""
+        ids, problems = zip(*(logged_column(rows, n, self.logs, self.join.path).as_ids() for n in names), strict=True)
+        return keys_by(list(self.join.keys), dict(zip(self.join.keys, ids, strict=True))), list(chain(*problems))
+
+    def _keyed(self, copy: Reader, only: pa.ChunkedArray | None, parts: Sequence[int]) -> Iterator[pa.Table]:
+        """Yield the rows of a copy that have a key, or `only` one of these. An unreadable row is refused."""
+        for part, rows in copy.read(parts, [*self.join.keys.values(), *self.columns.names]):
+            keys, problems = self._keys(rows, self.join.keys.values())
+            if len(faults := (all_faults := faults_of(rows, problems)).drop_null()):
+                file, rejection = copy.parts[part].file.location, Rejection.from_code(faults[0].as_py())
+                if rejection.reason is Reason.MALFORMED:
+                    line = rows[LINE].filter(all_faults.is_valid())[0].as_py()
+                    raise InputError(f"{file} has a malformed line: {line!r:.200}. Repair it, or check `delimiter`.")
+                raise InputError(f"{file} has a row in which {rejection}. {rejection.remedy}.")
+            is_kept = (keys != NOBODY) & (only is None or np.asarray(pc.is_in(keys, only)))
+            rows = rows if is_kept.all() else rows.filter(is_kept)
+            values = [_typed(whole(rows[field.name]), field.type, self.logs.timezone) for field in self.columns]
+            yield pa.table([*values, keys[is_kept]], [*self.columns.names, KEY])
+
+    def _repeat(self, copy: Reader, key: int, count: int) -> InputError:
+        names = list(self.join.keys.values())
+        tables = (
+            rows.filter(self._keys(rows, names)[0] == key) for _, rows in copy.read(range(len(copy.parts)), names)
+        )
+        rows = next(filter(len, tables))
+        ids = (f"{name} is {str(logged_column(rows, name, self.logs, '').as_ids()[0][0])!r}" for name in names)
+        return InputError(
+            f"{copy.days[0]} has {count} rows whose {' and '.join(ids)}, and a join would repeat logged rows. "
+            "Keep one row for each key."
+        )
 
 
 @dataclass(frozen=True)
@@ -82,7 +134,7 @@ class Joins:
     logs: Logs
     clock: Clock | None  # None if no row's copy depends on its time
     lookups: Sequence[Lookup]
-    size: int = 0  # the bytes of the tables' files
+    size: int  # the bytes of the tables' files
 
     @classmethod
     def of(
@@ -95,20 +147,10 @@ class Joins:
         sample: Reader | None = None,
     ) -> "Joins":
         """Index the tables, with the text columns `ids` encoded. For a `sample`, a large table keeps only its keys."""
-        size, lookups = sum(copy.size for timeline in timelines for copy in timeline.copies), []
-        is_small = size <= TRAVELLING_BYTES
-        engine = Engine() if is_small or not engine.scratch else engine
-        for number, (join, use, copies, choices) in enumerate(timelines):
-            names = use.columns
-            keys = partial(key_hashes, join=join, names=list(join.keys), logs=logs)
-            only = None if is_small or not sample else _sampled_keys(sample, join.keys, keys)
-            newest = {choice.newest for choice in choices}
-            given = {at: [n for n in names if at in newest or n in use.served] for at in range(len(copies))}
-            columns = pa.schema((n, _type(n, [copies[at] for at in given if n in given[at]], ids)) for n in names)
-            schemas = [pa.schema(map(columns.field, given[at])) for at in given]
-            tables = [Indexer(logs, join, *pair, only).run(engine) for pair in zip(copies, schemas, strict=True)]
-            lookups.append(Lookup(number, keys, use, columns, choices, tables))
-        return cls(logs, clock, lookups, size)
+        size = sum(copy.size for timeline in timelines for copy in timeline.copies)
+        if size <= TRAVELLING_BYTES or not engine.scratch:
+            engine, sample = Engine(), None if size <= TRAVELLING_BYTES else sample
+        return cls(logs, clock, [Lookup.of(logs, timeline, engine, ids, sample) for timeline in timelines], size)
 
     @cached_property
     def columns(self) -> pa.Schema:
@@ -141,8 +183,8 @@ class Joins:
             yield self._joined(piece, self._times(piece, period))
 
     def _joined(self, rows: pa.Table, time: Micros) -> pa.Table:
-        for lookup in self.lookups:
-            rows = lookup.apply(rows, time)
+        for number, lookup in enumerate(self.lookups):
+            rows = lookup.apply(rows, time, number)
         return rows
 
     def _times(self, rows: pa.Table, period: Period) -> Micros:
@@ -158,19 +200,11 @@ class Joins:
         return np.where(time == NO_TIME, last, time.clip(first, last)) if logs.by_day else time
 
 
-def _type(name: str, copies: Iterable[Reader], ids: Collection[str]) -> pa.DataType:
-    kind = settled(stored for copy in copies for stored in stored_types(copy.parts, name))
-    return ENCODED if kind == pa.string() and name in ids else kind
+def _typed(values: pa.Array, kind: pa.DataType, zone: str) -> pa.Array:
+    if kind == ENCODED and values.type != ENCODED:
+        return conformed(values, pa.string()).dictionary_encode()
+    return conformed(values, kind, zone)
 
 
-def _sampled_keys(sample: Reader, names: Collection[str], keys: KeysOf) -> pa.Array | None:
-    if not set(names) <= set(sample.columns):
-        return None
-    tables = sample.read(range(len(sample.parts)), list(names))
-    return pa.array(np.concatenate([[NOBODY], *(keys(rows)[0] for _, rows in tables)]))
-
-
-def _same(first: pa.Array, second: pa.Array) -> bool:
-    return bool(
-        first.cast(pa.string()).equals(second.cast(pa.string())) if first.type == ENCODED else first.equals(second)
-    )
+def _decoded(values: pa.Array) -> pa.Array:
+    return values.dictionary_decode() if values.type == ENCODED else values
