@@ -54,5 +54,5 @@ def refusal(settings, spec, day=DAY):
 
 
 def preview(spec, day=DAY, spark=None):
-    """What `freshrank check` sees. Only a spec with SQL or joins needs Spark."""
+    """What `freshrank check` sees. Only a spec with SQL needs Spark."""
     return Preview.of(spec, day, lambda: spark)

@@ -54,6 +54,32 @@ def test_a_row_gets_the_copy_of_an_undated_table_that_was_live(settings, tmp_pat
     assert [prices_by_hour(settings, each) for each in extracted(settings, edited, day)] == expected
 
 
+@pytest.mark.parametrize(
+    "logs",
+    [
+        {"time": "shown", "derive": {"shown": "to_timestamp(text)"}},
+        {"time": "local", "time_format": "dd/MM/yyyy HH:mm"},
+        {"time": "noted"},
+        {"time": "shown", "derive": {"shown": "to_timestamp(noted)"}},
+    ],
+    ids=["derived", "in a pattern", "joined", "derived from a join"],
+)
+def test_a_flat_log_gets_the_served_copy_wherever_its_time_comes_from(settings, tmp_path, logs):
+    rows = pd.concat([impressions(day, 500) for day in DAYS[:3]])
+    text, local = (rows["at"].dt.strftime(form) for form in ("%Y-%m-%d %H:%M:%S", "%d/%m/%Y %H:%M"))
+    rows.assign(hour=rows["at"].dt.hour, text=text, local=local).to_parquet(tmp_path / "all.parquet", index=False)
+    rows[["event"]].assign(noted=text).to_parquet(tmp_path / "times.parquet", index=False)
+    for number, day in enumerate(DAYS[:3]):
+        table(tmp_path / f"items/{day}.csv", price=number)
+    joins = [
+        {"path": f"{tmp_path}/items/{{day}}.csv", "key": "item"},
+        {"path": f"{tmp_path}/times.parquet", "key": "event"},
+    ]
+    spec = spec_for(tmp_path, logs | {"path": f"{tmp_path}/all.parquet", "joins": joins}, features=PRICED)
+    prices = [prices_by_hour(settings, manifest) for manifest in extracted(settings, spec, DAYS[2])]
+    assert prices == [[0] * 24, [0] * 24, [0] * 6 + [1] * 18]
+
+
 def test_a_copy_that_a_late_run_took_is_not_joined_to_the_rows_before_it(settings, tmp_path):
     for number, (day, hour) in enumerate(zip(DAYS[:3], (1, 15, 1), strict=True)):
         deliver_hours(tmp_path, day)
