@@ -8,6 +8,7 @@ from freshrank.logs.input_files import history_days
 from freshrank.logs.source import Source, list_files
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
+from freshrank.storage.documents import digest
 from tests.builders import DAY, make_spec
 
 NOW = datetime(2026, 3, 11, 1, tzinfo=UTC)
@@ -108,3 +109,73 @@ def test_history_follows_the_volume_unless_it_is_set(history, bytes_a_day, days)
     sizes = {shifted(DAY, offset): bytes_a_day for offset in range(-49, 3)}
     chosen = history_days(make_spec(train={"history": history}), DAY, sizes)
     assert (len(chosen), chosen[-1]) == (days, DAY)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_named"),
+    [
+        *((name, False) for name in ("_SUCCESS", "SUCCESS", ".part-0.csv.crc", "part-0.csv.md5", "part-0.csv.done")),
+        *((name, False) for name in ("part-0.csv.metadata", "eu_$folder$", "README.md", "schema.avsc", "_metadata")),
+        *(
+            (name, True)
+            for name in ("manifest", "0000_manifest", "manifest.json", "schema.json", "README", "notes.txt")
+        ),
+        *((name, True) for name in ("part-1.csv.tmp", "part-1.inprogress", "part-1.csv._COPYING_", "part-1.csv.part")),
+        *((name, True) for name in ("_part-1.csv", ".staging/part-1.csv", "_temporary/0/part-1.csv")),
+    ],
+)
+@pytest.mark.parametrize("pattern", ["", "/*"])
+def test_a_file_beside_the_data_is_passed_over_and_is_named_if_it_might_hold_rows(tmp_path, name, is_named, pattern):
+    for file in ("part-0.csv", name):
+        put(tmp_path / file)
+    listing = list_files(f"{tmp_path}{pattern}")
+    assert listing.files == [tmp_path / "part-0.csv"]
+    assert (name in listing.remark) is is_named
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["cargo-manifest.csv", "schema_v2.parquet", "readme_clicks.csv", "_region=eu/a.csv", "a.log", "a.txt", "0001.part"],
+)
+def test_data_with_a_suspect_name_is_read(tmp_path, name):
+    for file in ("part-0.csv", name):
+        put(tmp_path / file)
+    assert tmp_path / name in list_files(str(tmp_path)).files
+
+
+@pytest.mark.parametrize(("name", "path"), [("a.tmp", "*.tmp"), ("manifest.json", "manifest.json"), ("_a/b", "_a")])
+def test_a_name_that_the_path_spells_out_is_data(tmp_path, name, path):
+    put(tmp_path / name)
+    assert list_files(f"{tmp_path}/{path}").files == [tmp_path / name]
+
+
+def test_a_day_of_only_unfinished_files_is_refused_with_their_names(tmp_path):
+    put(tmp_path / DAY / "part.csv.tmp")
+    with pytest.raises(InputError, match=r"not read: .*part\.csv\.tmp"):
+        Source(Logs(path=f"{tmp_path}/{{day}}")).require(DAY)
+
+
+@pytest.mark.parametrize(("age", "marked", "arrived"), [(30, False, False), (30, True, True), (200, False, True)])
+def test_a_day_waits_for_an_unfinished_file_until_that_is_abandoned(tmp_path, age, marked, arrived):
+    put(tmp_path / DAY / "part-0", 30)
+    put(tmp_path / DAY / "part-1.inprogress", age)
+    if marked:
+        put(tmp_path / DAY / "_SUCCESS", 10)
+    assert Source(Logs(path=f"{tmp_path}/{{day}}")).has_arrived(DAY, NOW) is arrived
+
+
+def test_a_link_is_followed_only_if_it_leads_out_of_the_folder(tmp_path):
+    for name in ("logs/eu/part", "elsewhere/part"):
+        put(tmp_path / name)
+    for name, target in {"us": "elsewhere", "latest": "logs/eu", "up": "."}.items():
+        (tmp_path / "logs" / name).symlink_to(tmp_path / target)
+    assert list_files(str(tmp_path / "logs")).files == [tmp_path / "logs/eu/part", tmp_path / "logs/us/part"]
+
+
+def test_a_label_delay_may_be_days():
+    assert Source(Logs(path="logs", label_delay="3d")).labels_until(DAY) == datetime(2026, 3, 14, tzinfo=UTC)
+
+
+def test_an_unchanged_file_keeps_the_fingerprint_that_releases_have_stored(tmp_path):
+    put(file := tmp_path / "part")
+    assert list_files(str(tmp_path)).fingerprint == digest([[str(file), 1, int(NOW.timestamp()) * 10**9]])

@@ -35,7 +35,9 @@ THINNER, FEW_ROWS = 10, 20
 # Late events trickle in for hours. Up to this share of a period may be that new.
 TRICKLE = 0.01
 BEHIND = "Nothing has been written to {} since the period ended and its last labels were due."
-_HOUR_FOLDER = re.compile(r"(?:/(?:h|hr|hour)=|\d/(?=\d\d/)|-\d\dT|\d{8}(?=\d\d/))([01]?\d|2[0-3])(?!\d)", re.I)
+_HOUR_FOLDER = re.compile(
+    r"(?:/(?:h|hr|hour)=|\d/(?=\d\d/)|-\d\dT|(?:\d{8}[-_T]?|-\d\d-\d\d[-_]?)(?=\d\d/))([01]?\d|2[0-3])(?!\d)", re.I
+)
 _HOUR_IN_NAME = re.compile(r"\d{4}-?\d\d-?\d\d[_-]?([01]\d|2[0-3])(?!\d)[^/]*/?$")
 
 K = TypeVar("K")
@@ -61,7 +63,7 @@ class Delivery:
     period: Period
     now: datetime
     by_hand: bool
-    offset: int = 0  # the hours from the period's start to that of its files' rows
+    offset: float = 0  # the hours from the period's start to that of its files' rows
 
     def shortfall(self) -> str | None:
         path = self.listing.path

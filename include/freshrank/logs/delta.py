@@ -59,8 +59,8 @@ def _options(root: Remote) -> dict[str, str]:
     """Tell delta-rs, which has clients of its own, what ours take from the environment or find out."""
     if root.scheme == "s3":
         endpoint = s3_endpoint()
-        own = {"aws_endpoint_url": endpoint, "aws_allow_http": "true"} if endpoint else {}
-        return own | {"aws_region": region_of(root.authority, endpoint)}
+        options = {"aws_endpoint_url": endpoint, "aws_allow_http": "true"} if endpoint else {}
+        return options | {"aws_region": region_of(root.authority, endpoint)}
     if root.scheme == "gs" and (endpoint := os.environ.get("STORAGE_EMULATOR_HOST")):
         return {"google_base_url": endpoint, "google_skip_signature": "true", "allow_http": "true"}
     if root.scheme == "abfss" and (endpoint := os.environ.get("AZURE_STORAGE_ENDPOINT")):
@@ -86,7 +86,7 @@ def _names(kind: Any, by_id: bool) -> Names:
         return _names(kind.get("elementType") or kind["valueType"], by_id)
     names = Names()
     for field in kind["fields"]:
-        own = field["name"], _names(field["type"], by_id)
-        names[field["metadata"].get(_PHYSICAL_NAME, field["name"])] = own
-        names |= {field["metadata"][_ID]: own} if by_id else {}
+        named = field["name"], _names(field["type"], by_id)
+        names[field["metadata"].get(_PHYSICAL_NAME, field["name"])] = named
+        names |= {field["metadata"][_ID]: named} if by_id else {}
     return names

@@ -29,7 +29,7 @@ def read_table(root: Location, candidates: Iterable[Location]) -> Listing:
     schema, specs, current = table.schema(), table.specs(), table.current_snapshot()
     if any(field.initial_default is not None for field in schema.fields):
         raise unsupported(root, "Iceberg's default values")
-    committed, added = {each.snapshot_id: each.timestamp_ms * 10**6 for each in table.snapshots()}, {}
+    committed, added = {commit.snapshot_id: commit.timestamp_ms * 10**6 for commit in table.snapshots()}, {}
     for manifest in current.manifests(table.io) if current else ():
         for entry in manifest.fetch_manifest_entry(table.io):
             if entry.data_file.content == DataFileContent.DATA:
@@ -46,10 +46,8 @@ def read_table(root: Location, candidates: Iterable[Location]) -> Listing:
     def deletes(path: str) -> pa.Table:
         return opened_parquet(located(path)).read(["file_path", "pos"])
 
-    files, called = (
-        {},
-        {field.field_id: field.name for spec in (*specs.values(), table.spec()) for field in spec.fields},
-    )
+    called = {field.field_id: field.name for spec in (*specs.values(), table.spec()) for field in spec.fields}
+    files = {}
     for task in table.scan().plan_files():
         data, spec = task.file, specs[task.file.spec_id]
         if data.file_format.name == "AVRO" or data.key_metadata:
@@ -58,9 +56,9 @@ def read_table(root: Location, candidates: Iterable[Location]) -> Listing:
         values = [(field, unquote_plus(value)) for field, (_, _, value) in zip(spec.fields, steps, strict=True)]
         partition = {called[f.field_id]: value for f, value in values if str(f.transform) != "void"}
         # Files that were added from a Hive table lack their partition columns.
-        own = ((field, value) for field, value in values if str(field.transform) == "identity")
-        constants = {schema.find_column_name(f.source_id) or f.name: pa.scalar(value) for f, value in own}
-        gone = [deletes(each.file_path).filter(pc.field("file_path") == data.file_path) for each in task.delete_files]
+        identities = ((field, value) for field, value in values if str(field.transform) == "identity")
+        constants = {schema.find_column_name(f.source_id) or f.name: pa.scalar(value) for f, value in identities}
+        gone = [deletes(file.file_path).filter(pc.field("file_path") == data.file_path) for file in task.delete_files]
         deleted = pa.concat_tables(gone)["pos"].combine_chunks().sort() if gone else None
         kind = data.file_format.name.lower()
         files[located(data.file_path)] = DataFile(
@@ -91,7 +89,7 @@ def _newest(root: Location, candidates: Iterable[Location]) -> Location:
 
 
 def _number(file: Location) -> int:
-    return int(found[1]) if (found := re.match(r"v?(\d+)", file.name)) else -1
+    return int(match[1]) if (match := re.match(r"v?(\d+)", file.name)) else -1
 
 
 def _former_names(mapping: Iterable[MappedField]) -> Iterator[tuple[int | None, list[str]]]:

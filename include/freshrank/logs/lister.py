@@ -70,7 +70,8 @@ class Lister:
         spellings = self._spellings(path)
         spelling = next((spelling for spelling in spellings if any(self._matches(spelling, period))), spellings[-1])
         filled = _MARKER.sub(lambda marker: dict(_fields(period)).get(marker[1], "*"), spelling) if period else path
-        if table := self._table(filled):  # A path such as copies/{day} may lead to a table for each day.
+        # A path such as copies/{day} may lead to a table for each day.
+        if table := self._table(spelling) or self._table(filled):
             files = self.roots(path if self._table(spelling) else filled, period)
             return replace(table, path=filled, entries=_in_order((file, table.entries[file]) for file in files))
         pattern, roots = locate(filled), self.roots(path, period)
@@ -120,7 +121,7 @@ class Lister:
     def _step(self, folder: Location, step: str) -> dict[Fields, list[Location]]:
         if not (_MARKER.search(step) or (glob.has_magic(step) and not (folder / step).exists())):
             return {frozenset(): [folder / step]}
-        names = (name for name in self._children(folder) if step.startswith(".") or not name.startswith("."))
+        names = (name for name in self._children(folder) if name[0] != "." or step[0] == "." or "{" not in step)
         return _by_fields(step, ((name, folder / name) for name in names))
 
     @_once
@@ -170,9 +171,11 @@ def _fields(period: Period) -> Fields:
 
 
 def _agreeing(fields: Fields, groups: Mapping[Fields, list[Location]]) -> Iterator[tuple[Fields, Location]]:
-    for more, places in groups.items():
+    """Yield the places whose names do not contradict `fields`. If those settle the group, it is looked up."""
+    names, known = dict(next(iter(groups), ())).keys(), dict(fields)
+    for more in [frozenset((name, known[name]) for name in names)] if names <= known.keys() else groups:
         if len(dict(both := fields | more)) == len(both):
-            yield from ((both, place) for place in places)
+            yield from ((both, place) for place in groups.get(more, ()))
 
 
 def _by_fields(pattern: str, named: Iterable[tuple[str, Location]]) -> dict[Fields, list[Location]]:

@@ -74,7 +74,8 @@ class Listing:
     @property
     def remark(self) -> str:
         """Return sentences to add to a message, which name the files that were passed over."""
-        names = ", ".join(map(str, list(self.unread)[:3])) + ", ..." * (len(self.unread) > 3)
+        largest = sorted(self.unread, key=lambda file: -self.unread[file].size)
+        names = ", ".join(map(str, largest[:5])) + f" and {len(largest) - 5:,} more" * (len(largest) > 5)
         return (
             f" These files were taken for hidden, unfinished or descriptive ones, and are not read: {names}. "
             "If one holds rows, rename it."

@@ -21,7 +21,7 @@ from freshrank.storage.location import Location
 # A waiting run reads up to this much at each look.
 READ_BYTES = 128 << 20
 SAMPLED_PARTS = 5
-_HOUR = times.DAY_MICROS // 24
+HOUR_MICROS = times.DAY_MICROS // 24
 
 
 @dataclass
@@ -32,10 +32,10 @@ class RowTimes:
     is_whole: bool = True
 
 
-def row_times(logs: Logs, listing: Listing, period: Period, offset: int, now: datetime) -> RowTimes | None:
+def row_times(logs: Logs, listing: Listing, period: Period, offset: float, now: datetime) -> RowTimes | None:
     """Return None if there are no times that can be read without Spark. Extraction reports a broken file."""
     rows, left, are_dates = RowTimes(), READ_BYTES, not is_hour(period)
-    start, width = _start(period) + offset * _HOUR, _HOUR // 24 if is_hour(period) else _HOUR
+    start, width = _start(period) + int(offset * HOUR_MICROS), HOUR_MICROS // 24 if is_hour(period) else HOUR_MICROS
     try:
         for part in (part for file in reversed(_oldest_first(listing)) for part in _parts(logs, listing, file)[::-1]):
             if left <= 0:
@@ -53,9 +53,9 @@ def row_times(logs: Logs, listing: Listing, period: Period, offset: int, now: da
     return rows if rows.slots and not (are_dates and logs.in_day_files) else None
 
 
-def offset_of(logs: Logs, listings: Mapping[Period, Listing]) -> int:
+def offset_of(logs: Logs, listings: Mapping[Period, Listing]) -> float:
     """Return the hours by which the periods must be moved to hold their files' rows, or 0 if that gains little."""
-    hours, offsets = sampled_times(logs, listings) // _HOUR, range(14, -25, -1)
+    hours, offsets = sampled_times(logs, listings) / HOUR_MICROS, [halves / 2 for halves in range(28, -49, -1)]
     outside = {at: np.sum((hours < at) | (hours >= at + (1 if logs.hourly else 24))) for at in offsets}
     best = min(offsets, key=outside.__getitem__)  # Of equals, this is the one that begins with the first rows.
     return best if outside[0] > 2 * outside[best] + max(len(hours) / 100, 10) else 0
@@ -78,7 +78,7 @@ def _spread(count: int) -> list[int]:
 
 
 def _start(period: Period) -> int:
-    return round(day_number(period) * 24) * _HOUR
+    return round(day_number(period) * 24) * HOUR_MICROS
 
 
 def _oldest_first(listing: Listing) -> list[Location]:

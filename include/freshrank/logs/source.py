@@ -85,7 +85,7 @@ class Source:
             return f"{cause} {self.offset_remark(offset)}" if offset else cause
         return next(filter(None, self._shortfalls_of_tables(delivery, until)), None)
 
-    def offset(self, day: Period) -> int:
+    def offset(self, day: Period) -> float:
         """Return how many hours after a period the rows of its folder begin, as when another zone's clock cuts them."""
         if not (self.logs.in_day_files and self.logs.time):
             return 0
@@ -93,11 +93,12 @@ class Source:
 
         return offset_of(self.logs, {period: self.listing(period) for period in (shifted(day, -1), day)})
 
-    def offset_remark(self, offset: int) -> str:
+    def offset_remark(self, offset: float) -> str:
         unit, side = "hour" if self.logs.hourly else "day", "after" if offset > 0 else "before"
         return (
-            f"The files of each {unit} begin about {abs(offset)} h {side} that {unit} does in {self.logs.timezone}. "
-            "If they are cut by another zone's clock, name that zone in logs.timezone."
+            f"The files of each {unit} begin about {abs(offset):g} h {side} that {unit} does in {self.logs.timezone}. "
+            "If they are cut by another zone's clock, name that zone in logs.timezone, which also applies to times "
+            "that are logged without one."
         )
 
     def _shortfalls_of_tables(self, main: Delivery, until: datetime) -> Iterator[str | None]:

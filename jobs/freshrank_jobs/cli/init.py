@@ -1,5 +1,6 @@
 """`freshrank init` samples the logs and drafts a spec for them."""
 
+from dataclasses import replace
 from functools import partial
 
 from pydantic import ValidationError
@@ -10,8 +11,9 @@ from freshrank.spec.logs import Logs
 from freshrank_jobs.cli.console import progress
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.draft import day_to_run, draft
-from freshrank_jobs.onboarding.paths import path_pattern
+from freshrank_jobs.onboarding.paths import absolute, path_pattern
 from freshrank_jobs.onboarding.sampling import take_sample
+from freshrank_jobs.onboarding.times import is_named_for_export, zone_of
 
 
 def drafted_spec(settings: Settings, path: str, label: str, told: dict[str, object]) -> str:
@@ -25,7 +27,11 @@ def drafted_spec(settings: Settings, path: str, label: str, told: dict[str, obje
         flag = "".join(f"--{key}: ".replace("_", "-") for key in problem["loc"][:1])
         raise InputError(f"{flag}{problem['msg'].removeprefix('Value error, ')}.") from None
     with progress.status("Sampling the logs"):
-        sample = take_sample(logs, label, partial(quiet_spark, settings, 0))
+        sample_of = partial(take_sample, label=label, start_spark=partial(quiet_spark, settings, 0))
+        sample = sample_of(logs)
+        if logs.path != absolute(path) and is_named_for_export(sample.logs):
+            sample = sample_of(logs.model_copy(update={"path": absolute(path)}))
+        sample = replace(sample, logs=sample.logs.model_copy(update={"timezone": zone_of(sample.logs)}))
         text = draft(sample)
     advice = f"Save it as feed.yaml, say. Then: freshrank run feed.yaml --day {day_to_run(sample)}"
     progress.print(advice)

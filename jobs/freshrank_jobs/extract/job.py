@@ -84,7 +84,7 @@ def _extract(attempt: Attempt, input_files: InputFiles) -> DatasetVersion:
             rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
     require_no_hindsight(spec, (content.joins for content in days.values()))
     notes = _checked_joins(context, engine, selection.days, days) if spec.logs.joins else []
-    notes += rejects.empty_columns(spec, days[context.day])
+    notes += [*rejects.empty_columns(spec, days[context.day]), *input_files.notes]
     for note in notes:
         log.warning("%s", note)
     deliveries, clock = selection.deliveries(workspace, days), Clock.of(spec)

@@ -103,6 +103,8 @@ def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
     for key in ("format", "delimiter", "columns", "time", "time_format"):
         if value := getattr(logs, key):
             yield _wrapped(key, value) if isinstance(value, list) else f"  {key}: {_yaml(value)}"
+    if logs.timezone != "UTC":
+        yield f"  timezone: {logs.timezone}  # a guess: the files are cut by its clock; correct it if yours differs"
     if logs.id:
         yield f"  id: {_yaml(logs.id)}  # rows that share it count once"
     if logs.encoding:

@@ -44,7 +44,7 @@ class Preview:
     def of(cls, spec: Spec, day: Period, start_spark: Callable[[], "SparkSession"]) -> "Preview":
         """Read the first rows of the day. Raise the error that a run would raise if it refused these rows."""
         most = min(SAMPLE_ROWS, SAMPLE_VALUES // len(spec.features.columns))
-        days, tally = opened(spec, InputFiles.find(spec, day), most), DaySurvey()
+        days, tally = opened(spec, input_files := InputFiles.find(spec, day), most), DaySurvey()
         batcher = Batcher(spec, days.where(day), splits := Splits(days.reader.parts), None, days.from_joins)
         batches = list(batcher.batches(days.sample(most, start_spark)))
         for batch in batches:
@@ -70,6 +70,7 @@ class Preview:
         origins = days.origins(start_spark) if days.joined else None
         signatures = Signatures(Schema.of(spec), origins.tables() if origins else [], spec.serving.sent)
         notes = [*(join_notes(spec, origins, tally.joins) if origins else ()), *rejects.empty_columns(spec, tally)]
+        notes += input_files.notes
         return cls(spec, with_text_ids(kept), tally, read < most, found, signatures, notes)
 
     def first_rows(self, count: int) -> Iterator[dict[str, object]]:
@@ -93,7 +94,7 @@ class Preview:
         """Yield each feature's name, its kind, the share of rows that lack it, and a sketch of its values."""
         schema = Schema.of(self.spec)
         for name, feature in schema.logged.items():
-            present, sketch = feature.summarise(self.kept[schema.inputs[name]].drop_null())
+            present, sketch = feature.summarise(self.kept[schema.inputs[name]].combine_chunks().drop_null())
             yield name, feature.TITLE, 1 - present / len(self.kept), sketch
 
 

@@ -5,12 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import pyarrow as pa
 
 from freshrank.errors import InputError
+from freshrank.logs.row_times import HOUR_MICROS, sampled_times
+from freshrank.logs.source import Source
 from freshrank.logs.times import COMPACT, DATES, PATTERNS, SPELT, needs_spark, parsed
 from freshrank.spec.logs import SPREADSHEET, Logs
+from freshrank.storage.location import locate
 from freshrank_jobs.extract.batches import TIMESTAMP, rows_by_day
 
 if TYPE_CHECKING:
@@ -19,6 +24,13 @@ if TYPE_CHECKING:
 ENOUGH = 0.95
 _EARLIEST_EPOCH = 8e8  # in 1995
 _LONGEST_LOG = timedelta(days=3650).total_seconds()
+# A zone for each offset. Where several zones have it at some time of the year, the first is taken.
+_ZONES = (
+    "America/New_York America/Los_Angeles America/Chicago America/Denver America/Sao_Paulo America/Halifax "
+    "America/Anchorage Pacific/Honolulu Europe/Paris Europe/Athens Europe/London Europe/Moscow Asia/Shanghai "
+    "Asia/Tokyo Asia/Kolkata Asia/Bangkok Asia/Dubai Asia/Karachi Asia/Dhaka Asia/Tehran Asia/Kathmandu "
+    "Australia/Sydney Australia/Brisbane Australia/Adelaide Pacific/Auckland Pacific/Noumea Pacific/Fiji"
+)
 _ISO = re.compile(r"\d{4}-\d\d?-\d\d?([T ].*)?")
 _NUMBER = re.compile(r"\d+(\.\d+)?([eE]\+?\d+)?")
 
@@ -58,6 +70,33 @@ def days_of(times: pa.Table, logs: Logs, start_spark: Callable[[], "SparkSession
         frame = frame_of_rows(start_spark(), times, times.column_names, logs)
         times = frame.select(timestamp_of(frame, logs).alias(TIMESTAMP)).toArrow()
     return rows_by_day(times, logs)
+
+
+def zone_of(logs: Logs) -> str:
+    """Find a zone by whose clock the periods' files are cut. None helps where the times are logged without one."""
+    source = Source(logs)
+    periods = source.periods()[-3:]
+    if not (periods and source.offset(periods[-1])):
+        return logs.timezone
+    micros = sampled_times(logs, {period: source.listing(period) for period in periods})
+
+    def rows_outside(zone: str) -> int:
+        offset = datetime.fromisoformat(periods[-1]).replace(tzinfo=ZoneInfo(zone)).utcoffset() or timedelta()
+        hours = micros / HOUR_MICROS + offset / timedelta(hours=1)
+        return int(np.sum((hours < 0) | (hours >= (1 if logs.hourly else 24))))
+
+    zone = min(_ZONES.split(), key=rows_outside)
+    return logs.timezone if Source(logs.model_copy(update={"timezone": zone})).offset(periods[-1]) else zone
+
+
+def is_named_for_export(logs: Logs) -> bool:
+    """Say whether the date in the newest file's own name is not that of most of its rows, in any zone."""
+    source = Source(logs)
+    listings = {period: source.listing(period) for period in source.periods()[-1:]}
+    if not any(len(file.parts) <= len(locate(logs.path).parts) for at in listings.values() for file in at.entries):
+        return False
+    hours = sampled_times(logs, listings) / HOUR_MICROS
+    return bool(np.sum((hours < -14) | (hours >= 36)) > len(hours) / 4)
 
 
 def looks_like_time(name: str, texts: Sequence[str]) -> bool:
