@@ -28,7 +28,7 @@ def example(reject: Reject) -> str:
     """Quote the unusable value if the reason concerns one column, and otherwise the whole row."""
     name = reject.rejection.column
     if reject.rejection.reason is not Reason.BAD_LABEL:
-        with suppress(ValueError, KeyError, TypeError):
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
             return f"{reject.file} has {json.loads(reject.row)[name]!r:.100} in {name}"
     return f"{reject.file} has {reject.row!r:.200}"
 
