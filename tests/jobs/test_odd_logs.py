@@ -12,7 +12,8 @@ import pytest
 from freshrank.errors import InputError
 from freshrank.logs.times import as_micros
 from freshrank.spec.logs import Logs
-from tests.builders import DAY
+from freshrank_jobs.cli.check import check_spec
+from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, SIMPLE, numbered, previewed, rows_of, run, write
 
 ID, TAGS = {"categorical": ["x"]}, {"multi": {"x": {}}}
@@ -38,9 +39,10 @@ def test_every_object_on_a_line_is_read_and_what_follows_them_is_counted(tmp_pat
     assert seen(tmp_path, text) == (["1", "2", "3", "4", "5"], {"the line is malformed": 2})
 
 
-def test_a_line_nested_100_000_deep_is_one_rejected_row(tmp_path):
-    deep = '{"clicked": 1, "x": ' + "[" * 100_000 + "]" * 100_000 + "}\n"
-    assert seen(tmp_path, lines(1, 2) + deep) == (["1", "2"], {"x has another shape than in other rows": 1})
+def test_check_counts_a_line_nested_100_000_deep_as_one_unusable_row(settings, tmp_path, capsys):
+    (path := tmp_path / "log").write_text(lines(1, 2) + '{"x": ' + "[" * 100_000 + "]" * 100_000 + "}\n")
+    check_spec(settings, make_spec(logs={"path": str(path)}, features=ID), DAY)
+    assert "2 kept, 0 filtered, 1 unusable" in capsys.readouterr().out
 
 
 def test_a_stray_row_does_not_change_a_fields_shape(tmp_path):
