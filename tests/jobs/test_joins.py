@@ -15,7 +15,7 @@ from freshrank.periods import shifted
 from freshrank_jobs.extract import cluster, joins, keyed_tables
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.reader import Inventory
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import previewed, rows_of, run, write
 
@@ -140,7 +140,7 @@ def large(tmp_path, monkeypatch):
 
 def joined_pieces(sections, engine):
     spec = make_spec(**sections)
-    days = Days.open(spec, InputFiles.find(spec, DAY), Inventory(Wanted.of(spec)), [DAY])
+    days = Days.open(spec, InputFiles.find(spec, DAY), Inventory(Wanted.of(spec), engine), [DAY])
     return [rows for task in days.map(engine, lambda _, tables: [rows for *_, rows in tables]) for rows in task]
 
 

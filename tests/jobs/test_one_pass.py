@@ -9,7 +9,7 @@ import pytest
 
 from freshrank.logs.parts import Part
 from freshrank.records.manifest import File
-from freshrank_jobs.extract import reading, writing
+from freshrank_jobs.extract import reader, writing
 from tests.builders import DAY
 from tests.jobs.extracting import rows_of
 from tests.jobs.impressions import deliver, extracted, impressions, spec_for
@@ -22,7 +22,7 @@ FEATURES = {"numeric": ["n"]}
 def reads(monkeypatch):
     """Counts how often each file is read. Each is a task of its own."""
     monkeypatch.setattr(writing, "SHARD_VALUES", 20 * SHARD_ROWS)
-    monkeypatch.setattr(reading, "LEAST_TASK_BYTES", 1)
+    monkeypatch.setattr(reader, "LEAST_TASK_BYTES", 1)
     counts, read = Counter(), Part.read
     monkeypatch.setattr(Part, "read", lambda part, *columns: counts.update([part.name]) or read(part, *columns))
     return counts

@@ -1,6 +1,8 @@
 """Parses the spec's Spark SQL with sqlglot, and tells how it uses its columns. Spark itself runs the user's text."""
 
 import re
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, cast
@@ -32,6 +34,7 @@ _UNSTEADY = "now|rand|randn|randstr|random|uniform|uuid|shuffle|curdate|localtim
 _NOT_RESERVED = "LIKE", "RETURNING", "CREATE", "DROP", "GRANT", "ROLLBACK", "GLOB"
 _ARITHMETIC = exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod, exp.IntDiv, exp.Neg
 _EQUALITY, _ORDER = (exp.EQ, exp.NEQ, exp.NullSafeEQ, exp.In), (exp.LT, exp.LTE, exp.GT, exp.GTE, exp.Between)
+COMPARISONS = *_EQUALITY, *_ORDER
 
 
 class _Parser(SparkParser):
@@ -100,7 +103,7 @@ def uses(text: str) -> list[Use]:
     for column in tree.find_all(exp.Column) if tree else ():
         node, parts = cast(exp.Expr, column), list[exp.Expr](column.parts)
         while isinstance(node.parent, exp.Dot):
-            node, parts = node.parent, [*parts, node.parent.expression]
+            parts, node = [*parts, node.parent.expression], node.parent
         if all(isinstance(part, exp.Identifier) and "start" in part.meta for part in parts):
             path = tuple(part.name for part in parts)
             places.append(Use(node, path, start_of(node), parts[-1].meta["end"], _kind(node)))
@@ -145,6 +148,55 @@ def join_keys(query: str) -> list[str]:
     return [name.name for condition in conditions for name in condition.find_all(exp.Identifier)]
 
 
+def sees_unnamed_columns(query: str) -> bool:
+    """Say whether a column can change which rows come out, or another column's values, without being named."""
+    for node in tree.walk() if (tree := parse(query)) else ():
+        holder = node.parent if node.is_star and isinstance(node, exp.Column | exp.Star) else None
+        if isinstance(holder, exp.Select) and (holder.args.get("distinct") or holder.args.get("group")):
+            return True
+        if holder and not isinstance(holder, exp.Select | exp.Column) and function_name(holder) != "count":
+            return True
+        if isinstance(node, exp.Except | exp.Intersect | exp.Pivot) or function_name(node) == "identifier":
+            return True
+        if node.args.get("method") == "NATURAL" or (isinstance(node, exp.Union) and node.args.get("distinct")):
+            return True
+    return False
+
+
+def only_handed_on(query: str, names: Collection[str], needed: Collection[str]) -> list[str]:
+    """List the columns whose values the query never looks at, provided that each row has them from one logged row."""
+    if not (tree := parse(query)) or sees_unnamed_columns(query) or _counts_columns(tree):
+        return []
+    selects = list(filter(_hands_on, tree.find_all(exp.Select)))
+    sources = Counter(
+        table.name for table in tree.find_all(exp.Table) if any(table.parent_select is s for s in selects)
+    )
+    others = (select for select in tree.find_all(exp.Select) if not _hands_on(select))
+    if max(sources.values(), default=0) > 1 or any(s.is_star and not isinstance(s.parent, exp.Exists) for s in others):
+        return []
+    items = [item for select in selects for item in select.expressions if isinstance(item.unalias(), exp.Column)]
+    places = {start_of(name) for item in items for name in (item.unalias().this, item.args.get("alias")) if name}
+    seen = {*needed, *(word for start, word in words(query).items() if start not in places)}
+    while renamed := {item.unalias().name for item in items if item.alias in seen} - seen:
+        seen |= renamed
+    return [name for name in names if name not in seen]
+
+
+def _counts_columns(tree: exp.Expr) -> bool:
+    """Say whether a query refers to any column by its place, as a union does, and `ORDER BY 1`."""
+    renames = (alias.columns for alias in tree.find_all(exp.TableAlias) if not isinstance(alias.parent, exp.Lateral))
+    return any([tree.find(exp.Union), *renames, *(not key.find(exp.Column) for key in tree.find_all(exp.Ordered))])
+
+
+def _hands_on(select: exp.Select) -> bool:
+    """Say whether a SELECT gives its rows, uncompared, to a FROM or to the result."""
+    holder = select.parent
+    while isinstance(holder, exp.Subquery | exp.Paren):
+        holder = holder.parent
+    is_table = holder is None or isinstance(holder, exp.From | exp.Join | exp.CTE)
+    return is_table and not (select.args.get("group") or select.args.get("distinct"))
+
+
 def _kind(node: exp.Expr) -> Kind:
     """Tell what a value is used as, from the node above it."""
     parent = node.parent
@@ -155,7 +207,7 @@ def _kind(node: exp.Expr) -> Kind:
         return "text"
     if isinstance(parent, _ARITHMETIC):
         return "time" if any(isinstance(other, exp.Interval) for other in siblings) else "number"
-    if isinstance(parent, _EQUALITY + _ORDER):
+    if isinstance(parent, COMPARISONS):
         return _compared_with(siblings[0] if is_first and siblings else parent.this, isinstance(parent, _EQUALITY))
     if isinstance(parent, exp.Case) and is_first:
         return _compared_with(parent.args["ifs"][0].this, True)
@@ -179,7 +231,7 @@ def _as_argument(node: exp.Expr, call: exp.Expr, others: list[exp.Expr]) -> Kind
     if name.startswith(("to_", "unix_timestamp")) and "utc" not in name and node.index == 0 and others:
         return "text"  # A pattern follows, by which it is parsed.
     named = (kind for kind, names in _FUNCTIONS.items() if re.fullmatch(names, name))
-    return next(named, "unclear" if call.root().find(*_EQUALITY, *_ORDER, *_ARITHMETIC, exp.Connector) else "any")
+    return next(named, "unclear" if call.root().find(*COMPARISONS, *_ARITHMETIC, exp.Connector) else "any")
 
 
 def _compared_with(other: exp.Expr, for_equality: bool) -> Kind:

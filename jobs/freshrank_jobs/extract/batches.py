@@ -23,14 +23,11 @@ from freshrank.records.schema import GROUP, IDENTITY_BITS, REQUEST, ROW_ID, Sche
 from freshrank.spec import Spec
 from freshrank.spec.limits import LIST_ITEMS
 from freshrank.spec.logs import Logs
-from freshrank_jobs.extract.reading import runs
+from freshrank_jobs.extract.expressions import TIMESTAMP
+from freshrank_jobs.extract.reader import Logged, runs
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Splits
 
-# Spark gives the time in this column, if it is written in a pattern.
-TIMESTAMP = "__timestamp"
 QUERY = "the query's result"
-# Some shaped rows, with the period that they were read for and their part. A query's rows have no part.
-Logged = tuple[Period, Part | None, pa.Table]
 BATCH_VALUES = 8_000_000
 _PART = "__batch_part"
 

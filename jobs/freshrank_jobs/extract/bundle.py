@@ -1,7 +1,7 @@
 """Publishes the joined tables that an export carries, and keeps copies of them for the rows that they will serve."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,14 +17,14 @@ from freshrank.records.column_origins import Origins
 from freshrank.records.schema import Schema
 from freshrank.records.signatures import JoinedTable, Signatures
 from freshrank.spec.logs import Logs
-from freshrank.spec.names import mentioned
 from freshrank.state.snapshots import live_snapshot
 from freshrank.state.table_copies import keep_copy
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.reading import BOOKKEEPING, Reader, in_plain_types, unpacked
+from freshrank_jobs.extract.expressions import Expressions
+from freshrank_jobs.extract.reader import BOOKKEEPING, Reader
 
 log = logging.getLogger("freshrank")
 # The servers of a spec that has no history, and no limit of its own, were not sized for more.
@@ -81,22 +81,8 @@ def _rows(
     engine: Engine, logs: Logs, table: JoinedTable, reader: Reader, derived: Mapping[str, str]
 ) -> tuple[Iterable[pa.Table], pa.Table]:
     """Return the table's rows and a row of missing values, both with the columns that are derived from them."""
-    if not derived:
-        return (rows for _, rows in reader.read(range(len(reader.parts)))), pa.table({FAULT: pa.nulls(1)})
-    from freshrank_jobs.extract.frames import CANNOT_READ, configure, frame_of, settled_schema, translate_errors
-    from freshrank_jobs.extract.shaping import Shaper, in_packs
-
-    configure(spark := engine.spark, logs)
-    used = {*logs.joins[table.join].keys.values(), *table.columns}
-    read = [name for name in dict.fromkeys(reader.columns) if name in {*used, *mentioned(derived.values())}]
-    frame = frame_of(spark, reader, reader.shares(), settled_schema(reader, read), logs.timezone)
-    nothing = spark.range(1).drop("id").unionByName(frame.limit(0), allowMissingColumns=True)
     alone = logs.model_copy(update={"derive": dict(derived), "where": None, "time": None, "time_format": None})
-    shaper = Shaper(spark, alone, None, {}, used, logs.joins[table.join].path)
-
-    def pieces() -> Iterator[pa.Table]:
-        with translate_errors(*CANNOT_READ, only_files=True):
-            for pack in in_packs(shaper.of_query(frame, "").drop(FAULT)).toLocalIterator():
-                yield in_plain_types(unpacked(pa.scalar(bytes(pack.rows))))
-
-    return pieces(), in_plain_types(shaper.of_query(nothing, "").drop(FAULT).toArrow())
+    reader = reader.evaluating(Expressions.of(alone, [], table.columns, logs.joins[table.join].path), engine)
+    assert reader.expressions
+    (missing,) = reader.expressions.evaluated([pa.table({FAULT: pa.nulls(1, pa.string())})], lambda: engine.spark)
+    return (rows for _, _, rows in reader.logged(lambda: engine.spark)), missing

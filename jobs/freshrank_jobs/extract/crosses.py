@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -20,9 +21,9 @@ from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 from freshrank.spec import Spec
 from freshrank.state.runs import lineage_before
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract.batches import Batcher, Logged
+from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.reader import Inventory, Logged
 from freshrank_jobs.extract.selection import select
 from freshrank_jobs.extract.slices import Splits
 
@@ -57,7 +58,8 @@ def choose_crosses(context: Context, engine: Engine, input_files: InputFiles) ->
 
 def _useful(context: Context, engine: Engine, input_files: InputFiles) -> list[list[str]] | None:
     spec, day = context.spec, input_files.day
-    days = select(context.workspace, spec, input_files, Inventory(Wanted.of(spec), engine.map_files)).days
+    days = select(context.workspace, spec, input_files, Inventory(Wanted.of(spec), engine)).days
+    days = replace(days, is_thinned=True)
     tasks = np.unique(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).astype(int)).tolist()
     sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
     # Without SQL, the driver reads them while Spark starts, one at a time to spare its memory.

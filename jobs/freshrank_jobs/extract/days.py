@@ -1,12 +1,11 @@
-"""Puts together how the rows of a run's days are read: by Arrow alone if the spec has no SQL, and else with Spark."""
+"""The days that a run reads: their opened files or their query, their joins and their expressions."""
 
-import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, cast
-
-import pyarrow as pa
 
 from freshrank.errors import InputError
 from freshrank.history.clock import Clock
@@ -24,49 +23,55 @@ from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
-from freshrank_jobs.extract.batches import QUERY, Logged
+from freshrank.spec.sql import required_columns
+from freshrank_jobs.extract.batches import QUERY
 from freshrank_jobs.extract.engine import Engine, R
-from freshrank_jobs.extract.inventory import Inventory, check_days, has_windows, require_rows, require_spec_columns
+from freshrank_jobs.extract.expressions import TIMESTAMP, Expressions, StartSpark, Step
 from freshrank_jobs.extract.joins import Joins
-from freshrank_jobs.extract.reading import DAY as ROW_DAY
-from freshrank_jobs.extract.reading import Reader, in_plain_types, runs, unpacked
+from freshrank_jobs.extract.reader import Inventory, Logged, Reader
 from freshrank_jobs.extract.table_copies import TableFiles
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
+    from freshrank_jobs.extract.frames import Computed
+    from freshrank_jobs.extract.queries import Query
 
-    from freshrank_jobs.extract.shaping import Shaper
+log = logging.getLogger("freshrank")
 
 
 @dataclass(frozen=True)
 class Days:
-    """Some days of a spec's logs, whose files have been opened and whose columns have been checked."""
+    """Spark is imported only where it is needed, since that alone takes a second."""
 
     spec: Spec
     input_files: InputFiles
     inventory: Inventory
     periods: Collection[Period]
-    reader: Reader  # empty for a query
+    reader: Reader  # of the files alone. A query's has no parts.
     joined: Sequence[TableFiles]
     copies: Sequence[Sequence[TableCopy]] = ()  # that were kept of each
     only: Collection[Period] | None = None  # the days that are kept of a log that holds many
+    is_thinned: bool = False  # so that a query may be run on only some of the logs
     _cache: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def open(cls, spec: Spec, input_files: InputFiles, inventory: Inventory, periods: Collection[Period]) -> "Days":
+        """Open the files, and check their columns."""
         logs = spec.logs
         joined = [TableFiles.open(spec, join, inventory, input_files, periods) for join in logs.joins]
         listings = {} if logs.sql else {day: input_files.logs[day] for day in sorted(periods, reverse=True)}
-        days = cls(
-            spec, input_files, inventory, periods, replace(inventory.reader(logs, listings), expand=logs.expand), joined
-        )
-        if not logs.sql:
-            require_rows(days.reader, input_files.day, input_files.logs[input_files.day].path)
-            added = list[str]()
-            for join, (reader, _) in zip(logs.joins, joined, strict=True):
-                require_columns([*days.reader.columns, *added], list(join.keys), days.where(input_files.day))
-                added += reader.columns
-            check_days(spec, days.reader, added, input_files.day, {day: days.where(day) for day in periods})
+        reader = replace(inventory.reader(logs, listings), expand=logs.expand)
+        days = cls(spec, input_files, inventory, periods, reader, joined)
+        if listings and input_files.day not in reader.days:
+            raise InputError(
+                f"There are no logs for {input_files.day} in {listings[input_files.day].path}. It is empty."
+            )
+        for day, pairs in groupby(zip(reader.days, reader.parts, strict=True), lambda pair: pair[0]):
+            days._check_columns(day, column_names(parts := [part for _, part in pairs]))
+            layouts = [set(part.sources) for part in parts]
+            if lacking := sorted(set.union(*layouts) - set.intersection(*layouts)):
+                log.warning(
+                    "Some files of %s lack %s, which is read as missing there", days.where(day), ", ".join(lacking)
+                )
         return days
 
     def within(self, parts: Sequence[Part], days: Collection[Period]) -> "Days":
@@ -76,93 +81,8 @@ class Days:
 
     def where(self, day: Period) -> str:
         """Describe where the columns come from, for use in error messages."""
-        own = QUERY if self.spec.logs.sql else self.input_files.logs[day].path
-        return own + " or the tables joined to it" * bool(self.joined)
-
-    @property
-    def needs_spark(self) -> bool:
-        logs = self.spec.logs
-        return bool(logs.sql or logs.derive or logs.where or self._outputs or needs_spark(logs))
-
-    @cached_property
-    def from_joins(self) -> set[str]:
-        """Return the columns whose values may come from a joined table, or from a query's table that has no dates."""
-        logs, files = self.spec.logs, self.input_files.logs[self.input_files.day]
-        names = {name for reader, _ in self.joined for name in reader.columns} - set(column_names(self.reader.parts))
-        if logs.query_keys and not (logs.tables and all(DAY in table.path for table in logs.tables.values())):
-            logged = self.inventory.reader(logs, {self.input_files.day: files.only(files.files[:1])}).columns
-            used = mentioned(each for name in self.spec.features.columns for each in logs.definition(name))
-            names |= set(used) - {*logged, *logs.derive, *logs.derive.values()}
-        for name, expression in self.spec.logs.derive.items():
-            names |= {name} if names.intersection(mentioned([expression])) else set()
-        return names
-
-    def joins(self, engine: Engine) -> Joins | None:
-        """Index the joined tables, once. If the days were `opened` for their first rows, that is only for those."""
-        if self.joined and "joins" not in self._cache:
-            spec, uses = self.spec, self.origins(lambda: engine.spark).uses
-            days, kept = self.periods if spec.logs.by_day else self.only, self.copies or [()] * len(uses)
-            timelines = [
-                files.timeline(spec, at, uses[at], self.input_files, self.inventory, kept[at], days)
-                for at, files in enumerate(self.joined)
-            ]
-            sample, ids = self.reader if self.reader.most_rows else None, spec.features.categorical
-            self._cache["joins"] = Joins.of(spec.logs, Clock.of(spec), timelines, engine, ids, sample)
-        return self._cache.get("joins")
-
-    def joining_reader(self, engine: Engine) -> Reader:
-        """Return the reader with the joins, unless they need a query's rows or a time that Spark computes."""
-        joins = self.joins(engine)
-        return (
-            self.reader if not joins or self.spec.logs.sql or joins.needs_spark else replace(self.reader, joins=joins)
-        )
-
-    def shaper(self, engine: Engine) -> "Shaper":
-        """Spark is imported only once it is needed, since that alone takes a second."""
-        from freshrank_jobs.extract.frames import configure
-        from freshrank_jobs.extract.shaping import Shaper
-
-        spec, logs = self.spec, self.spec.logs
-        configure(engine.spark, logs)
-        joins = None if self.joining_reader(engine).joins else self.joins(engine)
-        plain = [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns]
-        plain += logs.query_keys if self.from_joins else ()
-        plain += LISTED if logs.expand else ()
-        plain += [key for join in logs.joins for key in join.keys]
-        return Shaper(
-            engine.spark, logs, joins, self._outputs, set(filter(None, plain)), self.where(self.input_files.day)
-        )
-
-    def origins(self, start_spark: Callable[[], "SparkSession"]) -> Origins:
-        if "origins" not in self._cache:
-            joined = [reader.columns for reader, _ in self.joined]
-            self._cache["origins"] = Origins(self.spec, self.logged_columns(start_spark), joined)
-        return cast("Origins", self._cache["origins"])
-
-    def shaped(self, engine: Engine) -> "DataFrame":
-        """Return what Spark computes for each row."""
-        from freshrank_jobs.extract.queries import queried
-        from freshrank_jobs.extract.shaping import united
-
-        spec, logs, own_day = self.spec, self.spec.logs, self.input_files.day
-        shaper, spark = self.shaper(engine), engine.spark
-        if not logs.sql:
-            return shaper.of_parts(self.joining_reader(engine), has_windows(spec))
-        frames = []
-        for day in sorted(self.periods, reverse=True):
-            result = queried(spark, logs, self.inventory, self.input_files, day)
-            present = [*result.columns, *(name for reader, _ in self.joined for name in reader.columns)]
-            require_spec_columns(spec, present, shaper.where, spec.newer_columns * (day != own_day))
-            frames.append(shaper.of_query(result, day))
-        return united(frames)
-
-    def logged_columns(self, start_spark: Callable[[], "SparkSession"]) -> list[str]:
-        """List the columns that the rows have before any join."""
-        if not self.spec.logs.sql:
-            return self.reader.columns
-        from freshrank_jobs.extract.queries import queried
-
-        return queried(start_spark(), self.spec.logs, self.inventory, self.input_files, self.input_files.day).columns
+        source = QUERY if self.spec.logs.sql else self.input_files.logs[day].path
+        return source + " or the tables joined to it" * bool(self.joined)
 
     def map(
         self, engine: Engine, work: Callable[[int, Iterator[Logged]], R], only: Collection[int] | None = None
@@ -171,75 +91,132 @@ class Days:
 
         Unless Spark shapes them, a task gets the same rows in the same order each time, and `only` some may be run.
         """
-        reader, is_query = self.joining_reader(engine), bool(self.spec.logs.sql)
-        if not self.needs_spark:
-            tasks = [
-                (at, self.reader.only(own)) for at, own in enumerate(reader.shares()) if only is None or at in only
-            ]
-            return engine.map(partial(_read, work, reader.joins), tasks, reader.size)
-        from pyspark import TaskContext
+        if not self.spec.logs.sql:
+            return self.shaping(lambda: engine.spark).map(engine, work, only)
+        from freshrank_jobs.extract.frames import map_computed
 
-        from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
-        from freshrank_jobs.extract.shaping import in_packs
+        return map_computed([self._computed(lambda: engine.spark, day) for day in sorted(self.periods)[::-1]], work)
 
-        def run(packs: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            task = TaskContext.get()
-            assert task
-            result = work(
-                task.partitionId(),
-                _completed(reader, is_query, (unpacked(pack) for batch in packs for pack in batch["rows"])),
-            )
-            yield pa.record_batch({"result": [pickle.dumps(result)]})
-
-        with translate_errors(*CANNOT_READ):
-            packs = in_packs(self.shaped(engine))
-            return [pickle.loads(row.result) for row in packs.mapInArrow(run, "result binary").collect()]
-
-    def sample(self, count: int, start_spark: Callable[[], "SparkSession"]) -> Iterator[Logged]:
+    def sample(self, count: int, start_spark: StartSpark, reader: Reader | None = None) -> Iterator[Logged]:
         """Yield the first rows in this process. The days must have been `opened` for that many."""
-        reader = self.joining_reader(engine := Engine(start_spark))
-        if not self.needs_spark:
-            return _read(lambda _, tables: tables, reader.joins, (0, reader))
-        from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
-
-        with translate_errors(*CANNOT_READ):
-            frame = self.shaped(engine)
-            rows = (frame.limit(count) if self.spec.logs.sql else frame).toArrow()
-        return _completed(reader, bool(self.spec.logs.sql), [rows])
+        if self.spec.logs.sql:
+            return self._computed(start_spark, self.input_files.day, reader).logged(count)
+        return (reader or self.shaping(start_spark)).logged(start_spark)
 
     @property
-    def _outputs(self) -> dict[str, tuple[str, str]]:
-        """Return the labels and the weight that are not simply logged columns."""
-        sources = {label_column(name): (f"the label {name}", source) for name, source in self.spec.labels.items()}
-        sources |= {WEIGHT: ("the weight", self.spec.weight)} if self.spec.weight else {}
-        logged = {*self.reader.columns, *(name for reader, _ in self.joined for name in reader.columns)}
-        return {computed(target): own for target, own in sources.items() if own[1] not in logged}
+    def needs_spark(self) -> bool:
+        return bool(self.spec.logs.sql) or self.shaping(lambda: self.inventory.engine.spark).needs_spark
+
+    @cached_property
+    def expressions(self) -> Expressions:
+        spec, logs = self.spec, self.spec.logs
+        steps = [Step(computed(label_column(name)), f"the label {name}", text) for name, text in spec.labels.items()]
+        steps += [Step(computed(WEIGHT), "the weight", spec.weight)] if spec.weight else []
+        steps = [step for step in steps if not step.source.isidentifier()]
+        steps += [Step(TIMESTAMP, "logs.time", logs.time)] if logs.time and needs_spark(logs) else []
+        converted = filter(None, [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns])
+        return Expressions.of(
+            logs, steps, {*converted, *(LISTED if logs.expand else ())}, self.where(self.input_files.day)
+        )
+
+    @property
+    def can_skip_days(self) -> bool:
+        """Say whether a row's day is known without Spark, and no expression looks at the rows of other days."""
+        logs = self.spec.logs
+        is_logged = logs.time in set(column_names(self.reader.parts)) - set(logs.derive)
+        return is_logged and not (needs_spark(logs) or self.expressions.have_windows)
+
+    def shaping(self, start_spark: StartSpark) -> Reader:
+        """Return the reader with the joins and the expressions. The joined tables are indexed once."""
+        if "shaping" not in self._cache:
+            spec, engine, reader = self.spec, self.inventory.engine, self.reader
+            if self.joined:
+                uses, kept = self.origins(start_spark).uses, self.copies or [()] * len(self.joined)
+                days = self.periods if spec.logs.by_day else self.only
+                timelines = [
+                    files.timeline(spec, at, uses[at], self.input_files, self.inventory, kept[at], days)
+                    for at, files in enumerate(self.joined)
+                ]
+                sample, ids = reader if reader.most_rows and reader.parts else None, spec.features.categorical
+                reader = replace(reader, joins=Joins.of(spec.logs, Clock.of(spec), timelines, engine, ids, sample))
+            self._cache["shaping"] = reader.evaluating(self.expressions, engine)
+        return cast(Reader, self._cache["shaping"])
+
+    def query(self, start_spark: StartSpark, day: Period) -> "Query":
+        from freshrank_jobs.extract.queries import Query
+
+        if day not in self._cache:
+            spec, logs = self.spec, self.spec.logs
+            needed = {
+                *_without_query(spec).logs.mentioned_columns,
+                *mentioned([*spec.labels.values(), spec.weight or ""]),
+            }
+            self._cache[day] = Query.open(
+                start_spark(), logs, self.inventory, self.input_files, day, needed, self.is_thinned
+            )
+            self._check_columns(day, self._cache[day].result.columns)
+        return cast("Query", self._cache[day])
+
+    def logged_columns(self, start_spark: StartSpark) -> list[str]:
+        """List the columns that the rows have before any join."""
+        result = self.query(start_spark, self.input_files.day).result.columns if self.spec.logs.sql else []
+        return [*result, *self.reader.columns]
+
+    def origins(self, start_spark: StartSpark) -> Origins:
+        return Origins(self.spec, self.logged_columns(start_spark), [reader.columns for reader, _ in self.joined])
+
+    @cached_property
+    def from_joins(self) -> set[str]:
+        """Return the columns whose values may come from a joined table, or from a query's table that has no dates."""
+        logs, files = self.spec.logs, self.input_files.logs[self.input_files.day]
+        names = {name for reader, _ in self.joined for name in reader.columns} - set(column_names(self.reader.parts))
+        if logs.query_keys and not (logs.tables and all(DAY in table.path for table in logs.tables.values())):
+            logged = self.inventory.reader(logs, {self.input_files.day: files.only(files.files[:1])}).columns
+            used = mentioned(text for name in self.spec.features.columns for text in logs.definition(name))
+            names |= set(used) - {*logged, *logs.derive, *logs.derive.values()}
+        for name, expression in logs.derive.items():
+            names |= {name} if names.intersection(mentioned([expression])) else set()
+        return names
+
+    @property
+    def used(self) -> set[str]:
+        """Return the columns that are needed after the query. Many words of an expression will be none."""
+        return {*_without_query(self.spec).mentioned_columns, *self.spec.logs.query_keys}
+
+    def _computed(self, start_spark: StartSpark, day: Period, reader: Reader | None = None) -> "Computed":
+        from freshrank_jobs.checks.unreadable_rows import with_unreadable_rows
+
+        query = self.query(start_spark, day)
+        return query.computed(with_unreadable_rows(query), self.used, reader or self.shaping(start_spark))
+
+    def _check_columns(self, day: Period, logged: list[str]) -> None:
+        """Refuse a spec that names a column which the day lacks. Features may be newer than the earlier days."""
+        spec, logs, where = self.spec, self.spec.logs, self.where(day)
+        require_columns(logged, [logs.expand.shown, logs.expand.clicked] if logs.expand else [], where)
+        present = [*logged, *self.reader.only([]).columns]
+        for join, (reader, _) in zip(logs.joins, self.joined, strict=True):
+            require_columns(present, list(join.keys) if day == self.input_files.day else [], where)
+            present += reader.columns
+        present += logs.derive
+        sources = {*spec.labels.values(), spec.weight or "", logs.where or "", *logs.derive.values()} - {"", *present}
+        operands = [name for source in sorted(sources) for name in required_columns(source)]
+        optional = spec.newer_columns if day != self.input_files.day else []
+        names = [logs.time, *spec.breakdowns, *spec.newer_columns, *operands]
+        require_columns(present, [name for name in names if name and name not in optional], where)
+        if lacking := sorted(set(optional) - set(present)):
+            log.warning("The logs of %s lack %s, which is read as missing there", day, ", ".join(lacking))
 
 
-def _read(work: Callable[[int, Iterator[Logged]], R], joins: Joins | None, task: tuple[int, Reader]) -> R:
-    number, reader = task[0], replace(task[1], joins=joins)
-    tables = reader.read(range(len(reader.parts)))
-    return work(number, ((reader.days[at], reader.parts[at], rows) for at, rows in tables))
-
-
-def _completed(reader: Reader, is_query: bool, shaped: Iterable[pa.Table]) -> Iterator[Logged]:
-    tables = map(in_plain_types, shaped)
-    if not is_query:
-        yield from ((reader.days[at], reader.parts[at], rows) for at, rows in reader.completed(tables))
-        return
-    for rows in tables:
-        for start, stop in runs(rows[ROW_DAY].combine_chunks().dictionary_encode().indices.to_numpy()):
-            yield rows[ROW_DAY][start].as_py(), None, rows.slice(start, stop - start)
+def _without_query(spec: Spec) -> Spec:
+    return spec.model_copy(update={"logs": spec.logs.model_copy(update={"sql": None})})
 
 
 def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:
     """Open enough of a day to read its first rows. A column is called missing only once all has been looked at."""
     day, listing = input_files.day, input_files.logs[input_files.day]
-    files = listing.files[: None if spec.logs.sql else rows]
+    first_files = replace(input_files, logs={day: listing.only(listing.files[: None if spec.logs.sql else rows])})
     try:
-        return Days.open(
-            spec, replace(input_files, logs={day: listing.only(files)}), Inventory(Wanted.of(spec, rows)), [day]
-        )
+        return Days.open(spec, first_files, Inventory(Wanted.of(spec, rows)), [day])
     except InputError:
         days = Days.open(spec, input_files, Inventory(Wanted.of(spec)), [day])
         return replace(days, reader=replace(days.reader, most_rows=rows))

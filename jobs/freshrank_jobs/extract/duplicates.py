@@ -36,7 +36,7 @@ from freshrank.records.manifest import Manifest
 from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.spec import Spec
 from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, shares, unpacked
-from freshrank_jobs.extract.reading import runs
+from freshrank_jobs.extract.reader import runs
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Moment, Splits, slice_numbers
 from freshrank_jobs.extract.survey import DaySurvey
 

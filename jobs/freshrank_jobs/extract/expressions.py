@@ -1,163 +1,235 @@
-"""Evaluates the spec's SQL expressions, giving each column the type that its use calls for."""
+"""The spec's expressions: the type that each use gives a column, and their values where Arrow can compute them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from decimal import ROUND_HALF_UP, Context, Decimal, InvalidOperation
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.errors import AnalysisException
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as sql
-from pyspark.sql.types import (
-    ArrayType,
-    DataType,
-    DateType,
-    IntegralType,
-    StringType,
-    StructType,
-    TimestampNTZType,
-    TimestampType,
-)
+from numpy.typing import NDArray
 
+from freshrank.logs.column_types import conformed, plain, settled
+from freshrank.logs.faults import faults_of, mask, whole, with_columns
+from freshrank.logs.files import FAULT
 from freshrank.logs.ids import as_ids, as_text
-from freshrank.logs.logged_column import require_columns
 from freshrank.logs.numbers import MISSING_NUMBERS, plain_numbers
-from freshrank.logs.rejections import Reason, Rejection
-from freshrank.logs.times import NO_TIME, as_micros, needs_spark
+from freshrank.logs.rejections import FILTERED, Reason, Rejection
 from freshrank.spec.logs import Logs
-from freshrank_jobs.extract.frames import by_arrow, column, translate_errors, with_fault
-from freshrank_jobs.extract.sql_uses import Use, casts, uses
+from freshrank.spec.names import mentioned
+from freshrank.spec.sql import has_window, parse, uses
+from freshrank_jobs.extract.plain_sql import NotPlainError, as_truths, evaluate, truth
 
-_TIMES = TimestampType | TimestampNTZType | DateType
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
-
-def id_of(frame: DataFrame, name: str) -> Column:
-    """Return the text that the model hashes for this column."""
-    if isinstance(frame.schema[name].dataType, IntegralType):
-        return column(name).cast("string")
-    return by_arrow(_id_text, column(name), "string")
-
-
-def timestamp_of(frame: DataFrame, logs: Logs) -> Column:
-    value, kind = column(logs.time or ""), frame.schema[logs.time or ""].dataType
-    if isinstance(kind, _TIMES):
-        return value.cast("timestamp")
-    if not needs_spark(logs):
-        return sql.timestamp_micros(by_arrow(partial(_micros, logs), value, "long"))
-    with translate_errors(f"{logs.time_format!r} is not a Spark datetime pattern", "Correct logs.time_format."):
-        frame.sparkSession.range(1).select(sql.date_format(sql.now(), logs.time_format or "")).collect()
-    return sql.try_to_timestamp(sql.trim(id_of(frame, logs.time or "")), sql.lit(logs.time_format))
+# These columns have the value of `logs.where`, and the time if it is written in a pattern.
+KEPT, TIMESTAMP = "__kept", "__timestamp"
+# The type that a text column gets for each kind of use.
+CONVERTED = {"id": pa.string(), "cast": pa.string(), "number": pa.decimal128(38, 18), "truth": pa.bool_()}
+StartSpark = Callable[[], "SparkSession"]
+# A column, and the fields below it.
+Path = tuple[str, ...]
+# How many of a column's texts are not missing, and how many of those are truths, numbers, and have a leading zero.
+Tally = NDArray[np.int64]
 
 
-class Evaluator:
-    """Evaluates expressions for one run. What a text column holds is decided once, from all of its rows."""
+class Step(NamedTuple):
+    target: str
+    role: str  # names it in messages
+    source: str  # a column or an expression
 
-    def __init__(self, logs: Logs, where: str) -> None:
-        self._logs, self._where, self._holds = logs, where, dict[str, str]()
 
-    def evaluated(self, frame: DataFrame, target: str, role: str, source: str) -> DataFrame:
-        """Add a column from a column or an expression. `role` describes it in messages."""
-        if source in frame.columns:
-            return frame.withColumn(target, column(source))
-        require_columns(frame.columns, [source] * source.isidentifier(), self._where)
-        with translate_errors(
-            f"{role[0].upper()}{role[1:]} ({source}) does not work on {self._where}", "Correct it in the spec."
-        ):
-            if target != self._logs.time and any(use.name == self._logs.time for use in uses(source)):
-                # An expression that was written for the logged value, such as an epoch, gets that.
-                with suppress(AnalysisException):
-                    return self._with(frame, target, role, source, timed=True)
-            return self._with(frame, target, role, source, timed=False)
+class Operand(NamedTuple):
+    """A place in an expression that names a column."""
 
-    def _with(self, frame: DataFrame, target: str, role: str, source: str, timed: bool) -> DataFrame:
-        nested = {use.name: use.path for use in uses(source) if len(use.path) > 1 and _is_field(frame.schema, use.path)}
-        frame = frame.withColumns({name: reduce(Column.getField, at[1:], column(at[0])) for name, at in nested.items()})
-        found = [use for use in uses(source) if use.name in frame.columns]
-        typed, problems, text = dict[str, Column](), list[tuple[Column, Rejection]](), source
-        for use in reversed(found):
-            kind = self._kind(frame, use, timed)
-            typed[alias := f"__{kind}_{frame.columns.index(use.name)}"], misfit = self._typed(frame, use.name, kind)
-            # Messages quote the expression, so it is changed no more than it must be.
-            text = text if kind == "text" and len(use.path) == 1 else f"{text[: use.start]}{alias}{text[use.stop :]}"
+    span: slice
+    path: Path
+    kind: str  # how the column is converted. With "text" it is not, and with "unclear" its tally has yet to decide.
+    rejection: Rejection | None  # of a row whose value cannot be converted
+
+
+@dataclass(frozen=True)
+class Expressions:
+    logs: Logs
+    steps: Sequence[Step]
+    results: Collection[str]  # the targets that are needed afterwards
+    where: str  # describes the logs in errors
+    columns: pa.Schema  # that the steps name, each in its one type for the whole run
+    holds: Mapping[Path, str]  # what most of a text column's values are
+
+    @classmethod
+    def of(cls, logs: Logs, outputs: Sequence[Step], used: Collection[str], where: str) -> "Expressions":
+        """The steps are `logs.derive`, `logs.where` and the outputs. Of the derived columns, the `used` are kept."""
+        steps = [Step(name, f"the derived column {name}", source) for name, source in logs.derive.items()]
+        steps += [Step(KEPT, "logs.where", logs.where)] if logs.where else []
+        results = [*(name for name in logs.derive if name in used), *(step.target for step in outputs)]
+        return cls(logs, [*steps, *outputs], results, where, pa.schema([]), {})
+
+    def on(self, schema: pa.Schema, count: Callable[[Path], Tally] | None = None) -> "Expressions":
+        """Take the columns' types from a schema. `count` tallies a text column whose use leaves its type open."""
+        names = set(mentioned(step.source for step in self.steps))
+        typed = replace(self, columns=pa.schema((f.name, plain(f.type)) for f in schema if f.name in names))
+        operands = (operand for step in self.steps for operand in typed.operands(step, typed.columns))
+        unclear = {one.path for one in operands if one.kind == "unclear" and one.path[0] not in self.logs.derive}
+        return replace(typed, holds={path: held_by(count(path)) for path in unclear} if count else {})
+
+    def on_rows(self, rows: pa.Table) -> "Expressions":
+        schema = pa.schema((field.name, settled([plain(field.type)])) for field in rows.schema)
+        columns = self.on(schema).inputs(rows)
+        return self.on(schema, lambda path: tally([field_of(columns[path[0]], path)], self.logs.decimal))
+
+    @cached_property
+    def are_plain(self) -> bool:
+        with suppress(NotPlainError, pa.ArrowException, RecursionError):
+            return self.added(self.columns.empty_table()) is not None
+        return False
+
+    @property
+    def have_windows(self) -> bool:
+        return any(has_window(step.source) for step in self.steps)
+
+    def evaluated(self, tables: Sequence[pa.Table], start_spark: StartSpark) -> list[pa.Table]:
+        """Add the results to a few small tables, with Spark if they need it. A window sees one table at a time."""
+        if self.are_plain:
+            return list(map(self.added, tables))
+        from freshrank_jobs.extract.frames import evaluated_by_spark
+
+        return evaluated_by_spark(start_spark(), self, tables)
+
+    def inputs(self, rows: pa.Table) -> dict[str, pa.Array]:
+        return in_types(rows, self.columns, self.logs.timezone)
+
+    def added(self, rows: pa.Table) -> pa.Table:
+        """Add the results of plain expressions, and the reasons to set rows aside."""
+        columns, conversions = self.inputs(rows), dict[tuple[Path, str], pa.Array]()
+        unread = faults = faults_of(rows)
+        for step in self.steps:
+            if step.target == TIMESTAMP:
+                raise NotPlainError
+            value, problems = columns.get(step.source), []
+            if value is None:
+                if not (tree := parse(step.source)) or "\\" in step.source:  # sqlglot reads some escapes otherwise.
+                    raise NotPlainError
+                places = {}
+                for span, path, kind, rejection in self.operands(step, pa.table(columns).schema):
+                    logged = field_of(columns[path[0]], path)
+                    if (path, kind) not in conversions or path[0] in self.logs.derive:
+                        conversions[path, kind] = converted(kind, self.logs.decimal, logged)
+                    places[span.start] = typed = conversions[path, kind]
+                    if rejection and typed.null_count > logged.null_count:
+                        problems.append((mask(pc.and_(typed.is_null(), _is_given(logged))), rejection))
+                value = evaluate(tree, places)
+            value = pa.repeat(value, len(rows)) if isinstance(value, pa.Scalar) else value
+            faults = faults_of(pa.table({FAULT: faults}), problems)
+            if step.target == KEPT:
+                kept = _as_condition(value) if step.source in columns else truth(value)
+                # A row that is dropped is not held against the logs for what is wrong with its derived columns.
+                faults = pc.if_else(pc.fill_null(kept, True), faults, unread)
+                faults = pc.if_else(pc.fill_null(kept, False), faults, pc.fill_null(faults, FILTERED))
+            columns[step.target] = value
+        return with_columns(rows, {name: columns[name] for name in self.results} | {FAULT: faults})
+
+    def operands(self, step: Step, schema: pa.Schema, is_timed: bool = True) -> Iterator[Operand]:
+        """Yield an expression's columns from right to left. Unless `is_timed`, the time column is like any other."""
+        places = uses(step.source) if step.source not in schema.names else []
+        for use in reversed(places):
+            path = (use.name,) if use.name in schema.names else use.path
+            if (stored := _type_at(schema, path)) is None:
+                continue
+            is_time = is_timed and use.name == self.logs.time != step.target
+            kind = _conversion(use.kind, stored, is_time, self.holds.get(path, "unclear"))
             # An expression that also looks at the column as text has its own way with what is not a number.
-            if misfit is not None and not any(o.name == use.name and o.kind in ("text", "id") for o in found):
-                problems.append((misfit, Rejection(Reason.NOT_A_NUMBER, use.name)))
-        frame = frame.withColumns(typed).withColumn("__value", sql.expr(text))
-        for cast, operand in casts(text):
-            failed = sql.col("__value").isNull() & sql.expr(cast).isNull() & _is_given(sql.expr(operand).cast("string"))
-            with suppress(AnalysisException):  # The cast may be inside a lambda.
-                frame.select(failed)
-                problems.append((failed, Rejection(Reason.FAILED_CAST, role)))
-        for condition, rejection in problems:
-            frame = with_fault(frame, condition, rejection.code)
-        return frame.withColumn(target, sql.col("__value")).drop("__value", *typed)
-
-    def _kind(self, frame: DataFrame, use: Use, timed: bool) -> str:
-        """Return how to convert the column for this use. With "text", it stays as it is."""
-        is_time, kind = timed and use.name == self._logs.time, frame.schema[use.name].dataType
-        if is_time and not isinstance(kind, _TIMES) and use.kind in ("time", "unclear", "any"):
-            return "time"
-        if isinstance(kind, ArrayType) and kind.elementType == StringType() and use.kind in ("number", "unclear"):
-            return "numbers" if use.kind == "number" or self._held_by(frame, use.name) == "number" else "text"
-        if not isinstance(kind, StringType) or use.kind in ("text", "time", "any"):
-            return "text"
-        if is_time and use.kind in ("number", "cast"):
-            return use.kind if self._held_by(frame, use.name) == "number" else "time"
-        return self._held_by(frame, use.name) if use.kind == "unclear" else use.kind
-
-    def _typed(self, frame: DataFrame, name: str, kind: str) -> tuple[Column, Column | None]:
-        """Return the converted column and, for numbers and truth values, the condition under which it is neither."""
-        if kind in ("text", "numbers"):
-            return column(name) if kind == "text" else column(name).cast("array<double>"), None
-        if kind in ("time", "id"):
-            return timestamp_of(frame, self._logs) if kind == "time" else id_of(frame, name), None
-        plain = by_arrow(partial(plain_numbers, decimal=self._logs.decimal), column(name), "string")
-        # A decimal that is cast to too small a type would wrap around, where text becomes null.
-        by_kind = {
-            "number": plain.cast("decimal(38,18)"),
-            "cast": sql.when(plain.contains("e"), plain.cast("decimal(38,18)").cast("string")).when(plain != "", plain),
-        }
-        value = by_kind.get(kind, column(name).cast("boolean"))
-        return value, value.isNull() & _is_given(column(name))
-
-    def _held_by(self, frame: DataFrame, name: str) -> str:
-        """Say what most of a text column's values are. As text, "10" would be less than "9"."""
-        if name not in self._holds:
-            text = column(name)
-            frame = (
-                frame.select(sql.explode(text).alias(name))
-                if isinstance(frame.schema[name].dataType, ArrayType)
-                else frame
+            is_lenient = any(other.name == use.name and other.kind in ("text", "id") for other in places)
+            can_fail = kind in ("number", "cast", "truth") and not is_lenient
+            yield Operand(
+                slice(use.start, use.stop), path, kind, Rejection(Reason.NOT_A_NUMBER, use.name) if can_fail else None
             )
-            signs = sql.lower(text).isin("true", "false"), self._typed(frame, name, "number")[0].isNotNull()
-            shares = (sql.avg(sign.cast("int")) for sign in (*signs, text.rlike(r"^0\d")))
-            truths, numbers, padded = (
-                share or 0 for share in frame.where(_is_given(text)).select(*shares).collect()[0]
-            )
-            self._holds[name] = "truth" if truths > 0.5 else "number" if numbers > 0.5 and not padded else "text"
-        return self._holds[name]
-
-    def with_all(self, frame: DataFrame, sources: Mapping[str, tuple[str, str]]) -> DataFrame:
-        for target, (role, source) in sources.items():
-            frame = self.evaluated(frame, target, role, source)
-        return frame
 
 
-def _is_field(kind: DataType, path: tuple[str, ...]) -> bool:
-    return not path or (
-        isinstance(kind, StructType) and path[0] in kind.names and _is_field(kind[path[0]].dataType, path[1:])
-    )
+def _conversion(use: str, stored: pa.DataType, is_time: bool, holds: str) -> str:
+    if is_time and not pa.types.is_temporal(stored) and use in ("time", "unclear", "any"):
+        return "time"
+    if stored == pa.list_(pa.string()) and use in ("number", "unclear"):
+        return {"number": "numbers", "unclear": "unclear"}.get(holds if use == "unclear" else use, "text")
+    if stored != pa.string() or use in ("text", "time", "any"):
+        return "text"
+    if is_time and use in ("number", "cast"):
+        return {"number": use, "unclear": "unclear"}.get(holds, "time")
+    return holds if use == "unclear" else use
 
 
-def _is_given(text: Column) -> Column:
-    return ~sql.lower(sql.trim(text)).isin(MISSING_NUMBERS)
+def converted(kind: str, decimal: str | None, texts: pa.Array) -> pa.Array:
+    """Convert a text column for one kind of use. What does not fit becomes null."""
+    if kind in ("text", "id", "truth"):
+        return texts if kind == "text" else id_text(texts) if kind == "id" else as_truths(texts)
+    if kind not in CONVERTED:
+        raise NotPlainError
+    distinct = pc.dictionary_encode(texts)
+    digits = plain_numbers(distinct.dictionary, decimal)
+    is_short = mask(pc.match_substring_regex(digits, r"^-?\d{1,20}(\.\d{1,18})?$"))
+    numbers = pc.if_else(is_short, digits, None).cast(CONVERTED["number"])
+    if (others := ~is_short & mask(pc.not_equal(digits, ""))).any():
+        rounded = pa.array(map(_rounded, digits.filter(others).to_pylist()), numbers.type)
+        numbers = pc.replace_with_mask(numbers, others, rounded)
+    if kind == "cast":  # A decimal that is cast to too small a type would wrap around, where text becomes null.
+        is_kept = pc.invert(pc.match_substring_regex(digits, "e|^$"))
+        numbers = pc.if_else(is_kept, digits, numbers.cast(pa.string()))
+    return numbers.take(distinct.indices)
 
 
-def _id_text(values: pa.Array) -> pa.Array:
+def id_text(values: pa.Array) -> pa.Array:
     return pc.coalesce(as_ids(values)[0].cast(pa.string()), as_text(values))
 
 
-def _micros(logs: Logs, values: pa.Array) -> pa.Array:
-    micros = as_micros(values, logs)
-    return pa.array(micros, mask=micros == NO_TIME)
+def tally(columns: Iterable[pa.Array], decimal: str | None) -> Tally:
+    counts = np.zeros(4, np.int64)
+    for values in columns:
+        texts = values.flatten() if pa.types.is_list(values.type) else values
+        texts = texts.filter(_is_given(texts))
+        truths = pc.is_in(pc.utf8_lower(texts), pa.array(["true", "false"]))
+        signs = truths, converted("number", decimal, texts).is_valid(), pc.match_substring_regex(texts, r"^0\d")
+        counts += [len(texts), *(sign.true_count for sign in signs)]
+    return counts
+
+
+def held_by(counts: Tally) -> str:
+    """Say what most of a text column's values are. As text, "10" would be less than "9"."""
+    total, truths, numbers, padded = counts
+    return "truth" if truths > total / 2 else "number" if numbers > total / 2 and not padded else "text"
+
+
+def in_types(rows: pa.Table, schema: pa.Schema, zone: str) -> dict[str, pa.Array]:
+    """Return these columns in these types. One that the rows lack is missing in each of them."""
+    present, absent = set(rows.column_names), pa.nulls(len(rows))
+    return {f.name: conformed(whole(rows[f.name]) if f.name in present else absent, f.type, zone) for f in schema}
+
+
+def field_of(column: pa.Array, path: Path) -> pa.Array:
+    return pc.struct_field(column, list(path[1:])) if path[1:] else column
+
+
+def _type_at(parent: pa.Schema | pa.DataType, path: Path) -> pa.DataType | None:
+    if not path:
+        return parent
+    has_it = isinstance(parent, pa.Schema | pa.StructType) and path[0] in parent.names
+    return _type_at(parent.field(path[0]).type, path[1:]) if has_it else None
+
+
+def _as_condition(column: pa.Array) -> pa.Array:
+    if column.type == pa.string():
+        return as_truths(column)
+    return column.cast(pa.bool_()) if pa.types.is_integer(column.type) else truth(column)
+
+
+def _is_given(texts: pa.Array) -> pa.Array:
+    return pc.and_not(texts.is_valid(), pc.is_in(pc.utf8_lower(pc.utf8_trim(texts, " ")), pa.array(MISSING_NUMBERS)))
+
+
+def _rounded(text: str) -> Decimal | None:
+    with suppress(InvalidOperation):
+        return Decimal(text).quantize(Decimal("1e-18"), ROUND_HALF_UP, Context(38))
+    return None

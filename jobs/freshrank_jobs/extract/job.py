@@ -17,6 +17,7 @@ from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.table_copies import recent_profiles, record_profile
 from freshrank.storage.documents import Document, digest
+from freshrank_jobs.checks.leaks import require_no_leak
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundle import bundle_tables
@@ -24,9 +25,7 @@ from freshrank_jobs.extract.cluster import Attempt, attempted
 from freshrank_jobs.extract.crosses import choose_crosses, crossable
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
 from freshrank_jobs.extract.history import History
-from freshrank_jobs.extract.leaks import require_no_leak
 from freshrank_jobs.extract.publishing import publish_days
 from freshrank_jobs.extract.scan import Scan
 from freshrank_jobs.extract.selection import unread_days
@@ -46,10 +45,9 @@ def examine_spec(context: Context, input_files: InputFiles) -> bool:
     spec, workspace = context.spec, context.workspace
     documents, settings = workspace.documents, extraction_settings(spec)
     with attempted(context) as attempt:
-        if not documents.has(LeakCheck, name := digest(settings, spec.gate.trusted)):
-            with translate_errors(*CANNOT_READ):
-                if require_no_leak(spec, input_files, lambda: attempt.engine.spark):
-                    documents.put(name, LeakCheck())
+        is_new = not documents.has(LeakCheck, name := digest(settings, spec.gate.trusted))
+        if is_new and require_no_leak(spec, input_files, lambda: attempt.engine.spark):
+            documents.put(name, LeakCheck())
         if spec.features.wide_crosses != "auto" or len(crossable(spec)) < 2 or documents.has(FoundCrosses, settings):
             return False
         with offering_exclusion(context.day, input_files.logs):

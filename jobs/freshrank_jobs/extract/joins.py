@@ -29,7 +29,7 @@ from freshrank.records.row_hashes import mixed
 from freshrank.spec.logs import Join, Logs
 from freshrank_jobs.extract.engine import DRIVER_BYTES, Engine
 from freshrank_jobs.extract.keyed_tables import KEY, KeyedTable, by_group
-from freshrank_jobs.extract.reading import Reader
+from freshrank_jobs.extract.reader import Reader
 from freshrank_jobs.extract.table_copies import Choice, Timeline
 
 # Spark gives the joins each row's time in this column, if the time is derived or is written in a pattern.

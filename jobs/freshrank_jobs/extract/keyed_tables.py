@@ -22,7 +22,7 @@ from freshrank.logs.ids import ENCODED
 from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
 from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, unpacked
-from freshrank_jobs.extract.reading import Reader, runs
+from freshrank_jobs.extract.reader import Reader, runs
 
 KEY = "__key"
 # Small files are gathered into chunks of this size. One task sorts the keys of a range's worth of files.

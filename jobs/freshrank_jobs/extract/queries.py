@@ -1,122 +1,175 @@
-"""Runs `logs.sql` for a period, on the spec's files and Spark's catalog."""
+"""Runs `logs.sql` for a period, on the spec's files and Spark's catalog.
 
-import re
-from collections.abc import Iterator, Mapping
+A column that the query only hands on never enters Spark. Its row's address stands in for it there, and a task then
+takes its values from the files.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property, reduce
 
 import pyarrow as pa
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from freshrank.errors import InputError
-from freshrank.logs.expanding import MADE
+from freshrank.logs.column_types import conformed
+from freshrank.logs.faults import whole
 from freshrank.logs.files import FAULT, LINE, Wanted
+from freshrank.logs.ids import ENCODED
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.listing import Listing
-from freshrank.logs.logged_column import require_columns
-from freshrank.logs.parts import POSITION
 from freshrank.logs.source import Source
 from freshrank.periods import Period, end_of, start_of
-from freshrank.spec.logs import MAIN_TABLE, Expand, Logs, Table
+from freshrank.spec.logs import MAIN_TABLE, Logs
 from freshrank.spec.names import respelt
-from freshrank_jobs.extract.batches import QUERY
-from freshrank_jobs.extract.expressions import timestamp_of
-from freshrank_jobs.extract.frames import CANNOT_READ, column, frame_of, settled_schema, translate_errors
-from freshrank_jobs.extract.inventory import Inventory
-from freshrank_jobs.extract.query_faults import Query
-from freshrank_jobs.extract.reading import PART, expanded_by_pieces, in_plain_types
-from freshrank_jobs.extract.sql_uses import uses
-
-_DOES_NOT_WORK = "logs.sql does not work", "Correct it in the spec."
-# With these, a column can change the result without being named.
-_ALL_COLUMNS = re.compile(
-    r"(distinct\s+|,\s*|(?<!count)\(\s*)(\w+\.)?\*|\b(union(?!\s+all)|except|intersect|natural)\b", re.IGNORECASE
+from freshrank.spec.sql import enclosed, only_handed_on, require_parsed, sees_unnamed_columns, uses
+from freshrank_jobs.extract.frames import (
+    Computed,
+    collected,
+    column,
+    configure,
+    frame_of,
+    frame_of_rows,
+    schema_of,
+    shaped,
+    timestamp_of,
+    translate_errors,
 )
+from freshrank_jobs.extract.reader import ADDRESS, NOWHERE, Inventory, Logged, Reader, with_computed
+
+# A structure with one field, named by this and a column of the logs, stands in for that column.
+_STAND_IN = "__logged_"
+# A sample reads one task in so many.
+THINNING = 8
 
 
-def queried(
-    spark: SparkSession,
-    logs: Logs,
-    inventory: Inventory,
-    input_files: InputFiles,
-    day: Period,
-    main: DataFrame | None = None,
-) -> DataFrame:
-    """Return the query's rows, and after them the rows and lines that it cannot read, so that those are counted.
+@dataclass(frozen=True)
+class Query:
+    spark: SparkSession
+    logs: Logs
+    day: Period
+    wanted: Wanted
+    readers: Mapping[str, Reader]
+    tables: Mapping[str, DataFrame]  # each with FAULT and LINE
+    tasks: Sequence[Sequence[int]] = ()  # the parts of the logs that each task takes the stand-ins' values from
 
-    `main` stands in for the files of `logs.path`.
-    """
-    inventory = replace(
-        inventory, wanted=replace(inventory.wanted, rows=None, every=bool(_ALL_COLUMNS.search(logs.sql or "")))
-    )
-    tables: dict[str, Table] = logs.tables | ({MAIN_TABLE: logs} if logs.path and main is None else {})
-    listings, views, malformed = input_files.tables[day] | {MAIN_TABLE: input_files.logs[day]}, {}, {}
-    for name, table in tables.items():
-        reader = inventory.reader(table, {day: listings[name]})
-        columns = settled_schema(reader, list(dict.fromkeys(own for part in reader.parts for own in part.sources)))
-        frame = frame_of(spark, reader, reader.tasks(spark.sparkContext.defaultParallelism), columns, logs.timezone)
-        views[name] = frame.where(sql.col(FAULT).isNull()).drop(PART, POSITION, FAULT, LINE)
-        if any(part.format in ("csv", "jsonl") for part in reader.parts):
-            malformed[name] = frame.where(sql.col(FAULT).isNotNull()).select(FAULT, LINE)
-    query = _query(spark, logs, day, views if main is None else views | {MAIN_TABLE: main}, inventory.wanted, listings)
-    with translate_errors(*_DOES_NOT_WORK):
-        frame = query.run(query.views)
-    if len(set(frame.columns)) < len(frame.columns):
-        raise InputError(f"logs.sql gives two columns of one name, among {', '.join(frame.columns):.300}. Drop one.")
-    with translate_errors(*CANNOT_READ):
-        frame, unreadable = query.audited(malformed) if main is None else (frame, [])
-    frame = frame.withColumns(dict.fromkeys((FAULT, LINE), sql.lit(None).cast("string")))
-    for lines in unreadable:
-        frame = frame.unionByName(lines, allowMissingColumns=True)
-    used = [name for name in frame.columns if name in (*inventory.wanted.names, FAULT, LINE)]
-    return _expanded(frame, logs.expand, used) if logs.expand else frame
+    @classmethod
+    def open(
+        cls,
+        spark: SparkSession,
+        logs: Logs,
+        inventory: Inventory,
+        files: InputFiles,
+        day: Period,
+        needed: Collection[str],
+        is_thinned: bool,
+    ) -> "Query":
+        """The result's columns that are `needed` have their values in Spark too."""
+        text, few = logs.sql or "", 2 * configure(spark, logs).sparkContext.defaultParallelism
+        inventory = replace(inventory, wanted=replace(inventory.wanted, rows=None, every=sees_unnamed_columns(text)))
+        readers = {name: inventory.reader(table, {day: files.tables[day][name]}) for name, table in logs.tables.items()}
+        tables = {name: _table(spark, logs, reader, reader.shares(few)) for name, reader in readers.items()}
+        main = inventory.reader(logs, {day: files.logs[day]})
+        query = cls(spark, logs, day, inventory.wanted, readers | {MAIN_TABLE: main}, tables)
+        with translate_errors("logs.sql does not work", "Correct it in the spec."):
+            if handed_on := only_handed_on(text, main.schema.names, needed):
+                thinned = main.shares()[::THINNING] if is_thinned and logs.in_day_files else []
+                with suppress(AnalysisException):
+                    logged = _table(spark, logs, main, thinned or main.shares(few), handed_on)
+                    return replace(query, tasks=thinned or main.shares()).on(logged)
+            return query.on(_table(spark, logs, main, main.shares()) if logs.path else None)
 
+    def on(self, logged: DataFrame | None) -> "Query":
+        """Make these rows the table `logs`, with a timestamp for its time unless the query was written for another."""
+        logs, query = self.logs, self
+        if logged is not None:
+            query = replace(self, tables={**self.tables, MAIN_TABLE: logged})
+            kinds = {use.kind for use in uses(logs.sql or "") if use.path[-1] == logs.time}
+            if "time" in kinds and not kinds & {"text", "number", "cast"} and logs.time in logged.columns:
+                timed = logged.withColumn(logs.time or "", timestamp_of(logged, logs))
+                with suppress(AnalysisException):
+                    return replace(self, tables={**self.tables, MAIN_TABLE: timed})._checked()
+        return query._checked()
 
-def _query(
-    spark: SparkSession,
-    logs: Logs,
-    day: Period,
-    views: Mapping[str, DataFrame],
-    wanted: Wanted,
-    listings: Mapping[str, Listing],
-) -> Query:
-    start, end = start_of(day, logs.timezone), end_of(day, logs.timezone)
-    bounds = {"day": day[:10], "start": start, "end": end, "labels_until": Source(logs).labels_until(day)}
+    def _checked(self) -> "Query":
+        if len(set(columns := self.result.columns)) < len(columns):
+            raise InputError(f"logs.sql gives two columns of one name, among {', '.join(columns):.300}. Drop one.")
+        if self.tables:
+            require_parsed(self.logs.sql or "", "logs.sql")
+        return self
 
-    def run(own: Mapping[str, DataFrame]) -> DataFrame:
-        for name, view in own.items():
+    @cached_property
+    def views(self) -> dict[str, DataFrame]:
+        return {name: table.where(sql.isnull(FAULT)).drop(FAULT, LINE) for name, table in self.tables.items()}
+
+    @property
+    def bounds(self) -> tuple[datetime, datetime]:
+        return start_of(self.day, self.logs.timezone), end_of(self.day, self.logs.timezone)
+
+    @cached_property
+    def result(self) -> DataFrame:
+        return self.run({})
+
+    def run(self, replaced: Mapping[str, DataFrame]) -> DataFrame:
+        for name, view in {**self.views, **replaced}.items():
             view.createOrReplaceTempView(name)
-        # Wrapping it as a subquery rules out any statement that is not a query.
-        frame = spark.sql(f"SELECT * FROM ({(logs.sql or '').strip().rstrip(';')}\n)", bounds)
-        return frame.toDF(*respelt(frame.columns, wanted.names))
+        (start, end), until = self.bounds, Source(self.logs).labels_until(self.day)
+        parameters = {"day": self.day[:10], "start": start, "end": end, "labels_until": until}
+        # As a subquery, it can be no statement that changes anything.
+        frame = self.spark.sql(f"SELECT * FROM {enclosed(self.logs.sql or '')}", parameters)
+        return frame.toDF(*respelt(frame.columns, self.wanted.names))
 
-    kinds = {use.kind for use in uses(logs.sql or "") if use.path[-1] == logs.time}
-    with translate_errors(*_DOES_NOT_WORK):
-        if (
-            "time" in kinds
-            and not kinds & {"text", "number", "cast"}
-            and logs.time in getattr(views.get(MAIN_TABLE), "columns", ())
-        ):
-            with suppress(AnalysisException):  # A query that was written for the logged value gets that.
-                main = views[MAIN_TABLE]
-                run(timed := {**views, MAIN_TABLE: main.withColumn(logs.time or "", timestamp_of(main, logs))})
-                views = timed
-    return Query(logs, views, run, wanted.outcomes, (start, end), listings)
+    def tried(self, samples: Sequence[pa.Table], used: Collection[str]) -> list[pa.Table]:
+        """Return the `used` columns of the result that each sample gives in place of the table `logs`."""
+        frames, absent = [], dict.fromkeys((FAULT, LINE), sql.lit(None).cast("string"))
+        for number, rows in enumerate(samples):
+            result = self.on(frame_of_rows(self.spark, rows).withColumns(absent)).result
+            frames.append(
+                result.select(*(column(n) for n in result.columns if n in used), sql.lit(number).alias(ADDRESS))
+            )
+        rows = collected(reduce(DataFrame.union, frames))
+        return [rows.filter(rows[ADDRESS].to_numpy() == number).drop_columns(ADDRESS) for number in range(len(samples))]
+
+    def computed(self, result: DataFrame, used: Collection[str], reader: Reader) -> Computed:
+        """Take the `used` columns of a result through the reader's expansion and joins, and through the expressions."""
+        day, zone, source = self.day, self.logs.timezone, self.readers[MAIN_TABLE]
+        origins = {name: origin for name, origin in stand_ins(result).items() if name in used}
+        types = {name: source.schema.field(origin).type for name, origin in origins.items()}
+        addresses = [column(name)[_STAND_IN + origin] for name, origin in origins.items()]
+        names = [name for name in result.columns if name in {*used, FAULT, LINE} - origins.keys()]
+        frame = result.select(*map(column, names), sql.coalesce(*addresses[:1], sql.lit(NOWHERE)).alias(ADDRESS))
+        assert reader.expressions
+        reader = replace(reader, expressions=reader.expressions.on(reader.shaped_schema(schema_of(frame, names))))
+        if reader.needs_spark:
+            frame, reader = shaped(frame, reader, day, names), Reader([], [])
+
+        def whole_rows(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+            for _, logged, computed in source.beside(tables, list(dict.fromkeys(origins.values()))):
+                columns = {name: whole(logged[origin]) for name, origin in origins.items()}
+                for name, values in columns.items():
+                    is_ready = values.type == ENCODED and types[name] == pa.string() and name == origins[name]
+                    columns[name] = values if is_ready else conformed(values, types[name], zone)
+                yield with_computed(pa.table(columns), computed)
+
+        def complete(tables: Iterator[pa.Table]) -> Iterator[Logged]:
+            return ((day, None, rows) for rows in reader.shaped(whole_rows(tables), day))
+
+        return Computed(frame, complete, self.tasks if origins else ())
 
 
-def _expanded(frame: DataFrame, expand: Expand, used: list[str]) -> DataFrame:
-    require_columns(frame.columns, [expand.shown, expand.clicked], QUERY)
-    frame, kept = frame.select(*map(column, used)), [name for name in used if name not in MADE.names]
-    fields = [*(field for field in to_arrow_schema(frame.schema, timezone="UTC") if field.name in kept), *MADE]
-    carried = pa.schema(field.with_nullable(True) for field in fields)
+def _table(
+    spark: SparkSession, logs: Logs, reader: Reader, tasks: Sequence[Sequence[int]], handed_on: Collection[str] = ()
+) -> DataFrame:
+    read = pa.schema(field for field in reader.schema if field.name not in handed_on)
+    addresses = {name: sql.struct(sql.col(ADDRESS).alias(_STAND_IN + name)).alias(name) for name in handed_on}
+    columns = (addresses.get(name, column(name)) for name in reader.schema.names)
+    return frame_of(spark, reader, read, tasks, logs.timezone).select(*columns, FAULT, LINE)
 
-    def work(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in batches:
-            rows = in_plain_types(pa.table(batch)).append_column(POSITION, pa.repeat(0, len(batch)))
-            for piece in expanded_by_pieces(rows, expand, [name for name in kept if name != LINE]):
-                yield from piece.select(carried.names).cast(carried).to_batches()
 
-    return frame.mapInArrow(work, from_arrow_schema(carried, prefer_timestamp_ntz=True))
+def stand_ins(frame: DataFrame) -> dict[str, str]:
+    """Map each column that only stands in for one of the logs to that one's name."""
+    names = {field.name: "".join(getattr(field.dataType, "names", ())) for field in frame.schema}
+    return {name: inner.removeprefix(_STAND_IN) for name, inner in names.items() if inner.startswith(_STAND_IN)}

@@ -28,7 +28,7 @@ from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.counters import Counters, Written
 from freshrank_jobs.extract.duplicates import Marked, find_copies
 from freshrank_jobs.extract.engine import Engine, shares
-from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.reader import Inventory
 from freshrank_jobs.extract.selection import Selection, select
 from freshrank_jobs.extract.slices import Boundaries, Splits, boundaries, by_the_clock
 from freshrank_jobs.extract.survey import DaySurvey, Surveys
@@ -63,7 +63,7 @@ class Scan:
     ) -> "Scan":
         """Read the days that lack records. Without a `folder` for each day's shards, there are only drafts."""
         assert engine.scratch
-        days = (selection := select(workspace, spec, files, Inventory(Wanted.of(spec), engine.map_files))).days
+        days = (selection := select(workspace, spec, files, Inventory(Wanted.of(spec), engine))).days
         periods, splits = days.periods if spec.logs.by_day else days.only or (), Splits(days.reader.parts)
         earlier = {day: workspace.documents.get(Boundaries, boundaries_name(spec, day)) for day in periods}
         may_finish = folder and not (spec.features.history_keys or days.needs_spark)

@@ -3,20 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from freshrank.logs.input_files import InputFiles, history_days
+from freshrank.logs.parts import Part
 from freshrank.periods import Period
 from freshrank.records.manifest import delivery_of
 from freshrank.spec import Spec
-from freshrank.spec.logs import DAY
+from freshrank.spec.logs import DAY, Logs
 from freshrank.state.datasets import reusable_revisions
 from freshrank.state.table_copies import kept_copies
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location
+from freshrank_jobs.extract.batches import rows_by_day
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.history import still_right
-from freshrank_jobs.extract.inventory import Inventory, can_skip_days
+from freshrank_jobs.extract.reader import Inventory
 from freshrank_jobs.extract.survey import DaySurvey
 
 
@@ -61,13 +64,18 @@ def select(workspace: Workspace, spec: Spec, input_files: InputFiles, inventory:
     if spec.logs.by_day:
         sizes = {day: float(listing.size) for day, listing in input_files.logs.items()}
         return Selection(days, known, {day: input_files.fingerprint(day) for day in periods}, sizes)
-    return _within_files(workspace, days) if can_skip_days(spec, days.reader) else Selection(days, {}, {}, None)
+    return _within_files(workspace, days) if days.can_skip_days else Selection(days, {}, {}, None)
+
+
+def _rows_by_day(logs: Logs, part: Part) -> Counter[Period | None]:
+    return sum((rows_by_day(rows, logs) for rows in part.read([logs.time or ""])), Counter())
 
 
 def _within_files(workspace: Workspace, days: Days) -> Selection:
     """Of a log that holds many days, keep only the parts with rows of a day whose files have changed."""
     spec, input_files, parts = days.spec, days.input_files, days.reader.parts
-    counts, own_day = days.inventory.days_of(spec.logs, parts), input_files.day
+    time_bytes, own_day = sum(part.size // len(part.file.schema) for part in parts), input_files.day
+    counts = days.inventory.engine.map_files(partial(_rows_by_day, spec.logs), parts, time_bytes)
     sizes, files = defaultdict[Period, float](float), defaultdict[Period, dict[Location, None]](dict)
     for part, own in zip(parts, counts, strict=True):
         for day in filter(None, own):

@@ -14,8 +14,7 @@ from freshrank.periods import Period
 from freshrank.records.column_origins import JoinUse
 from freshrank.spec import Spec
 from freshrank.spec.logs import Join, Table
-from freshrank_jobs.extract.inventory import Inventory
-from freshrank_jobs.extract.reading import Reader
+from freshrank_jobs.extract.reader import Inventory, Reader
 
 log = logging.getLogger("freshrank")
 

@@ -33,9 +33,9 @@ from freshrank.records.schema import ROW_ID, Schema
 from freshrank.records.shards import write_shard
 from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
-from freshrank_jobs.extract.batches import Batcher, Logged
+from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.duplicates import MARKS
-from freshrank_jobs.extract.reading import runs
+from freshrank_jobs.extract.reader import Logged, runs
 from freshrank_jobs.extract.slices import PLACE, TIME, Moment, by_the_clock, slice_numbers, span_of
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
 

@@ -10,7 +10,7 @@ from freshrank.logs.ids import as_joined_ids
 from freshrank.logs.numbers import as_signs
 from freshrank.logs.parts import POSITION
 from freshrank.spec.logs import Expand
-from freshrank_jobs.extract.reading import BOOKKEEPING
+from freshrank_jobs.extract.reader import BOOKKEEPING
 from freshrank_jobs.onboarding.roles import LIST_SEPARATORS
 
 TRIED_REQUESTS, KEPT_REQUESTS = 1000, 20_000

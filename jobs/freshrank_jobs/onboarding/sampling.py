@@ -25,9 +25,10 @@ from freshrank.logs.text_files import Text
 from freshrank.records.conversion import label_signs
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import folded, mentioned
+from freshrank.spec.sql import required_columns
 from freshrank.storage.location import Location
-from freshrank_jobs.extract.reading import BOOKKEEPING
-from freshrank_jobs.onboarding import conditions
+from freshrank_jobs.extract.expressions import Expressions, Step
+from freshrank_jobs.extract.reader import BOOKKEEPING
 from freshrank_jobs.onboarding.event_ids import event_id
 from freshrank_jobs.onboarding.requests import expansion, one_item_each
 from freshrank_jobs.onboarding.roles import REACTION, words_of
@@ -67,7 +68,11 @@ def take_sample(logs: Logs, label: str, start_spark: Callable[[], "SparkSession"
     if expand := expansion(rows, label):
         logs, label = logs.model_copy(update={"expand": expand}), "clicked"
         rows, clicked, items = one_item_each(rows, expand)
-    signs = label_signs(conditions.evaluated(label, rows, logs, listing.path, start_spark), f"The label ({label})")
+    require_columns(rows.column_names, [] if label in rows.column_names else required_columns(label), listing.path)
+    expressions = Expressions.of(logs, [Step("__label", "the label", label)], (), listing.path).on_rows(rows)
+    signs = label_signs(
+        expressions.evaluated([rows], start_spark)[0]["__label"].combine_chunks(), f"The label ({label})"
+    )
     usable = ~np.isnan(signs) & mask(faults_of(rows).is_null())
     _require_labels(labels := signs[usable] == 1, len(rows), label, file)
     rows, clicked = rows.filter(usable), None if clicked is None else clicked[usable]

@@ -16,7 +16,8 @@ from freshrank.logs.source import Source
 from freshrank.logs.times import COMPACT, DATES, PATTERNS, SPELT, needs_spark, parsed
 from freshrank.spec.logs import SPREADSHEET, Logs
 from freshrank.storage.location import locate
-from freshrank_jobs.extract.batches import TIMESTAMP, rows_by_day
+from freshrank_jobs.extract.batches import rows_by_day
+from freshrank_jobs.extract.expressions import TIMESTAMP, Expressions, Step
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -64,11 +65,8 @@ def days_of(times: pa.Table, logs: Logs, start_spark: Callable[[], "SparkSession
     if logs.time_format in PATTERNS:
         times = pa.table({TIMESTAMP: parsed(times[0].combine_chunks(), logs.time_format)})
     elif needs_spark(logs):
-        from freshrank_jobs.extract.expressions import timestamp_of
-        from freshrank_jobs.extract.frames import frame_of_rows
-
-        frame = frame_of_rows(start_spark(), times, times.column_names, logs)
-        times = frame.select(timestamp_of(frame, logs).alias(TIMESTAMP)).toArrow()
+        expressions = Expressions.of(logs, [Step(TIMESTAMP, "the time", logs.time or "")], (), logs.path)
+        (times,) = expressions.on_rows(times).evaluated([times], start_spark)
     return rows_by_day(times, logs)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import pyarrow as pa
 
@@ -27,13 +27,10 @@ from freshrank.spec.logs import Logs, Table
 from freshrank.spec.names import mentioned
 from freshrank_jobs.extract.batches import times_of
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.inventory import Inventory
+from freshrank_jobs.extract.expressions import TIMESTAMP, Expressions, Step
 from freshrank_jobs.extract.joins import Joins
-from freshrank_jobs.extract.reading import Reader
+from freshrank_jobs.extract.reader import Inventory, Logged, Reader
 from freshrank_jobs.extract.table_copies import Timeline
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
 
 # Rows are joined to the newest snapshot of a table, as a request would be.
 _LATEST = "9999-12-31"
@@ -71,30 +68,22 @@ class Rows:
         logs = logs.model_copy(update={"derive": derive, "where": None, "joins": [table.join for table in joined]})
         return cls(reader, logs, schema, joined, kept, where)
 
-    def with_joins(self, engine: Engine) -> Self:
-        joins = Joins.of(self.logs, None, self.joined, engine, ids=()) if self.joined else None
-        return replace(self, reader=replace(self.reader, joins=joins), joined=())
+    def shaping(self, engine: Engine) -> Reader:
+        """Return the reader with the joins and the derived columns."""
+        logs = self.logs
+        joins = Joins.of(logs, None, self.joined, engine, ids=()) if self.joined else None
+        has_pattern = self.schema.features.time and needs_spark(logs) and logs.time in self.reader.columns
+        steps = [Step(TIMESTAMP, "logs.time", logs.time or "")] if has_pattern else []
+        expressions = Expressions.of(logs, steps, [*_names(self.schema), logs.time or ""], self.where)
+        return replace(self.reader, joins=joins).evaluating(expressions, engine)
 
-    @property
-    def needs_spark(self) -> bool:
-        return bool(self.logs.derive or self._has_time_pattern)
-
-    def shaped(self, spark: "SparkSession") -> "DataFrame":
-        """Return what Spark computes for each row, which the reader completes."""
-        from freshrank_jobs.extract.frames import configure
-        from freshrank_jobs.extract.shaping import Shaper
-
-        configure(spark, self.logs)
-        used = [*_names(self.schema), *[self.logs.time or ""] * self._has_time_pattern]
-        shaper = Shaper(spark, self.logs, None, {}, used, self.where)
-        return shaper.of_parts(self.reader, False)
-
-    def converted(self, found: Iterable[tuple[int, pa.Table]]) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """Given each table with the number of its part, yield the model's inputs and the kept columns."""
+    def converted(self, logged: Iterable[Logged]) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """Yield the model's inputs and the kept columns of each table."""
         schema, done = self.schema, dict[object, int]()
-        for number, rows in found:
-            file = self.reader.parts[number].file.location
-            if number == 0 or self.reader.parts[number - 1].file.location != file:
+        first_splits = {part.file.location: part.split for part in reversed(self.reader.parts)}
+        for _, part, rows in logged:
+            assert part
+            if part.split == first_splits[file := part.file.location]:
                 done.setdefault(file, 0)
             inputs, problems = model_inputs(rows, schema, _names(schema), self.logs, self.where)
             if (faults := faults_of(rows, problems)).null_count < len(rows):
@@ -107,10 +96,6 @@ class Rows:
             if schema.features.time:  # A row that has no time is scored as of now.
                 inputs[schema.inputs[REQUEST_TIME]] = request_times(times_of(rows, self.logs))
             yield with_text_ids(pa.table(inputs)), pa.table({f.name: _kept(rows, f) for f in self.kept})
-
-    @property
-    def _has_time_pattern(self) -> bool:
-        return bool(self.schema.features.time) and needs_spark(self.logs) and self.logs.time in self.reader.columns
 
 
 def _names(schema: Schema) -> list[str]:

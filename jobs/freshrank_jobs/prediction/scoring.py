@@ -1,7 +1,7 @@
 """Scores rows that have been read: in this process for a file, and in Spark's tasks for a folder."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from freshrank.history.samples import from_the_snapshot
 from freshrank.startup import hide_gpus
 from freshrank.storage.scratch import scratch
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.reading import in_plain_types, unpacked
+from freshrank_jobs.extract.reader import Logged
 from freshrank_jobs.mlflow_model.freshrank_pyfunc import Export, calls
 from freshrank_jobs.prediction.reading import Rows
 
@@ -36,45 +36,18 @@ class Scoring:
 
     def in_this_process(self, model: Model, start_spark: Callable[[], "SparkSession"]) -> Iterator[pa.Table]:
         """Every row is read before any is scored, so that a bad one leaves no half result."""
-        reader = (rows := self.rows.with_joins(Engine())).reader
-        found = reader.read(range(len(reader.parts)))
-        if rows.needs_spark:
-            from freshrank_jobs.extract.frames import CANNOT_READ, translate_errors
-
-            with translate_errors(*CANNOT_READ):
-                found = reader.completed([in_plain_types(rows.shaped(start_spark()).toArrow())])
-        return self._scored(list(rows.converted(found)), model)
+        return self._scored(list(self.rows.converted(self.rows.shaping(Engine()).logged(start_spark))), model)
 
     def in_spark(self, spark: "SparkSession", export: Path, folder: Path) -> int:
         """Write a Parquet file for each task, whose names are in the order of the rows. Return how many rows."""
+
+        def work(task: int, logged: Iterator[Logged]) -> int:
+            tables = self._scored(self.rows.converted(logged), loaded(export).scores)
+            return write_parquet(tables, self.result, folder / f"part-{task:05}.parquet")
+
         with scratch() as indexes:
-            return replace(self, rows=self.rows.with_joins(Engine(lambda: spark, indexes)))._in_spark(
-                spark, export, folder
-            )
-
-    def _in_spark(self, spark: "SparkSession", export: Path, folder: Path) -> int:
-        from pyspark import TaskContext
-
-        from freshrank_jobs.extract.frames import CANNOT_READ, numbered_tasks, translate_errors
-        from freshrank_jobs.extract.shaping import in_packs
-
-        rows, reader = self.rows, self.rows.reader
-        tasks = reader.tasks(spark.sparkContext.defaultParallelism)
-
-        def work(given: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            if rows.needs_spark:
-                found = reader.completed(in_plain_types(unpacked(each)) for batch in given for each in batch["rows"])
-            else:
-                found = reader.read(number for batch in given for at in batch["id"].to_pylist() for number in tasks[at])
-            task = TaskContext.get()
-            assert task
-            tables = self._scored(rows.converted(found), loaded(export).scores)
-            count = write_parquet(tables, self.result, folder / f"part-{task.partitionId():05}.parquet")
-            yield pa.record_batch({"rows": [count]})
-
-        with translate_errors(*CANNOT_READ):
-            given = in_packs(rows.shaped(spark)) if rows.needs_spark else numbered_tasks(spark, len(tasks))
-            return sum(each.rows for each in given.mapInArrow(work, "rows long").collect())
+            engine = Engine(lambda: spark, indexes, has_executors=True)
+            return sum(self.rows.shaping(engine).map(engine, work))
 
     def _scored(self, converted: Iterable[tuple[pa.Table, pa.Table]], model: Model) -> Iterator[pa.Table]:
         schema = self.rows.schema

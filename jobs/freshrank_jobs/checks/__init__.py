@@ -1,0 +1,1 @@
+"""Checks of what a spec's SQL makes of the logs."""

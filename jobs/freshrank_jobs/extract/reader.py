@@ -1,0 +1,227 @@
+"""Opens a table's files as parts, and reads them as a task does: the file, then the lists, joins and expressions."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from freshrank.errors import FreshrankError
+from freshrank.logs import files
+from freshrank.logs.column_types import conformed, plain, settled
+from freshrank.logs.expanding import MADE, expanded
+from freshrank.logs.faults import whole, with_columns
+from freshrank.logs.files import FAULT, LINE, Wanted
+from freshrank.logs.listing import Listing
+from freshrank.logs.parts import POSITION, Part, column_names, parts_of
+from freshrank.periods import Period
+from freshrank.spec.logs import Expand, Table
+from freshrank_jobs.extract.engine import Engine, R, shares
+from freshrank_jobs.extract.expressions import Expressions, Path, StartSpark, Tally, field_of, in_types, tally
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+    from freshrank_jobs.extract.frames import Computed
+    from freshrank_jobs.extract.joins import Joins
+
+# Spark knows a row by its part's number and its position, in one integer. Some of a query's rows are from no part.
+ADDRESS, PART_SHIFT, NOWHERE = "__address", 42, 1 << 62
+BOOKKEEPING = (POSITION, FAULT, LINE)
+TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES = 32, 8 << 20, 256 << 20
+# Some rows, with the period that they were read for and their part. A query's rows have no part.
+Logged = tuple[Period, Part | None, pa.Table]
+
+
+@dataclass(frozen=True)
+class Reader:
+    parts: Sequence[Part]
+    days: Sequence[Period]  # the period of each part, or the run's own for a log that holds many
+    expand: Expand | None = None
+    most_rows: int | None = None  # of each task
+    joins: "Joins | None" = None
+    expressions: Expressions | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """List the columns that the rows have before any join, used or not."""
+        return [*column_names(self.parts), *(MADE.names if self.expand else ())]
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """Give each used column of the files the one type that it has in SQL."""
+        layouts = {id(part.sources): part.sources for part in self.parts}.values()
+        names = dict.fromkeys(name for layout in layouts for name in layout)
+        return pa.schema((n, settled(layout[n].type for layout in layouts if n in layout)) for n in names)
+
+    def shaped_schema(self, logged: pa.Schema) -> pa.Schema:
+        added = [*(MADE if self.expand else ()), *(self.joins.schema if self.joins else ())]
+        return pa.schema({field.name: plain(field.type) for field in (*logged, *added)})
+
+    @property
+    def needs_spark(self) -> bool:
+        return bool((self.expressions and not self.expressions.are_plain) or (self.joins and self.joins.needs_spark))
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts) + (self.joins.size if self.joins else 0)
+
+    def evaluating(self, expressions: Expressions, engine: Engine) -> "Reader":
+        """Return a reader that adds the expressions' results. A text column whose type is open is read to decide it."""
+        schema, logs = self.shaped_schema(self.schema), expressions.logs
+
+        def count(path: Path) -> Tally:
+            def work(_: int, reader: Reader) -> Tally:
+                column = pa.schema([schema.field(path[0])])
+                tables = (in_types(rows, column, logs.timezone) for _, rows in reader.read(columns=column.names))
+                return tally((field_of(table[path[0]], path) for table in tables), logs.decimal)
+
+            return sum(self._in_tasks(engine, work), np.zeros(4, np.int64))
+
+        return replace(self, expressions=expressions.on(schema, count if self.parts else None))
+
+    def only(self, numbers: Sequence[int]) -> "Reader":
+        return replace(self, parts=[self.parts[at] for at in numbers], days=[self.days[at] for at in numbers])
+
+    def shares(self, tasks: int = TASKS) -> list[Sequence[int]]:
+        """Group the parts' numbers into tasks. The groups, and so the shards, are the same on every cluster."""
+        most = np.inf if self.most_rows else np.clip(self.size / tasks, LEAST_TASK_BYTES, MOST_TASK_BYTES)
+        return shares(range(len(self.parts)), [part.size + 1 for part in self.parts], most)
+
+    def map(
+        self, engine: Engine, work: Callable[[int, Iterator[Logged]], R], only: Collection[int] | None = None
+    ) -> list[R]:
+        """Call `work` in each task, or `only` in some, with the task's number and its rows."""
+        if not self.needs_spark:
+            return self._in_tasks(engine, lambda number, reader: work(number, reader.logged()), only)
+        from freshrank_jobs.extract.frames import map_computed
+
+        numbers = [at for number, parts in enumerate(self.shares()) if only is None or number in only for at in parts]
+        return map_computed(self.only(numbers)._computed(engine.spark), work)
+
+    def logged(self, start_spark: StartSpark | None = None) -> Iterator[Logged]:
+        """Yield all rows in this process."""
+        if self.needs_spark and start_spark:
+            return (logged for computed in self._computed(start_spark()) for logged in computed.logged())
+        return ((self.days[number], self.parts[number], rows) for number, rows in self.read())
+
+    def read(
+        self, numbers: Iterable[int] | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[tuple[int, pa.Table]]:
+        """Yield the rows of these parts, with the part's number. By default, all used columns of all parts are read."""
+        left, reader = self.most_rows or float("inf"), self
+        if columns is not None:
+            is_joined = self.joins and not set(columns).isdisjoint(self.joins.columns.names)
+            reader = replace(self, joins=self.joins if is_joined else None, expressions=None)
+        inputs = [
+            *([self.expand.shown, self.expand.clicked] if self.expand else ()),
+            *(reader.joins.inputs if reader.joins else ()),
+        ]
+        for number in range(len(self.parts)) if numbers is None else numbers:
+            tables = self.parts[number].read([*(self.parts[number].sources if columns is None else columns), *inputs])
+            for rows in reader.shaped(tables, self.days[number]):
+                yield number, rows.slice(0, int(min(left, len(rows))))
+                if (left := left - len(rows)) <= 0:
+                    return
+
+    def shaped(self, tables: Iterable[pa.Table], day: Period) -> Iterator[pa.Table]:
+        """Expand the rows' lists, join the tables, and evaluate the expressions unless Spark has to."""
+        expand, joins, expressions = self.expand, self.joins, self.expressions
+        tables = (piece for rows in tables for piece in _expanded(rows, expand)) if expand else tables
+        tables = (piece for rows in tables for piece in joins.apply(rows, day)) if joins else tables
+        return (
+            map(expressions.added, tables)
+            if expressions and expressions.steps and not self.needs_spark
+            else iter(tables)
+        )
+
+    def beside(
+        self, tables: Iterator[pa.Table], columns: Sequence[str] | None = None
+    ) -> Iterator[tuple[int, pa.Table, pa.Table]]:
+        """Yield a part's number, its rows that Spark has computed something for, and what that is.
+
+        Spark's rows come in the order of their addresses, so each part is read once. One may come twice, or not at all.
+        """
+        held = next(tables, None)
+        while held and (first := held[ADDRESS][0].as_py()) != NOWHERE:
+            for number, logged in self.read([first >> PART_SHIFT], columns):
+                addresses = logged[POSITION].to_numpy() | number << PART_SHIFT
+                while held and held[ADDRESS][-1].as_py() <= addresses[-1] and (more := next(tables, None)):
+                    held = pa.concat_tables([held, more])
+                wanted = held[ADDRESS].to_numpy()
+                at = np.searchsorted(addresses, wanted := wanted[: np.searchsorted(wanted, addresses[-1], "right")])
+                if not np.array_equal(addresses[at], wanted):
+                    break
+                if len(at):
+                    is_unbroken = (np.diff(at) == 1).all()
+                    yield number, logged.slice(at[0], len(at)) if is_unbroken else logged.take(at), held[: len(at)]
+                if not (held := held[len(at) :]):
+                    return
+            if held[ADDRESS][0].as_py() >> PART_SHIFT == first >> PART_SHIFT:
+                file = self.parts[first >> PART_SHIFT].file.location
+                raise FreshrankError(f"{file} changed while it was read. Run again once it is complete.")
+        while held:
+            yield -1, pa.table({name: pa.nulls(len(held)) for name in columns or ()}), held
+            held = next(tables, None)
+
+    def _in_tasks(
+        self, engine: Engine, work: Callable[[int, "Reader"], R], only: Collection[int] | None = None
+    ) -> list[R]:
+        """Each task gets its own parts, and all share what else the reader has."""
+        tasks = [(at, self.only(parts)) for at, parts in enumerate(self.shares()) if only is None or at in only]
+        items, shared = [(at, task.parts, task.days) for at, task in tasks], self.only([])
+        return engine.map(lambda item: work(item[0], replace(shared, parts=item[1], days=item[2])), items, self.size)
+
+    def _computed(self, spark: "SparkSession") -> list["Computed"]:
+        """A window sees the rows of one period, whichever others happen to be read with it. So does a join."""
+        from freshrank_jobs.extract.frames import Computed
+
+        by_period = (self.expressions and self.expressions.have_windows) or (self.joins and self.joins.needs_spark)
+        groups = groupby(range(len(self.days)), lambda at: by_period and self.days[at])
+        return [Computed.of(spark, self.only(list(numbers))) for _, numbers in groups]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Opens files, on the executors if there is much to read."""
+
+    wanted: Wanted
+    engine: Engine = field(default_factory=Engine)
+
+    def reader(self, table: Table, listings: Mapping[Period, Listing]) -> Reader:
+        singles = [(day, listing.only([file])) for day, listing in listings.items() for file in listing.files]
+        # Of other formats, only the footer is read.
+        text = sum(one.size for _, one in singles if not (one.table or one.files[0].name.endswith(".parquet")))
+        opened = self.engine.map_files(partial(_parts, table, self.wanted), [one for _, one in singles], text)
+        pairs = [(day, part) for (day, _), parts in zip(singles, opened, strict=True) for part in parts]
+        return Reader([part for _, part in pairs], [day for day, _ in pairs], most_rows=self.wanted.rows)
+
+
+def with_computed(logged: pa.Table, computed: pa.Table) -> pa.Table:
+    return with_columns(logged, {name: computed[name] for name in computed.column_names if name != ADDRESS})
+
+
+def in_plain_types(rows: pa.Table) -> pa.Table:
+    return pa.table({f.name: conformed(whole(rows[f.name]), plain(f.type)) for f in rows.schema})
+
+
+def runs(values: NDArray[np.number]) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each run of equal values."""
+    return pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)] if len(values) else [])
+
+
+def _parts(table: Table, wanted: Wanted, listing: Listing) -> list[Part]:
+    return parts_of(table, listing, listing.files[0], wanted)
+
+
+def _expanded(rows: pa.Table, expand: Expand) -> Iterator[pa.Table]:
+    """Expand as many requests at a time as give a table of the usual size."""
+    start, count = 0, 100
+    rows = rows if POSITION in rows.column_names else rows.append_column(POSITION, pa.repeat(0, len(rows)))
+    while start < len(rows):
+        yield (piece := expanded(rows.slice(start, count), expand, rows.column_names))
+        start, count = start + count, max(count * files.VALUES_A_READ // (len(piece) * max(piece.num_columns, 8)), 1)
