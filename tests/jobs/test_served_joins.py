@@ -1,5 +1,6 @@
 """A row is joined to the copy of a table that was being served at its time, and no older row to one that knows it."""
 
+import shutil
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -78,6 +79,16 @@ def test_a_flat_log_gets_the_served_copy_wherever_its_time_comes_from(settings, 
     spec = spec_for(tmp_path, logs | {"path": f"{tmp_path}/all.parquet", "joins": joins}, features=PRICED)
     prices = [prices_by_hour(settings, manifest) for manifest in extracted(settings, spec, DAYS[2])]
     assert prices == [[0] * 24, [0] * 24, [0] * 6 + [1] * 18]
+
+
+def test_rows_whose_served_copy_has_been_lost_get_the_newest(settings, tmp_path):
+    for number, day in enumerate(DAYS[:2]):
+        for folder in settings.storage.glob("shop/copies"):
+            shutil.rmtree(folder)
+        deliver_hours(tmp_path, day)
+        spec = spec_for(tmp_path, {"joins": [table(tmp_path / "items.csv", price=number)]}, features=PRICED)
+        manifests = extracted(settings, spec, day)
+    assert prices_by_hour(settings, manifests[-1]) == [1] * 24
 
 
 def test_a_copy_that_a_late_run_took_is_not_joined_to_the_rows_before_it(settings, tmp_path):

@@ -61,12 +61,8 @@ class Lookup:
         if sample and set(join.keys) <= set(sample.columns):
             sampled = sample.read(range(len(sample.parts)), list(join.keys))
             only = pa.chunked_array([lookup._keys(rows, join.keys)[0] for _, rows in sampled], pa.int64())
-        tables = [
-            KeyedTable.of(
-                engine, copy, lookup.columns, partial(lookup._keyed, copy, only), partial(lookup._repeat, copy)
-            )
-            for copy in copies
-        ]
+        read, refusal = partial(lookup._keyed, only), lookup._repeated
+        tables = [KeyedTable.of(engine, copy, lookup.columns, read, refusal) for copy in copies]
         return replace(lookup, tables=tables)
 
     def apply(self, rows: pa.Table, time: Micros, number: int) -> pa.Table:
@@ -101,9 +97,9 @@ class Lookup:
         ids, problems = zip(*(logged_column(rows, n, self.logs, self.join.path).as_ids() for n in names), strict=True)
         return keys_by(list(self.join.keys), dict(zip(self.join.keys, ids, strict=True))), list(chain(*problems))
 
-    def _keyed(self, copy: Reader, only: pa.ChunkedArray | None, parts: Sequence[int]) -> Iterator[pa.Table]:
+    def _keyed(self, only: pa.ChunkedArray | None, copy: Reader) -> Iterator[pa.Table]:
         """Yield the rows of a copy that have a key, or `only` one of these. An unreadable row is refused."""
-        for part, rows in copy.read(parts, [*self.join.keys.values(), *self.columns.names]):
+        for part, rows in copy.read(range(len(copy.parts)), [*self.join.keys.values(), *self.columns.names]):
             keys, problems = self._keys(rows, self.join.keys.values())
             if len(faults := (all_faults := faults_of(rows, problems)).drop_null()):
                 file, rejection = copy.parts[part].file.location, Rejection.from_code(faults[0].as_py())
@@ -116,12 +112,9 @@ class Lookup:
             values = [_typed(whole(rows[field.name]), field.type, self.logs.timezone) for field in self.columns]
             yield pa.table([*values, keys[is_kept]], [*self.columns.names, KEY])
 
-    def _repeat(self, copy: Reader, key: int, count: int) -> InputError:
-        names = list(self.join.keys.values())
-        tables = (
-            rows.filter(self._keys(rows, names)[0] == key) for _, rows in copy.read(range(len(copy.parts)), names)
-        )
-        rows = next(filter(len, tables))
+    def _repeated(self, copy: Reader, key: int, count: int) -> InputError:
+        tables = copy.read(range(len(copy.parts)), names := list(self.join.keys.values()))
+        rows = next(filter(len, (rows.filter(self._keys(rows, names)[0] == key) for _, rows in tables)))
         ids = (f"{name} is {str(logged_column(rows, name, self.logs, '').as_ids()[0][0])!r}" for name in names)
         return InputError(
             f"{copy.days[0]} has {count} rows whose {' and '.join(ids)}, and a join would repeat logged rows. "
@@ -148,8 +141,9 @@ class Joins:
     ) -> "Joins":
         """Index the tables, with the text columns `ids` encoded. For a `sample`, a large table keeps only its keys."""
         size = sum(copy.size for timeline in timelines for copy in timeline.copies)
-        if size <= TRAVELLING_BYTES or not engine.scratch:
-            engine, sample = Engine(), None if size <= TRAVELLING_BYTES else sample
+        if size <= TRAVELLING_BYTES:
+            engine, sample = Engine(), None
+        engine = engine if engine.scratch else Engine()
         return cls(logs, clock, [Lookup.of(logs, timeline, engine, ids, sample) for timeline in timelines], size)
 
     @cached_property

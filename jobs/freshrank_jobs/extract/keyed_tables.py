@@ -44,14 +44,14 @@ class KeyedTable:
         engine: Engine,
         reader: Reader,
         schema: pa.Schema,
-        read: Callable[[Sequence[int]], Iterable[pa.Table]],
-        refusal: Callable[[int, int], Exception],
+        read: Callable[[Reader], Iterable[pa.Table]],
+        refusal: Callable[[Reader, int, int], Exception],
     ) -> "KeyedTable":
-        """`read` yields the rows of some parts with their KEY, and `refusal` explains a key that so many rows have."""
+        """`read` yields a reader's rows with their KEY, and `refusal` explains a key that so many rows have."""
         shares, ranges, folder = reader.shares(), reader.size // RANGE_BYTES + 1, engine.scratch
 
         def store_chunks(task: int) -> Iterator[Message]:
-            for count, rows in enumerate(_chunks(read(shares[task]))):
+            for count, rows in enumerate(_chunks(read(reader.only(shares[task])))):
                 chunk = count * len(shares) + task
                 yield _stored(f"chunk-{chunk}", rows, folder)
                 addresses = np.arange(len(rows)) + (chunk << _ROW_BITS)
@@ -62,7 +62,7 @@ class KeyedTable:
             index = pa.concat_tables([nobody, *(unpacked(content) for _, content in inbox)]).combine_chunks()
             keys = (index := index.take(np.argsort(index[KEY].to_numpy())))[KEY].to_numpy()
             if len(repeated := keys[1:][keys[1:] == keys[:-1]]):
-                raise refusal(repeated[0], np.count_nonzero(keys == repeated[0]))
+                raise refusal(reader, repeated[0], (keys == repeated[0]).sum())
             yield _stored(f"index-{number}", index, folder)
 
         stored = engine.shuffle(store_chunks, range(len(shares)), reader.size, (ranges, store_index))

@@ -64,23 +64,24 @@ class TableFiles(NamedTuple):
         days: Collection[Period] | None,
     ) -> Timeline:
         """`kept` has the copies that earlier runs took, and `days` the rows' periods if those are known."""
-        join, clock, fingerprint = spec.logs.joins[number], Clock.of(spec), files.joins[number].fingerprint
-        dates = [date for date in files.source.periods(join) if date[:10] <= files.day[:10]]
+        join, clock, source = spec.logs.joins[number], Clock.of(spec), files.source
+        dates = [date for date in source.periods(join) if date[:10] <= files.day[:10]]
         kept = [copy for copy in kept if {*use.served, *join.keys.values()} <= set(copy.columns)]
-        served = served_spells(clock, kept, dates, as_of_now(clock, fingerprint, clock.end(files.day)))
+        current = as_of_now(clock, files.joins[number].fingerprint, clock.end(files.day))
+        spells = served_spells(clock, kept, dates, current) if use.served else []
         copies, choices = dict[str, Reader](), list[Choice]()
-        for since, newest, spell in copies_by_time(clock, self.paths, served if use.served else [], days):
-            copies[path := newest], name, is_lost = self.copy(newest), spell.copy.path, False
-            if name and spell.copy.fingerprint != fingerprint:
-                listing = (
-                    files.source.copies(join, [name])[name] if name in dates else files.source.lister.listing(name)
-                )
-                is_lost = name not in dates and not listing.files
-                if (path := newest if is_lost else listing.path) not in copies:
+        for since, newest, spell in copies_by_time(clock, self.paths, spells, days):
+            copies[newest], served, has_hindsight = self.copy(newest), newest, spell.has_hindsight
+            if (name := spell.copy.path) and spell.copy.fingerprint != current.fingerprint:
+                listing = source.copies(join, [name])[name] if name in dates else source.lister.listing(name)
+                if name not in dates and not listing.files:  # The newest copy stands in for one that has been lost.
+                    has_hindsight = True
+                elif (served := listing.path) not in copies:
                     table = join if name in dates else Table(path=join.path, format="parquet")
-                    copies[path] = _unlimited(inventory).reader(table, {path: listing})
-            choices.append(Choice(since, *map(list(copies).index, (newest, path)), spell.has_hindsight or is_lost))
-        return Timeline(join, use, [*copies.values()], [next(same) for _, same in groupby(choices, lambda c: c[1:])])
+                    copies[served] = _unlimited(inventory).reader(table, {served: listing})
+            choices.append(Choice(since, list(copies).index(newest), list(copies).index(served), has_hindsight))
+        distinct = [next(alike) for _, alike in groupby(choices, lambda choice: choice._replace(since=0))]
+        return Timeline(join, use, list(copies.values()), distinct)
 
 
 def _unlimited(inventory: Inventory) -> Inventory:
