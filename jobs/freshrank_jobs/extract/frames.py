@@ -192,9 +192,10 @@ def shaped(frame: DataFrame, reader: Reader, day: Period, kept: Collection[str])
     """Do in Spark what `Reader.shaped` does. Return the `kept` columns, those that are added, and the bookkeeping."""
     assert reader.expressions
     expressions, logs, joins = reader.expressions, reader.expressions.logs, reader.joins
+    joined = joins.schema if joins else pa.schema([])  # with the columns for their checks
 
     def through_arrow(frame: DataFrame) -> DataFrame:
-        schema = reader.shaped_schema(schema_of(frame, frame.columns))
+        schema = reader.shaped_schema(pa.schema([*schema_of(frame, frame.columns), *joined]))
         return mapped(frame, partial(replace(reader, expressions=None).shaped, day=day), schema, logs.timezone)
 
     if joins and joins.needs_spark:
@@ -205,7 +206,7 @@ def shaped(frame: DataFrame, reader: Reader, day: Period, kept: Collection[str])
         frame = with_expressions(frame.withColumn("__row", sql.struct("*")), timing)
         frame = frame.select("__row.*", timestamp_of(frame, logs).alias(JOIN_TIME))
     frame = with_expressions(through_arrow(frame) if reader.expand or joins else frame, expressions)
-    names = {*kept, *reader.shaped_schema(BOOKKEEPING).names, *expressions.results}
+    names = {*kept, *reader.shaped_schema(BOOKKEEPING).names, *joined.names, *expressions.results}
     return frame.select(*(column(name) for name in frame.columns if name in names))
 
 

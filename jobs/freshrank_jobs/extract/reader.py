@@ -59,7 +59,7 @@ class Reader:
         return pa.schema((n, settled(layout[n].type for layout in layouts if n in layout)) for n in names)
 
     def shaped_schema(self, logged: pa.Schema) -> pa.Schema:
-        added = [*(MADE if self.expand else ()), *(self.joins.schema if self.joins else ())]
+        added = [*(MADE if self.expand else ()), *(self.joins.columns if self.joins else ())]
         return pa.schema({field.name: plain(field.type) for field in (*logged, *added)})
 
     @property
