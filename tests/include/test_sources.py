@@ -1,5 +1,6 @@
 import os
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import pytest
 
@@ -179,3 +180,8 @@ def test_a_label_delay_may_be_days():
 def test_an_unchanged_file_keeps_the_fingerprint_that_releases_have_stored(tmp_path):
     put(file := tmp_path / "part")
     assert list_files(str(tmp_path)).fingerprint == digest([[str(file), 1, int(NOW.timestamp()) * 10**9]])
+
+
+def test_a_folder_that_may_not_be_listed_is_named(tmp_path):
+    with mock.patch("os.scandir", side_effect=PermissionError), pytest.raises(InputError, match="permission is denied"):
+        list_files(str(tmp_path))

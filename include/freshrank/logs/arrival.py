@@ -105,7 +105,7 @@ class Delivery:
         if any((folder / "_temporary").exists() for folder in self._folders):
             return "a `_temporary` folder"
         since = max((self.now - self.patience).timestamp(), self._marked_at) * 1e9
-        unread = self.listing.unread.items() if self._is_dated else ()
+        unread = self.listing.unread.items() if self._is_dated and not self._is_taken_as_it_is else ()
         return next((file.name for file, at in unread if UNFINISHED.search(file.name) and at.written_ns > since), None)
 
     def _is_being_written(self) -> bool:
@@ -146,7 +146,7 @@ class Delivery:
     def _missing_time(self) -> _Gap | None:
         """Find the hours that are missing: by the rows' times, by the names of files, or by when they were written."""
         hours = self._hours(_HOUR_FOLDER)
-        if self.by_hand and self.now > self.end + LONG_AGO and not hours:
+        if self._is_taken_as_it_is and not hours:
             return None
         if self._rows and (usual := self._usual_slots()):
             return self._thin(self._rows.slots, usual, FEW_ROWS)
@@ -263,6 +263,10 @@ class Delivery:
             partitions = (entry.partition.items() for entry in self.listing.entries.values())
             return ["/" * self._depth + "".join(f"{key}={value}/" for key, value in pairs) for pairs in partitions]
         return ["/".join(step.strip("/") for step in file.parts) for file in self.listing.entries]
+
+    @property
+    def _is_taken_as_it_is(self) -> bool:
+        return self.by_hand and self.now > self.end + LONG_AGO
 
     @property
     def _is_dated(self) -> bool:

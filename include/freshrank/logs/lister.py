@@ -130,7 +130,7 @@ class Lister:
 
     def _files_under(self, root: Location) -> Iterable[tuple[Location, Entry]]:
         """A file that a pattern has matched is not asked for its size again, which on a server takes a request."""
-        entry = self.seen.get(("_children", root.parents[0]), {}).get(root.name)
+        entry = self.seen.get(("_children", root.parents[0]), {}).get(root.name) if root.parents else None
         return [(root, entry)] if entry and not entry.is_folder else files_under(root)
 
     @_once

@@ -74,7 +74,7 @@ def sampled_times(logs: Logs, listings: Mapping[Period, Listing]) -> times.Micro
 
 
 def _spread(count: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, SAMPLED_PARTS)).astype(int).tolist()
+    return [int(at) for at in np.linspace(0, count - 1, min(count, SAMPLED_PARTS))]
 
 
 def _start(period: Period) -> int:

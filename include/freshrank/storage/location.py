@@ -15,7 +15,7 @@ from typing import BinaryIO, Literal, Self, TypeVar
 
 from tenacity import Retrying, retry_if_exception, wait_exponential
 
-from freshrank.errors import FreshrankError, error_summary
+from freshrank.errors import FreshrankError, InputError, error_summary
 from freshrank.storage.stores import Entry, Store, store
 
 log = logging.getLogger("freshrank")
@@ -170,6 +170,10 @@ def children_of(folder: Location) -> dict[str, Entry]:
             return {child.name: entry for child in children if (entry := _local_entry(child.path))}
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    except PermissionError:
+        if folder.name == "lost+found" or folder.name.startswith("."):
+            return {}
+        raise InputError(f"Cannot list {folder}: permission is denied. Grant it, or leave that folder out.") from None
 
 
 def files_under(root: Location) -> Iterator[tuple[Location, Entry]]:
