@@ -71,6 +71,8 @@ class KeyedTable:
 
     def find(self, keys: Keys, names: Sequence[str]) -> pa.Table:
         """Return these columns for each key, with nulls where the table lacks it."""
+        if (keys == NOBODY).all():  # This opens no file, so the driver can learn the columns' types from it.
+            return self.schema.empty_table().select(names).take(pa.nulls(len(keys), pa.int32()))
         addresses = by_group(range_of(keys, self.ranges), lambda number, at: self._addresses(number, keys[at]))
         addresses = addresses[0].to_numpy()
         chunks, is_found = addresses >> _ROW_BITS, addresses != _NO_ADDRESS
