@@ -1,1 +1,1 @@
-"""Checks of what a spec's SQL makes of the logs."""
+"""Checks of the rows that extraction reads, and of what a spec's SQL makes of them."""

@@ -20,8 +20,8 @@ from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.records.signatures import RANK, Signatures
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank_jobs.checks import rejects
 from freshrank_jobs.cli.console import progress, results
-from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.survey import DaySurvey
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -14,17 +13,17 @@ from freshrank.features.keys import encode_values
 from freshrank.features.pairs import useful_pairs
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.faults import whole
-from freshrank.logs.files import Wanted
-from freshrank.logs.input_files import InputFiles
+from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
 from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 from freshrank.spec import Spec
+from freshrank.state.datasets import FoundCrosses
 from freshrank.state.runs import lineage_before
-from freshrank_jobs.context import Context
+from freshrank.state.workspace import Workspace
 from freshrank_jobs.extract.batches import Batcher
+from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.reader import Inventory, Logged
-from freshrank_jobs.extract.selection import select
+from freshrank_jobs.extract.reader import Logged
 from freshrank_jobs.extract.slices import Splits
 
 log = logging.getLogger("freshrank")
@@ -39,27 +38,34 @@ def crossable(spec: Spec) -> list[str]:
     return [name for name in spec.features.categorical if name not in spec.features.training_only]
 
 
-def choose_crosses(context: Context, engine: Engine, input_files: InputFiles) -> list[list[str]] | None:
-    """An edit keeps the live model's crosses where it can. Return None if the logs have no usable row."""
-    spec, workspace = context.spec, context.workspace
-    if any(
-        each.settings == input_files.settings for _, each in islice(workspace.documents.descending(DatasetVersion), 3)
-    ):
-        return []  # It has records without crosses.
-    with ThreadPoolExecutor(1) as meanwhile:
-        meanwhile.submit(engine.warm_up, input_files.size)
-        found = _useful(context, engine, input_files)
-    live = lineage_before(workspace, context.day).baseline
-    if found is None or live is None or (former := live.plan.spec.features.wide_crosses) == "auto":
-        return found
-    kept = [cross for cross in former if set(cross) <= set(crossable(spec)) and cross not in spec.features.crosses]
-    return [*kept, *(pair for pair in found if set(pair) not in map(set, kept))][: max(len(kept), len(found))]
+def choose_crosses(workspace: Workspace, spec: Spec, days: Days) -> bool:
+    """Record the crosses if the spec has none yet, and say whether that has given it any."""
+    documents, settings, chosen = workspace.documents, extraction_settings(spec), list[list[str]]()
+    if spec.features.wide_crosses != "auto" or len(crossable(spec)) < 2 or documents.has(FoundCrosses, settings):
+        return False
+    # A spec that has records without crosses keeps them.
+    if all(dataset.settings != settings for _, dataset in islice(documents.descending(DatasetVersion), 3)):
+        if (useful := _useful(days)) is None:
+            return False
+        # An edit keeps the live model's crosses where it can, so that the gate compares the edit and nothing else.
+        live = lineage_before(workspace, days.input_files.day).baseline
+        former = live.plan.spec.features.wide_crosses if live else "auto"
+        kept = (
+            []
+            if former == "auto"
+            else [c for c in former if {*c} <= {*crossable(spec)} and c not in spec.features.crosses]
+        )
+        chosen = [*kept, *(pair for pair in useful if set(pair) not in map(set, kept))][: max(len(kept), len(useful))]
+    with workspace.transaction():
+        if not documents.has(FoundCrosses, settings):
+            documents.put(settings, FoundCrosses(crosses=chosen))
+    return bool(documents.require(FoundCrosses, settings).crosses)
 
 
-def _useful(context: Context, engine: Engine, input_files: InputFiles) -> list[list[str]] | None:
-    spec, day = context.spec, input_files.day
-    days = select(context.workspace, spec, input_files, Inventory(Wanted.of(spec), engine)).days
-    days = replace(days, is_thinned=True)
+def _useful(days: Days) -> list[list[str]] | None:
+    """Return None if the logs have no usable row."""
+    spec, day, engine, input_files = days.spec, days.input_files.day, days.inventory.engine, days.input_files
+    days = replace(days, is_thinned=True) if spec.logs.sql else days
     tasks = np.unique(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).astype(int)).tolist()
     sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
     # Without SQL, the driver reads them while Spark starts, one at a time to spare its memory.
@@ -68,9 +74,8 @@ def _useful(context: Context, engine: Engine, input_files: InputFiles) -> list[l
     if not (samples := [rows for result in results for rows in result]):
         return None
     rows = pa.concat_tables(samples).sort_by([(_DAY, "ascending"), (_TIME, "ascending")])
-    rows = rows.slice(0, int(len(rows) * (1 - spec.holdout.fraction)))[
-        -SAMPLE_ROWS:
-    ]  # The newest will judge the model.
+    # The newest rows will judge the model.
+    rows = rows.slice(0, int(len(rows) * (1 - spec.holdout.fraction)))[-SAMPLE_ROWS:]
     if len(rows := rows.filter(rows[_LABEL].to_numpy() != UNKNOWN_LABEL)) < LEAST_ROWS:
         return []
     is_large = spec.logs.by_day and input_files.logs[day].size > LARGE_DAY_BYTES

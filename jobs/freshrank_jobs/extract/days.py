@@ -79,6 +79,12 @@ class Days:
         reader = replace(self.reader, parts=parts, days=[self.input_files.day] * len(parts))
         return replace(self, reader=reader, only=days)
 
+    def with_crosses(self, spec: Spec, input_files: InputFiles) -> "Days":
+        """Crosses change nothing in how rows are read, so the joined tables need no new index."""
+        days = replace(self, spec=spec, input_files=input_files)
+        days._cache.update(self._cache)
+        return days
+
     def where(self, day: Period) -> str:
         """Describe where the columns come from, for use in error messages."""
         source = QUERY if self.spec.logs.sql else self.input_files.logs[day].path

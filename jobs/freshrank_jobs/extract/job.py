@@ -2,34 +2,36 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from freshrank.data_checks.joins import join_notes, require_no_hindsight, require_sound_tables
-from freshrank.errors import FreshrankError, InputError
+from freshrank.errors import FreshrankError
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import InputFiles, extraction_settings, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.periods import Period
-from freshrank.state.datasets import FoundCrosses, record_receipt
+from freshrank.state.datasets import as_extracted, find_input_files, record_receipt
 from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.table_copies import recent_profiles, record_profile
 from freshrank.storage.documents import Document, digest
+from freshrank_jobs.checks import rejects
 from freshrank_jobs.checks.leaks import require_no_leak
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundle import bundle_tables
 from freshrank_jobs.extract.cluster import Attempt, attempted
-from freshrank_jobs.extract.crosses import choose_crosses, crossable
+from freshrank_jobs.extract.crosses import choose_crosses
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.history import History
 from freshrank_jobs.extract.publishing import publish_days
 from freshrank_jobs.extract.scan import Scan
-from freshrank_jobs.extract.selection import unread_days
-from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
+from freshrank_jobs.extract.selection import select, unread_days
+from freshrank_jobs.extract.survey import DaySurvey
 
 log = logging.getLogger("freshrank")
 
@@ -40,39 +42,37 @@ class LeakCheck(Document):
     KIND = "leak_check"
 
 
-def examine_spec(context: Context, input_files: InputFiles) -> bool:
-    """Look for leaks and choose crosses, once for a spec. Return whether crosses give the records other names."""
-    spec, workspace = context.spec, context.workspace
-    documents, settings = workspace.documents, extraction_settings(spec)
-    with attempted(context) as attempt:
-        is_new = not documents.has(LeakCheck, name := digest(settings, spec.gate.trusted))
-        if is_new and require_no_leak(spec, input_files, lambda: attempt.engine.spark):
-            documents.put(name, LeakCheck())
-        if spec.features.wide_crosses != "auto" or len(crossable(spec)) < 2 or documents.has(FoundCrosses, settings):
-            return False
-        with offering_exclusion(context.day, input_files.logs):
-            crosses = choose_crosses(context, attempt.engine, input_files)
-    with workspace.transaction():
-        if crosses is not None and not documents.has(FoundCrosses, settings):
-            documents.put(settings, FoundCrosses(crosses=crosses))
-    return bool(crosses)
-
-
-def extract_dataset(context: Context, input_files: InputFiles) -> None:
-    with attempted(context) as attempt:
-        dataset = _extract(attempt, input_files)
-        with context.workspace.transaction():
+def extract_dataset(context: Context, input_files: InputFiles, is_baseline: bool = False) -> InputFiles:
+    """Return the files under the dataset's name, which is another if crosses have been chosen just now."""
+    workspace, spec = context.workspace, as_extracted(context.workspace, context.spec)
+    with attempted(context) as attempt, ThreadPoolExecutor(1) as meanwhile:
+        engine, unread = attempt.engine, unread_days(workspace, spec, input_files)[1]
+        meanwhile.submit(engine.warm_up, sum(input_files.logs[day].size for day in unread))
+        is_checked = workspace.documents.has(
+            LeakCheck, name := digest(extraction_settings(context.spec), spec.gate.trusted)
+        )
+        if not (is_baseline or is_checked) and require_no_leak(spec, input_files, lambda: engine.spark):
+            workspace.documents.put(name, LeakCheck())
+        with offering_exclusion(context.day, unread):
+            selection = select(workspace, spec, input_files, engine)
+            if not is_baseline and choose_crosses(workspace, context.spec, selection.days):
+                spec = as_extracted(workspace, context.spec)
+                input_files = find_input_files(workspace, spec, context.day, input_files.source.lister)
+                if selection.known:
+                    selection = select(workspace, spec, input_files, engine)
+                selection = replace(selection, days=selection.days.with_crosses(spec, input_files))
+            scan = Scan.of(engine, workspace, selection, attempt.records)
+        dataset = _published(replace(context, spec=spec), attempt, scan)
+        with workspace.transaction():
             attempt.require_wanted()
-            context.workspace.documents.put(input_files.dataset_name, dataset)
+            workspace.documents.put(input_files.dataset_name, dataset)
+    return input_files
 
 
-def _extract(attempt: Attempt, input_files: InputFiles) -> DatasetVersion:
-    context, engine = attempt.context, attempt.engine
-    spec, workspace = context.spec, context.workspace
-    with offering_exclusion(context.day, unread_days(workspace, spec, input_files)[1]):
-        scan = Scan.of(engine, workspace, spec, input_files, attempt.records)
-    selection, found = scan.selection, scan.surveys
-    _check_usable(context, input_files, found, selection.rows)
+def _published(context: Context, attempt: Attempt, scan: Scan) -> DatasetVersion:
+    spec, workspace, engine = context.spec, context.workspace, attempt.engine
+    selection, found, input_files = scan.selection, scan.surveys, scan.selection.days.input_files
+    rejects.require_usable(context, input_files, found, selection.rows)
     dated = {day: content for day, content in found.items() if day}
     sizes = selection.sizes or _shares(input_files, dated)
     in_reach = history_days(spec, context.day, sizes)
@@ -127,36 +127,6 @@ def offering_exclusion(own_day: Period, days: Collection[Period]) -> Iterator[No
             raise
         advice = f"If an earlier day than {own_day} cannot be repaired, `freshrank exclude` lets runs go on without it."
         raise type(error)(f"{error} {advice}") from None
-
-
-def _check_usable(context: Context, input_files: InputFiles, found: Surveys, all_rows: int | None) -> None:
-    spec, day, listing = context.spec, context.day, input_files.logs[context.day]
-    dated = {each: content for each, content in found.items() if each}
-    newest_first = sorted((each for each in found if (each or day) <= day), key=lambda each: each or day, reverse=True)
-    if aside := [reject for each in newest_first for reject in found[each].rejects][:KEPT_REJECTS]:
-        folder, name = context.workspace.rejected, f"{input_files.dataset_name}.jsonl"
-        rejects.keep(aside, folder, name)
-        log.warning("Unusable rows are kept, with their reasons, in %s", folder / name)
-    undated, total = found.get(None, DaySurvey()), all_rows or sum(content.rows for content in found.values())
-    rejects.require_fit(undated, total, rejects.MAX_UNDATED_SHARE, f"rows of {listing.path}")
-    if day not in dated:
-        remedy = "It is empty"
-        if dated and not spec.logs.by_day:
-            remedy = (
-                f"Its rows run from {min(dated)} to {max(dated)}; pick a day that has some, or set logs.time_format"
-            )
-        raise InputError(f"There are no logs for {day} in {listing.path}. {remedy}.")
-    own = dated[day]
-    if not own.rows:
-        raise InputError(f"logs.where keeps none of the {own.filtered:,} rows of {day}. It names the rows to keep.")
-    if not own.kept and own.duplicates:
-        raise InputError(
-            f"All {own.duplicates:,} usable rows of {day} are copies of an earlier period's. Deliver its own logs, or "
-            "`freshrank exclude` the period that has them by mistake."
-        )
-    rejects.require_fit(own, own.rows, rejects.MAX_REJECTED_SHARE, f"rows of {day}")
-    rejects.require_plain_labels(spec, own, f"rows of {day}")
-    rejects.require_unbiased(spec, undated, dated.values(), f"The rows of {listing.path} that have no time")
 
 
 def _checked_joins(context: Context, engine: Engine, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:

@@ -28,16 +28,16 @@ def publish_days(
 ) -> dict[Period, str]:
     """Return each day's revision. An older reader's is kept, and not learnt again, if its records prove right."""
     context, days = attempt.context, scan.selection.days
-    workspace, settings, surveys = context.workspace, days.input_files.settings, scan.surveys
+    spec, workspace, settings, surveys = days.spec, context.workspace, days.input_files.settings, scan.surveys
     verified = reusable_revisions(workspace, settings, revisions)
     new = [day for day in revisions if day not in verified and not workspace.revision(day, revisions[day]).exists()]
-    earlier = {day: workspace.documents.get(Boundaries, boundaries_name(context.spec, day)) for day in new}
+    earlier = {day: workspace.documents.get(Boundaries, boundaries_name(spec, day)) for day in new}
     cuts = {day: scan.cut(day) for day in new if surveys[day].kept}
     additions = Additions(history, {day: surveys[day] for day in revisions}, attempt) if history else None
     shards, written = scan.finish(
         cuts, {day: attempt.records(day) for day in cuts}, additions.work(cuts) if additions else None
     )
-    manifests = {day: _manifest(context.spec, day, revisions[day], surveys[day], shards.get(day, [])) for day in new}
+    manifests = {day: _manifest(spec, day, revisions[day], surveys[day], shards.get(day, [])) for day in new}
     if additions:
         additions.publish(written)
     for day, manifest in manifests.items():

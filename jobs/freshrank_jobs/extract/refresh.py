@@ -12,12 +12,13 @@ from freshrank.periods import Period, day_number, shifted
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.snapshots import Snapshot, fit_of
 from freshrank.state.table_copies import recent_profiles
+from freshrank_jobs.checks import rejects
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundle import bundle_tables
 from freshrank_jobs.extract.cluster import attempted
 from freshrank_jobs.extract.history import Additions, History
 from freshrank_jobs.extract.scan import Scan
+from freshrank_jobs.extract.selection import select
 
 
 def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot:
@@ -26,7 +27,7 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
     allowed = clock.last_cutoff(micros(now - spec.logs.delay - EPOCH))
     input_files = _files_until(context, clock.period_of(allowed - 1))
     with attempted(context) as attempt:
-        scan = Scan.of(attempt.engine, workspace, spec, input_files, None)
+        scan = Scan.of(attempt.engine, workspace, select(workspace, spec, input_files, attempt.engine), None)
         days = {day: content for day, content in scan.surveys.items() if day and context.day <= day <= input_files.day}
         logged = max((content.end[0] for content in days.values() if content.kept), default=0)
         cutoff = max(min(clock.next_cutoff(logged), allowed), micros(live.cutoff - EPOCH))

@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 
 from freshrank.errors import FreshrankError
 from freshrank.history.clock import Clock
-from freshrank.logs.files import Wanted
-from freshrank.logs.input_files import InputFiles
 from freshrank.periods import Period
 from freshrank.records.manifest import File, Manifest, Shard, Slice, by_shard
 from freshrank.records.schema import Schema
@@ -28,8 +26,7 @@ from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.counters import Counters, Written
 from freshrank_jobs.extract.duplicates import Marked, find_copies
 from freshrank_jobs.extract.engine import Engine, shares
-from freshrank_jobs.extract.reader import Inventory
-from freshrank_jobs.extract.selection import Selection, select
+from freshrank_jobs.extract.selection import Selection
 from freshrank_jobs.extract.slices import Boundaries, Splits, boundaries, by_the_clock
 from freshrank_jobs.extract.survey import DaySurvey, Surveys
 from freshrank_jobs.extract.writing import Piece, Writer, finish_shards, shard_rows, unfinished
@@ -54,16 +51,11 @@ class Scan:
 
     @classmethod
     def of(
-        cls,
-        engine: Engine,
-        workspace: Workspace,
-        spec: Spec,
-        files: InputFiles,
-        folder: Callable[[Period], Location] | None,
+        cls, engine: Engine, workspace: Workspace, selection: Selection, folder: Callable[[Period], Location] | None
     ) -> "Scan":
         """Read the days that lack records. Without a `folder` for each day's shards, there are only drafts."""
         assert engine.scratch
-        days = (selection := select(workspace, spec, files, Inventory(Wanted.of(spec), engine))).days
+        days, spec, files = selection.days, selection.days.spec, selection.days.input_files
         periods, splits = days.periods if spec.logs.by_day else days.only or (), Splits(days.reader.parts)
         earlier = {day: workspace.documents.get(Boundaries, boundaries_name(spec, day)) for day in periods}
         may_finish = folder and not (spec.features.history_keys or days.needs_spark)

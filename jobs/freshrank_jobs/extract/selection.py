@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from freshrank.logs.files import Wanted
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.parts import Part
 from freshrank.periods import Period
@@ -18,6 +19,7 @@ from freshrank.storage.documents import digest
 from freshrank.storage.location import Location
 from freshrank_jobs.extract.batches import rows_by_day
 from freshrank_jobs.extract.days import Days
+from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.history import still_right
 from freshrank_jobs.extract.reader import Inventory
 from freshrank_jobs.extract.survey import DaySurvey
@@ -57,10 +59,10 @@ def unread_days(workspace: Workspace, spec: Spec, input_files: InputFiles) -> tu
     return known, [day for day in input_files.logs if day not in known]
 
 
-def select(workspace: Workspace, spec: Spec, input_files: InputFiles, inventory: Inventory) -> Selection:
+def select(workspace: Workspace, spec: Spec, input_files: InputFiles, engine: Engine) -> Selection:
     known, periods = unread_days(workspace, spec, input_files)
     copies = [kept_copies(workspace, join) for join in spec.logs.joins]
-    days = replace(Days.open(spec, input_files, inventory, periods), copies=copies)
+    days = replace(Days.open(spec, input_files, Inventory(Wanted.of(spec), engine), periods), copies=copies)
     if spec.logs.by_day:
         sizes = {day: float(listing.size) for day, listing in input_files.logs.items()}
         return Selection(days, known, {day: input_files.fingerprint(day) for day in periods}, sizes)

@@ -16,8 +16,8 @@ from freshrank.records.conversion import concatenated, with_text_ids
 from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 from freshrank.records.signatures import Signatures
 from freshrank.spec import Spec
+from freshrank_jobs.checks import rejects
 from freshrank_jobs.checks.leaks import require_no_leak
-from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.days import opened
 from freshrank_jobs.extract.duplicates import Marked, find_copies

@@ -12,7 +12,6 @@ from freshrank.logs.lister import Lister
 from freshrank.spec import Spec
 from freshrank.state.datasets import (
     BaselineDataset,
-    as_extracted,
     baseline_dataset_name,
     find_input_files,
     is_extracted,
@@ -25,24 +24,20 @@ log = logging.getLogger("freshrank")
 
 def extract(context: Context) -> str:
     lister = Lister()
-    input_files = find_input_files(context.workspace, context.spec, context.day, lister)
-    if not is_extracted(context.workspace, input_files):
-        from freshrank_jobs.extract.job import examine_spec
-
-        if examine_spec(context, input_files):
-            input_files = find_input_files(context.workspace, context.spec, context.day, lister)
-        _extract(replace(context, spec=as_extracted(context.workspace, context.spec)), input_files)
+    input_files = _extract(context, lister)
     if theirs := unextracted_baseline(context.workspace, context.spec, input_files):
         name = baseline_dataset_name(input_files.dataset_name, theirs)
         context.workspace.documents.put(name, _for_baseline(context, theirs, lister))
     return input_files.dataset_name
 
 
-def _extract(context: Context, input_files: InputFiles) -> None:
-    if not is_extracted(context.workspace, input_files):
-        from freshrank_jobs.extract.job import extract_dataset
+def _extract(context: Context, lister: Lister, is_baseline: bool = False) -> InputFiles:
+    input_files = find_input_files(context.workspace, context.spec, context.day, lister)
+    if is_extracted(context.workspace, input_files):
+        return input_files
+    from freshrank_jobs.extract.job import extract_dataset
 
-        extract_dataset(context, input_files)
+    return extract_dataset(context, input_files, is_baseline)
 
 
 def _for_baseline(context: Context, theirs: Spec, lister: Lister) -> BaselineDataset:
@@ -54,8 +49,7 @@ def _for_baseline(context: Context, theirs: Spec, lister: Lister) -> BaselineDat
     log.info("The live model has other features. Extracting those too, to compare it on the same rows.")
     moved = theirs.model_copy(update={"logs": theirs.logs.model_copy(update={"path": ours.logs.path})})
     try:
-        input_files = find_input_files(context.workspace, moved, context.day, lister)
-        _extract(replace(context, spec=moved), input_files)
+        input_files = _extract(replace(context, spec=moved), lister, is_baseline=True)
         return BaselineDataset(dataset=input_files.dataset_name)
     except InputError as error:
         log.warning("The live model cannot be compared, since its spec no longer fits the logs. %s", error)

@@ -1,6 +1,7 @@
 """Stores unusable rows with their reasons, and refuses a day that has too many."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -8,20 +9,53 @@ from dataclasses import replace
 from freshrank.data_checks.profile import Profile
 from freshrank.data_checks.rules import findings
 from freshrank.errors import InputError
+from freshrank.logs.input_files import InputFiles
 from freshrank.logs.rejections import Reason, by_message
 from freshrank.records.schema import UNKNOWN_LABEL, Schema
 from freshrank.spec import Spec
 from freshrank.storage.files import staged_file
 from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
-from freshrank_jobs.extract.survey import DaySurvey, Reject
+from freshrank_jobs.context import Context
+from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Reject, Surveys
 
+log = logging.getLogger("freshrank")
 # Past these, the spec does not fit the logs. Fewer rejected rows are for the data checks, which see no undated ones.
 MAX_REJECTED_SHARE, MAX_UNDATED_SHARE = 0.5, 0.1
 # Fewer ids than this that seem to have lost digits are strays, and not a column that went through floats.
 MAX_LOST_SHARE = 1e-4
 # A label that is never false may be so by chance, unless it is true this often.
 FEWEST_TRUE = 10
+
+
+def require_usable(context: Context, input_files: InputFiles, found: Surveys, all_rows: int | None) -> None:
+    spec, day, listing = context.spec, context.day, input_files.logs[context.day]
+    dated = {each: content for each, content in found.items() if each}
+    newest_first = sorted((each for each in found if (each or day) <= day), key=lambda each: each or day, reverse=True)
+    if aside := [reject for each in newest_first for reject in found[each].rejects][:KEPT_REJECTS]:
+        folder, name = context.workspace.rejected, f"{input_files.dataset_name}.jsonl"
+        _keep(aside, folder, name)
+        log.warning("Unusable rows are kept, with their reasons, in %s", folder / name)
+    undated, total = found.get(None, DaySurvey()), all_rows or sum(content.rows for content in found.values())
+    require_fit(undated, total, MAX_UNDATED_SHARE, f"rows of {listing.path}")
+    if day not in dated:
+        remedy = "It is empty"
+        if dated and not spec.logs.by_day:
+            remedy = (
+                f"Its rows run from {min(dated)} to {max(dated)}; pick a day that has some, or set logs.time_format"
+            )
+        raise InputError(f"There are no logs for {day} in {listing.path}. {remedy}.")
+    own = dated[day]
+    if not own.rows:
+        raise InputError(f"logs.where keeps none of the {own.filtered:,} rows of {day}. It names the rows to keep.")
+    if not own.kept and own.duplicates:
+        raise InputError(
+            f"All {own.duplicates:,} usable rows of {day} are copies of an earlier period's. Deliver its own logs, or "
+            "`freshrank exclude` the period that has them by mistake."
+        )
+    require_fit(own, own.rows, MAX_REJECTED_SHARE, f"rows of {day}")
+    require_plain_labels(spec, own, f"rows of {day}")
+    _require_unbiased(spec, undated, dated.values(), f"The rows of {listing.path} that have no time")
 
 
 def example(reject: Reject) -> str:
@@ -33,7 +67,7 @@ def example(reject: Reject) -> str:
     return f"{reject.file} has {reject.row!r:.200}"
 
 
-def keep(rejects: list[Reject], folder: Location, name: str) -> None:
+def _keep(rejects: list[Reject], folder: Location, name: str) -> None:
     lines = ({"day": each.day, "reason": str(each.rejection), "file": each.file, "row": each.row} for each in rejects)
     with filling(folder) as local, staged_file(local / name) as attempt:
         attempt.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
@@ -87,7 +121,7 @@ def profile_of(spec: Spec, content: DaySurvey) -> Profile:
     )
 
 
-def require_unbiased(spec: Spec, undated: DaySurvey, days: Iterable[DaySurvey], what: str) -> None:
+def _require_unbiased(spec: Spec, undated: DaySurvey, days: Iterable[DaySurvey], what: str) -> None:
     """Refuse a log whose rows without a day differ in their labels from the others. No data check sees those."""
     whole = replace(undated, outcomes=undated.outcomes.copy())
     for content in days if undated.rejected else ():
