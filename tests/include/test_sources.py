@@ -185,3 +185,10 @@ def test_an_unchanged_file_keeps_the_fingerprint_that_releases_have_stored(tmp_p
 def test_a_folder_that_may_not_be_listed_is_named(tmp_path):
     with mock.patch("os.scandir", side_effect=PermissionError), pytest.raises(InputError, match="permission is denied"):
         list_files(str(tmp_path))
+
+
+@pytest.mark.parametrize(("path", "names"), [("a[1].csv", ["a[1].csv"]), ("a[12].csv", ["a1.csv"])])
+def test_brackets_are_a_pattern_unless_a_name_has_them(tmp_path, path, names):
+    for name in ("a[1].csv", "a1.csv"):
+        put(tmp_path / name)
+    assert [file.name for file in list_files(f"{tmp_path}/{path}").files] == names

@@ -108,7 +108,10 @@ class Lister:
         place = locate(pattern)
         upward: list[Location] = [place, *place.parents]
         root = next((above for above in upward if not re.search(r"[*?\[{]", str(above))), upward[-1])
-        return self._below(_fields(period), root, place.parts[len(root.parts) :])
+        steps = place.parts[len(root.parts) :]
+        literal = tuple(map(glob.escape, steps))  # Names may have brackets.
+        is_literal = literal != steps and any(self._below(frozenset(), root, literal))
+        return self._below(_fields(period), root, literal if is_literal else steps)
 
     def _below(self, fields: Fields, folder: Location, steps: tuple[str, ...]) -> Iterator[tuple[Fields, Location]]:
         if not steps:
@@ -119,7 +122,7 @@ class Lister:
 
     @_once
     def _step(self, folder: Location, step: str) -> dict[Fields, list[Location]]:
-        if not (_MARKER.search(step) or (glob.has_magic(step) and not (folder / step).exists())):
+        if not (_MARKER.search(step) or glob.has_magic(step)):
             return {frozenset(): [folder / step]}
         names = (name for name in self._children(folder) if name[0] != "." or step[0] == "." or "{" not in step)
         return _by_fields(step, ((name, folder / name) for name in names))
@@ -193,7 +196,7 @@ def _as_regex(token: re.Match[str]) -> str:
         return f"({_DIGITS[token[1]]})" if token[1] == "year" else rf"({_DIGITS[token[1]]}|(?<!\d)\d(?!\d))"
     if len(token[0]) > 1:
         members = re.escape(token[0][1:-1]).replace(r"\-", "-")
-        return f"(?:{re.escape(token[0])}|[{re.sub('^!', '^', members)}])"
+        return f"[{re.sub('^!', '^', members)}]"
     return {"*": ".*?", "?": "."}.get(token[0], re.escape(token[0]))
 
 
