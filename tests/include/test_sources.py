@@ -119,7 +119,15 @@ def test_history_follows_the_volume_unless_it_is_set(history, bytes_a_day, days)
         *((name, False) for name in ("part-0.csv.metadata", "eu_$folder$", "README.md", "schema.avsc", "_metadata")),
         *(
             (name, True)
-            for name in ("manifest", "0000_manifest", "manifest.json", "schema.json", "README", "notes.txt")
+            for name in (
+                "manifest",
+                "0000_manifest",
+                "manifest.json",
+                "schema.json",
+                "README",
+                "notes.txt",
+                "files.json",
+            )
         ),
         *((name, True) for name in ("part-1.csv.tmp", "part-1.inprogress", "part-1.csv._COPYING_", "part-1.csv.part")),
         *((name, True) for name in ("_part-1.csv", ".staging/part-1.csv", "_temporary/0/part-1.csv")),
@@ -192,3 +200,9 @@ def test_brackets_are_a_pattern_unless_a_name_has_them(tmp_path, path, names):
     for name in ("a[1].csv", "a1.csv"):
         put(tmp_path / name)
     assert [file.name for file in list_files(f"{tmp_path}/{path}").files] == names
+
+
+def test_data_with_a_suspect_name_is_read_beside_a_smaller_file_with_a_plain_one(tmp_path):
+    put(tmp_path / "job.log")
+    (file := tmp_path / "click_summary.csv").write_text("user,clicked\nann,1\n")
+    assert file in list_files(str(tmp_path)).files

@@ -80,7 +80,7 @@ class Lister:
             raise InputError(f"{filled} takes in a table's metadata, {metadata}. Give the folder of one table.")
         data, unread = (
             _in_order((file, DataFile(stats[file].size, stats[file].modified_ns)) for file in files)
-            for files in sort_out(stats, pattern)
+            for files in sort_out({file: entry.size for file, entry in stats.items()}, pattern)
         )
         # Files keep names of their own where a period has folders of two spellings.
         steps = zip(pattern.parts, zip(*(root.parts for root in roots or [pattern]), strict=False), strict=False)
