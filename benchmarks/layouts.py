@@ -48,7 +48,7 @@ extract(Context(settings, spec, "{DAY}"))
 def run(folder: Path, scale: Scale) -> Rounds:
     rows = scale.rows(1_000_000) * ITEMS_A_REQUEST
     specs = write_layouts(folder, map(_with_text_ids, Reference(0, rows).day(0, DAY)))
-    versions = {"": {}} | ({RELEASE: variables} if (variables := released_code()) else {})
+    versions: dict[str, dict[str, str]] = {"": {}} | ({RELEASE: variables} if (variables := released_code()) else {})
     contenders = {
         name + version: partial(extracted, folder, spec, rows // (5 if name == LISTS else 1), variables)
         for name, spec in specs.items()

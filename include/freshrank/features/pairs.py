@@ -84,7 +84,7 @@ class _Fit:
         least = max(ERRORS * gains.std() / np.sqrt(len(gains)), LEAST_SHARE * self._losses.mean())
         return float(gains.mean()) if gains.mean() > least else 0
 
-    def _newer_losses(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    def _newer_losses(self, logits: Floats) -> Floats:
         return np.asarray(
             np.maximum(logits, 0) - logits * self._labels[self._cut :] + np.log1p(np.exp(-np.abs(logits)))
         )

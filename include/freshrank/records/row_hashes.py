@@ -59,7 +59,7 @@ def _words(values: pa.Array) -> Hashes:
         )
     if pa.types.is_floating(values.type):
         numbers = values.to_numpy(zero_copy_only=False)
-        return (~numbers.view(np.uint32) * (numbers == numbers)).astype(np.uint64)
+        return np.asarray(~numbers.view(np.uint32) * (numbers == numbers), np.uint64)
     texts = values.fill_null("") if values.null_count else values
     offsets = np.frombuffer(texts.buffers()[1], np.int32)[texts.offset : texts.offset + len(texts) + 1]
     content = np.zeros(offsets[-1] - offsets[0] + 8, np.uint8)

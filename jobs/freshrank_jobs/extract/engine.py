@@ -44,7 +44,7 @@ class Engine:
     def spark(self) -> "SparkSession":
         from pyspark.sql import SparkSession
 
-        return SparkSession.builder.appName(self._context.appName).getOrCreate()
+        return SparkSession.builder.appName(str(self._context.appName)).getOrCreate()
 
     @cached_property
     def _context(self) -> "SparkContext":
