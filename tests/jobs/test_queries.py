@@ -10,7 +10,7 @@ import pytest
 from freshrank.errors import FreshrankError
 from freshrank.logs.files import Wanted
 from freshrank.logs.input_files import InputFiles
-from freshrank.spec.sql import only_handed_on
+from freshrank.spec.sql import keeps_order, only_handed_on
 from freshrank_jobs.extract import queries, reader
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
@@ -46,6 +46,20 @@ def test_a_column_is_handed_on_only_if_nothing_can_depend_on_its_value(query, ha
     assert only_handed_on(query, ["a", "b", "c"], ["needed"]) == handed_on.split()
 
 
+@pytest.mark.parametrize(
+    ("rest", "is_kept"),
+    [
+        ("FROM logs WHERE a > 1", True),
+        ("FROM logs ORDER BY a", False),
+        ("FROM logs, t", False),
+        ("FROM logs WHERE a IN (SELECT a FROM t)", False),
+        (", rank() OVER (ORDER BY a) AS r FROM logs", False),
+    ],
+)
+def test_only_a_query_that_takes_rows_one_by_one_keeps_their_order(rest, is_kept):
+    assert keeps_order(f"SELECT * {rest}") == is_kept
+
+
 @pytest.fixture
 def days_with(tmp_path, monkeypatch):
     """Three files, each a task, of which one stores `user` as a number and one lacks `tags`."""
@@ -79,6 +93,8 @@ def rows_of(days, spark):
     ("query", "logs", "count"),
     [
         ("SELECT * FROM logs WHERE at >= :start AND n % 3 = 0 ORDER BY n DESC", {"where": "n > 9"}, 40),
+        ("SELECT * FROM logs WHERE n < 9 OR n > 110", {"where": "price > 1 OR user = '3'"}, 18),
+        ("SELECT * FROM logs WHERE n > 9", {"derive": {"user": "upper(user)"}}, 110),
         ("SELECT * FROM logs FULL JOIN clicks ON k = n", {}, 124),
         ("SELECT at, clicked, tags, user AS price, price AS user FROM logs JOIN clicks ON k = n", {}, 7),
         (

@@ -182,6 +182,17 @@ def only_handed_on(query: str, names: Collection[str], needed: Collection[str]) 
     return [name for name in names if name not in seen]
 
 
+def keeps_order(query: str) -> bool:
+    """Say whether a query takes the rows of one table one by one, so that they come out in their order."""
+    if not isinstance(tree := parse(query), exp.Select):
+        return False
+    clauses, nodes = (
+        {name for name, clause in tree.args.items() if clause},
+        tree.find_all(exp.Select, exp.Window, exp.Table),
+    )
+    return clauses <= {"expressions", "from_", "where"} and [type(node) for node in nodes] == [exp.Select, exp.Table]
+
+
 def _counts_columns(tree: exp.Expr) -> bool:
     """Say whether a query refers to any column by its place, as a union does, and `ORDER BY 1`."""
     renames = (alias.columns for alias in tree.find_all(exp.TableAlias) if not isinstance(alias.parent, exp.Lateral))

@@ -12,6 +12,7 @@ from functools import cached_property, partial, reduce
 from operator import or_
 from typing import NamedTuple
 
+import pyarrow as pa
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
@@ -19,12 +20,16 @@ from pyspark.sql.types import DatetimeType, NumericType, StringType
 from sqlglot import exp
 
 from freshrank.errors import InputError
+from freshrank.logs.faults import faults_of
 from freshrank.logs.files import FAULT, LINE
 from freshrank.logs.rejections import Reason, Rejection
+from freshrank.logs.times import NO_TIME, as_micros, needs_spark
 from freshrank.spec.logs import MAIN_TABLE
 from freshrank.spec.sql import COMPARISONS, FALLBACKS, function_name, require_parsed, start_of, uses
+from freshrank_jobs.extract.expressions import in_types
 from freshrank_jobs.extract.frames import CANNOT_READ, column, is_given, timestamp_of, translate_errors
 from freshrank_jobs.extract.queries import Query, stand_ins
+from freshrank_jobs.extract.reader import Reader
 
 # Up to this share of a table's rows cannot bias a label.
 HARMLESS_SHARE = 0.005
@@ -39,7 +44,6 @@ def with_unreadable_rows(query: Query) -> DataFrame:
         audits = [_Audit(query, name) for name in query.tables]
         rejected = [rows for audit in audits for rows in audit.rejected()]
         result = query.run({audit.name: audit.readable for audit in audits})
-    result = result.withColumns(dict.fromkeys((FAULT, LINE), sql.lit(None).cast("string")))
     return reduce(partial(DataFrame.unionByName, allowMissingColumns=True), rejected, result)
 
 
@@ -70,7 +74,7 @@ class _Audit:
 
     def rejected(self) -> Iterator[DataFrame]:
         query, readings = self._query, list(self._readings())
-        if not (readings or any(part.format in ("csv", "jsonl") for part in query.readers[self.name].parts)):
+        if self._is_all_readable({name for reading in readings for name in reading.names}):
             return
         table, is_sound = query.tables[self.name], sql.isnull(FAULT)
         conditions = [is_sound & test for one in readings for test in (one.value.isNotNull(), one.is_given)]
@@ -83,6 +87,23 @@ class _Audit:
             cause = f"{malformed:,} lines of {self.name} are malformed"
             labels = self._lost_labels(self._view.limit(0), cause) if are_many else {}
             yield table.where(~is_sound).select(FAULT, LINE).withColumns(labels)
+
+    def _is_all_readable(self, names: set[str]) -> bool:
+        """Where only times are read, Arrow can tell that none is missing, which spares Spark a scan of the table."""
+        reader, logs = self._query.readers[self.name], self._query.logs
+        if needs_spark(logs) or not all(isinstance(self._view.schema[name].dataType, DatetimeType) for name in names):
+            return False
+        types = pa.schema(map(reader.schema.field, names))
+
+        def is_sound(_: int, task: Reader) -> bool:
+            return not any(
+                faults_of(rows).null_count < len(rows)
+                or any((as_micros(times, logs) == NO_TIME).any() for times in in_types(rows, types, "UTC").values())
+                for _, rows in task.read(columns=types.names)
+            )
+
+        is_text = any(part.format in ("csv", "jsonl") for part in reader.parts)
+        return not (names or is_text) or all(reader.in_tasks(self._query.inventory.engine, is_sound))
 
     def _unreadable(self, reading: _Reading, total: int, read: int, given: int) -> Iterator[DataFrame]:
         """Yield nothing if there are no such rows in this period, or if no label depends on them."""
@@ -118,7 +139,11 @@ class _Audit:
     def _lost_labels(self, damaged: DataFrame, cause: str) -> dict[str, Column]:
         """Return the commonest labels among the rows whose labels change when the table is damaged so."""
         query, logs, result = self._query, self._query.logs, self._query.result
-        names = [n for n in result.columns if n in query.wanted.outcomes or (logs.expand and n == logs.expand.clicked)]
+        names = [
+            n
+            for n in result.columns
+            if n in query.inventory.wanted.outcomes or (logs.expand and n == logs.expand.clicked)
+        ]
         labels = list(map(column, names))
         when = (column(logs.time or "") if logs.time in result.columns else sql.lit(0)).alias("__when")
         before, after = (frame.select(when, *labels) for frame in (result, query.run({self.name: damaged})))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -65,7 +64,6 @@ def choose_crosses(workspace: Workspace, spec: Spec, days: Days) -> bool:
 def _useful(days: Days) -> list[list[str]] | None:
     """Return None if the logs have no usable row."""
     spec, day, engine, input_files = days.spec, days.input_files.day, days.inventory.engine, days.input_files
-    days = replace(days, is_thinned=True) if spec.logs.sql else days
     tasks = np.unique(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).astype(int)).tolist()
     sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
     # Without SQL, the driver reads them while Spark starts, one at a time to spare its memory.

@@ -50,7 +50,6 @@ class Days:
     joined: Sequence[TableFiles]
     copies: Sequence[Sequence[TableCopy]] = ()  # that were kept of each
     only: Collection[Period] | None = None  # the days that are kept of a log that holds many
-    is_thinned: bool = False  # so that a query may be run on only some of the logs
     _cache: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -96,12 +95,14 @@ class Days:
         """Call `work` in each task, with the task's number and its shaped rows.
 
         Unless Spark shapes them, a task gets the same rows in the same order each time, and `only` some may be run.
+        For a query, `only` asks for any sample.
         """
         if not self.spec.logs.sql:
             return self.shaping(lambda: engine.spark).map(engine, work, only)
         from freshrank_jobs.extract.frames import map_computed
 
-        return map_computed([self._computed(lambda: engine.spark, day) for day in sorted(self.periods)[::-1]], work)
+        days, is_sample = sorted(self.periods, reverse=True), only is not None
+        return map_computed([self._computed(lambda: engine.spark, day, None, is_sample) for day in days], work)
 
     def sample(self, count: int, start_spark: StartSpark, reader: Reader | None = None) -> Iterator[Logged]:
         """Yield the first rows in this process. The days must have been `opened` for that many."""
@@ -152,14 +153,7 @@ class Days:
         from freshrank_jobs.extract.queries import Query
 
         if day not in self._cache:
-            spec, logs = self.spec, self.spec.logs
-            needed = {
-                *_without_query(spec).logs.mentioned_columns,
-                *mentioned([*spec.labels.values(), spec.weight or ""]),
-            }
-            self._cache[day] = Query.open(
-                start_spark(), logs, self.inventory, self.input_files, day, needed, self.is_thinned
-            )
+            self._cache[day] = Query.open(start_spark(), self.spec.logs, self.inventory, self.input_files, day)
             self._check_columns(day, self._cache[day].result.columns)
         return cast("Query", self._cache[day])
 
@@ -187,13 +181,20 @@ class Days:
     @property
     def used(self) -> set[str]:
         """Return the columns that are needed after the query. Many words of an expression will be none."""
-        return {*_without_query(self.spec).mentioned_columns, *self.spec.logs.query_keys}
+        rest = self.spec.model_copy(update={"logs": self.spec.logs.model_copy(update={"sql": None})})
+        return {*rest.mentioned_columns, *self.spec.logs.query_keys}
 
-    def _computed(self, start_spark: StartSpark, day: Period, reader: Reader | None = None) -> "Computed":
+    def _computed(
+        self, start_spark: StartSpark, day: Period, reader: Reader | None, is_sample: bool = False
+    ) -> "Computed":
         from freshrank_jobs.checks.unreadable_rows import with_unreadable_rows
 
         query = self.query(start_spark, day)
-        return query.computed(with_unreadable_rows(query), self.used, reader or self.shaping(start_spark))
+        reader = query.typed(reader or self.shaping(start_spark))
+        if reader.needs_spark or is_sample:
+            needed = [*self.expressions.names, *(reader.joins.inputs if reader.joins else ())]
+            query = query.carrying(needed if reader.needs_spark else [], is_sample)
+        return query.computed(query.result if is_sample else with_unreadable_rows(query), self.used, reader)
 
     def _check_columns(self, day: Period, logged: list[str]) -> None:
         """Refuse a spec that names a column which the day lacks. Features may be newer than the earlier days."""
@@ -211,10 +212,6 @@ class Days:
         require_columns(present, [name for name in names if name and name not in optional], where)
         if lacking := sorted(set(optional) - set(present)):
             log.warning("The logs of %s lack %s, which is read as missing there", day, ", ".join(lacking))
-
-
-def _without_query(spec: Spec) -> Spec:
-    return spec.model_copy(update={"logs": spec.logs.model_copy(update={"sql": None})})
 
 
 def opened(spec: Spec, input_files: InputFiles, rows: int) -> Days:

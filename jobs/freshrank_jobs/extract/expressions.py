@@ -69,9 +69,13 @@ class Expressions:
         results = [*(name for name in logs.derive if name in used), *(step.target for step in outputs)]
         return cls(logs, [*steps, *outputs], results, where, pa.schema([]), {})
 
+    @property
+    def names(self) -> list[str]:
+        return mentioned(step.source for step in self.steps)
+
     def on(self, schema: pa.Schema, count: Callable[[Path], Tally] | None = None) -> "Expressions":
         """Take the columns' types from a schema. `count` tallies a text column whose use leaves its type open."""
-        names = set(mentioned(step.source for step in self.steps))
+        names = set(self.names)
         typed = replace(self, columns=pa.schema((f.name, plain(f.type)) for f in schema if f.name in names))
         operands = (operand for step in self.steps for operand in typed.operands(step, typed.columns))
         unclear = {one.path for one in operands if one.kind == "unclear" and one.path[0] not in self.logs.derive}

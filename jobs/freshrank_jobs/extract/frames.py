@@ -47,7 +47,7 @@ from freshrank_jobs.extract.expressions import (
     tally,
 )
 from freshrank_jobs.extract.joins import JOIN_TIME
-from freshrank_jobs.extract.reader import ADDRESS, PART_SHIFT, Logged, Reader, in_plain_types, with_computed
+from freshrank_jobs.extract.reader import ADDRESS, PART_SHIFT, Logged, Reader, Tasks, in_plain_types, with_computed
 
 CANNOT_READ = "Cannot read the logs", "Repair or replace that file."
 BOOKKEEPING = pa.schema({ADDRESS: pa.int64(), FAULT: pa.string(), LINE: pa.string()})
@@ -96,9 +96,7 @@ def mapped(
     return frame.mapInArrow(run, schema)
 
 
-def frame_of(
-    spark: SparkSession, reader: Reader, columns: pa.Schema, tasks: Sequence[Sequence[int]], zone: str
-) -> DataFrame:
+def frame_of(spark: SparkSession, reader: Reader, columns: pa.Schema, tasks: Tasks, zone: str) -> DataFrame:
     """Read these columns and those of BOOKKEEPING, with a task for each range of parts."""
 
     def read(numbers: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -123,7 +121,7 @@ class Computed(NamedTuple):
 
     frame: DataFrame
     complete: Callable[[Iterator[pa.Table]], Iterator[Logged]]
-    tasks: Sequence[Sequence[int]] = ()  # the parts of each task, if Spark has to put the rows back in their order
+    tasks: Tasks = ()  # the parts of each task, if Spark has to put the rows back in their order
 
     @classmethod
     def of(cls, spark: SparkSession, reader: Reader) -> "Computed":

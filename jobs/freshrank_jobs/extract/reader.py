@@ -35,6 +35,8 @@ BOOKKEEPING = (POSITION, FAULT, LINE)
 TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES = 32, 8 << 20, 256 << 20
 # Some rows, with the period that they were read for and their part. A query's rows have no part.
 Logged = tuple[Period, Part | None, pa.Table]
+# The numbers of each task's parts.
+Tasks = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -80,14 +82,14 @@ class Reader:
                 tables = (in_types(rows, column, logs.timezone) for _, rows in reader.read(columns=column.names))
                 return tally((field_of(table[path[0]], path) for table in tables), logs.decimal)
 
-            return sum(self._in_tasks(engine, work), np.zeros(4, np.int64))
+            return sum(self.in_tasks(engine, work), np.zeros(4, np.int64))
 
         return replace(self, expressions=expressions.on(schema, count if self.parts else None))
 
     def only(self, numbers: Sequence[int]) -> "Reader":
         return replace(self, parts=[self.parts[at] for at in numbers], days=[self.days[at] for at in numbers])
 
-    def shares(self, tasks: int = TASKS) -> list[Sequence[int]]:
+    def shares(self, tasks: int = TASKS) -> Tasks:
         """Group the parts' numbers into tasks. The groups, and so the shards, are the same on every cluster."""
         most = np.inf if self.most_rows else np.clip(self.size / tasks, LEAST_TASK_BYTES, MOST_TASK_BYTES)
         return shares(range(len(self.parts)), [part.size + 1 for part in self.parts], most)
@@ -97,7 +99,7 @@ class Reader:
     ) -> list[R]:
         """Call `work` in each task, or `only` in some, with the task's number and its rows."""
         if not self.needs_spark:
-            return self._in_tasks(engine, lambda number, reader: work(number, reader.logged()), only)
+            return self.in_tasks(engine, lambda number, reader: work(number, reader.logged()), only)
         from freshrank_jobs.extract.frames import map_computed
 
         numbers = [at for number, parts in enumerate(self.shares()) if only is None or number in only for at in parts]
@@ -168,7 +170,7 @@ class Reader:
             yield -1, pa.table({name: pa.nulls(len(held)) for name in columns or ()}), held
             held = next(tables, None)
 
-    def _in_tasks(
+    def in_tasks(
         self, engine: Engine, work: Callable[[int, "Reader"], R], only: Collection[int] | None = None
     ) -> list[R]:
         """Each task gets its own parts, and all share what else the reader has."""
