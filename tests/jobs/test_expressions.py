@@ -19,7 +19,7 @@ from freshrank_jobs.extract.frames import configure, evaluated_by_spark
 from freshrank_jobs.extract.plain_sql import as_truths
 from freshrank_jobs.onboarding.preview import Preview
 from tests.builders import DAY, make_spec
-from tests.jobs.extracting import numbered, previewed, write
+from tests.jobs.extracting import numbered, previewed, rows_of, run, write
 
 WRITTEN = ["0", "1", "2", "-1", "0.1", "1,5", "10", "9", " 7 ", "1e3", "1e25", "0.1000000000000000005", "NA", "", "x"]
 NUMBERS = {
@@ -160,3 +160,20 @@ def test_sql_that_only_spark_can_parse_is_refused_until_it_is_quoted(tmp_path):
     with pytest.raises(InputError, match=r"how the label click uses its columns.* backticks"):
         previewed(labels={"click": "any > 1"}, **sections)
     assert [row["click"] for row in previewed(labels={"click": "`any` > 1"}, **sections)[0]] == [1, 1]
+
+
+@pytest.mark.usefixtures("spark")
+def test_a_key_that_has_lost_digits_rejects_its_row_though_spark_never_sees_it(tmp_path):
+    joins = [{"path": write(tmp_path / "t.csv", [{"key": 1, "brand": "b"}]), "key": "key"}]
+    path = write(tmp_path / "a.parquet", [*numbered(20_000, key=1.0), *numbered(1, key=2.0**60)])
+    logs = {"path": path, "joins": joins, "where": "abs(n) >= 0"}
+    _, rejected = previewed(logs=logs, features={"categorical": ["brand"], "numeric": ["n"]})
+    assert rejected == {"key is an id that has lost digits as a float": 1}
+
+
+@pytest.mark.usefixtures("spark")
+def test_a_subquery_leaves_each_row_its_own_values(settings, tmp_path):
+    logs = {"path": write(tmp_path / "a.parquet", numbered(50))}
+    logs["where"] = "n IN (SELECT /*+ MERGE(r) */ id * 7 % 50 FROM range(30) r)"
+    (manifest,) = run(settings, logs=logs, features={"numeric": ["n"]})
+    assert {row["numbers"][0] for row in rows_of(settings, *manifest.slices)} == {n * 7 % 50 for n in range(30)}

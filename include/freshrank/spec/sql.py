@@ -129,8 +129,8 @@ def required_columns(text: str) -> list[str]:
     return [text] if text.isidentifier() else [use.path[0] for use in uses(text) if is_simple]
 
 
-def has_window(text: str) -> bool:
-    return bool((tree := parse(text)) and tree.find(exp.Window))
+def sees_other_rows(text: str) -> bool:
+    return bool((tree := parse(text)) and tree.find(exp.Window, exp.Select))
 
 
 def is_steady(text: str) -> bool:
@@ -138,7 +138,7 @@ def is_steady(text: str) -> bool:
     tree = parse(text)
     calls = [(function_name(node), node.expressions) for node in tree.walk()] if tree else []
     moving = (re.fullmatch(_UNSTEADY, name) or (name == "unix_timestamp" and not values) for name, values in calls)
-    return bool(tree) and not (has_window(text) or any(moving))
+    return bool(tree) and not (sees_other_rows(text) or any(moving))
 
 
 def join_keys(query: str) -> list[str]:

@@ -131,7 +131,7 @@ class Days:
         """Say whether a row's day is known without Spark, and no expression looks at the rows of other days."""
         logs = self.spec.logs
         is_logged = logs.time in set(column_names(self.reader.parts)) - set(logs.derive)
-        return is_logged and not (needs_spark(logs) or self.expressions.have_windows)
+        return is_logged and not (needs_spark(logs) or self.expressions.see_other_rows)
 
     def shaping(self, start_spark: StartSpark) -> Reader:
         """Return the reader with the joins and the expressions. The joined tables are indexed once."""

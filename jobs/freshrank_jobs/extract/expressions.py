@@ -20,7 +20,7 @@ from freshrank.logs.numbers import MISSING_NUMBERS, plain_numbers
 from freshrank.logs.rejections import FILTERED, Reason, Rejection
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned
-from freshrank.spec.sql import has_window, parse, uses
+from freshrank.spec.sql import parse, sees_other_rows, uses
 from freshrank_jobs.extract.plain_sql import NotPlainError, as_truths, evaluate, truth
 
 if TYPE_CHECKING:
@@ -93,8 +93,8 @@ class Expressions:
         return False
 
     @property
-    def have_windows(self) -> bool:
-        return any(has_window(step.source) for step in self.steps)
+    def see_other_rows(self) -> bool:
+        return any(sees_other_rows(step.source) for step in self.steps)
 
     def evaluated(self, tables: Sequence[pa.Table], start_spark: StartSpark) -> list[pa.Table]:
         """Add the results to a few small tables, with Spark if they need it. A window sees one table at a time."""

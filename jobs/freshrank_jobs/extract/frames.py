@@ -141,7 +141,7 @@ class Computed(NamedTuple):
             for part, logged, computed in reader.beside(tables):
                 yield reader.days[part], reader.parts[part], with_computed(logged, computed)
 
-        return cls(frame, complete, tasks if late.expressions and late.expressions.have_windows else ())
+        return cls(frame, complete, tasks if late.expressions and late.expressions.see_other_rows else ())
 
     def logged(self, count: int | None = None) -> Iterator[Logged]:
         rows = collected(self.frame.limit(count) if count else self.frame)
@@ -160,13 +160,9 @@ def map_computed(all_computed: Sequence[Computed], work: Callable[[int, Iterator
     for number, (frame, complete, tasks) in enumerate(all_computed):
         if tasks:  # The last task also gets the rows that are from no part.
             owners = {part: task for task, parts in enumerate(tasks) for part in parts}
-            task = sql.get(
-                sql.lit([owners.get(part, 0) for part in range(max(owners) + 1)]),
-                sql.shiftright(ADDRESS, PART_SHIFT).cast("int"),
-            )
-            frame = frame.repartitionById(len(tasks), sql.coalesce(task, sql.lit(len(tasks) - 1))).sortWithinPartitions(
-                ADDRESS
-            )
+            by_part = sql.lit([owners.get(part, 0) for part in range(max(owners) + 1)])
+            task = sql.nvl(sql.get(by_part, sql.shiftright(ADDRESS, PART_SHIFT).cast("int")), sql.lit(len(tasks) - 1))
+            frame = frame.repartitionById(len(tasks), task).sortWithinPartitions(ADDRESS)
         frames.append(mapped(frame, partial(run, number, complete), pa.schema({"result": pa.binary()})))
     with translate_errors(*CANNOT_READ):
         return [pickle.loads(row.result) for row in reduce(DataFrame.union, frames).collect()]

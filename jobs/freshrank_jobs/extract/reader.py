@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.errors import FreshrankError
@@ -20,6 +21,7 @@ from freshrank.logs.listing import Listing
 from freshrank.logs.parts import POSITION, Part, column_names, parts_of
 from freshrank.periods import Period
 from freshrank.spec.logs import Expand, Table
+from freshrank.storage.location import Remote
 from freshrank_jobs.extract.engine import Engine, R, shares
 from freshrank_jobs.extract.expressions import Expressions, Path, StartSpark, Tally, field_of, in_types, tally
 
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 ADDRESS, PART_SHIFT, NOWHERE = "__address", 42, 1 << 62
 BOOKKEEPING = (POSITION, FAULT, LINE)
 TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES = 32, 8 << 20, 256 << 20
+# Opening a Parquet file takes as long as reading so much.
+FOOTER_BYTES = 4 << 10
 # Some rows, with the period that they were read for and their part. A query's rows have no part.
 Logged = tuple[Period, Part | None, pa.Table]
 # The numbers of each task's parts.
@@ -91,8 +95,9 @@ class Reader:
 
     def shares(self, tasks: int = TASKS) -> Tasks:
         """Group the parts' numbers into tasks. The groups, and so the shards, are the same on every cluster."""
-        most = np.inf if self.most_rows else np.clip(self.size / tasks, LEAST_TASK_BYTES, MOST_TASK_BYTES)
-        return shares(range(len(self.parts)), [part.size + 1 for part in self.parts], most)
+        sizes = [part.size + 1 for part in self.parts]
+        most = np.inf if self.most_rows else np.clip(sum(sizes) / tasks, LEAST_TASK_BYTES, MOST_TASK_BYTES)
+        return shares(range(len(sizes)), sizes, most)
 
     def map(
         self, engine: Engine, work: Callable[[int, Iterator[Logged]], R], only: Collection[int] | None = None
@@ -119,10 +124,8 @@ class Reader:
         if columns is not None:
             is_joined = self.joins and not set(columns).isdisjoint(self.joins.columns.names)
             reader = replace(self, joins=self.joins if is_joined else None, expressions=None)
-        inputs = [
-            *([self.expand.shown, self.expand.clicked] if self.expand else ()),
-            *(reader.joins.inputs if reader.joins else ()),
-        ]
+        inputs = [self.expand.shown, self.expand.clicked] if self.expand else []
+        inputs += reader.joins.inputs if reader.joins else []
         for number in range(len(self.parts)) if numbers is None else numbers:
             tables = self.parts[number].read([*(self.parts[number].sources if columns is None else columns), *inputs])
             for rows in reader.shaped(tables, self.days[number]):
@@ -135,11 +138,8 @@ class Reader:
         expand, joins, expressions = self.expand, self.joins, self.expressions
         tables = (piece for rows in tables for piece in _expanded(rows, expand)) if expand else tables
         tables = (piece for rows in tables for piece in joins.apply(rows, day)) if joins else tables
-        return (
-            map(expressions.added, tables)
-            if expressions and expressions.steps and not self.needs_spark
-            else iter(tables)
-        )
+        is_plain = expressions and expressions.steps and not self.needs_spark
+        return map(expressions.added, tables) if expressions and is_plain else iter(tables)
 
     def beside(
         self, tables: Iterator[pa.Table], columns: Sequence[str] | None = None
@@ -182,7 +182,7 @@ class Reader:
         """A window sees the rows of one period, whichever others happen to be read with it. So does a join."""
         from freshrank_jobs.extract.frames import Computed
 
-        by_period = (self.expressions and self.expressions.have_windows) or (self.joins and self.joins.needs_spark)
+        by_period = (self.expressions and self.expressions.see_other_rows) or (self.joins and self.joins.needs_spark)
         groups = groupby(range(len(self.days)), lambda at: by_period and self.days[at])
         return [Computed.of(spark, self.only(list(numbers))) for _, numbers in groups]
 
@@ -196,15 +196,23 @@ class Inventory:
 
     def reader(self, table: Table, listings: Mapping[Period, Listing]) -> Reader:
         singles = [(day, listing.only([file])) for day, listing in listings.items() for file in listing.files]
-        # Of other formats, only the footer is read.
-        text = sum(one.size for _, one in singles if not (one.table or one.files[0].name.endswith(".parquet")))
-        opened = self.engine.map_files(partial(_parts, table, self.wanted), [one for _, one in singles], text)
+        size = sum(self._cost(one) for _, one in singles)
+        opened = self.engine.map_files(partial(_parts, table, self.wanted), [one for _, one in singles], size)
         pairs = [(day, part) for (day, _), parts in zip(singles, opened, strict=True) for part in parts]
         return Reader([part for _, part in pairs], [day for day, _ in pairs], most_rows=self.wanted.rows)
 
+    def _cost(self, listing: Listing) -> int:
+        """Text is read in full. Footers on a server are mostly waited for, which the driver's threads do as well."""
+        if not (listing.table or listing.files[0].name.endswith(".parquet")):
+            return listing.size
+        return FOOTER_BYTES if self.engine.has_executors or not isinstance(listing.files[0], Remote) else 0
+
 
 def with_computed(logged: pa.Table, computed: pa.Table) -> pa.Table:
-    return with_columns(logged, {name: computed[name] for name in computed.column_names if name != ADDRESS})
+    columns = {name: computed[name] for name in computed.column_names if name != ADDRESS}
+    if FAULT in logged.column_names:  # Spark may not have seen the column that is at fault.
+        columns[FAULT] = pc.coalesce(logged[FAULT], columns[FAULT])
+    return with_columns(logged, columns)
 
 
 def in_plain_types(rows: pa.Table) -> pa.Table:
