@@ -236,3 +236,20 @@ def test_rows_that_are_alike_but_distinct_raise_a_false_alarm_at_most_twice_in_a
         alarms += [seed] if tally.duplicates or tally.suspected_copies else []
     print(f"False alarms in 200 simulations of alike rows: {len(alarms)}")
     assert len(alarms) <= 4, alarms
+
+
+@pytest.mark.parametrize("path", ["logs/{day}", "logs"])
+@pytest.mark.parametrize("misplaced", ["early", "late"])
+def test_the_repair_of_a_day_that_shared_rows_with_the_next_loses_none_and_doubles_none(
+    settings, tmp_path, misplaced, path
+):
+    days = [shifted(DAY, -2), BEFORE, DAY]
+    first, second, third = map(impressions, days)
+    early = second[:300].assign(at=lambda rows: rows["at"] - pd.Timedelta("12h"))
+    late = first[-300:].assign(at=lambda rows: rows["at"] + pd.Timedelta("12h"))
+    deliver(tmp_path, pd.concat([first, early]) if misplaced == "early" else first[:-300], days[0])
+    deliver(tmp_path, second if misplaced == "early" else pd.concat([late, second]), BEFORE)
+    extracted(settings, spec := spec_for(tmp_path, {"id": "event", "path": f"{tmp_path}/{path}"}), BEFORE)
+    deliver(tmp_path, first, days[0])
+    deliver(tmp_path, third)
+    assert [manifest.kept for manifest in extracted(settings, spec)] == [2000] * 3

@@ -286,3 +286,10 @@ def test_files_of_one_name_in_sibling_partitions_have_places_of_their_own(settin
     (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}"}, **SIMPLE)
     users = [{row["singles"][0] for row in rows_of(settings, part)} for part in manifest.slices]
     assert sum(len(own) > 1 for own in users) <= 1
+
+
+def test_a_json_field_that_starts_late_is_not_taken_for_a_nested_one_of_its_name(tmp_path):
+    rows = [{"shop": {"country": "FR", "about": "x" * 600}, "clicked": n % 2} for n in range(2000)]
+    write(path := tmp_path / "log.jsonl", [*rows, rows[0] | {"country": "JP"}])
+    found, _ = previewed(logs={"path": str(path)}, features={"categorical": ["shop.country", "country"]})
+    assert found[-1]["country"] == "JP"

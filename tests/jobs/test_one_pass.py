@@ -125,3 +125,11 @@ def test_a_day_that_is_rewritten_and_has_grown_keeps_its_slices_and_their_digest
     old, new = ([sum(shard.content for shard in part.shards) % 2**64 for part in m.slices] for m in (first, second))
     assert new[: len(old)] == old
     assert all(earlier.index < later.index for earlier, later in pairwise(second.slices))
+
+
+def test_rows_with_long_lists_make_smaller_shards(settings, tmp_path, monkeypatch, logged):
+    monkeypatch.setattr(writing, "SHARD_BYTES", 100_000)
+    in_files(tmp_path, logged[:3000].assign(tags=lambda rows: rows.event + "|some tag" * 200), 3)
+    (manifest,) = extracted(settings, spec_for(tmp_path, features=FEATURES | {"multi": {"tags": {}}}))
+    assert_each_row_once_in_time_order(settings, manifest, 3000)
+    assert max(shard.rows for part in manifest.slices for shard in part.shards) < 120

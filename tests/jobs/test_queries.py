@@ -28,6 +28,7 @@ from tests.jobs.extracting import NOON, write
         ("SELECT *, EXISTS (SELECT * FROM t WHERE t.k = a) AS e FROM logs", "b c"),
         ("SELECT * FROM logs JOIN (SELECT a, count(*) AS n FROM logs GROUP BY 1) USING (a)", "b c"),
         ("SELECT a AS needed, b.field FROM logs", "c"),
+        ("SELECT a AS Needed, b FROM logs", "b c"),
         ("SELECT x.a, y.b FROM logs x, logs y", ""),
         ("WITH t AS (SELECT * FROM logs) SELECT x.a, y.b FROM t x, t y", ""),
         ("SELECT DISTINCT * FROM logs", ""),

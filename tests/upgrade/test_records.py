@@ -83,3 +83,17 @@ def test_only_the_days_that_were_misread_get_new_records_and_each_is_looked_at_o
     assert [writer for day, writer in writers.items() if first.revisions[day] != released[day]] == wrong
     assert second.revisions.items() > first.revisions.items()
     assert second.bytes_read == (tmp_path / second.day / "a.parquet").stat().st_size
+
+
+def test_a_correction_that_leaves_the_totals_alone_replaces_the_released_records(released_python, tmp_path):
+    (folder := tmp_path / DAY).mkdir()
+    write(folder / "a.parquet", [row | {"clicked": 1 - row["clicked"]} for row in rows_in(folder)])
+    features = {"categorical": ["user"], "numeric": ["price"]}
+    spec = make_spec(logs={"path": f"{tmp_path}/{{day}}", "time": "at"}, features=features)
+    context = Context(Settings(home=tmp_path / "home"), spec, DAY)
+    released_python(
+        "-c", EXTRACT, context.settings.home, spec.model_dump_json(exclude_defaults=True, exclude={"train"}), DAY
+    )
+    (released,) = context.workspace.blobs.find("records/*/" + "?" * 16)
+    write(folder / "a.parquet", rows_in(folder))
+    assert not released.name.endswith(dataset_named(context.workspace, extract(context)).revisions[DAY])

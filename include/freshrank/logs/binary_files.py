@@ -57,10 +57,10 @@ class ParquetFile(LogFile):
     def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
         """Each table has the whole dictionary of its row group, so tables are large."""
         encoded = [name for name in columns if name in self.encoded]
-        rows = PARQUET_VALUES_A_READ // max(len(columns), 24)
         schema = pa.schema(pa.field(name, ENCODED) if name in encoded else self.schema.field(name) for name in columns)
         with opened_parquet(self.location, encoded) as file:
             for group in range(len(self.row_groups))[split.start : split.stop]:
+                rows = _rows_a_read(file.metadata.row_group(group), columns)
                 for batch in file.iter_batches(rows, [group], list(columns), use_threads=False):
                     table = pa.Table.from_batches([batch.select(columns)])
                     yield table if table.schema == schema else table.cast(schema)
@@ -72,6 +72,14 @@ def opened_parquet(file: Location, encoded: Sequence[str] = ()) -> pq.ParquetFil
     return pq.ParquetFile(
         source, read_dictionary=encoded, buffer_size=buffer, pre_buffer=False, coerce_int96_timestamp_unit="us"
     )
+
+
+def _rows_a_read(group: pq.RowGroupMetaData, columns: Sequence[str]) -> int:
+    """A list's item counts as four values, and so do 64 bytes of text."""
+    chunks = map(group.column, range(group.num_columns))
+    used = [chunk for chunk in chunks if {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]} & {*columns}]
+    values = sum(max(4 * chunk.num_values - 3 * group.num_rows, chunk.total_uncompressed_size // 16) for chunk in used)
+    return int(PARQUET_VALUES_A_READ // max(values / max(group.num_rows, 1), 48)) + 1
 
 
 def _middle(group: pq.RowGroupMetaData) -> int:

@@ -84,7 +84,7 @@ class _Shapes:
         filled = present.filter(pc.invert(pc.is_in(present, _EMPTY)))
         objects, lists = (filled.filter(pc.starts_with(filled, start)) for start in "{[")
         singles = len(filled) - len(objects) - len(lists)
-        self.seen |= {folded(name), *map(folded, path[-1:])} if len(filled) else set()
+        self.seen |= {folded(name)} if len(filled) else set()
         is_used_as_list = depth == len(path) and folded(name) in map(folded, self.wanted.lists)
         is_list = is_used_as_list or len(lists) >= max(singles, len(objects))
         if (is_list and _starts(present, "[").any()) or (len(objects) >= singles and _starts(lists, "[{").any()):

@@ -13,6 +13,7 @@ from sqlglot.errors import SqlglotError
 from sqlglot.parsers.spark import SparkParser
 
 from freshrank.errors import InputError
+from freshrank.spec.names import folded
 
 # With "unclear", what the column holds decides. With "any", it matters only for the time column.
 Kind = Literal["text", "id", "number", "cast", "time", "unclear", "any"]
@@ -176,10 +177,12 @@ def only_handed_on(query: str, names: Collection[str], needed: Collection[str]) 
         return []
     items = [item for select in selects for item in select.expressions if isinstance(item.unalias(), exp.Column)]
     places = {start_of(name) for item in items for name in (item.unalias().this, item.args.get("alias")) if name}
-    seen = {*needed, *(word for start, word in words(query).items() if start not in places)}
-    while renamed := {item.unalias().name for item in items if item.alias in seen} - seen:
+    seen = set(map(folded, [*needed, *(word for start, word in words(query).items() if start not in places)]))
+    while (
+        renamed := {folded(item.unalias().name) for item in items if item.alias and folded(item.alias) in seen} - seen
+    ):
         seen |= renamed
-    return [name for name in names if name not in seen]
+    return [name for name in names if folded(name) not in seen]
 
 
 def keeps_order(query: str) -> bool:

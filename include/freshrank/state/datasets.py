@@ -86,13 +86,19 @@ def reusable_revisions(workspace: Workspace, settings: str, fingerprints: Mappin
     return {day: revision for day, revision in revisions.items() if workspace.revision(day, revision).exists()}
 
 
-def unverified_revision(workspace: Workspace, settings: str, day: Period) -> str | None:
-    """Return the revision that the newest dataset with this day has, if an older reader made it."""
+def unverified_revision(workspace: Workspace, settings: str, day: Period, fingerprint: str | None) -> str | None:
+    """Return the revision that the newest dataset with this day has, if an older reader made it of the same files.
+
+    A log that is read whole has no fingerprint for each day.
+    """
     revisions = [blob.name.rpartition("/")[2] for blob in workspace.blobs.find(f"records/{day}/{'?' * len(digest())}")]
-    if older := {each for each in revisions if _is_older(workspace, day, each)}:
-        for _, dataset in workspace.documents.descending(DatasetVersion):
-            if dataset.settings == settings and dataset.revisions.get(day) in older:
-                return dataset.revisions[day]
+    older = {revision for revision in revisions if _is_older(workspace, day, revision)}
+    if older and fingerprint:
+        names = (_receipt_name(settings, day, fingerprint, reader) for reader in range(1, READER_VERSION))
+        older &= {receipt.revision for name in names if (receipt := workspace.documents.get(Receipt, name))}
+    for _, dataset in workspace.documents.descending(DatasetVersion) if older else ():
+        if dataset.settings == settings and dataset.revisions.get(day) in older:
+            return dataset.revisions[day]
     return None
 
 
@@ -103,5 +109,5 @@ def _is_older(workspace: Workspace, day: Period, revision: str) -> bool:
         return False
 
 
-def _receipt_name(settings: str, day: Period, fingerprint: str) -> str:
-    return f"{day}/{digest(settings, fingerprint, READER_VERSION)}"
+def _receipt_name(settings: str, day: Period, fingerprint: str, reader: int = READER_VERSION) -> str:
+    return f"{day}/{digest(settings, fingerprint, *[reader] * (reader > 1))}"

@@ -88,7 +88,9 @@ def _useful(days: Days) -> list[list[str]] | None:
 def _sample(batcher: Batcher, last_day: Period, count: int, task: int, tables: Iterable[Logged]) -> list[pa.Table]:
     """Return the keys of a task's first rows."""
     spec, samples = batcher.spec, list[pa.Table]()
-    for batch in batcher.batches(tables):
+    # A query may have thousands of tasks, and all of them are run.
+    count = count if not spec.logs.sql else SAMPLE_ROWS // max(SAMPLED_TASKS, task**2 // SAMPLED_TASKS)
+    for batch in batcher.batches(tables) if count else ():
         if batch.day and batch.day <= last_day and len(batch.time):
             rows, inputs = batch.values.slice(0, count), Schema.of(spec).inputs
             encoded = (encode_values(name, whole(rows[inputs[name]])) for name in crossable(spec))

@@ -41,7 +41,7 @@ def publish_days(
     if additions:
         additions.publish(written)
     for day, manifest in manifests.items():
-        if older := unverified_revision(workspace, settings, day):
+        if older := unverified_revision(workspace, settings, day, scan.selection.fingerprints.get(day)):
             # Records hold no times, but the boundaries hold the last one.
             same_times = (cut := earlier[day]) is not None and cut.end[0] == surveys[day].end[0]
             theirs = workspace.manifest(day, older), workspace.revision(day, older).location

@@ -21,20 +21,18 @@ from freshrank.spec import Spec
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location, Remote
-from freshrank_jobs.extract import duplicates
+from freshrank_jobs.extract import duplicates, writing
 from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.counters import Counters, Written
 from freshrank_jobs.extract.duplicates import Marked, find_copies
 from freshrank_jobs.extract.engine import Engine, shares
 from freshrank_jobs.extract.selection import Selection
-from freshrank_jobs.extract.slices import Boundaries, Splits, boundaries, by_the_clock
+from freshrank_jobs.extract.slices import Boundaries, Moment, Splits, boundaries, by_the_clock
 from freshrank_jobs.extract.survey import DaySurvey, Surveys
-from freshrank_jobs.extract.writing import Piece, Writer, finish_shards, shard_rows, unfinished
+from freshrank_jobs.extract.writing import Draft, Piece, Writer, finish_shards, shard_rows, unfinished
 
 # A task finishes the drafts of so many shards.
 SHARDS_A_TASK = 2
-# A draft's value costs about as much as so many bytes of logs.
-BYTES_A_VALUE = 1
 # Each day's shards, with the index of their slice.
 Shards = dict[Period, list[tuple[int, Shard]]]
 
@@ -98,15 +96,10 @@ class Scan:
         self, cuts: Mapping[Period, Boundaries], folders: Mapping[Period, Location], counters: Counters | None
     ) -> tuple[Shards, list[Written]]:
         """Make shards of the days in `cuts`. Of the other days, `counters` may need the events."""
-        splits, schema, most = self.writer.batcher.splits, Schema.of(self.writer.batcher.spec), self.writer.shard_rows
-        moments = dict.fromkeys(counters.fresh if counters else (), ()) | {
-            d: splits.moments(c.starts) for d, c in cuts.items()
-        }
+        moments: dict[Period, Sequence[Moment]] = dict.fromkeys(counters.fresh if counters else (), ())
+        moments |= {day: self.writer.batcher.splits.moments(cut.starts) for day, cut in cuts.items()}
         first = {day: cuts[day].first_index if day in cuts else 0 for day in moments}
-        shards, drafts = (
-            Shards({day: [] for day in cuts}),
-            defaultdict[Period, list[tuple[Piece, NDArray[np.int32]]]](list),
-        )
+        shards, drafts = Shards({day: [] for day in cuts}), defaultdict[Period, list[Draft]](list)
         for at, piece in enumerate(self._without_wrong_shards(moments)):
             if piece.day in cuts and piece.shard:
                 shards[piece.day].append(
@@ -114,13 +107,10 @@ class Scan:
                 )
             elif piece.day in moments:
                 drafts[piece.day].append((piece, self.copies.get(at, np.empty(0, np.int32))))
-        todo = [shard for day in drafts for shard in unfinished(drafts[day], moments[day], first[day], most)]
-        rows = [shard.rows for shard in todo]
-        tasks = shares(todo, rows, min(SHARDS_A_TASK * most, sum(rows) / 4 + 1))
-        size, write = (
-            sum(rows) * (schema.fields + schema.numbers) * BYTES_A_VALUE,
-            partial(finish_shards, schema, folders),
-        )
+        todo = [shard for day in drafts for shard in unfinished(drafts[day], moments[day], first[day])]
+        sizes = [shard.size for shard in todo]
+        tasks, size = shares(todo, sizes, min(SHARDS_A_TASK, sum(sizes) / 4)), sum(sizes) * writing.SHARD_VALUES
+        write = partial(finish_shards, Schema.of(self.writer.batcher.spec), folders)
         if counters:
             finished, written = counters.run(self.engine, tasks, folders.keys(), size, write)
         else:
@@ -129,7 +119,7 @@ class Scan:
             shards[day].append((first[day] + number, shard))
         return shards, written
 
-    def _without_wrong_shards(self, cuts: Mapping[Period, Sequence[tuple[int, int]]]) -> list[Piece]:
+    def _without_wrong_shards(self, cuts: Mapping[Period, Sequence[Moment]]) -> list[Piece]:
         """A shard that has turned out to hold copies, or rows of two slices, is read again as a draft."""
         pieces = list(self.pieces)
         wrong = [

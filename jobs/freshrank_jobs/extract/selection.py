@@ -1,7 +1,7 @@
 """Decides which days a run has to read, and which of them already have records."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from freshrank.state.table_copies import kept_copies
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location
+from freshrank_jobs.extract import duplicates
 from freshrank_jobs.extract.batches import rows_by_day
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
@@ -39,7 +40,10 @@ class Selection:
         days = [day for day, content in read.items() if content.joins.unjoined]
         dated = [files.source.copies(join, days) for join in logs.joins if DAY in join.path]
         own = {day: [each[day] for each in dated] + ([files.logs[day]] if logs.in_day_files else []) for day in days}
-        return {day: digest(read[day].joins.unjoined, [each.fingerprint for each in own[day]]) for day in days}
+        return {
+            day: digest(read[day].joins.unjoined, read[day].kept, [each.fingerprint for each in own[day]])
+            for day in days
+        }
 
     def deliveries(self, workspace: Workspace, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
         """Name the rows of the known days, and of those that have been read."""
@@ -55,8 +59,18 @@ def unread_days(workspace: Workspace, spec: Spec, input_files: InputFiles) -> tu
     """Return the revisions of the earlier periods whose files have not changed, and the periods that are left."""
     earlier = {day: input_files.fingerprint(day) for day in input_files.logs if day != input_files.day}
     known = reusable_revisions(workspace, input_files.settings, earlier)
-    known = still_right(workspace, spec, input_files, known, earlier)
+    known = _still_right(workspace, spec, input_files, known, earlier)
     return known, [day for day in input_files.logs if day not in known]
+
+
+def _still_right(
+    workspace: Workspace, spec: Spec, input_files: InputFiles, known: dict[Period, str], days: Collection[Period]
+) -> dict[Period, str]:
+    """A day's duplicates and counters depend on the days before it, so those after a changed day are read again."""
+    ordered = sorted(days)
+    changed = (at for at, day in enumerate(ordered) if day not in known)
+    following = {day for at in changed for day in ordered[at : at + 1 + duplicates.EARLIER_PERIODS]}
+    return still_right(workspace, spec, input_files, {day: known[day] for day in known.keys() - following}, days)
 
 
 def select(workspace: Workspace, spec: Spec, input_files: InputFiles, engine: Engine) -> Selection:
@@ -90,7 +104,7 @@ def _within_files(workspace: Workspace, days: Days) -> Selection:
     listings = {day: (input_files.logs[own_day].only(files[day]), *(own[day] for own in snapshots)) for day in history}
     fingerprints = {day: digest([listing.fingerprint for listing in own]) for day, own in listings.items()}
     known = reusable_revisions(workspace, input_files.settings, {day: fingerprints[day] for day in history[:-1]})
-    known = still_right(workspace, spec, input_files, known, history)
+    known = _still_right(workspace, spec, input_files, known, history)
     unread = Counter[Period | None](day for day in history if day not in known)
     kept = [part for part, own in zip(parts, counts, strict=True) if own & unread or None in own]
     only = [day for day in unread if day]

@@ -12,6 +12,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -39,11 +40,11 @@ from freshrank_jobs.extract.reader import Logged, runs
 from freshrank_jobs.extract.slices import PLACE, TIME, Moment, by_the_clock, slice_numbers, span_of
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
 
-# Sizes are counted in values, so that a task's memory does not depend on how many features there are.
-SHARD_VALUES = 10_000_000
+# A shard's rows have at most so many values, and take at most so much memory, whatever their features are.
+SHARD_VALUES, SHARD_BYTES = 10_000_000, 128 << 20
 # A task mixes the rows of so many shards.
 SHARDS_MIXED = 3.2
-# A piece needs this share of a shard's rows to be one. With many tasks it needs more, or there would be too many files.
+# A piece needs this share of a shard's size to be one. With many tasks it needs more, or there would be too many files.
 LEAST_SHARE, LEAST_SHARE_OF_MANY, MANY_TASKS = 1 / 8, 1 / 2, 64
 # Rows count as sorted by their label if it changes from one to the next less than this share as often as by chance.
 SORTED_SHARE = 0.25
@@ -58,6 +59,7 @@ class Piece:
     day: Period
     task: int
     rows: int
+    size: float  # in shards
     first: Moment
     last: Moment
     is_sorted: bool
@@ -70,6 +72,10 @@ class Piece:
             options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
             rows = pa.ipc.open_file(content, options=options).read_all()
         return rows.select(columns) if columns else rows
+
+
+# A piece that is no shard, with the numbers of its rows that are copies.
+Draft = tuple[Piece, NDArray[np.int32]]
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,8 @@ class Writer:
 
     def __call__(self, task: int, tables: Iterable[Logged]) -> tuple[Surveys, list[Piece]]:
         surveys, held = defaultdict[Period | None, DaySurvey](DaySurvey), defaultdict[Period, list[pa.Table]](list)
-        pieces, size = list[Piece](), 0
+        pieces, size = list[Piece](), 0.0
+        most_rejects = KEPT_REJECTS // max(self.tasks, (task + 1) ** 2)  # A query's tasks are not known beforehand.
 
         def write_held() -> None:
             for day in list(held):
@@ -94,36 +101,37 @@ class Writer:
 
         for batch in self.batcher.batches(tables):
             survey = surveys[batch.day]
-            survey.add(DaySurvey.of(batch, max(max(KEPT_REJECTS // self.tasks, 1) - len(survey.rejects), 0)))
+            survey.add(DaySurvey.of(batch, max(most_rejects - len(survey.rejects), 0)))
             if batch.day and batch.day <= self.last_day and len(batch.time):
                 held[batch.day].append(batch.rows)
-                size += len(batch.time)
+                size += self._size(batch.rows)
             del batch  # Its logged columns are no longer needed.
-            if size >= SHARDS_MIXED * self.shard_rows:
+            if size >= SHARDS_MIXED:
                 write_held()
                 size = 0
         write_held()
         return dict(surveys), pieces
 
+    def _size(self, rows: pa.Table) -> float:
+        return float(max(len(rows) / self.shard_rows, rows.nbytes / SHARD_BYTES))
+
     def _pieces(self, day: Period, rows: pa.Table, task: int, first_number: int) -> Iterator[Piece]:
-        schema = Schema.of(self.batcher.spec)
-        least = self.shard_rows * (LEAST_SHARE_OF_MANY if self.tasks > MANY_TASKS else LEAST_SHARE)
+        spec, least = self.batcher.spec, LEAST_SHARE_OF_MANY if self.tasks > MANY_TASKS else LEAST_SHARE
         rows, is_sorted = rows.combine_chunks(), _is_sorted(rows[MAIN_LABEL].to_numpy())
         may_be_shards = day in self.folders and not is_sorted and np.diff(np.sort(integers(rows, FINGERPRINT))).all()
-        cuts = self.cuts[day] if day in self.cuts else by_the_clock(Clock.of(self.batcher.spec), day)
-        slices = slice_numbers(
-            cuts if len(rows) >= LEAST_SHARE * self.shard_rows else [], integers(rows, TIME), integers(rows, PLACE)
-        )
+        cuts, size = self.cuts[day] if day in self.cuts else by_the_clock(Clock.of(spec), day), self._size(rows)
+        slices = slice_numbers(cuts if size >= LEAST_SHARE else [], integers(rows, TIME), integers(rows, PLACE))
         order = np.argsort(slices << 48 | (mixed(integers(rows, ROW_ID)) >> 16).view(np.int64))
         groups = (order[start:stop] for start, stop in runs(slices[order]))
-        shares = (share for group in groups for share in np.array_split(group, math.ceil(len(group) / self.shard_rows)))
-        for number, taken in enumerate(shares, first_number):
-            (first, last), shard = span_of(piece := pc.take(rows, taken, boundscheck=False)), None
-            if may_be_shards and len(piece) >= least and first[0] < last[0]:  # Rows of one time may be cut by place.
+        shares = (own for group in groups for own in np.array_split(group, math.ceil(size * len(group) / len(rows))))
+        for number, taken in enumerate(filter(len, shares), first_number):
+            piece, share, shard = pc.take(rows, taken, boundscheck=False), size * len(taken) / len(rows), None
+            first, last = span_of(piece)
+            if may_be_shards and share >= least and first[0] < last[0]:  # Rows of one time may be cut by place.
                 with filling(self.folders[day]) as folder:
-                    shard = write_shard(piece, schema, day, folder / f"task-{task:05}-{number:03}")
+                    shard = write_shard(piece, Schema.of(spec), day, folder / f"task-{task:05}-{number:03}")
             file = _spill(piece.select(MARKS) if shard else piece, self.scratch)
-            yield Piece(day, task, len(piece), first, last, is_sorted, file, shard)
+            yield Piece(day, task, len(piece), share, first, last, is_sorted, file, shard)
 
 
 @dataclass
@@ -135,7 +143,7 @@ class Unfinished:
     slice: int
     stem: str
     ranges: list[tuple[Piece, range, NDArray[np.int32]]] = field(default_factory=list)  # with the piece's copies
-    rows: float = 0
+    size: float = 0
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
         tables = []
@@ -156,29 +164,23 @@ class Unfinished:
             return write_shard(complete(self.day, rows), schema, self.day, local / self.stem)
 
 
-def unfinished(
-    drafts: Iterable[tuple[Piece, NDArray[np.int32]]], cuts: Sequence[Moment], first_index: int, most_rows: int
-) -> Iterator[Unfinished]:
-    """Deal out one day's drafts, each with its copies. A sorted one is spread over several of its slice's shards."""
-    by_slice = defaultdict[int, list[tuple[Piece, NDArray[np.int32], float]]](list)
+def unfinished(drafts: Iterable[Draft], cuts: Sequence[Moment], first_index: int) -> Iterator[Unfinished]:
+    """Deal out one day's drafts. A sorted one is spread over several of its slice's shards."""
+    by_slice = defaultdict[int, list[tuple[Draft, float]]](list)
     for piece, copies in drafts:
         for number in (numbers := range(bisect_right(cuts, piece.first), bisect_right(cuts, piece.last) + 1)):
-            by_slice[number].append((piece, copies, piece.rows / len(numbers)))
-    for number, pieces in sorted(by_slice.items()):
-        count = math.ceil(sum(rows for _, _, rows in pieces) / most_rows)
-        shards = [
-            Unfinished(pieces[0][0].day, cuts, number, f"{first_index + number:02}-{at:05}") for at in range(count)
-        ]
+            by_slice[number].append(((piece, copies), piece.size / len(numbers)))
+    for number, sized in sorted(by_slice.items()):
+        count, day = math.ceil(sum(size for _, size in sized)), sized[0][0][0].day
+        shards = [Unfinished(day, cuts, number, f"{first_index + number:02}-{at:05}") for at in range(count)]
         emptiest = [(0.0, at) for at in range(count)]
-        for piece, copies, rows in pieces:
-            shares = min(count, math.ceil(rows / (LEAST_SHARE * most_rows))) if piece.is_sorted else 1
-            for share in range(shares):
+        for (piece, copies), size in sized:
+            shares = min(count, math.ceil(size / LEAST_SHARE)) if piece.is_sorted else 1
+            for start, stop in pairwise(piece.rows * share // shares for share in range(shares + 1)):
                 shard = shards[at := emptiest[0][1]]
-                shard.ranges.append(
-                    (piece, range(piece.rows * share // shares, piece.rows * (share + 1) // shares), copies)
-                )
-                shard.rows += rows / shares
-                heapq.heapreplace(emptiest, (shard.rows, at))
+                shard.ranges.append((piece, range(start, stop), copies))
+                shard.size += size / shares
+                heapq.heapreplace(emptiest, (shard.size, at))
         yield from (shard for shard in shards if shard.ranges)
 
 
@@ -203,10 +205,8 @@ def _compacted(rows: pa.Table) -> pa.Table:
 
 def _spill(rows: pa.Table, scratch: Location) -> Location:
     """Each attempt at a task has names of its own, since a query may give it other rows."""
-    name, options = (
-        f"{uuid.uuid4().hex}.arrow",
-        pa.ipc.IpcWriteOptions(compression=None if isinstance(scratch, Path) else "lz4", use_threads=False),
-    )
+    name = f"{uuid.uuid4().hex}.arrow"
+    options = pa.ipc.IpcWriteOptions(compression=None if isinstance(scratch, Path) else "lz4", use_threads=False)
     with filling(scratch) as folder:
         folder.mkdir(parents=True, exist_ok=True)
         with pa.ipc.new_file(folder / name, rows.schema, options=options) as file:
