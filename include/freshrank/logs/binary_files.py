@@ -60,7 +60,7 @@ class ParquetFile(LogFile):
         schema = pa.schema(pa.field(name, ENCODED) if name in encoded else self.schema.field(name) for name in columns)
         with opened_parquet(self.location, encoded) as file:
             for group in range(len(self.row_groups))[split.start : split.stop]:
-                rows = _rows_a_read(file.metadata.row_group(group), columns)
+                rows = min(_rows_a_read(file.metadata.row_group(group), columns), self.most_rows)
                 for batch in file.iter_batches(rows, [group], list(columns), use_threads=False):
                     table = pa.Table.from_batches([batch.select(columns)])
                     yield table if table.schema == schema else table.cast(schema)

@@ -36,6 +36,7 @@ class LogFile(ABC):
     location: Location
     schema: pa.Schema
     encoded: Collection[str] = field(default=(), kw_only=True)  # the text columns that may be read as dictionaries
+    most_rows: int = field(default=1 << 20, kw_only=True)  # of one table, where the format allows a choice
 
     def splits(self, size: int) -> list[Split]:
         return [Split()]

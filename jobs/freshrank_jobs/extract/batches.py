@@ -28,7 +28,7 @@ from freshrank_jobs.extract.reader import Logged, runs
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Splits
 
 QUERY = "the query's result"
-BATCH_VALUES = 8_000_000
+BATCH_VALUES = 2_000_000
 _PART = "__batch_part"
 
 

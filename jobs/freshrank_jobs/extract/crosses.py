@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -68,7 +69,14 @@ def _useful(days: Days) -> list[list[str]] | None:
     sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
     # Without SQL, the driver reads them while Spark starts, one at a time to spare its memory.
     is_heavy = days.needs_spark or days.joined  # A joined table may not fit in this process.
-    results = days.map(engine, sample, tasks) if is_heavy else [days.map(Engine(), sample, [n])[0] for n in tasks]
+    if is_heavy:
+        results = days.map(engine, sample, tasks)
+    else:
+        reader = days.shaping(lambda: engine.spark)
+        parts = [
+            replace(part, file=replace(part.file, most_rows=SAMPLE_ROWS // SAMPLED_TASKS)) for part in reader.parts
+        ]
+        results = [replace(reader, parts=parts).map(Engine(), sample, [task])[0] for task in tasks]
     if not (samples := [rows for result in results for rows in result]):
         return None
     rows = pa.concat_tables(samples).sort_by([(_DAY, "ascending"), (_TIME, "ascending")])
