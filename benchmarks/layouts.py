@@ -18,8 +18,9 @@ from deltalake import write_deltalake
 from pyarrow import csv
 from pyiceberg.catalog.sql import SqlCatalog
 
+from benchmarks.history_cost import WIDE_HISTORY
 from benchmarks.race import Figures, Rounds, race, released_code
-from benchmarks.targets import RELEASE
+from benchmarks.targets import HISTORY, RELEASE
 from benchmarks.workload import DAY, SPEC, Scale
 from freshrank.spec import Spec
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
@@ -115,7 +116,8 @@ def write_layouts(folder: Path, tables: Iterable[pa.Table]) -> dict[str, Spec]:
             "multi": {"tags": {}, "viewed": {}} if name == LISTS else {},
         }
         specs[name] = Spec.model_validate(plain | {"logs": located, "features": features})
-    return specs
+    plain = specs["{day} folders"].model_dump(exclude_defaults=True)
+    return specs | {HISTORY: Spec.model_validate(plain | {"features": plain["features"] | WIDE_HISTORY})}
 
 
 def _with_text_ids(table: pa.Table) -> pa.Table:

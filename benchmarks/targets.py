@@ -7,7 +7,7 @@ from benchmarks.race import Figures
 
 # For each suite and contender.
 Medians = Mapping[str, Mapping[str, Figures]]
-RELEASE = ", the release"
+RELEASE, HISTORY = ", the release", "two counters and a sequence"
 _AGE_FIGURES = {
     "status_seconds": "`status`",
     "json_seconds": "`status --json`",
@@ -108,6 +108,7 @@ def _training(found: Mapping[str, Figures]) -> Iterator[Target]:
 
 
 def _layouts(seconds: Mapping[str, float]) -> Iterator[Target]:
+    yield Target(f"time with {HISTORY} / without", seconds[HISTORY] / seconds["{day} folders"], at_most=2)
     for name in (name for name in seconds if name + RELEASE in seconds):
         least = 4 if name in ("{day} folders", "one flat folder", "Delta", "Iceberg") else 2
         yield Target(f"speed from {name} / the release's", seconds[name + RELEASE] / seconds[name], least)
