@@ -2,10 +2,10 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -20,6 +20,7 @@ SPLIT_BYTES = 32 << 20
 VALUES_A_READ = 2_000_000
 # FAULT holds the code of the reason for which a row is set aside, and LINE holds a line that could not be parsed.
 FAULT, LINE = "__fault", "__line"
+T = TypeVar("T")
 
 
 class Split(NamedTuple):
@@ -44,6 +45,22 @@ class LogFile(ABC):
     @abstractmethod
     def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
         """Yield these columns, of which there is at least one. Text formats add FAULT and LINE where they need to."""
+
+
+def share_of_a_read(rows: pa.Table) -> float:
+    return float(len(rows) * max(rows.num_columns, 8) / VALUES_A_READ)
+
+
+def gathered(items: Iterable[T], size: Callable[[T], float]) -> Iterator[list[T]]:
+    """Group items until their sizes add up to one, since each step has a cost for every table, however small."""
+    held, total = list[T](), 0.0
+    for item in items:
+        held.append(item)
+        if (total := total + size(item)) >= 1:
+            yield held
+            held, total = [], 0
+    if held:
+        yield held
 
 
 class UnfitFileError(Exception):

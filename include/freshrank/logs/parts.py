@@ -17,7 +17,7 @@ from freshrank.logs.binary_files import AvroFile, OrcFile, ParquetFile
 from freshrank.logs.column_types import conformed, plain
 from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.faults import whole
-from freshrank.logs.files import FAULT, LINE, VALUES_A_READ, LogFile, Split, UnfitFileError, Wanted, naming
+from freshrank.logs.files import FAULT, LINE, LogFile, Split, UnfitFileError, Wanted, gathered, naming, share_of_a_read
 from freshrank.logs.ids import ENCODED, relisted
 from freshrank.logs.json_files import JsonFile
 from freshrank.logs.listing import DataFile, Listing, Names
@@ -35,7 +35,7 @@ _BY_START = {b"PAR1": "parquet", b"Obj\x01": "avro"}
 
 
 @dataclass(frozen=True)
-class Source:
+class FileColumn:
     """Says where a column is in a file: a stored column or a field below one, or the file's partition."""
 
     type: pa.DataType
@@ -52,17 +52,18 @@ class Part:
     name: str  # the file's path below the logs' own, so that moving the logs changes nothing
     size: int
     split: Split
-    sources: Mapping[str, Source]  # of the wanted columns
+    sources: Mapping[str, FileColumn]  # of the wanted columns
     others: list[str]  # the names of the remaining ones
     deleted: pa.Array | None  # the positions of rows that the file's table no longer has
 
     def read(self, columns: Iterable[str]) -> Iterator[pa.Table]:
         """Yield POSITION and these columns, in plain types or ENCODED, with nulls for those that the file lacks."""
-        sources = {name: self.sources.get(name) or Source(pa.null()) for name in columns}
+        sources = {name: self.sources.get(name) or FileColumn(pa.null()) for name in columns}
         stored = list(dict.fromkeys(source.stored for source in sources.values() if source.stored is not None))
         first = self.split.first_row
         with naming(self.file.location, self.format):
-            for rows in _gathered(self.file.read(stored or self.file.schema.names[:1], self.split)):
+            for tables in gathered(self.file.read(stored or self.file.schema.names[:1], self.split), share_of_a_read):
+                rows = pa.concat_tables(tables, promote_options="default")
                 values = {name: _values(rows, source) for name, source in sources.items()}
                 values |= {name: rows[name] for name in (FAULT, LINE) if name in rows.schema.names}
                 table = pa.table(values | {POSITION: np.arange(first, first := first + len(rows))})
@@ -152,18 +153,18 @@ def _columns(
     fields: tuple[pa.Field | None, ...] | None,
     constants: tuple[tuple[str, pa.DataType, pa.Scalar], ...],
     wanted: Wanted,
-) -> tuple[pa.Schema, dict[str, Source], list[str], set[str]]:
+) -> tuple[pa.Schema, dict[str, FileColumn], list[str], set[str]]:
     """Return the schema, the wanted columns, the other names, and the stored columns that may be ENCODED.
 
     Files that are alike share the result, so that thousands of them are quick to open and small to send.
     """
-    tops = dict[str, Source]()
+    tops = dict[str, FileColumn]()
     for stored, field in zip(schema.names, fields or schema, strict=True):
         if field and field.name in tops:
             raise UnfitFileError(f"has two columns that are called {field.name!r}. Rename one.")
-        tops |= {field.name: Source(plain(field.type), stored, renamed=field.type)} if field else {}
+        tops |= {field.name: FileColumn(plain(field.type), stored, renamed=field.type)} if field else {}
     below = dict(pair for name, source in tops.items() for pair in _nested(name, source))
-    sources = {name: Source(kind, constant=value) for name, kind, value in constants} | tops | below | tops
+    sources = {name: FileColumn(kind, constant=value) for name, kind, value in constants} | tops | below | tops
     if len(sources) > COLUMNS:
         raise UnfitFileError(f"has {len(sources):,} columns, and {COLUMNS:,} is the most. Keep keys out of names.")
     spelt = dict(zip(respelt(list(sources), wanted.names), sources.values(), strict=True))
@@ -177,7 +178,7 @@ def _is_text(kind: pa.DataType) -> bool:
     return (kind.value_type if pa.types.is_dictionary(kind) else kind) in (pa.string(), pa.large_string())
 
 
-def _nested(name: str, source: Source) -> Iterator[tuple[str, Source]]:
+def _nested(name: str, source: FileColumn) -> Iterator[tuple[str, FileColumn]]:
     """Yield a column `a.b` for each field of a structure, and a list `a.b` for each field of a list of them."""
     if len(source.steps) >= NESTING:
         raise UnfitFileError(f"nests more than {NESTING} deep, at {name:.60}. Flatten it.")
@@ -206,7 +207,7 @@ def _renamed_type(kind: pa.DataType, names: Names) -> pa.DataType:
     return pa.map_(kind.key_type, _renamed_type(kind.item_type, names)) if pa.types.is_map(kind) else kind
 
 
-def _values(rows: pa.Table, source: Source) -> pa.Array:
+def _values(rows: pa.Table, source: FileColumn) -> pa.Array:
     if source.stored is None:
         return pa.nulls(len(rows)) if source.constant is None else pa.repeat(source.constant, len(rows))
     values = whole(rows[source.stored])
@@ -218,15 +219,3 @@ def _values(rows: pa.Table, source: Source) -> pa.Array:
         listed = pa.types.is_list(values.type)
         values = relisted(values, pc.struct_field(values.flatten(), step)) if listed else pc.struct_field(values, step)
     return values
-
-
-def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Concatenate small tables, since each step after reading has a cost for every table."""
-    held: list[pa.Table] = []
-    for table in tables:
-        held.append(table)
-        if sum(map(len, held)) * max(table.num_columns, 8) >= VALUES_A_READ:
-            yield pa.concat_tables(held, promote_options="default")
-            held = []
-    if held:
-        yield pa.concat_tables(held, promote_options="default")

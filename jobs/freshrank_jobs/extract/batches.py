@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from freshrank.features.keys import salt
 from freshrank.logs.faults import mask, whole, with_columns
-from freshrank.logs.files import LINE
+from freshrank.logs.files import LINE, gathered, share_of_a_read
 from freshrank.logs.parts import POSITION, Part
 from freshrank.logs.times import NO_TIME, as_micros, day_numbers, look_like_dates
 from freshrank.periods import Period
@@ -28,7 +29,6 @@ from freshrank_jobs.extract.reader import Logged, runs
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Splits
 
 QUERY = "the query's result"
-BATCH_VALUES = 2_000_000
 _PART = "__batch_part"
 
 
@@ -194,20 +194,13 @@ def day_name(number: np.integer) -> Period | None:
 
 def _gathered(tables: Iterable[Logged]) -> Iterator[tuple[Period, list[Part], pa.Table]]:
     """Join the tables of small files, since each later step has a cost for every table. Malformed lines stay apart."""
-    held, size = list[Logged](), 0
 
-    def joined() -> tuple[Period, list[Part], pa.Table]:
-        numbers = np.repeat(np.arange(len(held), dtype=np.int32) * bool(held[0][1]), [len(rows) for _, _, rows in held])
-        rows = pa.concat_tables(rows for _, _, rows in held).append_column(_PART, pa.array(numbers))
-        return held[0][0], [part for _, part, _ in held if part], rows
+    def layout(numbered: tuple[int, Logged]) -> object:
+        number, (period, part, rows) = numbered
+        return period, rows.schema, part and LINE in rows.column_names and number
 
-    for period, part, rows in tables:
-        if held and (period != held[0][0] or rows.schema != held[0][2].schema or (part and LINE in rows.column_names)):
-            yield joined()
-            held, size = [], 0
-        held.append((period, part, rows))
-        if (size := size + len(rows) * max(rows.num_columns, 8)) >= BATCH_VALUES:
-            yield joined()
-            held, size = [], 0
-    if held:
-        yield joined()
+    for _, alike in groupby(enumerate(tables), layout):
+        for held in gathered((logged for _, logged in alike), lambda logged: share_of_a_read(logged[2])):
+            periods, parts, pieces = zip(*held, strict=True)
+            numbers = np.repeat(np.arange(len(held), dtype=np.int32) * bool(parts[0]), list(map(len, pieces)))
+            yield periods[0], list(filter(None, parts)), pa.concat_tables(pieces).append_column(_PART, [numbers])

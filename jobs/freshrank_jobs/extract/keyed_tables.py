@@ -4,25 +4,20 @@ Its rows stay in the order of their files, in chunks, and only the index is shuf
 that tasks map into memory, so it need only fit on an executor's disk.
 """
 
-import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
 
-from freshrank.features.keys import Keys, compacted
+from freshrank.features.keys import Keys
 from freshrank.features.remembered import NOBODY
 from freshrank.history.files import range_of
-from freshrank.logs.faults import whole
-from freshrank.logs.ids import ENCODED
+from freshrank.logs.files import gathered
 from freshrank.storage.location import Location
-from freshrank.storage.transfers import filling
 from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, unpacked
 from freshrank_jobs.extract.reader import Reader, runs
+from freshrank_jobs.extract.spills import local_copy, read_spill, spill, with_small_dictionaries
 
 KEY = "__key"
 # Small files are gathered into chunks of this size. One task sorts the keys of a range's worth of files.
@@ -51,8 +46,9 @@ class KeyedTable:
         shares, ranges, folder = reader.shares(), reader.size // RANGE_BYTES + 1, engine.scratch
 
         def store_chunks(task: int) -> Iterator[Message]:
-            for count, rows in enumerate(_chunks(read(reader.only(shares[task])))):
-                chunk = count * len(shares) + task
+            tables = map(with_small_dictionaries, filter(len, read(reader.only(shares[task]))))
+            for count, held in enumerate(gathered(tables, lambda rows: rows.nbytes / CHUNK_BYTES)):
+                chunk, rows = count * len(shares) + task, pa.concat_tables(held).combine_chunks()
                 yield _stored(f"chunk-{chunk}", rows, folder)
                 addresses = np.arange(len(rows)) + (chunk << _ROW_BITS)
                 yield from by_range(pa.table({KEY: rows[KEY], "address": addresses}), KEY, ranges, None)
@@ -80,7 +76,7 @@ class KeyedTable:
         def taken(chunk: int, at: Keys) -> pa.Table:
             rows = _opened(self.pieces[f"chunk-{chunk}"]) if chunk >= 0 else self.schema.empty_table()
             numbers = pa.array(addresses[at].astype(np.uint32), mask=~is_found[at])
-            return _compacted(rows.select(names).take(numbers))
+            return with_small_dictionaries(rows.select(names).take(numbers))
 
         return by_group(np.where(is_found, chunks, chunks.max()), taken)
 
@@ -101,43 +97,10 @@ def by_group(groups: Keys, work: Callable[[int, Keys], pa.Table]) -> pa.Table:
     return pa.concat_tables(tables).combine_chunks().take(inverse)
 
 
-def _compacted(rows: pa.Table) -> pa.Table:
-    """Later steps look at each entry of a dictionary, so one that is larger than its rows loses the unused ones."""
-    columns = map(whole, rows.columns)
-    small = [compacted(c) if c.type == ENCODED and len(c.dictionary) > len(c) else c for c in columns]
-    return pa.table(small, rows.column_names)
-
-
-def _chunks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    held, size = list[pa.Table](), 0
-    for rows in map(_compacted, filter(len, tables)):
-        held.append(rows)
-        if (size := size + rows.nbytes) >= CHUNK_BYTES:
-            yield pa.concat_tables(held).combine_chunks()
-            held, size = [], 0
-    if held:
-        yield pa.concat_tables(held).combine_chunks()
-
-
 def _stored(name: str, rows: pa.Table, folder: Location | None) -> Message:
     """Tell the driver where the rows are, and how wide. Without a folder, it gets the rows themselves."""
-    file = f"{name}-{uuid.uuid4().hex}.arrow"
-    if folder:
-        with filling(folder) as local:
-            local.mkdir(parents=True, exist_ok=True)
-            with pa.ipc.new_file(local / file, rows.schema) as writer:
-                writer.write(rows)
-    return DRIVER, (name, folder / file if folder else rows, rows.nbytes / max(len(rows), 1))
+    return DRIVER, (name, spill(rows, folder) if folder else rows, rows.nbytes / max(len(rows), 1))
 
 
 def _opened(piece: pa.Table | Location) -> pa.Table:
-    if isinstance(piece, pa.Table):
-        return piece
-    if not isinstance(piece, Path):
-        # The tasks of an executor share one download, in a folder that Spark removes when the job ends.
-        remote, piece = piece, Path(os.environ["SPARK_LOCAL_DIRS"].split(",")[0], piece.name)
-        with FileLock(piece.with_suffix(".lock")):
-            if not piece.exists():
-                remote.download(piece.with_suffix(".part"))
-                piece.with_suffix(".part").rename(piece)
-    return pa.ipc.open_file(pa.memory_map(str(piece))).read_all()
+    return piece if isinstance(piece, pa.Table) else read_spill(local_copy(piece))

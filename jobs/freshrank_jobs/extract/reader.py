@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.errors import FreshrankError
-from freshrank.logs import files
 from freshrank.logs.column_types import conformed, plain, settled
 from freshrank.logs.expanding import MADE, expanded
 from freshrank.logs.faults import whole, with_columns
-from freshrank.logs.files import FAULT, LINE, Wanted
+from freshrank.logs.files import FAULT, LINE, Wanted, share_of_a_read
 from freshrank.logs.listing import Listing
 from freshrank.logs.parts import POSITION, Part, column_names, parts_of
 from freshrank.periods import Period
@@ -234,4 +233,4 @@ def _expanded(rows: pa.Table, expand: Expand) -> Iterator[pa.Table]:
     rows = rows if POSITION in rows.column_names else rows.append_column(POSITION, pa.repeat(0, len(rows)))
     while start < len(rows):
         yield (piece := expanded(rows.slice(start, count), expand, rows.column_names))
-        start, count = start + count, max(count * files.VALUES_A_READ // (len(piece) * max(piece.num_columns, 8)), 1)
+        start, count = start + count, max(int(count / share_of_a_read(piece)), 1)

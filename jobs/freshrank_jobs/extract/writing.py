@@ -7,7 +7,6 @@ other, or they need counters. Later tasks finish the drafts, and do not read the
 
 import heapq
 import math
-import uuid
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,11 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.features.keys import compacted
 from freshrank.history.clock import Clock
 from freshrank.history.events import integers
-from freshrank.logs.faults import whole
-from freshrank.logs.ids import ENCODED
 from freshrank.periods import Period
 from freshrank.records.conversion import concatenated
 from freshrank.records.fingerprints import FINGERPRINT, MAIN_LABEL
@@ -38,6 +34,7 @@ from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.duplicates import MARKS
 from freshrank_jobs.extract.reader import Logged, runs
 from freshrank_jobs.extract.slices import PLACE, TIME, Moment, by_the_clock, slice_numbers, span_of
+from freshrank_jobs.extract.spills import read_spill, spill, with_small_dictionaries
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
 
 # A shard's rows have at most so many values, and take at most so much memory, whatever their features are.
@@ -67,11 +64,7 @@ class Piece:
     shard: Shard | None
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        with pa.memory_map(str(self.file)) if isinstance(self.file, Path) else self.file.open("rb") as content:
-            fields = list(map(pa.ipc.open_file(content).schema.get_field_index, columns or ()))
-            options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-            rows = pa.ipc.open_file(content, options=options).read_all()
-        return rows.select(columns) if columns else rows
+        return read_spill(self.file, columns)
 
 
 # A piece that is no shard, with the numbers of its rows that are copies.
@@ -130,7 +123,8 @@ class Writer:
             if may_be_shards and share >= least and first[0] < last[0]:  # Rows of one time may be cut by place.
                 with filling(self.folders[day]) as folder:
                     shard = write_shard(piece, Schema.of(spec), day, folder / f"task-{task:05}-{number:03}")
-            file = _spill(piece.select(MARKS) if shard else piece, self.scratch)
+            kept = piece.select(MARKS) if shard else with_small_dictionaries(piece)
+            file = spill(kept, self.scratch, None if isinstance(self.scratch, Path) else "lz4")
             yield Piece(day, task, len(piece), share, first, last, is_sorted, file, shard)
 
 
@@ -152,7 +146,7 @@ class Unfinished:
             is_kept = slice_numbers(self.cuts, integers(rows, TIME), integers(rows, PLACE)) == self.slice
             is_kept[copies[(span.start <= copies) & (copies < span.stop)] - span.start] = False
             rows = rows if is_kept.all() else rows.filter(is_kept)
-            tables.append(rows if len(rows) == piece.rows or len(self.ranges) == 1 else _compacted(rows))
+            tables.append(rows if len(rows) == piece.rows or len(self.ranges) == 1 else with_small_dictionaries(rows))
         return concatenated(tables).combine_chunks()
 
     def write(self, schema: Schema, folder: Location, complete: Callable[[Period, pa.Table], pa.Table]) -> Shard | None:
@@ -197,18 +191,3 @@ def finish_shards(
 def _is_sorted(labels: NDArray[np.int8]) -> bool:
     rate = (is_true := labels == 1).mean()
     return bool(np.count_nonzero(is_true[1:] != is_true[:-1]) <= SORTED_SHARE * 2 * rate * (1 - rate) * len(labels))
-
-
-def _compacted(rows: pa.Table) -> pa.Table:
-    return pa.table([compacted(whole(own)) if own.type == ENCODED else own for own in rows.columns], rows.column_names)
-
-
-def _spill(rows: pa.Table, scratch: Location) -> Location:
-    """Each attempt at a task has names of its own, since a query may give it other rows."""
-    name = f"{uuid.uuid4().hex}.arrow"
-    options = pa.ipc.IpcWriteOptions(compression=None if isinstance(scratch, Path) else "lz4", use_threads=False)
-    with filling(scratch) as folder:
-        folder.mkdir(parents=True, exist_ok=True)
-        with pa.ipc.new_file(folder / name, rows.schema, options=options) as file:
-            file.write(_compacted(rows))
-    return scratch / name
