@@ -60,6 +60,10 @@ class ItemLists:
     items: NDArray[np.int32]  # [lists, length]: indices into `keys`, newest first, and then UNFILLED
     of_rows: NDArray[np.int32]  # which list each row has
 
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.asarray(np.count_nonzero(self.items != UNFILLED, 1))
+
 
 @dataclass(frozen=True)
 class Feature(ABC):

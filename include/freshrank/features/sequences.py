@@ -16,6 +16,9 @@ from freshrank.logs.ids import split_ids
 from freshrank.logs.logged_column import LoggedColumn
 from freshrank.spec.features import End, Features
 
+# The items of so many rows fit in the processor's cache.
+_CACHED_ROWS = 2048
+
 
 @dataclass(frozen=True)
 class ItemSequence(DenseFeature):
@@ -85,9 +88,10 @@ class ItemSequence(DenseFeature):
         lists, own = rows.lists(self.name), rows.keys(self.of)
         # For each row, the index of its own key among the items' keys, which spares gathering a key for every item.
         wanted = pc.fill_null(pc.index_in(own.keys, pa.array(lists.keys)), len(lists.keys)).to_numpy()[own.indices]
-        matches = np.flatnonzero(lists.items.take(lists.of_rows, 0) == wanted[:, None]) // self.length
-        lengths = np.count_nonzero(lists.items != UNFILLED, 1)[lists.of_rows]
-        return np.array([lengths, np.bincount(matches, minlength=len(wanted))], np.float32)
+        blocks = (slice(start, start + _CACHED_ROWS) for start in range(0, len(wanted) + 1, _CACHED_ROWS))
+        equal = (lists.items.take(lists.of_rows[block], 0) == wanted[block, None] for block in blocks)
+        matches = [np.bincount(np.flatnonzero(block) // self.length, minlength=len(block)) for block in equal]
+        return np.array([lists.lengths[lists.of_rows], np.concatenate(matches)], np.float32)
 
     def summarise(self, values: pa.Array) -> tuple[int, str]:
         return summarise_lists(values, self.separator)

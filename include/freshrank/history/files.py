@@ -71,7 +71,7 @@ class Stored:
 
 def write_range(rows: pa.Table, folder: Path, feature: str, number: int) -> None:
     with staged_file(folder / _name(feature, number)) as attempt:
-        pq.write_table(rows, attempt, use_dictionary=False, write_page_checksum=True)
+        pq.write_table(rows, attempt, use_dictionary=False, write_statistics=False, write_page_checksum=True)
 
 
 def range_of(keys: Keys, ranges: int) -> NDArray[np.int64]:

@@ -97,4 +97,4 @@ class SequenceTimeline:
 
 
 def _sorted(events: pa.Table) -> pa.Table:
-    return events.take(np.lexsort([integers(events, name) for name in (ITEM_KEY, TIME, KEY)]))
+    return events.sort_by([(name, "ascending") for name in (KEY, TIME, ITEM_KEY)])

@@ -64,7 +64,7 @@ class Packer:
         ]
         for own in self._sequences:
             uses, filled = np.bincount(own.of_rows, minlength=len(own.items)), own.items != UNFILLED
-            self.counts += np.bincount(own.items[filled], uses.repeat(filled.sum(1)), len(self.keys)).astype(np.int64)
+            self.counts += np.bincount(own.items[filled], uses.repeat(own.lengths), len(self.keys)).astype(np.int64)
 
         owners = [field.rows for field in lists if field.rows is not None]
         items = [field.indices + start for field, start in zip(lists, self._starts[len(singles) :], strict=False)]
@@ -92,10 +92,10 @@ class Packer:
         present, all_keys = np.zeros(len(self.keys), np.bool_), pa.array(np.arange(len(self.keys), dtype=np.int32))
         positions = np.zeros(len(self.keys), np.int32)
 
-        def marked() -> NDArray[np.intp]:
+        def marked(part: slice = slice(None)) -> NDArray[np.intp]:
             """Arrow finds them in a third of the time that `np.flatnonzero` takes."""
-            bits = pa.py_buffer(np.packbits(present, bitorder="little"))
-            return np.asarray(all_keys.filter(pa.Array.from_buffers(pa.bool_(), len(present), [None, bits])), np.intp)
+            bits, keys = pa.py_buffer(np.packbits(present[part], bitorder="little")), all_keys[part]
+            return np.asarray(keys.filter(pa.Array.from_buffers(pa.bool_(), len(keys), [None, bits])), np.intp)
 
         for start in range(0, len(self._ids), RECORD_ROWS):
             rows = slice(start, min(start + RECORD_ROWS, len(self._ids)))
@@ -108,7 +108,8 @@ class Packer:
             if len(list_items):
                 # A field's other keys go after those of its own values, which must be within reach of 16 bits.
                 present[list_items], present[used] = True, False
-                ends = np.searchsorted(others := marked(), self._starts).astype(np.int32)
+                others = marked(slice(int(list_items.min()), int(list_items.max()) + 1))
+                ends = np.searchsorted(others, self._starts).astype(np.int32)
                 used, starts = np.insert(used, starts[1:].repeat(np.diff(ends)), others), starts + ends
             present[:], positions[used] = False, np.arange(len(used), dtype=np.int32)
             numbers, weights = _Numbers(self.numbers[:, rows]), self._weights[rows]
@@ -148,9 +149,9 @@ class Packer:
         which, lengths, items = [], [], []
         for sequence in self._sequences:
             distinct, indices = np.unique(sequence.of_rows[rows], return_inverse=True)
-            filled = (lists := sequence.items[distinct]) != UNFILLED
+            filled = (lists := sequence.items.take(distinct, 0)) != UNFILLED
             which.append(indices)
-            lengths.append(filled.sum(1))
+            lengths.append(sequence.lengths[distinct])
             items.append(lists[filled])
         return which, _join(lengths), _join(items)
 

@@ -2,7 +2,8 @@
 
 A task reduces its drafts to events, and to *questions*: the distinct keys and cutoffs that its rows need. Both go to
 the task that owns the key's range, so a key that is in most rows costs no more than any other. That task stores the
-events and the snapshots, and sends back the answers, with which the drafts are written as shards.
+events and the snapshots, and sends back the answers, with which the drafts are written as shards. Meanwhile, the
+number of each row's question waits beside the drafts.
 """
 
 from collections import defaultdict
@@ -14,14 +15,13 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from freshrank.features.keys import Keys, compacted
+from freshrank.features.keys import compacted
 from freshrank.history.clock import NEVER, Clock
 from freshrank.history.events import KEY, TIME, integers, starts_of_runs
 from freshrank.history.files import Stored, write_range
 from freshrank.history.memories import Memory, events_of, keys_of, memories_of
-from freshrank.logs.faults import whole
+from freshrank.logs.faults import whole, with_columns
 from freshrank.periods import Period
 from freshrank.records.row_hashes import mixed
 from freshrank.records.schema import Schema, history_column, label_column
@@ -30,14 +30,15 @@ from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
 from freshrank_jobs.extract import slices
 from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, packed, unpacked
+from freshrank_jobs.extract.spills import read_spill, spill
 from freshrank_jobs.extract.writing import Unfinished
 
-_CUTOFF, _QUESTION, _ANSWER = "cutoff", "question", "answer"
+_CUTOFF, _NUMBER, _ANSWER = "cutoff", "number", "answer"
 R = TypeVar("R")
 # Where a range's task has written, and for each feature its rows, its distinct keys and its latest time.
 Written = dict[str, dict[str, tuple[int, int, int]]]
 # Writes a task's drafts, given a function that completes their rows.
-Write = Callable[[Sequence[Unfinished], Callable[[Period, pa.Table], pa.Table]], list[R]]
+Write = Callable[[Sequence[Unfinished], Callable[[pa.Table], pa.Table]], list[R]]
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,10 @@ class Counters:
         write: Write[R],
     ) -> tuple[list[R], list[Written]]:
         """Store the events and the snapshots, and write the drafts of these `days`."""
+        assert engine.scratch
         size += 16 * sum(sum(stored.contents.rows.values()) for stored in (*self.earlier, *filter(None, [self.base])))
         steps = (self.ranges, self._answer), (max(len(tasks), 1), partial(self._finish, write))
-        results = engine.shuffle(partial(self._ask, set(days)), list(enumerate(tasks)), size, *steps)
+        results = engine.shuffle(partial(self._ask, set(days), engine.scratch), list(enumerate(tasks)), size, *steps)
         return [each for each in results if not isinstance(each, dict)], [
             each for each in results if isinstance(each, dict)
         ]
@@ -75,7 +77,9 @@ class Counters:
     def _memories(self) -> list[Memory]:
         return memories_of(self._schema, Clock.of(self.spec))
 
-    def _ask(self, days: Collection[Period], numbered: tuple[int, Sequence[Unfinished]]) -> Iterator[Message]:
+    def _ask(
+        self, days: Collection[Period], scratch: Location, numbered: tuple[int, Sequence[Unfinished]]
+    ) -> Iterator[Message]:
         """Events are labelled with their feature's number and their period, and questions with that and their task."""
         (task, drafts), schema, clock = numbered, self._schema, Clock.of(self.spec)
         sources = (source for feature in schema.remembered for source in feature.sources)
@@ -89,10 +93,13 @@ class Counters:
                     tables[at, day].append(events_of(memory, rows, keys[at], times, day, schema, clock))
                 if day in days:
                     tables[at, task].append(pa.table({KEY: keys[at], _CUTOFF: cutoffs}))
+        numbers = {}
         for label, parts in tables.items():
             rows = pa.concat_tables(parts)
-            yield from by_range(_distinct(rows) if label[1] == task else rows, KEY, self.ranges, label)
-        yield 0, (task, drafts)
+            if label[1] == task:
+                rows, numbers[self._memories[label[0]].feature.name] = _distinct(rows)
+            yield from by_range(rows, KEY, self.ranges, label)
+        yield 0, (task, (drafts, spill(pa.table(numbers), scratch) if numbers else None))
 
     def _answer(self, number: int, inbox: list[tuple[Any, Any]]) -> Iterator[Message]:
         """Do the work of one range of keys."""
@@ -115,32 +122,26 @@ class Counters:
                 written.setdefault(str(folder), {})[name] = _write(timeline.snapshot(cutoff), folder, name, number)
             for task in [task for feature, task in received if feature == at]:
                 (questions,) = received.pop((at, task))
-                order = np.argsort(integers(questions, KEY))  # Sorted keys are quick to look up.
-                keys, cutoffs = integers(questions, KEY)[order], integers(questions, _CUTOFF)[order]
-                yield (
-                    int(task),
-                    (name, packed(pa.table({_QUESTION: _hashed(keys, cutoffs), _ANSWER: timeline.at(keys, cutoffs)}))),
-                )
+                questions = questions.take(np.argsort(integers(questions, KEY)))  # Sorted keys are quick to look up.
+                answers = timeline.at(integers(questions, KEY), integers(questions, _CUTOFF))
+                yield int(task), (name, packed(pa.table({_NUMBER: questions[_NUMBER], _ANSWER: answers})))
         yield DRIVER, written
 
     def _finish(self, write: Write[R], _: int, inbox: list[tuple[str | None, Any]]) -> Iterator[Message]:
-        answers = {
-            feature: pa.concat_tables(unpacked(content) for name, content in inbox if name == feature).combine_chunks()
-            for feature in dict(inbox)
-            if feature
-        }
+        drafts, file = dict(inbox).get(None, ((), None))
+        numbers, columns, done = read_spill(file) if file else pa.table({}), {}, 0
+        for feature in numbers.column_names:
+            answers = pa.concat_tables(unpacked(content) for name, content in inbox if name == feature)
+            places = pc.inverse_permutation(whole(answers[_NUMBER])).take(whole(numbers[feature]))
+            columns[history_column(feature)] = pa.DictionaryArray.from_arrays(places, whole(answers[_ANSWER]))
 
-        def complete(day: Period, rows: pa.Table) -> pa.Table:
-            cutoffs = Clock.of(self.spec).cutoffs_for(day, integers(rows, slices.TIME))
-            for name, keys in keys_of(rows, self._schema).items():
-                at = pc.index_in(_hashed(keys, cutoffs), whole(answers[name][_QUESTION]))
-                assert not at.null_count
-                rows = rows.append_column(
-                    history_column(name), compacted(pa.DictionaryArray.from_arrays(at, whole(answers[name][_ANSWER])))
-                )
-            return rows
+        def complete(rows: pa.Table) -> pa.Table:
+            """The drafts come in the order in which they asked."""
+            nonlocal done
+            start, done = done, done + len(rows)
+            return with_columns(rows, {name: compacted(values[start:done]) for name, values in columns.items()})
 
-        return ((DRIVER, result) for result in write(dict(inbox).get(None, ()), complete))
+        return ((DRIVER, result) for result in write(drafts, complete))
 
     def _inputs(self, memory: Memory, number: int, fresh: list[pa.Table]) -> tuple[pa.Table, int, pa.Table]:
         """Return this range's part of the base snapshot, that snapshot's cutoff, and the events that are needed."""
@@ -159,15 +160,12 @@ class Counters:
         return snapshot, base, pa.concat_tables(events)
 
 
-def _hashed(keys: Keys, cutoffs: NDArray[np.int64]) -> Keys:
-    return keys ^ mixed(cutoffs).view(np.int64)
-
-
-def _distinct(questions: pa.Table) -> pa.Table:
-    encoded = pc.dictionary_encode(_hashed(integers(questions, KEY), integers(questions, _CUTOFF)))
+def _distinct(questions: pa.Table) -> tuple[pa.Table, pa.Array]:
+    """Return the distinct questions with their numbers, and each row's number."""
+    encoded = pc.dictionary_encode(integers(questions, KEY) ^ mixed(integers(questions, _CUTOFF)).view(np.int64))
     one_each = np.empty(len(encoded.dictionary), np.intp)
     one_each[encoded.indices.to_numpy()] = np.arange(len(questions))
-    return questions.take(one_each)
+    return questions.append_column(_NUMBER, encoded.indices).take(one_each), encoded.indices
 
 
 def _write(rows: pa.Table, place: Location, feature: str, number: int) -> tuple[int, int, int]:

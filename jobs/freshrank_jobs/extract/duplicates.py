@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.data_checks.repeats import Repeats, are_separate
@@ -273,5 +274,6 @@ def _settled(spec: Spec, day: Period, survey: DaySurvey, findings: _Findings) ->
 
 def _among(rows: pa.Table, keys: NDArray[np.int64]) -> Mask:
     """Tell which of the rows have one of these sorted fingerprints."""
-    own = integers(rows, FINGERPRINT)
-    return np.asarray(keys.take(np.searchsorted(keys, own), mode="clip") == own) if len(keys) else own != own
+    own = np.sort(integers(rows, FINGERPRINT))  # A search for sorted keys stays in the cache.
+    shared = own[keys.take(np.searchsorted(keys, own), mode="clip") == own] if len(keys) else keys
+    return np.asarray(pc.is_in(rows[FINGERPRINT], pa.array(shared)))

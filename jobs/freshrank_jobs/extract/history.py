@@ -23,7 +23,7 @@ from freshrank_jobs.extract.counters import Counters, Written
 from freshrank_jobs.extract.survey import DaySurvey
 
 # The events, questions and rows of a snapshot that one task holds, and the fewest that are worth a task.
-MOST_ROWS_A_RANGE, LEAST_ROWS_A_RANGE = 4_000_000, 500_000
+MOST_ROWS_A_RANGE, LEAST_ROWS_A_RANGE = 4_000_000, 2_000_000
 LEAST_RANGES = 16
 
 

@@ -149,13 +149,14 @@ class Unfinished:
             tables.append(rows if len(rows) == piece.rows or len(self.ranges) == 1 else with_small_dictionaries(rows))
         return concatenated(tables).combine_chunks()
 
-    def write(self, schema: Schema, folder: Location, complete: Callable[[Period, pa.Table], pa.Table]) -> Shard | None:
+    def write(self, schema: Schema, folder: Location, complete: Callable[[pa.Table], pa.Table]) -> Shard | None:
         if not len(rows := self.read()):
             return None
+        rows = complete(rows)
         if len(self.ranges) > 1:
             rows = rows.take(np.argsort(mixed(integers(rows, ROW_ID))))
         with filling(folder) as local:
-            return write_shard(complete(self.day, rows), schema, self.day, local / self.stem)
+            return write_shard(rows, schema, self.day, local / self.stem)
 
 
 def unfinished(drafts: Iterable[Draft], cuts: Sequence[Moment], first_index: int) -> Iterator[Unfinished]:
@@ -182,7 +183,7 @@ def finish_shards(
     schema: Schema,
     folders: Mapping[Period, Location],
     task: Sequence[Unfinished],
-    complete: Callable[[Period, pa.Table], pa.Table] = lambda _, rows: rows,
+    complete: Callable[[pa.Table], pa.Table] = lambda rows: rows,
 ) -> list[tuple[Period, int, Shard]]:
     shards = ((each, each.write(schema, folders[each.day], complete)) for each in task if each.day in folders)
     return [(each.day, each.slice, shard) for each, shard in shards if shard]
