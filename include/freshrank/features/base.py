@@ -59,10 +59,7 @@ class ItemLists:
     keys: NDArray[np.int64]
     items: NDArray[np.int32]  # [lists, length]: indices into `keys`, newest first, and then UNFILLED
     of_rows: NDArray[np.int32]  # which list each row has
-
-    @cached_property
-    def lengths(self) -> NDArray[np.int64]:
-        return np.asarray(np.count_nonzero(self.items != UNFILLED, 1))
+    lengths: NDArray[np.int64]  # of each list
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ class ItemSequence(DenseFeature):
             keys, indices = encode_values(self.of, texts.take(order))
         items = np.full((len(lengths), self.length), UNFILLED, np.int32)
         items[np.arange(self.length) < lengths[:, None]] = indices
-        return ItemLists(keys, items, values.indices.to_numpy())
+        return ItemLists(keys, items, values.indices.to_numpy(), lengths)
 
     def encode(self, rows: RawRows) -> NDArray[np.float32]:
         lists, own = rows.lists(self.name), rows.keys(self.of)

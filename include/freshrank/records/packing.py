@@ -201,7 +201,7 @@ def _share_keys(fields: list[EncodedKeys], field: int, lists: ItemLists) -> Item
     merged = pc.dictionary_encode(np.concatenate([own.keys, lists.keys]))
     fields[field] = replace(own, keys=merged.dictionary.to_numpy())
     indices = np.append(merged.indices.to_numpy()[len(own.keys) :], np.int32(UNFILLED))
-    return ItemLists(fields[field].keys, indices[lists.items], lists.of_rows)
+    return replace(lists, keys=fields[field].keys, items=indices[lists.items])
 
 
 def _join(parts: list[Keys]) -> Keys:

@@ -99,7 +99,7 @@ class Counters:
             if label[1] == task:
                 rows, numbers[self._memories[label[0]].feature.name] = _distinct(rows)
             yield from by_range(rows, KEY, self.ranges, label)
-        yield 0, (task, (drafts, spill(pa.table(numbers), scratch) if numbers else None))
+        yield 0, (task, (drafts, spill(pa.table(numbers), scratch, "questions") if numbers else None))
 
     def _answer(self, number: int, inbox: list[tuple[Any, Any]]) -> Iterator[Message]:
         """Do the work of one range of keys."""

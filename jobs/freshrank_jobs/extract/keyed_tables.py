@@ -99,7 +99,7 @@ def by_group(groups: Keys, work: Callable[[int, Keys], pa.Table]) -> pa.Table:
 
 def _stored(name: str, rows: pa.Table, folder: Location | None) -> Message:
     """Tell the driver where the rows are, and how wide. Without a folder, it gets the rows themselves."""
-    return DRIVER, (name, spill(rows, folder) if folder else rows, rows.nbytes / max(len(rows), 1))
+    return DRIVER, (name, spill(rows, folder, name) if folder else rows, rows.nbytes / max(len(rows), 1))
 
 
 def _opened(piece: pa.Table | Location) -> pa.Table:

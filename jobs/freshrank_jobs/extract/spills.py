@@ -15,9 +15,10 @@ from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
 
 
-def spill(rows: pa.Table, scratch: Location, compression: str | None = None) -> Location:
+def spill(rows: pa.Table, scratch: Location, stem: str, compression: str | None = None) -> Location:
     """Each attempt at a task has names of its own, since a query may give it other rows."""
-    name, options = f"{uuid.uuid4().hex}.arrow", pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    name = f"{stem}-{uuid.uuid4().hex}.arrow"
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
     with filling(scratch) as folder:
         folder.mkdir(parents=True, exist_ok=True)
         with pa.ipc.new_file(folder / name, rows.schema, options=options) as file:

@@ -124,7 +124,7 @@ class Writer:
                 with filling(self.folders[day]) as folder:
                     shard = write_shard(piece, Schema.of(spec), day, folder / f"task-{task:05}-{number:03}")
             kept = piece.select(MARKS) if shard else with_small_dictionaries(piece)
-            file = spill(kept, self.scratch, None if isinstance(self.scratch, Path) else "lz4")
+            file = spill(kept, self.scratch, "piece", None if isinstance(self.scratch, Path) else "lz4")
             yield Piece(day, task, len(piece), share, first, last, is_sorted, file, shard)
 
 
