@@ -7,7 +7,7 @@ import pytest
 
 from freshrank.evaluation.results import CANDIDATE, Evaluation, Probe
 from freshrank.evaluation.scoreboard import auc
-from freshrank.logs.input_files import extraction_settings
+from freshrank.logs.input_files import InputFiles
 from freshrank.operations.retention import apply_retention
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
@@ -52,7 +52,8 @@ def test_records_and_checkpoints_on_s3_are_found_after_the_import(released_pytho
     spec, workspace = load_spec(spec_file), open_workspace(settings, "shop")
     run = Run(workspace, name)
     assert str(run.checkpoint).startswith(settings.bulk_storage)
-    assert workspace.revision(DAY, unverified_revision(workspace, extraction_settings(spec), DAY)).exists()
+    files = InputFiles.find(spec, DAY)
+    assert workspace.revision(DAY, unverified_revision(workspace, files.settings, DAY, files.fingerprint(DAY))).exists()
     assert work_done(workspace, DAY, name).keys() == {"extract", "check", "plan", "train", "evaluate"}
     scored = score(as_served(run), workspace.records, run.plan.holdout)
     probed = probe_of(run, Scorer(as_served(run), workspace.records)).scores["click"]
