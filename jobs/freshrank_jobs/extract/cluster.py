@@ -37,7 +37,8 @@ class Attempt:
         self._local = attempt_path(context.workspace.root / "records/days")
         start = partial(spark_context, f"freshrank {context.spec.name} {context.day}")
         self.engine = Engine(start, self.folder("scratch"))
-        if "PYSPARK_GATEWAY_PORT" in os.environ:  # A cluster fails an application that never starts Spark.
+        # A cluster fails a submitted application that never starts Spark. And only Spark knows what its settings say.
+        if {"PYSPARK_GATEWAY_PORT", "SPARK_CONF_DIR"} & os.environ.keys():
             start()
         if (spark := _running_spark()) and not str(spark.master).startswith("local"):
             self.engine = replace(self.engine, has_executors=True)
