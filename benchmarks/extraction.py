@@ -15,9 +15,9 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.extract import extract
 
 
@@ -28,7 +28,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
     flat = by_day.model_copy(update={"logs": by_day.logs.model_copy(update={"path": f"{folder}/all/logs/dt={DAY}"})})
     simulate(folder / "fewer", Workload.REFERENCE, "reference", [DAY], fewer, 0)
     settings = Settings(home=folder / "home")
-    spark = quiet_spark(settings, input_bytes=1 << 30)
+    spark = local_session(settings, input_bytes=1 << 30)
     sample = spark.read.parquet(str(folder / "fewer/logs")).repartition(spark.sparkContext.defaultParallelism)
 
     def ours(spec: Spec) -> Figures:

@@ -17,10 +17,10 @@ from freshrank.spec import Spec, Train
 from freshrank.spec.features import Features
 from freshrank.spec.loading import load_spec
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.meters import readings, resident_bytes
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.extract import extract
 
 HOT_SHARE = 0.3
@@ -34,7 +34,7 @@ WIDE_HISTORY = {
 
 def run(folder: Path, scale: Scale) -> Rounds:
     rows, days = scale.rows(200_000), periods_between(DAY, shifted(DAY, 59), hourly=False)
-    quiet_spark(Settings(home=folder), input_bytes=1 << 30)
+    local_session(Settings(home=folder), input_bytes=1 << 30)
     usual, large, hot = (
         load_spec(simulate(folder / name, Workload.NEWS, "news", days[:length], times * rows, 0))
         for name, length, times in (("usual", 60, 1), ("large", 3, 10), ("hot", 3, 10))

@@ -37,7 +37,7 @@ from freshrank.records.schema import Schema
 from freshrank.records.shards import write_shard
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.stages.declarations import GRAPH
+from freshrank.stages import RETRAINING
 from freshrank.state.attempts import Attempt
 from freshrank.state.history import update_history
 from freshrank.state.opening import open_workspace
@@ -119,7 +119,7 @@ def _store_run(workspace: Workspace, plan: Plan, number: int) -> PastRun:
     ):
         run.put(document)
     started = start_of(plan.day, "UTC")
-    for at, stage in enumerate(GRAPH):
+    for at, stage in enumerate(RETRAINING):
         source, published = (run.name if is_run else plan.day for is_run in (stage.has_run, stage.output.kind == "run"))
         attempt = Attempt(
             id=f"{started:%Y%m%dT%H%M%S}{at:06}-{stage.name}",

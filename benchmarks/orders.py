@@ -16,8 +16,8 @@ from freshrank.evaluation.results import CANDIDATE, Evaluation
 from freshrank.settings import Settings
 from freshrank.spec.logs import Logs
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import start_local_spark
 from freshrank_jobs.simulate.reference import Reference
+from freshrank_jobs.spark import start_local_spark
 from freshrank_jobs.stages.runner import run_stage
 
 USER, FILE_ROWS = "c22", 1_000_000

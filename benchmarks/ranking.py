@@ -33,9 +33,9 @@ from freshrank.spec import Spec
 from freshrank.state.bundles import open_bundle
 from freshrank.state.snapshots import Snapshot
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.release import verification
 from freshrank_jobs.release.folder import Entry, ServingFolder
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.extract import extract
 from freshrank_models.export.saved_model import export
 from freshrank_models.training import checkpoint
@@ -143,7 +143,7 @@ def _export(folder: Path, settings: Settings) -> None:
     joins = [{"path": f"{folder}/{key}s.parquet", "key": key} for key in ("user", "item")]
     logs = {"path": f"{folder}/logs.parquet", "time": "at", "joins": joins}
     spec = Spec.model_validate({"name": "shop", "logs": logs, "labels": {"click": "clicked"}, "features": FEATURES})
-    spark, context = quiet_spark(settings, 1 << 30), Context(settings, spec, DAY)
+    spark, context = local_session(settings, 1 << 30), Context(settings, spec, DAY)
     workspace, dataset = context.workspace, Context(settings, spec, DAY, extract(context)).dataset()
     spark.stop()
     slices = workspace.manifest(DAY, dataset.revisions[DAY]).slices

@@ -19,14 +19,14 @@ from freshrank.records.schema import ROW_ID, UNKNOWN_LABEL, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.stages.declarations import GRAPH
+from freshrank.stages import RETRAINING
 from freshrank.state.journal import Journal
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Outcome, Registration, Run, Training
 
 # Those after the wait for the logs.
-STAGES = tuple(stage.name for stage in GRAPH.descendants("wait"))
+STAGES = tuple(stage.name for stage in RETRAINING.descendants("wait"))
 DAY = "2026-03-10"
 
 
@@ -200,7 +200,7 @@ def described_run(workspace, day, rows=1000, seconds=None, learning=1, log_bytes
     run.put(Outcome(outcome="promoted", reason="Fine."))
     source = None
     for stage in ("wait", *STAGES):
-        published = run.name if GRAPH[stage].output.kind == "run" else f"{day}-w"
+        published = run.name if RETRAINING[stage].output.kind == "run" else f"{day}-w"
         attempt = journal.begin(day, stage, source)
         ended = {"published": published, "seconds": (seconds or {}).get(stage, 0)}
         journal.store(attempt.model_copy(update=ended))

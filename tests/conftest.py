@@ -48,10 +48,10 @@ def settings(tmp_path):
 
 @pytest.fixture(scope="session")
 def spark():
-    from freshrank_jobs.local.spark_session import quiet_spark
+    from freshrank_jobs.spark import local_session
 
     logging.getLogger("py4j").setLevel(logging.WARNING)  # It logs at exit, after pytest has closed its streams.
-    return quiet_spark(Settings(), input_bytes=0)
+    return local_session(Settings(), input_bytes=0)
 
 
 @pytest.fixture(scope="session")
@@ -115,5 +115,10 @@ def released_python(released):
 
 
 @pytest.fixture(scope="session")
-def second_release_python(tmp_path_factory):
-    return python_of(files_of(RELEASES[1], tmp_path_factory.mktemp("released")))
+def second_release(tmp_path_factory):
+    return files_of(RELEASES[1], tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="session")
+def second_release_python(second_release):
+    return python_of(second_release)

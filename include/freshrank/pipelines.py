@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from freshrank import __version__
+from freshrank.commands import Command
 from freshrank.errors import InputError
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec
-from freshrank.stages.commands import Command
 from freshrank.state.opening import open_workspace
 from freshrank.state.specs import Catalog, store_spec
 from freshrank.state.workspace import Workspace

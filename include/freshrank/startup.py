@@ -1,4 +1,4 @@
-"""Sets up the short-lived processes of a run, which spend most of their time importing and shutting down."""
+"""Sets up a process: how it starts, where its output goes, and when it ends."""
 
 import atexit
 import gc
@@ -7,7 +7,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 PARENT = "_FRESHRANK_PARENT"
 # A release that is stopped waits up to a minute for the servers to go back.
@@ -62,3 +65,23 @@ def exit_with_parent(grace_seconds: float = 0) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def output_to(path: Path) -> Iterator[TextIO]:
+    """Send standard output and error to a file, and yield a stream that still reaches the terminal.
+
+    The descriptors themselves are redirected, because native code writes to them and a JVM inherits them.
+    """
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        with path.open("ab") as log:
+            for descriptor in saved:
+                os.dup2(log.fileno(), descriptor)
+        with os.fdopen(saved[2], "w", closefd=False) as terminal:
+            yield terminal
+    finally:
+        sys.stdout.flush()
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)

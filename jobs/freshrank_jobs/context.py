@@ -7,18 +7,20 @@ from functools import cached_property
 from typing import Literal, Self
 
 from freshrank.clients.registry import Registry
+from freshrank.clients.spark import jvm_bytes
 from freshrank.errors import PermanentError
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.stages.graph import Artifact, Stage
+from freshrank.stages import Artifact, Stage
 from freshrank.state.attempts import Attempt
 from freshrank.state.deadlines import Deadline, deadlines_of
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
 from freshrank.state.workspace import Workspace
+from freshrank_jobs.spark import spark_context, start_local_spark
 
 Engine = Literal["indexed-job", "spark"]
 
@@ -27,7 +29,7 @@ Engine = Literal["indexed-job", "spark"]
 class Context:
     settings: Settings
     spec: Spec
-    day: Period
+    day: Period = ""  # only retraining has one
     source: str = ""  # the name of the stage's first input, and of any other that `inputs` lacks
     full_retrain: bool = False
     due: datetime | None = None  # the end of the run's window
@@ -35,6 +37,8 @@ class Context:
     inputs: Mapping[Artifact, str] = field(default_factory=dict)
     wait_until: datetime | None = None  # for logs that are not complete; without it, they are taken as they are
     engine: Engine | None = None  # what has started the hosts of a training, or is to start them
+    has_spark: bool = False  # whether spark-submit or a pod's settings name one; otherwise a local one is started
+    number: int = 0  # which of an experiment's replays this is
     is_backtest: bool = False  # then no stage touches MLflow or the model servers, and nothing is exported
 
     @cached_property
@@ -66,6 +70,11 @@ class Context:
 
     def registry(self) -> Registry:
         return Registry(self.settings, self.spec.name)
+
+    def start_spark(self, input_bytes: int = 0) -> None:
+        if not self.has_spark:
+            start_local_spark(self.settings, jvm_bytes(self.spec.logs, input_bytes))
+        spark_context(f"freshrank {self.spec.name} {self.day}")
 
     def _name(self, artifact: Artifact | None) -> str:
         return self.inputs.get(artifact, self.source) if artifact else self.source

@@ -1,14 +1,11 @@
 """freshrank's DAG factories, operators and plugin for Airflow. Importing them loads neither TensorFlow nor Spark.
 
 A DAG file calls the factories: `retraining_dags()`, `override_dags()`, `experiment_dags()`, `housekeeping_dag()` and
-`check_specs()`. Each takes the folder of specs, if that is not FRESHRANK_PIPELINES.
+`check_specs()`. They are in `factories`. Each takes the folder of specs, if that is not FRESHRANK_PIPELINES.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
-
-from freshrank_airflow._released import ReleasedNames
 
 if TYPE_CHECKING:
     from freshrank_airflow.factories import (
@@ -20,8 +17,6 @@ if TYPE_CHECKING:
     )
 
 __all__ = ["check_specs", "experiment_dags", "housekeeping_dag", "override_dags", "retraining_dags"]
-
-sys.meta_path.append(ReleasedNames())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,42 +1,42 @@
-"""`airflow dags test` for `freshrank run`: `python -m freshrank_airflow.attended DAG CONF`.
+"""`airflow dags test` for `freshrank run`: `python -m freshrank_airflow.attended DAG`.
 
-Airflow 3.3 crashes at the end of a successful test of a DAG that has a deadline, and leaves the run unfinished.
+Each line of standard input is the configuration of one run, and a line of standard output says that it has ended.
+All else goes to standard error. The stages of all those runs share one warm process.
 """
 
 import json
+import os
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 
+from freshrank.commands import RUNNER
+from freshrank.settings import shipped
 from freshrank.startup import start_lean
 
 
-def _serve_only_the_newest_api() -> None:
-    """Tasks here call the newest version of Airflow's execution API, and building the older ones takes seconds."""
-    from airflow.api_fastapi.execution_api import versions
-    from airflow.api_fastapi.execution_api.routes import execution_api_router as router
-    from cadwyn import HeadVersion, Version, VersionBundle
-    from cadwyn.route_generation import _DELETED_ROUTE_TAG
+def main(name: str) -> None:
+    endings = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    from freshrank_airflow.executor import Subprocess
 
-    router.routes[:] = [route for route in router.routes if _DELETED_ROUTE_TAG not in getattr(route, "tags", ())]
-    versions.bundle = VersionBundle(HeadVersion(), Version(versions.bundle.versions[0].value))
+    Subprocess.warm = Subprocess(RUNNER)
+    from airflow.dag_processing.dagbag import DagBag
+
+    from freshrank_airflow.sensor import LogsSensor
+
+    bag = DagBag(shipped("dags") / "retrain.py")
+    if name not in bag.dags:
+        sys.exit(f"There is no DAG {name}: {bag.import_errors}")
+    dag = bag.dags[name]
+    # Airflow 3.3 crashes at the end of a test of a DAG that has a deadline. A manual run has none anyway.
+    dag.deadline = None
+    # With no scheduler, a run that was interrupted stays "running", and would keep the turn.
+    LogsSensor.takes_turns = False
+    for line in sys.stdin:
+        # A test deletes any earlier run of the same logical date, so each gets its own.
+        print(dag.test(logical_date=datetime.now(UTC), run_conf=json.loads(line)).state, file=endings)
 
 
 if __name__ == "__main__":
     start_lean()
-    with suppress(ImportError):  # These are internals. If they have moved, the run is only slower.
-        _serve_only_the_newest_api()
-    from airflow.dag_processing.dagbag import DagBag
-
-    from freshrank.settings import shipped
-    from freshrank_airflow.execution.sensor import LogsSensor
-
-    bag = DagBag(shipped("dags") / "retrain.py")
-    if sys.argv[1] not in bag.dags:
-        sys.exit(f"There is no DAG {sys.argv[1]}: {bag.import_errors}")
-    dag = bag.dags[sys.argv[1]]
-    dag.deadline = None  # Only in this copy. A manual run has none anyway.
-    # With no scheduler, a run that was interrupted stays "running", and would keep the turn.
-    LogsSensor.takes_turns = False
-    # A test deletes any earlier run of the same logical date, so each gets its own.
-    dag.test(logical_date=datetime.now(UTC), run_conf=json.loads(sys.argv[2]))
+    main(sys.argv[1])

@@ -4,13 +4,17 @@ import re
 import subprocess
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from freshrank.clients.spark import require_java, require_version
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.operations.trials import Trial, database
 from freshrank.pipelines import Pipeline
 from freshrank.settings import GPU_POOL, Settings
-from freshrank.stages.declarations import STAGES
+from freshrank.stages import STAGES
+
+if TYPE_CHECKING:
+    from freshrank_airflow.pods import Cluster
 
 PODS = (*STAGES, "housekeeping", "experiment")
 
@@ -48,8 +52,7 @@ def _pool(settings: Settings) -> str:
 
 
 def _spark(settings: Settings) -> str:
-    from freshrank_airflow.execution.process import require_full_install
-    from freshrank_airflow.execution.spark_connection import SparkConnection
+    from freshrank_airflow.executor import SparkConnection, require_full_install
 
     require_full_install()
     connection = SparkConnection.of(settings)
@@ -62,15 +65,11 @@ def _spark(settings: Settings) -> str:
 
 
 def _connection(settings: Settings) -> str:
-    from freshrank_airflow.pods import Cluster
-
-    return f"{settings.kubernetes_conn_id} reaches Kubernetes {Cluster(settings).version()}"
+    return f"{settings.kubernetes_conn_id} reaches Kubernetes {_cluster(settings).version()}"
 
 
 def _permissions(settings: Settings) -> str:
-    from freshrank_airflow.pods import Cluster
-
-    if lacking := (cluster := Cluster(settings)).lacking_permissions():
+    if lacking := (cluster := _cluster(settings)).lacking_permissions():
         raise FreshrankError(
             f"In the namespace {cluster.namespace}, Airflow may not {', '.join(lacking)}. "
             "Name its account in the chart's airflow.subjects."
@@ -79,8 +78,15 @@ def _permissions(settings: Settings) -> str:
 
 
 def _templates(settings: Settings) -> str:
-    from freshrank_airflow.pods import Cluster
-
-    cluster = Cluster(settings)
+    cluster = _cluster(settings)
     images = {cluster.template(pod)["spec"]["containers"][0]["image"] for pod in PODS}
     return f"all {len(PODS)} are there, with {' and '.join(sorted(images))}"
+
+
+def _cluster(settings: Settings) -> "Cluster":
+    from freshrank_airflow.executor import require_kubernetes
+
+    require_kubernetes()
+    from freshrank_airflow.pods import Cluster
+
+    return Cluster(settings)

@@ -14,13 +14,14 @@ from functools import partial
 from pathlib import Path
 
 from freshrank import __version__
+from freshrank.commands import CLI, SPEC, Command, Ending
 from freshrank.errors import FreshrankError, InputError
 from freshrank.operations.trials import report
 from freshrank.pipelines import Pipeline
 from freshrank.settings import load_settings
 from freshrank.spec.loading import load_spec
-from freshrank.stages.commands import CLI, SPEC, Command, Ending
 from freshrank_airflow.check import airflow_trials
+from freshrank_airflow.executor import require_kubernetes
 
 DECISIONS = ("rollback", "promote", "approve", "reject", "exclude", "readmit")
 COMMANDS = ("check", "status", "explain", *DECISIONS)
@@ -39,6 +40,7 @@ def check(pipeline: Pipeline, options: list[str]) -> None:
 def in_a_pod(pipeline: Pipeline, command: Command) -> None:
     if not pipeline.settings.pods:
         raise InputError("This command runs in a pod. Set FRESHRANK_PODS as it is set for Airflow.")
+    require_kubernetes()
     from freshrank_airflow.pods import start_job
 
     trigger = start_job(pipeline, command, f"command {uuid.uuid4()}", timedelta(minutes=30))

@@ -12,7 +12,7 @@ import psutil
 import pyspark
 
 from freshrank.clients.registry import OFFLINE
-from freshrank_jobs.local.processes import Service
+from freshrank_jobs.local.services import Service
 from tests.waiting import command_of, until
 
 TOOLS = Path(__file__).parents[2] / ".cluster"

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from freshrank_jobs.cli.demo import HISTORY
-from freshrank_jobs.local.scheduler import Scheduler
+from freshrank_jobs.local.airflow import Scheduler
 from tests.cluster import outside
 from tests.cluster.servers import MASTER, POSTGRES
 from tests.terminal import Terminal

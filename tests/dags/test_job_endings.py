@@ -54,7 +54,7 @@ PREEMPTED = [{"type": "DisruptionTarget", "status": "True", "reason": "Preemptio
     ],
 )
 def test_the_ending_of_a_job(its_job, pods, code, cause):
-    from freshrank_airflow.pods.endings import ending_of
+    from freshrank_airflow.job_trigger import ending_of
 
     ending = ending_of(its_job, pods, NOW, "Insufficient nvidia.com/gpu")
     assert (ending and ending.exit_code) == code

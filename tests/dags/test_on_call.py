@@ -15,7 +15,7 @@ from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.messages import Alert
 from freshrank.operations.window import watching_window
 from freshrank.state.journal import Journal
-from freshrank_airflow.monitoring.failures import page_failure, resolve_task_failure, warn_task_failed
+from freshrank_airflow.failures import page_failure, resolve_task_failure, warn_task_failed
 from freshrank_airflow.priority import DeadlineFirst
 from freshrank_airflow.run_params import deadline_for, log_day
 from freshrank_airflow.window import page_missed

@@ -13,9 +13,11 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
 import freshrank_airflow
+from freshrank.commands import RUNNER, Command
 from freshrank.errors import InputError, PermanentError
 from freshrank.pipelines import known_pipelines
 from freshrank.settings import Settings, load_settings
+from freshrank_airflow.executor import Subprocess, place_of
 from freshrank_jobs.local.airflow import LocalAirflow
 from tests.dags.contexts import SPEC, context
 from tests.waiting import until
@@ -35,18 +37,56 @@ def test_with_pods_no_task_needs_spark_submit_or_a_gpu_worker(dag, tmp_path, mon
     (tmp_path / "shop.yaml").write_text(timed.replace("features: {categorical: [user]}", features))
     retrain, refresh = freshrank_airflow.retraining_dags()
     assert set(operators(retrain).values()) == {"LogsPodOperator", "StageOperator"}
-    assert operators(refresh)["snapshot"] == "SnapshotPodOperator"
+    assert operators(refresh)["snapshot"] == "StageOperator"
     placed = {t.task_id: (t.pool_slots, t.queue, t.executor_config) for t in retrain.tasks if t.pool == "gpu"}
     assert placed == {"train": (3, "default", {})}
     assert operators(freshrank_airflow.experiment_dags()[0]) == {"conclude": "ExperimentPodOperator"}
 
 
 @pytest.mark.usefixtures("dag")
-def test_several_hosts_are_sparks_unless_this_one_has_an_address_for_standing_workers(monkeypatch):
+def test_without_pods_several_hosts_are_sparks(monkeypatch):
     monkeypatch.setenv("FRESHRANK_TRAIN_HOSTS", "2")
-    assert operators(freshrank_airflow.retraining_dags()[0])["train"] == "SparkStageOperator"
-    monkeypatch.setenv("FRESHRANK_TRAIN_ADDRESS", "gpu-1")
-    assert operators(freshrank_airflow.retraining_dags()[0])["train"] == "StageOperator"
+    kinds = operators(freshrank_airflow.retraining_dags()[0])
+    assert [name for name, kind in kinds.items() if kind == "SparkStageOperator"] == ["extract", "train", "evaluate"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "master", "needs", "hosts", "alone", "attended"),
+    [
+        ({}, "yarn", (), 1, "subprocess", "warm process"),
+        ({}, "yarn", ("spark",), 1, "spark", "spark"),
+        ({}, "local[3]", ("spark",), 1, "spark", "spark"),
+        ({}, "local[*]", ("spark",), 1, "subprocess", "warm process"),
+        ({}, "local[*]", ("gpu",), 2, "spark", "spark"),
+        ({"train_workers": 2}, "local[*]", ("gpu",), 1, "subprocess", "subprocess"),
+        ({"pods": "ranking/freshrank"}, "yarn", ("spark",), 1, "pods", "pods"),
+    ],
+)
+def test_where_a_command_runs(monkeypatch, settings, master, needs, hosts, alone, attended):
+    monkeypatch.setenv("AIRFLOW_CONN_FRESHRANK_SPARK", json.dumps({"conn_type": "spark", "host": master}))
+    command = Command(RUNNER, [], "pod", needs, hosts)
+    assert place_of(Settings(**settings), command) == alone
+    monkeypatch.setattr(Subprocess, "warm", object())
+    assert place_of(Settings(**settings), command) == attended
+
+
+def test_training_leaves_the_warm_process_on_a_machine_with_a_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(Subprocess, "warm", object())
+    monkeypatch.setenv("PATH", str(tmp_path))
+    training = Command(RUNNER, [], "train", ("gpu",))
+    assert place_of(Settings(), training) == "warm process"
+    (tmp_path / "nvidia-smi").touch(0o755)
+    assert place_of(Settings(), training) == "subprocess"
+
+
+def test_the_warm_process_goes_on_after_a_failure_and_its_death_is_told(dag, tmp_path):
+    warm, housekeeping = Subprocess(RUNNER), ["housekeeping", str(tmp_path / "shop.yaml"), "--job=housekeeping"]
+    failure = warm.send(["extract", str(tmp_path / "shop.yaml"), f"--day={DAY}"]).wait(print)
+    assert failure.exit_code == InputError.exit_code
+    assert f"no logs for {DAY}" in failure.cause
+    assert warm.send(housekeeping).wait(print).exit_code == 0
+    warm._process.kill()
+    assert warm.send(housekeeping).wait(print).exit_code == -signal.SIGKILL
 
 
 @pytest.mark.usefixtures("dag")
@@ -81,7 +121,9 @@ def test_a_process_that_sees_no_spec_knows_those_of_the_last_task(dag, tmp_path)
     blind = Settings(home=tmp_path, pipelines=tmp_path / "not mounted")
     assert known_pipelines(blind) == ([], [])
     (tmp_path / "broken.yaml").write_text("name: [")
-    freshrank_airflow.housekeeping_dag().get_task("shop").execute(context())
+    task = freshrank_airflow.housekeeping_dag().get_task("shop")
+    task._pre_execute_hook({"task": task})
+    task.execute(context())
     (found,), (problem,) = known_pipelines(blind)
     assert found.spec == dag.get_task("wait").pipeline.spec
     assert "broken.yaml" in problem
@@ -161,12 +203,9 @@ except KeyboardInterrupt:
     (folder / "restored").touch()
 """
 TASK = """
-import signal, sys, types
-from pathlib import Path
-from freshrank.stages.commands import SPEC, Command
-from freshrank_airflow.execution.process import Subprocess
-pipeline = types.SimpleNamespace(file=Path(sys.argv[1]))
-process = Subprocess(pipeline, Command("slow_to_restore", [SPEC], "deploy", changes_servers=True))
+import signal, sys
+from freshrank_airflow.executor import Subprocess
+process = Subprocess("slow_to_restore", sys.argv[1:], changes_servers=True)
 signal.signal(signal.SIGTERM, lambda *_: process.stop())
 process.wait(print)
 """

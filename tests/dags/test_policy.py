@@ -48,7 +48,7 @@ def test_every_task_has_a_timeout_an_alert_and_a_pool_that_is_made(folder):
     assert len(folder["tasks"]) == 16 * len(SPECS)
     for task in folder["tasks"]:
         assert task["timeout"], task
-        assert task["alerts"] == ["freshrank_airflow.monitoring.failures"], task
+        assert task["alerts"] == ["freshrank_airflow.failures"], task
         assert task["pool"] in ("default_pool", GPU_POOL), task
 
 

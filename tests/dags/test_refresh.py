@@ -23,4 +23,4 @@ def test_a_spec_with_a_refresh_gets_a_light_dag_that_is_skipped_while_nothing_is
     assert stored.dag_id == "refresh_shop"
     assert stored.timetable.summary == "5 * * * *, 35 * * * *"
     with pytest.raises(AirflowSkipException):
-        refresh.get_task("snapshot").execute({})
+        (task := refresh.get_task("snapshot"))._pre_execute_hook({"task": task})

@@ -13,13 +13,12 @@ from freshrank.errors import InputError
 from freshrank.pipelines import find_pipelines
 from freshrank.settings import load_settings, shipped
 from freshrank.spec.logs import Logs
-from freshrank.stages.declarations import GRAPH, MODEL
-from freshrank.stages.graph import Artifact, Stage, StageGraph
+from freshrank.stages import JOBS, MODEL, RETRAINING, Artifact, Stage, StageGraph
 from freshrank.state.history import history
 from freshrank.state.opening import open_workspace
 from freshrank_airflow import retraining_dags
 from freshrank_airflow.assets import trigger
-from freshrank_airflow.execution.attempts import attempt_stage, pull_inputs
+from freshrank_airflow.operators import attempt_stage
 from freshrank_airflow.run_params import log_day
 from tests.builders import make_spec
 from tests.dags.contexts import SPEC, context
@@ -129,16 +128,16 @@ def test_a_day_that_has_not_begun_fails_at_once(dag):
 
 def test_a_declared_stage_becomes_a_task_and_one_that_fans_in_gets_each_input(dag, monkeypatch):
     insight = Artifact("insight", "run")
-    explain = Stage("explain", "explaining", inputs=(MODEL,), output=insight, triage=(("no insight", "think"),))
-    stages = [replace(each, inputs=(*each.inputs, insight)) if each.name == "register" else each for each in GRAPH]
-    graph = StageGraph(*stages[:6], explain, *stages[6:])
-    for module in ("factories.retraining", "execution.operators", "execution.attempts"):
-        monkeypatch.setattr(f"freshrank_airflow.{module}.GRAPH", graph)
+    explain = Stage("explain", "", "explaining", inputs=(MODEL,), output=insight, triage=(("no insight", "think"),))
+    stages = [replace(each, inputs=(*each.inputs, insight)) if each.name == "register" else each for each in RETRAINING]
+    graph = StageGraph("retrain", *stages[:6], explain, *stages[6:])
+    monkeypatch.setattr("freshrank_airflow.factories.RETRAINING", graph)
+    monkeypatch.setitem(JOBS, graph.job, graph)
     (wider,) = retraining_dags()
     assert wider.get_task("explain").upstream_task_ids == {"train"}
     assert wider.get_task("register").upstream_task_ids == {"explain", "gate"}
     assert "| `explain` | no insight | think |" in wider.doc_md
-    pulled = pull_inputs(graph["register"], {"ti": SimpleNamespace(xcom_pull=lambda task_ids: f"from {task_ids}")})
+    pulled = wider.get_task("register").inputs({"ti": SimpleNamespace(xcom_pull=lambda task, key: f"from {task}")})
     assert list(pulled.values()) == ["from train", "from evaluate", "from gate", "from explain"]
 
 

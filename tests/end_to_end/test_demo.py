@@ -95,8 +95,10 @@ def test_a_missing_column_exits_2(freshrank, spec):
 
 
 @pytest.mark.faults
-def test_no_java_exits_1(freshrank, spec, tmp_path):
-    failed = freshrank("run", spec, "--day", "2026-01-04", expect=1, JAVA_HOME=str(tmp_path))
+def test_no_java_exits_1_where_the_spec_needs_sparks_sql(freshrank, spec, tmp_path):
+    with_sql = spec.with_name("sql.yaml")
+    with_sql.write_text(spec.read_text().replace("logs:\n", "logs:\n  where: levenshtein(device, 'tv') > 0\n", 1))
+    failed = freshrank("run", with_sql, "--day", "2026-01-04", expect=1, JAVA_HOME=str(tmp_path))
     assert failed.stderr.splitlines()[-1].startswith("Spark needs Java 17")
 
 
@@ -158,8 +160,8 @@ def test_airflow_refreshes_the_live_model_even_though_its_spec_has_changed_since
     spec = freshrank.home / "demo/hourly.yaml"
     spec.write_text(spec.with_name("pipeline.yaml").read_text() + "  refresh: 1h\n")
     environment = LocalAirflow(Settings(home=freshrank.home), spec).environment
-    command = [sys.executable, "-P", "-m", "freshrank_airflow.attended", "refresh_demo", "{}"]
-    done = subprocess.run(command, env=environment, cwd=freshrank.home, capture_output=True, text=True)
+    command = [sys.executable, "-P", "-m", "freshrank_airflow.attended", "refresh_demo"]
+    done = subprocess.run(command, env=environment, cwd=freshrank.home, input="{}", capture_output=True, text=True)
     live = freshrank.status(spec)["live"]
-    assert live["features_as_of"] == "2026-01-05T00:00:00Z", done.stdout[-5000:]
+    assert live["features_as_of"] == "2026-01-05T00:00:00Z", done.stderr[-5000:]
     assert live["version"] == 3

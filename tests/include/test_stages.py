@@ -2,15 +2,20 @@ import os
 
 import pytest
 
-from freshrank.stages.declarations import GRAPH
-from freshrank.stages.graph import Artifact, Stage, StageGraph
+from freshrank.stages import JOBS, Artifact, Stage, StageGraph
 from freshrank_jobs.stages import runner
 from freshrank_jobs.stages.runner import stage_function
 from tests.builders import DAY, make_spec
 
 A, B, C, D = (Artifact(name, "run") for name in "abcd")
+
+
+def stage(name, inputs, output):
+    return Stage(name, "", "", inputs, output)
+
+
 DIAMOND = StageGraph(
-    Stage("top", "", (), A), Stage("left", "", (A,), B), Stage("right", "", (A,), C), Stage("bottom", "", (A, B, C), D)
+    "job", stage("top", (), A), stage("left", (A,), B), stage("right", (A,), C), stage("bottom", (A, B, C), D)
 )
 
 
@@ -31,16 +36,17 @@ def test_stages_that_run_side_by_side_cost_only_the_dearer():
 
 @pytest.mark.parametrize(
     ("second", "message"),
-    [(Stage("two", "", (C,), B), "two takes c, which no earlier stage"), (Stage("two", "", (), A), "Both one and two")],
+    [(stage("two", (C,), B), "two takes c, which no earlier stage"), (stage("two", (), A), "Both one and two")],
 )
 def test_an_input_needs_exactly_one_producer(second, message):
     with pytest.raises(ValueError, match=message):
-        StageGraph(Stage("one", "", (), A), second)
+        StageGraph("job", stage("one", (), A), second)
 
 
-def test_every_declared_stage_has_its_function():
-    working = [stage.name for stage in GRAPH if "logs" not in stage.needs]
-    assert [stage_function(name).__name__ for name in working] == working
+@pytest.mark.parametrize("job", JOBS)
+def test_every_declared_stage_has_its_function(job):
+    working = [stage for stage in JOBS[job] if stage.function]
+    assert [stage_function(stage).__name__ for stage in working] == names(working)
 
 
 @pytest.mark.parametrize(("stage", "visible"), [("train", "0,1"), ("evaluate", ""), ("deploy", "")])

@@ -22,8 +22,8 @@ from freshrank.spec.loading import load_spec
 from freshrank.state.opening import SQLITE_FILE
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.release.overrides import roll_back
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training import learning, loading  # noqa: F401
 from tests.builders import STAGES
@@ -94,7 +94,7 @@ def main(spec_file, day, folder, first, source):
                 SparkContext._ensure_initialized()
                 conf = SparkConf().setMaster("local").setAppName("left behind")
                 SparkContext._jvm.org.apache.spark.SparkContext.getOrCreate(conf._jconf).stop()
-                quiet_spark(settings, 0)
+                local_session(settings, 0)
             return run_stage(stage, Context(settings, spec, day, source))
 
         source = until_it_ends(work, Path(folder, stage))

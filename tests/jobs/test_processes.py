@@ -2,7 +2,7 @@ import os
 
 import psutil
 
-from freshrank_jobs.local.processes import Service, stop
+from freshrank_jobs.local.services import Service, stop
 from tests.waiting import until
 
 

@@ -31,7 +31,7 @@ from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
-from freshrank_jobs.stages.refreshing import make_snapshot, renew
+from freshrank_jobs.stages.refresh import make_snapshot, renew
 from freshrank_jobs.stages.runner import run_stage
 from tests.jobs.test_ranking import run_stages
 
@@ -65,7 +65,7 @@ class Paper:
         return run_stages(Context(self.settings, self.spec.model_copy(update=changes), DAYS[day - 1]))
 
     def refresh(self, now):
-        make_snapshot(self.settings, self.spec, now)
+        make_snapshot(Context(self.settings, self.spec), now)
         return renew(self.settings, self.spec)
 
     def roll_back(self, version, monkeypatch):

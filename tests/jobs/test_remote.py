@@ -3,11 +3,11 @@
 import pytest
 
 from freshrank import __version__
+from freshrank.commands import CLI, Command
 from freshrank.errors import InputError
 from freshrank.pipelines import Pipeline, remote_arguments
 from freshrank.settings import shipped
 from freshrank.spec.loading import load_spec
-from freshrank.stages.commands import CLI, Command
 from freshrank_jobs.remote.main import fetch_spec
 from tests.builders import make_spec
 

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from freshrank.clients.registry import Registry
 from freshrank.errors import InputError
 from freshrank.periods import periods_between
-from freshrank_jobs.cli.replay import replay_days
+from freshrank_jobs.cli.experiments import replay_days
 from tests.builders import make_spec
 
 pytestmark = pytest.mark.usefixtures("spark")

@@ -11,7 +11,7 @@ from sqlalchemy import create_engine, text
 
 from freshrank.settings import Settings
 from freshrank.state.opening import open_workspace
-from freshrank_jobs.local.scheduler import Scheduler
+from freshrank_jobs.local.airflow import Scheduler
 from tests.cluster import outside
 from tests.cluster.servers import CLIENT_ENVIRONMENT, POSTGRES, TOOLS, answers
 from tests.kubernetes import images

@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.lifecycle.versions import version_served_as
-from freshrank.stages.declarations import STAGES
+from freshrank.stages import STAGES
 from freshrank.state.attempts import attempts
 from freshrank.state.history import history
 from freshrank.state.releases import ReleaseLog

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.kubernetes, pytest.mark.faults]
 
 
 def test_extraction_in_cluster_deploy_mode(installed, tmp_path, monkeypatch):
-    from freshrank_airflow.factories.retraining import retraining_dag
+    from freshrank_airflow.factories import retraining_dag
 
     installed.upgrade_chart("spark.executors=1")
     (chart,) = installed.cluster.get("configmaps", "--field-selector=metadata.name=freshrank-spark")

@@ -16,11 +16,11 @@ from freshrank.operations.alerts.watchdog import watch
 from freshrank.periods import end_of, shifted
 from freshrank.pipelines import Pipeline
 from freshrank.spec.loading import load_spec
-from freshrank.stages.declarations import GRAPH
+from freshrank.stages import RETRAINING
 from freshrank.state.opening import open_workspace
 from freshrank.state.versions import Versions
-from freshrank_airflow.execution.attempts import attempt_stage
-from freshrank_airflow.monitoring.failures import page_failure
+from freshrank_airflow.failures import page_failure
+from freshrank_airflow.operators import attempt_stage
 from freshrank_airflow.run_params import deadline_for
 from freshrank_airflow.window import page_missed
 from freshrank_jobs.context import Context
@@ -107,7 +107,7 @@ class Nights:
                     [self.random.randint(1, 4)] * self.random.choice([1, 1, 3]) * (stage == struck and fault == "kill")
                 )
                 work = lambda stage=stage, kills=kills: self._task(stage, told, published, next(kills, None))  # noqa: E731
-                published[GRAPH[stage].output] = yield from self._retried(work)
+                published[RETRAINING[stage].output] = yield from self._retried(work)
                 yield self.now
             run.state = "success"
         except (AirflowException, AirflowFailException, FreshrankError) as error:
@@ -117,7 +117,7 @@ class Nights:
         run.ended = self.now
 
     def _dag(self):
-        from freshrank_airflow.factories.retraining import retraining_dag
+        from freshrank_airflow.factories import retraining_dag
 
         return retraining_dag(self.pipeline)
 
@@ -135,7 +135,7 @@ class Nights:
             yield self.now + task.retry_delay
 
     def _task(self, name, told, published, fatal_write):
-        pipeline, stage = self.pipeline, GRAPH[name]
+        pipeline, stage = self.pipeline, RETRAINING[name]
         inputs = {artifact: published.get(artifact, "") for artifact in stage.inputs}
 
         def work(attempt):

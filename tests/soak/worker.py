@@ -50,7 +50,7 @@ class Worker:
 
 def _serve(pipe, log):
     from freshrank.settings import Settings
-    from freshrank_jobs.local.spark_session import quiet_spark
+    from freshrank_jobs.spark import local_session
 
     os.setsid()
     with log.open("ab") as file:
@@ -58,7 +58,7 @@ def _serve(pipe, log):
             os.dup2(file.fileno(), stream)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("freshrank").setLevel(logging.INFO)
-    quiet_spark(Settings(home=log.parent), 0)
+    local_session(Settings(home=log.parent), 0)
     while True:
         now, function, arguments, fatal = pipe.recv()
 

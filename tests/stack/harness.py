@@ -12,7 +12,7 @@ from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank.state.history import history
 from freshrank.state.opening import open_workspace
-from freshrank_jobs.local.scheduler import Scheduler
+from freshrank_jobs.local.airflow import Scheduler
 from tests.builders import dataset_named, make_spec, publish_day, shop_rows
 from tests.terminal import Terminal
 from tests.waiting import until

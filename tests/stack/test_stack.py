@@ -18,8 +18,8 @@ from freshrank.settings import Settings
 from freshrank.state.attempts import attempts
 from freshrank.state.history import work_done
 from freshrank.state.runs import Run, Training
-from freshrank_jobs.local.stack_record import recorded_stack
-from freshrank_jobs.local.supervisor import service_states
+from freshrank_jobs.local.services import recorded_stack
+from freshrank_jobs.local.stack import service_states
 from tests.builders import shop_rows, with_column
 from tests.cluster.servers import answers
 from tests.stack.harness import YESTERDAY, ZONE, Shop, cron_at

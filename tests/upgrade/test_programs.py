@@ -1,20 +1,16 @@
 """What users wrote against the release, run with today's code: DAG files, command lines and scripts."""
 
 import json
-import re
 import subprocess
 import sys
-from bisect import insort
 
-import psutil
 import pytest
 
 from freshrank.settings import Settings, shipped
 from freshrank_jobs.local.airflow import LocalAirflow
+from freshrank_jobs.local.services import recorded_stack
 from freshrank_jobs.release.servers import model_server
 from tests.receivers import Pager, serving
-from tests.terminal import Terminal
-from tests.waiting import command_of
 
 pytestmark = pytest.mark.state
 
@@ -69,42 +65,41 @@ def last_json(output):
     return json.loads(output.splitlines()[-1])
 
 
-def test_every_released_command_and_option_is_still_there(released_python):
-    assert last_json(python("-c", COMMANDS)).items() >= last_json(released_python("-c", COMMANDS)).items()
+def test_every_released_command_and_option_but_worker_is_still_there(released_python, second_release_python):
+    now = last_json(python("-c", COMMANDS))
+    for release in (released_python, second_release_python):
+        assert {name for name, form in last_json(release("-c", COMMANDS)).items() if now.get(name, "gone") != form} == {
+            "worker"
+        }
 
 
-def test_the_released_dag_files_and_todays_give_the_tasks_that_the_release_had(old, released, released_python):
+def test_the_second_releases_dag_files_give_the_tasks_that_it_had(old, second_release, second_release_python):
     environment = LocalAirflow(Settings(home=old.home), old.folder).environment
-    then = last_json(released_python("-c", DAGS, released / "dags", **environment))
-    assert len(then) == 22
-    for name in ("news", "shop"):
-        for optional_field in ("keep_days", "if_live", "day"):  # The form has gained these.
-            insort(then[f"override_{name}.override"][-2], optional_field)
-    assert last_json(python("-c", DAGS, released / "dags", environment=environment)) == then
-    now = last_json(python("-c", DAGS, shipped("dags"), environment=environment))
-    for name in ("news", "shop"):  # Today's files put a task between `check` and `plan`.
-        assert now.pop(f"retrain_{name}.monitor")[0] == ["check"]
-        then[f"retrain_{name}.plan"][0] = ["monitor"]
-    assert {name: task for name, task in now.items() if not name.startswith("experiment_")} == then
+    then = last_json(second_release_python("-c", DAGS, second_release / "dags", **environment))
+    now = last_json(python("-c", DAGS, second_release / "dags", environment=environment))
+    assert len(then) == 32
+    for name in ("news", "shop"):  # The form has gained fields.
+        form = f"override_{name}.override"
+        assert set(then[form].pop(-2)) <= set(now[form].pop(-2))
+    assert now == then
 
 
-def test_the_released_dag_files_retrain_roll_back_and_keep_house(old, released):
+def test_the_dags_retrain_roll_back_and_keep_house_in_the_released_home(old):
     with model_server(settings := Settings(home=old.home)) as url:
         environment = LocalAirflow(settings, old.news, url).environment
-        environment["AIRFLOW__CORE__DAGS_FOLDER"] = str(released / "dags")
         runs = {
             "retrain_news": {"day": "2026-03-03", "attended": True},
             "override_news": {"reason": "why not"},
             "freshrank_housekeeping": {},
         }
-        python("-c", RUN_DAG, released / "dags", json.dumps(runs), environment=environment)
+        python("-c", RUN_DAG, shipped("dags"), json.dumps(runs), environment=environment)
     status = old.freshrank.status(old.news)
     assert [run["outcome"] for run in status["runs"]] == ["promoted", "promoted"]
     assert (status["live"]["version"], status["rolled_back"]) == (1, [2])
 
 
 def test_the_released_command_lines_work_on_the_released_home(old, tmp_path):
-    """`demo`, `serve`, `up` and `worker` keep running, or take minutes. Other tests run them, with the same options."""
+    """`demo`, `serve` and `up` keep running, or take minutes. Other tests run them, with the same options."""
     freshrank, rows = old.freshrank, tmp_path / "rows.jsonl"
     rows.write_text(json.dumps({name: values[0] for name, values in old.request.items()}))
     assert json.loads(freshrank("predict", old.shop, rows).stdout)["click"] == old.scores["shop"]["4"][0]
@@ -144,24 +139,9 @@ def test_the_runner_takes_what_the_released_one_printed(old):
     )
 
 
-def test_the_released_containers_script_finds_what_it_imports(released, tmp_path):
-    script = re.search(r"'PYTHON'\n(.*)\nPYTHON", (released / "docker/prepare.sh").read_text(), re.DOTALL)[1]
-    variables = {"AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": f"{tmp_path}/passwords", "ADMIN_PASSWORD": "a"}
-    python("-c", script, environment=Terminal(tmp_path).environment | variables)
-    assert "model_config_list" in (tmp_path / "serving/models.config").read_text()
-
-
-def test_down_stops_a_stack_that_the_release_started(released_python, tmp_path):
-    start = f"""
-import os
-from pathlib import Path
-from freshrank_jobs.local.processes import Service
-from freshrank_jobs.local.stack_record import Ports, Stack
-service = Service.start(["sleep", "60"], os.environ, Path("{tmp_path}/log"))
-ports = Ports(airflow=1, mlflow=2, serving=3, grpc=4)
-Stack(ports=ports, pipelines="/", services={{"scheduler": service}}).write(Path("{tmp_path}/stack.json"))
-print(service.pid)
-"""
-    process = psutil.Process(int(released_python("-c", start)))
-    assert Terminal(tmp_path)("down").stdout == "Stopped.\n"
-    assert not command_of(process)
+def test_the_first_releases_record_of_a_stack_counts_as_stopped(tmp_path):
+    ports = {"airflow": 1, "mlflow": 2, "serving": 3, "grpc": 4}
+    services = {"scheduler": {"pid": 2**22 + 1, "boot": "earlier", "created": 1.0}}
+    stack = {"format": 1, "ports": ports, "pipelines": "/", "services": services}
+    (tmp_path / "stack.json").write_text(json.dumps(stack))
+    assert not recorded_stack(Settings(home=tmp_path)).is_running

@@ -10,8 +10,8 @@
 {{- $metrics := list (dict "ports" (list (dict "port" 9464))) }}
 {{- $_ := set $policies "watchdog" (dict "selector" (dict "app.kubernetes.io/component" "watchdog") "ingress" $metrics) }}
 {{- end }}
-{{- /* Training workers reach each other, and so do Spark's driver and executors. */}}
-{{- range list "train" "extract" }}
+{{- /* The workers that train or score reach each other, and so do Spark's driver and executors. */}}
+{{- range list "train" "evaluate" "extract" }}
 {{- $own := merge (dict "freshrank/stage" .) $labels }}
 {{- $peers := list (dict "from" (list (dict "podSelector" (dict "matchLabels" $own)))) }}
 {{- $_ := set $policies . (dict "selector" $own "ingress" $peers) }}

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from freshrank.clients.serving import ServingClient
-from freshrank.clients.spark import require_java
 from freshrank.periods import Period, periods_between, shifted
 from freshrank.records.signatures import RANK
 from freshrank.settings import Settings
@@ -35,7 +34,6 @@ HISTORY = """\
 
 
 def run_demo(settings: Settings) -> int:
-    require_java()
     folder = settings.home / NAME
     spec_file, rows_file, next_day = folder / SPEC_FILE, folder / "rows.jsonl", shifted(DAYS[-1], 1)
     if not spec_file.exists():

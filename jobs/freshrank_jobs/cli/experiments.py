@@ -1,21 +1,48 @@
-"""`freshrank compare` and `freshrank tune` run an experiment's steps in this process."""
+"""`freshrank replay`, `compare` and `tune` run the production stages over past days, in this process."""
 
 import logging
+from collections.abc import Sequence
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from freshrank.errors import FreshrankError
 from freshrank.evaluation.metrics import METRICS
-from freshrank.logs.input_files import InputFiles
+from freshrank.periods import Period
 from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank.startup import output_to
 from freshrank.state.experiments import Experiment
 from freshrank_jobs.cli.console import print_json, progress, results, table_of_figures
 from freshrank_jobs.experiments.lab import Lab
-from freshrank_jobs.experiments.steps import Findings, conclude, replay
-from freshrank_jobs.local.output import output_to
-from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.experiments.scores import scores_file
+from freshrank_jobs.experiments.stages import Findings, findings_of, run_replay
+
+
+def replay_days(
+    settings: Settings, spec: Spec, days: Sequence[Period], full_retrain: bool, scores: Path | None = None
+) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    with output_to(settings.log_file("replay")) as terminal, scores_file(scores) as keep:
+        from freshrank_jobs.experiments import report
+        from freshrank_jobs.experiments.backtest import backtest
+
+        result = backtest(settings, spec, days, full_retrain, lambda line: print(line, file=terminal, flush=True), keep)
+
+    table = Table("day", "model of", box=None, pad_edge=False)
+    for heading in ("rows", "AUC", "frozen", "gain"):
+        table.add_column(heading, justify="right")
+    lines = [(day.day, day.model_day, day.rows, day.auc, day.frozen_auc) for day in result.days]
+    total = sum(day.rows for day in result.days)
+    for day, model, rows, ours, frozen in (*lines, ("mean", "", total, *result.means)):
+        table.add_row(day, model, f"{rows:,}", f"{ours:.4f}", f"{frozen:.4f}", f"{ours - frozen:+.4f}")
+    table.add_row("pooled", "", f"{total:,}", f"{result.pooled_auc:.4f}", f"{result.pooled_frozen_auc:.4f}")
+    results.print(table)
+    folder = report.publish(settings, spec, result, full_retrain)
+    progress.print(f"The table and a plot are in {folder}, and in MLflow's experiment {report.experiment_name(spec)}.")
 
 
 def compare_variants(settings: Settings, experiment: Experiment, as_json: bool) -> None:
@@ -44,11 +71,10 @@ def _run(settings: Settings, experiment: Experiment) -> Findings:
         if lab.is_extracted:
             lab.tell("Going on where this experiment was stopped.")
         else:
-            quiet_spark(settings, InputFiles.find(experiment.spec, experiment.days[-1]).size)
             lab.extract()
         for number in range(experiment.replays):
-            replay(lab, number)
-        return conclude(lab)
+            run_replay(lab, number)
+        return findings_of(lab)
 
 
 def _show(found: Findings, console: Console) -> None:

@@ -8,11 +8,11 @@ from freshrank.evaluation.explanation import Explanation
 from freshrank.evaluation.results import Evaluation
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.startup import output_to
 from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.cli.console import print_json, results, table_of_figures
-from freshrank_jobs.local.output import output_to
 
 
 def explain_live(settings: Settings, spec: Spec, as_json: bool) -> None:

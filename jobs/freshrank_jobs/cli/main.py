@@ -16,7 +16,7 @@ from freshrank.settings import Settings, load_settings
 from freshrank.spec.loading import load_spec
 from freshrank.startup import start_lean, unwind_when_stopped
 from freshrank_jobs.cli.console import progress, results
-from freshrank_jobs.local.stack_record import Ports, recorded_stack
+from freshrank_jobs.local.services import Ports, recorded_stack
 from freshrank_jobs.simulate import Workload
 
 app = typer.Typer(
@@ -142,7 +142,7 @@ def replay(
     scores: Annotated[Path | None, typer.Option(dir_okay=False, help="A Parquet file for each row's score.")] = None,
 ) -> None:
     """Backtest: score each day with the day before's model, beside a frozen one. Touches nothing live."""
-    from freshrank_jobs.cli.replay import replay_days
+    from freshrank_jobs.cli.experiments import replay_days
 
     loaded = load_spec(spec)
     replay_days(load_settings(), loaded, periods_between(first, to, loaded.logs.hourly), full, scores)
@@ -201,8 +201,7 @@ def rollback(
     if_live: IfLive = None,
 ) -> None:
     """Put back a version that was live before. Later runs go on from that one."""
-    from freshrank_jobs.cli.override import renewing_features
-    from freshrank_jobs.cli.quarantine import show_suspects
+    from freshrank_jobs.cli.overrides import renewing_features, show_suspects
     from freshrank_jobs.release.overrides import roll_back
 
     settings, loaded = _with_stack(), load_spec(spec)
@@ -221,7 +220,7 @@ def promote(
     if_live: IfLive = None,
 ) -> None:
     """Put a version live whatever the gate said of it, on record."""
-    from freshrank_jobs.cli.override import renewing_features
+    from freshrank_jobs.cli.overrides import renewing_features
     from freshrank_jobs.release import overrides
 
     settings, loaded = _with_stack(), load_spec(spec)
@@ -251,7 +250,7 @@ def reject(spec: SpecFile, version: HeldVersion, reason: Reason, by: By) -> None
 @app.command()
 def exclude(spec: SpecFile, day: Day, reason: Reason, by: By, to: LastDay = None) -> None:
     """Keep days out of training and holdouts, on record."""
-    from freshrank_jobs.cli.quarantine import decide
+    from freshrank_jobs.cli.overrides import decide
 
     decide(load_settings(), load_spec(spec), "exclude", (day, to or day), by, reason)
 
@@ -259,7 +258,7 @@ def exclude(spec: SpecFile, day: Day, reason: Reason, by: By, to: LastDay = None
 @app.command()
 def readmit(spec: SpecFile, day: Day, reason: Reason, by: By, to: LastDay = None) -> None:
     """Let days back in, on record, that were excluded, quarantined or refused by a data check."""
-    from freshrank_jobs.cli.quarantine import decide
+    from freshrank_jobs.cli.overrides import decide
 
     decide(load_settings(), load_spec(spec), "readmit", (day, to or day), by, reason)
 
@@ -297,7 +296,7 @@ def predict(
 @app.command()
 def serve(port: Port = 8501, grpc_port: Port = 8500) -> None:
     """Serve the live models over TensorFlow Serving's REST and gRPC APIs, until interrupted."""
-    from freshrank_jobs.cli.serve import serve_models
+    from freshrank_jobs.cli.services import serve_models
 
     serve_models(load_settings(), port, grpc_port)
 
@@ -311,7 +310,7 @@ def up(
     grpc_port: Port = 8500,
 ) -> None:
     """Start Airflow, MLflow and the model server, and leave them running."""
-    from freshrank_jobs.cli.stack import start_stack
+    from freshrank_jobs.cli.services import start_stack
 
     ports = Ports(airflow=airflow_port, mlflow=mlflow_port, serving=serving_port, grpc=grpc_port)
     start_stack(load_settings(), specs or [], ports)
@@ -348,15 +347,6 @@ def migrate() -> None:
     from freshrank.state.opening import open_database
 
     results.print(f"{open_database(load_settings(), '').address} is up to date.")
-
-
-@app.command()
-def worker() -> None:
-    """Lend this machine to each training that needs another host, until interrupted."""
-    from freshrank_jobs.training.standing_worker import join_trainings
-
-    logging.basicConfig(format="%(message)s")
-    join_trainings(load_settings())
 
 
 @app.command()

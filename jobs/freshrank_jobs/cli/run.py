@@ -1,8 +1,8 @@
 """`freshrank run` starts the DAG for each day, and shows its progress from the journal."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from rich.status import Status
@@ -12,10 +12,9 @@ from freshrank.errors import FreshrankError, InputError, RefusedError
 from freshrank.links import airflow_link, dag_id
 from freshrank.periods import Period
 from freshrank.pipelines import find_pipelines, remember
-from freshrank.preloaded import PRELOADER
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
-from freshrank.stages.declarations import GRAPH, STAGES
+from freshrank.stages import RETRAINING, STAGES
 from freshrank.state.attempts import Attempt, attempts
 from freshrank.state.history import RunSummary, history
 from freshrank.state.journal import Journal
@@ -23,44 +22,31 @@ from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.workspace import Workspace
 from freshrank_jobs.cli.console import progress, results
-from freshrank_jobs.local.airflow import LocalAirflow
-from freshrank_jobs.local.scheduler import Scheduler
-from freshrank_jobs.local.stack_record import recorded_stack
-from freshrank_jobs.local.standby import standing_by
+from freshrank_jobs.local.airflow import LocalAirflow, Scheduler
+from freshrank_jobs.local.services import recorded_stack
 from freshrank_jobs.release.servers import model_server
 
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
     """Run the days in order and return the last one's exit code. Only a failure ends the loop."""
     name = load_spec(spec_file).name
-    with _preloading(settings), model_server(settings) as url:
+    with model_server(settings) as url:
         airflow = LocalAirflow(settings, spec_file, url)
         if not airflow.is_ready:
             progress.print("Setting up Airflow's database, which is done once")
             airflow.prepare()
-        runner = _scheduler(settings, spec_file, name, airflow.password) or airflow
+        scheduler = _scheduler(settings, spec_file, name, airflow.password)
+        log = airflow_link(settings, dag_id(name)) if scheduler else airflow.log_file
         remember(settings, spec_file)
-        for day in days:
-            summary = _run_day(runner, settings, name, day, full_retrain and day == days[0])
-            results.print(_sentence(summary, open_workspace(settings, name)))
-    live = ReleaseLog(open_workspace(settings, name)).live
+        with nullcontext(partial(scheduler.run_day, name)) if scheduler else airflow.running(name) as run_day:
+            workspace = open_workspace(settings, name)
+            for day in days:
+                summary = _followed(partial(run_day, day, full_retrain and day == days[0]), workspace, day, log)
+                results.print(_sentence(summary, workspace))
+    live = ReleaseLog(workspace).live
     if summary.outcome == "promoted" and live and live.version != summary.version:
         results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")
     return RefusedError.exit_code if summary.outcome in ("refused", "held") else 0
-
-
-@contextmanager
-def _preloading(settings: Settings) -> Iterator[None]:
-    """Have the processes of this block forked from one that has imported the frameworks."""
-    if (stack := recorded_stack(settings)) and stack.is_running:  # It has its own server and scheduler.
-        yield
-        return
-    with standing_by(settings, PRELOADER, "freshrank_jobs.local.preloader") as variables:
-        os.environ.update(variables)
-        try:
-            yield
-        finally:
-            os.environ.pop(PRELOADER, None)
 
 
 def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) -> Scheduler | None:
@@ -76,15 +62,13 @@ def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) ->
     return found
 
 
-def _run_day(
-    airflow: LocalAirflow | Scheduler, settings: Settings, name: str, day: Period, full_retrain: bool
+def _followed(
+    run_day: Callable[[Callable[[], None]], None], workspace: Workspace, day: Period, log: object
 ) -> RunSummary:
-    workspace = open_workspace(settings, name)
-    log = airflow.log_file if isinstance(airflow, LocalAirflow) else airflow_link(settings, dag_id(name))
     with progress.status(Text(f"{day}  starting Airflow"), refresh_per_second=4) as spinner:
         follower = _Follower(workspace, day, spinner)
         try:
-            airflow.run_day(name, day, full_retrain, follower.show_news)
+            run_day(follower.show_news)
         except KeyboardInterrupt:
             for attempt in follower.attempts():
                 if attempt.seconds is None:
@@ -101,7 +85,7 @@ def _run_day(
         error = FreshrankError(last.failure.message + (f" (Log: {log})" if last.failure.retryable else ""))
         error.exit_code = last.failure.exit_code
         raise error
-    run = last.source if GRAPH[last.stage].has_run else None
+    run = last.source if RETRAINING[last.stage].has_run else None
     return [summary for summary in history(workspace, day) if summary.run == run][-1]
 
 
@@ -116,7 +100,7 @@ class _Follower:
 
     def show_news(self) -> None:
         for attempt in self.attempts():
-            line = f"{self._day}  {GRAPH[attempt.stage].activity}"
+            line = f"{self._day}  {RETRAINING[attempt.stage].activity}"
             if attempt.seconds is None:
                 self._spinner.update(Text(line))
             elif attempt.id not in self._shown:

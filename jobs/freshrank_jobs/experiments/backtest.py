@@ -52,12 +52,12 @@ def backtest(
     tell: Tell,
     keep: KeepScores = lambda *_: None,
 ) -> Backtest:
-    """Replay the days, and give `keep` the scores of each. This needs a Spark session in this process."""
+    """Replay the days, and give `keep` the scores of each."""
     settings.storage.mkdir(parents=True, exist_ok=True)
     results, pooled, frozen = [], [], None
     with tempfile.TemporaryDirectory(prefix=".replay-", dir=settings.storage) as scratch:
         context = sandbox(settings, spec, days[0], Path(scratch), full_retrain)
-        tell("extracting records with Spark")
+        tell("extracting records")
         for served in served_days(context, extract_days(context, days[-1]), days, tell):
             live = as_served(served.live)
             frozen = frozen or live

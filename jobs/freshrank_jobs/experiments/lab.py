@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -33,6 +33,7 @@ class Lab:
     settings: Settings
     folder: Path
     tell: Tell
+    has_spark: bool = False  # as in `Context`
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -43,13 +44,12 @@ class Lab:
         return all(self._dataset(spec).exists() for spec in self.experiment.variants.values())
 
     def extract(self) -> None:
-        """This needs a Spark session in this process."""
         days = self.experiment.days
         for name, spec in self.experiment.variants.items():
             if not self._dataset(spec).exists():
-                self.tell(f"extracting the records of {name} with Spark")
+                self.tell(f"extracting the records of {name}")
                 context = sandbox(self.settings, self._renamed(spec), days[0], self.folder / "shared")
-                extract_days(context, days[-1]).write(self._dataset(spec))
+                extract_days(replace(context, has_spark=self.has_spark), days[-1]).write(self._dataset(spec))
 
     def scored_days(self, spec: Spec, days: Sequence[Period]) -> Iterator[tuple[Period, Iterator[Scored]]]:
         """Replay the days, and yield each one's scores for the experiment's main label."""

@@ -14,7 +14,7 @@ from freshrank.periods import Period, day_number, shifted
 from freshrank.records.manifest import Slice
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.stages.declarations import DATASET, GRAPH, VERDICT
+from freshrank.stages import DATASET, RETRAINING, VERDICT
 from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Run, lineage_before
@@ -51,7 +51,7 @@ def sandbox(settings: Settings, spec: Spec, first: Period, folder: Path, full_re
 
 
 def extract_days(context: Context, last: Period) -> DatasetVersion:
-    """Extract all that the first run would read, and every day after it. This needs a Spark session."""
+    """Extract all that the first run would read, and every day after it."""
     try:
         first = context.workspace.documents.require(DatasetVersion, extract(context))
     except InputError as error:
@@ -95,9 +95,9 @@ def _run_day(context: Context, dataset: DatasetVersion) -> str | None:
     workspace.documents.put(day, dataset.until(context.spec, day))
     published = {DATASET: day}
     try:
-        for stage in GRAPH.descendants(GRAPH.producer(DATASET).name):
+        for stage in RETRAINING.descendants(RETRAINING.producer(DATASET).name):
             if set(stage.needs) <= {"gpu", "workers", "spark"} and published.keys() >= set(stage.inputs):
-                published[stage.output] = stage_function(stage.name)(context.given(stage, published))
+                published[stage.output] = stage_function(stage)(context.given(stage, published))
             elif stage.output.kind == "dataset":
                 published[stage.output] = day
     except RefusedError as refusal:

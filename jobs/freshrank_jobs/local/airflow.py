@@ -1,31 +1,34 @@
-"""Runs a pipeline's DAG through Airflow with no server, on a SQLite database under the freshrank home."""
+"""Runs a pipeline's DAG through this machine's Airflow: with no server, or by the scheduler of `freshrank up`."""
 
 import json
 import os
 import re
 import secrets
+import select
 import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
+import httpx
 from filelock import FileLock
 
-from freshrank.errors import FreshrankError, InputError
+from freshrank.errors import FreshrankError, InputError, error_summary
 from freshrank.links import dag_id
 from freshrank.periods import Period
-from freshrank.preloaded import SPARK_STANDBY
-
-# DAG files that users copied from release 0.1 import GPU_POOL from here.
 from freshrank.settings import GPU_POOL, Settings, shipped
 from freshrank.storage.files import staged_file
-from freshrank_jobs.local.standby import standing_by
 
 USER = "admin"
+# Given a day, whether to start from nothing, and what to call while it waits.
+RunDay = Callable[[Period, bool, Callable[[], None]], None]
 LOCAL_SPARK = json.dumps({"conn_type": "spark", "host": "local[*]", "extra": {"deploy-mode": "client"}})
 _AIRFLOW = "from freshrank.startup import start_lean; start_lean(); from airflow.__main__ import main; main()"
 
@@ -39,6 +42,8 @@ def attended_run(day: Period, full_retrain: bool) -> dict[str, object]:
 
 
 class LocalAirflow:
+    """An Airflow on a SQLite database under the freshrank home."""
+
     def __init__(self, settings: Settings, spec_file: Path, serving_url: str | None = None) -> None:
         if settings.pods:
             raise InputError(
@@ -71,9 +76,8 @@ class LocalAirflow:
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
         }
 
-        self.password: str = json.loads(self._secret("passwords.json", json.dumps({USER: secrets.token_urlsafe(12)})))[
-            USER
-        ]
+        passwords = self._secret("passwords.json", json.dumps({USER: secrets.token_urlsafe(12)}))
+        self.password: str = json.loads(passwords)[USER]
 
     def _follow_move(self) -> None:
         """Correct the absolute paths that Airflow wrote into its config file, if the home has been moved since."""
@@ -105,38 +109,83 @@ class LocalAirflow:
             if self.is_ready:
                 return
             for arguments in (["db", "migrate"], ["pools", "set", GPU_POOL, self._slots, "One slot for each GPU"]):
-                if self._call(airflow_command(*arguments)):
-                    raise FreshrankError(f"`airflow {' '.join(arguments[:2])}` failed. See {self.log_file}.")
+                with self._process(airflow_command(*arguments), stdout=None) as process:
+                    if process.wait():
+                        raise FreshrankError(f"`airflow {' '.join(arguments[:2])}` failed. See {self.log_file}.")
             self._marker.write_text(self._slots)
 
-    def run_day(self, pipeline: str, day: Period, full_retrain: bool, tick: Callable[[], None]) -> None:
-        """Run the DAG to its end. The journal tells how it went."""
-        conf = json.dumps(attended_run(day, full_retrain))
-        command = [sys.executable, "-P", "-m", "freshrank_airflow.attended", dag_id(pipeline), conf]
-        is_local = self.environment.get(f"AIRFLOW_CONN_{self._settings.spark_conn_id.upper()}") == LOCAL_SPARK
-        spark = ("freshrank_jobs.local.spark_standby", self.environment["FRESHRANK_PIPELINES"], day)
-        with ExitStack() as stack:
-            variables = stack.enter_context(standing_by(self._settings, SPARK_STANDBY, *spark)) if is_local else {}
-            self._call(command, tick, variables)
+    @contextmanager
+    def running(self, pipeline: str) -> Iterator[RunDay]:
+        """Yield what runs the DAG for a day, to its end. The journal tells how that went."""
+        command = [sys.executable, "-P", "-m", "freshrank_airflow.attended", dag_id(pipeline)]
+        with self._process(command, stdout=subprocess.PIPE) as process:
 
-    def _call(
-        self, command: list[str], tick: Callable[[], None] = lambda: None, variables: Mapping[str, str] = {}
-    ) -> int:
-        with self.log_file.open("ab") as log:
-            process = subprocess.Popen(
+            def run_day(day: Period, full_retrain: bool, tick: Callable[[], None]) -> None:
+                assert process.stdin
+                assert process.stdout
+                with suppress(BrokenPipeError):
+                    process.stdin.write(json.dumps(attended_run(day, full_retrain)).encode() + b"\n")
+                while not select.select([process.stdout], [], [], 0.25)[0]:
+                    tick()
+                process.stdout.readline()
+
+            yield run_day
+
+    @contextmanager
+    def _process(self, command: list[str], stdout: int | None) -> Iterator[subprocess.Popen[bytes]]:
+        with (
+            self.log_file.open("ab") as log,
+            subprocess.Popen(
                 command,
-                env={**self.environment, **variables},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
+                bufsize=0,
+                env=self.environment,
+                stdin=subprocess.PIPE,
+                stdout=stdout or log,
                 stderr=log,
                 start_new_session=True,
-            )
+            ) as process,
+        ):
+            try:
+                yield process
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+class Scheduler:
+    """Submits runs to the scheduler, so that they wait their turn behind the others."""
+
+    def __init__(self, url: str, password: str) -> None:
+        self._http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        self._login = {"username": USER, "password": password}
+
+    def takes(self, pipeline: str) -> bool:
+        """Say whether the scheduler would run this pipeline. It leaves the runs of a paused DAG queued."""
+        dag = self.call("GET", f"/dags/{dag_id(pipeline)}")
+        return bool(dag) and not (dag["is_paused"] or dag["is_stale"])
+
+    def run_day(self, pipeline: str, day: Period, full_retrain: bool, tick: Callable[[], None]) -> None:
+        runs = f"/dags/{dag_id(pipeline)}/dagRuns"
+        begun = self.call("POST", runs, {"logical_date": None, "conf": attended_run(day, full_retrain)})
+        run = f"{runs}/{quote(begun['dag_run_id'], safe='')}"
         try:
-            while True:
-                with suppress(subprocess.TimeoutExpired):
-                    return process.wait(0.25)
+            while self.call("GET", run)["state"] in ("queued", "running"):
                 tick()
-        except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                time.sleep(1)
+        except KeyboardInterrupt:
+            with suppress(FreshrankError):
+                self.call("PATCH", run, {"state": "failed"})
             raise
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        """Call Airflow's REST API. Return the reply's JSON, or None if the resource does not exist."""
+        try:
+            if "Authorization" not in self._http.headers:
+                token = self._http.post("/auth/token", json=self._login).raise_for_status().json()["access_token"]
+                self._http.headers["Authorization"] = f"Bearer {token}"
+            reply = self._http.request(method, f"/api/v2{path}", json=body)
+            return None if reply.status_code == httpx.codes.NOT_FOUND else reply.raise_for_status().json()
+        except httpx.HTTPError as error:
+            raise FreshrankError(
+                f"Airflow failed: {error_summary(error)}. Run `freshrank up` or `freshrank down`."
+            ) from None

@@ -1,24 +1,26 @@
-"""Runs Airflow, MLflow and the model server on loopback, over the same home that `freshrank run` uses."""
+"""Runs Airflow, MLflow and the model server on loopback, under supervisord, which starts each again when it dies."""
 
+import shlex
 import shutil
 import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
+from xmlrpc.client import ServerProxy
 
 import httpx
 from filelock import FileLock
+from supervisor.xmlrpc import SupervisorTransport
 
 from freshrank.clients.registry import OFFLINE, Registry
 from freshrank.errors import FreshrankError, PermanentError
 from freshrank.operations.alerts.watchdog import airflow_problem
 from freshrank.settings import Settings
 from freshrank_jobs.local.airflow import LocalAirflow, airflow_command
-from freshrank_jobs.local.processes import stop
-from freshrank_jobs.local.stack_record import Ports, Stack, record_file, recorded_stack
-from freshrank_jobs.local.supervisor import service_states, start_supervisor
+from freshrank_jobs.local.services import Ports, Service, Stack, record_file, recorded_stack, stop
 from freshrank_jobs.release.servers import LOOPBACK
 
 PATIENCE_SECONDS = 300
@@ -35,6 +37,32 @@ WAITING_FOR_THE_API = {
     "AIRFLOW__WORKERS__EXECUTION_API_RETRY_WAIT_MIN": "2",
     "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "30",
 }
+# When a service dies, this shell kills the workers that it leaves behind, which would keep its port from the next one.
+_WITH_WORKERS = """sh -c '"$@"; kill -KILL 0' service"""
+
+_CONFIG = """\
+[supervisord]
+nodaemon = true
+silent = true
+logfile = %(ENV__FRESHRANK_LOGS)s/supervisor.log
+pidfile = %(here)s/pid
+
+[unix_http_server]
+file = %(here)s/socket
+chmod = 0700
+
+[rpcinterface:supervisor]
+supervisor.rpcinterface_factory = supervisor.rpcinterface:make_main_rpcinterface
+"""
+_PROGRAM = """
+[program:{name}]
+command = {shell} %(ENV__FRESHRANK_COMMAND_{number})s
+autorestart = true
+startretries = 1000000
+stopasgroup = true
+redirect_stderr = true
+stdout_logfile = %(ENV__FRESHRANK_LOGS)s/{name}.log
+"""
 
 
 def up(settings: Settings, ports: Ports, tell: Callable[[str], None]) -> Stack:
@@ -156,3 +184,30 @@ def _unreachable(url: str) -> str | None:
     except httpx.HTTPError:
         return f"Nothing answers at {url}."
     return None
+
+
+def start_supervisor(
+    folder: Path, commands: Mapping[str, list[str]], environment: Mapping[str, str], log_file: Path
+) -> Service:
+    """Start supervisord with its config and socket in `folder`. The services log to files beside `log_file`."""
+    # Paths reach the config through the environment, because its format has no way to quote them.
+    variables = {
+        f"_FRESHRANK_COMMAND_{number}": shlex.join(command) for number, command in enumerate(commands.values())
+    }
+    variables["_FRESHRANK_LOGS"] = str(log_file.parent)
+    programs = (_PROGRAM.format(name=name, shell=_WITH_WORKERS, number=at) for at, name in enumerate(commands))
+    (folder / "supervisord.conf").write_text(_CONFIG + "".join(programs), encoding="utf-8")
+    command = [sys.executable, "-P", "-m", "supervisor.supervisord", "-c", str(folder / "supervisord.conf")]
+    return Service.start(command, {**environment, **variables}, log_file)
+
+
+def service_states(folder: Path) -> dict[str, dict[str, Any]]:
+    """Ask supervisord about each service. Return nothing while it does not answer."""
+    transport = SupervisorTransport(None, None, f"unix://{folder}/socket")
+    try:
+        found: Any = ServerProxy("http://localhost", transport).supervisor.getAllProcessInfo()
+    except OSError:
+        return {}
+    finally:
+        transport.close()
+    return {state["name"]: state for state in found}

@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 from freshrank import __version__
+from freshrank.commands import SPEC
 from freshrank.errors import FreshrankError, InputError
 from freshrank.settings import load_settings
-from freshrank.stages.commands import SPEC
 from freshrank.startup import unwind_when_stopped
 
 

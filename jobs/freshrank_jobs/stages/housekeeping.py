@@ -1,17 +1,18 @@
-"""The hourly work for one pipeline: `python -m freshrank_jobs.stages.housekeeping SPEC`."""
+"""The hourly work for one pipeline."""
 
-import sys
 from datetime import UTC, datetime
-from pathlib import Path
 
-from freshrank.errors import exiting_on_error
 from freshrank.operations.alerts.incidents import Incidents
 from freshrank.operations.alerts.live_model import check_freshness
 from freshrank.operations.retention import apply_retention
-from freshrank.settings import Settings, load_settings
+from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.spec.loading import load_spec
-from freshrank.startup import exit_with_parent, start_lean
+from freshrank_jobs.context import Context
+
+
+def housekeeping(context: Context) -> str:
+    keep_house(context.settings, context.spec, datetime.now(UTC))
+    return ""
 
 
 def keep_house(settings: Settings, spec: Spec, now: datetime) -> None:
@@ -22,14 +23,3 @@ def keep_house(settings: Settings, spec: Spec, now: datetime) -> None:
     finally:
         check_freshness(settings, spec, now)
         Incidents.of(settings, spec.name).deliver()
-
-
-def main() -> None:
-    start_lean()
-    exit_with_parent()
-    with exiting_on_error():
-        keep_house(load_settings(), load_spec(Path(sys.argv[1])), datetime.now(UTC))
-
-
-if __name__ == "__main__":
-    main()
