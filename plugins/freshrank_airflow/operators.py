@@ -99,8 +99,8 @@ class StageOperator(CommandOperator):
         """Fetch the name of each input from the task that published it."""
         names = {}
         for artifact in (artifact for artifact in self.stage.inputs if artifact.kind != "path"):
-            key = artifact.name if artifact.kind == "folder" else "return_value"
-            names[artifact.name] = context["ti"].xcom_pull(JOBS[self.job].producer(artifact).name, key=key) or ""
+            key = {"key": artifact.name} if artifact.kind == "folder" else {}  # That task returns the replays' numbers.
+            names[artifact.name] = context["ti"].xcom_pull(task_ids=JOBS[self.job].producer(artifact).name, **key) or ""
         return names
 
     def command(self, context: Context) -> Command:
