@@ -213,7 +213,8 @@ process.wait(print)
 
 def test_a_release_puts_the_servers_back_though_airflow_kills_the_tasks_process_group(tmp_path):
     (tmp_path / "slow_to_restore.py").write_text(SLOW_TO_RESTORE)
-    command, environment = [sys.executable, "-c", TASK, tmp_path / "spec"], os.environ | {"PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, "-c", TASK, tmp_path / "spec"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     with subprocess.Popen(command, env=environment, start_new_session=True) as task:
         until((tmp_path / "begun").exists, 60, pause=0.05)
         os.killpg(task.pid, signal.SIGTERM)
