@@ -14,11 +14,10 @@ from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, race
 from benchmarks.workload import BATCH_SIZE, SCHEMA, SPEC, Part, Scale, make_part
 from freshrank.spec import Model
-from freshrank_models.embedding.disk_table import Rows
+from freshrank_models.embedding.table import Rows
 from freshrank_models.inputs.batch import TrainingBatch
-from freshrank_models.inputs.input_pipeline import input_pipeline
-from freshrank_models.training.compiled_steps import CompiledSteps
-from freshrank_models.training.step import Step
+from freshrank_models.inputs.pipeline import input_pipeline
+from freshrank_models.training.step import CompiledSteps, Step
 from freshrank_models.training.trainer import Trainer
 
 KINDS = ("wide", "wide_deep", "dcn", "dcn_v2", "ple")

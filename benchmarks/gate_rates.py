@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from benchmarks.workload import DAY, SPEC
-from freshrank.evaluation.bursts import find_bursts
-from freshrank.evaluation.calibration import Drift
 from freshrank.evaluation.gate import Verdict, judge
-from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.results import (
     BASELINE,
     CANDIDATE,
     BaselineInfo,
+    Drift,
     Evaluation,
     Role,
     Segment,
@@ -26,8 +24,9 @@ from freshrank.evaluation.results import (
     results_by_part,
 )
 from freshrank.evaluation.scoreboard import scoreboard
-from freshrank.evaluation.scored import Scored
+from freshrank.evaluation.scored import Scored, find_bursts
 from freshrank.features.keys import value_keys
+from freshrank.labels.metrics import Scores
 from freshrank.records.manifest import Shard, Slice
 from freshrank.records.schema import ANONYMOUS, Schema, label_column
 from freshrank.records.shards import write_shard

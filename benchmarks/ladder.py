@@ -12,7 +12,7 @@ from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, race, with_first_auc
 from benchmarks.stock_keras import keep_freed_memory, stock_auc, stock_model
 from benchmarks.workload import BATCH_SIZE, Part, Scale, make_part
-from freshrank_models.inputs.input_pipeline import THREADS
+from freshrank_models.inputs.pipeline import THREADS
 
 GZIP_EXAMPLES = "beside it: rung 5 with gzip"
 

@@ -10,9 +10,9 @@ from benchmarks.stock_keras import as_written
 from benchmarks.workload import BATCH_SIZE, SCHEMA, Part, vocabulary
 from freshrank.features.keys import salt
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES
-from freshrank_models.embedding.key_map import KeyMap
+from freshrank_models.embedding.table import KeyMap
 from freshrank_models.inputs.batch import Batch
-from freshrank_models.inputs.input_pipeline import THREADS, input_pipeline
+from freshrank_models.inputs.pipeline import THREADS, input_pipeline
 
 Sample = tuple[tuple[tf.Tensor, tf.Tensor], tf.Tensor]
 _FEATURES = {

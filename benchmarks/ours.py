@@ -11,13 +11,13 @@ from freshrank.records.manifest import Slice
 from freshrank.settings import Settings
 from freshrank.spec import Precision, Spec
 from freshrank_models.distributed.workers import WorkerGroup
-from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.embedding.sharding import by_owner
+from freshrank_models.embedding.table import KeyMap
+from freshrank_models.scorer import score
 from freshrank_models.training import checkpoint
-from freshrank_models.training.learning import learn
 from freshrank_models.training.passes import Limits
-from freshrank_models.training.scoring import score
 from freshrank_models.training.starts import cold
+from freshrank_models.training.trainer import learn
 
 
 class Ours:

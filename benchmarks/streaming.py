@@ -13,7 +13,7 @@ from benchmarks.ours import Ours
 from benchmarks.race import Figures, Rounds, race, with_first_auc
 from benchmarks.workload import BATCH_SIZE, SCHEMA, Scale, make_part
 from freshrank.records.packing import Packer, Record
-from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.inputs.pipeline import input_pipeline
 from freshrank_models.training.trainer import Schedule
 
 ARROW_BATCH = 8 * BATCH_SIZE

@@ -11,9 +11,9 @@ from benchmarks.workload import BATCH_SIZE, SCHEMA, Scale
 from freshrank.spec import Model
 from freshrank_jobs.simulate.reference import EXPONENT
 from freshrank_jobs.simulate.sampling import zipf
-from freshrank_models.embedding.disk_table import Rows
+from freshrank_models.embedding.table import Rows
 from freshrank_models.inputs.batch import Batch, Inputs
-from freshrank_models.networks.ranker import Ranker
+from freshrank_models.ranker import Ranker
 from freshrank_models.training.trainer import Schedule, Trainer
 
 

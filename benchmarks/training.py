@@ -20,7 +20,7 @@ from freshrank.records.shards import read_sample
 from freshrank.spec import Precision, Train
 from freshrank_jobs.simulate.reference import VALUES
 from freshrank_models.distributed.devices import has_bfloat16
-from freshrank_models.export.saved_model import export
+from freshrank_models.export import export
 from freshrank_models.training import checkpoint
 from freshrank_models.training.passes import Limits, cut_passes
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 from freshrank_models.distributed.workers import WorkerGroup
-from freshrank_models.networks.ranker import Ranker
+from freshrank_models.ranker import Ranker
 
 
 def together(size, work, before=lambda addresses: None, on_devices=False, is_confined=False):

@@ -15,12 +15,10 @@ from benchmarks.ours import Ours
 from benchmarks.workload import SCHEMA, SPEC, make_part
 from freshrank.lifecycle.batch_sizes import LARGEST_ON_A_CPU, LARGEST_ON_AN_ACCELERATOR
 from freshrank.spec import Train
-from freshrank_models.embedding.disk_table import Rows
+from freshrank_models.embedding.table import Rows
 from freshrank_models.inputs.batch import Batch, Inputs, TrainingBatch
-from freshrank_models.inputs.input_pipeline import input_pipeline
-from freshrank_models.training.compiled_steps import CompiledSteps
-from freshrank_models.training.optimizer import dense_rate
-from freshrank_models.training.step import Step
+from freshrank_models.inputs.pipeline import input_pipeline
+from freshrank_models.training.step import CompiledSteps, Step, dense_rate
 from freshrank_models.training.trainer import Trainer
 
 STEPS, CHECKED_ROWS, TIMES_READ = 8, 20_000, 8

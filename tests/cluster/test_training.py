@@ -19,9 +19,9 @@ from freshrank.settings import Settings
 from freshrank.state.runs import Training
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
 from freshrank_jobs.stages.runner import run_stage
-from freshrank_jobs.training import launcher
-from freshrank_jobs.training.loading import as_served
-from freshrank_models.training.scoring import score
+from freshrank_jobs.training import hosts as launcher
+from freshrank_jobs.training.served_model import as_served
+from freshrank_models.scorer import score
 from tests.builders import DAY, Student, make_spec, shop_rows, write_slice
 from tests.cluster.pair import spec_of
 from tests.cluster.runs import planned, weights

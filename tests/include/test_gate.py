@@ -5,11 +5,9 @@ import pytest
 from pydantic import ValidationError
 
 from benchmarks import gate_rates
-from freshrank.evaluation.calibration import Drift
-from freshrank.evaluation.explanation import Explanation, Worth
 from freshrank.evaluation.gate import REFUSALS, judge
-from freshrank.evaluation.metrics import METRICS, Scores
-from freshrank.evaluation.results import OBSTACLES, BaselineInfo, Evaluation, Segment
+from freshrank.evaluation.results import OBSTACLES, BaselineInfo, Drift, Evaluation, Explanation, Segment, Worth
+from freshrank.labels.metrics import METRICS, Scores
 from tests.builders import make_spec
 
 USUAL = {

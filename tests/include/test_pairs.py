@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from freshrank.features.pairs import useful_pairs
+from freshrank.features.cross_search import useful_pairs
 
 
 @pytest.mark.parametrize("rate", [-4, -1])

@@ -6,11 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from freshrank.evaluation.canary import measure_skew, read_out, sums_of
 from freshrank.evaluation.live_quality import LiveQuality, Skew
-from freshrank.evaluation.metrics import Scores
-from freshrank.evaluation.skew import measure_skew
-from freshrank.evaluation.trial import read_out, sums_of
-from freshrank.records.schema import UNKNOWN_LABEL
+from freshrank.labels import UNKNOWN_LABEL
+from freshrank.labels.metrics import Scores
 from freshrank.records.served import SCORE, VERSION, ServedRows, served_columns
 from tests.builders import make_spec
 

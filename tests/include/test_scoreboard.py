@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as reference
 
-from freshrank.evaluation.metrics import METRICS, Metric
 from freshrank.evaluation.results import Evaluation, measure
 from freshrank.evaluation.scoreboard import auc, scoreboard
 from freshrank.evaluation.scored import Scored
-from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL
+from freshrank.labels import UNKNOWN_LABEL
+from freshrank.labels.metrics import METRICS, Metric
+from freshrank.records.schema import ANONYMOUS
 
 
 @settings(max_examples=25)

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import expit
 
 from freshrank.clients.serving import STABLE_ROUTE
-from freshrank.evaluation.readout import Readout
+from freshrank.evaluation.live_quality import Readout
 from freshrank.evaluation.results import Evaluation
 from freshrank.operations.alerts.incidents import Incidents
 from freshrank.periods import shifted
@@ -20,9 +20,9 @@ from freshrank_jobs.context import Context
 from freshrank_jobs.release.canary import decide_on_challenger
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.stages.extract import extract
-from freshrank_jobs.training import learning
-from freshrank_jobs.training.loading import as_served
-from freshrank_models.training.scoring import score
+from freshrank_jobs.training import learner as learning
+from freshrank_jobs.training.served_model import as_served
+from freshrank_models.scorer import score
 from tests.builders import DAY, make_spec, manifests_of, shop_rows, with_column
 from tests.jobs.test_ranking import run_stages
 

@@ -12,9 +12,9 @@ from freshrank.settings import Settings
 from freshrank.state.runs import Run, Training
 from freshrank.storage.scratch import PREFIX, scratch
 from freshrank_jobs.context import Context
-from freshrank_jobs.training.learning import learn_plan
-from freshrank_jobs.training.loading import as_served
-from freshrank_models.training.scoring import score
+from freshrank_jobs.training.learner import learn_plan
+from freshrank_jobs.training.served_model import as_served
+from freshrank_models.scorer import score
 from freshrank_models.training.trainer import Trainer
 from tests.builders import DAY, make_spec, manifests_of, plan_for, publish_day, shop_rows
 from tests.threaded_workers import together

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from freshrank.records.schema import Schema
-from freshrank_models.inputs.input_pipeline import input_pipeline
-from freshrank_models.inputs.padding import Buckets
+from freshrank_models.inputs.batch import Buckets
+from freshrank_models.inputs.pipeline import input_pipeline
 from tests.builders import Student, make_spec, shop_rows, with_column, with_history, write_slice
 
 KINDS = ["wide", "wide_deep", "dcn", "dcn_v2", "ple"]

@@ -12,10 +12,9 @@ from tensorflow.python.framework import kernels
 from freshrank.errors import PermanentError
 from freshrank.records.schema import Schema
 from freshrank_models.distributed import devices
-from freshrank_models.distributed.collectives import DeviceCollectives
-from freshrank_models.inputs.input_pipeline import input_pipeline
-from freshrank_models.training.plain_steps import PlainSteps
-from freshrank_models.training.step import Step
+from freshrank_models.distributed.devices import DeviceCollectives
+from freshrank_models.inputs.pipeline import input_pipeline
+from freshrank_models.training.step import PlainSteps, Step
 from tests.builders import Student, make_spec, shop_rows, write_slice
 
 

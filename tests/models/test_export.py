@@ -13,7 +13,7 @@ from freshrank.records.schema import Schema
 from freshrank.spec.features import Features
 from freshrank_jobs.server.errors import ServingError
 from freshrank_jobs.server.servable import Servable
-from freshrank_models.export.saved_model import WARM_UP, export
+from freshrank_models.export import WARM_UP, export
 from tests.builders import Student, make_spec, shop_rows, write_slice
 
 EVERYTHING = Features(

@@ -12,13 +12,11 @@ import pytest
 import tensorflow as tf
 
 from freshrank.records.schema import Schema
-from freshrank_models.embedding.key_map import KeyMap, SortedKeys
-from freshrank_models.inputs.input_pipeline import input_pipeline
-from freshrank_models.inputs.local_time import local_seconds
-from freshrank_models.inputs.raw_request import RawRequest
-from freshrank_models.inputs.twins import TWINS
-from freshrank_models.networks.attention import Attended, Attention
-from freshrank_models.networks.rates import Rates
+from freshrank_models.embedding.table import KeyMap, SortedKeys
+from freshrank_models.inputs.pipeline import input_pipeline
+from freshrank_models.layers import Attended, Attention, Rates
+from freshrank_models.serving.request import RawRequest, local_seconds
+from freshrank_models.serving.twins import TWINS
 from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
 from tests.stock_reader import key_of, read_rows
 

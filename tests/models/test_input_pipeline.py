@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from freshrank.errors import PermanentError
 from freshrank.records.packing import Packer, gzipped
 from freshrank.records.schema import Schema
-from freshrank_models.embedding.key_map import KeyMap
-from freshrank_models.inputs.input_pipeline import input_pipeline, naming_damage
+from freshrank_models.embedding.table import KeyMap
+from freshrank_models.inputs.pipeline import input_pipeline, naming_damage
 from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
 from tests.stock_reader import read_rows
 
@@ -125,7 +125,7 @@ def test_thinning_keeps_every_positive_and_the_same_negatives_each_time_with_the
     part = write_slice(tmp_path, SCHEMA, [shop_rows(9000)])
     stored = read_rows(part.path(tmp_path, part.shards[0].records))
     keys = np.unique([key for row in stored for key in row["lists"][0]])
-    monkeypatch.setattr("freshrank_models.inputs.input_pipeline.hide_some_keys", lambda block: block)
+    monkeypatch.setattr("freshrank_models.inputs.pipeline.hide_some_keys", lambda block: block)
 
     def kept(size):
         dataset = input_pipeline(SCHEMA, 0.25).batches(tmp_path, [part], KeyMap(3, keys), size)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from freshrank.errors import InputError, PermanentError
 from freshrank.records.schema import Schema
-from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.inputs.pipeline import input_pipeline
 from freshrank_models.training import checkpoint
 from freshrank_models.training.passes import Limits, cut_passes
 from freshrank_models.training.trainer import Schedule

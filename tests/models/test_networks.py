@@ -9,9 +9,8 @@ import tensorflow as tf
 from freshrank.errors import InputError
 from freshrank.records.schema import Schema
 from freshrank.spec import Model
-from freshrank_models.networks.building import build_network
-from freshrank_models.networks.ple import Extraction
-from freshrank_models.networks.ranker import Ranker
+from freshrank_models.networks import Extraction, build_network
+from freshrank_models.ranker import Ranker
 from tests.builders import make_spec
 
 

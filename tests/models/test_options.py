@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.records.schema import Schema
-from freshrank_models.training.epochs import split_for_trial, try_epochs
+from freshrank_models.training.epochs import search_epochs, split_for_search
 from freshrank_models.training.passes import Limits
 from freshrank_models.training.trainer import Schedule
 from tests.builders import Student, described_day, make_spec, shop_rows, write_slice
@@ -63,7 +63,7 @@ def test_each_epoch_slows_down_towards_its_end():
     ("rows", "positives", "held"), [(2000, 400, 2), (2000, 50, 4), (2000, 20, 0), (150_000, 9000, 0)]
 )
 def test_only_a_run_that_is_small_and_has_enough_of_each_class_holds_rows_back(rows, positives, held):
-    split = split_for_trial(described_day("2026-03-10", 20, rows, positives).slices)
+    split = split_for_search(described_day("2026-03-10", 20, rows, positives).slices)
     assert (len(split[1]) if split else 0) == held
 
 
@@ -75,8 +75,8 @@ def test_more_epochs_are_chosen_only_where_they_help_on_held_back_rows(tmp_path,
     rows = pa.table({"user": rng.integers(0, 20 if several else 2000, 8000), "x": x, "y": y, "_label_click": clicked})
     spec = make_spec(features={"categorical": ["user"], "numeric": ["x", "y"]})
     slices = [write_slice(tmp_path, Schema.of(spec), [rows.slice(at * 1000, 1000)], index=at) for at in range(8)]
-    student = Student(tmp_path, (split := split_for_trial(slices))[0], spec)
-    count, losses = try_epochs(student.trainer, student.table, tmp_path, split, 32, Limits(1 << 30))
+    student = Student(tmp_path, (split := split_for_search(slices))[0], spec)
+    count, losses = search_epochs(student.trainer, student.table, tmp_path, split, 32, Limits(1 << 30))
     assert (count > 1) is several
     assert losses[:count] == sorted(losses[:count], reverse=True)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from freshrank.records.packing import Packer, gzipped
 from freshrank.records.schema import ROW_ID, WEIGHT, Schema, segment_column
 from freshrank.spec.features import Features
-from freshrank_models.inputs.parsing import parse
+from freshrank_models.inputs.records import parse
 from tests.stock_reader import key_of
 
 NAN = float("nan")

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.schema import Schema
 from freshrank.spec import KeyTable
-from freshrank_models.distributed.mesh import LostWorkerError
-from freshrank_models.embedding.admission import admit
-from freshrank_models.embedding.sharding import by_owner
+from freshrank_models.distributed.workers import LostWorkerError
+from freshrank_models.embedding.sharding import admit, by_owner
+from freshrank_models.scorer import Scorer
 from freshrank_models.training import checkpoint
-from freshrank_models.training.scoring import Scorer
 from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
 from tests.threaded_workers import together
 
@@ -133,7 +132,7 @@ def test_workers_that_fail_on_different_threads_do_not_wait_for_each_other(tmp_p
 
 
 def test_workers_score_every_row_once_even_if_one_has_no_shard(tmp_path, monkeypatch):
-    monkeypatch.setattr("freshrank_models.training.scoring.BATCHES_A_MESSAGE", 1)
+    monkeypatch.setattr("freshrank_models.scorer.BATCHES_A_MESSAGE", 1)
     slices = [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(9000)), with_history(shop_rows(70, seed=1))])]
     student = Student(tmp_path, slices, SPEC)
     ranker, expected = student.ranker(), student.score(slices)

@@ -9,8 +9,8 @@ from freshrank.periods import shifted
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.schema import Schema
 from freshrank.spec import KeyTable
-from freshrank_models.embedding.admission import admit
-from freshrank_models.embedding.key_map import KeyMap, SortedKeys
+from freshrank_models.embedding.sharding import admit
+from freshrank_models.embedding.table import KeyMap, SortedKeys
 from freshrank_models.training import checkpoint
 from tests.builders import DAY, Student, make_spec, write_slice
 

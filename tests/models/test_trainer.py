@@ -13,11 +13,11 @@ from freshrank.records.schema import Schema
 from freshrank.spec import Model
 from freshrank.spec.features import Features
 from freshrank_jobs.server.servable import Servable
-from freshrank_models.export.saved_model import export
+from freshrank_models.export import export
 from freshrank_models.inputs.batch import Inputs
-from freshrank_models.inputs.input_pipeline import input_pipeline
-from freshrank_models.networks.ranker import Ranker
-from freshrank_models.training.scoring import score
+from freshrank_models.inputs.pipeline import input_pipeline
+from freshrank_models.ranker import Ranker
+from freshrank_models.scorer import score
 from freshrank_models.training.step import STEPS_BETWEEN_CHECKS
 from freshrank_models.training.trainer import Schedule
 from tests.builders import Student, make_spec, shop_rows, write_slice

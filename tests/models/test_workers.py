@@ -6,9 +6,8 @@ import pytest
 import tensorflow as tf
 
 from freshrank.errors import PermanentError
-from freshrank_models.distributed.collectives import DeviceCollectives, can_keep_to_loopback
-from freshrank_models.distributed.mesh import LostWorkerError
-from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.distributed.devices import DeviceCollectives, can_keep_to_loopback
+from freshrank_models.distributed.workers import LostWorkerError, WorkerGroup
 from tests.threaded_workers import together
 
 

@@ -24,9 +24,9 @@ from freshrank.state.runs import Run, lineage_before
 from freshrank.state.versions import Versions
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.release.servers import model_server
-from freshrank_jobs.training.loading import as_served
-from freshrank_models.export.saved_model import load_export
-from freshrank_models.training.scoring import score
+from freshrank_jobs.training.served_model import as_served
+from freshrank_models.export import load_export
+from freshrank_models.scorer import score
 from tests.terminal import Terminal
 from tests.upgrade.make_held_home import run_day
 

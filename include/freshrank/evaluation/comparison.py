@@ -7,9 +7,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from freshrank.evaluation.metrics import METRICS
 from freshrank.evaluation.scoreboard import scoreboard
 from freshrank.evaluation.scored import Scored
+from freshrank.labels.metrics import METRICS
 from freshrank.periods import Period
 from freshrank.storage.documents import Value
 

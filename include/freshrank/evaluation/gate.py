@@ -5,10 +5,20 @@ from collections.abc import Iterator
 from statistics import NormalDist
 from typing import Literal
 
-from freshrank.evaluation.calibration import MOST_DRIFT, Drift, miscalibration
-from freshrank.evaluation.explanation import Worth
-from freshrank.evaluation.metrics import METRICS, Scores
-from freshrank.evaluation.results import BASELINE, BEST_BASELINE, CANDIDATE, OBSTACLES, OLD_ROLES, Evaluation, Role
+from freshrank.evaluation.results import (
+    BASELINE,
+    BEST_BASELINE,
+    CANDIDATE,
+    MOST_DRIFT,
+    OBSTACLES,
+    OLD_ROLES,
+    Drift,
+    Evaluation,
+    Role,
+    Worth,
+    miscalibration,
+)
+from freshrank.labels.metrics import METRICS, Scores
 from freshrank.spec import Spec
 from freshrank.spec.names import ITEM_NAMES, USER_NAMES, is_named
 from freshrank.storage.documents import Document, Json, Value

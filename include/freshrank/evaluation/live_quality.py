@@ -1,12 +1,11 @@
-"""How the live model did on a day that it had not learnt, and the rules by which that pages someone."""
+"""How the live model and its challenger did on a day that they had not learnt, and when that pages someone."""
 
 import math
 from collections.abc import Sequence
 from statistics import median
-from typing import Self
+from typing import Literal, Self
 
-from freshrank.evaluation.metrics import Scores
-from freshrank.evaluation.readout import Readout
+from freshrank.labels.metrics import Scores
 from freshrank.periods import Period
 from freshrank.spec import Spec
 from freshrank.storage.documents import Document, Value
@@ -17,6 +16,34 @@ FEWEST_DIFFERING_ROWS = 20
 SKEW, RISE_IN_SKEW, MOST_USUAL_SKEW = 0.05, 0.1, 0.5
 # No snapshot goes live at its cutoff, so at most this part of its lag is mistimed.
 MISTIMED = 0.75
+
+
+class Readout(Value):
+    """A canary so far. The gain and its bounds are differences in the click rate, and NaN while there is too little."""
+
+    live: int
+    challengers: list[int]
+    looks: int  # the periods in which both had users
+    rates: tuple[float, float]  # of the live model, and of the challengers
+    gain: float
+    low: float
+    high: float
+    sums: list[float]
+
+    @property
+    def call(self) -> Literal["better", "worse"] | None:
+        return "better" if self.low > 0 else "worse" if self.high < 0 else None
+
+    @property
+    def sentence(self) -> str:
+        call = f"clearly {self.call} than" if self.call else "not clearly better or worse than"
+        bounds = (
+            f"{self.low:+.2%} to {self.high:+.2%}" if math.isfinite(self.low) else "too few users or clicks to tell"
+        )
+        return (
+            f"On real clicks the challenger is {call} version {self.live}: {self.rates[1]:.2%} against "
+            f"{self.rates[0]:.2%}, and {self.gain:+.2%} at the same times of day ({bounds})."
+        )
 
 
 class Skew(Value):

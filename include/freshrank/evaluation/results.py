@@ -1,14 +1,92 @@
-"""Holds the gate's input: the metrics of the candidate and of its baselines, measured on the same rows."""
+"""What evaluation stores for the gate: the metrics of the candidate and of its baselines, on the same rows."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final, Literal
 
-from freshrank.evaluation.calibration import Drift
-from freshrank.evaluation.explanation import Explanation
-from freshrank.evaluation.metrics import Bin, Scores
+from freshrank.labels.metrics import Bin, Scores
+from freshrank.records.manifest import Slice
 from freshrank.spec import Spec
 from freshrank.storage.documents import Document, Json, Value, renamed
+
+# The recent slices are about a day's, and the newest are the last of those.
+RECENT_SLICES, NEWEST_SLICES = 20, 3
+# However much the rate moves, that excuses no more than twice or half the odds.
+MOST_DRIFT = math.log(2)
+SPREADS = 2
+
+
+class Drift(Value):
+    """How a label's rate moves. It is measured on the labels alone, so no model can widen its own allowance.
+
+    Distances are in log odds, which are as sharp for a common label as for a rare one.
+    """
+
+    rate: float = math.nan  # in the recent training slices
+    shift: float = 0  # from the holdout's rate to that one
+    spread: float = 0  # the standard deviation between those slices, beyond their sampling noise
+
+    @classmethod
+    def of(cls, train: Sequence[Slice], holdout: Sequence[Slice], label: int) -> "Drift":
+        if not (recent := [part for part in train[-RECENT_SLICES:] if part.known(label)]):
+            return cls()
+        rate, judged = label_rate(recent, label), log_odds(label_rate(holdout, label))
+        variance, rows = rate * (1 - rate), sum(part.known(label) for part in recent)
+        squares = sum((part.positives(label) - rate * part.known(label)) ** 2 / part.known(label) for part in recent)
+        spread = math.sqrt(max(squares - (len(recent) - 1) * variance, 0) / rows) / variance
+        # After a long drift, only the newest slices say what the rate is. A still larger move is likelier a fault.
+        if MOST_DRIFT < abs(log_odds(rate) - judged) < 2 * MOST_DRIFT:
+            rate = label_rate(recent[-NEWEST_SLICES:], label)
+        return cls(rate=rate, shift=log_odds(rate) - judged, spread=spread)
+
+    def allowance(self, off: float, has_baseline: bool) -> float:
+        """Return how far the rate's movement excuses a model that is `off`.
+
+        Without a baseline to do better, a model may also keep to the rate that it has learnt.
+        """
+        learnt = 0 if has_baseline or off * self.shift < 0 else abs(self.shift)
+        return min(SPREADS * self.spread + learnt, MOST_DRIFT)
+
+
+def label_rate(slices: Sequence[Slice], label: int) -> float:
+    """Return the share of positives among the known rows, smoothed so that it is never 0 or 1."""
+    return (sum(part.positives(label) for part in slices) + 0.5) / (sum(part.known(label) for part in slices) + 1)
+
+
+def log_odds(chance: float) -> float:
+    return math.log(chance / (1 - chance)) if 0 < chance < 1 else math.nan
+
+
+def miscalibration(scores: Scores) -> float:
+    """Return how far the mean score is above the rate. A class that never occurs counts as half a row."""
+    least = 0 if scores.rarer else 0.5 / scores.rows
+    return log_odds(scores.mean_score) - log_odds(min(max(scores.rate, least), 1 - least))
+
+
+class Worth(Value):
+    name: str
+    auc_drop: float  # when the feature's values are shuffled among the rows
+    low: float  # of the drop's 95% interval
+    high: float
+
+
+class WeakSlice(Value):
+    feature: str
+    value: str
+    rows: int
+    auc: float
+    margin: float
+    calibration: float
+
+
+class Explanation(Value):
+    """What each feature is worth to a model, and where the model is worst, both on a sample of its holdout."""
+
+    rows: int
+    auc: float
+    features: list[Worth]  # the largest drop first
+    worst_slices: list[WeakSlice]
+
 
 if TYPE_CHECKING:
     from freshrank.evaluation.scoreboard import Scoreboard
@@ -112,7 +190,7 @@ def same_labels(before: Spec, after: Spec) -> list[str]:
     return [label for label in after.labels if meaning(before, label) == meaning(after, label)]
 
 
-def results_by_part(board: "Scoreboard", labels: Sequence[str], segment: int | None) -> dict[int, Results]:
+def _results_by_part(board: "Scoreboard", labels: Sequence[str], segment: int | None) -> dict[int, Results]:
     found: dict[int, Results] = {}
     for at, label in enumerate(labels):
         for model, parts in board.measure(at, segment).items():
@@ -130,12 +208,12 @@ def measure(
     """Measure every label, overall and by segment. `segments` lists each column's values in the board's order."""
     return Evaluation(
         baselines=baselines,
-        results=results_by_part(board, labels, None)[0],
+        results=_results_by_part(board, labels, None)[0],
         segments=[
             Segment(column=column, value=values[part] if part >= 0 else None, results=found)
             for at, (column, values) in enumerate(segments.items())
             for part, found in sorted(
-                results_by_part(board, labels, at).items(), key=lambda entry: (entry[0] < 0, entry[0])
+                _results_by_part(board, labels, at).items(), key=lambda entry: (entry[0] < 0, entry[0])
             )
         ],
         bins={model: bins for model, bins in board.bins.items() if model != BEST_BASELINE},

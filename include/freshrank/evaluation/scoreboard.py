@@ -1,4 +1,7 @@
-"""Exact metrics over any number of scored rows. DuckDB sorts and groups them, on disk once they outgrow a limit."""
+"""Exact metrics over any number of scored rows. DuckDB sorts and groups them, on disk once they outgrow a limit.
+
+Each query reads the view `scored`, or the tables that the queries above it have made.
+"""
 
 import math
 import tempfile
@@ -11,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.evaluation import queries
-from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin, Scores
 from freshrank.evaluation.scored import Array, Scored
-from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS, UNKNOWN_LABEL
+from freshrank.labels.kinds import Binary, Label
+from freshrank.labels.metrics import WITHIN_REQUESTS, Bin, Scores
+from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS
 
 MEMORY_BYTES = 1 << 30
 BINS = 50
@@ -25,11 +28,70 @@ FEWEST_UNITS = 5
 LEAST_SHARED = 0.5
 
 
+def _steps(keys: str, only: str = "true") -> str:
+    """For each distinct score within the keys, the weight of each class at it, and below it with ties counting half."""
+    return f"""
+        select *, sum(pos) over upto - pos / 2 as pos_below, sum(neg) over upto - neg / 2 as neg_below
+        from (
+            select {keys}, s, sum(w * y) as pos, sum(w * (1 - y)) as neg, sum(w * c) as expected
+            from scored where {only} group by all)
+        window upto as (partition by {keys} order by s rows unbounded preceding)"""
+
+
+def _aucs(keys: str, of_steps: str) -> str:
+    return f"""
+        select {keys}, sum(pos) as p, sum(neg) as n, sum(pos * neg_below) / (sum(pos) * sum(neg)) as auc
+        from ({of_steps}) group by all having p > 0 and n > 0"""
+
+
+# The requests that have both classes. Tied rows share their gains, and the first positive has its expected place.
+REQUESTS = """
+    select part, request, min(unit) as unit, avg(w) as w,
+        1 - (sum(y * (above + (tied + 1) / 2)) - sum(y) * (sum(y) + 1) / 2) / (sum(y) * sum(1 - y)) as request_auc,
+        sum(tied_positives / tied / ln(place + 1)) / sum((place <= positives)::int / ln(place + 1)) as ndcg,
+        max(y / (above + (tied + 1) / (tied_positives + 1))) as mrr
+    from (
+        select *, row_number() over ranked as place, rank() over ranked - 1 as above,
+            count(*) over ties as tied, sum(y) over ties as tied_positives,
+            sum(y) over (ranked rows between unbounded preceding and unbounded following) as positives
+        from scored where request is not null
+        window ranked as (partition by part, request order by s desc),
+            ties as (partition by part, request order by s desc range between current row and current row))
+    group by part, request having sum(y) > 0 and sum(y) < count(*) and sum(w) > 0"""
+
+# How far each unit moves the AUC (DeLong and others, 1988; for clusters, Obuchowski, 1997), the mean residual and the
+# metrics within requests.
+INFLUENCE = f"""
+    from (
+        select part, unit, count(*) as size, sum(w / (p + n)) as share,
+            sum(w * if(y = 1, (neg_below / n - auc) / p, (1 - pos_below / p - auc) / n)) as auc,
+            sum(w * (y - c - (p - predicted) / (p + n)) / (p + n)) as mean
+        from scored join steps using (part, s) join aucs using (part)
+            join (select part, sum(w * c) as predicted from scored group by part) using (part)
+        group by all)
+    left join (
+        select part, unit, {", ".join(f"sum(w * ({name} - mean_{name}) / total) as {name}" for name in WITHIN_REQUESTS)}
+        from requests join (
+            select part, sum(w) as total,
+                {", ".join(f"sum(w * {name}) / sum(w) as mean_{name}" for name in WITHIN_REQUESTS)}
+            from requests group by part) using (part)
+        group by all) using (part, unit)"""
+
+
+def _spread(influence: str) -> str:
+    """Sum up the units' influences for a standard error. Each has its `share` of the weight, and its `size`.
+
+    A large unit pulls the mean towards itself, which its share makes up for (Bell and McCaffrey, 2002).
+    """
+    square = f"({influence}) ** 2"
+    return f"[sum({square} / greatest(1 - share, 0)), sum({square}), sum(({influence}) ** 4), count(*), max(size)]"
+
+
 class Scoreboard:
     """Several models' scores on the same rows. A *part* is a segment value's position, or OTHER."""
 
-    def __init__(self, database: Any, segment_keys: Sequence[Sequence[int]]) -> None:
-        self._database, self._segment_keys = database, segment_keys
+    def __init__(self, database: Any, segment_keys: Sequence[Sequence[int]], labels: Sequence[Label]) -> None:
+        self._database, self._segment_keys, self._labels = database, segment_keys, labels
         self._models: list[str] = []
         # Once the first label is measured: each model's rows by rising score, in bins of about equal weight.
         self.bins: dict[str, list[Bin]] = {}
@@ -68,9 +130,9 @@ class Scoreboard:
         """Return the metrics by model and part, with gaps from the first model. With no segment, all is part 0."""
         found, unit = {}, self._unit()
         parts = [(0,)] if segment is None else self._run(f"select distinct part{segment} from model0")
-        unmeasured = {part: Scores.of_no_rows() for (part,) in parts}
+        unmeasured = {part: Scores.of() for (part,) in parts}
         for model in self._models:
-            found[model] = unmeasured | self._scores(self._prepare(model, label, segment, unit))
+            found[model] = unmeasured | self._scores(self._prepare(model, label, segment, unit), self._label(label))
             if (label, segment) == (0, None):
                 self.bins[model] = self._bins()
         return found
@@ -82,7 +144,7 @@ class Scoreboard:
             self._prepare(each, 0, 0, unit)
         self._database.register("weights", pa.table({"part": list(weights), "weight": list(weights.values())}))
         ((spread,),) = self._run(f"""
-            select {queries.spread("gap")} from (
+            select {_spread("gap")} from (
                 select sum(ours.size) as size, sum(weight * ours.share) as share,
                     sum(weight * (ours.{metric} - theirs.{metric})) as gap
                 from others as ours join firsts as theirs using (part, unit) join weights using (part)
@@ -100,13 +162,17 @@ class Scoreboard:
             for name, keys in (("unit", batch.units), ("user", batch.groups), ("request", batch.requests)):
                 columns[name] = pa.array(keys, mask=keys == ANONYMOUS)
             for at in range(batch.labels.shape[1]):
-                columns |= {f"y{at}": batch.labels[:, at].astype(np.int8), f"s{at}": batch.scores[:, at]}
-                columns[f"c{at}"] = batch.as_logged[:, at]
+                values = batch.labels[:, at].astype(np.int8)
+                columns[f"y{at}"] = pa.array(values, mask=~self._label(at).is_known(values))
+                columns |= {f"s{at}": batch.scores[:, at], f"c{at}": batch.as_logged[:, at]}
             for at, known in enumerate(segment_keys):
                 columns[f"part{at}"] = pc.index_in(batch.segments[:, at], pa.array(known, pa.int64())).fill_null(OTHER)
             self._database.register("batch", pa.table(columns))
             self._run(f"insert into {table} from batch" if done else f"create or replace table {table} as from batch")
             done += len(batch.weights)
+
+    def _label(self, position: int) -> Label:
+        return self._labels[position] if position < len(self._labels) else Binary("")
 
     def _unit(self) -> str:
         unit = "coalesce(unit, request, row)"
@@ -119,13 +185,13 @@ class Scoreboard:
         self._run(f"""
             create or replace view scored as select {0 if segment is None else f"part{segment}"} as part,
                 {unit} as unit, user, request, w, y{label} as y, s{label} as s, c{label} as c
-                from {self._table(model)} where y{label} <> {UNKNOWN_LABEL};
-            create or replace table steps as {queries.steps("part")};
-            create or replace table aucs as {queries.aucs("part", "from steps")};
+                from {self._table(model)} where y{label} is not null;
+            create or replace table steps as {_steps("part")};
+            create or replace table aucs as {_aucs("part", "from steps")};
             create or replace view user_aucs as
-                {queries.aucs("part, user", queries.steps("part, user", "user is not null"))};
-            create or replace table requests as {queries.REQUESTS};
-            create or replace table {influence} as {queries.INFLUENCE}""")
+                {_aucs("part, user", _steps("part, user", "user is not null"))};
+            create or replace table requests as {REQUESTS};
+            create or replace table {influence} as {INFLUENCE}""")
         return influence
 
     def _bins(self) -> list[Bin]:
@@ -134,33 +200,33 @@ class Scoreboard:
             group by floor({BINS} * (pos_below + neg_below) / (select sum(w) from scored)) order by min(s)""")
         return [Bin(positive=pos, negative=neg, predicted=predicted) for pos, neg, predicted in rows]
 
-    def _scores(self, influence: str) -> dict[int, Scores]:
-        within = WITHIN_REQUESTS if self._run("from requests limit 1") else ()
+    def _scores(self, influence: str, label: Label) -> dict[int, Scores]:
+        metrics, within = label.metrics, WITHIN_REQUESTS if self._run("from requests limit 1") else ()
         influences = {"auc_error": "ours.auc", "mean_error": "ours.mean", "gap_error": "ours.auc - theirs.auc"}
         influences |= {name: f"ours.{name} - theirs.{name}" for name in within}
         influences |= {"request_auc_error": "ours.request_auc"} if within else {}
         spreads = self._by_part(f"""
-            select part, count(*), {", ".join(map(queries.spread, influences.values()))}
+            select part, count(*), {", ".join(map(_spread, influences.values()))}
             from {influence} as ours join (select * exclude (size, share) from firsts) as theirs using (part, unit)
             group by part""")
-        aggregates = {name: metric.aggregate for name, metric in METRICS.items() if metric.aggregate}
+        aggregates = {name: metric.aggregate for name, metric in metrics.items() if metric.aggregate}
         totals = self._by_part(f"""
             select part, count(*), sum(y), bool_and(coalesce(isfinite(s + c), false)), {", ".join(aggregates.values())}
             from scored group by part""")
-        queried = {name: self._by_part(metric.query) for name, metric in METRICS.items() if metric.query}
+        queried = {name: self._by_part(metric.query) for name, metric in metrics.items() if metric.query}
 
         found = {}
         for part, (rows, positives, finite, *values) in totals.items():
             measured = dict(zip(aggregates, values, strict=True))
             measured |= {name: by_part.get(part, [math.nan])[0] for name, by_part in queried.items()}
             if not finite:
-                measured |= {name: math.nan for name in measured if METRICS[name].needs_finite_scores}
+                measured |= {name: math.nan for name in measured if metrics[name].needs_finite_scores}
             unknown: list[Any] = [0, *[[None]] * len(influences)]
             units, *own = spreads.get(part, unknown) if finite else unknown
             counts = {"rows": int(rows), "positives": int(positives), "units": int(units)}
             errors = dict(zip(influences, map(_standard_error, own), strict=True))
             gaps = {name: error for name in within if math.isfinite(error := errors.pop(name))}
-            found[part] = Scores.model_validate({**counts, **errors, **measured, "gap_errors": gaps})
+            found[part] = Scores.of(**counts, **errors, **measured, gap_errors=gaps)
         return found
 
     def _by_part(self, query: str) -> dict[int, list[Any]]:
@@ -185,7 +251,10 @@ def _standard_error(spread: Sequence[Any]) -> float:
 
 
 @contextmanager
-def scoreboard(spill_folder: Path | None = None, segment_keys: Sequence[Sequence[int]] = ()) -> Iterator[Scoreboard]:
+def scoreboard(
+    spill_folder: Path | None = None, segment_keys: Sequence[Sequence[int]] = (), labels: Sequence[Label] = ()
+) -> Iterator[Scoreboard]:
+    """Open an empty board. Without `labels`, each is taken to be true or false."""
     import duckdb
 
     with tempfile.TemporaryDirectory(prefix=".attempt-", dir=spill_folder) as folder:
@@ -198,7 +267,7 @@ def scoreboard(spill_folder: Path | None = None, segment_keys: Sequence[Sequence
         with duckdb.connect(config=config) as database:
             # Each thread needs memory of its own.
             database.execute("set threads = least(current_setting('threads'), 4); set enable_progress_bar = false")
-            yield Scoreboard(database, segment_keys)
+            yield Scoreboard(database, segment_keys, labels)
 
 
 def auc(labels: Array, scores: Array, weights: Array | None = None) -> float:

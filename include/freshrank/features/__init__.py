@@ -1,4 +1,1 @@
-"""The kinds of feature. Each is one class, in a module that is named after its key in the spec's `features`.
-
-A new kind takes that module, its key in `freshrank.spec.features`, and its twin in `freshrank_models.inputs.twins`.
-"""
+"""What a model learns from: the kinds of feature, and the keys of their values."""

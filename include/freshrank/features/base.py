@@ -1,6 +1,7 @@
 """What every kind of feature provides, and the ways in which a record can store one."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.logs.faults import Problem
@@ -69,7 +71,9 @@ class Feature(ABC):
     # What `freshrank check` calls this kind.
     TITLE: ClassVar[str]
     # The data checks that compare it with recent days.
-    CHECKS: ClassVar[tuple[DataCheck, ...]]
+    CHECKS: ClassVar[tuple[DataCheck, ...]] = ()
+    # Whether all features of this kind are computed from others.
+    IS_COMPUTED: ClassVar[bool] = False
 
     name: str
 
@@ -81,7 +85,7 @@ class Feature(ABC):
     @property
     def is_logged(self) -> bool:
         """False for a feature that is computed from others, and has no column or model input of its own."""
-        return True
+        return not self.IS_COMPUTED
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -107,7 +111,8 @@ class Feature(ABC):
 
     def summarise(self, values: pa.Array) -> tuple[int, str]:
         """Return how many of these values are present, and a sketch of them for `freshrank check`."""
-        raise NotImplementedError
+        present = (texts := values.cast(pa.string())).filter(pc.not_equal(texts, ""))
+        return len(present), describe_ids(present)
 
 
 @dataclass(frozen=True)
@@ -142,3 +147,8 @@ class DenseFeature(Feature):
     @abstractmethod
     def encode(self, rows: RawRows) -> NDArray[np.float32]:
         """Return the numbers in the shape [width, rows]."""
+
+
+def describe_ids(ids: pa.Array) -> str:
+    counts = Counter(ids.to_pylist())
+    return f"{len(counts):,} values, most often " + ", ".join(f"{value!r:.20}" for value, _ in counts.most_common(3))

@@ -1,6 +1,6 @@
-"""The 64-bit keys of (feature, value) pairs. `freshrank_models.inputs.twins` computes the same ones in the model."""
+"""The 64-bit keys of (feature, value) pairs. `freshrank_models.serving` computes the same ones in an export."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,8 @@ Keys = NDArray[np.int64]
 
 # Odd, so that multiplying by it loses no bit.
 CROSS_MULTIPLIER = 0x9E3779B97F4A7C15
+# Stands for the key of a row that lacks an id. No counter or sequence is kept under it.
+NOBODY = 0
 
 
 def salt(*columns: str) -> int:
@@ -60,3 +62,18 @@ def cross_keys(columns: Sequence[str], parts: Sequence[Keys]) -> Keys:
     for part in parts:
         mixed = mixed * np.uint64(CROSS_MULTIPLIER) + part.view(np.uint64)
     return mixed.view(np.int64) ^ salt(*columns)
+
+
+def id_keys(column: str, values: pa.Array) -> Keys:
+    """Return the key of each value, or NOBODY where it is missing."""
+    keys, at = encode_values(column, values)
+    return np.where(keys == value_keys(column, pa.array([""])), NOBODY, keys)[at]
+
+
+def keys_by(columns: Sequence[str], values: Mapping[str, pa.Array]) -> Keys:
+    return combined_keys(columns, [id_keys(column, values[column]) for column in columns])
+
+
+def combined_keys(columns: Sequence[str], parts: Sequence[Keys]) -> Keys:
+    """Return one key for each row's ids in these columns, or NOBODY where any is missing."""
+    return np.where(np.equal(parts, NOBODY).any(0), NOBODY, cross_keys(columns, parts))

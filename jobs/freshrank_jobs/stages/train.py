@@ -1,4 +1,8 @@
-"""Learns the plan's slices, then exports the model."""
+"""Learns the plan's slices, then exports the model.
+
+The loss is in `freshrank/labels/kinds.py`: each label has its own, and `row_losses` adds them up. On the way there,
+`learn_plan` runs the passes, a `Step` differentiates `Model.loss`, and that calls `row_losses`.
+"""
 
 import math
 from datetime import UTC, datetime
@@ -10,9 +14,9 @@ from freshrank.records.shards import read_sample
 from freshrank.state.bundles import bundle_of
 from freshrank.state.runs import Epochs, Retirement, Run
 from freshrank_jobs.context import Context
-from freshrank_jobs.training.engines import train_together
+from freshrank_jobs.training.hosts import run_on_workers
 
-# The time to spare that a trial of epochs, and then the most epochs, are sure to fit in.
+# The time to spare that the epoch search, and then the most epochs, are sure to fit in.
 SECONDS_FOR_EPOCHS = 30 * 60
 
 
@@ -46,16 +50,16 @@ def _fit_to_window(run: Run, due: datetime | None) -> None:
 
 def _learn(context: Context, run: Run, lease_token: str) -> None:
     if context.settings.train_slots > 1:
-        train_together(context, run, lease_token)
+        run_on_workers("train", context, run, lease_token)
     else:
-        from freshrank_jobs.training.learning import learn_plan
+        from freshrank_jobs.training.learner import learn_plan
 
         learn_plan(run, context.settings)
 
 
 def _export(run: Run) -> None:
-    from freshrank_jobs.training.loading import as_served
-    from freshrank_models.export.saved_model import export
+    from freshrank_jobs.training.served_model import as_served
+    from freshrank_models.export import export
 
     with run.export.staged() as attempt:
         export(

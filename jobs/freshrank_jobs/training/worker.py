@@ -14,7 +14,7 @@ from freshrank.startup import exit_with_parent, hide_gpus, start_lean
 from freshrank.state.leases import fenced_by
 from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
-from freshrank_jobs.training.rendezvous import Rendezvous
+from freshrank_jobs.training.hosts import Rendezvous
 
 log = logging.getLogger("freshrank")
 # The launcher reports the first worker that ends, which should be the one that knows what went wrong.
@@ -24,11 +24,10 @@ SECONDS_FOR_THE_CAUSE = 60
 def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
     import tensorflow as tf
 
-    from freshrank_jobs.training.evaluating import evaluate_plan
-    from freshrank_jobs.training.learning import learn_plan
+    from freshrank_jobs.training.evaluator import evaluate_plan
+    from freshrank_jobs.training.learner import learn_plan
     from freshrank_models.distributed.devices import take_share
-    from freshrank_models.distributed.mesh import LostWorkerError
-    from freshrank_models.distributed.workers import WorkerGroup
+    from freshrank_models.distributed.workers import LostWorkerError, WorkerGroup
 
     request = rendezvous.request
     work = learn_plan if request.stage == "train" else evaluate_plan

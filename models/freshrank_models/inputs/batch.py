@@ -1,8 +1,22 @@
-"""The typed batch that a model is given."""
+"""The typed batch that a model is given, and how it gets to an accelerator.
 
-from typing import NamedTuple
+There it is padded to one of a few fixed shapes, because XLA compiles a step anew for each shape that it is given.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
+
+# XLA's gather reads the table's last row for this row number, and its scatter writes nothing.
+NO_ROW = 2**31 - 1
+FIRST_HEADROOM, MULTIPLE = 1 / 8, 64
+BATCHES_AHEAD = 3
+Tensors = TypeVar("Tensors")
 
 
 class Inputs(NamedTuple):
@@ -53,3 +67,84 @@ class TrainingBatch(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> "TrainingBatch":
         return cls(batch.inputs, batch.labels, batch.weights, tf.cast(tf.size(batch.weights), tf.float32))
+
+
+class Buckets:
+    """The sizes that have been padded to so far.
+
+    A new bucket is made only for what fits none, and with twice the headroom of the one before. So a ninth would take
+    a batch that is over 9,000 times as large as the first.
+    """
+
+    def __init__(self) -> None:
+        self._made: list[tuple[int, ...]] = []
+
+    def fitting(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """Return the smallest bucket that has room for each of the sizes."""
+        for bucket in self._made:
+            if all(size <= room for size, room in zip(sizes, bucket, strict=True)):
+                return bucket
+        scale, largest = 1 + FIRST_HEADROOM * 2 ** len(self._made), self._made[-1] if self._made else [0] * len(sizes)
+        grown = (MULTIPLE * math.ceil(max(size * scale, 1) / MULTIPLE) for size in sizes)
+        self._made.append(tuple(map(max, grown, largest)))
+        return self._made[-1]
+
+
+def padded(batch: TrainingBatch, samples: int, rows: int, items: int) -> TrainingBatch:
+    """Pad a batch to these sizes. The added samples have no weight, and no sample uses the added rows or items."""
+    inputs = batch.inputs
+    return TrainingBatch(
+        Inputs(
+            rows=lengthened(inputs.rows, rows, NO_ROW),
+            singles=lengthened(inputs.singles, samples),
+            list_items=lengthened(inputs.list_items, items),
+            list_lengths=lengthened(inputs.list_lengths, samples),
+            numbers=lengthened(inputs.numbers, samples),
+            sequences=lengthened(inputs.sequences, samples),
+        ),
+        lengthened(batch.labels, samples),
+        lengthened(batch.weights, samples),
+        batch.samples,
+    )
+
+
+def lengthened(tensor: tf.Tensor, length: int, filler: int = 0) -> tf.Tensor:
+    if len(tensor) == length:
+        return tensor
+    return tf.concat([tensor, tf.fill([length - len(tensor), *tensor.shape[1:]], tf.constant(filler, tensor.dtype))], 0)
+
+
+def prefetched(items: Iterator[Tensors], device: str) -> Generator[tuple[Tensors, float], None, None]:
+    """Copy items to the device on another thread, ahead of their use. Yield each with the seconds waited for it."""
+
+    def fetch() -> Tensors | None:
+        with tf.device("CPU"):
+            item = next(items, None)
+        with tf.device(device):
+            copied: Tensors | None = tf.nest.map_structure(copy, item)
+        return copied
+
+    def copy(tensor: tf.Tensor | None) -> tf.Tensor | None:
+        return tensor if tensor is None or tensor.device == device else tf.identity(tensor)
+
+    with ThreadPoolExecutor(1) as thread:
+        coming = deque(thread.submit(fetch) for _ in range(BATCHES_AHEAD))
+        while True:
+            started = time.perf_counter()
+            if (item := coming.popleft().result()) is None:
+                return
+            coming.append(thread.submit(fetch))
+            yield item, time.perf_counter() - started
+
+
+def retyped(tensors: Tensors, old: tf.DType, new: tf.DType) -> Tensors:
+    """Reinterpret the tensors of one type as another.
+
+    TensorFlow keeps int32 tensors in the host's memory, so ids travel to a compiled step as uint32.
+    """
+
+    def cast(tensor: tf.Tensor | None) -> tf.Tensor | None:
+        return tf.bitcast(tensor, new) if tensor is not None and tensor.dtype == old else tensor
+
+    result: Tensors = tf.nest.map_structure(cast, tensors)
+    return result

@@ -1,44 +1,53 @@
-"""Saves and loads checkpoints: the weights and the optimiser's state as NumPy arrays, with a JSON description."""
+"""Saves and loads checkpoints: the weights and the optimiser's state as named NumPy arrays, with a description."""
 
 import errno
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from freshrank.errors import DamagedError, FreshrankError, error_summary
 from freshrank.records.key_counts import KeyCounts, write_counts
 from freshrank.records.schema import Schema
 from freshrank.spec import Model, Precision, Train
-from freshrank.storage.documents import Document
+from freshrank.storage.documents import Document, Json
 from freshrank_models.distributed.workers import WorkerGroup
-from freshrank_models.embedding.device_table import FloatTable, Int8Table
-from freshrank_models.embedding.disk_table import DiskTable
-from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.embedding.sharding import all_counts, all_rows, copy_share, key_range
-from freshrank_models.networks.ranker import Ranker
-from freshrank_models.training.optimizer import BETAS
+from freshrank_models.embedding.table import DiskTable, FloatTable, Int8Table, KeyMap
+from freshrank_models.ranker import Ranker
+from freshrank_models.training.step import adam_names
 from freshrank_models.training.trainer import Trainer
 
 COUNTS = "counts.parquet"
+# Format 1 stored the weights of these parts by position, in this order. The first release had no curves.
+_BY_POSITION = ("mean", "deviation", "bias", "slopes", "network", "attention", "informed", "rates", "curves")
+_NETWORK_PARTS_BY_POSITION = {"stack", "crosses", "deep", "head", "levels", "towers"}
 
 
 class Description(Document):
+    format: int = 2
     columns: Schema
     model: Model
+    by_position: bool = False  # whether the arrays beside it lack their names
+
+    @classmethod
+    def upgrade(cls, content: Json) -> Json:
+        return content | {"by_position": True}
 
 
 def save(trainer: Trainer, folder: Path) -> None:
     """Write the dense weights and Adam's state. The table is trained in this folder, or added by `collect_table`."""
     ranker = trainer.ranker
-    np.savez(folder / "dense.npz", *(variable.numpy() for variable in ranker.dense_state))
-    np.savez(folder / "adam.npz", *(variable.numpy() for variable in trainer.optimizer.adam_state))
-    Description(columns=ranker.schema, model=ranker.model).write(folder / "model.json")
+    for file, variables in (("dense.npz", ranker.weights), ("adam.npz", trainer.optimizer.adam_state)):
+        np.savez(folder / file, **{name: variable.numpy() for name, variable in variables.items()})
+    Description(columns=ranker.schema, model=ranker.architecture).write(folder / "model.json")
 
 
 def load(folder: Path, precision: Precision = "float32") -> Ranker:
@@ -46,7 +55,7 @@ def load(folder: Path, precision: Precision = "float32") -> Ranker:
     with _reading(folder), tf.device("CPU"):
         ranker, table = _open(folder)
         form = Int8Table if precision == "int8" else FloatTable
-        ranker.key_map, ranker.table = table.key_map, form(table.values(), ranker.model.vector_width)
+        ranker.key_map, ranker.table = table.key_map, form(table.values(), ranker.architecture.vector_width)
     return ranker
 
 
@@ -54,7 +63,11 @@ def resume(folder: Path, train: Train = Train(), workers: WorkerGroup = WorkerGr
     with _reading(folder):
         ranker, table = _open(folder, train)
         trainer = Trainer(ranker, train, workers)
-        _assign(trainer.optimizer.adam_state, folder / "adam.npz", len(BETAS) * len(ranker.optional_state))
+        stored = _arrays(folder / "adam.npz")
+        if Description.read(folder / "model.json").by_position:
+            names = names_by_position(ranker, ranker.trainable_weights, len(stored) // 2)
+            stored = dict(zip(adam_names(names), stored.values(), strict=True))
+        restore(trainer.optimizer.adam_state, stored)
     return trainer, table
 
 
@@ -91,16 +104,39 @@ def _open(folder: Path, train: Train = Train()) -> tuple[Ranker, DiskTable]:
     description = Description.read(folder / "model.json")
     ranker = Ranker(description.columns, description.model, train)
     table = DiskTable.open(folder, description.columns.fields)
-    _assign(ranker.dense_state, folder / "dense.npz", len(ranker.optional_state))
+    stored = _arrays(folder / "dense.npz")
+    if description.by_position:
+        stored = dict(zip(names_by_position(ranker, ranker.weights, len(stored)), stored.values(), strict=True))
+    restore(ranker.weights, stored)
     table.read(np.array(range(table.key_map.rows)[-1:], np.int64))  # Fails if a file is cut short.
     return ranker, table
 
 
-def _assign(variables: list[tf.Variable], path: Path, optional: int) -> None:
+def restore(variables: Mapping[str, tf.Variable], stored: Mapping[str, NDArray[Any]]) -> None:
+    """Assign the stored arrays by name. A variable that was not stored, such as a new head's, keeps its value."""
+    if unknown := stored.keys() - variables.keys():
+        raise ValueError(f"the model has no weight named {min(unknown)}")
+    for name, array in stored.items():
+        variables[name].assign(array)
+
+
+def names_by_position(ranker: Ranker, names: Iterable[str], count: int) -> list[str]:
+    """Name the `count` weights that format 1 stored in a row. Parts that the ranker has gained since are left out."""
+
+    def was_stored(part: str, inner: str = "", *_: str) -> bool:
+        is_built_in = part == "network" and ranker.architecture.kind != "custom"
+        return inner in _NETWORK_PARTS_BY_POSITION if is_built_in else part in _BY_POSITION
+
+    old = [name for name in names if was_stored(*name.split("/"))]
+    old.sort(key=lambda name: _BY_POSITION.index(name.split("/")[0]))
+    if count not in (len(old), len(old) - bool(ranker.curves)):
+        raise ValueError(f"it has {count} weights, and the model has {len(old)}")
+    return old[:count]
+
+
+def _arrays(path: Path) -> dict[str, NDArray[Any]]:
     with np.load(path) as stored:
-        required = variables[: len(variables) - optional]
-        for variable, name in zip(required if len(stored) == len(required) else variables, stored.files, strict=True):
-            variable.assign(stored[name])
+        return dict(stored)
 
 
 @contextmanager

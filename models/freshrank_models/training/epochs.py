@@ -1,28 +1,28 @@
-"""Chooses how many times to learn a run's rows, by trying it on all but the newest of them."""
+"""The epoch search, which chooses how many times to learn a run's rows by trying it on all but the newest."""
 
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from freshrank.evaluation.scored import Scored
+from freshrank.labels.kinds import Label, row_losses
 from freshrank.records.manifest import Records, Slice
-from freshrank.records.schema import UNKNOWN_LABEL
-from freshrank_models.embedding.disk_table import DiskTable
+from freshrank_models.embedding.table import DiskTable
+from freshrank_models.scorer import Scorer
 from freshrank_models.training import checkpoint
-from freshrank_models.training.learning import learn
 from freshrank_models.training.passes import Limits
-from freshrank_models.training.scoring import Scorer
-from freshrank_models.training.trainer import Trainer
+from freshrank_models.training.trainer import Trainer, learn
 
 MOST_EPOCHS = 8
-# A run learns at most so many rows over all its epochs, so a large one makes a single pass and no trial.
+# A run learns at most so many rows over all its epochs, so a large one makes a single pass and no search.
 MOST_ROWS = 4_000_000
 HELD_BACK_SHARE, LEAST_OF_EACH_CLASS = 0.1, 200
 
 
-def split_for_trial(slices: Sequence[Slice]) -> tuple[Sequence[Slice], Sequence[Slice]] | None:
-    """Return the slices to learn and those to hold back, or None if the run is too large or too small for a trial."""
+def split_for_search(slices: Sequence[Slice]) -> tuple[Sequence[Slice], Sequence[Slice]] | None:
+    """Return the slices to learn and those to hold back, or None if the run is too large or too small for a search."""
     total, rows, known, positives = sum(part.rows for part in slices), 0, 0, 0
     if 2 * total > MOST_ROWS:
         return None
@@ -35,7 +35,7 @@ def split_for_trial(slices: Sequence[Slice]) -> tuple[Sequence[Slice], Sequence[
     return None
 
 
-def try_epochs(
+def search_epochs(
     trainer: Trainer,
     table: DiskTable,
     records: Records,
@@ -51,19 +51,17 @@ def try_epochs(
     for _ in range(min(MOST_EPOCHS, MOST_ROWS // sum(part.rows for part in (*learnt, *held_back)))):
         learn(trainer, table, records, learnt, batch_size=batch_size, limits=limits)
         scorer.ranker.table.values.assign(table.values())
-        for ours, trained in zip(scorer.ranker.dense_state, trainer.ranker.dense_state, strict=True):
-            ours.assign(trained)
-        losses.append(_log_losses(Scored.joined(map(scorer.scored, batches))))
+        checkpoint.restore(scorer.ranker.weights, trainer.ranker.weights)
+        losses.append(_losses(trainer.ranker.labels, Scored.joined(map(scorer.scored, batches))))
         if len(losses) > 1 and not _is_clearly_lower(losses[-1], losses[-2]):
             return len(losses) - 1, [float(each.mean()) for each in losses]
     return len(losses), [float(each.mean()) for each in losses]
 
 
-def _log_losses(scored: Scored) -> NDArray[np.float64]:
-    """Return each row's weighted loss, summed over its known labels."""
-    likelihood = np.where(scored.labels, scored.as_logged, 1 - scored.as_logged.astype(np.float64))
-    likelihood[scored.labels == UNKNOWN_LABEL] = 1
-    return np.asarray(-np.log(np.maximum(likelihood, 1e-12)).sum(1) * scored.weights)
+def _losses(labels: Sequence[Label], scored: Scored) -> NDArray[np.float64]:
+    logits = [label.logit(outputs) for label, outputs in zip(labels, scored.as_logged.T, strict=True)]
+    values, weights = scored.labels.T.astype(np.float64), tf.constant(scored.weights, tf.float64)
+    return np.asarray(row_losses(labels, logits, list(values), weights, tf))
 
 
 def _is_clearly_lower(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> bool:

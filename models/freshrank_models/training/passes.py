@@ -14,10 +14,9 @@ from freshrank.records.key_counts import merge_counts
 from freshrank.records.manifest import Records, Slice, by_shard, joined
 from freshrank.settings import CACHE_BYTES
 from freshrank_models.distributed.workers import WorkerGroup
-from freshrank_models.embedding.disk_table import DiskTable, RowNumbers
-from freshrank_models.embedding.key_map import KeyMap
 from freshrank_models.embedding.sharding import by_owner
-from freshrank_models.inputs.requests import Directory
+from freshrank_models.embedding.table import DiskTable, KeyMap, RowNumbers
+from freshrank_models.training.sharded_steps import Directory
 
 # Preparing a pass takes time in proportion to its samples, and only the passes before can hide that time.
 FIRST_PASS_SAMPLES, GROWTH = 250_000, 8

@@ -1,28 +1,78 @@
 """Takes steps together with other workers, each of which holds the whole network and its own share of the table.
 
-In a step, the owners send out the rows that each worker's batch needs, and get those rows' gradients back. The
-network's gradients are summed over all workers. On GPUs, the three parts between these exchanges are each compiled.
+Ahead of a step, each host tells the owners which rows its batch needs. In the step, the owners send those rows out and
+get their gradients back, and the network's gradients are summed over all workers. On GPUs, the three parts between
+these exchanges are each compiled.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from freshrank_models.distributed.workers import WorkerGroup
-from freshrank_models.inputs.batch import TrainingBatch
-from freshrank_models.inputs.padding import NO_ROW, Buckets, lengthened, padded
-from freshrank_models.inputs.prefetching import prefetched, retyped
-from freshrank_models.inputs.requests import Directory, Requests, with_requests
+from freshrank_models.inputs.batch import NO_ROW, Batch, Buckets, TrainingBatch, lengthened, padded, prefetched, retyped
 from freshrank_models.training.step import Step, Tally, tallied
+
+
+@dataclass(frozen=True)
+class Directory:
+    """For each row of a worker's key map, where it is held during a pass."""
+
+    owners: NDArray[np.uint16]
+    positions: NDArray[np.int32]  # on the owner's device
+
+
+class Requests(NamedTuple):
+    """The rows that one step's batches need from this worker. Each worker has equally many slots to be filled."""
+
+    rows: tf.Tensor  # each needed row once
+    slots: tf.Tensor  # [workers * slots], indices into `rows`
+
+
+def with_requests(
+    batches: Iterator[Batch], directory: Directory, workers: WorkerGroup, buckets: Buckets
+) -> Iterator[tuple[Requests, TrainingBatch | None]]:
+    """Yield what the others need, and this worker's batch or None, for as long as any worker has one.
+
+    The batch's ids become indices into the slots that the owners will fill.
+    """
+    while True:
+        batch = next(batches, None)
+        rows = np.asarray(batch.inputs.rows) if batch else np.empty(0, np.int32)
+        owners = directory.owners.take(rows)
+        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=workers.size)
+        starts, heading = np.cumsum(counts) - counts, np.array([counts.max(), batch is not None], np.int32)
+        wanted = np.split(directory.positions.take(rows.take(order)), starts[1:])
+        received = workers.exchange([np.concatenate([heading, own]) for own in wanted])
+        most, any_batch = np.max([message[:2] for message in received], 0)
+        if not any_batch:
+            return
+        (room,) = buckets.fitting([most])
+        # A spare slot asks for the first row, and gives back no gradient.
+        asked = np.zeros((workers.size, room), np.int32)
+        for own, message in zip(asked, received, strict=True):
+            own[: len(message) - 2] = message[2:]
+        slots = np.empty(len(rows), np.int32)
+        slots[order] = np.arange(len(rows)) + np.repeat(np.arange(workers.size) * room - starts, counts)
+        yield Requests(*tf.unique(asked.reshape(-1))), batch and _in_slots(batch, slots)
+
+
+def _in_slots(batch: Batch, slots: NDArray[np.int32]) -> TrainingBatch:
+    ids = {name: getattr(batch.inputs, name) for name in ("singles", "list_items", "sequences")}
+    moved = {name: tf.constant(slots.take(np.asarray(own))) for name, own in (ids | {"rows": slots[:0]}).items()}
+    return TrainingBatch.of(batch._replace(inputs=batch.inputs._replace(**moved)))
 
 
 class ShardedSteps:
     def __init__(self, step: Step, workers: WorkerGroup, compiled: bool) -> None:
         self._step, self._workers, self._compiled = step, workers, compiled
         self._slot_buckets, self._batch_buckets = Buckets(), Buckets()
-        self._sizes = [weight.shape.num_elements() for weight in step.ranker.dense_trainable]
+        self._sizes = [weight.shape.num_elements() for weight in step.optimizer.weights.values()]
         self._parts = [_traced_once(part, compiled) for part in (self._look_up, self._differentiate, self._update)]
 
     def tallies(self, batches: tf.data.Iterator, directory: Directory) -> Iterator[Tally]:
@@ -62,8 +112,8 @@ class ShardedSteps:
             gradient = self._step.summed_by_row(tf.IndexedSlices(table, requests.slots), tf.size(requests.rows))
             optimizer.update_table(requests.rows, values, gradient)
         *pieces, totals = tf.split(dense, [*self._sizes, 2])
-        shaped = [tf.reshape(piece, weight.shape) for piece, weight in zip(pieces, ranker.dense_trainable, strict=True)]
-        optimizer.update_dense(shaped, totals[0])
+        shapes = (weight.shape for weight in optimizer.weights.values())
+        optimizer.update_dense(list(map(tf.reshape, pieces, shapes)), totals[0])
         return totals
 
 

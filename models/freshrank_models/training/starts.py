@@ -1,16 +1,18 @@
-"""Creates the model that a run starts from: a new one, or its parent with the table rearranged for new keys."""
+"""Creates the model that a run starts from: a new one, or its parent, rearranged for new keys and new features."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
-from freshrank.evaluation.calibration import label_rate
+from freshrank.evaluation.results import label_rate
 from freshrank.features.keys import value_keys
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import Records, Slice
@@ -19,17 +21,20 @@ from freshrank.records.scaling import mean_and_deviation
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank_models.distributed.workers import WorkerGroup
-from freshrank_models.embedding.admission import admit
-from freshrank_models.embedding.disk_table import DiskTable, RowNumbers, Rows
-from freshrank_models.embedding.key_map import KeyMap
-from freshrank_models.embedding.sharding import own_counts
-from freshrank_models.networks.ranker import Ranker
+from freshrank_models.embedding.sharding import admit, own_counts
+from freshrank_models.embedding.table import DiskTable, KeyMap, RowNumbers, Rows
+from freshrank_models.layers import KNOTS
+from freshrank_models.networks import build_network
+from freshrank_models.ranker import Ranker
 from freshrank_models.training import checkpoint
 from freshrank_models.training.trainer import Trainer
-from freshrank_models.training.transfer import carry_over
 
 INITIAL_SPREAD = 0.01
 NO_FIELD = -1
+# What each position along an axis stands for: a feature's name, and which part of that feature.
+Meanings = Sequence[tuple[str, Hashable]]
+# The axes of a weight that begin with positions that belong to features.
+Axes = dict[int, Meanings]
 
 
 def start(
@@ -92,7 +97,7 @@ def _untrained(slices: Sequence[Slice], spec: Spec, workers: WorkerGroup) -> Tra
             ranker.slopes[-ranker.rates.count :].assign(ranker.rates.starting_slopes)
         ranker.mean.assign(mean)
         ranker.deviation.assign(deviation)
-        ranker.bias.assign(np.log(rates / (1 - rates)).astype(np.float32))
+        ranker.bias.assign([label.logit(rate) for label, rate in zip(ranker.labels, rates, strict=True)])
     return Trainer(ranker, spec.train, workers)
 
 
@@ -100,7 +105,7 @@ def _new_rows(trainer: Trainer, count: int, rng: np.random.Generator) -> Rows:
     values = rng.random((count, trainer.ranker.row_width), np.float32)
     values -= 0.5
     values *= 2 * INITIAL_SPREAD
-    values[:, trainer.ranker.model.vector_width :] = 0
+    values[:, trainer.ranker.architecture.vector_width :] = 0
     return Rows(values, np.broadcast_to(trainer.optimizer.initial_accumulators, values.shape))
 
 
@@ -152,7 +157,7 @@ def _rearranged(
     fields = former[own]
     sources = np.append(former, theirs.key_map.find(key_map.keys, fields[key_map.fields :]))
     rng = np.random.default_rng(trainer.optimizer.train.seed)
-    wide = slice(trainer.ranker.model.vector_width, None)
+    wide = slice(trainer.ranker.architecture.vector_width, None)
 
     def fill(rows: RowNumbers) -> Rows:
         kept = fields[rows] != NO_FIELD
@@ -169,3 +174,90 @@ def _rearranged(
         return whole
 
     return DiskTable.create(folder, key_map, trainer.ranker.row_width, fill)
+
+
+def carry_over(parent: Trainer, child: Trainer, new_features: Collection[str]) -> Trainer:
+    """Give the child the parent's weights and Adam's state, as far as they belong to features that both have."""
+    child_axes, parent_axes, parent_weights = (
+        _feature_axes(child.ranker),
+        _feature_axes(parent.ranker),
+        parent.ranker.weights,
+    )
+    redefined = {f"attention/{feature}" for feature in new_features}
+    for name, weight in child.ranker.weights.items():
+        if name.startswith("network/"):
+            _silence_numbers(child.ranker, weight, child_axes[name])
+        if name not in parent_weights or name.rpartition("/")[0] in redefined:
+            continue
+        source = parent_weights[name]
+        here = _positions(weight, child_axes.get(name, {}), new_features)
+        there = _positions(source, parent_axes.get(name, {}), new_features)
+        shared = [[meaning for meaning in new if meaning in old] for new, old in zip(here, there, strict=True)]
+        into, out_of = (
+            np.ix_(*([axis[meaning] for meaning in meanings] for axis, meanings in zip(axes, shared, strict=True)))
+            for axes in (here, there)
+        )
+        targets = [weight, *child.optimizer.moments.get(name, ())]
+        for target, origin in zip(targets, [source, *parent.optimizer.moments.get(name, ())], strict=True):
+            values = target.numpy()
+            values[into] = origin.numpy()[out_of]
+            target.assign(values)
+    child.optimizer.beta_powers.assign(parent.optimizer.beta_powers)
+    return child
+
+
+def _positions(weight: tf.Variable, axes: Axes, new_features: Collection[str]) -> list[dict[Hashable, int]]:
+    """For each axis, map the meanings to their positions. Those after the features' are told apart by their order."""
+    positions = []
+    for axis, length in enumerate(weight.shape):
+        of_features = [None if meaning[0] in new_features else meaning for meaning in axes.get(axis, ())]
+        meanings: list[Hashable] = [*of_features, *range(length - len(of_features))]
+        positions.append({meaning: at for at, meaning in enumerate(meanings) if meaning is not None})
+    return positions
+
+
+def _silence_numbers(ranker: Ranker, weight: tf.Variable, axes: Axes) -> None:
+    """Zero a network's weights for numbers, so that a new one changes no score until it has been learnt.
+
+    A new embedding starts near zero itself, and needs weights that are not.
+    """
+    values, first = weight.numpy(), len(_embedded(ranker))
+    for axis, meanings in axes.items():
+        np.moveaxis(values, axis, 0)[first : len(meanings)] = 0
+    weight.assign(values)
+
+
+def _feature_axes(ranker: Ranker) -> dict[str, Axes]:
+    """For the weights that grow with the features, say which axes do, and what each position along them stands for."""
+    schema, knots = ranker.schema, [(name, at) for name in ranker.schema.features.numeric for at in range(KNOTS)]
+    axes: dict[str, Axes] = {"slopes": {0: _scaled(schema)}, "curves/heights": {0: knots}}
+    axes |= {name: {0: _numbers(schema)} for name in ("mean", "deviation", "informed")}
+    if ranker.network is not None:
+        # The axes that face the inputs are those that are shorter in a network with one input less.
+        inputs = (*_embedded(ranker), *_scaled(schema))
+        narrow: Any = build_network(ranker.architecture, len(schema.labels))
+        narrow(tf.zeros([1, 0, 1]), tf.zeros([1, len(inputs) - 1]))
+        of_network = {name: weight for name, weight in ranker.weights.items() if name.startswith("network/")}
+        for (name, weight), narrower in zip(of_network.items(), narrow.variables, strict=True):
+            axes[name] = dict.fromkeys(np.flatnonzero(np.subtract(weight.shape, narrower.shape)).tolist(), inputs)
+    return axes
+
+
+def _embedded(ranker: Ranker) -> Meanings:
+    names = [*ranker.schema.field_of, *(sequence.name for sequence in ranker.schema.sequences)]
+    return [
+        (name, ("vector", at))
+        for name in names
+        if name not in ranker.schema.wide_only
+        for at in range(ranker.architecture.vector_width)
+    ]
+
+
+def _numbers(schema: Schema) -> Meanings:
+    return [(feature.name, at) for feature in schema.dense for at in range(feature.width)]
+
+
+def _scaled(schema: Schema) -> Meanings:
+    """Describe the numbers that the network gets: the raw ones, each feature's missing flag, and the rates."""
+    rates = [(own.name, (window, label)) for own in schema.counters for window in own.windows for label in own.labels]
+    return [*_numbers(schema), *((feature.name, "missing") for feature in schema.dense), *rates]

@@ -1,18 +1,96 @@
-"""The arithmetic of one training step, which is the same compiled or not, and on any number of workers."""
+"""One training step: the gradients of the model's loss, then Adagrad on the batch's table rows and Adam on the rest.
 
-from collections.abc import Iterator
+The arithmetic is the same compiled or not, and on any number of workers. A lone worker's two ways to take steps
+are here too, and `sharded_steps` has that of several.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from freshrank.records.schema import UNKNOWN_LABEL
-from freshrank_models.inputs.batch import TrainingBatch
-from freshrank_models.networks.ranker import Ranker
-from freshrank_models.training.optimizer import Optimizer
+from freshrank.spec import Train
+from freshrank_models.inputs.batch import Batch, Buckets, TrainingBatch, padded, prefetched, retyped
+from freshrank_models.ranker import Ranker
 
+# The loss is summed, not averaged, so a key's step does not shrink as the batch grows.
+VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR = 0.01, 1.0
+# Between these batch sizes, Adam's rate is the spec's. Outside them it follows the root of the size, up to a limit.
+PLAIN_RATE_BATCHES, HIGHEST_RATE_SCALE = (256, 4096), 4.0
+BETAS = (0.9, 0.999)
 STEPS_BETWEEN_CHECKS = 16
+
+
+def dense_rate(rate: float, samples: tf.Tensor) -> tf.Tensor:
+    """Adam takes steps of one size however noisy the gradient, so its rate must follow the batch."""
+    by_size = tf.sqrt(samples / tf.clip_by_value(samples, *PLAIN_RATE_BATCHES))
+    return rate * tf.minimum(by_size, HIGHEST_RATE_SCALE)
+
+
+def adam_names(weights: Iterable[str]) -> list[str]:
+    """Name Adam's variables for these weights."""
+    return ["beta_powers", *(f"{moment}/{name}" for name in weights for moment in ("first", "second"))]
+
+
+class Optimizer:
+    def __init__(self, ranker: Ranker, train: Train) -> None:
+        self._ranker, self.train = ranker, train
+        self.initial_accumulators = np.repeat(
+            np.array([VECTOR_ACCUMULATOR, WIDE_ACCUMULATOR * ranker.wide_gain**2], np.float32),
+            [ranker.architecture.vector_width, len(ranker.schema.labels)],
+        )
+        self.accumulators = tf.Variable(tf.zeros([0, ranker.row_width]), shape=[None, ranker.row_width])
+        self.rate_scale = tf.Variable(1.0)
+        self.steps = tf.Variable(0, dtype=tf.int64)  # of this run; counted only where dropout needs it
+        self.weights = ranker.trainable_weights
+        self.moments = {
+            name: [tf.Variable(tf.zeros_like(weight)) for _ in BETAS] for name, weight in self.weights.items()
+        }
+        self.beta_powers = tf.Variable(BETAS)
+
+    @property
+    def adam_state(self) -> dict[str, tf.Variable]:
+        return dict(zip(adam_names(self.moments), chain([self.beta_powers], *self.moments.values()), strict=True))
+
+    def update_table(self, rows: tf.Tensor, values: tf.Tensor, gradient: tf.Tensor) -> None:
+        """Update distinct rows of the table, given their current values."""
+        # Keras's optimisers would touch every row, and TensorFlow's sparse Adagrad kernel takes twice as long.
+        squares = tf.gather(self.accumulators, rows) + tf.square(gradient)
+        if self.train.weight_decay:
+            # A batch lists rows that it does not use, such as the fallbacks, and those stay as they are.
+            decay = self.train.weight_decay * values * tf.sign(tf.abs(gradient))
+            learnt = values - self.train.embedding_rate * (gradient * tf.math.rsqrt(squares) + decay)
+        else:
+            learnt = values - self.train.embedding_rate * gradient * tf.math.rsqrt(squares)
+        for variable, new in ((self.accumulators, squares), (self._ranker.table.values, learnt)):
+            tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=new)
+
+    def update_dense(self, gradients: list[tf.Tensor], samples: tf.Tensor) -> None:
+        rate = dense_rate(self.train.learning_rate, samples) * self.rate_scale
+        powers = self.beta_powers.read_value()
+        for (name, weight), gradient in zip(self.weights.items(), gradients, strict=True):
+            first, second = self.moments[name]
+            if self.train.weight_decay and weight.shape.rank > 1:  # As in AdamW, which spares the biases.
+                weight.assign_sub(rate * self.train.weight_decay * weight)
+            tf.raw_ops.ResourceApplyAdam(
+                var=weight.handle,
+                m=first.handle,
+                v=second.handle,
+                beta1_power=powers[0],
+                beta2_power=powers[1],
+                lr=rate,
+                beta1=BETAS[0],
+                beta2=BETAS[1],
+                epsilon=1e-7,
+                grad=gradient,
+            )
+        self.beta_powers.assign(powers * BETAS)
+        if self.train.dropout:
+            self.steps.assign_add(1)
 
 
 class Tally(NamedTuple):
@@ -46,20 +124,12 @@ class Step:
 
     def gradients(self, batch: TrainingBatch, values: tf.Tensor) -> Gradients:
         """Differentiate the batch's loss. Its ids are indices into `values`, which are rows of the table."""
-        ranker = self.ranker
-        looked_up = tf.split(values, [ranker.model.vector_width, len(ranker.schema.labels)], 1)
-        weights = tf.where(batch.labels == UNKNOWN_LABEL, 0.0, batch.weights[:, None])
+        vectors, wide = tf.split(values, [self.ranker.architecture.vector_width, len(self.ranker.labels)], 1)
         with tf.GradientTape() as tape:
-            tape.watch(looked_up)
-            logits = ranker.logits(batch.inputs, looked_up[0], looked_up[1], training=True, dropout=self._dropout)
-            losses = tf.nn.sigmoid_cross_entropy_with_logits(batch.labels, logits)
-            loss = tf.reduce_sum(losses * weights)
-            # Keras adds regularisers to a mean loss, and this one is a sum.
-            penalties = (tf.cast(each, tf.float32) for each in getattr(ranker.network, "losses", ()))
-            loss += sum(penalties) * tf.reduce_sum(batch.weights)
-        sparse, dense = tape.gradient(
-            loss, (looked_up, ranker.dense_trainable), unconnected_gradients=tf.UnconnectedGradients.ZERO
-        )
+            tape.watch([vectors, wide])
+            loss = self.ranker.loss(batch, vectors, wide, self._dropout)
+        sources = [vectors, wide], list(self.optimizer.weights.values())
+        sparse, dense = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         table = tf.concat([self.summed_by_row(part, tf.shape(values)[0]) for part in sparse], 1)
         return Gradients(table, list(map(tf.convert_to_tensor, dense)), loss)
 
@@ -92,3 +162,80 @@ def tallied(steps: Iterator[tuple[tf.Tensor, float]]) -> Iterator[Tally]:
         results, waits = zip(*some, strict=True)
         rows, loss = tf.stack(results).numpy().sum(0, dtype=float)
         yield Tally(int(rows), len(some), float(loss), sum(waits))
+
+
+class _State(NamedTuple):
+    rows: tf.Tensor
+    steps: tf.Tensor
+    loss: tf.Tensor
+    waited: tf.Tensor
+    upcoming: tf.experimental.Optional
+
+
+class PlainSteps:
+    """Takes steps uncompiled, which is faster on a CPU. The loop is in the graph, not in Python."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self.loop = tf.function(self._loop, autograph=False)
+
+    def tallies(self, batches: tf.data.Iterator) -> Iterator[Tally]:
+        started = tf.timestamp()
+        upcoming = batches.get_next_as_optional()
+        waited = tf.timestamp() - started
+        while upcoming.has_value():
+            done = self.loop(batches, upcoming)
+            yield Tally(int(done.rows), int(done.steps), float(done.loss), float(done.waited + waited))
+            upcoming, waited = done.upcoming, 0
+
+    def _loop(self, batches: tf.data.Iterator, first: tf.experimental.Optional) -> _State:
+        optimizer = self._step.optimizer
+        changed = [self._step.ranker.table.values, optimizer.accumulators, *optimizer.weights.values()]
+
+        def advance(state: _State) -> tuple[_State]:
+            # Nothing in the step depends on this, so the next batch is fetched while the step runs.
+            upcoming, batch = batches.get_next_as_optional(), state.upcoming.get_value()
+            loss = self._step.take(TrainingBatch.of(batch))
+            # Asking a variable's shape comes after its update, and copies nothing.
+            waited = _wait_for(upcoming, [tf.raw_ops.VariableShape(input=each.handle) for each in changed])
+            sums = state.rows + tf.size(batch.weights), state.steps + 1, state.loss + loss, state.waited + waited
+            return (_State(*sums, upcoming),)
+
+        def more(state: _State) -> tf.Tensor:
+            return (state.steps < STEPS_BETWEEN_CHECKS) & state.upcoming.has_value()
+
+        nothing = _State(0, 0, 0.0, tf.constant(0, tf.float64), first)
+        done: _State = tf.while_loop(more, advance, (nothing,), parallel_iterations=1)[0]
+        return done
+
+
+def _wait_for(batch: tf.experimental.Optional, work: list[tf.Tensor]) -> tf.Tensor:
+    """Measure the seconds between the end of `work` and the arrival of the next batch."""
+    with tf.control_dependencies(work):
+        idle = tf.timestamp()
+    with tf.control_dependencies([idle, batch.has_value()]):
+        return tf.timestamp() - idle
+
+
+class CompiledSteps:
+    """Takes each step as one XLA program with fixed shapes, which is what a GPU or a TPU needs.
+
+    The host only queues steps. It waits for the device when it reads the totals, once in STEPS_BETWEEN_CHECKS steps.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._buckets = step, Buckets()
+        self.program = tf.function(self._take, autograph=False, jit_compile=True)
+
+    def tallies(self, batches: tf.data.Iterator, batch_size: int) -> Iterator[Tally]:
+        fixed = (self.fixed(batch, batch_size) for batch in batches)
+        with closing(prefetched(fixed, self._step.optimizer.accumulators.device)) as ready:
+            yield from tallied((self.program(batch), waited) for batch, waited in ready)
+
+    def fixed(self, batch: Batch, batch_size: int) -> TrainingBatch:
+        """Give a batch the shapes and types that the program takes."""
+        rows, items = self._buckets.fitting([len(batch.inputs.rows), len(batch.inputs.list_items)])
+        return retyped(padded(TrainingBatch.of(batch), batch_size, rows, items), tf.int32, tf.uint32)
+
+    def _take(self, batch: TrainingBatch) -> tf.Tensor:
+        return tf.stack([batch.samples, self._step.take(retyped(batch, tf.uint32, tf.int32))])

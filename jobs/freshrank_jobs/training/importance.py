@@ -1,0 +1,197 @@
+"""Explains a model on a sample of its holdout: what each feature is worth, and where the model is worst.
+
+A feature is worth the AUC that is lost when its values are shuffled among the rows (Breiman, 2001).
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from freshrank.evaluation.results import Explanation, WeakSlice, Worth
+from freshrank.evaluation.scoreboard import scoreboard
+from freshrank.evaluation.scored import Scored
+from freshrank.features.keys import cross_keys, value_keys
+from freshrank.features.kinds import Categorical, Cross, Numeric
+from freshrank.records.cache import sample_of
+from freshrank.records.manifest import Slice, joined, some_shards
+from freshrank.records.shards import read_sample
+from freshrank.state.runs import Run
+from freshrank_models.inputs.batch import Batch
+from freshrank_models.inputs.records import Block
+from freshrank_models.ranker import Ranker
+from freshrank_models.scorer import Scorer
+
+# The sample is scored once for each feature, so it shrinks as they grow in number.
+MOST_ROWS, LEAST_ROWS, SCORED_ROWS = 100_000, 4000, 1_000_000
+NAMING_SHARDS, VALUES_A_FEATURE = 5, 8
+Slices = Iterator[tuple[tuple[str, str], NDArray[Any]]]
+ERRORS = 2
+WORST_SLICES, LEAST_OF_EACH_CLASS, LARGEST_SHARE = 5, 25, 0.9
+# Only the first rows of so many times the wanted rows are read, so that a sample comes from several shards.
+SPREAD = 16
+ROWS_AT_ONCE = 8192
+
+
+def explain(run: Run, scorer: Scorer, label: int = 0) -> Explanation:
+    schema, holdout = scorer.ranker.schema, run.plan.holdout
+    # A training-only feature is held at its constant, and a wide cross counts for the columns that it is made of.
+    left_out = {*schema.features.training_only, *schema.wide_only}
+    features = [f for f in (*schema.singles, *schema.lists, *schema.dense) if f.name not in left_out]
+    rows = sample(scorer, holdout, int(np.clip(SCORED_ROWS / len(features), LEAST_ROWS, MOST_ROWS)))
+    order = np.random.default_rng(0).permutation(len(rows.weights))
+
+    def scores_without(name: str) -> NDArray[np.float32]:
+        return np.concatenate(
+            [scorer.scores(each.inputs)[:, [label]] for each in in_batches(shuffled(rows, scorer.ranker, name, order))]
+        )
+
+    samples = [read_sample(run.workspace.records, part) for part in some_shards(holdout, NAMING_SHARDS)]
+    raw = pa.concat_tables(samples, promote_options="permissive")
+    return explained(
+        Scored.joined(map(scorer.scored, in_batches(rows))).of_labels([label]),
+        ((each.shown_name, scores_without(each.name)) for each in features),
+        dict([*_by_value(scorer.ranker, rows, raw), *_by_range(scorer.ranker, rows)]),
+    )
+
+
+def _by_value(ranker: Ranker, rows: Block, raw: pa.Table) -> Slices:
+    """Records hold only keys, so the values are named from the raw rows that each shard keeps."""
+    schema = ranker.schema
+    for feature in (each for each in schema.singles if isinstance(each, Categorical)):
+        field, texts = schema.field_of[feature.name], raw[schema.inputs[feature.name]].fill_null("").unique()
+        table_rows = ranker.key_map.find(value_keys(feature.name, texts), np.array(field))
+        names = {row: text or "(missing)" for row, text in zip(table_rows.tolist(), texts.to_pylist(), strict=True)}
+        names[field] = "(new or rare)"
+        found, counts = np.unique(rows.singles[:, field], return_counts=True)
+        for row in found[np.argsort(-counts, kind="stable")[:VALUES_A_FEATURE]].tolist():
+            if row in names:
+                yield (feature.name, names[row]), rows.singles[:, field] == row
+
+
+def _by_range(ranker: Ranker, rows: Block) -> Slices:
+    for feature in (each for each in ranker.schema.dense if isinstance(each, Numeric)):
+        values = rows.numbers[:, ranker.schema.number_starts[feature.name]]
+        yield (feature.name, "(missing)"), np.isnan(values)
+        if np.isfinite(values).any():
+            low, high = np.quantile(values[np.isfinite(values)], [1 / 3, 2 / 3])
+            yield (feature.name, f"up to {low:.4g}"), values <= low
+            yield (feature.name, f"{low:.4g} to {high:.4g}"), (low < values) & (values <= high)
+            yield (feature.name, f"over {high:.4g}"), high < values
+
+
+def explained(
+    scored: Scored, shuffled: Iterable[tuple[str, NDArray[np.float32]]], slices: Mapping[tuple[str, str], NDArray[Any]]
+) -> Explanation:
+    """Given one label's scores with each feature shuffled, and the rows of each feature's value."""
+    scored, names = scored.without_requests(), list[str]()
+    with scoreboard() as board:
+        board.add("", [scored])
+        for name, scores in shuffled:
+            names.append(name)
+            board.add(str(len(names)), [scored._replace(scores=scores)])
+        whole, *others = (parts[0] for parts in board.measure(0).values())
+    drops = ((name, whole.auc - own.auc, ERRORS * own.gap_error) for name, own in zip(names, others, strict=True))
+    worths = [Worth(name=name, auc_drop=drop, low=drop - margin, high=drop + margin) for name, drop, margin in drops]
+    return Explanation(
+        rows=whole.rows,
+        auc=whole.auc,
+        features=sorted((each for each in worths if math.isfinite(each.auc_drop)), key=lambda each: -each.auc_drop),
+        worst_slices=[each for each in _weakest_first(scored, slices) if each.auc < whole.auc][:WORST_SLICES],
+    )
+
+
+def _weakest_first(scored: Scored, slices: Mapping[tuple[str, str], NDArray[Any]]) -> list[WeakSlice]:
+    """Order by the top of each AUC's interval, so that a small slice does not lead by chance."""
+    large = [
+        (name, rows)
+        for name, rows in slices.items()
+        if np.bincount(scored.labels[rows, 0], minlength=2)[:2].min() >= LEAST_OF_EACH_CLASS
+        and rows.mean() < LARGEST_SHARE
+    ]
+    if not large:
+        return []
+    with scoreboard(segment_keys=[range(len(large))]) as board:
+        parts = (
+            scored.only(rows)._replace(segments=np.full((rows.sum(), 1), at)) for at, (_, rows) in enumerate(large)
+        )
+        board.add("", [Scored.joined(parts)])
+        found = board.measure(0, 0)[""]
+    weak = (
+        WeakSlice(
+            feature=large[at][0][0],
+            value=large[at][0][1],
+            rows=own.rows,
+            auc=own.auc,
+            margin=ERRORS * own.auc_error,
+            calibration=own["calibration"],
+        )
+        for at, own in sorted(found.items())
+    )
+    return sorted((each for each in weak if math.isfinite(each.margin)), key=lambda each: each.auc + each.margin)
+
+
+def sample(scorer: Scorer, slices: Sequence[Slice], rows: int) -> Block:
+    """Read about so many rows from all over the slices, with their ids as rows of the table."""
+    shards = joined(sample_of(slices, SPREAD * rows))
+    share, blocks, seen, kept = rows / sum(part.rows for part in shards), list[Block](), 0, 0
+    for batch in scorer.read(shards):
+        if kept <= share * seen:
+            blocks.append(_as_block(batch))
+            kept += len(batch.weights)
+        seen += len(batch.weights)
+    return Block(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def in_batches(rows: Block) -> Iterator[Batch]:
+    with tf.device("CPU"):
+        tensors = Block(*map(tf.constant, rows))
+        batches = [tensors.cut(at, at + ROWS_AT_ONCE).as_batch() for at in range(0, len(rows.weights), ROWS_AT_ONCE)]
+    return iter(batches)
+
+
+def shuffled(rows: Block, ranker: Ranker, name: str, order: NDArray[np.int64]) -> Block:
+    """Give row i the feature's value in row `order[i]`. The crosses that it is part of follow."""
+    schema = ranker.schema
+
+    def moved(values: NDArray[np.number], start: int, width: int) -> NDArray[np.number]:
+        result = values.copy()
+        result[:, start : start + width] = values[order, start : start + width]
+        return result
+
+    if (field := schema.field_of.get(name)) is not None and field < schema.single_fields:
+        return rows._replace(singles=_crossed_anew(moved(rows.singles, field, 1), ranker, name))
+    if field is not None:
+        own, lists = field - schema.single_fields, len(schema.lists)
+        row, which = np.divmod(np.repeat(np.arange(rows.list_lengths.size), rows.list_lengths.ravel()), lists)
+        place = np.where(which == own, np.argsort(order)[row], row) * lists + which
+        items = rows.list_items[np.argsort(place, kind="stable")]
+        return rows._replace(list_items=items, list_lengths=moved(rows.list_lengths, own, 1))
+    (width,), start = (each.width for each in schema.dense if each.name == name), 0
+    for sequence in schema.sequences:
+        if sequence.name == name:
+            rows = rows._replace(sequences=moved(rows.sequences, start, sequence.length))
+        start += sequence.length
+    return rows._replace(numbers=moved(rows.numbers, schema.number_starts[name], width))
+
+
+def _crossed_anew(singles: NDArray[Any], ranker: Ranker, column: str) -> NDArray[Any]:
+    """A value that has no row has no known key, and its crosses are too rare to have rows either."""
+    schema, key_map = ranker.schema, ranker.key_map
+    for cross in (each for each in schema.singles if isinstance(each, Cross) and column in each.columns):
+        places = singles[:, [schema.field_of[name] for name in cross.columns]] - key_map.fields
+        field, known = schema.field_of[cross.name], (places >= 0).all(1)
+        keys = cross_keys(cross.columns, [key_map.keys[own] for own in places[known].T])
+        singles[:, field] = field
+        singles[known, field] = key_map.find(keys, np.array(field))
+    return singles
+
+
+def _as_block(batch: Batch) -> Block:
+    inputs = batch.inputs
+    ids = inputs.list_items, inputs.list_lengths, inputs.singles, inputs.sequences
+    return Block(inputs.rows, *ids, inputs.numbers, *batch[1:]).resolved()

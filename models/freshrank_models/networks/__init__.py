@@ -1,1 +1,0 @@
-"""The networks, and the ranker that joins one to the embedding table."""

@@ -1,0 +1,109 @@
+"""Scores the rows of slices with a trained model."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from freshrank.evaluation.scored import Bursts, Scored
+from freshrank.records.cache import streamed
+from freshrank.records.manifest import Records, Slice, by_shard, joined
+from freshrank.records.schema import ANONYMOUS, Schema, label_column
+from freshrank.records.shards import write_shard
+from freshrank.settings import CACHE_BYTES
+from freshrank.storage.scratch import scratch
+from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.inputs.batch import Batch, Inputs
+from freshrank_models.inputs.pipeline import input_pipeline, naming_damage
+from freshrank_models.inputs.records import Breakdowns
+from freshrank_models.ranker import Ranker
+
+BATCHES_A_MESSAGE = 32
+
+
+class Scorer:
+    def __init__(
+        self, ranker: Ranker, records: Records, cache_bytes: int = CACHE_BYTES, bursts: Bursts | None = None
+    ) -> None:
+        self.ranker, self._records, self._cache_bytes, self._bursts = ranker, records, cache_bytes, bursts
+        self._scores = tf.function(ranker.scores, [_any_inputs(ranker.schema)], autograph=False)
+        self._as_logged = tf.function(ranker.scores_as_logged, [_any_inputs(ranker.schema)], autograph=False)
+
+    def batches(self, slices: Sequence[Slice]) -> Iterator[Scored]:
+        """Yield the scores batch by batch. The order of the rows is the same for every model."""
+        return map(self.scored, self.read(slices))
+
+    def read(self, slices: Sequence[Slice]) -> Iterator[Batch]:
+        for folder, stretch in streamed(self._records, slices, self._cache_bytes):
+            yield from self._read(folder, stretch)
+
+    def scores(self, inputs: Inputs, as_logged: bool = False) -> NDArray[np.float32]:
+        with tf.device("CPU"):  # A GPU rounds its products more than the servers are allowed to differ.
+            return np.asarray((self._as_logged if as_logged else self._scores)(inputs))
+
+    def scored(self, batch: Batch) -> Scored:
+        keys = np.asarray(batch.breakdowns)
+        groups, requests, of_field = keys[:, 0], keys[:, 1], keys[:, 2]
+        units = np.where(np.isin(of_field, self._bursts.keys), of_field, ANONYMOUS) if self._bursts else groups
+        scores = self.scores(batch.inputs)
+        return Scored(
+            labels=np.asarray(batch.labels).astype(np.uint8),
+            scores=scores,
+            weights=np.asarray(batch.weights),
+            ids=np.asarray(batch.row_ids),
+            units=units,
+            groups=groups,
+            requests=np.where(requests == ANONYMOUS, groups, requests),
+            segments=keys[:, 3:],
+            as_logged=self.scores(batch.inputs, True) if self.ranker.schema.features.training_only else scores,
+        )
+
+    def of_rows(self, tables: Sequence[pa.Table]) -> list[NDArray[np.float32]]:
+        """Score tables of raw rows without labels, by way of the records that extraction would make of them."""
+        schema, rows = self.ranker.schema, pa.concat_tables(tables, promote_options="permissive")
+        for label in schema.labels:
+            rows = rows.append_column(label_column(label), pa.array(np.zeros(len(rows), np.int8)))
+        with scratch() as folder:
+            part = Slice(day="1970-01-01", index=0, revision="0", shards=[])
+            shard = write_shard(rows, schema, part.day, folder / part.day / part.revision / "rows")
+            scores = np.concatenate([self.scores(batch.inputs) for batch in self._read(folder, [part.only(shard)])])
+        return np.split(scores, np.cumsum([len(table) for table in tables])[:-1])
+
+    def together(self, slices: Sequence[Slice], workers: WorkerGroup) -> Iterator[Scored]:
+        """Score this worker's share of the shards. The first worker gets all scores, in one order for every model."""
+        shards = by_shard(slices)
+        own = self.batches(joined(shards[workers.rank :: workers.size]))
+        labels, segments = len(self.ranker.schema.labels), len(shards[0].shards[0].segments)
+        nothing = Scored.of(np.empty((0, labels)), np.empty((0, labels), np.float32))
+        nothing = nothing._replace(segments=np.empty((0, segments), np.int64))
+        while True:
+            some = Scored.joined([nothing, *islice(own, BATCHES_A_MESSAGE)])
+            if not workers.each([len(some.weights)]).any():
+                return
+            yield Scored._make(workers.collect(np.asarray(column)) for column in some)
+
+    def _read(self, folder: Records, slices: Sequence[Slice]) -> Iterator[Batch]:
+        wanted = Breakdowns(len(slices[0].shards[0].segments), self._bursts.field if self._bursts else None)
+        with naming_damage(self._records, slices):
+            yield from input_pipeline(self.ranker.schema, breakdowns=wanted).batches(
+                folder, slices, self.ranker.key_map
+            )
+
+
+def score(ranker: Ranker, records: Records, slices: Sequence[Slice]) -> Scored:
+    """Score all rows of the slices, and return them in one piece."""
+    return Scored.joined(Scorer(ranker, records).batches(slices))
+
+
+def _any_inputs(schema: Schema) -> Inputs:
+    return Inputs(
+        rows=tf.TensorSpec([None], tf.int32),
+        singles=tf.TensorSpec([None, schema.single_fields], tf.int32),
+        list_items=tf.TensorSpec([None], tf.int32),
+        list_lengths=tf.TensorSpec([None, len(schema.lists)], tf.int32),
+        numbers=tf.TensorSpec([None, schema.numbers], tf.float32),
+        sequences=tf.TensorSpec([None, schema.sequence_items], tf.int32),
+    )
