@@ -17,6 +17,7 @@ from freshrank.spec import Model
 from freshrank_models.embedding.table import Rows
 from freshrank_models.inputs.batch import TrainingBatch
 from freshrank_models.inputs.pipeline import input_pipeline
+from freshrank_models.training.checkpoint import restore
 from freshrank_models.training.step import CompiledSteps, Step
 from freshrank_models.training.trainer import Trainer
 
@@ -68,8 +69,8 @@ def _plain_step(trainer: Trainer) -> "tf.types.experimental.PolymorphicFunction"
 
 
 def _copy_state(source: Trainer, target: Trainer, rows: tf.Tensor) -> None:
-    for theirs, ours in zip(*([*t.ranker.dense_state, *t.optimizer.adam_state] for t in (source, target)), strict=True):
-        ours.assign(theirs)
+    restore(target.ranker.weights, source.ranker.weights)
+    restore(target.optimizer.adam_state, source.optimizer.adam_state)
     for theirs, ours in zip(
         *((t.ranker.table.values, t.optimizer.accumulators) for t in (source, target)), strict=True
     ):

@@ -77,8 +77,8 @@ def _named_state(trainer: Trainer) -> dict[str, tf.Variable]:
         "mean": ranker.mean,
         "deviation": ranker.deviation,
         "rate_scale": optimizer.rate_scale,
-        **{f"weight{at}": variable for at, variable in enumerate(ranker.dense_trainable)},
-        **{f"adam{at}": variable for at, variable in enumerate(optimizer.adam_state)},
+        **{f"weight{at}": variable for at, variable in enumerate(optimizer.weights.values())},
+        **{f"adam{at}": variable for at, variable in enumerate(optimizer.adam_state.values())},
     }
 
 

@@ -41,11 +41,15 @@ def export(
     root.state, root.weights, root.lookups = [encoder.keys, model.table], model.weights, encoder.lookups
     interface = Interface(
         inputs=signatures.inputs(DEFAULT),
-        separators={each.name: each.separator for each in schema.all if isinstance(each, IdList | ItemSequence)},
+        separators={
+            feature.name: feature.separator for feature in schema.all if isinstance(feature, IdList | ItemSequence)
+        },
         outputs=schema.labels,
         signatures={name: signatures.inputs(name) for name in signatures.columns if name != DEFAULT},
         features_as_of=moment(bundle.snapshot.contents.until) if bundle.snapshot else None,
-        vectors={column: shape[0] for column, own in signatures.features.items() if (shape := own.request_type[1])},
+        vectors={
+            column: shape[0] for column, feature in signatures.features.items() if (shape := feature.request_type[1])
+        },
         canary=canary or Canary(),
         logged=bundle.logged,
         time_input=REQUEST_TIME if schema.features.time else None,

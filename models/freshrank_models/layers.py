@@ -93,7 +93,7 @@ class Rates(tf.Module):  # type: ignore[misc]
     def __call__(self, raw: tf.Tensor) -> tf.Tensor:
         counts = (tf.gather(raw, at, axis=1) for at in (self._impressions, self._impressions + 1 + self._labels))
         # Counts that a caller sends may be missing, or wrong.
-        shown, positive = (tf.where(tf.math.is_finite(each) & (each > 0), each, 0.0) for each in counts)
+        shown, positive = (tf.where(tf.math.is_finite(count) & (count > 0), count, 0.0) for count in counts)
         overall = tf.gather(self.overall, self._labels)
         prior = PRIOR_OUTCOMES / tf.minimum(overall, 1 - overall)
         negative = tf.maximum(shown - positive, 0)

@@ -125,11 +125,11 @@ class Extraction(keras.layers.Layer):  # type: ignore[misc]
         self.gates = [keras.layers.Dense(count, "softmax", use_bias=False) for count in choices]
 
     def call(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        *own, shared = (
+        *of_labels, shared = (
             tf.reshape(group(values), [-1, self.experts, self.width])
             for group, values in zip(self.groups, inputs, strict=True)
         )
-        selected = [*([outputs, shared] for outputs in own), [*own, shared]]
+        selected = [*([outputs, shared] for outputs in of_labels), [*of_labels, shared]]
         return [
             tf.reduce_sum(gate(values)[:, :, None] * tf.concat(outputs, 1), 1)
             for gate, values, outputs in zip(self.gates, inputs, selected, strict=False)

@@ -45,7 +45,6 @@ class Ranker(Model):
         self.informed = tf.Variable(np.ones(schema.numbers, np.bool_), trainable=False) if schema.remembered else None
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
         self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
-        self.curves = Curves(len(schema.features.numeric), labels) if schema.features.numeric else None
         # bfloat16 has the range of float32, so the loss needs no scaling.
         is_mixed = has_bfloat16() if train.mixed_precision == "auto" else train.mixed_precision
         keras.config.set_dtype_policy("mixed_bfloat16" if is_mixed else "float32")
@@ -59,6 +58,7 @@ class Ranker(Model):
                 self.attention = {feature.name: Attention(width, feature.length) for feature in schema.sequences}
             self._build(tf.zeros([2, scaled]))
         keras.config.set_dtype_policy("float32")
+        self.curves = Curves(len(schema.features.numeric), labels) if schema.features.numeric else None
 
     def scores(self, inputs: Inputs) -> tf.Tensor:
         """Return the outputs of shape [N, labels], with training-only features set to their constants."""
@@ -98,23 +98,25 @@ class Ranker(Model):
         return tf.cast(self.network(fields, numbers, training=training, **more), tf.float32)
 
     def _sequences(self, inputs: Inputs, vectors: tf.Tensor) -> dict[str, Attended]:
-        schema, found, start = self.schema, {}, 0
-        for each in schema.sequences:
-            candidate = tf.gather(vectors, inputs.singles[:, schema.field_of[each.of]])
-            items = tf.gather(vectors, inputs.sequences[:, start : start + each.length])
-            lengths = inputs.numbers[:, schema.number_starts[each.name], None]
-            found[each.name] = Attended(candidate, items, np.arange(each.length, dtype=np.float32) < lengths)
-            start += each.length
-        return found
+        schema, attended, start = self.schema, {}, 0
+        for feature in schema.sequences:
+            candidate = tf.gather(vectors, inputs.singles[:, schema.field_of[feature.of]])
+            items = tf.gather(vectors, inputs.sequences[:, start : start + feature.length])
+            lengths = inputs.numbers[:, schema.number_starts[feature.name], None]
+            attended[feature.name] = Attended(candidate, items, np.arange(feature.length, dtype=np.float32) < lengths)
+            start += feature.length
+        return attended
 
     def _build(self, numbers: tf.Tensor) -> None:
         """Call the network once, to create its weights and to check that a custom one returns the right shape."""
         schema, width, (rows, _) = self.schema, self.architecture.vector_width, numbers.shape
         sequences = {
-            each.name: Attended(
-                tf.zeros([rows, width]), tf.zeros([rows, each.length, width]), tf.ones([rows, each.length], tf.bool)
+            feature.name: Attended(
+                tf.zeros([rows, width]),
+                tf.zeros([rows, feature.length, width]),
+                tf.ones([rows, feature.length], tf.bool),
             )
-            for each in schema.sequences
+            for feature in schema.sequences
         }
         fields = tf.zeros([rows, schema.fields - len(schema.wide_only), width])
         try:

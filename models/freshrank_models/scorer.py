@@ -75,12 +75,12 @@ class Scorer:
     def together(self, slices: Sequence[Slice], workers: WorkerGroup) -> Iterator[Scored]:
         """Score this worker's share of the shards. The first worker gets all scores, in one order for every model."""
         shards = by_shard(slices)
-        own = self.batches(joined(shards[workers.rank :: workers.size]))
+        share = self.batches(joined(shards[workers.rank :: workers.size]))
         labels, segments = len(self.ranker.schema.labels), len(shards[0].shards[0].segments)
         nothing = Scored.of(np.empty((0, labels)), np.empty((0, labels), np.float32))
         nothing = nothing._replace(segments=np.empty((0, segments), np.int64))
         while True:
-            some = Scored.joined([nothing, *islice(own, BATCHES_A_MESSAGE)])
+            some = Scored.joined([nothing, *islice(share, BATCHES_A_MESSAGE)])
             if not workers.each([len(some.weights)]).any():
                 return
             yield Scored._make(workers.collect(np.asarray(column)) for column in some)

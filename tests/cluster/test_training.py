@@ -11,7 +11,7 @@ import psutil
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from freshrank.errors import FreshrankError, InputError, PermanentError
+from freshrank.errors import FreshrankError, PermanentError
 from freshrank.evaluation.results import CANDIDATE, Evaluation
 from freshrank.records.manifest import Manifest
 from freshrank.records.schema import Schema
@@ -19,13 +19,11 @@ from freshrank.settings import Settings
 from freshrank.state.runs import Training
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
 from freshrank_jobs.stages.runner import run_stage
-from freshrank_jobs.training import hosts as launcher
 from freshrank_jobs.training.served_model import as_served
 from freshrank_models.scorer import score
 from tests.builders import DAY, Student, make_spec, shop_rows, write_slice
 from tests.cluster.pair import spec_of
 from tests.cluster.runs import planned, weights
-from tests.terminal import Terminal
 from tests.waiting import command_of, until
 
 pytestmark = pytest.mark.cluster
@@ -157,28 +155,6 @@ def test_after_a_killed_trainer_and_a_restarted_datanode_the_retry_gives_the_sam
 
 
 @pytest.mark.faults
-def test_a_second_host_joins_by_command_and_one_that_leaves_is_missed(plan, undisturbed, servers):
-    context = plan(train_workers=1, train_hosts=2, train_address="127.0.0.2", cache_size=700_000)
-    variables = {"FRESHRANK_STORAGE": str(context.settings.storage), "FRESHRANK_TRAIN_ADDRESS": "127.0.0.3"}
-    servers.start("guest", [Terminal.program, "worker"], **variables)
-    with ThreadPoolExecutor(1) as pool:
-        attempt = pool.submit(run_stage, "train", context)
-        until(lambda: "Joined" in (servers.folder / "guest.log").read_text(), pause=0.1)
-        servers.kill("guest")
-        with pytest.raises(FreshrankError, match="Host 1 left the training"):
-            attempt.result()
-    servers.start("guest")
-    run_stage("train", context)
-    servers.kill("guest")
-    np.testing.assert_array_equal(weights(context.run().checkpoint), weights(undisturbed.checkpoint))
-
-
-@pytest.mark.faults
-def test_what_keeps_workers_from_training_is_named(plan, monkeypatch):
-    with pytest.raises(InputError, match="needs FRESHRANK_TRAIN_ADDRESS"):
-        run_stage("train", plan(train_hosts=2))
-    monkeypatch.setattr(launcher, "SECONDS_TO_JOIN", 0)
-    with pytest.raises(FreshrankError, match=r"Only 1 of 3 hosts came\. Run `freshrank worker`"):
-        run_stage("train", plan(train_hosts=3, train_address="127.0.0.2"))
+def test_a_workers_own_error_is_the_stages(plan):
     with pytest.raises(PermanentError, match="finds no GPU"):
         run_stage("train", plan(make_spec(features=SPEC.features, train={"require_gpu": True})))

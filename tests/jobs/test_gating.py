@@ -20,7 +20,7 @@ from freshrank_jobs.context import Context
 from freshrank_jobs.release.canary import decide_on_challenger
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.stages.extract import extract
-from freshrank_jobs.training import learner as learning
+from freshrank_jobs.training import learner
 from freshrank_jobs.training.served_model import as_served
 from freshrank_models.scorer import score
 from tests.builders import DAY, make_spec, manifests_of, shop_rows, with_column
@@ -133,12 +133,12 @@ def test_a_first_model_is_not_refused_because_the_newest_rows_have_a_lower_rate(
 
 @pytest.mark.parametrize("odds", [12, 1 / 12])
 def test_a_first_models_own_offset_is_corrected_in_what_is_served(pipeline, monkeypatch, odds):
-    def learn(trainer, *arguments, real=learning.learn, **options):
+    def learn(trainer, *arguments, real=learner.learn, **options):
         done = real(trainer, *arguments, **options)
         trainer.ranker.bias.assign_add([math.log(odds), 0])
         return done
 
-    monkeypatch.setattr(learning, "learn", learn)
+    monkeypatch.setattr(learner, "learn", learn)
     summary = pipeline.run(0, rows=item_rows(10_000), **TWO_LABELS)
     assert "the odds of its scores for click were multiplied by" in summary.reason
     assert served_means(pipeline) == pytest.approx({"click": expit([-0.5, -2.5]).mean(), "like": 0.225}, rel=0.07)

@@ -23,7 +23,7 @@ def trained(tmp_path_factory):
     @cache
     def train(compiled=False, **keys):
         student = Student(folder, slices, make_spec(train=keys), compiled=compiled)
-        kernel = student.trainer.ranker.dense_trainable[2]
+        kernel = student.trainer.ranker.weights["network/stack/steps/0/kernel"]
         table, layer = student.rows().values, kernel.numpy()
         student.learn(50)
         return table, student.rows().values, layer, kernel.numpy()

@@ -13,6 +13,7 @@ from freshrank_models.embedding.sharding import admit
 from freshrank_models.embedding.table import KeyMap, SortedKeys
 from freshrank_models.training import checkpoint
 from tests.builders import DAY, Student, make_spec, write_slice
+from tests.models.variables import arrays
 
 SPEC = make_spec(features={"categorical": ["item"], "numeric": ["price"]})
 
@@ -41,8 +42,7 @@ def test_old_ids_keep_their_scores_and_state_and_new_ids_are_learnt_the_day_they
     carried = child.rows().accumulators[1:]
     np.testing.assert_array_equal(carried[kept], parent.rows().accumulators[1:])
     assert (carried[~kept] == child.trainer.optimizer.initial_accumulators).all()
-    for ours, theirs in zip(child.trainer.optimizer.adam_state, parent.trainer.optimizer.adam_state, strict=True):
-        np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_equal(*(arrays(each.trainer.optimizer.adam_state) for each in (child, parent)))
 
     child.learn(32)
     after = child.score(day_of(tmp_path, 3, np.arange(62), price=1000)).scores[:, 0]

@@ -35,12 +35,12 @@ def test_the_logit_is_the_wide_sum_plus_the_deep_output():
     table = np.array([[2, 10], [3, 100]], np.float32)  # a vector of one number, then the wide weight
     ranker = Ranker(schema, Model(embedding_dim=1, hidden=[1]))
     ranker.table.values.assign(table)
-    for weight in ranker.dense_trainable:
+    for weight in ranker.trainable_weights.values():
         weight.assign(tf.ones_like(weight))
     inputs = Inputs(*map(tf.constant, ([0, 1], [[0]], [1, 1, 1, 1], [[4]], [[math.e - 1]])), tf.zeros([1, 0], tf.int32))
     # The list of four pools to twice its item, x scales to 1, and its curve is flat at 10.
     wide, deep = ranker.wide_gain * (10 + 200) + 1 + 1 + 10, (2 + 6 + 1 + 1) + 1
-    assert ranker.logits(inputs, *ranker.table.look_up(inputs.rows), False).numpy().item() == pytest.approx(wide + deep)
+    assert ranker.logits(inputs, *ranker.table.look_up(inputs.rows)).numpy().item() == pytest.approx(wide + deep)
 
 
 def test_one_pass_finds_the_signal_and_a_checkpoint_scores_alike(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 from freshrank.records.schema import Schema
 from freshrank_models.training import checkpoint
 from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
+from tests.models.variables import arrays
 
 BEFORE = {"categorical": ["user", "item"], "numeric": ["price"], "multi": {"tags": {}}}
 BEFORE |= {"sequences": {"read": {"of": "item", "length": 3}}}
@@ -33,8 +34,7 @@ def test_with_features_added_and_reordered_and_then_dropped_the_scores_hold(tmp_
     assert child.score(child.slices).scores == pytest.approx(expected, abs=0.02)
     grandchild = student(tmp_path, BEFORE, model, child)
     assert grandchild.score(grandchild.slices).scores == pytest.approx(expected, abs=1e-5)
-    for ours, theirs in zip(grandchild.trainer.optimizer.adam_state, parent.trainer.optimizer.adam_state, strict=True):
-        assert (ours.numpy() == theirs.numpy()).all()
+    np.testing.assert_equal(*(arrays(each.trainer.optimizer.adam_state) for each in (grandchild, parent)))
     assert len(checkpoint.load_counts(grandchild.folder).keys) == len(checkpoint.load_counts(parent.folder).keys)
 
 

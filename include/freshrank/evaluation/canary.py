@@ -45,17 +45,17 @@ def sums_of(shards: Iterable[ServedRows], live: int, challengers: Collection[int
         kept = (is_challenger | (rows.versions == live)) & (rows.users != ANONYMOUS) & (rows.labels != UNKNOWN_LABEL)
         cells = is_challenger[kept] * BUCKETS + (mixed(rows.users[kept]) % np.uint64(BUCKETS)).astype(np.int64)
         names, at = np.unique(rows.windows[kept], return_inverse=True)
-        found = np.zeros((len(names), 2, BUCKETS, 4))
+        by_window = np.zeros((len(names), 2, BUCKETS, 4))
         for place, values in enumerate((rows.weights[kept], rows.weights[kept] * rows.labels[kept])):
             totals = np.bincount(at * 2 * BUCKETS + cells, values, len(names) * 2 * BUCKETS)
-            found[..., place] = totals.reshape(-1, 2, BUCKETS)
-        windows |= {name: windows.get(name, 0) + own for name, own in zip(names.tolist(), found, strict=True)}
+            by_window[..., place] = totals.reshape(-1, 2, BUCKETS)
+        windows |= {name: windows.get(name, 0) + sums for name, sums in zip(names.tolist(), by_window, strict=True)}
     total = no_sums()
-    for own in windows.values():
-        if (weights := own[..., 0].sum(1)).all():
-            own[..., 2] = own[..., 1] - own[..., 0] * own[..., 1].sum() / weights.sum()
-            own[..., 3] = own[..., 0] * weights[::-1, None] / weights.sum()
-            total += own
+    for sums in windows.values():
+        if (weights := sums[..., 0].sum(1)).all():
+            sums[..., 2] = sums[..., 1] - sums[..., 0] * sums[..., 1].sum() / weights.sum()
+            sums[..., 3] = sums[..., 0] * weights[::-1, None] / weights.sum()
+            total += sums
     return total
 
 

@@ -47,7 +47,7 @@ class Comparison(Value):
     def verdict(self) -> str:
         first, *others = self.variants
         heading = METRICS[self.metric].heading
-        if all(each.problem for each in others):
+        if all(variant.problem for variant in others):
             return f"No winner: nothing could be compared with {first.name}."
         if self.winner is None and len(others) == 1:
             return f"No winner: {others[0].name} is neither clearly better nor clearly worse than {first.name}."
@@ -55,7 +55,7 @@ class Comparison(Value):
             return f"No winner: no variant is clearly better than {first.name}, and not all are clearly worse."
         if self.winner == first.name:
             return f"{first.name} wins: the others that were compared have a clearly lower {heading}."
-        (best,) = (each for each in others if each.name == self.winner)
+        (best,) = (variant for variant in others if variant.name == self.winner)
         gain = f"{best.gain:+.4f} ({best.low:+.4f} to {best.high:+.4f})"
         return f"{best.name} wins, with {gain} of {heading} over {first.name}."
 
@@ -69,21 +69,21 @@ def compare(
     errors = NormalDist().inv_cdf(1 - FALSE_WINNERS / 2 / len(rest))
     first = _against(name, None, reference, days, metric, errors, spill_folder)
     others = [
-        _against(name, own, reference, days, metric, errors, spill_folder)
-        if callable(own)
-        else Variant(name=name, problem=own)
-        for name, own in rest
+        _against(name, scores, reference, days, metric, errors, spill_folder)
+        if callable(scores)
+        else Variant(name=name, problem=scores)
+        for name, scores in rest
     ]
-    compared = [each for each in others if not each.problem]
-    better = [each for each in compared if each.low > 0 and each.gain >= LEAST_GAIN]
-    is_best = compared and all(each.high < 0 and each.gain <= -LEAST_GAIN for each in compared)
-    winner = max(better, key=lambda each: each.gain).name if better else first.name if is_best else None
+    compared = [variant for variant in others if not variant.problem]
+    better = [variant for variant in compared if variant.low > 0 and variant.gain >= LEAST_GAIN]
+    is_best = compared and all(variant.high < 0 and variant.gain <= -LEAST_GAIN for variant in compared)
+    winner = max(better, key=lambda variant: variant.gain).name if better else first.name if is_best else None
     return Comparison(metric=metric, variants=[first, *others], winner=winner)
 
 
 def _against(
     name: str,
-    own: Scores | None,
+    scores: Scores | None,
     reference: Scores,
     days: Sequence[Period],
     metric: str,
@@ -93,20 +93,22 @@ def _against(
     """AUCs are taken within each day, because two days' scores come from different models and need not be alike."""
     with scoreboard(spill, [range(len(days))]) as board:
         board.add("reference", reference())
-        if own and not board.add_matched("own", own(), [0]):
+        if scores and not board.add_matched("own", scores(), [0]):
             return Variant(name=name, problem="It keeps under half of the first variant's rows.")
         measured = board.measure(0, 0)
-        theirs, ours = measured["reference"], measured["own" if own else "reference"]
+        of_reference, of_variant = measured["reference"], measured["own" if scores else "reference"]
         daily = {
-            at: DayGain(day=days[at], rows=s.rows, value=s[metric], gain=s[metric] - theirs[at][metric], error=error)
-            for at, s in sorted(ours.items())
+            at: DayGain(
+                day=days[at], rows=s.rows, value=s[metric], gain=s[metric] - of_reference[at][metric], error=error
+            )
+            for at, s in sorted(of_variant.items())
             if math.isfinite(error := s.error_of_gap(metric))
         }
         if not daily:
             return Variant(name=name, problem="No day has enough rows of both classes.")
         rows, values, gains, day_errors = np.array([[d.rows, d.value, d.gain, d.error] for d in daily.values()]).T
         weights = rows / rows.sum()
-        sampling = board.error_of_mean_gap("own", metric, dict(zip(daily, weights, strict=True))) if own else 0
+        sampling = board.error_of_mean_gap("own", metric, dict(zip(daily, weights, strict=True))) if scores else 0
     gain, squares = weights @ gains, weights @ weights
     # What the days differ by beyond their own noise (after DerSimonian and Laird, 1986). Other days would differ too.
     excess = weights @ (gains - gain) ** 2 - (weights * (1 - weights)) @ day_errors**2

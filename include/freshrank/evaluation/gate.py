@@ -109,11 +109,11 @@ def judge(evaluation: Evaluation, spec: Spec) -> Verdict:
         BEST_BASELINE: lambda *_: _versus(evaluation, spec, BEST_BASELINE, BEST_BASELINE_ERRORS),
         "segments": _segments,
     }
-    found = {name: rule(evaluation, spec) for name, rule in rules.items()}
-    checks = [Check(name=name, outcome=outcome, detail=detail) for name, (outcome, detail) in found.items()]
+    findings = {name: rule(evaluation, spec) for name, rule in rules.items()}
+    checks = [Check(name=name, outcome=outcome, detail=detail) for name, (outcome, detail) in findings.items()]
     bar = evaluation.main.get(BEST_BASELINE if BEST_BASELINE in evaluation.baselines else BASELINE)
-    ours, metric = evaluation.main[CANDIDATE], spec.gate.metric
-    better = bar is None or ours[metric] - bar[metric] > BEST_BASELINE_ERRORS * bar.error_of_gap(metric)
+    candidate, metric = evaluation.main[CANDIDATE], spec.gate.metric
+    better = bar is None or candidate[metric] - bar[metric] > BEST_BASELINE_ERRORS * bar.error_of_gap(metric)
     verdict = Verdict(checks=checks, sets_the_bar=better, shortfall=_shortfall(evaluation))
     doubt = _doubt(evaluation, spec) if verdict.passed else None
     summary = _summary(evaluation, spec, {check.name: check.outcome for check in checks})
@@ -132,7 +132,7 @@ def _doubt(evaluation: Evaluation, spec: Spec) -> str | None:
         return "it could not be compared with the live one"
     for label in all_but_perfect(evaluation):
         auc, worths = evaluation.results[label][CANDIDATE].auc, _worths(evaluation, spec, label)
-        decisive = (each.name for each in worths if each.auc_drop >= (auc - 0.5) / 2)
+        decisive = (worth.name for worth in worths if worth.auc_drop >= (auc - 0.5) / 2)
         # A user's or an item's id is known beforehand, however well it predicts.
         suspects = [
             name for name in decisive if name not in _cleared(spec) and not is_named([*USER_NAMES, *ITEM_NAMES], name)
@@ -163,13 +163,13 @@ def _offsets(evaluation: Evaluation) -> Iterator[str]:
         yield f"To match the logs' rate, the odds of its scores for {label} were multiplied by {math.exp(offset):.2g}."
 
 
-def _ranks_only_requests(ours: Scores, spec: Spec) -> Iterator[str]:
-    within = ours["request_auc"]
-    is_low = within < min(NEAR_CHANCE, (ours.auc + 0.5) / 2)
-    if ours.auc >= HIGH_AUC and is_low and ours.auc - within > ERRORS * ours.request_auc_error:
+def _ranks_only_requests(candidate: Scores, spec: Spec) -> Iterator[str]:
+    within = candidate["request_auc"]
+    is_low = within < min(NEAR_CHANCE, (candidate.auc + 0.5) / 2)
+    if candidate.auc >= HIGH_AUC and is_low and candidate.auc - within > ERRORS * candidate.request_auc_error:
         unit = "request" if spec.request or spec.logs.expand else f"value of {spec.group}"
         yield (
-            f"Warning: AUC is {ours.auc:.4f} over all rows, but only {within:.4f} within one {unit}, so the model "
+            f"Warning: AUC is {candidate.auc:.4f} over all rows, but only {within:.4f} within one {unit}, so the model "
             "hardly ranks the candidates. Give it features of the candidate item, such as counters keyed on its id."
         )
 
@@ -178,7 +178,7 @@ def _own_aucs(evaluation: Evaluation) -> dict[str, float]:
     """Return the baseline's AUC on its own holdout, for each label that meant then what it means now."""
     if (baseline := evaluation.baselines.get(BASELINE)) is None:
         return {}
-    aucs = {label: own.auc for label, own in baseline.other_labels.items() if own.rarer >= FEWEST_OF_A_CLASS}
+    aucs = {label: scores.auc for label, scores in baseline.other_labels.items() if scores.rarer >= FEWEST_OF_A_CLASS}
     aucs = {next(iter(evaluation.results)): baseline.own_auc} | aucs
     return {label: auc for label, auc in aucs.items() if math.isfinite(auc)}
 
@@ -187,21 +187,23 @@ def implausible_jumps(evaluation: Evaluation) -> dict[str, float]:
     """Return each label's gain in AUC that is too large to believe. A live model that has aged is no yardstick."""
     jumps = {}
     for label, own_auc in _own_aucs(evaluation).items():
-        ours, theirs = evaluation.results[label][CANDIDATE], evaluation.results[label].get(BASELINE)
-        before = max(own_auc, theirs.auc) if theirs else own_auc
-        is_large = ours.auc - before >= max(JUMP, JUMP_SHARE * (1 - before), ERRORS * ours.auc_error)
-        if is_large and ours.rarer >= FEWEST_OF_A_CLASS:
-            jumps[label] = ours.auc - before
+        candidate, baseline = evaluation.results[label][CANDIDATE], evaluation.results[label].get(BASELINE)
+        before = max(own_auc, baseline.auc) if baseline else own_auc
+        is_large = candidate.auc - before >= max(JUMP, JUMP_SHARE * (1 - before), ERRORS * candidate.auc_error)
+        if is_large and candidate.rarer >= FEWEST_OF_A_CLASS:
+            jumps[label] = candidate.auc - before
     return jumps
 
 
 def all_but_perfect(evaluation: Evaluation) -> list[str]:
     """Name the labels that are predicted suspiciously well, and that no earlier model has an AUC for."""
-    new = {label: own[CANDIDATE] for label, own in evaluation.results.items() if label not in _own_aucs(evaluation)}
+    new = {
+        label: models[CANDIDATE] for label, models in evaluation.results.items() if label not in _own_aucs(evaluation)
+    }
     return [
         label
-        for label, ours in new.items()
-        if ours.rarer >= FEWEST_OF_A_CLASS and ours.auc - ERRORS * ours.auc_error > ALL_BUT_PERFECT
+        for label, candidate in new.items()
+        if candidate.rarer >= FEWEST_OF_A_CLASS and candidate.auc - ERRORS * candidate.auc_error > ALL_BUT_PERFECT
     ]
 
 
@@ -216,8 +218,8 @@ def _worths(evaluation: Evaluation, spec: Spec, label: str) -> list[Worth]:
 
 
 def _shortfall(evaluation: Evaluation) -> float:
-    theirs = ((auc, evaluation.results[label].get(BASELINE)) for label, auc in _own_aucs(evaluation).items())
-    return max([0, *(own_auc - now.auc - ERRORS * now.auc_error for own_auc, now in theirs if now)])
+    pairs = ((auc, evaluation.results[label].get(BASELINE)) for label, auc in _own_aucs(evaluation).items())
+    return max([0, *(own_auc - now.auc - ERRORS * now.auc_error for own_auc, now in pairs if now)])
 
 
 def _if(passed: bool) -> Outcome:
@@ -229,11 +231,11 @@ def _enough(scores: Scores, spec: Spec) -> bool:
 
 
 def _holdout(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
-    ours, needed = evaluation.main[CANDIDATE], spec.holdout.min_positives
-    detail = f"The holdout has {ours.positives:,} positives in {ours.rows:,} rows"
-    if _enough(ours, spec):
+    candidate, needed = evaluation.main[CANDIDATE], spec.holdout.min_positives
+    detail = f"The holdout has {candidate.positives:,} positives in {candidate.rows:,} rows"
+    if _enough(candidate, spec):
         return "passed", f"{detail}."
-    scarce = "positives" if ours.positives < needed else "negatives"
+    scarce = "positives" if candidate.positives < needed else "negatives"
     return (
         "failed",
         f"{detail}: too few {scarce} to judge a model, which takes {needed} (holdout.min_positives). Gather more logs.",
@@ -241,8 +243,8 @@ def _holdout(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
 
 
 def _finite(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
-    ours = {label: models[CANDIDATE] for label, models in evaluation.results.items()}
-    broken = [label for label, scores in ours.items() if scores.rows and not math.isfinite(scores.log_loss)]
+    by_label = {label: models[CANDIDATE] for label, models in evaluation.results.items()}
+    broken = [label for label, scores in by_label.items() if scores.rows and not math.isfinite(scores.log_loss)]
     return _if(not broken), f"Some scores for {broken[0]!r} are not numbers." if broken else "All scores are finite."
 
 
@@ -253,32 +255,33 @@ def _labels(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
         return "skipped", "No earlier model can vouch for the labels."
     version, details = evaluation.baselines[BASELINE].version, []
     for label, own_auc in own_aucs.items():
-        ours, theirs = evaluation.results[label][CANDIDATE], evaluation.results[label][BASELINE]
-        if ours.rarer < FEWEST_OF_A_CLASS:
-            if theirs.expected_rarer >= max(spec.holdout.min_positives, FEWEST_OF_A_CLASS * ours.rarer):
+        candidate, live = evaluation.results[label][CANDIDATE], evaluation.results[label][BASELINE]
+        if candidate.rarer < FEWEST_OF_A_CLASS:
+            if live.expected_rarer >= max(spec.holdout.min_positives, FEWEST_OF_A_CLASS * candidate.rarer):
                 return "failed", (
-                    f"The label {label} is true in {ours.positives:,} of {ours.rows:,} rows, where version {version} "
-                    f"expects {theirs.mean_score * ours.rows:,.0f}."
+                    f"The label {label} is true in {candidate.positives:,} of {candidate.rows:,} rows, where version {version} "
+                    f"expects {live.mean_score * candidate.rows:,.0f}."
                 )
             continue
-        details.append(
-            f"version {version} has an AUC of {theirs.auc:.4f} for {label}, and had {own_auc:.4f} on its own"
-        )
-        own = evaluation.baselines[BASELINE].other_labels.get(label)
-        if all(_has_lost_half(model, own_auc, own, len(own_aucs) - 1) for model in (ours, theirs)):
-            return "failed", f"The labels do not fit the features: {details[-1]}. The candidate has {ours.auc:.4f}."
+        details.append(f"version {version} has an AUC of {live.auc:.4f} for {label}, and had {own_auc:.4f} on its own")
+        recorded = evaluation.baselines[BASELINE].other_labels.get(label)
+        if all(_has_lost_half(model, own_auc, recorded, len(own_aucs) - 1) for model in (candidate, live)):
+            return (
+                "failed",
+                f"The labels do not fit the features: {details[-1]}. The candidate has {candidate.auc:.4f}.",
+            )
     if not details:
         return "skipped", "No label has enough positives to tell."
     return "passed", f"The labels can be predicted: {'; '.join(details)}."
 
 
-def _has_lost_half(now: Scores, own_auc: float, own: Scores | None, other_labels: int) -> bool:
+def _has_lost_half(now: Scores, own_auc: float, recorded: Scores | None, other_labels: int) -> bool:
     """`own` is given for any label but the main one. Such a label may be rare, or may never have been predictable."""
     halfway = (own_auc + 0.5) / 2
-    if own is None:
+    if recorded is None:
         return now.auc + ERRORS * now.auc_error < halfway
     noise = NormalDist().inv_cdf(1 - BROKEN_FALSE_ALARMS / max(other_labels, 1)) * math.hypot(
-        now.auc_error, own.auc_error
+        now.auc_error, recorded.auc_error
     )
     return own_auc >= HIGH_AUC and now.auc < min(halfway, own_auc - noise)
 
@@ -292,17 +295,17 @@ def _floor(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
 def _leak(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     if not _own_aucs(evaluation):
         return "skipped", "No earlier model has the same labels."
-    found = [_jump(evaluation, spec, label, gain) for label, gain in implausible_jumps(evaluation).items()]
-    return min(found, key=lambda each: each[0] != "failed", default=("passed", "AUC has not jumped."))
+    findings = [_jump(evaluation, spec, label, gain) for label, gain in implausible_jumps(evaluation).items()]
+    return min(findings, key=lambda finding: finding[0] != "failed", default=("passed", "AUC has not jumped."))
 
 
 def _jump(evaluation: Evaluation, spec: Spec, label: str, gain: float) -> tuple[Outcome, str]:
     jump = f"AUC for {label} has jumped by {gain:.4f}, to {evaluation.results[label][CANDIDATE].auc:.4f}"
     worths = _worths(evaluation, spec, label)
     cleared = _cleared(spec)
-    if sum(each.auc_drop for each in worths if each.name in cleared) >= gain / 2:
+    if sum(worth.auc_drop for worth in worths if worth.name in cleared) >= gain / 2:
         return "passed", f"{jump}, through features that are trusted or computed from earlier rows."
-    if (suspect := next((each for each in worths if each.name not in cleared), None)) is None:
+    if (suspect := next((worth for worth in worths if worth.name not in cleared), None)) is None:
         return "failed", f"{jump}, and no feature explains it. If it is real, `freshrank promote` the version."
     return "failed", (
         f"{jump}, and shuffling {suspect.name!r} takes {suspect.auc_drop:.4f} away: it may give the label away. Check "
@@ -312,10 +315,12 @@ def _jump(evaluation: Evaluation, spec: Spec, label: str, gain: float) -> tuple[
 
 
 def _chance(evaluation: Evaluation, _: Spec) -> tuple[Outcome, str]:
-    ours = evaluation.main[CANDIDATE]
-    margin = ERRORS * ours.auc_error
-    passed = ours.auc - margin > 0.5
-    return _if(passed), f"AUC {ours.auc:.4f} ± {margin:.4f} is {'' if passed else 'not '}clearly better than chance."
+    candidate = evaluation.main[CANDIDATE]
+    margin = ERRORS * candidate.auc_error
+    passed = candidate.auc - margin > 0.5
+    return _if(
+        passed
+    ), f"AUC {candidate.auc:.4f} ± {margin:.4f} is {'' if passed else 'not '}clearly better than chance."
 
 
 def _versus(evaluation: Evaluation, spec: Spec, role: Role, errors: float) -> tuple[Outcome, str]:
@@ -344,13 +349,13 @@ def beside_recorded(auc: float, version: int, recorded_auc: float) -> str:
 
 
 def _on_main_label(evaluation: Evaluation, spec: Spec, role: Role, whose: str, errors: float) -> tuple[Outcome, str]:
-    theirs, metric = evaluation.main[role], spec.gate.metric
+    baseline, metric = evaluation.main[role], spec.gate.metric
     name, subject = METRICS[metric].heading, "It" if metric == "auc" else f"Its {METRICS[metric].heading}"
-    gain, margin = evaluation.main[CANDIDATE][metric] - theirs[metric], errors * theirs.error_of_gap(metric)
+    gain, margin = evaluation.main[CANDIDATE][metric] - baseline[metric], errors * baseline.error_of_gap(metric)
     if metric != "auc" and math.isnan(margin):
         return "failed", f"{name} (gate.metric) needs requests that have both classes, and the holdout has too few."
     tolerated = max(TOLERATED_DROP, margin)
-    detail = f"is {gain:+.4f} ± {margin:.4f} against {whose} {theirs[metric]:.4f} on the same rows"
+    detail = f"is {gain:+.4f} ± {margin:.4f} against {whose} {baseline[metric]:.4f} on the same rows"
     if not (math.isfinite(margin) and gain >= -tolerated):
         return "failed", f"{name} {detail}, and a drop of {tolerated:.4f} is the most that passes."
     if abs(gain) > margin:
@@ -367,11 +372,11 @@ def _on_other_labels(evaluation: Evaluation, spec: Spec, role: Role, whose: str)
         if models[CANDIDATE].rarer >= FEWEST_OF_A_CLASS and math.isfinite(models[role].auc)
     }
     comparisons = len(compared) * (len(evaluation.main) - 1)
-    for label, (ours, theirs) in compared.items():
-        metric = spec.gate.metric if _enough(ours, spec) and spec.gate.metric in theirs.gap_errors else "auc"
+    for label, (candidate, baseline) in compared.items():
+        metric = spec.gate.metric if _enough(candidate, spec) and spec.gate.metric in baseline.gap_errors else "auc"
         errors = NormalDist().inv_cdf(1 - LABELS_FALSE_ALARMS / comparisons)
-        errors *= 1 + (errors**2 + 1) / (4 * (ours.rarer - 1))  # Student's t, for a rare label
-        if drop := _clear_drop(ours, theirs, metric, errors, TOLERATED_DROP, whose):
+        errors *= 1 + (errors**2 + 1) / (4 * (candidate.rarer - 1))  # Student's t, for a rare label
+        if drop := _clear_drop(candidate, baseline, metric, errors, TOLERATED_DROP, whose):
             return False, f"For {label}, {drop}"
     sentences = [f"It is not clearly worse for {', '.join(compared)}."] if compared else []
     if rest := [label for label in others if label not in compared]:
@@ -379,13 +384,15 @@ def _on_other_labels(evaluation: Evaluation, spec: Spec, role: Role, whose: str)
     return True, " ".join(sentences)
 
 
-def _clear_drop(ours: Scores, theirs: Scores, metric: str, errors: float, least: float, whose: str) -> str | None:
+def _clear_drop(
+    candidate: Scores, baseline: Scores, metric: str, errors: float, least: float, whose: str
+) -> str | None:
     """Describe the drop in the metric, unless it is within the noise or below `least`."""
-    margin = errors * theirs.error_of_gap(metric)
-    if math.isfinite(margin) and ours[metric] - theirs[metric] >= -max(least, margin):
+    margin = errors * baseline.error_of_gap(metric)
+    if math.isfinite(margin) and candidate[metric] - baseline[metric] >= -max(least, margin):
         return None
     return (
-        f"{METRICS[metric].heading} is {ours[metric]:.4f} against {whose} {theirs[metric]:.4f} on the same rows, "
+        f"{METRICS[metric].heading} is {candidate[metric]:.4f} against {whose} {baseline[metric]:.4f} on the same rows, "
         f"and a drop of {max(least, margin):.4f} is the most that passes."
     )
 
@@ -393,16 +400,19 @@ def _clear_drop(ours: Scores, theirs: Scores, metric: str, errors: float, least:
 def _calibration(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     details, same_labels = [], _own_aucs(evaluation)
     for label, models in evaluation.results.items():
-        ours, theirs = models[CANDIDATE], models.get(BASELINE) if label in same_labels else None
-        if ours.rarer < FEWEST_OF_A_CLASS and not ours.expected_rarer >= FEWEST_OF_A_CLASS:
+        candidate, baseline = models[CANDIDATE], models.get(BASELINE) if label in same_labels else None
+        if candidate.rarer < FEWEST_OF_A_CLASS and not candidate.expected_rarer >= FEWEST_OF_A_CLASS:
             continue
-        off, noise = miscalibration(ours), ERRORS * ours.mean_error / (ours.rate * (1 - ours.rate) or math.inf)
-        if not _enough(ours, spec):
-            noise = max(noise, SCARCE_LABEL_ERRORS / math.sqrt(ours.rarer + 0.5))
-        drift = evaluation.drifts.get(label, Drift()).allowance(off, has_baseline=theirs is not None)
+        off, noise = (
+            miscalibration(candidate),
+            ERRORS * candidate.mean_error / (candidate.rate * (1 - candidate.rate) or math.inf),
+        )
+        if not _enough(candidate, spec):
+            noise = max(noise, SCARCE_LABEL_ERRORS / math.sqrt(candidate.rarer + 0.5))
+        drift = evaluation.drifts.get(label, Drift()).allowance(off, has_baseline=baseline is not None)
         # The day's last hours may differ from the rest. Keeping a baseline that is as far off would help nobody.
-        no_worse = theirs and abs(off) <= abs(miscalibration(theirs)) + max(noise, AS_FAR_OFF)
-        details.append(f"{label} is {ours.mean_score:.4g} on average, where its rate is {ours.rate:.4g}")
+        no_worse = baseline and abs(off) <= abs(miscalibration(baseline)) + max(noise, AS_FAR_OFF)
+        details.append(f"{label} is {candidate.mean_score:.4g} on average, where its rate is {candidate.rate:.4g}")
         if not (abs(off) <= math.log1p(spec.gate.max_miscalibration) + math.hypot(noise, drift) or no_worse):
             problem = f"The model is miscalibrated: its score for {details[-1]} (gate.max_miscalibration)."
             return "failed", problem + _late_labels(evaluation.drifts.get(label, Drift()))
@@ -420,17 +430,17 @@ def _late_labels(drift: Drift) -> str:
 def _segments(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
     metric = spec.gate.metric
     large = [
-        (segment, label, models[CANDIDATE], theirs)
+        (segment, label, models[CANDIDATE], baseline)
         for segment in evaluation.segments
         for label, models in segment.results.items()
-        if (theirs := models.get(BASELINE)) and (metric == "auc" or metric in theirs.gap_errors)
-        if _enough(models[CANDIDATE], spec) and theirs.units >= SEGMENT_UNITS
+        if (baseline := models.get(BASELINE)) and (metric == "auc" or metric in baseline.gap_errors)
+        if _enough(models[CANDIDATE], spec) and baseline.units >= SEGMENT_UNITS
     ]
     if not large:
         return "skipped", "No segment has the live model's scores, and enough positives and users."
     errors = NormalDist().inv_cdf(1 - SEGMENTS_FALSE_ALARMS / len(large))
-    for segment, label, ours, theirs in large:
-        if drop := _clear_drop(ours, theirs, metric, errors, TOLERATED_SEGMENT_DROP, "the live model's"):
+    for segment, label, candidate, baseline in large:
+        if drop := _clear_drop(candidate, baseline, metric, errors, TOLERATED_SEGMENT_DROP, "the live model's"):
             value = "one of its rarer values" if segment.value is None else f"{segment.value!r:.80}"
             return "failed", f"Where {segment.column} is {value}, for {label}, {drop}"
     count = len({(segment.column, segment.value) for segment, *_ in large})

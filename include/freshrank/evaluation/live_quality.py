@@ -88,28 +88,30 @@ class LiveQuality(Document):
 
     @property
     def skew_share(self) -> float:
-        return max((each.share for each in self.skews), default=math.nan)
+        return max((skew.share for skew in self.skews), default=math.nan)
 
     @property
     def sentences(self) -> list[str]:
         scored = f"On {self.day}, which it had not learnt, version {self.version} had an AUC of {self.auc:.4f}."
-        found = [self.fall or (self.scores and scored), self.skew, self.readout and self.readout.sentence]
-        return [*(each for each in found if each), *self.notes]
+        findings = [self.fall or (self.scores and scored), self.skew, self.readout and self.readout.sentence]
+        return [*(finding for finding in findings if finding), *self.notes]
 
     @property
     def metrics(self) -> dict[str, float]:
-        found = {name: self.scores[name] for name in ("auc", "log_loss", "calibration", "rate") if self.scores}
-        found |= {"version": self.version, "skew": self.skew_share}
-        found |= {f"challenger_{name}": getattr(self.readout, name) for name in ("gain", "low", "high") if self.readout}
-        return {f"live.{name}": value for name, value in found.items() if math.isfinite(value)}
+        values = {name: self.scores[name] for name in ("auc", "log_loss", "calibration", "rate") if self.scores}
+        values |= {"version": self.version, "skew": self.skew_share}
+        values |= {
+            f"challenger_{name}": getattr(self.readout, name) for name in ("gain", "low", "high") if self.readout
+        }
+        return {f"live.{name}": value for name, value in values.items() if math.isfinite(value)}
 
     def judged(self, earlier: Sequence["LiveQuality"], spec: Spec) -> Self:
         """Fill in what pages, given the days before."""
-        recent, skewed = earlier[-RECENT_DAYS:], [each.sentence for each in self.skews if _pages(each, earlier, spec)]
+        recent, skewed = earlier[-RECENT_DAYS:], [skew.sentence for skew in self.skews if _pages(skew, earlier, spec)]
         return self.model_copy(update={"fall": self._fall(recent, spec), "skew": " ".join(skewed) or None})
 
     def _fall(self, recent: Sequence["LiveQuality"], spec: Spec) -> str | None:
-        aucs = [each.auc for each in recent if math.isfinite(each.auc)]
+        aucs = [day.auc for day in recent if math.isfinite(day.auc)]
         if self.scores is None or len(aucs) < FEWEST_DAYS:
             return None
         usual = median(aucs)
@@ -131,6 +133,6 @@ def _pages(skew: Skew, earlier: Sequence[LiveQuality], spec: Spec) -> bool:
         return skew.share > (spec.monitoring.max_skew or SKEW)
     if skew.steady_share > SKEW and skew.lag_share <= 0.5:
         return True
-    shares = [each.skew_share for each in earlier if each.skews and not each.skew][-RECENT_DAYS:]
+    shares = [day.skew_share for day in earlier if day.skews and not day.skew][-RECENT_DAYS:]
     usual = median(shares) + RISE_IN_SKEW if len(shares) >= FEWEST_DAYS else SKEW + MISTIMED * skew.lag_share
     return skew.share > min(usual, MOST_USUAL_SKEW)

@@ -191,12 +191,12 @@ def same_labels(before: Spec, after: Spec) -> list[str]:
 
 
 def _results_by_part(board: "Scoreboard", labels: Sequence[str], segment: int | None) -> dict[int, Results]:
-    found: dict[int, Results] = {}
+    results: dict[int, Results] = {}
     for at, label in enumerate(labels):
         for model, parts in board.measure(at, segment).items():
             for part, scores in parts.items():
-                found.setdefault(part, {}).setdefault(label, {})[model] = scores
-    return found
+                results.setdefault(part, {}).setdefault(label, {})[model] = scores
+    return results
 
 
 def measure(
@@ -210,9 +210,9 @@ def measure(
         baselines=baselines,
         results=_results_by_part(board, labels, None)[0],
         segments=[
-            Segment(column=column, value=values[part] if part >= 0 else None, results=found)
+            Segment(column=column, value=values[part] if part >= 0 else None, results=results)
             for at, (column, values) in enumerate(segments.items())
-            for part, found in sorted(
+            for part, results in sorted(
                 _results_by_part(board, labels, at).items(), key=lambda entry: (entry[0] < 0, entry[0])
             )
         ],

@@ -110,8 +110,8 @@ class Scoreboard:
         self._load("unmatched", batches, ())
         numbered = "(select *, row_number() over (partition by id order by row) as nth from {})".format
         scores = (
-            f"{'null::float' if at is None else f'theirs.{kind}{at}'} as {kind}{own}"
-            for own, at in enumerate(labels)
+            f"{'null::float' if at is None else f'theirs.{kind}{at}'} as {kind}{position}"
+            for position, at in enumerate(labels)
             for kind in "sc"
         )
         self._run(f"""
@@ -128,20 +128,20 @@ class Scoreboard:
 
     def measure(self, label: int, segment: int | None = None) -> dict[str, dict[int, Scores]]:
         """Return the metrics by model and part, with gaps from the first model. With no segment, all is part 0."""
-        found, unit = {}, self._unit()
+        by_model, unit = {}, self._unit()
         parts = [(0,)] if segment is None else self._run(f"select distinct part{segment} from model0")
         unmeasured = {part: Scores.of() for (part,) in parts}
         for model in self._models:
-            found[model] = unmeasured | self._scores(self._prepare(model, label, segment, unit), self._label(label))
+            by_model[model] = unmeasured | self._scores(self._prepare(model, label, segment, unit), self._label(label))
             if (label, segment) == (0, None):
                 self.bins[model] = self._bins()
-        return found
+        return by_model
 
     def error_of_mean_gap(self, model: str, metric: str, weights: Mapping[int, float]) -> float:
         """Return the error of a weighted sum of the gaps in the first segment's parts. A unit may be in several."""
         unit = self._unit()
-        for each in (self._models[0], model):
-            self._prepare(each, 0, 0, unit)
+        for compared in (self._models[0], model):
+            self._prepare(compared, 0, 0, unit)
         self._database.register("weights", pa.table({"part": list(weights), "weight": list(weights.values())}))
         ((spread,),) = self._run(f"""
             select {_spread("gap")} from (
@@ -215,19 +215,19 @@ class Scoreboard:
             from scored group by part""")
         queried = {name: self._by_part(metric.query) for name, metric in metrics.items() if metric.query}
 
-        found = {}
+        scores = {}
         for part, (rows, positives, finite, *values) in totals.items():
             measured = dict(zip(aggregates, values, strict=True))
             measured |= {name: by_part.get(part, [math.nan])[0] for name, by_part in queried.items()}
             if not finite:
                 measured |= {name: math.nan for name in measured if metrics[name].needs_finite_scores}
             unknown: list[Any] = [0, *[[None]] * len(influences)]
-            units, *own = spreads.get(part, unknown) if finite else unknown
+            units, *sums = spreads.get(part, unknown) if finite else unknown
             counts = {"rows": int(rows), "positives": int(positives), "units": int(units)}
-            errors = dict(zip(influences, map(_standard_error, own), strict=True))
+            errors = dict(zip(influences, map(_standard_error, sums), strict=True))
             gaps = {name: error for name in within if math.isfinite(error := errors.pop(name))}
-            found[part] = Scores.of(**counts, **errors, **measured, gap_errors=gaps)
-        return found
+            scores[part] = Scores.of(**counts, **errors, **measured, gap_errors=gaps)
+        return scores
 
     def _by_part(self, query: str) -> dict[int, list[Any]]:
         return {part: [math.nan if value is None else value for value in rest] for part, *rest in self._run(query)}

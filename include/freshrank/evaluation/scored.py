@@ -35,7 +35,7 @@ class Scored(NamedTuple):
     @classmethod
     def of(cls, labels: Array, scores: Array, weights: Array | None = None) -> "Scored":
         """Wrap independent rows. With one label, the labels and the scores may be vectors."""
-        count, (labels, scores) = len(labels), (np.column_stack([each]) for each in (labels, scores))
+        count, (labels, scores) = len(labels), (np.column_stack([array]) for array in (labels, scores))
         weights, nobody = np.ones(count, np.float32) if weights is None else weights, np.full(count, ANONYMOUS)
         segments = np.empty((count, 0), int)
         return cls(labels.astype(np.uint8), scores, weights, np.arange(count), nobody, nobody, nobody, segments, scores)
@@ -72,16 +72,16 @@ def find_bursts(spec: Spec, records: Records, judged: Sequence[Slice], earlier: 
         return None
     schema, now, before = Schema.of(spec), sampled_counts(records, judged), sampled_counts(records, earlier)
     best, most = None, 0.0
-    for field in (schema.field_of[each.name] for each in schema.singles if isinstance(each, Categorical)):
-        ours, theirs = now.only(now.fields == field), before.only(before.fields == field)
-        _, here, there = np.intersect1d(ours.keys, theirs.keys, assume_unique=True, return_indices=True)
-        if len(ours.keys) < LEAST_JUDGED_VALUES or len(ours.keys) + len(theirs.keys) - len(here) < LEAST_VALUES:
+    for field in (schema.field_of[feature.name] for feature in schema.singles if isinstance(feature, Categorical)):
+        recent, usual = now.only(now.fields == field), before.only(before.fields == field)
+        _, here, there = np.intersect1d(recent.keys, usual.keys, assume_unique=True, return_indices=True)
+        if len(recent.keys) < LEAST_JUDGED_VALUES or len(recent.keys) + len(usual.keys) - len(here) < LEAST_VALUES:
             continue
-        expected = np.zeros(len(ours.keys))
-        expected[here] = theirs.counts[there] * ours.counts.sum() / theirs.counts.sum()
-        excess = ours.counts - SURGE * expected
+        expected = np.zeros(len(recent.keys))
+        expected[here] = usual.counts[there] * recent.counts.sum() / usual.counts.sum()
+        excess = recent.counts - SURGE * expected
         surging = np.flatnonzero(excess >= LEAST_ROWS)
         if excess[surging].sum() > most:
             largest = surging[np.argsort(-excess[surging])[:MOST_BURSTS]]
-            best, most = Bursts(field, ours.keys[largest]), excess[surging].sum()
+            best, most = Bursts(field, recent.keys[largest]), excess[surging].sum()
     return best

@@ -30,7 +30,7 @@ MOST_COLUMNS = 40
 def useful_pairs(keys: Mapping[str, Keys], labels: NDArray[np.bool_], most: int) -> list[list[str]]:
     """Given each column's keys, oldest row first, choose pairs one at a time, so that none repeats another's gain."""
     fit, names = _Fit(labels), list(keys)[:MOST_COLUMNS]
-    fit.learn([np.unique(own, return_inverse=True)[1] for own in keys.values()], SINGLE_PRIOR)
+    fit.learn([np.unique(column, return_inverse=True)[1] for column in keys.values()], SINGLE_PRIOR)
 
     def combined(pair: tuple[str, str]) -> Codes:
         return cross_keys(pair, [keys[name] for name in pair]) & (BUCKETS - 1)
@@ -58,9 +58,9 @@ class _Fit:
         """Fit a weight for each code of each column, on top of all that has been learnt."""
         weights = [np.zeros(codes.max() + 1) for codes in columns]
         for _ in range(SWEEPS):
-            for codes, own in zip(columns, weights, strict=True):
-                slope, curvature = self._sums(codes, np.arange(len(own)))
-                own += (step := _step(slope - prior * own, curvature, prior))
+            for codes, of_column in zip(columns, weights, strict=True):
+                slope, curvature = self._sums(codes, np.arange(len(of_column)))
+                of_column += (step := _step(slope - prior * of_column, curvature, prior))
                 self._add(step[codes])
 
     def _add(self, effect: Floats) -> None:

@@ -227,8 +227,8 @@ class Counter(DenseFeature):
     @classmethod
     def declared_in(cls, section: Features, setting: Setting) -> list[Self]:
         return [
-            cls(name, tuple(own.by), tuple(own.windows), tuple(setting.labels))
-            for name, own in section.counters.items()
+            cls(name, tuple(options.by), tuple(options.windows), tuple(setting.labels))
+            for name, options in section.counters.items()
         ]
 
     @property

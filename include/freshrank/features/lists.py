@@ -144,11 +144,11 @@ class ItemSequence(DenseFeature):
         return [
             cls(
                 name,
-                by=tuple(own.by or ()),
-                when=own.when or setting.labels[0],
-                **own.model_dump(exclude={"by", "when"}),
+                by=tuple(options.by or ()),
+                when=options.when or setting.labels[0],
+                **options.model_dump(exclude={"by", "when"}),
             )
-            for name, own in section.sequences.items()
+            for name, options in section.sequences.items()
         ]
 
     @property
@@ -186,9 +186,11 @@ class ItemSequence(DenseFeature):
         return ItemLists(keys, items, values.indices.to_numpy(), lengths)
 
     def encode(self, rows: RawRows) -> NDArray[np.float32]:
-        lists, own = rows.lists(self.name), rows.keys(self.of)
+        lists, candidates = rows.lists(self.name), rows.keys(self.of)
         # For each row, the index of its own key among the items' keys, which spares gathering a key for every item.
-        wanted = pc.fill_null(pc.index_in(own.keys, pa.array(lists.keys)), len(lists.keys)).to_numpy()[own.indices]
+        wanted = pc.fill_null(pc.index_in(candidates.keys, pa.array(lists.keys)), len(lists.keys)).to_numpy()[
+            candidates.indices
+        ]
         blocks = (slice(start, start + _CACHED_ROWS) for start in range(0, len(wanted) + 1, _CACHED_ROWS))
         equal = (lists.items.take(lists.of_rows[block], 0) == wanted[block, None] for block in blocks)
         matches = [np.bincount(np.flatnonzero(block) // self.length, minlength=len(block)) for block in equal]

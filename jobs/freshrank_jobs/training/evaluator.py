@@ -104,24 +104,24 @@ class _Scoring:
         named: dict[Role, Baseline | None] = {BASELINE: plan.baseline, BEST_BASELINE: plan.best_baseline}
         # Matching narrows the board to the rows that both models have, so it comes last.
         order = reversed(named) if plan.baseline_holdout else named
-        found = {role: self._baseline(board, role, which) for role in order if (which := named[role])}
-        return {role: found[role] for role in named if role in found}
+        infos = {role: self._baseline(board, role, which) for role in order if (which := named[role])}
+        return {role: infos[role] for role in named if role in infos}
 
     def _baseline(self, board: Scoreboard | None, role: Role, which: Baseline) -> BaselineInfo:
-        plan, theirs = self.run.plan, Run(self.run.workspace, which.run)
+        plan, baseline = self.run.plan, Run(self.run.workspace, which.run)
         info = _on_record(self.run, role, which)
 
         def not_compared(obstacle: Obstacle, detail: str = "") -> BaselineInfo:
             return info.model_copy(update={"not_compared": obstacle, "detail": detail})
 
         own_holdout = plan.baseline_holdout if role == BASELINE else []
-        if not has_its_code(theirs.plan):
+        if not has_its_code(baseline.plan):
             return not_compared("other_inputs", "Its network's module has been edited or removed.")
-        if has_other_inputs(theirs.plan.spec, plan.spec) and not own_holdout:
+        if has_other_inputs(baseline.plan.spec, plan.spec) and not own_holdout:
             return not_compared("other_inputs", plan.no_baseline_holdout if role == BASELINE else "")
-        if any(may_have_seen(theirs.plan, plan.spec, part) for part in plan.holdout):
+        if any(may_have_seen(baseline.plan, plan.spec, part) for part in plan.holdout):
             return not_compared("seen_rows")
-        if (ranker := self._loaded(theirs, which.version)) is None:
+        if (ranker := self._loaded(baseline, which.version)) is None:
             return not_compared("deleted")
         records = self.run.workspace.records
         if not own_holdout:
@@ -134,8 +134,8 @@ class _Scoring:
             return not_compared("other_inputs", "Its spec keeps under half of the holdout's rows.")
         return info
 
-    def _loaded(self, theirs: Run, version: int) -> Ranker | None:
-        ranker = from_any_copy(theirs, version, self.settings)
+    def _loaded(self, baseline: Run, version: int) -> Ranker | None:
+        ranker = from_any_copy(baseline, version, self.settings)
         loaded = self.workers.each([ranker is not None])
         if loaded.any() and not loaded.all():
             raise FreshrankError(
@@ -146,16 +146,16 @@ class _Scoring:
 
 def _on_record(run: Run, role: Role, which: Baseline) -> BaselineInfo:
     """Gather a baseline's earlier figures. If it has learnt wrong rows, the parent's say what AUC is usual."""
-    plan, theirs = run.plan, Run(run.workspace, which.run)
-    usual = Run(run.workspace, plan.parent.run) if role == BASELINE and plan.unlearnt and plan.parent else theirs
+    plan, baseline = run.plan, Run(run.workspace, which.run)
+    usual = Run(run.workspace, plan.parent.run) if role == BASELINE and plan.unlearnt and plan.parent else baseline
     results = usual.require(Evaluation).results
-    own = {label: results[label][CANDIDATE] for label in same_labels(usual.brief_plan.spec, plan.spec)}
-    main = own.pop(plan.spec.main_label, None)
+    recorded = {label: results[label][CANDIDATE] for label in same_labels(usual.brief_plan.spec, plan.spec)}
+    main = recorded.pop(plan.spec.main_label, None)
     return BaselineInfo(
         version=which.version,
-        recorded_auc=theirs.require(Evaluation).main[CANDIDATE].auc,
+        recorded_auc=baseline.require(Evaluation).main[CANDIDATE].auc,
         own_auc=main.auc if main else math.nan,
-        other_labels=own,
+        other_labels=recorded,
         vouches=not any(part.day in plan.unlearnt for part in usual.brief_plan.holdout),
     )
 
@@ -171,7 +171,7 @@ def _segment_values(plan: Plan) -> dict[str, list[str]]:
     """Return the commonest values of each segment column."""
     counts = [Counter[str]() for _ in plan.spec.segments]
     for shard in (shard for part in plan.holdout for shard in part.shards):
-        for total, own in zip(counts, shard.segments, strict=True):
-            total.update(own)
+        for total, of_shard in zip(counts, shard.segments, strict=True):
+            total.update(of_shard)
     commonest = ([value for value, _ in total.most_common(SEGMENT_VALUES)] for total in counts)
     return dict(zip(plan.spec.segments, commonest, strict=True))

@@ -47,14 +47,17 @@ def explain(run: Run, scorer: Scorer, label: int = 0) -> Explanation:
 
     def scores_without(name: str) -> NDArray[np.float32]:
         return np.concatenate(
-            [scorer.scores(each.inputs)[:, [label]] for each in in_batches(shuffled(rows, scorer.ranker, name, order))]
+            [
+                scorer.scores(feature.inputs)[:, [label]]
+                for feature in in_batches(shuffled(rows, scorer.ranker, name, order))
+            ]
         )
 
     samples = [read_sample(run.workspace.records, part) for part in some_shards(holdout, NAMING_SHARDS)]
     raw = pa.concat_tables(samples, promote_options="permissive")
     return explained(
         Scored.joined(map(scorer.scored, in_batches(rows))).of_labels([label]),
-        ((each.shown_name, scores_without(each.name)) for each in features),
+        ((feature.shown_name, scores_without(feature.name)) for feature in features),
         dict([*_by_value(scorer.ranker, rows, raw), *_by_range(scorer.ranker, rows)]),
     )
 
@@ -62,19 +65,19 @@ def explain(run: Run, scorer: Scorer, label: int = 0) -> Explanation:
 def _by_value(ranker: Ranker, rows: Block, raw: pa.Table) -> Slices:
     """Records hold only keys, so the values are named from the raw rows that each shard keeps."""
     schema = ranker.schema
-    for feature in (each for each in schema.singles if isinstance(each, Categorical)):
+    for feature in (feature for feature in schema.singles if isinstance(feature, Categorical)):
         field, texts = schema.field_of[feature.name], raw[schema.inputs[feature.name]].fill_null("").unique()
         table_rows = ranker.key_map.find(value_keys(feature.name, texts), np.array(field))
         names = {row: text or "(missing)" for row, text in zip(table_rows.tolist(), texts.to_pylist(), strict=True)}
         names[field] = "(new or rare)"
-        found, counts = np.unique(rows.singles[:, field], return_counts=True)
-        for row in found[np.argsort(-counts, kind="stable")[:VALUES_A_FEATURE]].tolist():
+        used, counts = np.unique(rows.singles[:, field], return_counts=True)
+        for row in used[np.argsort(-counts, kind="stable")[:VALUES_A_FEATURE]].tolist():
             if row in names:
                 yield (feature.name, names[row]), rows.singles[:, field] == row
 
 
 def _by_range(ranker: Ranker, rows: Block) -> Slices:
-    for feature in (each for each in ranker.schema.dense if isinstance(each, Numeric)):
+    for feature in (feature for feature in ranker.schema.dense if isinstance(feature, Numeric)):
         values = rows.numbers[:, ranker.schema.number_starts[feature.name]]
         yield (feature.name, "(missing)"), np.isnan(values)
         if np.isfinite(values).any():
@@ -95,13 +98,17 @@ def explained(
             names.append(name)
             board.add(str(len(names)), [scored._replace(scores=scores)])
         whole, *others = (parts[0] for parts in board.measure(0).values())
-    drops = ((name, whole.auc - own.auc, ERRORS * own.gap_error) for name, own in zip(names, others, strict=True))
+    drops = (
+        (name, whole.auc - without.auc, ERRORS * without.gap_error) for name, without in zip(names, others, strict=True)
+    )
     worths = [Worth(name=name, auc_drop=drop, low=drop - margin, high=drop + margin) for name, drop, margin in drops]
     return Explanation(
         rows=whole.rows,
         auc=whole.auc,
-        features=sorted((each for each in worths if math.isfinite(each.auc_drop)), key=lambda each: -each.auc_drop),
-        worst_slices=[each for each in _weakest_first(scored, slices) if each.auc < whole.auc][:WORST_SLICES],
+        features=sorted(
+            (entry for entry in worths if math.isfinite(entry.auc_drop)), key=lambda entry: -entry.auc_drop
+        ),
+        worst_slices=[entry for entry in _weakest_first(scored, slices) if entry.auc < whole.auc][:WORST_SLICES],
     )
 
 
@@ -120,19 +127,19 @@ def _weakest_first(scored: Scored, slices: Mapping[tuple[str, str], NDArray[Any]
             scored.only(rows)._replace(segments=np.full((rows.sum(), 1), at)) for at, (_, rows) in enumerate(large)
         )
         board.add("", [Scored.joined(parts)])
-        found = board.measure(0, 0)[""]
+        by_slice = board.measure(0, 0)[""]
     weak = (
         WeakSlice(
             feature=large[at][0][0],
             value=large[at][0][1],
-            rows=own.rows,
-            auc=own.auc,
-            margin=ERRORS * own.auc_error,
-            calibration=own["calibration"],
+            rows=scores.rows,
+            auc=scores.auc,
+            margin=ERRORS * scores.auc_error,
+            calibration=scores["calibration"],
         )
-        for at, own in sorted(found.items())
+        for at, scores in sorted(by_slice.items())
     )
-    return sorted((each for each in weak if math.isfinite(each.margin)), key=lambda each: each.auc + each.margin)
+    return sorted((entry for entry in weak if math.isfinite(entry.margin)), key=lambda entry: entry.auc + entry.margin)
 
 
 def sample(scorer: Scorer, slices: Sequence[Slice], rows: int) -> Block:
@@ -166,12 +173,12 @@ def shuffled(rows: Block, ranker: Ranker, name: str, order: NDArray[np.int64]) -
     if (field := schema.field_of.get(name)) is not None and field < schema.single_fields:
         return rows._replace(singles=_crossed_anew(moved(rows.singles, field, 1), ranker, name))
     if field is not None:
-        own, lists = field - schema.single_fields, len(schema.lists)
+        position, lists = field - schema.single_fields, len(schema.lists)
         row, which = np.divmod(np.repeat(np.arange(rows.list_lengths.size), rows.list_lengths.ravel()), lists)
-        place = np.where(which == own, np.argsort(order)[row], row) * lists + which
+        place = np.where(which == position, np.argsort(order)[row], row) * lists + which
         items = rows.list_items[np.argsort(place, kind="stable")]
-        return rows._replace(list_items=items, list_lengths=moved(rows.list_lengths, own, 1))
-    (width,), start = (each.width for each in schema.dense if each.name == name), 0
+        return rows._replace(list_items=items, list_lengths=moved(rows.list_lengths, position, 1))
+    (width,), start = (feature.width for feature in schema.dense if feature.name == name), 0
     for sequence in schema.sequences:
         if sequence.name == name:
             rows = rows._replace(sequences=moved(rows.sequences, start, sequence.length))
@@ -182,10 +189,10 @@ def shuffled(rows: Block, ranker: Ranker, name: str, order: NDArray[np.int64]) -
 def _crossed_anew(singles: NDArray[Any], ranker: Ranker, column: str) -> NDArray[Any]:
     """A value that has no row has no known key, and its crosses are too rare to have rows either."""
     schema, key_map = ranker.schema, ranker.key_map
-    for cross in (each for each in schema.singles if isinstance(each, Cross) and column in each.columns):
+    for cross in (feature for feature in schema.singles if isinstance(feature, Cross) and column in feature.columns):
         places = singles[:, [schema.field_of[name] for name in cross.columns]] - key_map.fields
         field, known = schema.field_of[cross.name], (places >= 0).all(1)
-        keys = cross_keys(cross.columns, [key_map.keys[own] for own in places[known].T])
+        keys = cross_keys(cross.columns, [key_map.keys[part] for part in places[known].T])
         singles[:, field] = field
         singles[known, field] = key_map.find(keys, np.array(field))
     return singles

@@ -128,7 +128,7 @@ def _epochs(run: Run, settings: Settings) -> int:
         limits = Limits(settings.table_memory, settings.cache_size)
         count, losses = search_epochs(trainer, table, run.workspace.records, split, plan.batch_size, limits)
     log.info(
-        "The held-back loss after each epoch is %s, so the run makes %s.", [round(each, 4) for each in losses], count
+        "The held-back loss after each epoch is %s, so the run makes %s.", [round(loss, 4) for loss in losses], count
     )
     run.put(Epochs(count=count, held_back_losses=losses))
     return count

@@ -49,8 +49,8 @@ def measure_day(
     for numbers in (
         (traffic.keys() - challengers, traffic.keys() & challengers) if context.spec.logs.served_score else ()
     ):
-        known = (Versions(context.workspace).get(each) for each in sorted(numbers, key=lambda n: -traffic[n])[:3])
-        if busiest := next((each for each in known if each and each.has_plan), None):
+        known = (Versions(context.workspace).get(version) for version in sorted(numbers, key=lambda n: -traffic[n])[:3])
+        if busiest := next((version for version in known if version and version.has_plan), None):
             skews.append(day.skew(busiest, scored if busiest.number == live.number else day.scored_by(busiest)))
     readout = day.readout(live, challenger, earlier) if challenger and traffic.keys() & challengers else None
     if challenger and not readout and context.spec.release.mode == "canary":
@@ -75,16 +75,16 @@ class _Day:
         counts = Counter[int]()
         for rows in self._served(self.slices):
             counts.update(
-                dict(zip(*(each.tolist() for each in np.unique(rows.versions, return_counts=True)), strict=True))
+                dict(zip(*(column.tolist() for column in np.unique(rows.versions, return_counts=True)), strict=True))
             )
         return counts
 
     def scored_by(self, version: Version) -> Scored | None:
         """Return the scores for the main label, or None if the version cannot score these logs."""
         context, run = self.context, Run(self.context.workspace, version.run)
-        theirs = run.brief_plan
+        plan = run.brief_plan
         slices = [part for part in self._records_for(run) if not may_have_seen(run.plan, context.spec, part)]
-        if not (slices and has_its_code(theirs) and (ranker := from_any_copy(run, version.number, context.settings))):
+        if not (slices and has_its_code(plan) and (ranker := from_any_copy(run, version.number, context.settings))):
             return None
         label = ranker.schema.positions_of([context.spec.main_label])[0] or 0
         batches = Scorer(ranker, context.workspace.records, context.settings.cache_size).batches(
@@ -98,8 +98,8 @@ class _Day:
         ids, first, counts = np.unique(scored.ids & _IDENTITY, return_index=True, return_counts=True)
         ids, recomputed, matched = ids[counts == 1], scored.scores[first[counts == 1], 0], []
         for rows in self._served(self.slices) if len(ids) else ():
-            at = np.searchsorted(ids, own := rows.ids & _IDENTITY).clip(max=len(ids) - 1)
-            kept = (ids[at] == own) & (rows.versions == version.number) & ~np.isnan(rows.scores)
+            at = np.searchsorted(ids, served_ids := rows.ids & _IDENTITY).clip(max=len(ids) - 1)
+            kept = (ids[at] == served_ids) & (rows.versions == version.number) & ~np.isnan(rows.scores)
             matched += [(rows.scores[kept], recomputed[at[kept]], rows.windows[kept])] if kept.any() else []
         if not matched:
             return None
@@ -111,23 +111,27 @@ class _Day:
     def readout(self, live: Version, challenger: Challenger, earlier: Sequence[LiveQuality]) -> Readout | None:
         challengers = challenger.hold.trial
         sums = sum((sums_of(self._served([part]), live.number, challengers) for part in self.slices), no_sums())
-        so_far = (each.readout for each in reversed(earlier) if each.readout)
+        so_far = (past.readout for past in reversed(earlier) if past.readout)
         last = next(
-            (each for each in so_far if (each.live, each.challengers[0]) == (live.number, challengers[0])), None
+            (past for past in so_far if (past.live, past.challengers[0]) == (live.number, challengers[0])), None
         )
         return read_out(last, sums, live.number, challengers) if sums.any() else None
 
     def _records_for(self, run: Run) -> list[Slice]:
         """A model with other features than today's spec has records of its own, if it is the live one."""
-        context, theirs, workspace = self.context, run.brief_plan.spec, self.context.workspace
-        if not has_other_inputs(theirs, context.spec):
+        context, spec, workspace = self.context, run.brief_plan.spec, self.context.workspace
+        if not has_other_inputs(spec, context.spec):
             return self.slices
-        own = workspace.documents.get(BaselineDataset, baseline_dataset_name(context.source, theirs))
-        revisions = workspace.documents.require(DatasetVersion, own.dataset).revisions if own and own.dataset else {}
+        extracted = workspace.documents.get(BaselineDataset, baseline_dataset_name(context.source, spec))
+        revisions = (
+            workspace.documents.require(DatasetVersion, extracted.dataset).revisions
+            if extracted and extracted.dataset
+            else {}
+        )
         return workspace.manifest(context.day, revisions[context.day]).slices if context.day in revisions else []
 
     def _served(self, slices: Sequence[Slice]) -> Iterator[ServedRows]:
-        for shard in (each for each in by_shard(slices) if each.shards[0].served):
+        for shard in (part for part in by_shard(slices) if part.shards[0].served):
             rows = ServedRows.read(self.context.workspace.records, shard)
             numbers, at = np.unique(rows.versions, return_inverse=True)
             yield rows._replace(versions=np.array([*map(version_served_as, numbers.tolist())])[at])

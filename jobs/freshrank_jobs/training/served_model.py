@@ -58,9 +58,9 @@ def from_any_copy(run: Run, version: int, settings: Settings) -> Ranker | None:
     return None
 
 
-def has_its_code(theirs: Plan) -> bool:
+def has_its_code(plan: Plan) -> bool:
     try:
-        return network_code(theirs.spec.model) == theirs.network_code
+        return network_code(plan.spec.model) == plan.network_code
     except InputError:
         return False
 
@@ -72,17 +72,20 @@ def probe_of(run: Run, scorer: Scorer) -> Probe:
     probe = probe_for(bundle, pa.concat_tables(samples, promote_options="permissive"), scorer)
     if bundle.snapshot:  # The holdout's own records have the counters of earlier snapshots.
         return probe
-    scores = [next(scorer.batches([part])).scores[: len(own)] for part, own in zip(parts, samples, strict=True)]
+    scores = [next(scorer.batches([part])).scores[: len(sample)] for part, sample in zip(parts, samples, strict=True)]
     return probe.model_copy(update={"scores": _by_label(bundle, np.concatenate(scores))})
 
 
 def probe_for(bundle: Bundle, sample: pa.Table, scorer: Scorer) -> Probe:
     requests = sample_requests(bundle, sample)
-    plain, *ranked = (_by_label(bundle, scores) for scores in scorer.of_rows([each.rows for each in requests]))
+    plain, *ranked = (_by_label(bundle, scores) for scores in scorer.of_rows([request.rows for request in requests]))
     return Probe(
         inputs=requests[0].inputs,
         scores=plain,
-        rank=[RankProbe(inputs=each.inputs, scores=own) for each, own in zip(requests[1:], ranked, strict=True)],
+        rank=[
+            RankProbe(inputs=request.inputs, scores=by_label)
+            for request, by_label in zip(requests[1:], ranked, strict=True)
+        ],
         has_snapshot=bundle.snapshot is not None,
         signatures=bundle.signatures.columns,
     )

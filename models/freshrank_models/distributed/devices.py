@@ -110,9 +110,9 @@ def can_keep_to_loopback(addresses: Sequence[tuple[str, int]]) -> bool:
 
 def _keep_to_loopback(port: int) -> None:
     """Restrict a port to loopback. TensorFlow listens on every interface, and runs any graph that it is sent."""
-    for found in psutil.Process().net_connections("tcp"):
-        if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
-            with socket.socket(fileno=os.dup(found.fd)) as listener:
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
+            with socket.socket(fileno=os.dup(connection.fd)) as listener:
                 _bind_to_loopback(listener)
 
 

@@ -53,26 +53,26 @@ class Mesh:
             caller = listener.accept()[0]
             caller.settimeout(SECONDS_TO_SAY_HELLO)
             with suppress(OSError):
-                theirs, peer, number = _HELLO.unpack(_filled(caller, bytearray(_HELLO.size)))
-                if hmac.compare_digest(theirs, digest):
+                claimed, peer, number = _HELLO.unpack(_filled(caller, bytearray(_HELLO.size)))
+                if hmac.compare_digest(claimed, digest):
                     meshes[number][peer] = caller
                     continue
             caller.close()
-        for connection in (each for connections in meshes for each in connections.values()):
+        for connection in (link for connections in meshes for link in connections.values()):
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return [cls(rank, connections) for connections in meshes]
 
     def exchange(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Send `arrays[w]` to worker w, and return what each has sent here. The arrays differ only in length."""
-        size, own = len(arrays), arrays[self._rank]
+        size, kept = len(arrays), arrays[self._rank]
         # At turn t, each worker sends to the one t places after it, which is just then receiving from it.
         sent = self._sender.submit(self._send, arrays, [(self._rank + turn) % size for turn in range(1, size)])
         received = list(arrays)
         try:
             for peer in ((self._rank - turn) % size for turn in range(1, size)):
                 (length,) = _LENGTH.unpack(_filled(self._connections[peer], bytearray(_LENGTH.size)))
-                received[peer] = np.empty((length, *own.shape[1:]), own.dtype)
+                received[peer] = np.empty((length, *kept.shape[1:]), kept.dtype)
                 _filled(self._connections[peer], _bytes_of(received[peer]))
             sent.result()
         except OSError as error:
@@ -186,5 +186,5 @@ class WorkerGroup:
         """Sum a vector over all workers. Each adds up one part, so all get the very same result."""
         if self.on_devices:
             return self.on_devices.summed(vector)
-        own = reduce(np.add, self.exchange(np.array_split(np.asarray(vector), self.size)))
-        return tf.constant(np.concatenate(self.gather(own)))
+        part = reduce(np.add, self.exchange(np.array_split(np.asarray(vector), self.size)))
+        return tf.constant(np.concatenate(self.gather(part)))

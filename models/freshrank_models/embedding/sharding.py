@@ -48,34 +48,34 @@ def own_counts(records: Records, slices: Sequence[Slice], workers: WorkerGroup) 
         counts = next(read, KeyCounts.none())
         table = counts.as_array()
         yield from map(
-            KeyCounts.of_array, workers.exchange([table[own] for own in by_owner(counts.keys, workers.size)])
+            KeyCounts.of_array, workers.exchange([table[stretch] for stretch in by_owner(counts.keys, workers.size)])
         )
 
 
 def copy_share(whole: DiskTable, folder: Path, workers: WorkerGroup) -> DiskTable:
     """Write this worker's share of a whole table into `folder`."""
-    fields, own = whole.key_map.fields, by_owner(whole.key_map.keys, workers.size)[workers.rank]
-    key_map = KeyMap(fields, whole.key_map.keys[own].copy())
+    fields, stretch = whole.key_map.fields, by_owner(whole.key_map.keys, workers.size)[workers.rank]
+    key_map = KeyMap(fields, whole.key_map.keys[stretch].copy())
     return DiskTable.create(
-        folder, key_map, whole.width, lambda rows: whole.read(np.where(rows < fields, rows, rows + own.start))
+        folder, key_map, whole.width, lambda rows: whole.read(np.where(rows < fields, rows, rows + stretch.start))
     )
 
 
 def all_rows(share: DiskTable, workers: WorkerGroup) -> Iterator[Rows]:
     """Yield the whole table's rows in order, a chunk at a time. On all workers but the first, the chunks are empty."""
-    own = np.arange(share.key_map.fields if workers.rank else 0, share.key_map.rows)
-    for chunk in _in_turn(len(own), lambda at: np.stack(share.read(own[at]), 1), workers):
+    rows = np.arange(share.key_map.fields if workers.rank else 0, share.key_map.rows)
+    for chunk in _in_turn(len(rows), lambda at: np.stack(share.read(rows[at]), 1), workers):
         yield Rows(chunk[:, 0], chunk[:, 1])
 
 
-def all_counts(own: KeyCounts, workers: WorkerGroup) -> Iterator[KeyCounts]:
+def all_counts(counts: KeyCounts, workers: WorkerGroup) -> Iterator[KeyCounts]:
     """Yield all workers' counts in the order of their keys, as `all_rows` does."""
-    return map(KeyCounts.of_array, _in_turn(len(own.keys), lambda at: own.only(at).as_array(), workers))
+    return map(KeyCounts.of_array, _in_turn(len(counts.keys), lambda at: counts.only(at).as_array(), workers))
 
 
 def _in_turn(length: int, read: Callable[[slice], NDArray[Any]], workers: WorkerGroup) -> Iterator[NDArray[Any]]:
-    for rank, (theirs,) in enumerate(workers.each([length])):
-        for start in range(0, theirs, CHUNK_ROWS):
+    for rank, (count,) in enumerate(workers.each([length])):
+        for start in range(0, count, CHUNK_ROWS):
             yield workers.collect(read(slice(start, start + CHUNK_ROWS) if rank == workers.rank else slice(0)))
 
 

@@ -37,9 +37,9 @@ class KeyMap:
     def find(self, keys: Keys, fields: NDArray[np.integer]) -> Keys:
         """Return each key's row, or its field's fallback row if the key has none."""
         at = np.searchsorted(self.keys, keys)
-        found = at < len(self.keys)
-        found[found] = self.keys[at[found]] == keys[found]
-        return np.where(found, at + self.fields, fields).astype(np.int64)
+        is_known = at < len(self.keys)
+        is_known[is_known] = self.keys[at[is_known]] == keys[is_known]
+        return np.where(is_known, at + self.fields, fields).astype(np.int64)
 
     def hash_table(self) -> tf.lookup.StaticHashTable:
         """Build a lookup from key to row, or to -1. It beats a binary search, but each process must rebuild it."""
@@ -58,8 +58,8 @@ class SortedKeys(tf.Module):  # type: ignore[misc]
         self._fields, self._keys = key_map.fields, searchable(key_map.keys)
 
     def rows(self, keys: tf.Tensor, fields: tf.Tensor) -> tf.Tensor:
-        at, found = search(self._keys, keys)
-        return tf.where(found, at + self._fields, fields)
+        at, is_known = search(self._keys, keys)
+        return tf.where(is_known, at + self._fields, fields)
 
 
 def searchable(keys: Keys) -> tf.Variable:
@@ -149,8 +149,8 @@ class FloatTable(tf.Module):  # type: ignore[misc]
 
     def look_up(self, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the vectors and the wide weights of these rows."""
-        found = tf.gather(self.values, rows)
-        return found[:, : self._vector_width], found[:, self._vector_width :]
+        values = tf.gather(self.values, rows)
+        return values[:, : self._vector_width], values[:, self._vector_width :]
 
 
 class Int8Table(tf.Module):  # type: ignore[misc]

@@ -39,11 +39,11 @@ class Inputs(NamedTuple):
         sequences: tf.Tensor,
     ) -> "Inputs":
         ids = singles, list_items, sequences
-        rows, at = tf.unique(tf.concat([tf.reshape(each, [-1]) for each in ids], 0))
-        pieces = tf.split(at, [tf.size(each) for each in ids])
+        rows, at = tf.unique(tf.concat([tf.reshape(tensor, [-1]) for tensor in ids], 0))
+        pieces = tf.split(at, [tf.size(tensor) for tensor in ids])
         singles, list_items, sequences = (
-            tf.ensure_shape(tf.reshape(piece, tf.shape(each)), each.shape)
-            for piece, each in zip(pieces, ids, strict=True)
+            tf.ensure_shape(tf.reshape(piece, tf.shape(tensor)), tensor.shape)
+            for piece, tensor in zip(pieces, ids, strict=True)
         )
         return cls(rows, singles, list_items, list_lengths, numbers, sequences)
 

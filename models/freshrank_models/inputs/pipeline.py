@@ -39,9 +39,9 @@ class InputPipeline:
     def __init__(self, schema: Schema, keep_negatives: float | None, breakdowns: Breakdowns | None) -> None:
         self._schema, self._keep_negatives, self._breakdowns = schema, keep_negatives, breakdowns
         files = tf.RaggedTensorSpec([None, None], tf.string)
-        given = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.int32)]
+        arguments = [files, tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource), tf.TensorSpec([], tf.int32)]
         self._from_files = {
-            batching: tf.function(partial(self._read, batching), given, autograph=False)
+            batching: tf.function(partial(self._read, batching), arguments, autograph=False)
             for batching in get_args(Batching)
         }
 
@@ -68,7 +68,7 @@ class InputPipeline:
         self, batching: Batching, files: tf.RaggedTensor, count: tf.Tensor, table: tf.Tensor, size: tf.Tensor
     ) -> tf.data.Dataset:
         at_once = SHARDS_READ_FOR_LARGE_BATCHES if batching == "large" else SHARDS_READ_AT_ONCE
-        serialised = tf.data.Dataset.from_tensor_slices(files).flat_map(lambda own: _read_slice(own, at_once))
+        serialised = tf.data.Dataset.from_tensor_slices(files).flat_map(lambda of_slice: _read_slice(of_slice, at_once))
         return self._decode(batching, serialised, count, table, size)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

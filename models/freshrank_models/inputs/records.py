@@ -71,7 +71,9 @@ def _narrow(features: dict[str, tf.Tensor], schema: Schema, segments: int, keys:
         lists = tf.RaggedTensor.from_row_lengths(sequence_items, stored("sequence_lengths", tf.uint16), validate=False)
         lists = lists.to_tensor(shape=[None, max(sequence.length for sequence in schema.sequences)])
         which_lists += tf.cumsum(tf.reduce_max(which_lists, 1, keepdims=True) + 1, exclusive=True)
-        places = [tf.gather(lists[:, : each.length], which_lists[at]) for at, each in enumerate(schema.sequences)]
+        places = [
+            tf.gather(lists[:, : sequence.length], which_lists[at]) for at, sequence in enumerate(schema.sequences)
+        ]
 
     starts = tf.cumsum(stored("keys_per_segment", tf.int32), exclusive=True)[:segments, None]
     return [
@@ -179,11 +181,11 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: Brea
 
     keys_per_field = tf.reshape(stored.keys_per_field, [schema.fields])
     starts = tf.cumsum(keys_per_field, exclusive=True)
-    found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored.keys, default_value=-1)
-    found = tf.ensure_shape(found, [None])
-    admitted = found >= 0
+    table_rows = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored.keys, default_value=-1)
+    table_rows = tf.ensure_shape(table_rows, [None])
+    admitted = table_rows >= 0
     # A record's keys are distinct, so only fallback rows could repeat: no search for the distinct rows is needed.
-    beginning = tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, tf.size(found) + 1)
+    beginning = tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, tf.size(table_rows) + 1)
     at = tf.where(admitted, schema.fields + tf.cumsum(tf.cast(admitted, tf.int32)), tf.cumsum(beginning)[:-1]) - 1
     # An index past its field's keys would silently land on the next field's.
     inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
@@ -194,10 +196,10 @@ def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: Brea
         field = breakdowns.field
         of_field = stored.keys[:0] if field is None else tf.gather(stored.keys, indices[field] + starts[field])
         named = (stored.groups, stored.requests, of_field)
-        filled = [tf.pad(each, [[0, count - tf.size(each)]], constant_values=ANONYMOUS) for each in named]
+        filled = [tf.pad(column, [[0, count - tf.size(column)]], constant_values=ANONYMOUS) for column in named]
         keys = by_sample(tf.concat([filled, stored.segments], 0), len(named) + breakdowns.segments)
     return Block(
-        rows=tf.concat([tf.range(schema.fields), tf.gather(found, tf.where(admitted)[:, 0])], 0),
+        rows=tf.concat([tf.range(schema.fields), tf.gather(table_rows, tf.where(admitted)[:, 0])], 0),
         list_items=tf.gather(at, stored.list_indices),
         list_lengths=by_sample(stored.list_lengths, len(schema.lists)),
         singles=tf.ensure_shape(singles, [None, schema.single_fields]),

@@ -34,8 +34,8 @@ class RequestEncoder:
         self.keys = SortedKeys(key_map)
         self._tables = [TableLookup(bundle, table, key_map) for table in bundle.joined.tables]
         self._history = [
-            CounterLookup(bundle, each) if isinstance(each, Counter) else SequenceLookup(bundle, each)
-            for each in bundle.remembered
+            CounterLookup(bundle, feature) if isinstance(feature, Counter) else SequenceLookup(bundle, feature)
+            for feature in bundle.remembered
         ]
 
     @property
@@ -90,9 +90,9 @@ class RequestEncoder:
             items = lookup.items(keys)
             if feature.name in request.columns:
                 sent = sent_items(feature, request.columns[feature.name])
-                given = sent.lengths > 0
+                is_sent = sent.lengths > 0
                 items = Items(
-                    tf.where(given[:, None], sent.keys, items.keys), tf.where(given, sent.lengths, items.lengths)
+                    tf.where(is_sent[:, None], sent.keys, items.keys), tf.where(is_sent, sent.lengths, items.lengths)
                 )
             request.sequences[feature.name] = items
 
@@ -103,7 +103,9 @@ def _with_nans(values: tf.Tensor) -> tf.Tensor:
 
 def _count(columns: Mapping[str, tf.Tensor], may_share: bool) -> tf.Tensor:
     """Return the number of rows, or fail if the inputs do not agree on it, or it is over the limit."""
-    sizes = tf.stack([tf.size(own) if own.shape.rank == 1 else tf.shape(own)[0] for own in columns.values()])
+    sizes = tf.stack(
+        [tf.size(values) if values.shape.rank == 1 else tf.shape(values)[0] for values in columns.values()]
+    )
     count = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
     fits = tf.equal(sizes, count) | tf.equal(sizes, 1) if may_share else tf.equal(sizes, count)
     rule = "Each input must have a value for each row" + ", or one for all" * may_share
@@ -114,7 +116,7 @@ def _count(columns: Mapping[str, tf.Tensor], may_share: bool) -> tf.Tensor:
 
 
 def _by_kind(features: Sequence[Feature], request: RawRequest) -> list[Any]:
-    return [TWINS[kind](list(own), request) for kind, own in groupby(features, type)]
+    return [TWINS[kind](list(group), request) for kind, group in groupby(features, type)]
 
 
 def _concatenated(tensors: list[tf.Tensor], dtype: tf.DType, request: RawRequest) -> tf.Tensor:
@@ -126,22 +128,22 @@ def _singles(request: RawRequest, schema: Schema, keys: SortedKeys) -> tf.Tensor
         return _concatenated([], tf.int32, request)
     rows = dict(request.embedding_rows)
     if unknown := [feature for feature in schema.singles if feature.name not in rows]:
-        own = list(chain(*_by_kind(unknown, request)))
-        sizes = tf.concat(tf.shape_n(own), 0)
+        hashed = list(chain(*_by_kind(unknown, request)))
+        sizes = tf.concat(tf.shape_n(hashed), 0)
         fields = tf.repeat([schema.field_of[feature.name] for feature in unknown], sizes)
-        found = tf.split(keys.rows(tf.concat(own, 0), fields), sizes, num=len(own))
-        rows |= {feature.name: each for feature, each in zip(unknown, found, strict=True)}
+        looked_up = tf.split(keys.rows(tf.concat(hashed, 0), fields), sizes, num=len(hashed))
+        rows |= {feature.name: column for feature, column in zip(unknown, looked_up, strict=True)}
     return request.side_by_side([rows[feature.name] for feature in schema.singles])
 
 
 def _all_lists(request: RawRequest, schema: Schema, keys: SortedKeys) -> tuple[tf.Tensor, tf.Tensor]:
     """Return the items, sample after sample, and the lengths as [N, lists]."""
-    if not (lists := [_lists(each, schema.field_of[each.name], request, keys) for each in schema.lists]):
+    if not (lists := [_lists(feature, schema.field_of[feature.name], request, keys) for feature in schema.lists]):
         return tf.zeros([0], tf.int32), _concatenated([], tf.int32, request)
-    items = [own.items for own in lists]
+    items = [encoded.items for encoded in lists]
     offsets = tf.cumsum(tf.concat(tf.shape_n(items), 0), exclusive=True)
-    starts = request.side_by_side([own.starts for own in lists]) + offsets
-    lengths = request.side_by_side([own.lengths for own in lists])
+    starts = request.side_by_side([encoded.starts for encoded in lists]) + offsets
+    lengths = request.side_by_side([encoded.lengths for encoded in lists])
     with at_most(tf.reduce_sum(tf.cast(lengths, tf.int64)), MOST_LIST_ITEMS, "list items over all of its candidates"):
         places = ranges(tf.reshape(starts, [-1]), tf.reshape(starts + lengths, [-1]))
     return tf.gather(tf.concat(items, 0), places), lengths
@@ -150,17 +152,18 @@ def _all_lists(request: RawRequest, schema: Schema, keys: SortedKeys) -> tuple[t
 def _lists(feature: ListFeature, field: int, request: RawRequest, keys: SortedKeys) -> Lists:
     if (texts := request.columns.get(feature.name)) is None:
         return request.lists[feature.name]
-    ((item_keys, owners, given),) = TWINS[type(feature)]([feature], request)
-    lengths = tf.math.unsorted_segment_sum(tf.ones_like(owners), owners, given)
+    ((item_keys, owners, count),) = TWINS[type(feature)]([feature], request)
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(owners), owners, count)
     sent = Lists(keys.rows(item_keys, tf.constant(field)), tf.cumsum(lengths, exclusive=True), lengths)
     return sent.unless(tf.equal(texts, ""), request.lists[feature.name]) if feature.name in request.lists else sent
 
 
 def _sequences(request: RawRequest, schema: Schema, keys: SortedKeys) -> tf.Tensor:
     places = [
-        keys.rows(request.sequences[each.name].keys, tf.constant(schema.field_of[each.of])) for each in schema.sequences
+        keys.rows(request.sequences[feature.name].keys, tf.constant(schema.field_of[feature.of]))
+        for feature in schema.sequences
     ]
     if len(places) > 1:
-        most = tf.reduce_max([tf.shape(own)[0] for own in places]) * tf.minimum(request.count, 1)
-        places = [tf.broadcast_to(own, [most, own.shape[1]]) for own in places]
+        most = tf.reduce_max([tf.shape(rows)[0] for rows in places]) * tf.minimum(request.count, 1)
+        places = [tf.broadcast_to(rows, [most, rows.shape[1]]) for rows in places]
     return _concatenated(places, tf.int32, request)

@@ -28,8 +28,8 @@ class _Lookup(tf.Module):  # type: ignore[misc]
         self._keys, self._count = searchable(keys), len(keys)
 
     def _find(self, keys: tf.Tensor) -> tf.Tensor:
-        at, found = search(self._keys, keys)
-        return tf.where(found, at, self._count)
+        at, is_known = search(self._keys, keys)
+        return tf.where(is_known, at, self._count)
 
 
 class CounterLookup(_Lookup):
@@ -82,26 +82,26 @@ class TableLookup(_Lookup):
                 distinct, at = encode_values(name, values)
                 ids[name] = [distinct[at], _embedding_rows(key_map, distinct, fields.get(name, 0))[at]]
             elif isinstance(feature, ListFeature):
-                own = feature.encode_texts(values.cast(pa.string()).fill_null(""))
-                assert own.rows is not None
-                starts = np.searchsorted(own.rows, np.arange(len(values) + 1)).astype(np.int32)
-                lists[name] = [_embedding_rows(key_map, own.keys, fields[name])[own.indices], starts]
+                encoded = feature.encode_texts(values.cast(pa.string()).fill_null(""))
+                assert encoded.rows is not None
+                starts = np.searchsorted(encoded.rows, np.arange(len(values) + 1)).astype(np.int32)
+                lists[name] = [_embedding_rows(key_map, encoded.keys, fields[name])[encoded.indices], starts]
             else:
                 others[name] = _as_sent(feature, values)
         self._by, self._names = tuple(table.keys), (tuple(ids), tuple(lists), tuple(others))
         self._ids = [_constant(np.column_stack(part)) for part in zip(*ids.values(), strict=True)]
-        self._lists = [[_constant(part) for part in own] for own in lists.values()]
+        self._lists = [[_constant(part) for part in encoded] for encoded in lists.values()]
         self._others = [_constant(values) for values in others.values()]
 
     def join(self, request: RawRequest) -> None:
         at, (ids, lists, others) = self._find(request.crossed(self._by)), self._names
-        for name, *own in zip(ids, *(tf.unstack(tf.gather(part, at), axis=1) for part in self._ids), strict=True):
-            request.join_ids(name, *own)
+        for name, *joined in zip(ids, *(tf.unstack(tf.gather(part, at), axis=1) for part in self._ids), strict=True):
+            request.join_ids(name, *joined)
         for name, (items, starts) in zip(lists, self._lists, strict=True):
             first, last = tf.gather(starts, at), tf.gather(starts, at + 1)
             lengths = last - first
-            own = tf.gather(items, ranges(first, last))
-            request.lists[name] = Lists(own, tf.cumsum(lengths, exclusive=True), lengths)
+            joined = tf.gather(items, ranges(first, last))
+            request.lists[name] = Lists(joined, tf.cumsum(lengths, exclusive=True), lengths)
         for name, values in zip(others, self._others, strict=True):
             request.join_values(name, tf.gather(values, at))
 

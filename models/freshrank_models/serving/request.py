@@ -63,8 +63,8 @@ class RawRequest:
         if new := [column for column in dict.fromkeys(columns) if column not in self._keys]:
             sizes = tf.concat(tf.shape_n(texts := [self.columns[column] for column in new]), 0)
             salts = tf.repeat(tf.constant([salt(column) for column in new], tf.int64), sizes)
-            found = tf.split(text_keys(tf.concat(texts, 0), salts), sizes, num=len(new))
-            self._keys |= dict(zip(new, found, strict=True))
+            hashed = tf.split(text_keys(tf.concat(texts, 0), salts), sizes, num=len(new))
+            self._keys |= dict(zip(new, hashed, strict=True))
         return [self._keys[column] for column in columns]
 
     def crossed(self, columns: Sequence[str]) -> tf.Tensor:
@@ -106,12 +106,12 @@ def padded_items(keys: tf.Tensor, rows: tf.Tensor, places: tf.Tensor, count: tf.
 def _as_ids(texts: tf.Tensor) -> tf.Tensor:
     """Write 42.0 and 4.2E1 as 42. Few ids are like that, so one pattern finds them and the rest is done on those."""
     where = tf.where(tf.strings.regex_full_match(texts, f"{WHOLE_FLOAT}|{WITH_EXPONENT}"))
-    own = tf.gather_nd(texts, where)
-    numbers = tf.strings.to_number(own, tf.float64)
+    numeric = tf.gather_nd(texts, where)
+    numbers = tf.strings.to_number(numeric, tf.float64)
     exact = tf.equal(numbers, tf.floor(numbers)) & (tf.abs(numbers) <= EXACT[64])
     digits = tf.strings.as_string(tf.cast(tf.where(exact, numbers, tf.zeros_like(numbers)), tf.int64))
-    raised = exact & tf.strings.regex_full_match(own, WITH_EXPONENT)
-    plain = tf.where(raised, digits, tf.strings.regex_replace(own, WHOLE_FLOAT, r"\1"))
+    raised = exact & tf.strings.regex_full_match(numeric, WITH_EXPONENT)
+    plain = tf.where(raised, digits, tf.strings.regex_replace(numeric, WHOLE_FLOAT, r"\1"))
     return tf.tensor_scatter_nd_update(texts, where, plain)
 
 
@@ -134,6 +134,6 @@ def _changes(zone: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     days = np.arange(0, YEAR_2100, DAY)
     changing = days[:-1][np.diff(offsets(days)) != 0]
     quarters = np.unique(np.append(0, changing[:, None] + np.arange(0, DAY + 1, QUARTER_HOUR)))
-    own = offsets(quarters)
-    starts = np.append(True, np.diff(own) != 0)
-    return quarters[starts], np.append(own[0], own[starts])
+    at_quarters = offsets(quarters)
+    starts = np.append(True, np.diff(at_quarters) != 0)
+    return quarters[starts], np.append(at_quarters[0], at_quarters[starts])

@@ -43,7 +43,7 @@ def _time_parts(features: Sequence[TimePart], request: RawRequest) -> list[tf.Te
 
 
 def _id_lists(features: Sequence[IdList], request: RawRequest) -> list[ListKeys]:
-    return [_lists(each, request.columns[each.name], each.max_length, each.keep) for each in features]
+    return [_lists(feature, request.columns[feature.name], feature.max_length, feature.keep) for feature in features]
 
 
 def _texts(features: Sequence[FreeText], request: RawRequest) -> list[ListKeys]:
@@ -58,7 +58,7 @@ def _texts(features: Sequence[FreeText], request: RawRequest) -> list[ListKeys]:
             texts = tf.strings.regex_replace(texts, pattern, replacement)
         return texts
 
-    return [_lists(each, words(each), MOST_WORDS, "first") for each in features]
+    return [_lists(feature, words(feature), MOST_WORDS, "first") for feature in features]
 
 
 def _lists(feature: ListFeature, texts: tf.Tensor, most: int | None, keep: End) -> ListKeys:
@@ -80,8 +80,8 @@ def _sequences(features: Sequence[ItemSequence], request: RawRequest) -> tf.Tens
     for feature in features:
         if feature.name not in request.sequences:
             request.sequences[feature.name] = sent_items(feature, request.columns[feature.name])
-        items, (own,) = request.sequences[feature.name], request.keys([feature.of])
-        numbers += [items.lengths, tf.reduce_sum(tf.cast(tf.equal(items.keys, own[:, None]), tf.int32), 1)]
+        items, (candidates,) = request.sequences[feature.name], request.keys([feature.of])
+        numbers += [items.lengths, tf.reduce_sum(tf.cast(tf.equal(items.keys, candidates[:, None]), tf.int32), 1)]
     return tf.cast(request.side_by_side(numbers), tf.float32)
 
 

@@ -54,8 +54,8 @@ def search_epochs(
         checkpoint.restore(scorer.ranker.weights, trainer.ranker.weights)
         losses.append(_losses(trainer.ranker.labels, Scored.joined(map(scorer.scored, batches))))
         if len(losses) > 1 and not _is_clearly_lower(losses[-1], losses[-2]):
-            return len(losses) - 1, [float(each.mean()) for each in losses]
-    return len(losses), [float(each.mean()) for each in losses]
+            return len(losses) - 1, [float(by_row.mean()) for by_row in losses]
+    return len(losses), [float(by_row.mean()) for by_row in losses]
 
 
 def _losses(labels: Sequence[Label], scored: Scored) -> NDArray[np.float64]:
@@ -64,5 +64,5 @@ def _losses(labels: Sequence[Label], scored: Scored) -> NDArray[np.float64]:
     return np.asarray(row_losses(labels, logits, list(values), weights, tf))
 
 
-def _is_clearly_lower(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> bool:
-    return bool((theirs - ours).mean() > (theirs - ours).std() / np.sqrt(len(ours)))
+def _is_clearly_lower(now: NDArray[np.float64], before: NDArray[np.float64]) -> bool:
+    return bool((before - now).mean() > (before - now).std() / np.sqrt(len(now)))

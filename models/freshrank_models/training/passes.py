@@ -70,14 +70,16 @@ class _Draft:
         return self._rows + len(new[0] if len(new) == 1 else np.unique(np.concatenate(new)))
 
     def bytes_with(self, group: Assignments) -> NDArray[np.int64]:
-        return self._bytes + np.array([sum(piece.shards[0].records.size for piece in own) for own in group], np.int64)
+        return self._bytes + np.array(
+            [sum(piece.shards[0].records.size for piece in pieces) for pieces in group], np.int64
+        )
 
     def add(self, group: Assignments, wanted: list[RowNumbers]) -> None:
         self._rows, self._bytes = self.rows_with(wanted), self.bytes_with(group)
-        for assignment, own, used, rows in zip(self._assignments, group, self._used_by, wanted, strict=True):
-            assignment += own
+        for assignment, pieces, used, rows in zip(self._assignments, group, self._used_by, wanted, strict=True):
+            assignment += pieces
             used[rows] = self._used[rows] = True
-            self.samples += sum(piece.rows for piece in own)
+            self.samples += sum(piece.rows for piece in pieces)
 
     def finished(self, reaches: int) -> Pass:
         """Tell each worker which of the keys that it uses have a row here, and at which position."""
@@ -112,8 +114,8 @@ def cut_passes(
     for group in groups:
         counts = list(islice(read, len(group[workers.rank])))
         keys = (counts[0] if len(counts) == 1 else merge_counts(counts)).keys
-        asked = workers.exchange([keys[own] for own in by_owner(keys, workers.size)])
-        wanted = [_rows_of(own, table.key_map) for own in asked]
+        asked = workers.exchange([keys[part] for part in by_owner(keys, workers.size)])
+        wanted = [_rows_of(part, table.key_map) for part in asked]
         needed = workers.each([draft.rows_with(wanted)]).max()
         long_enough = draft.samples >= max(GROWTH * before, FIRST_PASS_SAMPLES * workers.size)
         if draft.samples and (long_enough or needed > most or draft.bytes_with(group).max() > limits.cache_bytes // 2):
@@ -148,5 +150,5 @@ def in_groups(pieces: Sequence[Slice], workers: int) -> Iterator[Assignments]:
 
 
 def _rows_of(keys: Keys, table: KeyMap) -> RowNumbers:
-    found = table.find(keys, np.array(-1))
-    return found[found >= 0]
+    rows = table.find(keys, np.array(-1))
+    return rows[rows >= 0]

@@ -48,15 +48,15 @@ def with_requests(
         order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=workers.size)
         starts, heading = np.cumsum(counts) - counts, np.array([counts.max(), batch is not None], np.int32)
         wanted = np.split(directory.positions.take(rows.take(order)), starts[1:])
-        received = workers.exchange([np.concatenate([heading, own]) for own in wanted])
+        received = workers.exchange([np.concatenate([heading, positions]) for positions in wanted])
         most, any_batch = np.max([message[:2] for message in received], 0)
         if not any_batch:
             return
         (room,) = buckets.fitting([most])
         # A spare slot asks for the first row, and gives back no gradient.
         asked = np.zeros((workers.size, room), np.int32)
-        for own, message in zip(asked, received, strict=True):
-            own[: len(message) - 2] = message[2:]
+        for positions, message in zip(asked, received, strict=True):
+            positions[: len(message) - 2] = message[2:]
         slots = np.empty(len(rows), np.int32)
         slots[order] = np.arange(len(rows)) + np.repeat(np.arange(workers.size) * room - starts, counts)
         yield Requests(*tf.unique(asked.reshape(-1))), batch and _in_slots(batch, slots)
@@ -64,7 +64,7 @@ def with_requests(
 
 def _in_slots(batch: Batch, slots: NDArray[np.int32]) -> TrainingBatch:
     ids = {name: getattr(batch.inputs, name) for name in ("singles", "list_items", "sequences")}
-    moved = {name: tf.constant(slots.take(np.asarray(own))) for name, own in (ids | {"rows": slots[:0]}).items()}
+    moved = {name: tf.constant(slots.take(np.asarray(values))) for name, values in (ids | {"rows": slots[:0]}).items()}
     return TrainingBatch.of(batch._replace(inputs=batch.inputs._replace(**moved)))
 
 
@@ -77,9 +77,9 @@ class ShardedSteps:
 
     def tallies(self, batches: tf.data.Iterator, directory: Directory) -> Iterator[Tally]:
         work = with_requests(batches, directory, self._workers.on("requests"), self._slot_buckets)
-        work = (self._fixed(*each) for each in work) if self._compiled else work
+        work = (self._fixed(*item) for item in work) if self._compiled else work
         with closing(prefetched(work, self._step.optimizer.accumulators.device)) as ready:
-            yield from tallied((self._take(*each), waited) for each, waited in ready)
+            yield from tallied((self._take(*item), waited) for item, waited in ready)
 
     def _fixed(self, requests: Requests, batch: TrainingBatch | None) -> tuple[Requests, TrainingBatch | None]:
         if batch:
@@ -103,8 +103,10 @@ class ShardedSteps:
         return values, tf.gather(values, requests.slots)
 
     def _differentiate(self, batch: TrainingBatch, borrowed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        found = self._step.gradients(batch, borrowed)
-        return found.table, tf.concat([tf.reshape(each, [-1]) for each in (*found.dense, batch.samples, found.loss)], 0)
+        gradients = self._step.gradients(batch, borrowed)
+        return gradients.table, tf.concat(
+            [tf.reshape(part, [-1]) for part in (*gradients.dense, batch.samples, gradients.loss)], 0
+        )
 
     def _update(self, requests: Requests, values: tf.Tensor, table: tf.Tensor, dense: tf.Tensor) -> tf.Tensor:
         ranker, optimizer = self._step.ranker, self._step.optimizer

@@ -55,7 +55,7 @@ def start(
         key_map, counts = admit(schema.fields, merge_counts(fresh), spec.table, workers)
         trainer, table = cold(folder, key_map, slices, spec, workers)
     else:
-        trainer, theirs = checkpoint.resume(parent, spec.train, workers)
+        trainer, parent_table = checkpoint.resume(parent, spec.train, workers)
         before, gains = trainer.ranker.schema, trainer.ranker.field_gains
         inherited = checkpoint.load_counts(parent, workers)
         inherited = replace(inherited, fields=_fields_in(schema, before, new_features)[inherited.fields])
@@ -63,9 +63,11 @@ def start(
         key_map, counts = admit(schema.fields, merge_counts(chain([inherited], fresh)), spec.table, workers)
         if new_features or before.model_dump_json() != schema.model_dump_json():
             trainer = carry_over(trainer, _untrained(slices, spec, workers), new_features)
-        table = _rearranged(folder, key_map, counts, trainer, theirs, _fields_in(before, schema, new_features), gains)
+        table = _rearranged(
+            folder, key_map, counts, trainer, parent_table, _fields_in(before, schema, new_features), gains
+        )
     _require_constants(schema, key_map, workers)
-    _note_history(trainer.ranker, slices, new_features if parent else [each.name for each in schema.all])
+    _note_history(trainer.ranker, slices, new_features if parent else [feature.name for feature in schema.all])
     counts.write(folder / checkpoint.COUNTS)
     return trainer, table
 
@@ -90,8 +92,8 @@ def _untrained(slices: Sequence[Slice], spec: Spec, workers: WorkerGroup) -> Tra
         mean, deviation = mean_and_deviation(Moments.merge(shard.moments for shard in shards))
         for feature in (*ranker.schema.counters, *ranker.schema.sequences):
             # These fill up as days pass, so their spread on the first days says little.
-            own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
-            deviation[own] = np.maximum(deviation[own], 1)
+            numbers = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
+            deviation[numbers] = np.maximum(deviation[numbers], 1)
         if ranker.rates:
             ranker.rates.overall.assign(rates.astype(np.float32))
             ranker.slopes[-ranker.rates.count :].assign(ranker.rates.starting_slopes)
@@ -124,8 +126,8 @@ def _note_history(ranker: Ranker, slices: Sequence[Slice], new_features: Collect
         ranker.informed.numpy(),
     )
     for feature in ranker.schema.remembered:
-        own = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
-        informed[own] = any(moments.total[own]) or (informed[start] and feature.name not in new_features)
+        numbers = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
+        informed[numbers] = any(moments.total[numbers]) or (informed[start] and feature.name not in new_features)
     ranker.informed.assign(informed)
 
 
@@ -144,7 +146,7 @@ def _rearranged(
     key_map: KeyMap,
     counts: KeyCounts,
     trainer: Trainer,
-    theirs: DiskTable,
+    parent_table: DiskTable,
     former: NDArray[np.int32],
     gains: NDArray[np.float32],
 ) -> DiskTable:
@@ -153,19 +155,19 @@ def _rearranged(
     `former` has each field's number in the parent, and `gains` what the parent multiplies each one's wide weights by.
     """
     of_keys = counts.fields[np.searchsorted(counts.keys, key_map.keys)]
-    own = np.concatenate([np.arange(key_map.fields), of_keys], dtype=np.int32)
-    fields = former[own]
-    sources = np.append(former, theirs.key_map.find(key_map.keys, fields[key_map.fields :]))
+    new_fields = np.concatenate([np.arange(key_map.fields), of_keys], dtype=np.int32)
+    fields = former[new_fields]
+    sources = np.append(former, parent_table.key_map.find(key_map.keys, fields[key_map.fields :]))
     rng = np.random.default_rng(trainer.optimizer.train.seed)
     wide = slice(trainer.ranker.architecture.vector_width, None)
 
     def fill(rows: RowNumbers) -> Rows:
         kept = fields[rows] != NO_FIELD
-        copied = theirs.read(sources[rows[kept]])
-        growth = (gains[fields[rows[kept]]] / trainer.ranker.field_gains[own[rows[kept]]])[:, None]
+        copied = parent_table.read(sources[rows[kept]])
+        growth = (gains[fields[rows[kept]]] / trainer.ranker.field_gains[new_fields[rows[kept]]])[:, None]
         copied.values[:, wide] *= growth
         copied.accumulators[:, wide] /= growth**2
-        is_new = (sources[rows[kept]] < theirs.key_map.fields) & (rows[kept] >= key_map.fields)
+        is_new = (sources[rows[kept]] < parent_table.key_map.fields) & (rows[kept] >= key_map.fields)
         copied.accumulators[is_new] = trainer.optimizer.initial_accumulators
         if kept.all():
             return copied
@@ -259,5 +261,10 @@ def _numbers(schema: Schema) -> Meanings:
 
 def _scaled(schema: Schema) -> Meanings:
     """Describe the numbers that the network gets: the raw ones, each feature's missing flag, and the rates."""
-    rates = [(own.name, (window, label)) for own in schema.counters for window in own.windows for label in own.labels]
+    rates = [
+        (counter.name, (window, label))
+        for counter in schema.counters
+        for window in counter.windows
+        for label in counter.labels
+    ]
     return [*_numbers(schema), *((feature.name, "missing") for feature in schema.dense), *rates]

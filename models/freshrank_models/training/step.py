@@ -117,10 +117,10 @@ class Step:
     def take(self, batch: TrainingBatch) -> tf.Tensor:
         """Learn a batch whose rows are all on this device, and return its summed loss."""
         values = tf.gather(self.ranker.table.values, batch.inputs.rows)
-        found = self.gradients(batch, values)
-        self.optimizer.update_table(batch.inputs.rows, values, found.table)
-        self.optimizer.update_dense(found.dense, batch.samples)
-        return found.loss
+        gradients = self.gradients(batch, values)
+        self.optimizer.update_table(batch.inputs.rows, values, gradients.table)
+        self.optimizer.update_dense(gradients.dense, batch.samples)
+        return gradients.loss
 
     def gradients(self, batch: TrainingBatch, values: tf.Tensor) -> Gradients:
         """Differentiate the batch's loss. Its ids are indices into `values`, which are rows of the table."""
@@ -197,7 +197,7 @@ class PlainSteps:
             upcoming, batch = batches.get_next_as_optional(), state.upcoming.get_value()
             loss = self._step.take(TrainingBatch.of(batch))
             # Asking a variable's shape comes after its update, and copies nothing.
-            waited = _wait_for(upcoming, [tf.raw_ops.VariableShape(input=each.handle) for each in changed])
+            waited = _wait_for(upcoming, [tf.raw_ops.VariableShape(input=variable.handle) for variable in changed])
             sums = state.rows + tf.size(batch.weights), state.steps + 1, state.loss + loss, state.waited + waited
             return (_State(*sums, upcoming),)
 

@@ -1,0 +1,2 @@
+def arrays(variables):
+    return {name: variable.numpy() for name, variable in variables.items()}
