@@ -26,9 +26,11 @@ WIDE_CROSS_GAIN = 4.0
 class Ranker(Model):
     """Each label's logit is the sum of the linear part's and the network's."""
 
-    def __init__(self, schema: Schema, architecture: spec.Model, train: Train = Train()) -> None:
+    def __init__(self, schema: Schema, architecture: spec.Model, train: Train | None = None) -> None:
+        """Without `train` it is only for scoring, and is not seeded, since that empties TensorFlow's kernel cache."""
         super().__init__(schema, architecture)
-        keras.utils.set_random_seed(train.seed)
+        if train:
+            keras.utils.set_random_seed(train.seed)
         labels = len(schema.labels)
         # A missing flag for each numeric feature, and one for each vector, from its first entry.
         self._flagged = tuple(schema.number_starts.values())
@@ -46,7 +48,7 @@ class Ranker(Model):
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
         self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
         # bfloat16 has the range of float32, so the loss needs no scaling.
-        is_mixed = has_bfloat16() if train.mixed_precision == "auto" else train.mixed_precision
+        is_mixed = train and (has_bfloat16() if train.mixed_precision == "auto" else train.mixed_precision)
         keras.config.set_dtype_policy("mixed_bfloat16" if is_mixed else "float32")
         self.network = build_network(architecture, labels)
         self.attention: dict[str, Attention] = {}

@@ -1,7 +1,7 @@
 """Scores the rows of slices with a trained model."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from freshrank.evaluation.scored import Bursts, Scored
 from freshrank.records.cache import streamed
 from freshrank.records.manifest import Records, Slice, by_shard, joined
+from freshrank.records.packing import RECORD_ROWS
 from freshrank.records.schema import ANONYMOUS, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.settings import CACHE_BYTES
 from freshrank.storage.scratch import scratch
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.inputs.batch import Batch, Inputs
-from freshrank_models.inputs.pipeline import input_pipeline, naming_damage
+from freshrank_models.inputs.pipeline import are_worth_keeping, input_pipeline, naming_damage
 from freshrank_models.inputs.records import Breakdowns
 from freshrank_models.ranker import Ranker
 
@@ -29,6 +30,7 @@ class Scorer:
         self, ranker: Ranker, records: Records, cache_bytes: int = CACHE_BYTES, bursts: Bursts | None = None
     ) -> None:
         self.ranker, self._records, self._cache_bytes, self._bursts = ranker, records, cache_bytes, bursts
+        self._kept: dict[tuple[str, str, str], list[Batch]] = {}
         self._scores = tf.function(ranker.scores, [_any_inputs(ranker.schema)], autograph=False)
         self._as_logged = tf.function(ranker.scores_as_logged, [_any_inputs(ranker.schema)], autograph=False)
 
@@ -37,8 +39,14 @@ class Scorer:
         return map(self.scored, self.read(slices))
 
     def read(self, slices: Sequence[Slice]) -> Iterator[Batch]:
-        for folder, stretch in streamed(self._records, slices, self._cache_bytes):
-            yield from self._read(folder, stretch)
+        """Yield a batch for each record. The last small read is kept, since evaluation goes over its shards again."""
+        if not are_worth_keeping(self.ranker.schema, slices):
+            return self._streamed(slices)
+        shards = {(part.day, part.revision, part.shards[0].records.name): part for part in by_shard(slices)}
+        if shards.keys() - self._kept.keys():
+            batches = iter(list(self._streamed(list(shards.values()), in_order=True)))
+            self._kept = {name: list(islice(batches, -(-part.rows // RECORD_ROWS))) for name, part in shards.items()}
+        return chain.from_iterable([self._kept[name] for name in shards])
 
     def scores(self, inputs: Inputs, as_logged: bool = False) -> NDArray[np.float32]:
         with tf.device("CPU"):  # A GPU rounds its products more than the servers are allowed to differ.
@@ -84,6 +92,11 @@ class Scorer:
             if not workers.each([len(some.weights)]).any():
                 return
             yield Scored._make(workers.collect(np.asarray(column)) for column in some)
+
+    def _streamed(self, slices: Sequence[Slice], in_order: bool = False) -> Iterator[Batch]:
+        """The shards of one slice are read in turns, unless they are wanted `in_order`."""
+        for folder, stretch in streamed(self._records, slices, self._cache_bytes):
+            yield from self._read(folder, by_shard(stretch) if in_order else stretch)
 
     def _read(self, folder: Records, slices: Sequence[Slice]) -> Iterator[Batch]:
         wanted = Breakdowns(len(slices[0].shards[0].segments), self._bursts.field if self._bursts else None)

@@ -14,7 +14,7 @@ from freshrank.records.served import SCORE, VERSION, ServedRows, served_columns
 from tests.builders import make_spec
 
 
-def trial(seed, lift=1.0, users=3000, rows=20_000, days=14, share=0.1, stay=False):
+def canary(seed, lift=1.0, users=3000, rows=20_000, days=14, share=0.1, stay=False):
     """Return the first call. A few users are most of the traffic, and rates differ by user, day and hour.
 
     Each day's challenger starts at 03:00, after hours with twice the usual rate. With `stay`, its users never change.
@@ -38,14 +38,14 @@ def trial(seed, lift=1.0, users=3000, rows=20_000, days=14, share=0.1, stay=Fals
 @pytest.mark.faults
 @pytest.mark.parametrize("options", [{}, {"stay": True}, {"users": 300, "rows": 5000, "share": 0.3}], ids=str)
 def test_an_equal_challenger_is_rarely_called_though_it_is_looked_at_daily(options):
-    calls = Counter(trial(seed, **options) for seed in range(200))
+    calls = Counter(canary(seed, **options) for seed in range(200))
     print(calls)
     assert calls["better"] + calls["worse"] <= 0.07 * 200
 
 
 @pytest.mark.parametrize(("lift", "call"), [(0.7, "worse"), (1.4, "better")])
 def test_a_real_difference_is_found(lift, call):
-    calls = Counter(trial(seed, lift, users=10_000) for seed in range(30))
+    calls = Counter(canary(seed, lift, users=10_000) for seed in range(30))
     print(calls)
     assert calls[call] >= 27
     assert calls.keys() <= {call, None}

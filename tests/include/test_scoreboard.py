@@ -10,11 +10,21 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 from freshrank.evaluation.results import Evaluation, measure
-from freshrank.evaluation.scoreboard import auc, scoreboard
+from freshrank.evaluation.scoreboard import AucInMemory, scoreboard
+from freshrank.evaluation.scoreboard import auc as auc_in_memory
 from freshrank.evaluation.scored import Scored
 from freshrank.labels import UNKNOWN_LABEL
 from freshrank.labels.metrics import METRICS, Metric
 from freshrank.records.schema import ANONYMOUS
+
+
+def auc(labels, scores, weights=None):
+    """Return the scoreboard's AUC, which the one in memory must equal."""
+    with scoreboard() as board:
+        board.add("", [Scored.of(labels, scores, weights)])
+        value = board.measure(0)[""][0].auc
+    assert auc_in_memory(labels, scores, weights) == pytest.approx(value, abs=1e-9, nan_ok=True)
+    return value
 
 
 @settings(max_examples=25)
@@ -239,3 +249,20 @@ def test_memory_does_not_follow_the_rows():
     print(f"{few / 1e3:.0f} MB, and {many / 1e3:.0f} MB for four times the rows")
     assert found == pytest.approx(5 / 6, abs=0.001)
     assert many < 1.3 * few
+
+
+@pytest.mark.parametrize("users", [0, 3, 40])
+def test_the_auc_in_memory_and_its_errors_are_the_scoreboards(users):
+    rng = np.random.default_rng(users)
+    labels, (scores, others) = rng.choice([0, 1, UNKNOWN_LABEL], 600), rng.random((2, 600)).round(1).astype(np.float32)
+    scored = Scored.of(labels, scores + (labels == 1) / 4, rng.integers(0, 4, 600).astype(np.float32))
+    scored = scored._replace(units=rng.integers(bool(users == 3), users + 1, 600))  # Zero is nobody.
+    with scoreboard() as board:
+        board.add("first", [scored])
+        board.add("second", [scored._replace(scores=others[:, None])])
+        first, second = (parts[0] for parts in board.measure(0).values())
+    in_memory = AucInMemory(scored)
+    (value, influences), (_, other_influences) = map(in_memory.measure, (scored.scores[:, 0], others))
+    assert value == pytest.approx(first.auc)
+    assert in_memory.error(influences) == pytest.approx(first.auc_error)
+    assert in_memory.error(influences - other_influences) == pytest.approx(second.gap_error)

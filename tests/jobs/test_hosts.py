@@ -104,7 +104,9 @@ def test_the_other_pods_end_when_the_first_has_evaluated_a_small_holdout_alone(t
 def test_a_host_that_leaves_is_missed_and_the_retry_trains_on_both(tmp_path):
     def worker_of_second_host():
         commands = ((child, command_of(child)) for child in psutil.Process().children())
-        return next((child for child, command in commands if "training.worker" in str(command) and "1" in command), None)
+        return next(
+            (child for child, command in commands if "training.worker" in str(command) and "1" in command), None
+        )
 
     context = in_pod(planned(tmp_path), "train")
     with ThreadPoolExecutor(2) as pool:

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from freshrank.records.schema import Schema
-from freshrank.spec import Spec
 from tests import builders
 
 try:
@@ -40,7 +39,11 @@ def main(folder):
             features["sequences"] = {name: {"of": "item", "length": 3} for name in ("read", "bought")}
             features["counters"], logs["time"] = {"stats": {"by": "item", "windows": ["1d"]}}, "at"
             counts = pa.FixedSizeListArray.from_arrays(np.float32([[5, 9, 1, 2], [7, 20, 9, 0]] * 128).ravel(), 4)
-            rows = builders.with_history(rows).append_column("bought", rows["tags"]).append_column("_history_stats", counts)
+            rows = (
+                builders.with_history(rows)
+                .append_column("bought", rows["tags"])
+                .append_column("_history_stats", counts)
+            )
         spec = builders.make_spec(model=model, features=features, logs=logs, labels={"click": "a", "like": "b"})
         (records := folder / kind).mkdir()
         slices = [builders.write_slice(records, Schema.of(spec), [rows])]

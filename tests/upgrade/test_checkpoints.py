@@ -22,12 +22,12 @@ pytestmark = pytest.mark.state
 KINDS = ["wide", "wide_deep", "dcn", "dcn_v2", "ple", "custom"]
 NETWORK = """
 import keras
+from keras import Sequential, layers
 
 class Steady(keras.Layer):
     def __init__(self, labels):
         super().__init__()
-        layers = keras.layers
-        self.deep = keras.Sequential([layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.1), layers.Dense(4)])
+        self.deep = Sequential([layers.Dense(4), layers.BatchNormalization(), layers.Dropout(0.1), layers.Dense(4)])
         self._out = layers.Dense(labels)
 
     def call(self, fields, numbers, training=False):

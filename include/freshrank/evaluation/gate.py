@@ -259,8 +259,8 @@ def _labels(evaluation: Evaluation, spec: Spec) -> tuple[Outcome, str]:
         if candidate.rarer < FEWEST_OF_A_CLASS:
             if live.expected_rarer >= max(spec.holdout.min_positives, FEWEST_OF_A_CLASS * candidate.rarer):
                 return "failed", (
-                    f"The label {label} is true in {candidate.positives:,} of {candidate.rows:,} rows, where version {version} "
-                    f"expects {live.mean_score * candidate.rows:,.0f}."
+                    f"The label {label} is true in {candidate.positives:,} of {candidate.rows:,} rows, where "
+                    f"version {version} expects {live.mean_score * candidate.rows:,.0f}."
                 )
             continue
         details.append(f"version {version} has an AUC of {live.auc:.4f} for {label}, and had {own_auc:.4f} on its own")
@@ -392,8 +392,8 @@ def _clear_drop(
     if math.isfinite(margin) and candidate[metric] - baseline[metric] >= -max(least, margin):
         return None
     return (
-        f"{METRICS[metric].heading} is {candidate[metric]:.4f} against {whose} {baseline[metric]:.4f} on the same rows, "
-        f"and a drop of {max(least, margin):.4f} is the most that passes."
+        f"{METRICS[metric].heading} is {candidate[metric]:.4f} against {whose} {baseline[metric]:.4f} on the same "
+        f"rows, and a drop of {max(least, margin):.4f} is the most that passes."
     )
 
 

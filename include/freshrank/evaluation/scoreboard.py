@@ -270,8 +270,44 @@ def scoreboard(
             yield Scoreboard(database, segment_keys, labels)
 
 
+class AucInMemory:
+    """The AUC of a sample's first label, and its standard error, as the scoreboard gives them.
+
+    Importances need one for each feature, and planning the scoreboard's queries takes far longer than this.
+    """
+
+    def __init__(self, scored: Scored) -> None:
+        units = np.where(scored.units == ANONYMOUS, scored.requests, scored.units)
+        keys, units = np.unique(units, return_inverse=True)
+        units = np.where(keys[units] == ANONYMOUS, len(keys) + np.arange(len(units)), units)
+        units = units if len(np.unique(units)) >= FEWEST_UNITS else np.arange(len(units))
+        self._known = Binary("").is_known(scored.labels[:, 0])
+        self._units = np.unique(units[self._known], return_inverse=True)[1]
+        self._is_true, self._weights = scored.labels[self._known, 0] == 1, scored.weights[self._known].astype(float)
+
+    def measure(self, scores: Array) -> tuple[float, Array]:
+        """Return the AUC of these scores, and how far each unit moves it."""
+        is_true, weights, scores = self._is_true, self._weights, scores[self._known]
+        positive, negative = weights[is_true].sum(), weights[~is_true].sum()
+        if not (positive and negative and np.isfinite(scores).all()):
+            return math.nan, np.full(self._units.max(initial=-1) + 1, math.nan)
+        steps = np.unique(scores, return_inverse=True)[1]
+        at_step = (np.bincount(steps, weights * of_class) for of_class in (is_true, ~is_true))
+        pos_below, neg_below = ((np.cumsum(weight) - weight / 2)[steps] for weight in at_step)
+        auc = weights[is_true] @ neg_below[is_true] / (positive * negative)
+        moves = np.where(is_true, (neg_below / negative - auc) / positive, (1 - pos_below / positive - auc) / negative)
+        return float(auc), np.bincount(self._units, weights * moves)
+
+    def error(self, influences: Array) -> float:
+        if not len(influences) or np.isnan(influences).any():
+            return math.nan
+        rest, sizes = 1 - np.bincount(self._units, self._weights) / self._weights.sum(), np.bincount(self._units)
+        squares = influences**2
+        variance = (squares / rest).sum() if (rest > 0).all() else None
+        return _standard_error([variance, squares.sum(), squares @ squares, len(sizes), sizes.max()])
+
+
 def auc(labels: Array, scores: Array, weights: Array | None = None) -> float:
     """Compute the AUC of rows that are in memory."""
-    with scoreboard() as board:
-        board.add("", [Scored.of(labels, scores, weights)])
-        return board.measure(0)[""][0].auc
+    scored = Scored.of(labels, scores, weights)
+    return AucInMemory(scored).measure(scored.scores[:, 0])[0]

@@ -4,8 +4,8 @@ A feature is worth the AUC that is lost when its values are shuffled among the r
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from freshrank.evaluation.results import Explanation, WeakSlice, Worth
-from freshrank.evaluation.scoreboard import scoreboard
-from freshrank.evaluation.scored import Scored
+from freshrank.evaluation.scoreboard import AucInMemory
+from freshrank.evaluation.scored import Array, Scored
 from freshrank.features.keys import cross_keys, value_keys
 from freshrank.features.kinds import Categorical, Cross, Numeric
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.records.cache import sample_of
 from freshrank.records.manifest import Slice, joined, some_shards
 from freshrank.records.shards import read_sample
@@ -29,7 +30,7 @@ from freshrank_models.scorer import Scorer
 # The sample is scored once for each feature, so it shrinks as they grow in number.
 MOST_ROWS, LEAST_ROWS, SCORED_ROWS = 100_000, 4000, 1_000_000
 NAMING_SHARDS, VALUES_A_FEATURE = 5, 8
-Slices = Iterator[tuple[tuple[str, str], NDArray[Any]]]
+Slices = Iterator[tuple[tuple[str, str], Array]]
 ERRORS = 2
 WORST_SLICES, LEAST_OF_EACH_CLASS, LARGEST_SHARE = 5, 25, 0.9
 # Only the first rows of so many times the wanted rows are read, so that a sample comes from several shards.
@@ -42,23 +43,19 @@ def explain(run: Run, scorer: Scorer, label: int = 0) -> Explanation:
     # A training-only feature is held at its constant, and a wide cross counts for the columns that it is made of.
     left_out = {*schema.features.training_only, *schema.wide_only}
     features = [f for f in (*schema.singles, *schema.lists, *schema.dense) if f.name not in left_out]
-    rows = sample(scorer, holdout, int(np.clip(SCORED_ROWS / len(features), LEAST_ROWS, MOST_ROWS)))
+    rows = _sample(scorer, holdout, int(np.clip(SCORED_ROWS / len(features), LEAST_ROWS, MOST_ROWS)))
     order = np.random.default_rng(0).permutation(len(rows.weights))
 
     def scores_without(name: str) -> NDArray[np.float32]:
-        return np.concatenate(
-            [
-                scorer.scores(feature.inputs)[:, [label]]
-                for feature in in_batches(shuffled(rows, scorer.ranker, name, order))
-            ]
-        )
+        batches = _in_batches(_shuffled(rows, scorer.ranker, name, order))
+        return np.concatenate([scorer.scores(batch.inputs)[:, label] for batch in batches])
 
     samples = [read_sample(run.workspace.records, part) for part in some_shards(holdout, NAMING_SHARDS)]
     raw = pa.concat_tables(samples, promote_options="permissive")
-    return explained(
-        Scored.joined(map(scorer.scored, in_batches(rows))).of_labels([label]),
+    return _explanation(
+        Scored.joined(map(scorer.scored, _in_batches(rows))).of_labels([label]),
         ((feature.shown_name, scores_without(feature.name)) for feature in features),
-        dict([*_by_value(scorer.ranker, rows, raw), *_by_range(scorer.ranker, rows)]),
+        chain(_by_value(scorer.ranker, rows, raw), _by_range(scorer.ranker, rows)),
     )
 
 
@@ -87,62 +84,39 @@ def _by_range(ranker: Ranker, rows: Block) -> Slices:
             yield (feature.name, f"over {high:.4g}"), high < values
 
 
-def explained(
-    scored: Scored, shuffled: Iterable[tuple[str, NDArray[np.float32]]], slices: Mapping[tuple[str, str], NDArray[Any]]
-) -> Explanation:
+def _explanation(scored: Scored, shuffled: Iterable[tuple[str, Array]], slices: Slices) -> Explanation:
     """Given one label's scores with each feature shuffled, and the rows of each feature's value."""
-    scored, names = scored.without_requests(), list[str]()
-    with scoreboard() as board:
-        board.add("", [scored])
-        for name, scores in shuffled:
-            names.append(name)
-            board.add(str(len(names)), [scored._replace(scores=scores)])
-        whole, *others = (parts[0] for parts in board.measure(0).values())
-    drops = (
-        (name, whole.auc - without.auc, ERRORS * without.gap_error) for name, without in zip(names, others, strict=True)
-    )
-    worths = [Worth(name=name, auc_drop=drop, low=drop - margin, high=drop + margin) for name, drop, margin in drops]
+    sample_auc, worths = AucInMemory(scored), []
+    auc, influences = sample_auc.measure(scored.scores[:, 0])
+    for name, scores in shuffled:
+        auc_without, influences_without = sample_auc.measure(scores)
+        drop, margin = auc - auc_without, ERRORS * sample_auc.error(influences - influences_without)
+        if math.isfinite(drop):
+            worths.append(Worth(name=name, auc_drop=drop, low=drop - margin, high=drop + margin))
+    # By the top of each AUC's interval, so that a small slice does not lead by chance.
+    weak = sorted(_measured(scored, slices), key=lambda part: part.auc + part.margin)
     return Explanation(
-        rows=whole.rows,
-        auc=whole.auc,
-        features=sorted(
-            (entry for entry in worths if math.isfinite(entry.auc_drop)), key=lambda entry: -entry.auc_drop
-        ),
-        worst_slices=[entry for entry in _weakest_first(scored, slices) if entry.auc < whole.auc][:WORST_SLICES],
+        rows=int(np.count_nonzero(scored.labels != UNKNOWN_LABEL)),
+        auc=auc,
+        features=sorted(worths, key=lambda worth: -worth.auc_drop),
+        worst_slices=[part for part in weak if part.auc < auc][:WORST_SLICES],
     )
 
 
-def _weakest_first(scored: Scored, slices: Mapping[tuple[str, str], NDArray[Any]]) -> list[WeakSlice]:
-    """Order by the top of each AUC's interval, so that a small slice does not lead by chance."""
-    large = [
-        (name, rows)
-        for name, rows in slices.items()
-        if np.bincount(scored.labels[rows, 0], minlength=2)[:2].min() >= LEAST_OF_EACH_CLASS
-        and rows.mean() < LARGEST_SHARE
-    ]
-    if not large:
-        return []
-    with scoreboard(segment_keys=[range(len(large))]) as board:
-        parts = (
-            scored.only(rows)._replace(segments=np.full((rows.sum(), 1), at)) for at, (_, rows) in enumerate(large)
-        )
-        board.add("", [Scored.joined(parts)])
-        by_slice = board.measure(0, 0)[""]
-    weak = (
-        WeakSlice(
-            feature=large[at][0][0],
-            value=large[at][0][1],
-            rows=scores.rows,
-            auc=scores.auc,
-            margin=ERRORS * scores.auc_error,
-            calibration=scores["calibration"],
-        )
-        for at, scores in sorted(by_slice.items())
-    )
-    return sorted((entry for entry in weak if math.isfinite(entry.margin)), key=lambda entry: entry.auc + entry.margin)
+def _measured(scored: Scored, slices: Slices) -> Iterator[WeakSlice]:
+    for (feature, value), rows in slices:
+        part = scored.only(rows & (scored.labels[:, 0] != UNKNOWN_LABEL))
+        if np.bincount(part.labels[:, 0], minlength=2).min() < LEAST_OF_EACH_CLASS or rows.mean() >= LARGEST_SHARE:
+            continue
+        auc, influences = (slice_auc := AucInMemory(part)).measure(part.scores[:, 0])
+        if math.isfinite(margin := ERRORS * slice_auc.error(influences)):
+            calibration = (part.weights @ part.as_logged[:, 0]) / (part.weights @ part.labels[:, 0])
+            yield WeakSlice(
+                feature=feature, value=value, rows=len(part.ids), auc=auc, margin=margin, calibration=calibration
+            )
 
 
-def sample(scorer: Scorer, slices: Sequence[Slice], rows: int) -> Block:
+def _sample(scorer: Scorer, slices: Sequence[Slice], rows: int) -> Block:
     """Read about so many rows from all over the slices, with their ids as rows of the table."""
     shards = joined(sample_of(slices, SPREAD * rows))
     share, blocks, seen, kept = rows / sum(part.rows for part in shards), list[Block](), 0, 0
@@ -154,14 +128,14 @@ def sample(scorer: Scorer, slices: Sequence[Slice], rows: int) -> Block:
     return Block(*map(np.concatenate, zip(*blocks, strict=True)))
 
 
-def in_batches(rows: Block) -> Iterator[Batch]:
+def _in_batches(rows: Block) -> Iterator[Batch]:
     with tf.device("CPU"):
         tensors = Block(*map(tf.constant, rows))
         batches = [tensors.cut(at, at + ROWS_AT_ONCE).as_batch() for at in range(0, len(rows.weights), ROWS_AT_ONCE)]
     return iter(batches)
 
 
-def shuffled(rows: Block, ranker: Ranker, name: str, order: NDArray[np.int64]) -> Block:
+def _shuffled(rows: Block, ranker: Ranker, name: str, order: NDArray[np.int64]) -> Block:
     """Give row i the feature's value in row `order[i]`. The crosses that it is part of follow."""
     schema = ranker.schema
 
@@ -186,7 +160,7 @@ def shuffled(rows: Block, ranker: Ranker, name: str, order: NDArray[np.int64]) -
     return rows._replace(numbers=moved(rows.numbers, schema.number_starts[name], width))
 
 
-def _crossed_anew(singles: NDArray[Any], ranker: Ranker, column: str) -> NDArray[Any]:
+def _crossed_anew(singles: Array, ranker: Ranker, column: str) -> Array:
     """A value that has no row has no known key, and its crosses are too rare to have rows either."""
     schema, key_map = ranker.schema, ranker.key_map
     for cross in (feature for feature in schema.singles if isinstance(feature, Cross) and column in feature.columns):

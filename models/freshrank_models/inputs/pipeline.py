@@ -27,6 +27,8 @@ SHARDS_READ_AT_ONCE, SHARDS_READ_FOR_LARGE_BATCHES = 4, 16
 # From this size on, a batch is made of whole records, so that no one thread has to copy all rows.
 LARGE_BATCH = 4 * RECORD_ROWS
 THREADS = min(os.cpu_count() or 1, 16)
+# Starting an iterator takes as long as decoding a small day, so batches of up to so many values are kept for reuse.
+MOST_KEPT_VALUES = 1 << 23
 Batching = Literal["by_record", "exact", "large"]
 HIDE_ONE_IN, HIDE_TIMES_ONE_IN = 100, 4
 HIDDEN_PERCENT_OF_NEW = 90
@@ -103,6 +105,13 @@ def input_pipeline(
 @lru_cache(8)
 def _cached(schema: str, keep_negatives: float | None, breakdowns: Breakdowns | None) -> InputPipeline:
     return InputPipeline(Schema.model_validate_json(schema), keep_negatives, breakdowns)
+
+
+def are_worth_keeping(schema: Schema, slices: Sequence[Slice]) -> bool:
+    """Tell whether the slices are so small that their batches may stay in memory."""
+    shards = (shard for part in slices for shard in part.shards)
+    width = schema.numbers + schema.sequence_items + len(Block._fields)
+    return sum(shard.lookups + shard.rows * width for shard in shards) <= MOST_KEPT_VALUES
 
 
 @contextmanager

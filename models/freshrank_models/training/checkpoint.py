@@ -100,7 +100,7 @@ def collect_table(share: DiskTable, folder: Path, workers: WorkerGroup) -> None:
         deque(chain(rows, counts), maxlen=0)
 
 
-def _open(folder: Path, train: Train = Train()) -> tuple[Ranker, DiskTable]:
+def _open(folder: Path, train: Train | None = None) -> tuple[Ranker, DiskTable]:
     description = Description.read(folder / "model.json")
     ranker = Ranker(description.columns, description.model, train)
     table = DiskTable.open(folder, description.columns.fields)

@@ -10,6 +10,7 @@ from freshrank.evaluation.scored import Scored
 from freshrank.labels.kinds import Label, row_losses
 from freshrank.records.manifest import Records, Slice
 from freshrank_models.embedding.table import DiskTable
+from freshrank_models.inputs.pipeline import are_worth_keeping
 from freshrank_models.scorer import Scorer
 from freshrank_models.training import checkpoint
 from freshrank_models.training.passes import Limits
@@ -48,8 +49,9 @@ def search_epochs(
     checkpoint.save(trainer, table.folder)
     scorer = Scorer(checkpoint.load(table.folder), records)
     batches, losses = list(scorer.read(held_back)), list[NDArray[np.float64]]()
+    kept = dict[int, tf.data.Dataset]() if are_worth_keeping(trainer.ranker.schema, learnt) else None
     for _ in range(min(MOST_EPOCHS, MOST_ROWS // sum(part.rows for part in (*learnt, *held_back)))):
-        learn(trainer, table, records, learnt, batch_size=batch_size, limits=limits)
+        learn(trainer, table, records, learnt, batch_size=batch_size, limits=limits, kept=kept)
         scorer.ranker.table.values.assign(table.values())
         checkpoint.restore(scorer.ranker.weights, trainer.ranker.weights)
         losses.append(_losses(trainer.ranker.labels, Scored.joined(map(scorer.scored, batches))))

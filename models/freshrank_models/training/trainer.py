@@ -173,10 +173,12 @@ def learn(
     resumed: Progress = Progress(),
     report: Callable[[Progress], None] = lambda _: None,
     between_passes: BetweenPasses = lambda _: None,
+    kept: dict[int, tf.data.Dataset] | None = None,
 ) -> Progress:
     """Train on the slices, updating this worker's `table` and the trainer's dense weights in place.
 
-    The time between two passes counts as waiting for input. The time before the first does not.
+    The time between two passes counts as waiting for input. The time before the first does not. A caller that
+    learns the same slices again can pass the same `kept` each time, which then holds each pass's batches in memory.
     """
     started, workers = time.perf_counter() - resumed.seconds, trainer.workers
     keep_negatives = trainer.optimizer.train.keep_negatives
@@ -193,6 +195,7 @@ def learn(
         assignment, downloads = upcoming.assignments[workers.rank], cache.enter_context(ExitStack())
         folder = downloads.enter_context(fetched(records, assignment))
         dataset = pipeline.batches(folder, assignment, upcoming.key_map, upcoming.batch_size(workers.rank, batch_size))
+        dataset = dataset if kept is None else kept.setdefault(upcoming.reaches, dataset.cache())
         _, here, there = np.intersect1d(upcoming.rows, before, assume_unique=True, return_indices=True)
         return _Prepared(upcoming, iter(dataset), downloads, table.read(upcoming.rows), here, there)
 
