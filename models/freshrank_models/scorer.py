@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +32,7 @@ class Scorer:
     ) -> None:
         self.ranker, self._records, self._cache_bytes, self._bursts = ranker, records, cache_bytes, bursts
         self._kept: dict[tuple[str, str, str], list[Batch]] = {}
-        self._scores = tf.function(ranker.scores, [_any_inputs(ranker.schema)], autograph=False)
-        self._as_logged = tf.function(ranker.scores_as_logged, [_any_inputs(ranker.schema)], autograph=False)
+        self._traced: dict[bool, Any] = {}
 
     def batches(self, slices: Sequence[Slice]) -> Iterator[Scored]:
         """Yield the scores batch by batch. The order of the rows is the same for every model."""
@@ -50,7 +50,13 @@ class Scorer:
 
     def scores(self, inputs: Inputs, as_logged: bool = False) -> NDArray[np.float32]:
         with tf.device("CPU"):  # A GPU rounds its products more than the servers are allowed to differ.
-            return np.asarray((self._as_logged if as_logged else self._scores)(inputs))
+            if as_logged not in self._traced:
+                function = tf.function(
+                    self.ranker.scores_as_logged if as_logged else self.ranker.scores, autograph=False
+                )
+                # Traced by hand, or TensorFlow would take one trace for each model for retracing, and warn of it.
+                self._traced[as_logged] = function.get_concrete_function(_any_inputs(self.ranker.schema))
+            return np.asarray(self._traced[as_logged](inputs))
 
     def scored(self, batch: Batch) -> Scored:
         keys = np.asarray(batch.breakdowns)

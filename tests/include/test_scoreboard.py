@@ -256,7 +256,7 @@ def test_the_auc_in_memory_and_its_errors_are_the_scoreboards(users):
     rng = np.random.default_rng(users)
     labels, (scores, others) = rng.choice([0, 1, UNKNOWN_LABEL], 600), rng.random((2, 600)).round(1).astype(np.float32)
     scored = Scored.of(labels, scores + (labels == 1) / 4, rng.integers(0, 4, 600).astype(np.float32))
-    scored = scored._replace(units=rng.integers(bool(users == 3), users + 1, 600))  # Zero is nobody.
+    scored = scored._replace(units=1000 * rng.integers(int(users == 3), users + 1, 600))  # Zero is nobody.
     with scoreboard() as board:
         board.add("first", [scored])
         board.add("second", [scored._replace(scores=others[:, None])])

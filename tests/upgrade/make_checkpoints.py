@@ -37,7 +37,8 @@ def main(folder):
         rows, logs = rows.append_column("_label_like", rows["_label_click"][::-1]), {"path": "/logs/{day}"}
         if hasattr(builders, "with_history"):  # The first release has neither sequences nor counters.
             features["sequences"] = {name: {"of": "item", "length": 3} for name in ("read", "bought")}
-            features["counters"], logs["time"] = {"stats": {"by": "item", "windows": ["1d"]}}, "at"
+            if kind != "ple":  # That one is exported, which would take a snapshot of the counters.
+                features["counters"], logs["time"] = {"stats": {"by": "item", "windows": ["1d"]}}, "at"
             counts = pa.FixedSizeListArray.from_arrays(np.float32([[5, 9, 1, 2], [7, 20, 9, 0]] * 128).ravel(), 4)
             rows = (
                 builders.with_history(rows)

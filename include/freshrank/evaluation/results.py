@@ -190,7 +190,7 @@ def same_labels(before: Spec, after: Spec) -> list[str]:
     return [label for label in after.labels if meaning(before, label) == meaning(after, label)]
 
 
-def _results_by_part(board: "Scoreboard", labels: Sequence[str], segment: int | None) -> dict[int, Results]:
+def results_by_part(board: "Scoreboard", labels: Sequence[str], segment: int | None) -> dict[int, Results]:
     results: dict[int, Results] = {}
     for at, label in enumerate(labels):
         for model, parts in board.measure(at, segment).items():
@@ -208,12 +208,12 @@ def measure(
     """Measure every label, overall and by segment. `segments` lists each column's values in the board's order."""
     return Evaluation(
         baselines=baselines,
-        results=_results_by_part(board, labels, None)[0],
+        results=results_by_part(board, labels, None)[0],
         segments=[
             Segment(column=column, value=values[part] if part >= 0 else None, results=results)
             for at, (column, values) in enumerate(segments.items())
             for part, results in sorted(
-                _results_by_part(board, labels, at).items(), key=lambda entry: (entry[0] < 0, entry[0])
+                results_by_part(board, labels, at).items(), key=lambda entry: (entry[0] < 0, entry[0])
             )
         ],
         bins={model: bins for model, bins in board.bins.items() if model != BEST_BASELINE},

@@ -47,10 +47,13 @@ class InputPipeline:
             for batching in get_args(Batching)
         }
 
-    def batches(self, records: Records, slices: Sequence[Slice], key_map: KeyMap, size: int = 0) -> tf.data.Dataset:
+    def batches(
+        self, records: Records, slices: Sequence[Slice], key_map: KeyMap, size: int = 0, eager: bool = False
+    ) -> tf.data.Dataset:
         """Yield each row of `slices` once, oldest first. `records` must be on this disk.
 
         A batch has `size` rows, or up to an eighth fewer if that is large. With no size, each record is a batch.
+        An `eager` dataset makes its first batches before they are asked for, but takes half as long again to open.
         """
         names = [str(part.path(records, shard.records)) for part in slices for shard in part.shards]
         count = sum(math.ceil(shard.rows / RECORD_ROWS) for part in slices for shard in part.shards)
@@ -58,7 +61,7 @@ class InputPipeline:
         with tf.device("CPU"):
             lengths = tf.constant([len(part.shards) for part in slices], tf.int64)
             files = tf.RaggedTensor.from_row_lengths(tf.constant(names, tf.string), lengths, validate=False)
-            return _untuned(read(files, count, key_map.hash_table().resource_handle, size))
+            return _untuned(read(files, count, key_map.hash_table().resource_handle, size), eager)
 
     def batches_of(self, serialised: tf.data.Dataset, count: int, key_map: KeyMap, size: int) -> tf.data.Dataset:
         """Make the same batches from a dataset of `count` serialised records."""
@@ -134,12 +137,12 @@ def _read_slice(files: tf.Tensor, at_once: int) -> tf.data.Dataset:
     )
 
 
-def _untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+def _untuned(dataset: tf.data.Dataset, eager: bool = False) -> tf.data.Dataset:
     """Turn autotuning off. The tuner sleeps for up to a minute, and the end of a pass can wait for it to wake."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_warm_start = True  # A pass's first batches are made while the pass before it ends.
+    options.experimental_warm_start = eager
     options.threading.max_intra_op_parallelism = 1
     return dataset.with_options(options)
 

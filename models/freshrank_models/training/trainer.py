@@ -189,12 +189,13 @@ def learn(
 
     pipeline = input_pipeline(trainer.ranker.schema, keep_negatives)
 
-    def prepare(before: RowNumbers) -> _Prepared | None:
+    def prepare(before: RowNumbers, eager: bool = True) -> _Prepared | None:
         if (upcoming := next(passes, None)) is None:
             return None
         assignment, downloads = upcoming.assignments[workers.rank], cache.enter_context(ExitStack())
         folder = downloads.enter_context(fetched(records, assignment))
-        dataset = pipeline.batches(folder, assignment, upcoming.key_map, upcoming.batch_size(workers.rank, batch_size))
+        size = upcoming.batch_size(workers.rank, batch_size)
+        dataset = pipeline.batches(folder, assignment, upcoming.key_map, size, eager)
         dataset = dataset if kept is None else kept.setdefault(upcoming.reaches, dataset.cache())
         _, here, there = np.intersect1d(upcoming.rows, before, assume_unique=True, return_indices=True)
         return _Prepared(upcoming, iter(dataset), downloads, table.read(upcoming.rows), here, there)
@@ -210,7 +211,7 @@ def learn(
     done, learnt, writes = resumed, trainer.unload(), list[Future[None]]()
     # A single thread does all disk work, so pass N is written before pass N + 2 is read.
     with ExitStack() as cache, ThreadPoolExecutor(1) as disk, _hanging_up_on_failure(workers):
-        ready = prepare(np.empty(0, np.int64))
+        ready = prepare(np.empty(0, np.int64), eager=False)  # A later pass's batches begin while one trains.
         while ready:
             cut, batches, downloads = ready.cut, ready.batches, ready.downloads
             trainer.load(ready.brought_up_to_date(learnt), most_rows)
