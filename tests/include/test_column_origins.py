@@ -1,8 +1,8 @@
 import pytest
 
 from freshrank.records.column_origins import Origins
+from freshrank.records.interface import Signatures
 from freshrank.records.schema import Schema
-from freshrank.records.signatures import Signatures
 from tests.builders import make_spec
 
 LOGGED, JOINED = ["user", "item", "price"], [["item", "author", "born", "price"], ["author", "fans"]]

@@ -4,8 +4,7 @@ import pyarrow.compute as pc
 import pytest
 from pydantic import ValidationError
 
-from freshrank.data_checks.profile import Profile
-from freshrank.data_checks.rules import findings
+from freshrank.data_checks.rules import Profile, findings
 from freshrank.lifecycle.quarantine import Decision
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import shifted

@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.errors import InputError
-from freshrank.logs import files, text_files
-from freshrank.logs.files import FAULT, LINE, Wanted
-from freshrank.logs.parts import parts_of
+from freshrank.logs import parts as files
+from freshrank.logs import text_files
+from freshrank.logs.arrays import FAULT, LINE
+from freshrank.logs.formats import parts_of
+from freshrank.logs.parts import Wanted
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.source import list_files
 from freshrank.spec.logs import Table

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from freshrank.errors import PermanentError
 from freshrank.records.key_counts import KeyCounts
-from freshrank.records.moments import Moments
-from freshrank.records.scaling import mean_and_deviation, moments_of
+from freshrank.records.manifest import Moments
 from freshrank.records.schema import Schema
+from freshrank.records.shards import mean_and_deviation, moments_of
 from freshrank.spec.features import Features
 from tests.builders import make_spec, shop_rows, write_slice
 from tests.stock_reader import key_of, read_rows

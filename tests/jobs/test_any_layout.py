@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import orc
 
-from freshrank.logs import files
+from freshrank.logs import parts as files
 from freshrank.periods import shifted
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, rows_of, run_each_day_alone

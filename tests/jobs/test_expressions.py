@@ -10,13 +10,13 @@ import pytest
 from pyspark.sql import functions as sql
 
 from freshrank.errors import InputError
-from freshrank.logs.files import FAULT
-from freshrank.logs.numbers import plain_numbers
+from freshrank.logs.arrays import FAULT
 from freshrank.logs.rejections import by_message
+from freshrank.logs.values import plain_numbers
 from freshrank.spec.logs import Logs
 from freshrank_jobs.extract.expressions import Expressions, Step, converted, field_of, tally
-from freshrank_jobs.extract.frames import configure, evaluated_by_spark
 from freshrank_jobs.extract.plain_sql import as_truths
+from freshrank_jobs.extract.spark_sql import configure, evaluated_by_spark
 from freshrank_jobs.onboarding.preview import Preview
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import numbered, previewed, rows_of, run, write

@@ -10,12 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError
-from freshrank.logs import files
+from freshrank.logs import parts as files
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import slices, writing
+from freshrank_jobs.extract import scan as writing
+from freshrank_jobs.extract import slices
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write

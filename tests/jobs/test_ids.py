@@ -14,7 +14,7 @@ import pytest
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import scoring_server
 
-from freshrank.records.signatures import MOST_CANDIDATES
+from freshrank.records.interface import MOST_CANDIDATES
 from freshrank_client import Client
 from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.context import Context

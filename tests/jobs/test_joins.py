@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from freshrank.errors import InputError
-from freshrank.logs.files import Wanted
-from freshrank.logs.ids import ENCODED
+from freshrank.logs.arrays import ENCODED
 from freshrank.logs.input_files import InputFiles
+from freshrank.logs.parts import Wanted
 from freshrank.periods import shifted
 from freshrank_jobs.extract import cluster, joins, keyed_tables
 from freshrank_jobs.extract.days import Days

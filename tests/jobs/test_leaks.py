@@ -5,8 +5,8 @@ import pytest
 
 from freshrank.errors import InputError
 from freshrank.logs.input_files import InputFiles
-from freshrank_jobs.checks.leaks import require_no_leak
 from freshrank_jobs.context import Context
+from freshrank_jobs.extract.leak_check import require_no_leak
 from freshrank_jobs.onboarding.preview import Preview
 from freshrank_jobs.stages.extract import extract
 from tests.builders import DAY, make_spec

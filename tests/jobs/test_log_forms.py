@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError
-from freshrank.logs import files
+from freshrank.logs import parts as files
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.extract import slices

@@ -9,7 +9,8 @@ import pytest
 
 from freshrank.logs.parts import Part
 from freshrank.records.manifest import File
-from freshrank_jobs.extract import reader, writing
+from freshrank_jobs.extract import reader
+from freshrank_jobs.extract import scan as writing
 from tests.builders import DAY
 from tests.jobs.extracting import rows_of
 from tests.jobs.impressions import deliver, extracted, impressions, spec_for

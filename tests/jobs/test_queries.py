@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import FreshrankError
-from freshrank.logs.files import Wanted
 from freshrank.logs.input_files import InputFiles
+from freshrank.logs.parts import Wanted
 from freshrank.spec.sql import keeps_order, only_handed_on
 from freshrank_jobs.extract import queries, reader
 from freshrank_jobs.extract.days import Days

@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 import time_machine
 
-from freshrank.data_checks.hindsight import knows_outcomes
-from freshrank.data_checks.joins import FALSE_ALARMS
+from freshrank.data_checks.joins import FALSE_ALARMS, knows_outcomes
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.state.opening import open_workspace

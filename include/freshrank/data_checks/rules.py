@@ -5,12 +5,17 @@ A range, unlike a mean, covers weekends. And once a person readmits an unusual d
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import UTC, datetime
 from statistics import fmean
+from typing import Self
 
-from freshrank.data_checks.profile import Profile, Spread
+from pydantic import Field
+
 from freshrank.logs.rejections import Reason, Rejection
+from freshrank.periods import Period
+from freshrank.records.manifest import Moments
 from freshrank.spec import DataCheck
-from freshrank.storage.documents import Value
+from freshrank.storage.documents import Document, Value
 
 MIN_RECENT_DAYS = 3
 STANDARD_ERRORS = 4
@@ -30,11 +35,56 @@ UNSEEN_RISE = 0.3
 DRIFT_DEVIATIONS, SPREAD_FALL, ROWS_FOR_SPREAD, NONZERO_ROWS = 1, 10, 1000, 50
 
 
+class Spread(Value):
+    """The count, mean and standard deviation of a numeric feature's finite values, on the signed-log scale."""
+
+    count: float
+    mean: float
+    deviation: float
+
+    @classmethod
+    def of(cls, moments: Moments, at: int) -> Self:
+        count = moments.count[at]
+        mean = moments.total[at] / count
+        return cls(count=count, mean=mean, deviation=math.sqrt(max(moments.squares[at] / count - mean**2, 0)))
+
+
+class Profile(Value):
+    rows: int
+    rejected: dict[str, int]
+    rates: dict[str, float] = {}  # of each label, where it is known
+    unknown: dict[str, float] = {}  # the share of the rows in which each label is null
+    rejected_labels: dict[str, dict[str, tuple[int, int]]] = {}  # as in the manifest
+    suspected_copies: float = 0  # likewise
+    missing: dict[str, float] = {}
+    unseen: dict[str, float] = {}  # the share of a feature's values that earlier periods did not have
+    numbers: dict[str, Spread] = {}
+
+    @property
+    def rejected_share(self) -> float:
+        return sum(self.rejected.values()) / max(self.rows + sum(self.rejected.values()), 1)
+
+
 class Finding(Value):
     check: DataCheck
     column: str | None
     passed: bool
     detail: str  # a clause, with the day's figure and that of recent days
+
+
+class DataReport(Document):
+    KIND = "data_report"
+
+    day: Period
+    revision: str
+    profile: Profile
+    judged: bool  # False for the history that a pipeline starts with, which later days are only compared with
+    findings: list[Finding]
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def failed(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.passed]
 
 
 def findings(day: Profile, recent: Sequence[Profile], ignore: Collection[str] = ()) -> list[Finding]:

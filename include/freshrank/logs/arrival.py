@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from zoneinfo import ZoneInfo
 
 from freshrank.logs.lister import ANY_HOUR, Lister, period_part
-from freshrank.logs.listing import Listing
-from freshrank.logs.side_files import UNFINISHED
+from freshrank.logs.listing import UNFINISHED, Listing
 from freshrank.periods import Period, end_of, is_hour, shifted
 from freshrank.spec.logs import DAY, Logs
 from freshrank.storage.location import Location, files_under, locate

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.logs.ids import as_text, relisted
+from freshrank.logs.arrays import relisted
+from freshrank.logs.values import as_text
 
 types = pa.types
 

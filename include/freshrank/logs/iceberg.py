@@ -18,8 +18,8 @@ from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.types import IcebergType, ListType, MapType, StructType
 
 from freshrank.errors import InputError
-from freshrank.logs.binary_files import opened_parquet
 from freshrank.logs.listing import DataFile, Listing, Names, TableVersion, located, unsupported
+from freshrank.logs.parts import opened_parquet
 from freshrank.storage.location import Location
 
 

@@ -17,11 +17,11 @@ import pyarrow.compute as pc
 
 from freshrank.errors import InputError
 from freshrank.logs import text_files
-from freshrank.logs.faults import Mask, faults_of, mask, whole, with_columns
-from freshrank.logs.files import FAULT, LINE, Split, UnfitFileError, Wanted
-from freshrank.logs.ids import as_text, in_any_item, may_have, relisted
+from freshrank.logs.arrays import FAULT, LINE, Mask, faults_of, in_any_item, mask, relisted, whole, with_columns
+from freshrank.logs.parts import Split, UnfitFileError, Wanted
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.text_files import HEAD_BYTES, UNDECODED, Text, TextFile, undecoded
+from freshrank.logs.values import as_text, may_have
 from freshrank.spec.limits import COLUMNS, NESTING
 from freshrank.spec.names import folded
 

@@ -1,37 +1,111 @@
-"""A part is what one task reads of one file: its used columns, named as the spec names them."""
+"""A part is what one task reads of one file: its used columns, named as the spec names them.
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import takewhile
+Parquet is read here. `formats.py` opens a file of any format as parts.
+"""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby
 from pathlib import Path
-from urllib.parse import quote, unquote
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from freshrank.errors import InputError
-from freshrank.logs.binary_files import AvroFile, OrcFile, ParquetFile
+from freshrank.errors import InputError, error_summary
+from freshrank.logs.arrays import ENCODED, FAULT, LINE, POSITION, gathered, relisted, share_of_a_read, whole
 from freshrank.logs.column_types import conformed, plain
-from freshrank.logs.csv_files import CsvFile
-from freshrank.logs.faults import whole
-from freshrank.logs.files import FAULT, LINE, LogFile, Split, UnfitFileError, Wanted, gathered, naming, share_of_a_read
-from freshrank.logs.ids import ENCODED, relisted
-from freshrank.logs.json_files import JsonFile
-from freshrank.logs.listing import DataFile, Listing, Names
-from freshrank.logs.text_files import Text
-from freshrank.spec.limits import COLUMNS, NESTING
-from freshrank.spec.logs import Table
-from freshrank.spec.names import respelt
-from freshrank.storage.location import Location, locate
+from freshrank.logs.listing import read_error
+from freshrank.spec import Spec
+from freshrank.spec.names import mentioned
+from freshrank.storage.location import Location, Remote
 
-# A row's position in its file, or in its split of a text file.
-POSITION = "__position"
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_BY_NAME = {"tsv": "csv", "ndjson": "jsonl"} | {kind: kind for kind in ("parquet", "csv", "jsonl", "orc", "avro")}
-_BY_START = {b"PAR1": "parquet", b"Obj\x01": "avro"}
+SPLIT_BYTES = 32 << 20
+PARQUET_VALUES_A_READ = 24_000_000
+
+
+class Split(NamedTuple):
+    """A piece of a file that one task reads. Its rows' positions depend on the file alone."""
+
+    block: int = 0  # names it within the file
+    start: int = 0  # a byte of text, or a row group
+    stop: int | None = None
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class LogFile(ABC):
+    location: Location
+    schema: pa.Schema
+    encoded: Collection[str] = field(default=(), kw_only=True)  # the text columns that may be read as dictionaries
+    most_rows: int = field(default=1 << 20, kw_only=True)  # of one table, where the format allows a choice
+
+    def splits(self, size: int) -> list[Split]:
+        return [Split()]
+
+    @abstractmethod
+    def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
+        """Yield these columns, of which there is at least one. Text formats add FAULT and LINE where they need to."""
+
+
+@dataclass(frozen=True)
+class ParquetFile(LogFile):
+    row_groups: list[tuple[int, int]]  # the middle byte and the rows of each
+
+    @classmethod
+    def of(cls, location: Location) -> Self:
+        with opened_parquet(location) as file:
+            schema, footer = file.schema_arrow, file.metadata
+            groups = [footer.row_group(at) for at in range(file.num_row_groups if schema else 0)]
+            # Spark and Hive write instants as INT96, which Arrow takes for local times.
+            if pa.timestamp("us") in schema.types:
+                instants = {column.path for column in file.schema if column.physical_type == "INT96"}
+                schema = pa.schema(f.with_type(pa.timestamp("us", "UTC")) if f.name in instants else f for f in schema)
+            return cls(location, schema, [(_middle(group), group.num_rows) for group in groups])
+
+    def splits(self, size: int) -> list[Split]:
+        firsts = list(accumulate((rows for _, rows in self.row_groups), initial=0))
+        runs = groupby(range(len(self.row_groups)), lambda at: self.row_groups[at][0] // SPLIT_BYTES)
+        blocks = ((number * SPLIT_BYTES, list(run)) for number, run in runs)
+        return [Split(block, run[0], run[-1] + 1, firsts[run[0]]) for block, run in blocks]
+
+    def read(self, columns: Sequence[str], split: Split) -> Iterator[pa.Table]:
+        """Each table has the whole dictionary of its row group, so tables are large."""
+        encoded = [name for name in columns if name in self.encoded]
+        schema = pa.schema(pa.field(name, ENCODED) if name in encoded else self.schema.field(name) for name in columns)
+        with opened_parquet(self.location, encoded) as file:
+            for group in range(len(self.row_groups))[split.start : split.stop]:
+                rows = min(_rows_a_read(file.metadata.row_group(group), columns), self.most_rows)
+                for batch in file.iter_batches(rows, [group], list(columns), use_threads=False):
+                    table = pa.Table.from_batches([batch.select(columns)])
+                    yield table if table.schema == schema else table.cast(schema)
+
+
+def opened_parquet(file: Location, encoded: Sequence[str] = ()) -> pq.ParquetFile:
+    # On a server, each read is a round trip.
+    source, buffer = (file, 1 << 16) if isinstance(file, Path) else (file.open("rb"), 1 << 20)
+    return pq.ParquetFile(
+        source, read_dictionary=encoded, buffer_size=buffer, pre_buffer=False, coerce_int96_timestamp_unit="us"
+    )
+
+
+def _rows_a_read(group: pq.RowGroupMetaData, columns: Sequence[str]) -> int:
+    """A list's item counts as four values, and so do 64 bytes of text."""
+    chunks = map(group.column, range(group.num_columns))
+    used = [chunk for chunk in chunks if {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]} & {*columns}]
+    values = sum(max(4 * chunk.num_values - 3 * group.num_rows, chunk.total_uncompressed_size // 16) for chunk in used)
+    return int(PARQUET_VALUES_A_READ // max(values / max(group.num_rows, 1), 48)) + 1
+
+
+def _middle(group: pq.RowGroupMetaData) -> int:
+    chunks = [group.column(at) for at in range(group.num_columns)]
+    start = chunks[0].dictionary_page_offset or chunks[0].data_page_offset
+    return int(start + sum(chunk.total_compressed_size for chunk in chunks) // 2)
 
 
 @dataclass(frozen=True)
@@ -73,140 +147,6 @@ class Part:
                     yield table
 
 
-def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> list[Part]:
-    """Open one file of a listing. A file without columns, as an empty frame leaves, has no parts."""
-    if listing.table:
-        entry, names = listing.entries[file], listing.table.names
-    elif table.format in ("delta", "iceberg"):
-        folder = "_delta_log" if table.format == "delta" else "metadata"
-        raise InputError(
-            f"{listing.path} is not a {table.format} table: it has no {folder}. Check the path, or `format`."
-        )
-    else:
-        kind = table.format or format_of(file, table.encoding)
-        entry, names = DataFile(listing.entries[file].size, 0, kind, _partition(file, table.path)), None
-    opened = open_file(file, entry.format, table, wanted)
-    if not opened.schema:
-        return []
-    fields = tuple(_renamed(stored, names) for stored in opened.schema) if names is not None else None
-    with naming(file, entry.format):
-        constants = tuple((name, value.type, value) for name, value in entry.constants.items())
-        schema, sources, others, encoded = _columns(opened.schema.remove_metadata(), fields, constants, wanted)
-        splits = [Split()] if wanted.rows else opened.splits(entry.size)
-    opened = replace(opened, schema=schema, encoded=encoded)
-    name, size = quote("/".join(file.parts[listing.depth :]) or file.name), entry.size // len(splits)
-    return [Part(opened, entry.format, name, size, split, sources, others, entry.deleted) for split in splits]
-
-
-def format_of(file: Location, encoding: str | None = None) -> str:
-    """Return the file's format, going by its extension or, failing that, by its first bytes."""
-    for suffix in reversed(Path(file.name.lower()).suffixes):
-        if suffix[1:] in _BY_NAME:
-            return _BY_NAME[suffix[1:]]
-    with naming(file, "logs"):
-        with file.open("rb") as content:
-            start = content.read(64)
-        if start[:4] in _BY_START or (start.startswith(b"ORC") and b"\0" in start):
-            return _BY_START.get(start[:4], "orc")
-        first = Text.of(file, encoding).head().lstrip().partition("\n")[0]
-    if "\0" in first:
-        raise InputError(
-            f"{file} is not Parquet, ORC, Avro, CSV or JSON lines. Convert it, or leave it out of the path."
-        )
-    return "jsonl" if first == "[" or first.startswith(("{", "[{")) else "csv"
-
-
-def open_file(file: Location, kind: str, table: Table, wanted: Wanted) -> LogFile:
-    with naming(file, kind):
-        if kind not in ("csv", "jsonl"):
-            return OrcFile.of(file) if kind == "orc" else AvroFile.of(file) if kind == "avro" else ParquetFile.of(file)
-        if (text := Text.of(file, table.encoding)).is_doubtful:
-            raise InputError(
-                f"{file} is not in UTF-8, UTF-16 or Windows Latin-1. Name its encoding in `encoding` "
-                f"(logs.encoding, for the logs); it may be {text.encoding}."
-            )
-        return CsvFile.of(text, table, wanted.names) if kind == "csv" else JsonFile.of(text, wanted)
-
-
-def column_names(parts: Iterable[Part]) -> list[str]:
-    return list(dict.fromkeys(name for part in parts for name in (*part.sources, *part.others)))
-
-
-def stored_types(parts: Collection[Part], name: str) -> list[pa.DataType]:
-    return [part.sources[name].type for part in parts if name in part.sources]
-
-
-def _partition(file: Location, path: str) -> dict[str, pa.Scalar]:
-    """Return the columns that folders such as `country=FR` stand for, other than those that the path fixes."""
-    fixed = list(takewhile(lambda step: not re.search(r"[*?\[{]", step), locate(path).parts))
-    pairs = (folder.partition("=") for folder in file.parts[len(fixed) : -1])
-    return {
-        unquote(name): pa.scalar(None if value == _NULL_PARTITION else unquote(value), pa.string())
-        for name, equals, value in pairs
-        if name and equals
-    }
-
-
-@lru_cache(256)
-def _columns(
-    schema: pa.Schema,
-    fields: tuple[pa.Field | None, ...] | None,
-    constants: tuple[tuple[str, pa.DataType, pa.Scalar], ...],
-    wanted: Wanted,
-) -> tuple[pa.Schema, dict[str, FileColumn], list[str], set[str]]:
-    """Return the schema, the wanted columns, the other names, and the stored columns that may be ENCODED.
-
-    Files that are alike share the result, so that thousands of them are quick to open and small to send.
-    """
-    tops = dict[str, FileColumn]()
-    for stored, field in zip(schema.names, fields or schema, strict=True):
-        if field and field.name in tops:
-            raise UnfitFileError(f"has two columns that are called {field.name!r}. Rename one.")
-        tops |= {field.name: FileColumn(plain(field.type), stored, renamed=field.type)} if field else {}
-    below = dict(pair for name, source in tops.items() for pair in _nested(name, source))
-    sources = {name: FileColumn(kind, constant=value) for name, kind, value in constants} | tops | below | tops
-    if len(sources) > COLUMNS:
-        raise UnfitFileError(f"has {len(sources):,} columns, and {COLUMNS:,} is the most. Keep keys out of names.")
-    spelt = dict(zip(respelt(list(sources), wanted.names), sources.values(), strict=True))
-    used = {name: source for name, source in spelt.items() if wanted.every or name in wanted.names}
-    ids = (source for name, source in used.items() if name in wanted.ids and not source.steps)
-    encoded = {source.stored for source in ids if source.stored and _is_text(source.renamed)}
-    return schema, used, [name for name in spelt if name not in used], encoded
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return (kind.value_type if pa.types.is_dictionary(kind) else kind) in (pa.string(), pa.large_string())
-
-
-def _nested(name: str, source: FileColumn) -> Iterator[tuple[str, FileColumn]]:
-    """Yield a column `a.b` for each field of a structure, and a list `a.b` for each field of a list of them."""
-    if len(source.steps) >= NESTING:
-        raise UnfitFileError(f"nests more than {NESTING} deep, at {name:.60}. Flatten it.")
-    listed = pa.types.is_list(source.type)
-    inner = source.type.value_type if listed else source.type
-    for at, field in enumerate(inner if pa.types.is_struct(inner) else ()):
-        if not (listed and pa.types.is_list(field.type)):
-            child = replace(source, type=pa.list_(field.type) if listed else field.type, steps=(*source.steps, at))
-            yield f"{name}.{field.name}", child
-            yield from _nested(f"{name}.{field.name}", child)
-
-
-def _renamed(stored: pa.Field, names: Names) -> pa.Field | None:
-    """Return a stored field under its table's names, or None if the table has dropped it."""
-    number = (stored.metadata or {}).get(b"PARQUET:field_id") or (stored.metadata or {}).get(b"iceberg.id")
-    by_id = number is not None and any(isinstance(key, int) for key in names)
-    entry = names.get(int(number or 0) if by_id else stored.name)
-    return entry and pa.field(entry[0], _renamed_type(stored.type, entry[1]))
-
-
-def _renamed_type(kind: pa.DataType, names: Names) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct(_renamed(f, names) or pa.field(f"__dropped_{at}", f.type) for at, f in enumerate(kind))
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_renamed_type(kind.value_type, names))
-    return pa.map_(kind.key_type, _renamed_type(kind.item_type, names)) if pa.types.is_map(kind) else kind
-
-
 def _values(rows: pa.Table, source: FileColumn) -> pa.Array:
     if source.stored is None:
         return pa.nulls(len(rows)) if source.constant is None else pa.repeat(source.constant, len(rows))
@@ -219,3 +159,49 @@ def _values(rows: pa.Table, source: FileColumn) -> pa.Array:
         listed = pa.types.is_list(values.type)
         values = relisted(values, pc.struct_field(values.flatten(), step)) if listed else pc.struct_field(values, step)
     return values
+
+
+def column_names(parts: Iterable[Part]) -> list[str]:
+    return list(dict.fromkeys(name for part in parts for name in (*part.sources, *part.others)))
+
+
+def stored_types(parts: Collection[Part], name: str) -> list[pa.DataType]:
+    return [part.sources[name].type for part in parts if name in part.sources]
+
+
+class UnfitFileError(Exception):
+    """A file is sound, but cannot serve as logs. The message follows the file's name."""
+
+
+@contextmanager
+def naming(file: Location, kind: str) -> Iterator[None]:
+    """Turn a library's error into one that names the file."""
+    try:
+        yield
+    except UnfitFileError as error:
+        raise InputError(f"{file} {error}") from None
+    except UnicodeError as error:
+        raise InputError(f"{file} is not in its encoding: {error_summary(error)}. Correct `encoding`.") from None
+    except (pa.ArrowException, OSError, RuntimeError, ValueError, EOFError, IndexError, zlib.error) as error:
+        cause = error_summary(error).rstrip(".")
+        message = f"Cannot read {file} as {kind}: {cause}. Check `format`, and that the file is whole."
+        raise read_error(message, isinstance(file, Remote)) from None
+
+
+@dataclass(frozen=True, eq=False)
+class Wanted:
+    """The columns that a reader is asked for."""
+
+    names: Collection[str]  # as the spec spells them; many words of an expression will be no column
+    lists: Collection[str] = ()  # those that the spec uses as lists
+    every: bool = False  # the other columns too
+    rows: int | None = None  # set if only about this many first rows of a file will be read
+    outcomes: Collection[str] = ()  # those of `names` that the labels are made of
+    ids: Collection[str] = ()  # those that are categorical features, whose text may stay dictionary-encoded
+
+    @classmethod
+    def of(cls, spec: Spec, rows: int | None = None) -> "Wanted":
+        expand = spec.logs.expand
+        lists = [*spec.features.multi, *spec.features.vectors, *([expand.shown, expand.clicked] if expand else [])]
+        outcomes = mentioned(text for source in spec.labels.values() for text in spec.logs.definition(source))
+        return cls(spec.mentioned_columns, lists, rows=rows, outcomes=outcomes, ids=spec.features.categorical)

@@ -11,9 +11,10 @@ import numpy as np
 
 from freshrank.errors import InputError
 from freshrank.logs import times
-from freshrank.logs.files import Wanted
+from freshrank.logs.formats import parts_of
 from freshrank.logs.listing import Listing
-from freshrank.logs.parts import Part, parts_of
+from freshrank.logs.parts import Part, Wanted
+from freshrank.logs.times import HOUR_MICROS
 from freshrank.periods import Period, day_number, is_hour
 from freshrank.spec.logs import Logs
 from freshrank.storage.location import Location
@@ -21,7 +22,6 @@ from freshrank.storage.location import Location
 # A waiting run reads up to this much at each look.
 READ_BYTES = 128 << 20
 SAMPLED_PARTS = 5
-HOUR_MICROS = times.DAY_MICROS // 24
 
 
 @dataclass

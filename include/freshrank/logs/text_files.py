@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.errors import InputError
-from freshrank.logs import files
-from freshrank.logs.faults import Problem, mask
-from freshrank.logs.files import LogFile, Split
+from freshrank.logs import parts
+from freshrank.logs.arrays import Problem, mask
+from freshrank.logs.parts import LogFile, Split
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.spec.limits import LINE_BYTES, QUOTED_BYTES
 from freshrank.storage.location import Location
@@ -84,10 +84,10 @@ class TextFile(LogFile):
     def splits(self, size: int) -> list[Split]:
         """Cut at the first line end of each stretch of the file, unless that may be within a row."""
         text, starts = self.text, [(0, 0)]
-        if size <= files.SPLIT_BYTES or text.compression or text.is_named or text.encoding[:6] in ("utf-16", "utf-32"):
+        if size <= parts.SPLIT_BYTES or text.compression or text.is_named or text.encoding[:6] in ("utf-16", "utf-32"):
             return [Split()]
         with self.location.open("rb") as content:
-            for block in range(files.SPLIT_BYTES, size, files.SPLIT_BYTES):
+            for block in range(parts.SPLIT_BYTES, size, parts.SPLIT_BYTES):
                 content.seek(first := max(block - QUOTED_BYTES, 0))
                 around = content.read(3 * QUOTED_BYTES)
                 end = around.find(b"\n", block - 1 - first) + 1

@@ -12,15 +12,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
-from freshrank.logs.faults import mask
-from freshrank.logs.ids import as_text, may_have
-from freshrank.logs.numbers import as_numbers
+from freshrank.logs.arrays import mask
+from freshrank.logs.values import as_numbers, as_text, may_have
 from freshrank.spec.logs import SPREADSHEET, Logs
 
 Micros = NDArray[np.int64]
 # This stands for a value that is not a time.
 NO_TIME = np.iinfo(np.int64).min
-DAY_MICROS = 86_400_000_000
+HOUR_MICROS, DAY_MICROS = 3_600_000_000, 86_400_000_000
 _EARLIEST, _LATEST, _LATEST_EPOCH = (np.datetime64(year, "us").astype(np.int64) for year in ("1900", "3000", "2100"))
 _SPREADSHEET_1970 = 25_569
 _QUARTER_HOUR, _MICROSECOND = 900_000_000, timedelta(microseconds=1)

@@ -1,17 +1,14 @@
 """TensorFlow reads neither HDFS nor S3, so shards there are downloaded ahead of it, and dropped once they are read."""
 
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from freshrank.records.key_counts import KeyCounts, merge_counts
-from freshrank.records.manifest import Records, Slice, joined, some_shards
+from freshrank.records.manifest import Records, Slice, joined, sample_of
 from freshrank.storage.scratch import scratch
 from freshrank.storage.transfers import TRANSFERS_AT_ONCE
-
-SAMPLED_ROWS, SAMPLED_SHARDS = 500_000, 1000
 
 
 @contextmanager
@@ -65,12 +62,6 @@ def key_counts(records: Records, slices: Sequence[Slice]) -> Iterator[KeyCounts]
             paths = [part.path(records, file) for part, file in files[start : start + TRANSFERS_AT_ONCE]]
             found = list(pool.map(KeyCounts.read, paths))
         yield from found
-
-
-def sample_of(slices: Sequence[Slice], rows: int = SAMPLED_ROWS) -> list[Slice]:
-    """Pick shards from all over the slices that have about so many rows together."""
-    shards, total = sum(len(part.shards) for part in slices), sum(part.rows for part in slices)
-    return some_shards(slices, min(math.ceil(shards * rows / max(total, 1)), SAMPLED_SHARDS))
 
 
 def sampled_counts(records: Records, slices: Sequence[Slice]) -> KeyCounts:

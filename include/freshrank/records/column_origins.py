@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from freshrank.logs.logged_column import require_columns
-from freshrank.records.signatures import JoinedTable
+from freshrank.logs.values import require_columns
+from freshrank.records.interface import JoinedTable
 from freshrank.spec import Spec
 from freshrank.spec.names import mentioned
 from freshrank.spec.sql import is_steady

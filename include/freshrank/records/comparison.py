@@ -6,10 +6,9 @@ from collections.abc import Collection
 import numpy as np
 
 from freshrank.features.crosses import Cross
-from freshrank.records import tfrecord
 from freshrank.records.key_counts import KeyCounts
-from freshrank.records.manifest import Manifest, Shard
-from freshrank.records.moments import Moments
+from freshrank.records.manifest import Manifest, Moments, Shard
+from freshrank.records.packing import examples
 from freshrank.records.row_hashes import mixed
 from freshrank.storage.location import Location
 
@@ -48,7 +47,7 @@ def _summary(
     for shard in shards:
         counts = KeyCounts.read(folder / shard.key_counts.name)
         np.add.at(keys, counts.fields, mixed(counts.keys) * counts.counts.astype(np.uint64))
-        for record in tfrecord.examples(gzip.decompress((folder / shard.records.name).read_bytes())):
+        for record in examples(gzip.decompress((folder / shard.records.name).read_bytes())):
             groups += mixed(np.frombuffer(record.get("groups", b""), np.int64)).sum(keepdims=True)
             weights = np.frombuffer(record["weights"], np.float32)
             count = int.from_bytes(record["shape"][:4], "little") if "shape" in record else len(weights)

@@ -1,5 +1,6 @@
 """A manifest lists the files of one revision of a day, with the checksums by which they are verified."""
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import not_
@@ -11,7 +12,6 @@ from pydantic import Field
 
 from freshrank.errors import PermanentError
 from freshrank.periods import Period
-from freshrank.records.moments import Moments
 from freshrank.records.schema import Schema
 from freshrank.storage.documents import Document, Json, Value
 from freshrank.storage.location import Location, Remote
@@ -19,6 +19,21 @@ from freshrank.storage.location import Location, Remote
 MANIFEST = "manifest.json"
 # A day that has to be cut anew numbers its slices from the next multiple of this.
 SLICES_A_CUT = 10_000
+SAMPLED_ROWS, SAMPLED_SHARDS = 500_000, 1000
+
+
+class Moments(Value):
+    """Sums over finite values, one for each numeric feature. They merge by addition."""
+
+    count: list[float]
+    total: list[float]
+    squares: list[float]
+
+    @classmethod
+    def merge(cls, parts: Iterable["Moments"]) -> "Moments":
+        each_sum = zip(*((part.count, part.total, part.squares) for part in parts), strict=True)
+        count, total, squares = ([sum(feature) for feature in zip(*sums, strict=True)] for sums in each_sum)
+        return cls(count=count, total=total, squares=squares)
 
 
 def revision_of(delivery: str, history: str) -> str:
@@ -186,3 +201,9 @@ class Manifest(Document):
     @property
     def read_rows(self) -> int:
         return self.kept + self.filtered + self.duplicates + sum(self.rejected.values())
+
+
+def sample_of(slices: Sequence[Slice], rows: int = SAMPLED_ROWS) -> list[Slice]:
+    """Pick shards from all over the slices that have about so many rows together."""
+    shards, total = sum(len(part.shards) for part in slices), sum(part.rows for part in slices)
+    return some_shards(slices, min(math.ceil(shards * rows / max(total, 1)), SAMPLED_SHARDS))

@@ -1,18 +1,24 @@
-"""Packs converted rows into records. `docs/records.md` describes the layout."""
+"""Packs converted rows into records. `docs/records.md` describes the layout.
 
-from collections.abc import Iterator
+TensorFlow's wire format is written without TensorFlow, so that Spark's executors need not load it.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import google_crc32c
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from freshrank.features.base import UNFILLED, EncodedKeys, ItemLists
 from freshrank.features.keys import Keys, encode_values, value_keys
 from freshrank.features.numeric import as_floats
-from freshrank.logs.faults import whole
-from freshrank.records import served, tfrecord
+from freshrank.logs.arrays import whole
 from freshrank.records.schema import (
     ANONYMOUS,
     GROUP,
@@ -25,7 +31,6 @@ from freshrank.records.schema import (
     label_column,
     segment_column,
 )
-from freshrank.records.served import ServedRows
 
 # A column's values are at most 16 bits wide, so this can be 65,536 at most.
 RECORD_ROWS = 4096
@@ -35,6 +40,7 @@ FLOAT_WIDTH = 4
 NARROW_KEYS = 1 << 16
 # Each entry is stored as one bytes feature of a `tf.train.Example`.
 Record = dict[str, NDArray[np.generic]]
+_GZIP = 31
 
 
 class Packer:
@@ -79,14 +85,6 @@ class Packer:
         self._ids = rows[ROW_ID].to_numpy().astype(np.int64) if ROW_ID in rows.column_names else np.arange(count)
         self._groups, self._requests = _named_keys(GROUP, rows), _named_keys(REQUEST, rows)
         self._segments = np.array([_row_keys(SEGMENT, c) for c in segment_columns(rows)], np.int64).reshape(-1, count)
-
-    def served(self, rows: pa.Table) -> ServedRows:
-        """Return what live quality needs of the rows that this was made of."""
-        windows, versions = (rows[name].to_numpy().astype(np.int64) for name in (served.WINDOW, served.VERSION))
-        users = self._groups if len(self._groups) else np.full(len(rows), ANONYMOUS)
-        return ServedRows(
-            self._ids, users, windows, versions, rows[served.SCORE].to_numpy(), self.labels[0], self._weights
-        )
 
     def records(self) -> Iterator[Record]:
         present, all_keys = np.zeros(len(self.keys), np.bool_), pa.array(np.arange(len(self.keys), dtype=np.int32))
@@ -159,7 +157,7 @@ class Packer:
 def gzipped(record: Record) -> bytes:
     features = {name: values.tobytes() for name, values in record.items() if values.size}
     hashes: dict[str, bytes] = {name: features.pop(name) for name in ("keys", "groups", "requests") if name in features}
-    return tfrecord.gzipped(features, hashes)
+    return _gzipped_example(features, hashes)
 
 
 class _Numbers:
@@ -237,3 +235,58 @@ def _named_keys(name: str, rows: pa.Table) -> Keys:
 def _row_keys(name: str, values: pa.ChunkedArray) -> Keys:
     keys, at = encode_values(name, whole(values))
     return keys[at]
+
+
+def _gzipped_example(features: Mapping[str, bytes], incompressible: Mapping[str, bytes]) -> bytes:
+    """Return one entry of a TFRecord file: a `tf.train.Example` that has one bytes value for each feature.
+
+    It is two gzip members. The second is stored as it is, which is ten times as fast to write and to read.
+    """
+    first, second = ([part for entry in own.items() for part in _entry(*entry)] for own in (features, incompressible))
+    opening = _head(1, size := sum(map(len, (*first, *second))))
+    length = struct.pack("<Q", len(opening) + size)
+    head, tail = b"".join([opening, *first]), b"".join(second)
+    crc = google_crc32c.extend(google_crc32c.value(head), tail)
+    head = length + _masked(google_crc32c.value(length)) + head
+    return isal_zlib.compress(head, 1, _GZIP) + zlib.compress(tail + _masked(crc), 0, _GZIP)
+
+
+def examples(content: bytes) -> Iterator[dict[str, memoryview]]:
+    """Parse an inflated file of such entries."""
+    rest = memoryview(content)
+    while rest:
+        length = int.from_bytes(rest[:8], "little")
+        ((features,), rest) = _contents(rest[12 : 12 + length]), rest[16 + length :]
+        entries = map(_contents, _contents(features))
+        yield {str(name, "utf-8"): next(_contents(next(_contents(value)))) for name, value in entries}
+
+
+def _entry(name: str, value: bytes) -> tuple[bytes, bytes]:
+    """Return what comes before a feature's value, and the value."""
+    before = b""
+    for number in (1, 1, 2):
+        before = _head(number, len(before) + len(value)) + before
+    before = _head(1, len(name)) + name.encode() + before
+    return _head(1, len(before) + len(value)) + before, value
+
+
+def _head(number: int, length: int) -> bytes:
+    head = bytearray([number << 3 | 2])
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    head.append(length)
+    return bytes(head)
+
+
+def _masked(crc: int) -> bytes:
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _contents(message: memoryview) -> Iterator[memoryview]:
+    """Yield the content of each field of a message."""
+    while message:
+        end = next(at for at in range(1, 11) if message[at] < 0x80) + 1
+        length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(message[1:end]))
+        yield message[end : end + length]
+        message = message[end + length :]

@@ -1,4 +1,8 @@
-"""Converts a task's logged rows to batches, each of one day, and gives each row its place, its id and its hashes."""
+"""Encodes a task's logged rows as batches, each of one day.
+
+A row's values become the model's inputs and labels, or it gets a reason to be rejected. A row that is kept also gets
+its place, its id and its hashes.
+"""
 
 import json
 from collections import Counter
@@ -9,27 +13,167 @@ from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.errors import InputError
 from freshrank.features.keys import salt
-from freshrank.logs.faults import mask, whole, with_columns
-from freshrank.logs.files import LINE, gathered, share_of_a_read
-from freshrank.logs.parts import POSITION, Part
-from freshrank.logs.times import NO_TIME, as_micros, day_numbers, look_like_dates
+from freshrank.logs.arrays import (
+    ENCODED,
+    LINE,
+    POSITION,
+    Problem,
+    column_or_nulls,
+    faults_of,
+    gathered,
+    mask,
+    runs,
+    share_of_a_read,
+    whole,
+    with_columns,
+)
+from freshrank.logs.parts import Part
+from freshrank.logs.rejections import Reason, Rejection
+from freshrank.logs.times import NO_TIME, Micros, as_micros, day_numbers, look_like_dates
+from freshrank.logs.values import LoggedColumn, as_answers, as_signs, logged_column
 from freshrank.periods import Period
-from freshrank.records.conversion import Converted, convert, logged_column
-from freshrank.records.fingerprints import CONTENT, LISTED, fingerprints
-from freshrank.records.row_hashes import Hashes, mixed, row_hashes, with_feature_hashes
-from freshrank.records.schema import GROUP, IDENTITY_BITS, REQUEST, ROW_ID, Schema, label_column
+from freshrank.records.row_hashes import CONTENT, LISTED, Hashes, fingerprints, mixed, row_hashes, with_feature_hashes
+from freshrank.records.schema import (
+    GROUP,
+    IDENTITY_BITS,
+    REQUEST,
+    ROW_ID,
+    UNKNOWN_LABEL,
+    WEIGHT,
+    Schema,
+    label_column,
+    segment_column,
+)
+from freshrank.records.shards import served_columns
 from freshrank.spec import Spec
-from freshrank.spec.limits import LIST_ITEMS
+from freshrank.spec.features import REQUEST_TIME
+from freshrank.spec.limits import LIST_ITEMS, SEGMENT_CHARACTERS
 from freshrank.spec.logs import Logs
+from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.expressions import TIMESTAMP
-from freshrank_jobs.extract.reader import Logged, runs
+from freshrank_jobs.extract.reader import Logged
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Splits
 
+MAX_WEIGHT = 1e9
 QUERY = "the query's result"
 _PART = "__batch_part"
+
+
+@dataclass(frozen=True)
+class Batcher:
+    spec: Spec
+    where: str  # describes the logs in errors
+    splits: Splits
+    only: Collection[Period] | None = None  # the days to keep of a log that holds many
+    from_joins: Collection[str] = ()  # the columns that may come from another table
+
+    def batches(self, tables: Iterable[Logged]) -> Iterator[Batch]:
+        spec, schema = self.spec, Schema.of(self.spec)
+        for period, parts, logged in _gathered(tables):
+            times = times_of(logged, spec.logs)
+            for day, rows, time in [(period, logged, times)] if spec.logs.by_day else self._by_day(logged, times):
+                converted = convert(rows, spec, schema, self.where, time)
+                yield Batch(spec, day, parts, rows, converted, time, self.splits, self.from_joins)
+
+    def _by_day(
+        self, rows: pa.Table, time: NDArray[np.int64]
+    ) -> Iterator[tuple[Period | None, pa.Table, NDArray[np.int64]]]:
+        numbers = day_numbers(time, self.spec.logs.timezone)
+        order = np.argsort(numbers, kind="stable")
+        for start, stop in runs(numbers[order]):
+            day, taken = day_name(numbers[order[start]]), order[start:stop]
+            if day is None or self.only is None or day in self.only:
+                is_unbroken = taken[-1] - taken[0] + 1 == len(taken)
+                piece = rows.slice(taken[0], len(taken)) if is_unbroken else rows.take(taken)
+                yield day, piece, time[taken] if day else np.full(len(taken), NO_TIME)
+
+
+@dataclass(frozen=True)
+class Converted:
+    values: pa.Table
+    faults: pa.Array  # for each row, the code of the reason to set it aside, or null
+    minus: dict[str, NDArray[np.bool_]]  # for each label, the rows in which it is written as -1
+
+
+def computed(role: str) -> str:
+    """Name the column in which Spark gives the value of a label's or the weight's expression."""
+    return f"_{role}"
+
+
+def model_inputs(
+    rows: pa.Table, schema: Schema, names: Iterable[str], logs: Logs, where: str
+) -> tuple[dict[str, pa.Array], list[Problem]]:
+    """Return the model's input for each named column, and which rows' inputs are unusable."""
+    inputs, problems = {}, list[Problem]()
+    for name in names:
+        inputs[schema.inputs[name]], own = schema.logged[name].from_logs(logged_column(rows, name, logs, where))
+        problems += own
+    return inputs, problems
+
+
+def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micros) -> Converted:
+    values, problems = model_inputs(rows, schema, spec.features.columns, spec.logs, where)
+    if spec.features.time:
+        values[schema.inputs[REQUEST_TIME]] = request_times(times)
+    extras = {segment_column(number): name for number, name in enumerate(spec.segments)}
+    units = {target: name for target, name in ((GROUP, spec.group), (REQUEST, spec.request)) if name}
+    for target, name in (units | extras).items():
+        values[target], own = logged_column(rows, name, spec.logs, where).as_ids()
+        problems += own
+        if target in extras and values[target].type != pa.int64():  # Segments are named in manifests and reports.
+            too_long = mask(pc.greater(pc.utf8_length(values[target].cast(pa.string())), SEGMENT_CHARACTERS))
+            problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
+    problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
+    minus = {}
+    for name, source in spec.labels.items():
+        logged = _either(rows, computed(label_column(name)), source)
+        numbers, is_null = as_answers(_single_label(logged, f"The label {name} ({source})"))
+        # A row with a count of 2 is rejected, and the data checks still have to know that it was no negative.
+        labels = np.where(np.isnan(numbers), UNKNOWN_LABEL, numbers > 0).astype(np.int8)
+        values[label_column(name)], minus[name] = pa.array(labels), numbers == -1
+        problems.append((~(is_null | (numbers == 0) | (np.abs(numbers) == 1)), Rejection(Reason.BAD_LABEL, name)))
+    if spec.weight:
+        column = LoggedColumn(spec.weight, _either(rows, computed(WEIGHT), spec.weight), spec.logs, where)
+        weights = (values.setdefault(WEIGHT, column.as_numbers()[0])).to_numpy(zero_copy_only=False)
+        problems.append((~((weights >= 0) & (weights <= MAX_WEIGHT)), Rejection(Reason.BAD_WEIGHT)))
+    if spec.logs.served_version:
+        names = spec.logs.served_version, spec.logs.served_score or ""
+        versions, scores = (logged_column(rows, name, spec.logs, where).singles() for name in names)
+        values |= served_columns(versions, scores, times, spec.logs)
+    ids = {*units, *extras, *(schema.inputs[name] for name in (*spec.features.categorical, *spec.features.keys_only))}
+    values |= {name: values[name].dictionary_encode() for name in ids if values[name].type == pa.string()}
+    return Converted(pa.table(values), faults_of(rows, problems), minus)
+
+
+def request_times(times: Micros) -> pa.Array:
+    return pa.array(times // 1_000_000, mask=times == NO_TIME)
+
+
+def with_text_ids(values: pa.Table) -> pa.Table:
+    """Write the ids that were left as integers or dictionaries in the form that a request carries."""
+    ids = pa.int64(), ENCODED
+    return values.cast(pa.schema(f.with_type(pa.string()) if f.type in ids else f for f in values.schema))
+
+
+def label_signs(values: pa.Array, role: str) -> NDArray[np.float64]:
+    """Read a label's column as 1, 0 or -1. Any other value becomes NaN."""
+    return as_signs(_single_label(values, role))
+
+
+def _single_label(values: pa.Array, role: str) -> pa.Array:
+    if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
+        expand = " For a list of clicked items, use logs.expand." * pa.types.is_list(values.type)
+        raise InputError(f"{role} gives {values.type!s:.80}. Make it true or false.{expand}")
+    return values
+
+
+def _either(rows: pa.Table, first: str, second: str) -> pa.Array:
+    return column_or_nulls(rows, first if first in rows.column_names else second)
 
 
 @dataclass(frozen=True)
@@ -138,35 +282,6 @@ class Batch:
         return (order >> IDENTITY_BITS << IDENTITY_BITS | row_hashes(self.values.select(seen), self.time) >> rest).view(
             np.int64
         )
-
-
-@dataclass(frozen=True)
-class Batcher:
-    spec: Spec
-    where: str  # describes the logs in errors
-    splits: Splits
-    only: Collection[Period] | None = None  # the days to keep of a log that holds many
-    from_joins: Collection[str] = ()  # the columns that may come from another table
-
-    def batches(self, tables: Iterable[Logged]) -> Iterator[Batch]:
-        spec, schema = self.spec, Schema.of(self.spec)
-        for period, parts, logged in _gathered(tables):
-            times = times_of(logged, spec.logs)
-            for day, rows, time in [(period, logged, times)] if spec.logs.by_day else self._by_day(logged, times):
-                converted = convert(rows, spec, schema, self.where, time)
-                yield Batch(spec, day, parts, rows, converted, time, self.splits, self.from_joins)
-
-    def _by_day(
-        self, rows: pa.Table, time: NDArray[np.int64]
-    ) -> Iterator[tuple[Period | None, pa.Table, NDArray[np.int64]]]:
-        numbers = day_numbers(time, self.spec.logs.timezone)
-        order = np.argsort(numbers, kind="stable")
-        for start, stop in runs(numbers[order]):
-            day, taken = day_name(numbers[order[start]]), order[start:stop]
-            if day is None or self.only is None or day in self.only:
-                is_unbroken = taken[-1] - taken[0] + 1 == len(taken)
-                piece = rows.slice(taken[0], len(taken)) if is_unbroken else rows.take(taken)
-                yield day, piece, time[taken] if day else np.full(len(taken), NO_TIME)
 
 
 def times_of(rows: pa.Table, logs: Logs) -> NDArray[np.int64]:

@@ -17,11 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.features.keys import compacted
+from freshrank.history.aggregators import Memory, events_of, keys_of, memories_of
 from freshrank.history.clock import NEVER, Clock
-from freshrank.history.events import KEY, TIME, integers, starts_of_runs
-from freshrank.history.files import Stored, write_range
-from freshrank.history.memories import Memory, events_of, keys_of, memories_of
-from freshrank.logs.faults import whole, with_columns
+from freshrank.history.events import KEY, TIME, Stored, write_range
+from freshrank.logs.arrays import integers, starts_of_runs, whole, with_columns
 from freshrank.periods import Period
 from freshrank.records.row_hashes import mixed
 from freshrank.records.schema import Schema, history_column, label_column
@@ -29,9 +28,8 @@ from freshrank.spec import Spec
 from freshrank.storage.location import Location
 from freshrank.storage.transfers import filling
 from freshrank_jobs.extract import slices
-from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, packed, unpacked
-from freshrank_jobs.extract.spills import read_spill, spill
-from freshrank_jobs.extract.writing import Unfinished
+from freshrank_jobs.extract.drafts import Unfinished
+from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, packed, read_spill, spill, unpacked
 
 _CUTOFF, _NUMBER, _ANSWER = "cutoff", "number", "answer"
 R = TypeVar("R")

@@ -8,32 +8,28 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, cast
 
 from freshrank.errors import InputError
-from freshrank.history.clock import Clock
-from freshrank.history.copies import TableCopy
-from freshrank.logs.files import Wanted
+from freshrank.history.clock import Clock, TableCopy
 from freshrank.logs.input_files import InputFiles
-from freshrank.logs.logged_column import require_columns
-from freshrank.logs.parts import Part, column_names
+from freshrank.logs.parts import Part, Wanted, column_names
 from freshrank.logs.times import needs_spark
+from freshrank.logs.values import require_columns
 from freshrank.periods import Period
 from freshrank.records.column_origins import Origins
-from freshrank.records.conversion import computed
-from freshrank.records.fingerprints import LISTED
+from freshrank.records.row_hashes import LISTED
 from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
 from freshrank.spec.sql import required_columns
-from freshrank_jobs.extract.batches import QUERY
+from freshrank_jobs.extract.batches import QUERY, computed
 from freshrank_jobs.extract.engine import Engine, R
 from freshrank_jobs.extract.expressions import TIMESTAMP, Expressions, StartSpark, Step
-from freshrank_jobs.extract.joins import Joins
+from freshrank_jobs.extract.joins import Joins, TableFiles
 from freshrank_jobs.extract.reader import Inventory, Logged, Reader
-from freshrank_jobs.extract.table_copies import TableFiles
 
 if TYPE_CHECKING:
-    from freshrank_jobs.extract.frames import Computed
     from freshrank_jobs.extract.queries import Query
+    from freshrank_jobs.extract.spark_sql import Computed
 
 log = logging.getLogger("freshrank")
 
@@ -99,7 +95,7 @@ class Days:
         """
         if not self.spec.logs.sql:
             return self.shaping(lambda: engine.spark).map(engine, work, only)
-        from freshrank_jobs.extract.frames import map_computed
+        from freshrank_jobs.extract.spark_sql import map_computed
 
         days, is_sample = sorted(self.periods, reverse=True), only is not None
         return map_computed([self._computed(lambda: engine.spark, day, None, is_sample) for day in days], work)
@@ -187,7 +183,7 @@ class Days:
     def _computed(
         self, start_spark: StartSpark, day: Period, reader: Reader | None, is_sample: bool = False
     ) -> "Computed":
-        from freshrank_jobs.checks.unreadable_rows import with_unreadable_rows
+        from freshrank_jobs.extract.unreadable_rows import with_unreadable_rows
 
         query = self.query(start_spark, day)
         reader = query.typed(reader or self.shaping(start_spark))

@@ -12,12 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freshrank.logs.arrays import FAULT, faults_of, mask, whole, with_columns
 from freshrank.logs.column_types import conformed, plain, settled
-from freshrank.logs.faults import faults_of, mask, whole, with_columns
-from freshrank.logs.files import FAULT
-from freshrank.logs.ids import as_ids, as_text
-from freshrank.logs.numbers import MISSING_NUMBERS, plain_numbers
 from freshrank.logs.rejections import FILTERED, Reason, Rejection
+from freshrank.logs.values import MISSING_NUMBERS, as_ids, as_text, plain_numbers
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned
 from freshrank.spec.sql import parse, sees_other_rows, uses
@@ -100,7 +98,7 @@ class Expressions:
         """Add the results to a few small tables, with Spark if they need it. A window sees one table at a time."""
         if self.are_plain:
             return list(map(self.added, tables))
-        from freshrank_jobs.extract.frames import evaluated_by_spark
+        from freshrank_jobs.extract.spark_sql import evaluated_by_spark
 
         return evaluated_by_spark(start_spark(), self, tables)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 
+from freshrank.history.aggregators import memories_of, reach_of
 from freshrank.history.chain import Chain, Deliveries
 from freshrank.history.clock import NEVER, SLACK, Clock, moment
-from freshrank.history.files import CONTENTS, Contents, Stored
-from freshrank.history.memories import memories_of, reach_of
+from freshrank.history.events import CONTENTS, Contents, Stored
 from freshrank.lifecycle.changes import untouched_history
 from freshrank.logs.input_files import InputFiles, extraction_settings
 from freshrank.periods import Period, shifted

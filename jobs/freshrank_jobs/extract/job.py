@@ -1,38 +1,51 @@
 """The job: read the days that lack records, check their rows, and publish those that are new."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import groupby
 
 from freshrank.data_checks.joins import join_notes, require_no_hindsight, require_sound_tables
 from freshrank.errors import FreshrankError
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.logs.input_files import InputFiles, extraction_settings, history_days
+from freshrank.logs.input_files import READER_VERSION, InputFiles, extraction_settings, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.periods import Period
-from freshrank.state.datasets import as_extracted, find_input_files, record_receipt
+from freshrank.records.comparison import are_alike
+from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
+from freshrank.records.schema import Schema
+from freshrank.spec import Spec
+from freshrank.spec.names import mentioned
+from freshrank.state.datasets import (
+    as_extracted,
+    find_input_files,
+    record_receipt,
+    reusable_revisions,
+    unverified_revision,
+)
 from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.table_copies import recent_profiles, record_profile
 from freshrank.storage.documents import Document, digest
-from freshrank_jobs.checks import rejects
-from freshrank_jobs.checks.leaks import require_no_leak
 from freshrank_jobs.context import Context
+from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundle import bundle_tables
 from freshrank_jobs.extract.cluster import Attempt, attempted
-from freshrank_jobs.extract.crosses import choose_crosses
+from freshrank_jobs.extract.cross_search import choose_crosses
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.history import History
-from freshrank_jobs.extract.publishing import publish_days
-from freshrank_jobs.extract.scan import Scan
+from freshrank_jobs.extract.history import Additions, History
+from freshrank_jobs.extract.leak_check import require_no_leak
+from freshrank_jobs.extract.scan import Scan, boundaries_name
 from freshrank_jobs.extract.selection import select, unread_days
+from freshrank_jobs.extract.slices import Boundaries
 from freshrank_jobs.extract.survey import DaySurvey
 
+log = logging.getLogger("freshrank")
 log = logging.getLogger("freshrank")
 
 
@@ -142,3 +155,62 @@ def _shares(input_files: InputFiles, found: dict[Period, DaySurvey]) -> dict[Per
     """Divide the bytes of a log that holds many days among them, in proportion to their rows."""
     total = max(sum(content.rows for content in found.values()), 1)
     return {day: input_files.logs[input_files.day].size * content.rows / total for day, content in found.items()}
+
+
+def publish_days(
+    attempt: Attempt, scan: Scan, revisions: Mapping[Period, str], history: History | None
+) -> dict[Period, str]:
+    """Return each day's revision. An older reader's is kept, and not learnt again, if its records prove right."""
+    context, days = attempt.context, scan.selection.days
+    spec, workspace, settings, surveys = days.spec, context.workspace, days.input_files.settings, scan.surveys
+    verified = reusable_revisions(workspace, settings, revisions)
+    new = [day for day in revisions if day not in verified and not workspace.revision(day, revisions[day]).exists()]
+    earlier = {day: workspace.documents.get(Boundaries, boundaries_name(spec, day)) for day in new}
+    cuts = {day: scan.cut(day) for day in new if surveys[day].kept}
+    additions = Additions(history, {day: surveys[day] for day in revisions}, attempt) if history else None
+    shards, written = scan.finish(
+        cuts, {day: attempt.records(day) for day in cuts}, additions.work(cuts) if additions else None
+    )
+    manifests = {day: _manifest(spec, day, revisions[day], surveys[day], shards.get(day, [])) for day in new}
+    if additions:
+        additions.publish(written)
+    for day, manifest in manifests.items():
+        if older := unverified_revision(workspace, settings, day, scan.selection.fingerprints.get(day)):
+            # Records hold no times, but the boundaries hold the last one.
+            same_times = (cut := earlier[day]) is not None and cut.end[0] == surveys[day].end[0]
+            theirs = workspace.manifest(day, older), workspace.revision(day, older).location
+            if same_times and are_alike(
+                theirs, (manifest, attempt.records(day)), days.from_joins if day != context.day else ()
+            ):
+                record_receipt(workspace, settings, day, revisions[day], verified.setdefault(day, older))
+                continue
+            log.warning("The earlier records of %s differ from its logs, which were misread or have changed", day)
+        attempt.publish(attempt.records(day), workspace.revision(day, revisions[day]), MANIFEST, manifest)
+    return dict(revisions) | verified
+
+
+def _manifest(
+    spec: Spec, day: Period, revision: str, survey: DaySurvey, shards: Sequence[tuple[int, Shard]]
+) -> Manifest:
+    by_slice = groupby(sorted(shards, key=lambda pair: (pair[0], pair[1].records.name)), lambda pair: pair[0])
+    manifest = Manifest(
+        day=day,
+        revision=revision,
+        columns=Schema.of(spec),
+        rejected=by_message(survey.rejected),
+        filtered=survey.filtered,
+        duplicates=survey.duplicates,
+        suspected_copies=survey.suspected_copies,
+        rejected_labels=survey.rejected_labels(spec),
+        as_served=[
+            n for n in spec.features.columns if survey.joins.changed.intersection(mentioned(spec.logs.definition(n)))
+        ],
+        files=sorted(set(survey.digests.values())),
+        slices=[Slice(day=day, index=index, revision=revision, shards=[s for _, s in own]) for index, own in by_slice],
+        reader=READER_VERSION,
+    )
+    if manifest.kept != survey.kept:
+        raise FreshrankError(
+            f"{manifest.kept:,} of the {survey.kept:,} usable rows of {day} were written. Run it again."
+        )
+    return manifest

@@ -12,12 +12,21 @@ import pyarrow as pa
 
 from freshrank.features.keys import Keys
 from freshrank.features.remembered import NOBODY
-from freshrank.history.files import range_of
-from freshrank.logs.files import gathered
+from freshrank.history.events import range_of
+from freshrank.logs.arrays import gathered, runs
 from freshrank.storage.location import Location
-from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, unpacked
-from freshrank_jobs.extract.reader import Reader, runs
-from freshrank_jobs.extract.spills import local_copy, read_spill, spill, with_small_dictionaries
+from freshrank_jobs.extract.engine import (
+    DRIVER,
+    Engine,
+    Message,
+    by_range,
+    local_copy,
+    read_spill,
+    spill,
+    unpacked,
+    with_small_dictionaries,
+)
+from freshrank_jobs.extract.reader import Reader
 
 KEY = "__key"
 # Small files are gathered into chunks of this size. One task sorts the keys of a range's worth of files.

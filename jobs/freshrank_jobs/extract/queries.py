@@ -16,17 +16,16 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from freshrank.errors import InputError
+from freshrank.logs.arrays import ENCODED, FAULT, LINE, whole
 from freshrank.logs.column_types import conformed
-from freshrank.logs.faults import whole
-from freshrank.logs.files import FAULT, LINE
-from freshrank.logs.ids import ENCODED
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.source import Source
 from freshrank.periods import Period, end_of, start_of
 from freshrank.spec.logs import MAIN_TABLE, Logs
 from freshrank.spec.names import respelt
 from freshrank.spec.sql import enclosed, keeps_order, only_handed_on, require_parsed, sees_unnamed_columns, uses
-from freshrank_jobs.extract.frames import (
+from freshrank_jobs.extract.reader import ADDRESS, NOWHERE, Inventory, Logged, Reader, Tasks, with_computed
+from freshrank_jobs.extract.spark_sql import (
     Computed,
     collected,
     column,
@@ -38,7 +37,6 @@ from freshrank_jobs.extract.frames import (
     timestamp_of,
     translate_errors,
 )
-from freshrank_jobs.extract.reader import ADDRESS, NOWHERE, Inventory, Logged, Reader, Tasks, with_computed
 
 # A structure with one field, named by this and a column of the logs, stands in for that column.
 _STAND_IN = "__logged_"

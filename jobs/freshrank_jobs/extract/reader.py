@@ -1,24 +1,25 @@
-"""Opens a table's files as parts, and reads them as a task does: the file, then the lists, joins and expressions."""
+"""Reads and shapes a task's rows: its parts of files, then the lists of items, the joins and the expressions."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from freshrank.errors import FreshrankError
+from freshrank.logs.arrays import FAULT, LINE, POSITION, faults_of, mask, share_of_a_read, whole, with_columns
 from freshrank.logs.column_types import conformed, plain, settled
-from freshrank.logs.expanding import MADE, expanded
-from freshrank.logs.faults import whole, with_columns
-from freshrank.logs.files import FAULT, LINE, Wanted, share_of_a_read
+from freshrank.logs.formats import parts_of
 from freshrank.logs.listing import Listing
-from freshrank.logs.parts import POSITION, Part, column_names, parts_of
+from freshrank.logs.parts import Part, Wanted, column_names
+from freshrank.logs.rejections import Reason, Rejection
+from freshrank.logs.values import as_joined_ids, split_ids
 from freshrank.periods import Period
+from freshrank.spec.limits import LIST_ITEMS
 from freshrank.spec.logs import Expand, Table
 from freshrank.storage.location import Remote
 from freshrank_jobs.extract.engine import Engine, R, shares
@@ -27,8 +28,8 @@ from freshrank_jobs.extract.expressions import Expressions, Path, StartSpark, Ta
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-    from freshrank_jobs.extract.frames import Computed
     from freshrank_jobs.extract.joins import Joins
+    from freshrank_jobs.extract.spark_sql import Computed
 
 # Spark knows a row by its part's number and its position, in one integer. Some of a query's rows are from no part.
 ADDRESS, PART_SHIFT, NOWHERE = "__address", 42, 1 << 62
@@ -40,6 +41,7 @@ FOOTER_BYTES = 4 << 10
 Logged = tuple[Period, Part | None, pa.Table]
 # The numbers of each task's parts.
 Tasks = Sequence[Sequence[int]]
+MADE = pa.schema({"item": pa.string(), "position": pa.int32(), "clicked": pa.bool_()})
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Reader:
         """Call `work` in each task, or `only` in some, with the task's number and its rows."""
         if not self.needs_spark:
             return self.in_tasks(engine, lambda number, reader: work(number, reader.logged()), only)
-        from freshrank_jobs.extract.frames import map_computed
+        from freshrank_jobs.extract.spark_sql import map_computed
 
         numbers = [at for number, parts in enumerate(self.shares()) if only is None or number in only for at in parts]
         return map_computed(self.only(numbers)._computed(engine.spark), work)
@@ -135,7 +137,7 @@ class Reader:
     def shaped(self, tables: Iterable[pa.Table], day: Period) -> Iterator[pa.Table]:
         """Expand the rows' lists, join the tables, and evaluate the expressions unless Spark has to."""
         expand, joins, expressions = self.expand, self.joins, self.expressions
-        tables = (piece for rows in tables for piece in _expanded(rows, expand)) if expand else tables
+        tables = (piece for rows in tables for piece in _expanded_in_pieces(rows, expand)) if expand else tables
         tables = (piece for rows in tables for piece in joins.apply(rows, day)) if joins else tables
         is_plain = expressions and expressions.steps and not self.needs_spark
         return map(expressions.added, tables) if expressions and is_plain else iter(tables)
@@ -179,7 +181,7 @@ class Reader:
 
     def _computed(self, spark: "SparkSession") -> list["Computed"]:
         """A window sees the rows of one period, whichever others happen to be read with it. So does a join."""
-        from freshrank_jobs.extract.frames import Computed
+        from freshrank_jobs.extract.spark_sql import Computed
 
         by_period = (self.expressions and self.expressions.see_other_rows) or (self.joins and self.joins.needs_spark)
         groups = groupby(range(len(self.days)), lambda at: by_period and self.days[at])
@@ -218,19 +220,42 @@ def in_plain_types(rows: pa.Table) -> pa.Table:
     return pa.table({f.name: conformed(whole(rows[f.name]), plain(f.type)) for f in rows.schema})
 
 
-def runs(values: NDArray[np.number]) -> Iterator[tuple[int, int]]:
-    """Yield the start and the end of each run of equal values."""
-    return pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)] if len(values) else [])
-
-
 def _parts(table: Table, wanted: Wanted, listing: Listing) -> list[Part]:
     return parts_of(table, listing, listing.files[0], wanted)
 
 
-def _expanded(rows: pa.Table, expand: Expand) -> Iterator[pa.Table]:
+def _expanded_in_pieces(rows: pa.Table, expand: Expand) -> Iterator[pa.Table]:
     """Expand as many requests at a time as give a table of the usual size."""
     start, count = 0, 100
     rows = rows if POSITION in rows.column_names else rows.append_column(POSITION, pa.repeat(0, len(rows)))
     while start < len(rows):
         yield (piece := expanded(rows.slice(start, count), expand, rows.column_names))
         start, count = start + count, max(int(count / share_of_a_read(piece)), 1)
+
+
+def expanded(rows: pa.Table, expand: Expand, kept: list[str]) -> pa.Table:
+    """Return the columns in `kept` and those of MADE. A request that is unusable stays one row, with its reason."""
+    shown, problems = as_joined_ids(rows[expand.shown].combine_chunks(), expand.shown, expand.separator)
+    clicked, more = as_joined_ids(rows[expand.clicked].combine_chunks(), expand.clicked, expand.separator)
+    (items, owners), (clicks, clickers) = split_ids(shown, expand.separator), split_ids(clicked, expand.separator)
+    codes = pc.dictionary_encode(pa.concat_arrays([items, clicks])).indices.to_numpy()
+    pairs, clicked_pairs = np.split(np.append(owners, clickers) << 32 | codes, [len(items)])
+    was_clicked = mask(pc.is_in(pairs, pa.array(clicked_pairs)))
+    strays = ~np.isin(clicked_pairs, pairs[was_clicked])
+    counts = np.bincount(owners, minlength=len(rows))
+    problems += [
+        *more,
+        (counts == 0, Rejection(Reason.EMPTY_LIST, expand.shown)),
+        (counts > LIST_ITEMS, Rejection(Reason.LIST_TOO_LONG, expand.shown, LIST_ITEMS)),
+        (np.bincount(clickers[strays], minlength=len(rows)) > 0, Rejection(Reason.STRAY_CLICK, expand.clicked)),
+    ]
+    faults = faults_of(rows, problems)
+    sound = mask(faults.is_null())
+    request = np.repeat(np.arange(len(rows)), repeats := np.where(sound, counts, 1))
+    at = np.arange(len(request)) - (np.cumsum(repeats) - repeats)[request]
+    unusable = ~sound[request]
+    item = pa.array((np.cumsum(counts) - counts)[request] + at, mask=unusable)
+    made = [items.take(item), pa.array(at.astype(np.int32) + 1, mask=unusable), pa.array(was_clicked).take(item)]
+    marks = {FAULT: faults.take(request), POSITION: pa.array(rows[POSITION].to_numpy()[request] * LIST_ITEMS + at)}
+    repeated = rows.select([name for name in kept if name in rows.column_names]).take(request)
+    return with_columns(repeated, dict(zip(MADE.names, made, strict=True)) | marks)

@@ -12,8 +12,8 @@ from freshrank.periods import Period, day_number, shifted
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.snapshots import Snapshot, fit_of
 from freshrank.state.table_copies import recent_profiles
-from freshrank_jobs.checks import rejects
 from freshrank_jobs.context import Context
+from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.bundle import bundle_tables
 from freshrank_jobs.extract.cluster import attempted
 from freshrank_jobs.extract.history import Additions, History

@@ -1,40 +1,143 @@
-"""The one pass over the logs, and the tasks that then finish its drafts. Only summaries come back to the driver."""
+"""The one pass over the logs. Only summaries come back to the driver.
 
+A task sorts the rows that it has read into *pieces*, each of one slice, and writes each piece as a shard at once. A
+piece that cannot be a shard yet becomes a *draft*: it is too small, its rows are sorted by their label or repeat each
+other, or they need counters. Later tasks finish the drafts.
+"""
+
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from freshrank.errors import FreshrankError
 from freshrank.history.clock import Clock
+from freshrank.logs.arrays import concatenated, integers, runs
 from freshrank.periods import Period
 from freshrank.records.manifest import File, Manifest, Shard, Slice, by_shard
-from freshrank.records.schema import Schema
+from freshrank.records.row_hashes import FINGERPRINT, MAIN_LABEL, mixed
+from freshrank.records.schema import ROW_ID, Schema
+from freshrank.records.shards import write_shard
 from freshrank.spec import Spec
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location, Remote
-from freshrank_jobs.extract import duplicates, writing
+from freshrank.storage.transfers import filling
+from freshrank_jobs.extract import duplicates
 from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.counters import Counters, Written
-from freshrank_jobs.extract.duplicates import Marked, find_copies
-from freshrank_jobs.extract.engine import Engine, shares
+from freshrank_jobs.extract.drafts import (
+    LEAST_SHARE,
+    LEAST_SHARE_OF_MANY,
+    MANY_TASKS,
+    Draft,
+    Piece,
+    finish_shards,
+    unfinished,
+)
+from freshrank_jobs.extract.duplicates import MARKS, Marked, find_copies
+from freshrank_jobs.extract.engine import Engine, shares, spill, with_small_dictionaries
+from freshrank_jobs.extract.reader import Logged
 from freshrank_jobs.extract.selection import Selection
-from freshrank_jobs.extract.slices import Boundaries, Moment, Splits, boundaries, by_the_clock
-from freshrank_jobs.extract.survey import DaySurvey, Surveys
-from freshrank_jobs.extract.writing import Draft, Piece, Writer, finish_shards, shard_rows, unfinished
+from freshrank_jobs.extract.slices import (
+    PLACE,
+    TIME,
+    Boundaries,
+    Moment,
+    Splits,
+    boundaries,
+    by_the_clock,
+    slice_numbers,
+    span_of,
+)
+from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
 
+# A shard's rows have at most so many values, and take at most so much memory, whatever their features are.
+SHARD_VALUES, SHARD_BYTES = 10_000_000, 128 << 20
+# A task mixes the rows of so many shards.
+SHARDS_MIXED = 3.2
+# Rows count as sorted by their label if it changes from one to the next less than this share as often as by chance.
+SORTED_SHARE = 0.25
 # A task finishes the drafts of so many shards.
 SHARDS_A_TASK = 2
 # Each day's shards, with the index of their slice.
 Shards = dict[Period, list[tuple[int, Shard]]]
+
+
+def shard_rows(schema: Schema) -> int:
+    return max(SHARD_VALUES // max(schema.fields + schema.numbers + schema.sequence_items // 4, 20), 1)
+
+
+@dataclass(frozen=True)
+class Writer:
+    """What a task does with the rows that it reads. It makes the same pieces whether or not they may be shards."""
+
+    batcher: Batcher
+    last_day: Period
+    cuts: Mapping[Period, Sequence[Moment]]  # of the days that have been cut before
+    folders: Mapping[Period, Location]  # of the days whose pieces may be shards
+    scratch: Location
+    shard_rows: int
+    tasks: int
+
+    def __call__(self, task: int, tables: Iterable[Logged]) -> tuple[Surveys, list[Piece]]:
+        surveys, held = defaultdict[Period | None, DaySurvey](DaySurvey), defaultdict[Period, list[pa.Table]](list)
+        pieces, size = list[Piece](), 0.0
+        most_rejects = KEPT_REJECTS // max(self.tasks, (task + 1) ** 2)  # A query's tasks are not known beforehand.
+
+        def write_held() -> None:
+            for day in list(held):
+                pieces.extend(self._pieces(day, concatenated(held.pop(day)), task, len(pieces)))
+
+        for batch in self.batcher.batches(tables):
+            survey = surveys[batch.day]
+            survey.add(DaySurvey.of(batch, max(most_rejects - len(survey.rejects), 0)))
+            if batch.day and batch.day <= self.last_day and len(batch.time):
+                held[batch.day].append(batch.rows)
+                size += self._size(batch.rows)
+            del batch  # Its logged columns are no longer needed.
+            if size >= SHARDS_MIXED:
+                write_held()
+                size = 0
+        write_held()
+        return dict(surveys), pieces
+
+    def _size(self, rows: pa.Table) -> float:
+        return float(max(len(rows) / self.shard_rows, rows.nbytes / SHARD_BYTES))
+
+    def _pieces(self, day: Period, rows: pa.Table, task: int, first_number: int) -> Iterator[Piece]:
+        spec, least = self.batcher.spec, LEAST_SHARE_OF_MANY if self.tasks > MANY_TASKS else LEAST_SHARE
+        rows, is_sorted = rows.combine_chunks(), _is_sorted(rows[MAIN_LABEL].to_numpy())
+        may_be_shards = day in self.folders and not is_sorted and np.diff(np.sort(integers(rows, FINGERPRINT))).all()
+        cuts, size = self.cuts[day] if day in self.cuts else by_the_clock(Clock.of(spec), day), self._size(rows)
+        slices = slice_numbers(cuts if size >= LEAST_SHARE else [], integers(rows, TIME), integers(rows, PLACE))
+        order = np.argsort(slices << 48 | (mixed(integers(rows, ROW_ID)) >> 16).view(np.int64))
+        groups = (order[start:stop] for start, stop in runs(slices[order]))
+        shares = (own for group in groups for own in np.array_split(group, math.ceil(size * len(group) / len(rows))))
+        for number, taken in enumerate(filter(len, shares), first_number):
+            piece, share, shard = pc.take(rows, taken, boundscheck=False), size * len(taken) / len(rows), None
+            first, last = span_of(piece)
+            if may_be_shards and share >= least and first[0] < last[0]:  # Rows of one time may be cut by place.
+                with filling(self.folders[day]) as folder:
+                    shard = write_shard(piece, Schema.of(spec), day, folder / f"task-{task:05}-{number:03}")
+            kept = piece.select(MARKS) if shard else with_small_dictionaries(piece)
+            file = spill(kept, self.scratch, "piece", None if isinstance(self.scratch, Path) else "lz4")
+            yield Piece(day, task, len(piece), share, first, last, is_sorted, file, shard)
+
+
+def _is_sorted(labels: NDArray[np.int8]) -> bool:
+    rate = (is_true := labels == 1).mean()
+    return bool(np.count_nonzero(is_true[1:] != is_true[:-1]) <= SORTED_SHARE * 2 * rate * (1 - rate) * len(labels))
 
 
 @dataclass(frozen=True)
@@ -109,7 +212,7 @@ class Scan:
                 drafts[piece.day].append((piece, self.copies.get(at, np.empty(0, np.int32))))
         todo = [shard for day in drafts for shard in unfinished(drafts[day], moments[day], first[day])]
         sizes = [shard.size for shard in todo]
-        tasks, size = shares(todo, sizes, min(SHARDS_A_TASK, sum(sizes) / 4)), sum(sizes) * writing.SHARD_VALUES
+        tasks, size = shares(todo, sizes, min(SHARDS_A_TASK, sum(sizes) / 4)), sum(sizes) * SHARD_VALUES
         write = partial(finish_shards, Schema.of(self.writer.batcher.spec), folders)
         if counters:
             finished, written = counters.run(self.engine, tasks, folders.keys(), size, write)

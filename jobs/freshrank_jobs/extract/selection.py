@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from freshrank.logs.files import Wanted
 from freshrank.logs.input_files import InputFiles, history_days
-from freshrank.logs.parts import Part
+from freshrank.logs.parts import Part, Wanted
 from freshrank.periods import Period
 from freshrank.records.manifest import delivery_of
 from freshrank.spec import Spec

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from freshrank.history.clock import Clock
-from freshrank.history.events import integers
+from freshrank.logs.arrays import integers
 from freshrank.logs.parts import Part
 from freshrank.logs.times import DAY_MICROS
 from freshrank.periods import Period

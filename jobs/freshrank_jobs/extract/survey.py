@@ -1,27 +1,31 @@
 """A survey says what a day holds. Surveys are small, and merge over batches and tasks."""
 
+import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.data_checks.joins import JoinedRows, JoinSurvey
 from freshrank.features.keys import salt
 from freshrank.history.clock import MINUTE
-from freshrank.history.events import integers, starts_of_runs
-from freshrank.logs.faults import mask
-from freshrank.logs.rejections import FILTERED, Rejection, by_message
+from freshrank.logs.arrays import LINE, integers, mask, starts_of_runs, whole
+from freshrank.logs.csv_files import CsvFile
+from freshrank.logs.parts import LogFile
+from freshrank.logs.rejections import FILTERED, Reason, Rejection, by_message
+from freshrank.logs.values import as_text
 from freshrank.periods import Period
-from freshrank.records.fingerprints import FINGERPRINT
-from freshrank.records.row_hashes import mixed
-from freshrank.records.schema import label_column
+from freshrank.records.row_hashes import FINGERPRINT, mixed
+from freshrank.records.schema import UNKNOWN_LABEL, label_column
 from freshrank.spec import Spec
+from freshrank.spec.names import mentioned
 from freshrank.storage.documents import digest
 from freshrank_jobs.extract.batches import Batch
-from freshrank_jobs.extract.malformed import labels_with_malformed
 from freshrank_jobs.extract.slices import PLACE, Moment, span_of
 
 SAMPLED_ROWS = 1024
@@ -30,6 +34,8 @@ KEPT_REJECTS, KEPT_CHARACTERS = 20_000, 5000
 ROUND_SHARE = 0.2
 LATE = "they repeat rows of an earlier period that lack the label, which logs.label_delay and a query would wait for"
 Surveys = dict[Period | None, "DaySurvey"]
+# A way to read the lines is right if so many of the values that it finds also occur in sound rows.
+FITTING_SHARE = 0.9
 
 
 class Reject(NamedTuple):
@@ -160,3 +166,39 @@ class DaySurvey:
         return digest(
             settings, self.kept, self.filtered, self.content % 2**64, sorted(by_message(self.rejected).items())
         )
+
+
+def labels_with_malformed(batch: Batch, label: str) -> NDArray[np.int8]:
+    """Return the label of every row. A malformed line has that of the sound rows with the same logged value."""
+    labels = np.asarray(batch.converted.values[label_column(label)]).copy()
+    sources = set(mentioned(batch.spec.logs.definition(batch.spec.labels[label])))
+    rows = np.flatnonzero(mask(pc.equal(batch.converted.faults, Rejection(Reason.MALFORMED).code)))
+    if not (len(rows) and batch.parts):
+        return labels
+    labels[rows] = UNKNOWN_LABEL  # An expression may have made something of the line's nulls.
+    if len(columns := sources & batch.parts[0].sources.keys()) != 1 or not len(batch.time):
+        return labels
+    sound = whole(batch.logged[column := columns.pop()]).filter(batch.is_kept)
+    if pa.types.is_nested(sound.type):
+        return labels
+    fitting = []
+    for values in _readings(batch.parts[0].file, column, batch.logged[LINE].take(rows).to_pylist()):
+        at = pc.index_in(texts := pa.array(values, pa.string()), as_text(sound), skip_nulls=True)
+        if len(at) - at.null_count > FITTING_SHARE * (len(at) - texts.null_count):
+            fitting.append(np.append(labels[batch.is_kept], UNKNOWN_LABEL)[at.fill_null(-1).to_numpy()])
+    if len(fitting) == 1:
+        labels[rows] = fitting[0]
+    return labels
+
+
+def _readings(file: LogFile, column: str, lines: list[str]) -> Iterator[list[str | None]]:
+    """A stray separator shifts the fields after it, so those are counted from the line's end."""
+    if not isinstance(file, CsvFile):
+        value = re.compile(rf'"{re.escape(column.rpartition(".")[2])}"\s*:\s*"?([\w.-]+)["\s,}}]')
+        yield [match[1] if (match := value.search(line)) else None for line in lines]
+    elif column in (names := file.schema.names):
+        at, rows = names.index(column), [line.replace('"', "").split(file.dialect.delimiter) for line in lines]
+        if at < len(names) - 1:
+            yield [row[at] if at < len(row) - 1 else None for row in rows]
+        if at:
+            yield [row[at - len(names)] if len(row) > len(names) else None for row in rows]

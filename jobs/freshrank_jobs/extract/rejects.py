@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from freshrank.data_checks.profile import Profile
-from freshrank.data_checks.rules import findings
+from freshrank.data_checks.rules import Profile, findings
 from freshrank.errors import InputError
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.rejections import Reason, by_message

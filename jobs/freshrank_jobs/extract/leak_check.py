@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 from sqlglot import exp
 
 from freshrank.errors import InputError
+from freshrank.logs.arrays import concatenated
 from freshrank.logs.input_files import InputFiles
-from freshrank.records.conversion import concatenated
 from freshrank.spec import Spec
 from freshrank.spec.logs import MAIN_TABLE
 from freshrank.spec.sql import only_handed_on, parse, uses

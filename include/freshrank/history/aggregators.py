@@ -1,4 +1,4 @@
-"""Computes a counter. A count is the snapshot's, plus what has entered its window since, less what has left it."""
+"""Computes counters and sequences. An aggregator reduces rows to events, and its timeline gives values at a cutoff."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from freshrank.features.counters import Counter
 from freshrank.features.keys import Keys
-from freshrank.history.clock import HOUR, micros
+from freshrank.features.remembered import NOBODY, combined_keys, id_keys
+from freshrank.features.sequences import ItemSequence
+from freshrank.history.aggregators import Counting, Recalling
+from freshrank.history.clock import HOUR, SLACK, Clock, micros
 from freshrank.history.events import (
     IDS,
     KEY,
@@ -19,13 +22,17 @@ from freshrank.history.events import (
     Positions,
     Span,
     in_order,
-    integers,
-    starts_of_runs,
+    texts_at,
 )
+from freshrank.logs.arrays import integers, starts_of_runs, whole
 from freshrank.logs.times import Micros
+from freshrank.periods import Period
+from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 
 FIRST_SEEN, LAST_SEEN = "first_seen", "last_seen"
 Counts = NDArray[np.int64]
+ITEM, ITEM_KEY = "item", "item_key"
+Memory = Counting | Recalling
 
 
 @dataclass(frozen=True)
@@ -139,3 +146,119 @@ def _summed(keys: Keys, times: Micros, counts: Counts) -> tuple[Positions, Count
 
 def _matrix(table: pa.Table, names: list[str]) -> Counts:
     return np.column_stack([integers(table, name) for name in names])
+
+
+@dataclass(frozen=True)
+class Recalling:
+    """An event is one item that got the label. Items of the same time are ordered by their keys."""
+
+    feature: ItemSequence
+    grain: int
+    label: int  # the index of the feature's `when`
+
+    @property
+    def windows(self) -> list[int]:
+        return [micros(self.feature.window)]
+
+    @property
+    def event_schema(self) -> pa.Schema:
+        ids = pa.struct(dict.fromkeys(self.feature.by, pa.string()))
+        return pa.schema({KEY: pa.int64(), IDS: ids, TIME: TIMESTAMP, ITEM: pa.string(), ITEM_KEY: pa.int64()})
+
+    @property
+    def snapshot_schema(self) -> pa.Schema:
+        return self.event_schema
+
+    def events_of(self, rows: Impressions) -> pa.Table:
+        at = np.flatnonzero(rows.labels[:, self.label])
+        item_keys = id_keys(self.feature.of, items := texts_at(rows.items, at))
+        events = pa.table([rows.keys[at], rows.ids_at(at), rows.times[at], items, item_keys], schema=self.event_schema)
+        return self.merged(events.filter(item_keys != NOBODY))
+
+    def merged(self, events: pa.Table) -> pa.Table:
+        """Sort the events, and drop those that are pushed out within their own grain, since no snapshot has them."""
+        events = _sorted(events)
+        runs = np.cumsum(starts_of_runs(integers(events, KEY), integers(events, TIME) // self.grain))
+        return events.filter(np.searchsorted(runs, runs, "right") - np.arange(len(runs)) <= self.feature.length)
+
+    def spans(self, base: int, until: int) -> list[Span]:
+        """Return the times whose events it takes to go on from a snapshot at `base`."""
+        return [(base, until)]
+
+    def timeline(self, snapshot: pa.Table, base: int, events: pa.Table) -> "SequenceTimeline":
+        return SequenceTimeline(self, snapshot, events)
+
+
+class SequenceTimeline:
+    """Gives a sequence's items at any cutoff from the snapshot's on, as far as the events reach."""
+
+    def __init__(self, recalling: Recalling, snapshot: pa.Table, events: pa.Table) -> None:
+        self._window, self._length = recalling.windows[0], recalling.feature.length
+        self._events = pa.concat_tables([snapshot, _sorted(events)])
+        keys = integers(self._events, KEY)
+        self._order = order = np.argsort(keys, kind="stable")
+        self._index = EventIndex(keys[order], integers(self._events, TIME)[order])
+        self._items = integers(self._events, ITEM_KEY)[order]
+
+    def at(self, keys: Keys, cutoffs: Micros) -> pa.Array:
+        """Return the keys of each key's items as of its cutoff, newest first."""
+        offsets, positions = self._newest(self._index.ranks(keys), cutoffs)
+        return pa.ListArray.from_arrays(offsets.astype(np.int32), self._items[positions])
+
+    def snapshot(self, cutoff: int) -> pa.Table:
+        _, positions = self._newest(np.arange(len(self._index.keys))[::-1], cutoff)
+        return self._events.take(self._order[positions[::-1]])
+
+    def _newest(self, ranks: Positions, cutoffs: Micros | int) -> tuple[Positions, Positions]:
+        """Return where each key's list starts, and the positions of the events in all the lists."""
+        start, stop = (self._index.before(ranks, cutoffs - back) for back in (self._window, 0))
+        lengths = np.minimum(stop - start, self._length)
+        offsets = np.append(0, np.cumsum(lengths))
+        return offsets, np.repeat(stop - 1 + offsets[:-1], lengths) - np.arange(offsets[-1])
+
+
+def _sorted(events: pa.Table) -> pa.Table:
+    return events.sort_by([(name, "ascending") for name in (KEY, TIME, ITEM_KEY)])
+
+
+def memories_of(schema: Schema, clock: Clock) -> list[Memory]:
+    return [
+        Counting(feature, clock.grain)
+        if isinstance(feature, Counter)
+        else Recalling(feature, clock.grain, schema.labels.index(feature.when))
+        for feature in schema.remembered
+    ]
+
+
+def reach_of(schema: Schema, clock: Clock) -> int:
+    """Return how far back from its period's start the events can be that a row's features depend on."""
+    return max(max(memory.windows) for memory in memories_of(schema, clock)) + clock.lag + 3 * SLACK
+
+
+def keys_of(rows: pa.Table, schema: Schema) -> dict[str, Keys]:
+    """Return each row's key for each remembered feature. The columns are named after the model's inputs."""
+    columns = {column for feature in schema.remembered for column in feature.by}
+    parts = {column: id_keys(column, whole(rows[schema.inputs[column]])) for column in columns}
+    return {each.name: combined_keys(each.by, [parts[column] for column in each.by]) for each in schema.remembered}
+
+
+def events_of(
+    memory: Memory, rows: pa.Table, keys: Keys, times: Micros, period: Period, schema: Schema, clock: Clock
+) -> pa.Table:
+    """Reduce some rows of a period to events. A row from before its period counts from when that began.
+
+    A null adds nothing to its label's count, and a row whose labels are all null is no impression either.
+    """
+    feature, labels = memory.feature, np.column_stack([rows[label_column(name)].to_numpy() for name in schema.labels])
+    counted = (keys != NOBODY) & (times < clock.end(period) + SLACK) & (labels != UNKNOWN_LABEL).any(1)
+    items = [] if isinstance(feature, Counter) else [schema.inputs[feature.of]]
+    by = [schema.inputs[column] for column in feature.by]
+    rows = rows.select(list({*by, *items})).filter(counted)
+    impressions = Impressions(
+        keys=keys[counted],
+        ids=rows.select(by).rename_columns(feature.by),
+        times=np.maximum(times[counted], clock.start(period)),
+        labels=labels[counted] == 1,
+        items=whole(rows[items[0]]) if items else None,
+    )
+    return memory.events_of(impressions)

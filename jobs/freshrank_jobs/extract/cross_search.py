@@ -12,7 +12,7 @@ import pyarrow as pa
 from freshrank.features.keys import encode_values
 from freshrank.features.pairs import useful_pairs
 from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.logs.faults import whole
+from freshrank.logs.arrays import whole
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
 from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column

@@ -20,16 +20,15 @@ from pyspark.sql.types import DatetimeType, NumericType, StringType
 from sqlglot import exp
 
 from freshrank.errors import InputError
-from freshrank.logs.faults import faults_of
-from freshrank.logs.files import FAULT, LINE
+from freshrank.logs.arrays import FAULT, LINE, faults_of
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import NO_TIME, as_micros, needs_spark
 from freshrank.spec.logs import MAIN_TABLE
 from freshrank.spec.sql import COMPARISONS, FALLBACKS, function_name, require_parsed, start_of, uses
 from freshrank_jobs.extract.expressions import in_types
-from freshrank_jobs.extract.frames import CANNOT_READ, column, is_given, timestamp_of, translate_errors
 from freshrank_jobs.extract.queries import Query, stand_ins
 from freshrank_jobs.extract.reader import Reader
+from freshrank_jobs.extract.spark_sql import CANNOT_READ, column, is_given, timestamp_of, translate_errors
 
 # Up to this share of a table's rows cannot bias a label.
 HARMLESS_SHARE = 0.005

@@ -1,1 +1,0 @@
-"""Checks of the rows that extraction reads, and of what a spec's SQL makes of them."""
