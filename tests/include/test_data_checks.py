@@ -4,7 +4,7 @@ import pyarrow.compute as pc
 import pytest
 from pydantic import ValidationError
 
-from freshrank.data_checks.rules import Profile, findings
+from freshrank.data_checks import Profile, findings
 from freshrank.lifecycle.quarantine import Decision
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import shifted

@@ -141,7 +141,7 @@ def large(tmp_path, monkeypatch):
 def joined_pieces(sections, engine):
     spec = make_spec(**sections)
     days = Days.open(spec, InputFiles.find(spec, DAY), Inventory(Wanted.of(spec), engine), [DAY])
-    return [rows for task in days.map(engine, lambda _, tables: [rows for *_, rows in tables]) for rows in task]
+    return [rows for task in days.map(lambda _, tables: [rows for *_, rows in tables]) for rows in task]
 
 
 def assert_joined(rows):

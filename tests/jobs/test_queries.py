@@ -77,13 +77,15 @@ def days_with(tmp_path, monkeypatch):
     def make(query, **logs):
         logs |= {"path": f"{tmp_path}/{{day}}", "time": "at", "sql": query, "tables": {"clicks": {"path": clicks}}}
         spec = make_spec(logs=logs, features={"categorical": ["user"], "numeric": ["price"], "multi": {"tags": {}}})
-        return Days.open(spec, InputFiles.find(spec, DAY), reader.Inventory(Wanted.of(spec)), [DAY])
+        return Days.open(
+            spec, InputFiles.find(spec, DAY), reader.Inventory(Wanted.of(spec), Engine(lambda: spark)), [DAY]
+        )
 
     return make
 
 
 def rows_of(days, spark):
-    tasks = days.map(Engine(lambda: spark), lambda _, logged: [rows for _, _, rows in logged])
+    tasks = days.map(lambda _, logged: [rows for _, _, rows in logged])
     tables = (reader.in_plain_types(rows).select(sorted(rows.column_names)) for task in tasks for rows in task)
     return sorted(
         f"{rows.schema.types} {row}".replace("<item", "<element") for rows in tables for row in rows.to_pylist()

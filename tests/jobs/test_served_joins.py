@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 import time_machine
 
-from freshrank.data_checks.joins import FALSE_ALARMS, knows_outcomes
 from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.state.opening import open_workspace
 from freshrank_jobs.cli.check import check_spec
 from freshrank_jobs.context import Context
+from freshrank_jobs.extract.join_checks import FALSE_ALARMS, knows_outcomes
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, dataset_named
 from tests.jobs.extracting import rows_of

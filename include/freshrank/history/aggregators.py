@@ -10,20 +10,8 @@ from freshrank.features.counters import Counter
 from freshrank.features.keys import Keys
 from freshrank.features.remembered import NOBODY, combined_keys, id_keys
 from freshrank.features.sequences import ItemSequence
-from freshrank.history.aggregators import Counting, Recalling
-from freshrank.history.clock import HOUR, SLACK, Clock, micros
-from freshrank.history.events import (
-    IDS,
-    KEY,
-    TIME,
-    TIMESTAMP,
-    EventIndex,
-    Impressions,
-    Positions,
-    Span,
-    in_order,
-    texts_at,
-)
+from freshrank.history.clock import HOUR, MINUTE, NEVER, SLACK, Clock, micros
+from freshrank.history.events import IDS, KEY, TIME, TIMESTAMP, Positions, Span
 from freshrank.logs.arrays import integers, starts_of_runs, whole
 from freshrank.logs.times import Micros
 from freshrank.periods import Period
@@ -32,12 +20,64 @@ from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
 FIRST_SEEN, LAST_SEEN = "first_seen", "last_seen"
 Counts = NDArray[np.int64]
 ITEM, ITEM_KEY = "item", "item_key"
-Memory = Counting | Recalling
 
 
 @dataclass(frozen=True)
-class Counting:
-    """An event holds one key's impressions and each label's count, within one grain of time."""
+class Impressions:
+    """Logged rows that have a key, as one counter or sequence sees them."""
+
+    keys: Keys
+    ids: pa.Table  # the columns that the keys were made of
+    times: Micros
+    labels: NDArray[np.bool_]  # [N, labels]
+    items: pa.Array | None  # for a sequence
+
+    def ids_at(self, rows: Positions) -> pa.Array:
+        return pa.StructArray.from_arrays(
+            [texts_at(column, rows) for column in self.ids.columns], self.ids.column_names
+        )
+
+
+class EventIndex:
+    """Finds positions among events that are sorted by key and time. The times that are asked for are whole minutes."""
+
+    def __init__(self, keys: Keys, times: Micros) -> None:
+        self.is_first = starts_of_runs(keys)
+        self.keys = keys[self.is_first]
+        self._places = _places(np.cumsum(self.is_first) - 1, times)
+
+    def ranks(self, keys: Keys) -> Positions:
+        """Return each key's index in `self.keys`, or -1."""
+        at = np.searchsorted(self.keys, keys)
+        return np.where((at < len(self.keys)) & (np.append(self.keys, 0)[at] == keys), at, -1)
+
+    def before(self, ranks: Positions, times: Micros | int) -> Positions:
+        """Return the position after each key's last event before its time. For an unknown key, that is always 0."""
+        return np.searchsorted(self._places, _places(ranks, times))
+
+
+def in_order(keys: Keys, times: Micros, goes_last: NDArray[np.bool_] | bool = False) -> Positions:
+    """Return the order by key and minute. These two sorts take a third of the time that `np.lexsort` does."""
+    order = np.argsort(keys)
+    places = _places(np.cumsum(starts_of_runs(keys[order])), times[order])
+    return order[np.argsort(2 * places + np.broadcast_to(goes_last, len(keys))[order])]
+
+
+def texts_at(ids: pa.Array | pa.ChunkedArray, rows: Positions) -> pa.Array:
+    texts = ids.take(rows).cast(pa.string())
+    return texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
+
+
+def _places(ranks: Positions, times: Micros | int) -> NDArray[np.int64]:
+    return np.asarray((ranks << 32) + np.maximum((times - NEVER) // MINUTE, 0))
+
+
+@dataclass(frozen=True)
+class CounterAggregator:
+    """An event holds one key's impressions and each label's count, within one grain of time.
+
+    A count is the snapshot's, plus what has entered its window since, less what has left it.
+    """
 
     feature: Counter
     grain: int
@@ -80,15 +120,15 @@ class Counting:
 
     def _schema(self, times: list[str], counts: list[str]) -> pa.Schema:
         ids = pa.struct(dict.fromkeys(self.feature.by, pa.string()))
-        own = dict.fromkeys(times, TIMESTAMP) | dict.fromkeys(counts, pa.int64())
-        return pa.schema({KEY: pa.int64(), IDS: ids} | own)
+        columns = dict.fromkeys(times, TIMESTAMP) | dict.fromkeys(counts, pa.int64())
+        return pa.schema({KEY: pa.int64(), IDS: ids} | columns)
 
 
 class CounterTimeline:
     """Gives a counter's values at any cutoff from `base` on, as far as the events reach."""
 
-    def __init__(self, counting: Counting, snapshot: pa.Table, base: int, events: pa.Table) -> None:
-        self._counting, self._longest = counting, max(counting.windows)
+    def __init__(self, aggregator: CounterAggregator, snapshot: pa.Table, base: int, events: pa.Table) -> None:
+        self._aggregator, self._longest = aggregator, max(aggregator.windows)
         # Each key of the snapshot becomes an event that counts nothing, and comes after all that the snapshot includes.
         keys = np.concatenate([integers(events, KEY), integers(snapshot, KEY)])
         times = np.concatenate([integers(events, TIME), integers(snapshot, LAST_SEEN)])
@@ -96,12 +136,12 @@ class CounterTimeline:
         self._index, self._times = EventIndex(keys[order], times[order]), times[order]
         self._ids = pa.chunked_array([*events[IDS].chunks, *snapshot[IDS].chunks], events[IDS].type)
 
-        counts = np.pad(_matrix(events, counting.counted), ((0, len(snapshot)), (0, 0)))
+        counts = np.pad(_matrix(events, aggregator.counted), ((0, len(snapshot)), (0, 0)))
         self._sums = np.pad(np.cumsum(counts[order], 0), ((1, 0), (0, 0)))
         # With these added, the sums within the windows at `base` are the snapshot's. The last are for an unknown key.
-        self._offsets = np.zeros((len(self._index.keys) + 1, len(counting.totals)), np.int64)
+        self._offsets = np.zeros((len(self._index.keys) + 1, len(aggregator.totals)), np.int64)
         self._offsets[:-1] = -self._within(self._edges(np.arange(len(self._index.keys)), base))
-        self._offsets[self._index.ranks(integers(snapshot, KEY))] += _matrix(snapshot, counting.totals)
+        self._offsets[self._index.ranks(integers(snapshot, KEY))] += _matrix(snapshot, aggregator.totals)
 
         was_forgotten = np.diff(self._times, prepend=0) > self._longest
         begins = self._index.is_first | was_forgotten | (order >= len(events))
@@ -111,7 +151,7 @@ class CounterTimeline:
     def at(self, keys: Keys, cutoffs: Micros) -> pa.Array:
         """Return the feature's numbers for each key, as of its cutoff."""
         known, last, counts = self._state(self._index.ranks(keys), cutoffs)
-        values = np.full((len(keys), self._counting.feature.width), np.nan, np.float32)
+        values = np.full((len(keys), self._aggregator.feature.width), np.nan, np.float32)
         values[known, 0], values[:, 1:] = (cutoffs[known] - self._first_seen[last]) / HOUR, counts
         return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
@@ -119,7 +159,7 @@ class CounterTimeline:
         known, last, counts = self._state(np.arange(len(self._index.keys)), cutoff)
         seen = self._first_seen[last], self._times[last]
         columns = [self._index.keys[known], self._ids.take(self._order[last]), *seen, *counts[known].T]
-        return pa.table(columns, schema=self._counting.snapshot_schema)
+        return pa.table(columns, schema=self._aggregator.snapshot_schema)
 
     def _state(self, ranks: Positions, cutoffs: Micros | int) -> tuple[Positions, Positions, Counts]:
         """Return which keys were shown within the longest window, the last event of each of those, and all counts."""
@@ -129,11 +169,11 @@ class CounterTimeline:
 
     def _edges(self, ranks: Positions, cutoffs: Micros | int) -> dict[int, Positions]:
         """Return where each key's events end, and where each window starts, by how far back that is."""
-        return {back: self._index.before(ranks, cutoffs - back) for back in (0, *self._counting.windows)}
+        return {back: self._index.before(ranks, cutoffs - back) for back in (0, *self._aggregator.windows)}
 
     def _within(self, edges: dict[int, Positions]) -> Counts:
         until = self._sums.take(edges[0], 0)
-        return np.hstack([until - self._sums.take(edges[back], 0) for back in self._counting.windows])
+        return np.hstack([until - self._sums.take(edges[back], 0) for back in self._aggregator.windows])
 
 
 def _summed(keys: Keys, times: Micros, counts: Counts) -> tuple[Positions, Counts]:
@@ -149,8 +189,11 @@ def _matrix(table: pa.Table, names: list[str]) -> Counts:
 
 
 @dataclass(frozen=True)
-class Recalling:
-    """An event is one item that got the label. Items of the same time are ordered by their keys."""
+class SequenceAggregator:
+    """An event is one item that got the label. Items of the same time are ordered by their keys.
+
+    The snapshot is simply the events that are still among the newest of their key.
+    """
 
     feature: ItemSequence
     grain: int
@@ -192,8 +235,8 @@ class Recalling:
 class SequenceTimeline:
     """Gives a sequence's items at any cutoff from the snapshot's on, as far as the events reach."""
 
-    def __init__(self, recalling: Recalling, snapshot: pa.Table, events: pa.Table) -> None:
-        self._window, self._length = recalling.windows[0], recalling.feature.length
+    def __init__(self, aggregator: SequenceAggregator, snapshot: pa.Table, events: pa.Table) -> None:
+        self._window, self._length = aggregator.windows[0], aggregator.feature.length
         self._events = pa.concat_tables([snapshot, _sorted(events)])
         keys = integers(self._events, KEY)
         self._order = order = np.argsort(keys, kind="stable")
@@ -221,35 +264,41 @@ def _sorted(events: pa.Table) -> pa.Table:
     return events.sort_by([(name, "ascending") for name in (KEY, TIME, ITEM_KEY)])
 
 
-def memories_of(schema: Schema, clock: Clock) -> list[Memory]:
+Aggregator = CounterAggregator | SequenceAggregator
+
+
+def aggregators_of(schema: Schema, clock: Clock) -> list[Aggregator]:
     return [
-        Counting(feature, clock.grain)
+        CounterAggregator(feature, clock.grain)
         if isinstance(feature, Counter)
-        else Recalling(feature, clock.grain, schema.labels.index(feature.when))
-        for feature in schema.remembered
+        else SequenceAggregator(feature, clock.grain, schema.labels.index(feature.when))
+        for feature in schema.from_history
     ]
 
 
 def reach_of(schema: Schema, clock: Clock) -> int:
     """Return how far back from its period's start the events can be that a row's features depend on."""
-    return max(max(memory.windows) for memory in memories_of(schema, clock)) + clock.lag + 3 * SLACK
+    return max(max(aggregator.windows) for aggregator in aggregators_of(schema, clock)) + clock.lag + 3 * SLACK
 
 
 def keys_of(rows: pa.Table, schema: Schema) -> dict[str, Keys]:
-    """Return each row's key for each remembered feature. The columns are named after the model's inputs."""
-    columns = {column for feature in schema.remembered for column in feature.by}
+    """Return each row's key for each counter and sequence. The columns are named after the model's inputs."""
+    columns = {column for feature in schema.from_history for column in feature.by}
     parts = {column: id_keys(column, whole(rows[schema.inputs[column]])) for column in columns}
-    return {each.name: combined_keys(each.by, [parts[column] for column in each.by]) for each in schema.remembered}
+    return {f.name: combined_keys(f.by, [parts[column] for column in f.by]) for f in schema.from_history}
 
 
 def events_of(
-    memory: Memory, rows: pa.Table, keys: Keys, times: Micros, period: Period, schema: Schema, clock: Clock
+    aggregator: Aggregator, rows: pa.Table, keys: Keys, times: Micros, period: Period, schema: Schema, clock: Clock
 ) -> pa.Table:
     """Reduce some rows of a period to events. A row from before its period counts from when that began.
 
     A null adds nothing to its label's count, and a row whose labels are all null is no impression either.
     """
-    feature, labels = memory.feature, np.column_stack([rows[label_column(name)].to_numpy() for name in schema.labels])
+    feature, labels = (
+        aggregator.feature,
+        np.column_stack([rows[label_column(name)].to_numpy() for name in schema.labels]),
+    )
     counted = (keys != NOBODY) & (times < clock.end(period) + SLACK) & (labels != UNKNOWN_LABEL).any(1)
     items = [] if isinstance(feature, Counter) else [schema.inputs[feature.of]]
     by = [schema.inputs[column] for column in feature.by]
@@ -261,4 +310,4 @@ def events_of(
         labels=labels[counted] == 1,
         items=whole(rows[items[0]]) if items else None,
     )
-    return memory.events_of(impressions)
+    return aggregator.events_of(impressions)

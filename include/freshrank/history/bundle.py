@@ -20,7 +20,7 @@ from freshrank.features.counters import Counter
 from freshrank.features.keys import Keys, encode_values
 from freshrank.features.remembered import NOBODY, KeyColumn, keys_by
 from freshrank.features.sequences import ItemSequence
-from freshrank.history.aggregators import ITEM, Counting
+from freshrank.history.aggregators import ITEM, CounterAggregator
 from freshrank.history.events import IDS, KEY, Stored
 from freshrank.logs.arrays import relisted, whole
 from freshrank.records.interface import DEFAULT, RANK, JoinedTable, LoggedTypes, Signatures
@@ -73,8 +73,8 @@ class Bundle:
         return Signatures(self.schema, self.joined.tables, self.sent)
 
     @property
-    def remembered(self) -> list[Counter | ItemSequence]:
-        return [feature for feature in self.schema.remembered if feature.name not in self.sent]
+    def from_history(self) -> list[Counter | ItemSequence]:
+        return [feature for feature in self.schema.from_history if feature.name not in self.sent]
 
     def snapshot_parts(self, feature: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """Yield a feature's rows, a range of keys at a time and in their order."""
@@ -88,10 +88,9 @@ class Bundle:
 
     def sizes(self) -> dict[str, int]:
         """Estimate what each part takes of a server's memory, in bytes."""
-        sizes = {
-            ", ".join(table.columns): size for table, size in zip(self.joined.tables, self.joined.sizes, strict=True)
-        }
-        for feature in self.remembered:
+        titles = (", ".join(table.columns) for table in self.joined.tables)
+        sizes = dict(zip(titles, self.joined.sizes, strict=True))
+        for feature in self.from_history:
             assert self.snapshot
             rows, keys = self.snapshot.contents.rows[feature.name], self.snapshot.contents.keys[feature.name]
             values = 4 * feature.width * rows if isinstance(feature, Counter) else KEY_BYTES * keys + ITEM_BYTES * rows
@@ -121,15 +120,17 @@ class SampleRequest:
 def sample_requests(bundle: Bundle, sample: pa.Table) -> list[SampleRequest]:
     """Return the raw rows as one request, and then as a few to `rank`, each of which has one row's user for all."""
     logged = {column: whole(sample[name]) for column, name in bundle.schema.inputs.items()}
-    drafts = [(DEFAULT, logged, set[str]()), *_rank_drafts(bundle, logged, len(sample))]
-    remembered = {
-        feature.name: _remembered(bundle, feature, np.concatenate([keys_by(feature.by, own) for _, own, _ in drafts]))
-        for feature in bundle.schema.remembered
+    outlines = [(DEFAULT, logged, set[str]()), *_rank_requests(bundle, logged, len(sample))]
+    looked_up = {
+        feature.name: _looked_up(
+            bundle, feature, np.concatenate([keys_by(feature.by, sent) for _, sent, _ in outlines])
+        )
+        for feature in bundle.schema.from_history
     }
     requests, start = [], 0
-    for signature, columns, once in drafts:
+    for signature, columns, once in outlines:
         count = len(next(iter(columns.values())))
-        columns |= {name: values.slice(start, count) for name, values in remembered.items()}
+        columns |= {name: values.slice(start, count) for name, values in looked_up.items()}
         inputs = {
             name: _as_sent(bundle, column, columns[column].slice(0, 1 if column in once else count))
             for column, name in bundle.signatures.inputs(signature).items()
@@ -142,42 +143,45 @@ def sample_requests(bundle: Bundle, sample: pa.Table) -> list[SampleRequest]:
 def from_the_snapshot(bundle: Bundle, rows: pa.Table) -> dict[str, list[Any]]:
     """Look up the counters and sequences that a caller has to send with these raw rows."""
     schema, names = bundle.schema, bundle.signatures.names
-    found = {}
-    for feature in (each for each in schema.remembered if each.name in bundle.sent):
+    inputs = {}
+    for feature in [feature for feature in schema.from_history if feature.name in bundle.sent]:
         keys = keys_by(feature.by, {column: whole(rows[schema.inputs[column]]) for column in feature.by})
-        found[names[feature.name]] = _as_sent(bundle, feature.name, _remembered(bundle, feature, keys))
-    return found
+        inputs[names[feature.name]] = _as_sent(bundle, feature.name, _looked_up(bundle, feature, keys))
+    return inputs
 
 
-def _rank_drafts(bundle: Bundle, logged: Columns, count: int) -> Iterator[tuple[str, Columns, set[str]]]:
+def _rank_requests(bundle: Bundle, logged: Columns, count: int) -> Iterator[tuple[str, Columns, set[str]]]:
     """Yield each request's columns, joined ones included, and the names of those that it has once."""
     sent, tables = bundle.signatures.columns[RANK], [(table, bundle.rows_of(table)) for table in bundle.joined.tables]
-    users = [column for each in bundle.schema.sequences for column in each.by or [each.name] if column in sent]
+    users = [column for feature in bundle.schema.sequences for column in feature.by or [feature.name] if column in sent]
     # A server that batches refuses inputs of unequal lengths. Only an export with a snapshot rules those out.
     once = set(users or sent[:1]) if bundle.snapshot and set(users or sent[:1]) < set(sent) else set()
-    given = dict(logged)
+    available = dict(logged)
     for table, rows in tables:  # A key that is no feature is not in the sample.
         some = rows[IDS].take(np.arange(count) * len(rows) // count).combine_chunks()
-        given |= {key: some.field(key) for key in table.keys if key not in given}
+        available |= {key: some.field(key) for key in table.keys if key not in available}
     for start in range(0, min(count, RANK_REQUESTS * CANDIDATES), CANDIDATES):
         at = np.arange(start, min(start + CANDIDATES, count))
-        columns = {name: values.take(np.full_like(at, start) if name in once else at) for name, values in given.items()}
+        columns = {
+            name: values.take(np.full_like(at, start) if name in once else at) for name, values in available.items()
+        }
         for table, rows in tables:
             known = whole(rows[KEY])
-            found = pc.index_in(keys_by(table.keys, columns), known).fill_null(known.index(NOBODY).as_py())
-            columns |= {name: whole(rows[value_column(name)]).take(found) for name in table.columns}
+            matches = pc.index_in(keys_by(table.keys, columns), known).fill_null(known.index(NOBODY).as_py())
+            columns |= {name: whole(rows[value_column(name)]).take(matches) for name in table.columns}
         yield RANK, columns, once
 
 
-def _remembered(bundle: Bundle, feature: Counter | ItemSequence, keys: Keys) -> pa.Array:
+def _looked_up(bundle: Bundle, feature: Counter | ItemSequence, keys: Keys) -> pa.Array:
     """Return a counter's numbers for each key, or a sequence's items as text and newest first."""
     assert bundle.snapshot
-    rows = pa.concat_tables(
-        own.filter(pc.is_in(own[KEY], pa.array(keys))) for own in bundle.snapshot_parts(feature.name)
-    )
+    parts = bundle.snapshot_parts(feature.name)
+    rows = pa.concat_tables(part.filter(pc.is_in(part[KEY], pa.array(keys))) for part in parts)
     if isinstance(feature, Counter):
-        counting, cutoff = Counting(feature, grain=1), bundle.snapshot.contents.until
-        return counting.timeline(rows, cutoff, counting.event_schema.empty_table()).at(keys, np.full_like(keys, cutoff))
+        aggregator, cutoff = CounterAggregator(feature, grain=1), bundle.snapshot.contents.until
+        return aggregator.timeline(rows, cutoff, aggregator.event_schema.empty_table()).at(
+            keys, np.full_like(keys, cutoff)
+        )
     items: dict[int, list[str]] = {}
     for key, item in zip(rows[KEY].to_pylist(), rows[ITEM].to_pylist(), strict=True):
         items.setdefault(key, []).insert(0, item)
@@ -187,13 +191,15 @@ def _remembered(bundle: Bundle, feature: Counter | ItemSequence, keys: Keys) -> 
 def _as_sent(bundle: Bundle, column: str, values: pa.Array) -> list[Any]:
     feature = bundle.signatures.features[column]
     if isinstance(feature, ItemSequence) and feature.by:
-        return [feature.separator.join(own if feature.keep == "first" else own[::-1]) for own in values.to_pylist()]
+        return [
+            feature.separator.join(items if feature.keep == "first" else items[::-1]) for items in values.to_pylist()
+        ]
     return feature.as_sent(values.to_pylist())
 
 
 def _for_records(bundle: Bundle, columns: Columns) -> pa.Table:
     rows = {name: columns[column] for column, name in bundle.schema.inputs.items()}
-    for feature in bundle.schema.remembered:
+    for feature in bundle.schema.from_history:
         values = columns[feature.name]
         if isinstance(feature, ItemSequence):
             keys, at = encode_values(feature.of, values.flatten())

@@ -20,16 +20,16 @@ class Deliveries(Document):
     inherited: dict[Period, list[str]] = {}
     origin: str = ""  # the settings after which their snapshots are named
 
-    def inheriting(self, theirs: "Deliveries", settings: str, features: Collection[str]) -> "Deliveries":
+    def inheriting(self, other: "Deliveries", settings: str, features: Collection[str]) -> "Deliveries":
         """Add the periods that only these other settings have read."""
         added = {
-            day: [name for name in features if name in theirs.inherited.get(day, features)]
-            for day in theirs.periods.keys() - self.periods.keys()
+            day: [name for name in features if name in other.inherited.get(day, features)]
+            for day in other.periods.keys() - self.periods.keys()
         }
         return Deliveries(
-            periods=theirs.periods | self.periods,
+            periods=other.periods | self.periods,
             inherited=self.inherited | added,
-            origin=self.origin if self.periods else theirs.origin or settings,
+            origin=self.origin if self.periods else other.origin or settings,
         )
 
     def plus(self, deliveries: Mapping[Period, str]) -> "Deliveries":
@@ -50,7 +50,7 @@ class Chain:
     ) -> None:
         """`uncounted` has the quarantined periods, each with the delivery that is meant, or None for any."""
         left_out, self.deliveries = set(uncounted), deliveries
-        self.counted = sorted(day for day, own in deliveries.items() if not {(day, own), (day, None)} & left_out)
+        self.counted = sorted(day for day, rows in deliveries.items() if not {(day, rows), (day, None)} & left_out)
         self._links = list(accumulate(((day, deliveries[day]) for day in self.counted), digest, initial=settings))
 
     def revision(self, day: Period) -> str:

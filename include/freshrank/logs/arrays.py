@@ -56,20 +56,13 @@ def column_or_nulls(rows: pa.Table, name: str) -> pa.Array:
 def concatenated(tables: Sequence[pa.Table]) -> pa.Table:
     """Concatenate the tables. Ids that are integers in some and text in others become text."""
     if len({table.schema for table in tables}) > 1:
-        kinds = {
-            field.name: field.type for table in tables for field in table.schema if field.type in (pa.string(), ENCODED)
-        }
-        tables = [
-            with_columns(
-                table,
-                {
-                    name: table[name].cast(pa.string()).cast(kinds[name])
-                    for name in table.column_names
-                    if name in kinds and table[name].type != kinds[name]
-                },
-            )
-            for table in tables
-        ]
+        texts = {f.name: f.type for table in tables for f in table.schema if f.type in (pa.string(), ENCODED)}
+
+        def as_text(table: pa.Table) -> pa.Table:
+            names = [f.name for f in table.schema if f.type != texts.get(f.name, f.type)]
+            return with_columns(table, {name: table[name].cast(pa.string()).cast(texts[name]) for name in names})
+
+        tables = list(map(as_text, tables))
     return pa.concat_tables(tables, promote_options="permissive")
 
 

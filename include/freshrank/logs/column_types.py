@@ -34,11 +34,9 @@ def plain(kind: pa.DataType) -> pa.DataType:
         return pa.binary()
     if types.is_time(kind) or kind in (pa.large_string(), pa.string_view()):
         return pa.string()
-    return (
-        pa.int64()
-        if types.is_duration(kind)
-        else {pa.float16(): pa.float32(), pa.date64(): pa.date32()}.get(kind, kind)
-    )
+    if types.is_duration(kind):
+        return pa.int64()
+    return {pa.float16(): pa.float32(), pa.date64(): pa.date32()}.get(kind, kind)
 
 
 def settled(stored: Iterable[pa.DataType]) -> pa.DataType:

@@ -36,23 +36,16 @@ def read_table(root: Location) -> Listing:
     for at, action in enumerate(actions.select(["path", "size_bytes", "modification_time"]).to_pylist()):
         values = actions["partition"][at] if metadata.partition_columns else {}
         constants = {names.get(key, (key,))[0]: values[key].cast(plain(values[key].type)) for key in values}
-        partition = {
-            name: str(as_text(pa.repeat(value, 1))[0]).removesuffix(" 00:00:00") for name, value in constants.items()
-        }
+        texts = {name: str(as_text(pa.repeat(value, 1))[0]) for name, value in constants.items()}
+        partition = {name: text.removesuffix(" 00:00:00") for name, text in texts.items()}
         file = _file(root, action["path"])
-        files[file] = DataFile(
-            action["size_bytes"],
-            action["modification_time"] * 10**6,
-            "parquet",
-            constants,
-            partition,
-            deleted.pop(_canonical(file), None) if deleted else None,
-        )
+        gone = deleted.pop(_canonical(file), None) if deleted else None
+        size, written_ns = action["size_bytes"], action["modification_time"] * 10**6
+        files[file] = DataFile(size, written_ns, "parquet", constants, partition, gone)
     if deleted:
         raise unsupported(root, f"a deletion vector for an unlisted file, {next(iter(deleted))}")
-    return Listing(
-        str(root), files, table=TableVersion("delta", str(table.version()), names, metadata.partition_columns)
-    )
+    version = TableVersion("delta", str(table.version()), names, metadata.partition_columns)
+    return Listing(str(root), files, table=version)
 
 
 def _options(root: Remote) -> dict[str, str]:

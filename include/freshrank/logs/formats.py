@@ -51,9 +51,8 @@ def parts_of(table: Table, listing: Listing, file: Location, wanted: Wanted) -> 
         entry, names = listing.entries[file], listing.table.names
     elif table.format in ("delta", "iceberg"):
         folder = "_delta_log" if table.format == "delta" else "metadata"
-        raise InputError(
-            f"{listing.path} is not a {table.format} table: it has no {folder}. Check the path, or `format`."
-        )
+        problem = f"{listing.path} is not a {table.format} table: it has no {folder}."
+        raise InputError(f"{problem} Check the path, or `format`.")
     else:
         kind = table.format or format_of(file, table.encoding)
         entry, names = DataFile(listing.entries[file].size, 0, kind, _partition(file, table.path)), None
@@ -222,9 +221,8 @@ def _with_text(value: Any, kind: pa.DataType) -> Any:
         return {key: _with_text(item, kind.item_type) for key, item in value.items()}
     if isinstance(kind, pa.ListType):
         return [_with_text(item, kind.value_type) for item in value]
-    return (
-        value if kind != pa.string() else str(UUID(bytes=value) if type(value) is bytes and len(value) == 16 else value)
-    )
+    is_uuid = type(value) is bytes and len(value) == 16
+    return value if kind != pa.string() else str(UUID(bytes=value) if is_uuid else value)
 
 
 def _avro_type(kind: Any, named: dict[str, pa.DataType]) -> pa.DataType:

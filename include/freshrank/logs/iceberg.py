@@ -38,9 +38,8 @@ def read_table(root: Location, candidates: Iterable[Location]) -> Listing:
             if entry.data_file.content == DataFileContent.EQUALITY_DELETES:
                 raise unsupported(root, "Iceberg's equality deletes")
             if (kind := entry.data_file.file_format.name) != "PARQUET":
-                raise unsupported(
-                    root, "Iceberg's deletion vectors" if kind == "PUFFIN" else f"deletes in {kind} files"
-                )
+                feature = "Iceberg's deletion vectors" if kind == "PUFFIN" else f"deletes in {kind} files"
+                raise unsupported(root, feature)
 
     @cache
     def deletes(path: str) -> pa.Table:
@@ -60,10 +59,8 @@ def read_table(root: Location, candidates: Iterable[Location]) -> Listing:
         constants = {schema.find_column_name(f.source_id) or f.name: pa.scalar(value) for f, value in identities}
         gone = [deletes(file.file_path).filter(pc.field("file_path") == data.file_path) for file in task.delete_files]
         deleted = pa.concat_tables(gone)["pos"].combine_chunks().sort() if gone else None
-        kind = data.file_format.name.lower()
-        files[located(data.file_path)] = DataFile(
-            data.file_size_in_bytes, added[data.file_path], kind, constants, partition, deleted
-        )
+        size, kind = data.file_size_in_bytes, data.file_format.name.lower()
+        files[located(data.file_path)] = DataFile(size, added[data.file_path], kind, constants, partition, deleted)
     names = _names(schema.as_struct(), dict(_former_names(table.name_mapping() or ())))
     version = str(current.snapshot_id if current else "empty")
     return Listing(str(root), files, table=TableVersion("iceberg", version, names, list(called.values())))

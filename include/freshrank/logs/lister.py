@@ -35,12 +35,12 @@ _HUDI = re.compile(r"/\.hoodie(/|$|_partition_metadata)|_\d+-\d+-\d+_\d{14,17}\.
 
 def _once(method: Method) -> Method:
     @wraps(method)
-    def remembered(self: "Lister", *arguments: Hashable) -> Any:
+    def cached(self: "Lister", *arguments: Hashable) -> Any:
         if (key := (method.__name__, *arguments)) not in self.seen:
             self.seen[key] = method(self, *arguments)
         return self.seen[key]
 
-    return cast("Method", remembered)
+    return cast("Method", cached)
 
 
 class Lister:

@@ -123,9 +123,8 @@ def sort_out(sizes: Mapping[Location, int], pattern: Location) -> tuple[list[Loc
         if _is_unasked(_NO_ROWS, file, pattern):
             continue
         steps = zip_longest(file.parts, pattern.parts, fillvalue="")
-        if any(_is_hidden(name) and name[0] != step[:1] for name, step in steps) or _is_unasked(
-            UNFINISHED, file, pattern
-        ):
+        is_hidden = any(_is_hidden(name) and name[0] != step[:1] for name, step in steps)
+        if is_hidden or _is_unasked(UNFINISHED, file, pattern):
             unread.append(file)
         else:
             (doubtful if _is_unasked(_NAMED_FOR_DESCRIPTION, file, pattern) else data).append(file)

@@ -88,11 +88,8 @@ def _oldest_first(listing: Listing) -> list[Location]:
 
 
 def _parts(logs: Logs, listing: Listing, file: Location) -> list[Part]:
-    if (
-        not logs.time
-        or logs.time in logs.derive
-        or (times.needs_spark(logs) and logs.time_format not in times.PATTERNS)
-    ):
+    is_unreadable = times.needs_spark(logs) and logs.time_format not in times.PATTERNS
+    if not logs.time or logs.time in logs.derive or is_unreadable:
         return []
     return parts_of(logs, listing, file, Wanted([logs.time]))
 

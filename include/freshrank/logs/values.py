@@ -56,7 +56,9 @@ class LoggedColumn:
     def as_numbers(self) -> tuple[pa.Array, list[Problem]]:
         """Return the values as float32. The last problem covers all that are not numbers."""
         values, unreadable = as_numbers(self.singles(), self.logs.decimal)
-        unclear = unreadable & has_unclear_comma(self.values) if unreadable.any() else unreadable
+        if (unclear := unreadable).any():
+            has_comma = mask(pc.match_substring(texts := as_text(self.values), ","))
+            unclear = unreadable & has_comma & mask(pc.match_substring_regex(texts, _AMBIGUOUS))
         values = values.cast(pa.float32(), safe=False)
         if (stands_in := pc.equal(values, pa.scalar(STANDS_FOR_MISSING))).true_count:
             values = pc.if_else(stands_in, None, values)
@@ -96,9 +98,8 @@ def as_text(values: pa.Array) -> pa.Array:
         is_whole = (numbers == np.floor(numbers)) & (np.abs(numbers) <= EXACT[kind.bit_width])
         texts = pa.array(np.where(is_whole, numbers, 0).astype(np.int64), mask=~is_whole).cast(pa.string())
         if (others := ~is_whole & ~np.isnan(numbers)).any():
-            texts = pc.if_else(
-                others, values.cast(pa.float32() if kind.bit_width < 64 else kind).cast(pa.string()), texts
-            )
+            stored = values.cast(pa.float32() if kind.bit_width < 64 else kind)
+            texts = pc.if_else(others, stored.cast(pa.string()), texts)
         if (lost := others & (np.abs(numbers) > EXACT[kind.bit_width]) & np.isfinite(numbers)).any():
             texts = pc.replace_with_mask(texts, lost, pa.array([f"{number:.17e}" for number in numbers[lost]]))
         return texts
@@ -173,7 +174,7 @@ def _without_exponent(text: str) -> str | None:
     return None if rounded or abs(number) > EXACT[64] else str(int(number))
 
 
-def as_joined_ids(values: pa.Array, name: str, separator: str) -> tuple[pa.Array, list[tuple[Mask, Rejection]]]:
+def as_joined_ids(values: pa.Array, name: str, separator: str) -> tuple[pa.Array, list[Problem]]:
     """Return each row's ids joined by the separator, as a request carries them, and the rows that are unusable."""
     problems = []
     if pa.types.is_list(values.type):
@@ -237,11 +238,6 @@ def as_numbers(values: pa.Array, decimal: str | None, words: dict[str, str] = _T
     digits = plain_numbers(texts, decimal, words)
     unreadable = mask(pc.equal(digits, ""))
     return pc.if_else(unreadable, None, digits).cast(pa.float64()), unreadable
-
-
-def has_unclear_comma(values: pa.Array) -> Mask:
-    texts = as_text(values)
-    return mask(pc.and_(pc.match_substring(texts, ","), pc.match_substring_regex(texts, _AMBIGUOUS)))
 
 
 def as_answers(values: pa.Array) -> tuple[np.typing.NDArray[np.float64], Mask]:

@@ -43,8 +43,8 @@ def streamed(records: Records, slices: Sequence[Slice], cache_bytes: int) -> Ite
         return held[number].enter_context(fetched(records, stretches[number])) if number < len(held) else None
 
     with ExitStack() as everything:
-        for each in held:
-            everything.push(each)
+        for stack in held:
+            everything.push(stack)
         ahead = everything.enter_context(ThreadPoolExecutor(1))
         number, upcoming = 0, ahead.submit(fetch, 0)
         while folder := upcoming.result():
@@ -60,8 +60,8 @@ def key_counts(records: Records, slices: Sequence[Slice]) -> Iterator[KeyCounts]
     for start in range(0, len(files), TRANSFERS_AT_ONCE):
         with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
             paths = [part.path(records, file) for part, file in files[start : start + TRANSFERS_AT_ONCE]]
-            found = list(pool.map(KeyCounts.read, paths))
-        yield from found
+            counts = list(pool.map(KeyCounts.read, paths))
+        yield from counts
 
 
 def sampled_counts(records: Records, slices: Sequence[Slice]) -> KeyCounts:

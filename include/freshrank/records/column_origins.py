@@ -54,9 +54,8 @@ class Origins:
         uses = list[JoinUse]()
         for number, join in reversed(list(enumerate(logs.joins))):
             names = {name for name in spec.mentioned_columns if self._stored.get(name) == number}
-            uses.insert(
-                0, JoinUse(sorted(names), names & features, names & sources(exported) - fresh, names & suspects)
-            )
+            served = names & sources(exported) - fresh
+            uses.insert(0, JoinUse(sorted(names), names & features, served, names & suspects))
             fresh |= set(join.keys) if names & fresh else set()
             features |= set(join.keys) if names & features else set()
         return uses

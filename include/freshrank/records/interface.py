@@ -37,7 +37,7 @@ class Signatures:
     def features(self) -> dict[str, Feature]:
         """Map everything that can be sent to the feature that says how."""
         keys = {key: KeyColumn(key) for table in self.tables for key in table.keys if key not in self.schema.logged}
-        return self.schema.logged | keys | {feature.name: feature for feature in self.schema.remembered}
+        return self.schema.logged | keys | {feature.name: feature for feature in self.schema.from_history}
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -48,12 +48,12 @@ class Signatures:
     @cached_property
     def columns(self) -> dict[str, list[str]]:
         """List what each signature takes."""
-        remembered = [feature.name for feature in self.schema.remembered]
-        default = [*self.schema.served_inputs, *(name for name in remembered if name in self.sent)]
+        looked_up = [feature.name for feature in self.schema.from_history]
+        default = [*self.schema.served_inputs, *(name for name in looked_up if name in self.sent)]
         joined = [column for table in self.tables for column in table.columns]
         keys = [key for table in self.tables for key in table.keys]
         rank = [column for column in dict.fromkeys([*default, *keys]) if column not in joined]
-        optional = [*joined, *(each.name for each in self.schema.sequences if each.name not in default)]
+        optional = [*joined, *(feature.name for feature in self.schema.sequences if feature.name not in default)]
         return {DEFAULT: default, RANK: rank} | ({OVERRIDING: [*rank, *optional]} if optional else {})
 
     def inputs(self, signature: str) -> dict[str, str]:

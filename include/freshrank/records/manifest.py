@@ -106,7 +106,7 @@ class Slice(Value):
         return self.rows - sum(shard.unknown[label] for shard in self.shards if shard.unknown)
 
     def path(self, records: Records, file: File) -> Location:
-        return self._folder(records) / file.name
+        return records.joinpath(self.day, self.revision) / file.name
 
     def only(self, shard: Shard) -> "Slice":
         return self.model_copy(update={"shards": [shard]})
@@ -114,7 +114,7 @@ class Slice(Value):
     def verify(self, records: Records) -> None:
         """Raise, naming the file, unless all are as published. Remote records are summed as they are downloaded."""
         files = [file for shard in self.shards for file in (shard.records, shard.key_counts, shard.sample)]
-        if isinstance(place := self._folder(records), Remote):
+        if isinstance(place := records.joinpath(self.day, self.revision), Remote):
             sizes = {path.name: entry.size for path, entry in place.files().items()}
         else:
             sizes = {file.name: (place / file.name).stat().st_size for file in files if (place / file.name).is_file()}
@@ -140,9 +140,6 @@ class Slice(Value):
         self._compare(records, file, File(name=file.name, size=len(content), crc32=isal_zlib.crc32(content)))
         return content
 
-    def _folder(self, records: Records) -> Location:
-        return records.joinpath(self.day, self.revision)
-
     def _compare(self, records: Records, published: File, actual: File) -> None:
         if actual.size != published.size:
             raise self._damaged(records, published, f"has {actual.size:,} bytes where {published.size:,} were written")
@@ -152,7 +149,7 @@ class Slice(Value):
     def _damaged(self, records: Records, file: File, problem: str) -> PermanentError:
         return PermanentError(
             f"The records of {self.day} are damaged: {file.name} {problem}. "
-            f"Delete {self._folder(records)} and run again, which extracts that day anew."
+            f"Delete {records.joinpath(self.day, self.revision)} and run again, which extracts that day anew."
         )
 
 

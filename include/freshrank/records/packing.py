@@ -5,7 +5,7 @@ TensorFlow's wire format is written without TensorFlow, so that Spark's executor
 
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import google_crc32c
@@ -52,8 +52,9 @@ class Packer:
     def __init__(self, rows: pa.Table, schema: Schema) -> None:
         count, raw = rows.num_rows, _RawRows(rows, schema)
         singles, lists = ([raw.keys(feature.name) for feature in group] for group in (schema.singles, schema.lists))
-        self.missing = [raw.keys(each.name).missing for each in (*schema.singles, *schema.lists) if each.is_logged]
-        sequences = [_share_keys(singles, schema.field_of[each.of], raw.lists(each.name)) for each in schema.sequences]
+        self.missing = [raw.keys(f.name).missing for f in (*schema.singles, *schema.lists) if f.is_logged]
+        owning = [schema.field_of[sequence.of] for sequence in schema.sequences]
+        sequences = [_share_keys(singles, schema.field_of[f.of], raw.lists(f.name)) for f in schema.sequences]
         fields = [*singles, *lists]
         sizes = [len(field.keys) for field in fields]
         self.keys = _join([field.keys for field in fields])
@@ -65,25 +66,26 @@ class Packer:
             np.add(field.indices, start, out=target, casting="unsafe")
 
         self._sequences = [
-            replace(own, items=np.where(own.items == UNFILLED, UNFILLED, own.items + self._starts[schema.field_of[of]]))
-            for of, own in zip((sequence.of for sequence in schema.sequences), sequences, strict=True)
+            replace(shared, items=np.where(shared.items == UNFILLED, UNFILLED, shared.items + self._starts[field]))
+            for field, shared in zip(owning, sequences, strict=True)
         ]
-        for own in self._sequences:
-            uses, filled = np.bincount(own.of_rows, minlength=len(own.items)), own.items != UNFILLED
-            self.counts += np.bincount(own.items[filled], uses.repeat(own.lengths), len(self.keys)).astype(np.int64)
+        for shared in self._sequences:
+            uses, filled = np.bincount(shared.of_rows, minlength=len(shared.items)), shared.items != UNFILLED
+            counts = np.bincount(shared.items[filled], uses.repeat(shared.lengths), len(self.keys))
+            self.counts += counts.astype(np.int64)
 
         owners = [field.rows for field in lists if field.rows is not None]
         items = [field.indices + start for field, start in zip(lists, self._starts[len(singles) :], strict=False)]
         self._items = _join(items)[np.argsort(_join(owners), kind="stable")]
-        self._lengths = np.array([np.bincount(own, minlength=count) for own in owners], np.int32).reshape(-1, count)
+        self._lengths = np.array([np.bincount(at, minlength=count) for at in owners], np.int32).reshape(-1, count)
         self._item_starts = np.append(0, np.cumsum(self._lengths.sum(0)))
 
-        self.numbers = np.concatenate([np.empty((0, count), np.float32), *(each.encode(raw) for each in schema.dense)])
+        self.numbers = np.concatenate([np.empty((0, count), np.float32), *(f.encode(raw) for f in schema.dense)])
         self.labels = np.array([rows[label_column(name)].to_numpy() for name in schema.labels], np.uint8)
         weighted = WEIGHT in rows.column_names
-        self._weights = as_floats(rows[WEIGHT].combine_chunks()) if weighted else np.ones(count, np.float32)
-        self._ids = rows[ROW_ID].to_numpy().astype(np.int64) if ROW_ID in rows.column_names else np.arange(count)
-        self._groups, self._requests = _named_keys(GROUP, rows), _named_keys(REQUEST, rows)
+        self.weights = as_floats(rows[WEIGHT].combine_chunks()) if weighted else np.ones(count, np.float32)
+        self.ids = rows[ROW_ID].to_numpy().astype(np.int64) if ROW_ID in rows.column_names else np.arange(count)
+        self.groups, self._requests = _named_keys(GROUP, rows), _named_keys(REQUEST, rows)
         self._segments = np.array([_row_keys(SEGMENT, c) for c in segment_columns(rows)], np.int64).reshape(-1, count)
 
     def records(self) -> Iterator[Record]:
@@ -95,8 +97,8 @@ class Packer:
             bits, keys = pa.py_buffer(np.packbits(present[part], bitorder="little")), all_keys[part]
             return np.asarray(keys.filter(pa.Array.from_buffers(pa.bool_(), len(keys), [None, bits])), np.intp)
 
-        for start in range(0, len(self._ids), RECORD_ROWS):
-            rows = slice(start, min(start + RECORD_ROWS, len(self._ids)))
+        for start in range(0, len(self.ids), RECORD_ROWS):
+            rows = slice(start, min(start + RECORD_ROWS, len(self.ids)))
             singles = self._singles[:, rows].astype(np.intp)
             items = self._items[self._item_starts[rows.start] : self._item_starts[rows.stop]]
             present[singles] = present[items] = True
@@ -110,23 +112,22 @@ class Packer:
                 ends = np.searchsorted(others, self._starts).astype(np.int32)
                 used, starts = np.insert(used, starts[1:].repeat(np.diff(ends)), others), starts + ends
             present[:], positions[used] = False, np.arange(len(used), dtype=np.int32)
-            numbers, weights = _Numbers(self.numbers[:, rows]), self._weights[rows]
-            segments = [np.unique(own, return_inverse=True) for own in self._segments[:, rows]]
+            numbers, weights = _Numbers(self.numbers[:, rows]), self.weights[rows]
+            segments = [np.unique(keys, return_inverse=True) for keys in self._segments[:, rows]]
             columns = [
                 numbers.codes,
                 positions.take(singles, mode="wrap") - starts[: len(singles), None],
                 self._lengths[:, rows],
                 *which_lists,
                 self.labels[:, rows],
-                self._ids[rows].view(np.uint16).reshape(-1, 4).T,
+                self.ids[rows].view(np.uint16).reshape(-1, 4).T,
                 *(indices for _, indices in segments),
             ]
             widths, planes = _planes(np.vstack(columns, dtype=np.uint16, casting="unsafe"), numbers.widths)
             all_items = positions[np.append(items, list_items)]
+            shape = map(len, (weights, singles, self._lengths, which_lists, self.labels))
             yield {
-                "shape": np.array(
-                    list(map(len, (weights, singles, self._lengths, which_lists, self.labels))), np.int32
-                ),
+                "shape": np.array(list(shape), np.int32),
                 "keys_per_field": np.diff(starts),
                 "widths": widths,
                 "planes": planes,
@@ -138,7 +139,7 @@ class Packer:
                 "keys_per_segment": np.array([len(keys) for keys, _ in segments], np.int32),
                 "segment_keys": _join([keys for keys, _ in segments]),
                 "keys": self.keys.take(used, mode="wrap"),
-                "groups": self._groups[rows],
+                "groups": self.groups[rows],
                 "requests": self._requests[rows],
             }
 
@@ -152,12 +153,6 @@ class Packer:
             lengths.append(sequence.lengths[distinct])
             items.append(lists[filled])
         return which, _join(lengths), _join(items)
-
-
-def gzipped(record: Record) -> bytes:
-    features = {name: values.tobytes() for name, values in record.items() if values.size}
-    hashes: dict[str, bytes] = {name: features.pop(name) for name in ("keys", "groups", "requests") if name in features}
-    return _gzipped_example(features, hashes)
 
 
 class _Numbers:
@@ -195,10 +190,10 @@ def segment_columns(rows: pa.Table) -> list[pa.ChunkedArray]:
 
 def _share_keys(fields: list[EncodedKeys], field: int, lists: ItemLists) -> ItemLists:
     """Add a sequence's keys to those of its field, and return its items as indices into them."""
-    own = fields[field]
-    merged = pc.dictionary_encode(np.concatenate([own.keys, lists.keys]))
-    fields[field] = replace(own, keys=merged.dictionary.to_numpy())
-    indices = np.append(merged.indices.to_numpy()[len(own.keys) :], np.int32(UNFILLED))
+    encoded = fields[field]
+    merged = pc.dictionary_encode(np.concatenate([encoded.keys, lists.keys]))
+    fields[field] = replace(encoded, keys=merged.dictionary.to_numpy())
+    indices = np.append(merged.indices.to_numpy()[len(encoded.keys) :], np.int32(UNFILLED))
     return replace(lists, keys=fields[field].keys, items=indices[lists.items])
 
 
@@ -209,10 +204,10 @@ def _join(parts: list[Keys]) -> Keys:
 class _RawRows:
     def __init__(self, rows: pa.Table, schema: Schema) -> None:
         self._rows, self._inputs = rows, schema.inputs
-        self._encoders = {each.name: each.encode for each in schema.singles}
-        self._encoders |= {each.name: each.encode for each in schema.lists}
+        self._encoders = {feature.name: feature.encode for feature in schema.singles}
+        self._encoders |= {feature.name: feature.encode for feature in schema.lists}
         self._encoded: dict[str, EncodedKeys] = {}
-        self._lists = {each.name: each.lists(self) for each in schema.sequences}
+        self._lists = {feature.name: feature.lists(self) for feature in schema.sequences}
 
     def values(self, name: str) -> pa.Array:
         return whole(self._rows[self._inputs.get(name) or history_column(name)])
@@ -237,28 +232,20 @@ def _row_keys(name: str, values: pa.ChunkedArray) -> Keys:
     return keys[at]
 
 
-def _gzipped_example(features: Mapping[str, bytes], incompressible: Mapping[str, bytes]) -> bytes:
+def gzipped(record: Record) -> bytes:
     """Return one entry of a TFRecord file: a `tf.train.Example` that has one bytes value for each feature.
 
-    It is two gzip members. The second is stored as it is, which is ten times as fast to write and to read.
+    It is two gzip members. The second, with the hashes, is stored as it is: ten times as fast to write and to read.
     """
-    first, second = ([part for entry in own.items() for part in _entry(*entry)] for own in (features, incompressible))
+    entries = {name: _entry(name, values.tobytes()) for name, values in record.items() if values.size}
+    second = [part for name in ("keys", "groups", "requests") for part in entries.pop(name, ())]
+    first = [part for entry in entries.values() for part in entry]
     opening = _head(1, size := sum(map(len, (*first, *second))))
     length = struct.pack("<Q", len(opening) + size)
     head, tail = b"".join([opening, *first]), b"".join(second)
     crc = google_crc32c.extend(google_crc32c.value(head), tail)
     head = length + _masked(google_crc32c.value(length)) + head
     return isal_zlib.compress(head, 1, _GZIP) + zlib.compress(tail + _masked(crc), 0, _GZIP)
-
-
-def examples(content: bytes) -> Iterator[dict[str, memoryview]]:
-    """Parse an inflated file of such entries."""
-    rest = memoryview(content)
-    while rest:
-        length = int.from_bytes(rest[:8], "little")
-        ((features,), rest) = _contents(rest[12 : 12 + length]), rest[16 + length :]
-        entries = map(_contents, _contents(features))
-        yield {str(name, "utf-8"): next(_contents(next(_contents(value)))) for name, value in entries}
 
 
 def _entry(name: str, value: bytes) -> tuple[bytes, bytes]:
@@ -281,12 +268,3 @@ def _head(number: int, length: int) -> bytes:
 
 def _masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _contents(message: memoryview) -> Iterator[memoryview]:
-    """Yield the content of each field of a message."""
-    while message:
-        end = next(at for at in range(1, 11) if message[at] < 0x80) + 1
-        length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(message[1:end]))
-        yield message[end : end + length]
-        message = message[end + length :]

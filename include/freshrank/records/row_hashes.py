@@ -77,9 +77,8 @@ def _words(values: pa.Array) -> Hashes:
     if pa.types.is_list(values.type):
         return _summed(_words(values.flatten()), pc.fill_null(pc.list_value_length(values), 0).to_numpy())
     if pa.types.is_integer(values.type):
-        return ~np.asarray(values.cast(pa.int64()).fill_null(-1) if values.null_count else values, np.int64).view(
-            np.uint64
-        )
+        filled = values.cast(pa.int64()).fill_null(-1) if values.null_count else values
+        return ~np.asarray(filled, np.int64).view(np.uint64)
     if pa.types.is_floating(values.type):
         numbers = values.to_numpy(zero_copy_only=False)
         return np.asarray(~numbers.view(np.uint32) * (numbers == numbers), np.uint64)
@@ -93,11 +92,8 @@ def _words(values: pa.Array) -> Hashes:
     if len(long := np.flatnonzero(lengths > 8)):
         counts = (lengths[long] - 1) // 8
         steps = 8 * (_ranks(counts) + 1)
-        rest = (
-            eights[np.repeat(starts[long], counts) + steps]
-            & _MASKS[np.minimum(np.repeat(lengths[long], counts) - steps, 8)]
-        )
-        words[long] += _summed(rest, counts)
+        masks = _MASKS[np.minimum(np.repeat(lengths[long], counts) - steps, 8)]
+        words[long] += _summed(eights[np.repeat(starts[long], counts) + steps] & masks, counts)
     return words
 
 
@@ -135,7 +131,7 @@ def fingerprints(
     if not has_ids.all():
         hashes = np.where(has_ids, hashes, _with_time(alike, times))
     labels = [values[label_column(name)].to_numpy() for name in spec.labels]
-    outcome = np.sum([(own + 1) % (UNKNOWN_LABEL + 1) for own in labels], 0, np.int16)
+    outcome = np.sum([(label + 1) % (UNKNOWN_LABEL + 1) for label in labels], 0, np.int16)
     columns = hashes.view(np.int64), has_ids, subject.astype(np.uint32), labels[0], outcome
     return dict(zip((FINGERPRINT, IS_NAMED, SUBJECT, MAIN_LABEL, OUTCOME), map(pa.array, columns), strict=True))
 
@@ -143,9 +139,9 @@ def fingerprints(
 def _hashed(columns: Iterable[pa.ChunkedArray], none: NDArray[np.int64]) -> tuple[Hashes, Mask]:
     """Hash ids by their text, which is the same in every format. Also return the rows that lack none of them."""
     ids = (as_ids(whole(column))[0] for column in columns)
-    texts = [own if own.type == ENCODED else own.cast(pa.string()) for own in ids]
-    given = np.all([none == 0, *(mask(pc.not_equal(own, "")) for own in texts)], 0)
-    return mixed(row_hashes(pa.table(texts, [""] * len(texts)), none)), given
+    texts = [column if column.type == ENCODED else column.cast(pa.string()) for column in ids]
+    has_all = np.all([none == 0, *(mask(pc.not_equal(column, "")) for column in texts)], 0)
+    return mixed(row_hashes(pa.table(texts, [""] * len(texts)), none)), has_all
 
 
 def _with_time(hashes: Hashes, times: NDArray[np.int64]) -> Hashes:

@@ -100,7 +100,7 @@ class Schema(Value):
         return [feature for feature in self.all if isinstance(feature, ItemSequence)]
 
     @property
-    def remembered(self) -> list[Counter | ItemSequence]:
+    def from_history(self) -> list[Counter | ItemSequence]:
         """List the features that are computed from earlier rows."""
         return [*self.counters, *(sequence for sequence in self.sequences if sequence.by)]
 
@@ -145,8 +145,9 @@ class Schema(Value):
         return {column: name for column, name in self.inputs.items() if column not in self.features.training_only}
 
     def positions_of(self, labels: Sequence[str]) -> list[int | None]:
-        """Find another spec's labels among these. Its main one, if it is lacking, is stood in for by our main one."""
-        return [self.labels.index(own) if own in self.labels else None if at else 0 for at, own in enumerate(labels)]
+        """Find another spec's labels among these. If its main one is lacking, the main one here stands in."""
+        positions = {name: at for at, name in enumerate(self.labels)}
+        return [positions.get(name, None if at else 0) for at, name in enumerate(labels)]
 
     def as_sent(self, column: str, values: Iterable[Any]) -> list[Any]:
         """Return a column's values as a request carries them."""

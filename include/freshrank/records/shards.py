@@ -1,6 +1,8 @@
 """Writes one shard: its records, its key counts, a few raw rows, and each row's fingerprint and what was served."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,7 +19,7 @@ from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import File, Moments, Records, Shard, Slice
 from freshrank.records.packing import Packer, gzipped, segment_columns
 from freshrank.records.row_hashes import CONTENT, FINGERPRINT, MAIN_LABEL, STORED
-from freshrank.records.schema import UNKNOWN_LABEL, Schema
+from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL, Schema
 from freshrank.spec.logs import Logs
 from freshrank.storage.files import staged_file
 
@@ -30,34 +32,30 @@ WINDOW_MICROS = 10 * 60 * 10**6
 
 def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shard:
     """Write `stem.*`. The same rows give the same bytes, so a repeated task does no harm."""
-    records, counts, sample = (Path(f"{stem}.{end}") for end in ("tfrecord.gz", "keys.parquet", "sample.parquet"))
-    packer = Packer(rows, schema)
-    with staged_file(records) as attempt, attempt.open("wb") as file:
-        file.writelines(map(gzipped, packer.records()))
-    with staged_file(counts) as attempt:
-        order, seen = np.argsort(packer.keys), np.full(len(packer.keys), math.floor(day_number(day)), np.int32)
-        KeyCounts(packer.keys.take(order), packer.fields.take(order), packer.counts.take(order), seen).write(attempt)
-    with staged_file(sample) as attempt:
-        pq.write_table(_as_requested(rows.slice(0, SAMPLE_ROWS), schema), attempt)
-    served = Path(f"{stem}.served.parquet") if VERSION in rows.column_names else None
-    if served:
-        with staged_file(served) as attempt:
-            pq.write_table(packer.served(rows).as_table(), attempt)
-    fingerprints = Path(f"{stem}.fingerprints.parquet") if FINGERPRINT in rows.column_names else None
-    if fingerprints:
-        with staged_file(fingerprints) as attempt:
-            pq.write_table(
-                rows.select(STORED.names).cast(STORED),
-                attempt,
-                use_dictionary=[MAIN_LABEL],
-                compression="none",
-                write_statistics=False,
-            )
+
+    def written(ending: str, write: Callable[[Path], object]) -> File:
+        with staged_file(path := Path(f"{stem}.{ending}")) as attempt:
+            write(attempt)
+        return File.of(path)
+
+    def write_records(path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(map(gzipped, packer.records()))
+
+    packer, served, fingerprints = Packer(rows, schema), None, None
+    order, seen = np.argsort(packer.keys), np.full(len(packer.keys), math.floor(day_number(day)), np.int32)
+    counts = KeyCounts(packer.keys.take(order), packer.fields.take(order), packer.counts.take(order), seen)
+    if VERSION in rows.column_names:
+        served = written("served.parquet", partial(pq.write_table, pa.table(ServedRows.of(rows, packer)._asdict())))
+    if FINGERPRINT in rows.column_names:
+        marks = rows.select(STORED.names).cast(STORED)
+        write = partial(pq.write_table, marks, use_dictionary=[MAIN_LABEL], compression="none", write_statistics=False)
+        fingerprints = written("fingerprints.parquet", write)
     unknown = np.count_nonzero(packer.labels == UNKNOWN_LABEL, 1)
     return Shard(
-        records=File.of(records),
-        key_counts=File.of(counts),
-        sample=File.of(sample),
+        records=written("tfrecord.gz", write_records),
+        key_counts=written("keys.parquet", counts.write),
+        sample=written("sample.parquet", partial(pq.write_table, _as_requested(rows.slice(0, SAMPLE_ROWS), schema))),
         rows=rows.num_rows,
         lookups=int(packer.counts.sum()),
         positives=np.count_nonzero(packer.labels == 1, 1).tolist(),
@@ -65,8 +63,8 @@ def write_shard(rows: pa.Table, schema: Schema, day: Period, stem: Path) -> Shar
         moments=moments_of(packer.numbers),
         missing=packer.missing,
         segments=[_commonest(column) for column in segment_columns(rows)],
-        served=File.of(served) if served else None,
-        fingerprints=File.of(fingerprints) if fingerprints else None,
+        served=served,
+        fingerprints=fingerprints,
         content=int(rows[CONTENT].to_numpy().sum()) if fingerprints else None,
     )
 
@@ -89,6 +87,8 @@ def _as_requested(rows: pa.Table, schema: Schema) -> pa.Table:
 
 
 class ServedRows(NamedTuple):
+    """What live quality needs of a shard's rows: the version and the score that the logs say were served."""
+
     ids: NDArray[np.int64]
     users: NDArray[np.int64]  # keys, or ANONYMOUS
     windows: NDArray[np.int64]  # rows that share one were shown at about the same time
@@ -104,16 +104,19 @@ class ServedRows(NamedTuple):
         rows = pq.ParquetFile(pa.BufferReader(shard.read(records, shard.shards[0].served))).read()
         return cls(*(rows[name].to_numpy() for name in cls._fields))
 
-    def as_table(self) -> pa.Table:
-        return pa.table(self._asdict())
+    @classmethod
+    def of(cls, rows: pa.Table, packer: Packer) -> Self:
+        windows, versions = (rows[name].to_numpy().astype(np.int64) for name in (WINDOW, VERSION))
+        users = packer.groups if len(packer.groups) else np.full(len(rows), ANONYMOUS)
+        return cls(packer.ids, users, windows, versions, rows[SCORE].to_numpy(), packer.labels[0], packer.weights)
 
 
 def served_columns(versions: pa.Array, scores: pa.Array, times: Micros, logs: Logs) -> dict[str, pa.Array]:
     """A value that cannot be read becomes unknown, and costs training no row."""
-    numbers, chances = (as_numbers(own, logs.decimal, {"": ""})[0].to_numpy(False) for own in (versions, scores))
-    whole = (numbers > 0) & (numbers < 2**53) & (numbers == np.floor(numbers))
+    numbers, chances = (as_numbers(text, logs.decimal, {"": ""})[0].to_numpy(False) for text in (versions, scores))
+    is_whole = (numbers > 0) & (numbers < 2**53) & (numbers == np.floor(numbers))
     return {
-        VERSION: pa.array(np.where(whole, numbers, UNKNOWN).astype(np.int64)),
+        VERSION: pa.array(np.where(is_whole, numbers, UNKNOWN).astype(np.int64)),
         SCORE: pa.array(np.where(np.isfinite(chances), chances, np.nan).astype(np.float32)),
         WINDOW: pa.array(times // WINDOW_MICROS),
     }

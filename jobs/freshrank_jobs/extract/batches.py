@@ -22,6 +22,7 @@ from freshrank.logs.arrays import (
     ENCODED,
     LINE,
     POSITION,
+    Mask,
     Problem,
     column_or_nulls,
     faults_of,
@@ -54,7 +55,6 @@ from freshrank.spec import Spec
 from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.limits import LIST_ITEMS, SEGMENT_CHARACTERS
 from freshrank.spec.logs import Logs
-from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.expressions import TIMESTAMP
 from freshrank_jobs.extract.reader import Logged
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Splits
@@ -62,27 +62,29 @@ from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Splits
 MAX_WEIGHT = 1e9
 QUERY = "the query's result"
 _PART = "__batch_part"
+# For each label, the rows in which it is written as -1.
+Minus = dict[str, Mask]
 
 
 @dataclass(frozen=True)
 class Batcher:
+    """Gathers a task's tables, parts them by day, and converts them."""
+
     spec: Spec
     where: str  # describes the logs in errors
     splits: Splits
     only: Collection[Period] | None = None  # the days to keep of a log that holds many
     from_joins: Collection[str] = ()  # the columns that may come from another table
 
-    def batches(self, tables: Iterable[Logged]) -> Iterator[Batch]:
+    def batches(self, tables: Iterable[Logged]) -> Iterator["Batch"]:
         spec, schema = self.spec, Schema.of(self.spec)
         for period, parts, logged in _gathered(tables):
             times = times_of(logged, spec.logs)
             for day, rows, time in [(period, logged, times)] if spec.logs.by_day else self._by_day(logged, times):
-                converted = convert(rows, spec, schema, self.where, time)
-                yield Batch(spec, day, parts, rows, converted, time, self.splits, self.from_joins)
+                converted = _convert(rows, spec, schema, self.where, time)
+                yield Batch(spec, day, parts, rows, *converted, time, self.splits, self.from_joins)
 
-    def _by_day(
-        self, rows: pa.Table, time: NDArray[np.int64]
-    ) -> Iterator[tuple[Period | None, pa.Table, NDArray[np.int64]]]:
+    def _by_day(self, rows: pa.Table, time: Micros) -> Iterator[tuple[Period | None, pa.Table, Micros]]:
         numbers = day_numbers(time, self.spec.logs.timezone)
         order = np.argsort(numbers, kind="stable")
         for start, stop in runs(numbers[order]):
@@ -94,108 +96,27 @@ class Batcher:
 
 
 @dataclass(frozen=True)
-class Converted:
-    values: pa.Table
-    faults: pa.Array  # for each row, the code of the reason to set it aside, or null
-    minus: dict[str, NDArray[np.bool_]]  # for each label, the rows in which it is written as -1
-
-
-def computed(role: str) -> str:
-    """Name the column in which Spark gives the value of a label's or the weight's expression."""
-    return f"_{role}"
-
-
-def model_inputs(
-    rows: pa.Table, schema: Schema, names: Iterable[str], logs: Logs, where: str
-) -> tuple[dict[str, pa.Array], list[Problem]]:
-    """Return the model's input for each named column, and which rows' inputs are unusable."""
-    inputs, problems = {}, list[Problem]()
-    for name in names:
-        inputs[schema.inputs[name]], own = schema.logged[name].from_logs(logged_column(rows, name, logs, where))
-        problems += own
-    return inputs, problems
-
-
-def convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micros) -> Converted:
-    values, problems = model_inputs(rows, schema, spec.features.columns, spec.logs, where)
-    if spec.features.time:
-        values[schema.inputs[REQUEST_TIME]] = request_times(times)
-    extras = {segment_column(number): name for number, name in enumerate(spec.segments)}
-    units = {target: name for target, name in ((GROUP, spec.group), (REQUEST, spec.request)) if name}
-    for target, name in (units | extras).items():
-        values[target], own = logged_column(rows, name, spec.logs, where).as_ids()
-        problems += own
-        if target in extras and values[target].type != pa.int64():  # Segments are named in manifests and reports.
-            too_long = mask(pc.greater(pc.utf8_length(values[target].cast(pa.string())), SEGMENT_CHARACTERS))
-            problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
-    problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
-    minus = {}
-    for name, source in spec.labels.items():
-        logged = _either(rows, computed(label_column(name)), source)
-        numbers, is_null = as_answers(_single_label(logged, f"The label {name} ({source})"))
-        # A row with a count of 2 is rejected, and the data checks still have to know that it was no negative.
-        labels = np.where(np.isnan(numbers), UNKNOWN_LABEL, numbers > 0).astype(np.int8)
-        values[label_column(name)], minus[name] = pa.array(labels), numbers == -1
-        problems.append((~(is_null | (numbers == 0) | (np.abs(numbers) == 1)), Rejection(Reason.BAD_LABEL, name)))
-    if spec.weight:
-        column = LoggedColumn(spec.weight, _either(rows, computed(WEIGHT), spec.weight), spec.logs, where)
-        weights = (values.setdefault(WEIGHT, column.as_numbers()[0])).to_numpy(zero_copy_only=False)
-        problems.append((~((weights >= 0) & (weights <= MAX_WEIGHT)), Rejection(Reason.BAD_WEIGHT)))
-    if spec.logs.served_version:
-        names = spec.logs.served_version, spec.logs.served_score or ""
-        versions, scores = (logged_column(rows, name, spec.logs, where).singles() for name in names)
-        values |= served_columns(versions, scores, times, spec.logs)
-    ids = {*units, *extras, *(schema.inputs[name] for name in (*spec.features.categorical, *spec.features.keys_only))}
-    values |= {name: values[name].dictionary_encode() for name in ids if values[name].type == pa.string()}
-    return Converted(pa.table(values), faults_of(rows, problems), minus)
-
-
-def request_times(times: Micros) -> pa.Array:
-    return pa.array(times // 1_000_000, mask=times == NO_TIME)
-
-
-def with_text_ids(values: pa.Table) -> pa.Table:
-    """Write the ids that were left as integers or dictionaries in the form that a request carries."""
-    ids = pa.int64(), ENCODED
-    return values.cast(pa.schema(f.with_type(pa.string()) if f.type in ids else f for f in values.schema))
-
-
-def label_signs(values: pa.Array, role: str) -> NDArray[np.float64]:
-    """Read a label's column as 1, 0 or -1. Any other value becomes NaN."""
-    return as_signs(_single_label(values, role))
-
-
-def _single_label(values: pa.Array, role: str) -> pa.Array:
-    if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
-        expand = " For a list of clicked items, use logs.expand." * pa.types.is_list(values.type)
-        raise InputError(f"{role} gives {values.type!s:.80}. Make it true or false.{expand}")
-    return values
-
-
-def _either(rows: pa.Table, first: str, second: str) -> pa.Array:
-    return column_or_nulls(rows, first if first in rows.column_names else second)
-
-
-@dataclass(frozen=True)
 class Batch:
-    """Unless its name says otherwise, each array has only the rows that are kept."""
+    """Converted rows of one day. Unless its name says otherwise, each array has only the rows that are kept."""
 
     spec: Spec
     day: Period | None  # None for rows that have no time, in a log that holds many days
     parts: Sequence[Part]  # a query's rows have none
     logged: pa.Table  # all rows
-    converted: Converted  # likewise
-    all_times: NDArray[np.int64]
+    all_values: pa.Table
+    faults: pa.Array  # for each row, the code of the reason to set it aside, or null
+    minus: Minus  # of all rows
+    all_times: Micros
     splits: Splits
     from_joins: Collection[str]
 
     @cached_property
     def is_kept(self) -> NDArray[np.bool_]:
-        return mask(self.converted.faults.is_null())
+        return mask(self.faults.is_null())
 
     @cached_property
     def values(self) -> pa.Table:
-        return self.converted.values if self.is_kept.all() else self.converted.values.filter(self.is_kept)
+        return self.all_values if self.is_kept.all() else self.all_values.filter(self.is_kept)
 
     @cached_property
     def time(self) -> NDArray[np.int64]:
@@ -206,9 +127,7 @@ class Batch:
         """Return the values with all else that duplicates, slices and shards need."""
         logs = self.spec.logs
         names = dict.fromkeys(filter(None, [logs.id, *(LISTED if logs.expand else ())]))
-        ids = {
-            name: logged_column(self.logged, name, logs, "the logs").singles().filter(self.is_kept) for name in names
-        }
+        ids = {n: logged_column(self.logged, n, logs, "the logs").singles().filter(self.is_kept) for n in names}
         places = self.by_part([self.splits.number(*split) << POSITION_BITS for split in self.origins]) | self.position
         columns = fingerprints(self.spec, pa.table(ids), self.values, self.time, self._hashes[1])
         columns |= {TIME: self.time, PLACE: places, CONTENT: self.hashes, ROW_ID: self._ids()}
@@ -219,12 +138,10 @@ class Batch:
         """Where the spec names no request, each row that was expanded is one."""
         if self.spec.request:
             return whole(self.values[REQUEST])
+        if not (self.parts and self.spec.logs.expand):
+            return None
         seeds = [salt(*map(str, (self.day, *split))) for split in self.origins]
-        return (
-            pa.array(self.position // LIST_ITEMS ^ self.by_part(seeds))
-            if self.parts and self.spec.logs.expand
-            else None
-        )
+        return pa.array(self.position // LIST_ITEMS ^ self.by_part(seeds))
 
     @property
     def hashes(self) -> Hashes:
@@ -276,12 +193,86 @@ class Batch:
         order, rest = mixed(self.seeded ^ mixed(self.time).view(np.int64)), np.uint64(64 - IDENTITY_BITS)
         if self.parts:
             return (order >> rest).view(np.int64)
-        seen = [
-            name for name in self.values.column_names if name in (GROUP, REQUEST) or name.startswith(label_column(""))
-        ]
-        return (order >> IDENTITY_BITS << IDENTITY_BITS | row_hashes(self.values.select(seen), self.time) >> rest).view(
-            np.int64
-        )
+        seen = [n for n in self.values.column_names if n in (GROUP, REQUEST) or n.startswith(label_column(""))]
+        identity = row_hashes(self.values.select(seen), self.time) >> rest
+        return (order >> IDENTITY_BITS << IDENTITY_BITS | identity).view(np.int64)
+
+
+def _convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micros) -> tuple[pa.Table, pa.Array, Minus]:
+    """Return a batch's `all_values`, `faults` and `minus`."""
+
+    def computed_or(role: str, source: str) -> pa.Array:
+        return column_or_nulls(rows, computed(role) if computed(role) in rows.column_names else source)
+
+    values, problems = model_inputs(rows, schema, spec.features.columns, spec.logs, where)
+    if spec.features.time:
+        values[schema.inputs[REQUEST_TIME]] = request_times(times)
+    extras = {segment_column(number): name for number, name in enumerate(spec.segments)}
+    units = {target: name for target, name in ((GROUP, spec.group), (REQUEST, spec.request)) if name}
+    for target, name in (units | extras).items():
+        values[target], unusable = logged_column(rows, name, spec.logs, where).as_ids()
+        problems += unusable
+        if target in extras and values[target].type != pa.int64():  # Segments are named in manifests and reports.
+            too_long = mask(pc.greater(pc.utf8_length(values[target].cast(pa.string())), SEGMENT_CHARACTERS))
+            problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
+    problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
+    minus = {}
+    for name, source in spec.labels.items():
+        logged = computed_or(label_column(name), source)
+        numbers, is_null = as_answers(_single_label(logged, f"The label {name} ({source})"))
+        # A row with a count of 2 is rejected, and the data checks still have to know that it was no negative.
+        labels = np.where(np.isnan(numbers), UNKNOWN_LABEL, numbers > 0).astype(np.int8)
+        values[label_column(name)], minus[name] = pa.array(labels), numbers == -1
+        problems.append((~(is_null | (numbers == 0) | (np.abs(numbers) == 1)), Rejection(Reason.BAD_LABEL, name)))
+    if spec.weight:
+        column = LoggedColumn(spec.weight, computed_or(WEIGHT, spec.weight), spec.logs, where)
+        weights = (values.setdefault(WEIGHT, column.as_numbers()[0])).to_numpy(zero_copy_only=False)
+        problems.append((~((weights >= 0) & (weights <= MAX_WEIGHT)), Rejection(Reason.BAD_WEIGHT)))
+    if spec.logs.served_version:
+        names = spec.logs.served_version, spec.logs.served_score or ""
+        versions, scores = (logged_column(rows, name, spec.logs, where).singles() for name in names)
+        values |= served_columns(versions, scores, times, spec.logs)
+    ids = {*units, *extras, *(schema.inputs[name] for name in (*spec.features.categorical, *spec.features.keys_only))}
+    values |= {name: values[name].dictionary_encode() for name in ids if values[name].type == pa.string()}
+    return pa.table(values), faults_of(rows, problems), minus
+
+
+def model_inputs(
+    rows: pa.Table, schema: Schema, names: Iterable[str], logs: Logs, where: str
+) -> tuple[dict[str, pa.Array], list[Problem]]:
+    """Return the model's input for each named column, and which rows' inputs are unusable."""
+    inputs, problems = {}, list[Problem]()
+    for name in names:
+        inputs[schema.inputs[name]], unusable = schema.logged[name].from_logs(logged_column(rows, name, logs, where))
+        problems += unusable
+    return inputs, problems
+
+
+def computed(role: str) -> str:
+    """Name the column in which Spark gives the value of a label's or the weight's expression."""
+    return f"_{role}"
+
+
+def request_times(times: Micros) -> pa.Array:
+    return pa.array(times // 1_000_000, mask=times == NO_TIME)
+
+
+def with_text_ids(values: pa.Table) -> pa.Table:
+    """Write the ids that were left as integers or dictionaries in the form that a request carries."""
+    ids = pa.int64(), ENCODED
+    return values.cast(pa.schema(f.with_type(pa.string()) if f.type in ids else f for f in values.schema))
+
+
+def label_signs(values: pa.Array, role: str) -> NDArray[np.float64]:
+    """Read a label's column as 1, 0 or -1. Any other value becomes NaN."""
+    return as_signs(_single_label(values, role))
+
+
+def _single_label(values: pa.Array, role: str) -> pa.Array:
+    if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
+        expand = " For a list of clicked items, use logs.expand." * pa.types.is_list(values.type)
+        raise InputError(f"{role} gives {values.type!s:.80}. Make it true or false.{expand}")
+    return values
 
 
 def times_of(rows: pa.Table, logs: Logs) -> NDArray[np.int64]:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.features.keys import compacted
-from freshrank.history.aggregators import Memory, events_of, keys_of, memories_of
+from freshrank.history.aggregators import Aggregator, aggregators_of, events_of, keys_of
 from freshrank.history.clock import NEVER, Clock
 from freshrank.history.events import KEY, TIME, Stored, write_range
 from freshrank.logs.arrays import integers, starts_of_runs, whole, with_columns
@@ -33,91 +33,87 @@ from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, pac
 
 _CUTOFF, _NUMBER, _ANSWER = "cutoff", "number", "answer"
 R = TypeVar("R")
-# Where a range's task has written, and for each feature its rows, its distinct keys and its latest time.
+# For each blob that a range's task has written to, and each feature: its rows, distinct keys and latest time.
 Written = dict[str, dict[str, tuple[int, int, int]]]
+Task = Sequence[Unfinished]
 # Writes a task's drafts, given a function that completes their rows.
-Write = Callable[[Sequence[Unfinished], Callable[[pa.Table], pa.Table]], list[R]]
+Write = Callable[[Task, Callable[[pa.Table], pa.Table]], list[R]]
 
 
 @dataclass(frozen=True)
 class Counters:
+    """The executors' work for one attempt's counters and sequences. `History` plans it and publishes the result."""
+
     spec: Spec
     ranges: int
     base: Stored | None  # the snapshot to go on from
     until: int
     earlier: Sequence[Stored]  # the stored events that count
-    fresh: Mapping[Period, Location]  # where to store the events of the periods that have none yet
+    fresh: Mapping[Period, str]  # the blobs for the events of the periods that have none yet
     counted: Collection[Period]  # those of them that count
-    snapshots: Mapping[int, Location]  # by cutoff
+    snapshots: Mapping[int, str]  # the blobs for the snapshots, by cutoff
+    folders: Mapping[str, Location]  # where each blob is written
 
     def run(
-        self,
-        engine: Engine,
-        tasks: Sequence[Sequence[Unfinished]],
-        days: Collection[Period],
-        size: float,
-        write: Write[R],
+        self, engine: Engine, tasks: Sequence[Task], days: Collection[Period], size: float, write: Write[R]
     ) -> tuple[list[R], list[Written]]:
         """Store the events and the snapshots, and write the drafts of these `days`."""
         assert engine.scratch
         size += 16 * sum(sum(stored.contents.rows.values()) for stored in (*self.earlier, *filter(None, [self.base])))
         steps = (self.ranges, self._answer), (max(len(tasks), 1), partial(self._finish, write))
         results = engine.shuffle(partial(self._ask, set(days), engine.scratch), list(enumerate(tasks)), size, *steps)
-        return [each for each in results if not isinstance(each, dict)], [
-            each for each in results if isinstance(each, dict)
-        ]
+        shards = [result for result in results if not isinstance(result, dict)]
+        return shards, [result for result in results if isinstance(result, dict)]
 
     @cached_property
     def _schema(self) -> Schema:
         return Schema.of(self.spec)
 
     @cached_property
-    def _memories(self) -> list[Memory]:
-        return memories_of(self._schema, Clock.of(self.spec))
+    def _aggregators(self) -> list[Aggregator]:
+        return aggregators_of(self._schema, Clock.of(self.spec))
 
-    def _ask(
-        self, days: Collection[Period], scratch: Location, numbered: tuple[int, Sequence[Unfinished]]
-    ) -> Iterator[Message]:
+    def _ask(self, days: Collection[Period], scratch: Location, numbered: tuple[int, Task]) -> Iterator[Message]:
         """Events are labelled with their feature's number and their period, and questions with that and their task."""
         (task, drafts), schema, clock = numbered, self._schema, Clock.of(self.spec)
-        sources = (source for feature in schema.remembered for source in feature.sources)
+        sources = (source for feature in schema.from_history for source in feature.sources)
         columns = [*{schema.inputs[source] for source in sources}, *map(label_column, schema.labels)]
         tables = defaultdict[tuple[int, Period | int], list[pa.Table]](list)
         for day, rows in ((draft.day, rows) for draft in drafts if len(rows := draft.read(columns))):
             times, keys = integers(rows, slices.TIME), list(keys_of(rows, schema).values())
             cutoffs = clock.cutoffs_for(day, times)
-            for at, memory in enumerate(self._memories):
+            for at, aggregator in enumerate(self._aggregators):
                 if day in self.fresh:
-                    tables[at, day].append(events_of(memory, rows, keys[at], times, day, schema, clock))
+                    tables[at, day].append(events_of(aggregator, rows, keys[at], times, day, schema, clock))
                 if day in days:
                     tables[at, task].append(pa.table({KEY: keys[at], _CUTOFF: cutoffs}))
         numbers = {}
         for label, parts in tables.items():
             rows = pa.concat_tables(parts)
             if label[1] == task:
-                rows, numbers[self._memories[label[0]].feature.name] = _distinct(rows)
+                rows, numbers[self._aggregators[label[0]].feature.name] = _distinct(rows)
             yield from by_range(rows, KEY, self.ranges, label)
         yield 0, (task, (drafts, spill(pa.table(numbers), scratch, "questions") if numbers else None))
 
     def _answer(self, number: int, inbox: list[tuple[Any, Any]]) -> Iterator[Message]:
         """Do the work of one range of keys."""
-        received, written = defaultdict[tuple[int, Period | int], list[pa.Table]](list), Written()
+        received = defaultdict[tuple[int, Period | int], list[pa.Table]](list)
+        written: Written = {blob: {} for blob in self.folders}
         for label, content in inbox:
             if isinstance(label, int):  # A task's drafts go on to the task that writes them.
                 yield label, (None, content)
             else:
                 received[label].append(unpacked(content))
-        for at, memory in enumerate(self._memories):
-            name, events = memory.feature.name, list[pa.Table]()
-            for day, folder in self.fresh.items():
-                merged = memory.merged(
-                    pa.concat_tables([memory.event_schema.empty_table(), *received.pop((at, day), [])])
-                )
-                written.setdefault(str(folder), {})[name] = _write(merged, folder, name, number)
+        for at, aggregator in enumerate(self._aggregators):
+            name, events = aggregator.feature.name, list[pa.Table]()
+            for day, blob in self.fresh.items():
+                tables = [aggregator.event_schema.empty_table(), *received.pop((at, day), [])]
+                merged = aggregator.merged(pa.concat_tables(tables))
+                written[blob][name] = _write(merged, self.folders[blob], name, number)
                 events += [merged] if day in self.counted else []
-            timeline = memory.timeline(*self._inputs(memory, number, events))
-            for cutoff, folder in self.snapshots.items():
-                written.setdefault(str(folder), {})[name] = _write(timeline.snapshot(cutoff), folder, name, number)
+            timeline = aggregator.timeline(*self._inputs(aggregator, number, events))
+            for cutoff, blob in self.snapshots.items():
+                written[blob][name] = _write(timeline.snapshot(cutoff), self.folders[blob], name, number)
             for task in [task for feature, task in received if feature == at]:
                 (questions,) = received.pop((at, task))
                 questions = questions.take(np.argsort(integers(questions, KEY)))  # Sorted keys are quick to look up.
@@ -141,21 +137,17 @@ class Counters:
 
         return ((DRIVER, result) for result in write(drafts, complete))
 
-    def _inputs(self, memory: Memory, number: int, fresh: list[pa.Table]) -> tuple[pa.Table, int, pa.Table]:
+    def _inputs(self, aggregator: Aggregator, number: int, fresh: list[pa.Table]) -> tuple[pa.Table, int, pa.Table]:
         """Return this range's part of the base snapshot, that snapshot's cutoff, and the events that are needed."""
-        name, base = memory.feature.name, self.base.contents.until if self.base else NEVER
-        spans, events = memory.spans(base, self.until), [memory.event_schema.empty_table()]
+        name, base = aggregator.feature.name, self.base.contents.until if self.base else NEVER
+        spans, events = aggregator.spans(base, self.until), [aggregator.event_schema.empty_table()]
         earlier = (stored for stored in self.earlier if name in stored.contents.rows and stored.overlaps(spans))
         for table in (*fresh, *(stored.read(name, number, self.ranges) for stored in earlier)):
             times = integers(table, TIME)
             events.append(table.filter(np.any([(start <= times) & (times < stop) for start, stop in spans], 0)))
-        has_snapshot = self.base and name in self.base.contents.rows
-        snapshot = (
-            self.base.read(name, number, self.ranges)
-            if self.base and has_snapshot
-            else memory.snapshot_schema.empty_table()
-        )
-        return snapshot, base, pa.concat_tables(events)
+        if self.base and name in self.base.contents.rows:
+            return self.base.read(name, number, self.ranges), base, pa.concat_tables(events)
+        return aggregator.snapshot_schema.empty_table(), base, pa.concat_tables(events)
 
 
 def _distinct(questions: pa.Table) -> tuple[pa.Table, pa.Array]:

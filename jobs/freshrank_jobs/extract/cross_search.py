@@ -50,11 +50,8 @@ def choose_crosses(workspace: Workspace, spec: Spec, days: Days) -> bool:
         # An edit keeps the live model's crosses where it can, so that the gate compares the edit and nothing else.
         live = lineage_before(workspace, days.input_files.day).baseline
         former = live.plan.spec.features.wide_crosses if live else "auto"
-        kept = (
-            []
-            if former == "auto"
-            else [c for c in former if {*c} <= {*crossable(spec)} and c not in spec.features.crosses]
-        )
+        kept = [] if former == "auto" else [cross for cross in former if {*cross} <= {*crossable(spec)}]
+        kept = [cross for cross in kept if cross not in spec.features.crosses]
         chosen = [*kept, *(pair for pair in useful if set(pair) not in map(set, kept))][: max(len(kept), len(useful))]
     with workspace.transaction():
         if not documents.has(FoundCrosses, settings):
@@ -68,14 +65,12 @@ def _useful(days: Days) -> list[list[str]] | None:
     tasks = np.unique(np.linspace(0, max(len(days.reader.shares()) - 1, 0), SAMPLED_TASKS).astype(int)).tolist()
     sample = partial(_sample, Batcher(spec, days.where(day), Splits([]), days.only), day, SAMPLE_ROWS // len(tasks))
     # Without SQL, the driver reads them while Spark starts, one at a time to spare its memory.
-    is_heavy = days.needs_spark or days.joined  # A joined table may not fit in this process.
-    if is_heavy:
-        results = days.map(engine, sample, tasks)
+    if days.needs_spark or days.joined:  # A joined table may not fit in this process.
+        results = days.map(sample, tasks)
     else:
-        reader = days.shaping(lambda: engine.spark)
-        parts = [
-            replace(part, file=replace(part.file, most_rows=SAMPLE_ROWS // SAMPLED_TASKS)) for part in reader.parts
-        ]
+        reader = days.shaping(engine.spark)
+        most_rows = SAMPLE_ROWS // SAMPLED_TASKS
+        parts = [replace(part, file=replace(part.file, most_rows=most_rows)) for part in reader.parts]
         results = [replace(reader, parts=parts).map(Engine(), sample, [task])[0] for task in tasks]
     if not (samples := [rows for result in results for rows in result]):
         return None
@@ -88,9 +83,9 @@ def _useful(days: Days) -> list[list[str]] | None:
     most = len(spec.features.columns) // FEATURES_A_CROSS if is_large else MOST_CROSSES
     keys = {name: rows[str(at)].to_numpy() for at, name in enumerate(crossable(spec))}
     declared = [set(cross) for cross in spec.features.crosses]
-    if found := [pair for pair in useful_pairs(keys, rows[_LABEL].to_numpy() > 0, most) if set(pair) not in declared]:
-        log.info("These pairs are crossed: %s.", ", ".join(map(" x ".join, found)))
-    return found
+    if pairs := [pair for pair in useful_pairs(keys, rows[_LABEL].to_numpy() > 0, most) if set(pair) not in declared]:
+        log.info("These pairs are crossed: %s.", ", ".join(map(" x ".join, pairs)))
+    return pairs
 
 
 def _sample(batcher: Batcher, last_day: Period, count: int, task: int, tables: Iterable[Logged]) -> list[pa.Table]:
@@ -103,11 +98,8 @@ def _sample(batcher: Batcher, last_day: Period, count: int, task: int, tables: I
             rows, inputs = batch.values.slice(0, count), Schema.of(spec).inputs
             encoded = (encode_values(name, whole(rows[inputs[name]])) for name in crossable(spec))
             keys = {str(at): keys[indices] for at, (keys, indices) in enumerate(encoded)}
-            others = {
-                _DAY: pa.repeat(batch.day, len(rows)),
-                _TIME: batch.time[:count],
-                _LABEL: rows[label_column(spec.main_label)].to_numpy().copy(),
-            }
+            labels = rows[label_column(spec.main_label)].to_numpy().copy()
+            others = {_DAY: pa.repeat(batch.day, len(rows)), _TIME: batch.time[:count], _LABEL: labels}
             samples.append(pa.table(keys | others))
             if not (count := count - len(rows)):
                 break

@@ -22,7 +22,7 @@ from freshrank.spec.logs import DAY
 from freshrank.spec.names import mentioned
 from freshrank.spec.sql import required_columns
 from freshrank_jobs.extract.batches import QUERY, computed
-from freshrank_jobs.extract.engine import Engine, R
+from freshrank_jobs.extract.engine import R
 from freshrank_jobs.extract.expressions import TIMESTAMP, Expressions, StartSpark, Step
 from freshrank_jobs.extract.joins import Joins, TableFiles
 from freshrank_jobs.extract.reader import Inventory, Logged, Reader
@@ -36,7 +36,10 @@ log = logging.getLogger("freshrank")
 
 @dataclass(frozen=True)
 class Days:
-    """Spark is imported only where it is needed, since that alone takes a second."""
+    """Opened logs, from which tasks or this process get shaped rows.
+
+    Spark is imported only where it is needed, since that alone takes a second.
+    """
 
     spec: Spec
     input_files: InputFiles
@@ -57,16 +60,13 @@ class Days:
         reader = replace(inventory.reader(logs, listings), expand=logs.expand)
         days = cls(spec, input_files, inventory, periods, reader, joined)
         if listings and input_files.day not in reader.days:
-            raise InputError(
-                f"There are no logs for {input_files.day} in {listings[input_files.day].path}. It is empty."
-            )
+            path = listings[input_files.day].path
+            raise InputError(f"There are no logs for {input_files.day} in {path}. It is empty.")
         for day, pairs in groupby(zip(reader.days, reader.parts, strict=True), lambda pair: pair[0]):
             days._check_columns(day, column_names(parts := [part for _, part in pairs]))
             layouts = [set(part.sources) for part in parts]
-            if lacking := sorted(set.union(*layouts) - set.intersection(*layouts)):
-                log.warning(
-                    "Some files of %s lack %s, which is read as missing there", days.where(day), ", ".join(lacking)
-                )
+            if lacking := ", ".join(sorted(set.union(*layouts) - set.intersection(*layouts))):
+                log.warning("Some files of %s lack %s, which is read as missing there", days.where(day), lacking)
         return days
 
     def within(self, parts: Sequence[Part], days: Collection[Period]) -> "Days":
@@ -85,30 +85,29 @@ class Days:
         source = QUERY if self.spec.logs.sql else self.input_files.logs[day].path
         return source + " or the tables joined to it" * bool(self.joined)
 
-    def map(
-        self, engine: Engine, work: Callable[[int, Iterator[Logged]], R], only: Collection[int] | None = None
-    ) -> list[R]:
+    def map(self, work: Callable[[int, Iterator[Logged]], R], only: Collection[int] | None = None) -> list[R]:
         """Call `work` in each task, with the task's number and its shaped rows.
 
         Unless Spark shapes them, a task gets the same rows in the same order each time, and `only` some may be run.
         For a query, `only` asks for any sample.
         """
+        engine = self.inventory.engine
         if not self.spec.logs.sql:
-            return self.shaping(lambda: engine.spark).map(engine, work, only)
+            return self.shaping(engine.spark).map(engine, work, only)
         from freshrank_jobs.extract.spark_sql import map_computed
 
         days, is_sample = sorted(self.periods, reverse=True), only is not None
-        return map_computed([self._computed(lambda: engine.spark, day, None, is_sample) for day in days], work)
+        return map_computed([self._computed(engine.spark, day, None, is_sample) for day in days], work)
 
     def sample(self, count: int, start_spark: StartSpark, reader: Reader | None = None) -> Iterator[Logged]:
         """Yield the first rows in this process. The days must have been `opened` for that many."""
         if self.spec.logs.sql:
-            return self._computed(start_spark, self.input_files.day, reader).logged(count)
+            return self._computed(start_spark, self.input_files.day, reader, False).logged(count)
         return (reader or self.shaping(start_spark)).logged(start_spark)
 
     @property
     def needs_spark(self) -> bool:
-        return bool(self.spec.logs.sql) or self.shaping(lambda: self.inventory.engine.spark).needs_spark
+        return bool(self.spec.logs.sql) or self.shaping(self.inventory.engine.spark).needs_spark
 
     @cached_property
     def expressions(self) -> Expressions:
@@ -118,9 +117,8 @@ class Days:
         steps = [step for step in steps if not step.source.isidentifier()]
         steps += [Step(TIMESTAMP, "logs.time", logs.time)] if logs.time and needs_spark(logs) else []
         converted = filter(None, [*spec.labels.values(), spec.weight, logs.time, *spec.breakdowns, *spec.newer_columns])
-        return Expressions.of(
-            logs, steps, {*converted, *(LISTED if logs.expand else ())}, self.where(self.input_files.day)
-        )
+        used = {*converted, *(LISTED if logs.expand else ())}
+        return Expressions.of(logs, steps, used, self.where(self.input_files.day))
 
     @property
     def can_skip_days(self) -> bool:
@@ -180,9 +178,7 @@ class Days:
         rest = self.spec.model_copy(update={"logs": self.spec.logs.model_copy(update={"sql": None})})
         return {*rest.mentioned_columns, *self.spec.logs.query_keys}
 
-    def _computed(
-        self, start_spark: StartSpark, day: Period, reader: Reader | None, is_sample: bool = False
-    ) -> "Computed":
+    def _computed(self, start_spark: StartSpark, day: Period, reader: Reader | None, is_sample: bool) -> "Computed":
         from freshrank_jobs.extract.unreadable_rows import with_unreadable_rows
 
         query = self.query(start_spark, day)

@@ -29,6 +29,8 @@ LEAST_SHARE, LEAST_SHARE_OF_MANY, MANY_TASKS = 1 / 8, 1 / 2, 64
 
 @dataclass(frozen=True)
 class Piece:
+    """Shuffled rows of one day from one task, which are a shard already or else a draft."""
+
     day: Period
     task: int
     rows: int
@@ -41,6 +43,9 @@ class Piece:
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
         return read_spill(self.file, columns)
+
+    def slices(self, cuts: Sequence[Moment]) -> range:
+        return range(bisect_right(cuts, self.first), bisect_right(cuts, self.last) + 1)
 
 
 # A piece that is no shard, with the numbers of its rows that are copies.
@@ -82,7 +87,7 @@ def unfinished(drafts: Iterable[Draft], cuts: Sequence[Moment], first_index: int
     """Deal out one day's drafts. A sorted one is spread over several of its slice's shards."""
     by_slice = defaultdict[int, list[tuple[Draft, float]]](list)
     for piece, copies in drafts:
-        for number in (numbers := range(bisect_right(cuts, piece.first), bisect_right(cuts, piece.last) + 1)):
+        for number in (numbers := piece.slices(cuts)):
             by_slice[number].append(((piece, copies), piece.size / len(numbers)))
     for number, sized in sorted(by_slice.items()):
         count, day = math.ceil(sum(size for _, size in sized)), sized[0][0][0].day
@@ -104,5 +109,5 @@ def finish_shards(
     task: Sequence[Unfinished],
     complete: Callable[[pa.Table], pa.Table] = lambda rows: rows,
 ) -> list[tuple[Period, int, Shard]]:
-    shards = ((each, each.write(schema, folders[each.day], complete)) for each in task if each.day in folders)
-    return [(each.day, each.slice, shard) for each, shard in shards if shard]
+    shards = ((todo, todo.write(schema, folders[todo.day], complete)) for todo in task if todo.day in folders)
+    return [(todo.day, todo.slice, shard) for todo, shard in shards if shard]

@@ -7,7 +7,7 @@ are separate impressions. Other repeats of a precise time are copies only if the
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, Self
@@ -26,7 +26,6 @@ from freshrank.records.manifest import Manifest
 from freshrank.records.row_hashes import CONTENT, FINGERPRINT, IS_NAMED, MAIN_LABEL, OUTCOME, STORED, SUBJECT
 from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.spec import Spec
-from freshrank_jobs.extract.duplicates import Repeats
 from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, shares, unpacked
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Moment, Splits, slice_numbers
 from freshrank_jobs.extract.survey import DaySurvey
@@ -50,6 +49,7 @@ ROWS_A_RANGE = 2_000_000
 MARKS = [*STORED.names, IS_NAMED, OUTCOME, CONTENT, TIME, PLACE]
 # The number of a row's source, and below that its own in 32 bits.
 _ROW = "__row"
+Counts = NDArray[np.int64]
 CHANCE = 1e-4
 # Fewer copies than this share of the rows cannot lift a holdout's AUC.
 LEAST_SHARE = 0.02
@@ -84,15 +84,11 @@ def find_copies(
     search = _Search.of(spec, splits, days, {day: manifest for day, (manifest, _) in known.items()})
     stored = [marked for day in known.keys() & set(chain(*search.earlier.values())) for marked in known[day][1]]
     numbered = [(number, marked) for number, marked in enumerate([*read, *stored]) if marked.day in {*days, *known}]
-    groups, rows = (
-        shares(numbered, [marked.rows for _, marked in numbered], ROWS_A_RANGE),
-        sum(m.rows for _, m in numbered),
-    )
+    sizes = [marked.rows for _, marked in numbered]
+    ranges, rows = len(groups := shares(numbered, sizes, ROWS_A_RANGE)), sum(sizes)
     # Most days have no repeat at all, which eight bytes of each row show.
-    ranges = len(groups)
-    if not search.copied_splits and not engine.shuffle(
-        partial(_fingerprints, ranges), groups, rows, (ranges, _any_repeat)
-    ):
+    send = partial(_fingerprints, ranges)
+    if not search.copied_splits and not engine.shuffle(send, groups, rows, (ranges, _any_repeat)):
         return {}
     ranges, findings = int(len(groups) * search.share) + 1, defaultdict[Period, _Findings](_Findings)
     for day, finding in engine.shuffle(partial(search.dealt, ranges), groups, 16 * rows, (ranges, search.searched)):
@@ -114,7 +110,57 @@ def _any_repeat(_: int, keys: list[NDArray[np.int64]]) -> list[Message]:
 @dataclass
 class _Sums:
     def __add__(self, other: Self) -> Self:
-        return type(self)(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
+        return type(self)(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))
+
+
+@dataclass
+class Repeats(_Sums):
+    """Tells copies from rows that are merely alike, by how often rows repeat and whether their labels do too.
+
+    Independent draws from any population obey two bounds. Of the rows that have at most two others like them, no more
+    than 41% have exactly one. And pairs cannot be common unless triples are too. Copies break both, and repeat their
+    label. The counts add up over ranges of fingerprints. Each list has the whole day's, and then its newest rows'.
+    """
+
+    # The groups of one, two, three and more alike rows. For the newest rows, the rows in such groups.
+    sizes: NDArray[np.int64] = field(default_factory=lambda: np.zeros((2, 4), np.int64))
+    # The pairs whose labels are both false, differ, or are both true. A third list has the repeats in any group.
+    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros((3, 3), np.int64))
+    expected: float = 0  # how many rows would repeat another's ids and time by chance
+
+    @classmethod
+    def of(cls, alike: Counts, sums: Counts, is_newest: Mask, is_first: Mask, chances: NDArray[np.float64]) -> Self:
+        """`alike` has the size of each row's group, and `sums` the `label_sums` of `_Twins`."""
+        sizes = [np.bincount(np.minimum(alike[which], 4), minlength=5)[1:] for which in (is_first, is_newest)]
+        pairs = alike == 2
+        labels = [np.bincount(counted, minlength=4)[1:] for counted in (sums[pairs], sums[pairs & is_newest], sums)]
+        return cls(np.array(sizes), np.array(labels), float(chances.sum()))
+
+    @property
+    def are_copies(self) -> bool:
+        """Tell whether rows that repeat another's features and precise time are too many to be distinct events."""
+        from scipy.special import pdtrc
+
+        (false, differing, true), repeats = self.labels[2], self.labels[2].sum()
+        is_beyond_chance = repeats > EXCESS * self.expected and pdtrc(repeats - 1, self.expected) < 10 * CHANCE
+        return bool(is_beyond_chance and differing <= min(false, true) * LEAST_DISAGREEING)
+
+    @property
+    def suspected_share(self) -> float:
+        """Return the share of the day's distinct rows that come twice, or 0 if chance explains them."""
+        (singles, pairs, triples, _), newest = self.sizes
+        (agreeing, newest_agreeing, _), (differing, newest_differing, _) = self.labels[:, ::2].min(1), self.labels[:, 1]
+        is_suspect = False
+        if newest_agreeing > newest_differing or agreeing > differing:
+            from scipy.special import bdtr, bdtrc, pdtr
+
+            fewest_triples = pairs**2 / TRIPLES_MARGIN / max(singles, 1)
+            too_alike = triples < fewest_triples and bdtr(differing, differing + agreeing, LEAST_DISAGREEING) < CHANCE
+            is_common = agreeing > differing and pairs >= LEAST_SHARE * (singles + pairs)
+            is_suspect = (is_common and (too_alike or pdtr(triples, fewest_triples) < CHANCE)) or (
+                newest_agreeing > newest_differing and bdtrc(newest[1] - 1, newest[:3].sum(), MOST_PAIRED) < CHANCE
+            )
+        return float(pairs / self.sizes[0].sum()) if is_suspect else 0
 
 
 @dataclass
@@ -149,17 +195,14 @@ class _Search:
     @classmethod
     def of(cls, spec: Spec, splits: Splits, days: Mapping[Period, DaySurvey], known: Mapping[Period, Manifest]) -> Self:
         rows = {day: known[day].kept for day in known} | {day: days[day].kept for day in days}
+        files = {day: list(days[day].digests.values()) for day in days} | {day: known[day].files for day in known}
         earlier, copied = {}, dict[Period, list[int]]()
         for day, survey in days.items():
             before = sorted((other for other in rows if other < day), reverse=True)[:EARLIER_PERIODS]
             sizes = np.cumsum([rows[other] for other in before])
             first = Clock.of(spec).period_of(max(survey.start, 0)) if spec.logs.time else day
-            earlier[day] = [
-                other for at, other in enumerate(before) if not at or sizes[at] <= EARLIER_ROWS or other >= first
-            ]
-            seen = {
-                n for other in before for n in (known[other].files if other in known else days[other].digests.values())
-            }
+            earlier[day] = [d for at, d in enumerate(before) if not at or sizes[at] <= EARLIER_ROWS or d >= first]
+            seen = {file_digest for other in before for file_digest in files[other]}
             for file, file_digest in survey.digests.items():
                 if file_digest in seen and survey.file_changes[file] >= LEAST_CHANGES:
                     copied.setdefault(day, []).extend(splits.of_file(file))
@@ -224,29 +267,28 @@ class _Twins(NamedTuple):
     turns_true: Mask  # whether, of the two, the earlier one's label is false and the later one's true
 
     @classmethod
-    def of(cls, own: pa.Table, earlier: Sequence[pa.Table]) -> Self:
+    def of(cls, today: pa.Table, earlier: Sequence[pa.Table]) -> Self:
         """An earlier day's row stays. Of a day's own, the one with the most true labels does, and then the first."""
-        keys, stored = integers(own, FINGERPRINT), STORED.names
-        before = pa.concat_tables(
-            [STORED.empty_table(), *(rows.select(stored).filter(_among(rows, keys)) for rows in earlier)]
-        )
+        keys, stored = integers(today, FINGERPRINT), STORED.names
+        shared = (rows.select(stored).filter(_among(rows, keys)) for rows in earlier)
+        before = pa.concat_tables([STORED.empty_table(), *shared])
         is_later = ~starts_of_runs(keys)
-        at = np.flatnonzero(is_later | np.roll(is_later, -1) | _among(own, np.sort(integers(before, FINGERPRINT))))
-        at = at[np.lexsort([integers(own, name)[at] for name in (PLACE, TIME)])]
-        at = at[places := np.argsort(-integers(own, OUTCOME)[at], kind="stable")]
-        group = pa.concat_tables([before, own.select(stored).take(at)])
+        at = np.flatnonzero(is_later | np.roll(is_later, -1) | _among(today, np.sort(integers(before, FINGERPRINT))))
+        at = at[np.lexsort([integers(today, name)[at] for name in (PLACE, TIME)])]
+        at = at[places := np.argsort(-integers(today, OUTCOME)[at], kind="stable")]
+        group = pa.concat_tables([before, today.select(stored).take(at)])
         _, firsts, numbers, sizes = np.unique(integers(group, FINGERPRINT), True, True, True)
         rows = np.arange(len(before), len(group))
         first, subjects, labels = firsts[numbers[rows]], integers(group, SUBJECT), integers(group, MAIN_LABEL)
         no = np.zeros(len(keys), np.bool_)
-        found = cls(np.ones_like(keys), no, no.copy(), np.zeros_like(keys), no.copy())
-        found.sizes[at], found.is_repeat[at] = sizes[numbers[rows]], rows != first
-        found.clashes[at] = subjects[rows] != subjects[first]
+        twins = cls(np.ones_like(keys), no, no.copy(), np.zeros_like(keys), no.copy())
+        twins.sizes[at], twins.is_repeat[at] = sizes[numbers[rows]], rows != first
+        twins.clashes[at] = subjects[rows] != subjects[first]
         is_known = np.maximum(labels[rows], labels[first]) != UNKNOWN_LABEL
-        found.label_sums[at] = (is_known & (rows != first)) * (1 + labels[rows] + labels[first])
+        twins.label_sums[at] = (is_known & (rows != first)) * (1 + labels[rows] + labels[first])
         is_after = places > np.append(np.full(len(before), -1), places)[first]
-        found.turns_true[at] = (found.label_sums[at] == 2) & (is_after == (labels[rows] == 1))
-        return found
+        twins.turns_true[at] = (twins.label_sums[at] == 2) & (is_after == (labels[rows] == 1))
+        return twins
 
 
 def _settled(spec: Spec, day: Period, survey: DaySurvey, findings: _Findings) -> _Copies:
@@ -273,8 +315,8 @@ def _settled(spec: Spec, day: Period, survey: DaySurvey, findings: _Findings) ->
 
 def _among(rows: pa.Table, keys: NDArray[np.int64]) -> Mask:
     """Tell which of the rows have one of these sorted fingerprints."""
-    own = np.sort(integers(rows, FINGERPRINT))  # A search for sorted keys stays in the cache.
-    shared = own[keys.take(np.searchsorted(keys, own), mode="clip") == own] if len(keys) else keys
+    sought = np.sort(integers(rows, FINGERPRINT))  # A search for sorted keys stays in the cache.
+    shared = sought[keys.take(np.searchsorted(keys, sought), mode="clip") == sought] if len(keys) else keys
     return np.asarray(pc.is_in(rows[FINGERPRINT], pa.array(shared)))
 
 
@@ -288,58 +330,3 @@ def are_separate(false: int, differing: int, true: int, turning_true: int) -> bo
     pairs = false + differing + true
     rate, are_updates = (true + differing / 2) / pairs, max(turning_true / differing, differing / pairs) > UPDATES_SHARE
     return differing >= AS_UNRELATED * 2 * rate * (1 - rate) * pairs and not are_updates
-
-
-@dataclass(frozen=True)
-class Repeats:
-    """Counts that add up over any ranges of fingerprints. Each list has the whole day's, and then its newest rows'."""
-
-    # The groups of one, two, three and more alike rows. For the newest rows, the rows in such groups.
-    sizes: NDArray[np.int64] = field(default_factory=lambda: np.zeros((2, 4), np.int64))
-    # The pairs whose labels are both false, differ, or are both true. A third list has the repeats in any group.
-    labels: NDArray[np.int64] = field(default_factory=lambda: np.zeros((3, 3), np.int64))
-    expected: float = 0  # how many rows would repeat another's ids and time by chance
-
-    @classmethod
-    def of(
-        cls,
-        alike: NDArray[np.int64],
-        sums: NDArray[np.int64],
-        is_newest: NDArray[np.bool_],
-        is_first: NDArray[np.bool_],
-        chances: NDArray[np.float64],
-    ) -> Self:
-        """Given for each row the size of its group, and for a repeat 1 plus the sum of its label and the first's."""
-        sizes = [np.bincount(np.minimum(alike[which], 4), minlength=5)[1:] for which in (is_first, is_newest)]
-        pairs = alike == 2
-        labels = [np.bincount(own, minlength=4)[1:] for own in (sums[pairs], sums[pairs & is_newest], sums)]
-        return cls(np.array(sizes), np.array(labels), float(chances.sum()))
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
-
-    @property
-    def are_copies(self) -> bool:
-        """Tell whether rows that repeat another's features and precise time are too many to be distinct events."""
-        from scipy.special import pdtrc
-
-        (false, differing, true), repeats = self.labels[2], self.labels[2].sum()
-        is_beyond_chance = repeats > EXCESS * self.expected and pdtrc(repeats - 1, self.expected) < 10 * CHANCE
-        return bool(is_beyond_chance and differing <= min(false, true) * LEAST_DISAGREEING)
-
-    @property
-    def suspected_share(self) -> float:
-        """Return the share of the day's distinct rows that come twice, or 0 if chance explains them."""
-        (singles, pairs, triples, _), newest = self.sizes
-        (agreeing, newest_agreeing, _), (differing, newest_differing, _) = self.labels[:, ::2].min(1), self.labels[:, 1]
-        is_suspect = False
-        if newest_agreeing > newest_differing or agreeing > differing:
-            from scipy.special import bdtr, bdtrc, pdtr
-
-            fewest_triples = pairs**2 / TRIPLES_MARGIN / max(singles, 1)
-            too_alike = triples < fewest_triples and bdtr(differing, differing + agreeing, LEAST_DISAGREEING) < CHANCE
-            is_common = agreeing > differing and pairs >= LEAST_SHARE * (singles + pairs)
-            is_suspect = (is_common and (too_alike or pdtr(triples, fewest_triples) < CHANCE)) or (
-                newest_agreeing > newest_differing and bdtrc(newest[1] - 1, newest[:3].sum(), MOST_PAIRED) < CHANCE
-            )
-        return float(pairs / self.sizes[0].sum()) if is_suspect else 0

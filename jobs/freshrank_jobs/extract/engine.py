@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 DRIVER_BYTES = 16 << 20
 DRIVER_THREADS = 8
+# What is made of the logs is larger than their compressed files, and quicker to handle by as much as this.
+DECODED_FACTOR = 32
 # A message with this in place of a task's number passes through the remaining steps.
 DRIVER = -1
 T = TypeVar("T")
@@ -48,8 +50,8 @@ class Engine:
     start_spark: Callable[[], object] | None = None  # without it, all work is done in this process
     scratch: Location | None = None  # a folder that every task can reach, and that is removed after the job
     has_executors: bool = False  # if a cluster has given the job some already, they get even the smallest tasks
+    driver_factor: int = 1  # this process takes on so many times DRIVER_BYTES
 
-    @cached_property
     def spark(self) -> "SparkSession":
         from pyspark.sql import SparkSession
 
@@ -80,17 +82,21 @@ class Engine:
             for tasks, work in steps:
                 inboxes = defaultdict[int, list[Message]](list)
                 for message in messages:
-                    inboxes[_task_of(message[0])].append(message)
+                    inboxes[max(message[0], 0)].append(message)
                 messages = [sent for task in range(tasks) for sent in _received(work, task, inboxes.pop(task, []))]
             return [content for _, content in messages]
         sent = self._context.parallelize(items, max(len(items), 1)).flatMap(send)
         for tasks, work in steps:
-            sent = sent.partitionBy(tasks, _task_of).mapPartitionsWithIndex(partial(_received, work))
+            sent = sent.partitionBy(tasks, partial(max, 0)).mapPartitionsWithIndex(partial(_received, work))
         with task_errors():
             return sent.values().collect()
 
     def is_small(self, size: float) -> bool:
-        return size <= (0 if self.has_executors else DRIVER_BYTES) or self.start_spark is None
+        return size <= (0 if self.has_executors else self.driver_factor * DRIVER_BYTES) or self.start_spark is None
+
+    def after_reading(self, size: float) -> "Engine":
+        """Return the engine for the later steps. Logs that were too small for Spark do not start it after all."""
+        return replace(self, driver_factor=DECODED_FACTOR) if self.is_small(size) else self
 
     def map_files(self, work: Callable[[T], R], items: Sequence[T], size: float) -> list[R]:
         groups = shares(items, [1] * len(items), len(items) / 32 + 1)
@@ -131,13 +137,9 @@ def task_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if ours := re.search(r"^\s*freshrank\.errors\.(\w+Error): (.*)", str(error), re.MULTILINE):
-            raise getattr(errors, ours[1])(ours[2]) from None
+        if raised := re.search(r"^\s*freshrank\.errors\.(\w+Error): (.*)", str(error), re.MULTILINE):
+            raise getattr(errors, raised[1])(raised[2]) from None
         raise
-
-
-def _task_of(address: int) -> int:
-    return max(address, 0)
 
 
 def _received(

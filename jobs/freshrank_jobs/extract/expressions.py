@@ -147,9 +147,8 @@ class Expressions:
             # An expression that also looks at the column as text has its own way with what is not a number.
             is_lenient = any(other.name == use.name and other.kind in ("text", "id") for other in places)
             can_fail = kind in ("number", "cast", "truth") and not is_lenient
-            yield Operand(
-                slice(use.start, use.stop), path, kind, Rejection(Reason.NOT_A_NUMBER, use.name) if can_fail else None
-            )
+            rejection = Rejection(Reason.NOT_A_NUMBER, use.name) if can_fail else None
+            yield Operand(slice(use.start, use.stop), path, kind, rejection)
 
 
 def _conversion(use: str, stored: pa.DataType, is_time: bool, holds: str) -> str:

@@ -1,14 +1,13 @@
-"""The job: read the days that lack records, check their rows, and publish those that are new."""
+"""The job: list the days that lack records, read them in one pass, check their rows, and publish what is new."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
 
-from freshrank.data_checks.joins import join_notes, require_no_hindsight, require_sound_tables
 from freshrank.errors import FreshrankError
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.datasets import DatasetVersion
@@ -37,15 +36,14 @@ from freshrank_jobs.extract.bundle import bundle_tables
 from freshrank_jobs.extract.cluster import Attempt, attempted
 from freshrank_jobs.extract.cross_search import choose_crosses
 from freshrank_jobs.extract.days import Days
-from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.history import Additions, History
+from freshrank_jobs.extract.history import History
+from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight, require_sound_tables
 from freshrank_jobs.extract.leak_check import require_no_leak
 from freshrank_jobs.extract.scan import Scan, boundaries_name
 from freshrank_jobs.extract.selection import select, unread_days
 from freshrank_jobs.extract.slices import Boundaries
 from freshrank_jobs.extract.survey import DaySurvey
 
-log = logging.getLogger("freshrank")
 log = logging.getLogger("freshrank")
 
 
@@ -61,12 +59,11 @@ def extract_dataset(context: Context, input_files: InputFiles, is_baseline: bool
     with attempted(context) as attempt, ThreadPoolExecutor(1) as meanwhile:
         engine, unread = attempt.engine, unread_days(workspace, spec, input_files)[1]
         meanwhile.submit(engine.warm_up, sum(input_files.logs[day].size for day in unread))
-        is_checked = workspace.documents.has(
-            LeakCheck, name := digest(extraction_settings(context.spec), spec.gate.trusted)
-        )
-        if not (is_baseline or is_checked) and require_no_leak(spec, input_files, lambda: engine.spark):
+        name = digest(extraction_settings(context.spec), spec.gate.trusted)
+        needs_check = not (is_baseline or workspace.documents.has(LeakCheck, name))
+        if needs_check and require_no_leak(spec, input_files, engine.spark):
             workspace.documents.put(name, LeakCheck())
-        with offering_exclusion(context.day, unread):
+        with _offering_exclusion(context.day, unread):
             selection = select(workspace, spec, input_files, engine)
             if not is_baseline and choose_crosses(workspace, context.spec, selection.days):
                 spec = as_extracted(workspace, context.spec)
@@ -74,43 +71,39 @@ def extract_dataset(context: Context, input_files: InputFiles, is_baseline: bool
                 if selection.known:
                     selection = select(workspace, spec, input_files, engine)
                 selection = replace(selection, days=selection.days.with_crosses(spec, input_files))
-            scan = Scan.of(engine, workspace, selection, attempt.records)
-        dataset = _published(replace(context, spec=spec), attempt, scan)
+            scan = Scan.of(workspace, selection, attempt.records)
+        dataset = _dataset(replace(context, spec=spec), attempt, scan)
         with workspace.transaction():
             attempt.require_wanted()
             workspace.documents.put(input_files.dataset_name, dataset)
     return input_files
 
 
-def _published(context: Context, attempt: Attempt, scan: Scan) -> DatasetVersion:
-    spec, workspace, engine = context.spec, context.workspace, attempt.engine
-    selection, found, input_files = scan.selection, scan.surveys, scan.selection.days.input_files
-    rejects.require_usable(context, input_files, found, selection.rows)
-    dated = {day: content for day, content in found.items() if day}
-    sizes = selection.sizes or _shares(input_files, dated)
+def _dataset(context: Context, attempt: Attempt, scan: Scan) -> DatasetVersion:
+    """Check the days that are within the history, publish them, and describe the result."""
+    spec, workspace, selection = context.spec, context.workspace, scan.selection
+    days, input_files, clock = selection.days, selection.days.input_files, Clock.of(context.spec)
+    rejects.require_usable(context, input_files, scan.surveys, selection.rows)
+    dated = {day: survey for day, survey in scan.surveys.items() if day}
+    # The bytes of a log that holds many days are divided among them, in proportion to their rows.
+    size, rows = input_files.logs[context.day].size, max(sum(survey.rows for survey in dated.values()), 1)
+    sizes = selection.sizes or {day: size * survey.rows / rows for day, survey in dated.items()}
     in_reach = history_days(spec, context.day, sizes)
-    days = {day: dated[day] for day in in_reach if day in dated}
-    with offering_exclusion(context.day, days):
-        for day in sorted(days.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
-            rejects.require_fit(days[day], days[day].rows, 1, f"rows of {day}")
-    require_no_hindsight(spec, (content.joins for content in days.values()))
-    notes = _checked_joins(context, engine, selection.days, days) if spec.logs.joins else []
-    notes += [*rejects.empty_columns(spec, days[context.day]), *input_files.notes]
-    for note in notes:
-        log.warning("%s", note)
-    deliveries, clock = selection.deliveries(workspace, days), Clock.of(spec)
+    notes = _check(context, days, surveys := {day: dated[day] for day in in_reach if day in dated})
+
+    deliveries = selection.deliveries(workspace, surveys)
     cutoff = min(clock.end(context.day), clock.last_cutoff(micros(datetime.now(UTC) - EPOCH)))
     history = History(workspace, spec, input_files, deliveries, cutoff) if spec.features.history_keys else None
-    names = {day: history.chain.revision(day) if history else deliveries[day] for day in days}
-    revisions = publish_days(attempt, scan, names, history)
+    names = {day: history.chain.revision(day) if history else deliveries[day] for day in surveys}
+    revisions = _publish(attempt, scan, names, history)
     if history:
         history.record()
-    for day, fingerprint in (*selection.fingerprints.items(), *selection.unjoined(days).items()):
+    for day, fingerprint in (*selection.fingerprints.items(), *selection.unjoined(surveys).items()):
         if day in revisions:
             record_receipt(workspace, input_files.settings, day, fingerprint, revisions[day])
     revisions = dict(sorted((selection.known | revisions).items()))
-    read = [input_files.logs[day].size for day in selection.days.periods]
-    readers = [selection.days.reader, *(reader for reader, _ in selection.days.joined)]
+    read = [part.size for part in days.reader.parts] if days.only else [input_files.logs[d].size for d in days.periods]
+    readers = [days.reader, *(reader for reader, _ in days.joined)]
     record_types(workspace, spec, (part for reader in readers for part in reader.parts))
     return DatasetVersion(
         day=context.day,
@@ -120,80 +113,67 @@ def _published(context: Context, attempt: Attempt, scan: Scan) -> DatasetVersion
         sizes={day: sizes[day] for day in revisions},
         beyond_history=input_files.beyond_history + sorted(day for day in sizes if day < in_reach[0]),
         unread=input_files.unread,
-        bytes_read=sum([part.size for part in selection.days.reader.parts] if selection.days.only else read),
+        bytes_read=sum(read),
         table_versions=input_files.table_versions,
-        undated=by_message(found.get(None, DaySurvey()).rejected),
+        undated=by_message(scan.surveys.get(None, DaySurvey()).rejected),
         snapshot=history.snapshot if history else None,
         snapshot_cutoff=moment(cutoff) if history else None,
-        joined_tables=bundle_tables(context, engine, selection.days, cutoff),
+        joined_tables=bundle_tables(context, days, cutoff),
         notes=notes,
     )
 
 
-@contextmanager
-def offering_exclusion(own_day: Period, days: Collection[Period]) -> Iterator[None]:
-    """Add the way out to an error from reading, if the broken file may belong to an earlier day."""
-    try:
-        yield
-    except FreshrankError as error:
-        if set(days) == {own_day}:
-            raise
-        advice = f"If an earlier day than {own_day} cannot be repaired, `freshrank exclude` lets runs go on without it."
-        raise type(error)(f"{error} {advice}") from None
+def _check(context: Context, days: Days, surveys: Mapping[Period, DaySurvey]) -> list[str]:
+    """Refuse unusable rows and broken tables, and return the notes on what may be wrong."""
+    spec, workspace, settings, today = context.spec, context.workspace, days.input_files.settings, surveys[context.day]
+    with _offering_exclusion(context.day, surveys):
+        for day in sorted(surveys.keys() - {context.day, *Quarantine(workspace).excluded_in_any_revision()}):
+            rejects.require_fit(surveys[day], surveys[day].rows, 1, f"rows of {day}")
+    require_no_hindsight(spec, (survey.joins for survey in surveys.values()))
+    notes = [*rejects.empty_columns(spec, today), *days.input_files.notes]
+    if spec.logs.joins:
+        require_sound_tables(spec, today.joins, recent_profiles(workspace, settings, context.day))
+        for day, survey in surveys.items():
+            record_profile(workspace, settings, day, survey.joins.profile, replace=day == context.day)
+        notes = [*join_notes(spec, days.origins(days.inventory.engine.spark), today.joins), *notes]
+    for note in notes:
+        log.warning("%s", note)
+    return notes
 
 
-def _checked_joins(context: Context, engine: Engine, days: Days, found: Mapping[Period, DaySurvey]) -> list[str]:
-    """Refuse a table that has broken, and return the notes on those that may have."""
-    spec, workspace, own = context.spec, context.workspace, found[context.day].joins
-    require_sound_tables(spec, own, recent_profiles(workspace, days.input_files.settings, context.day))
-    for day, content in found.items():
-        record_profile(workspace, days.input_files.settings, day, content.joins.profile, replace=day == context.day)
-    return join_notes(spec, days.origins(lambda: engine.spark), own)
-
-
-def _shares(input_files: InputFiles, found: dict[Period, DaySurvey]) -> dict[Period, float]:
-    """Divide the bytes of a log that holds many days among them, in proportion to their rows."""
-    total = max(sum(content.rows for content in found.values()), 1)
-    return {day: input_files.logs[input_files.day].size * content.rows / total for day, content in found.items()}
-
-
-def publish_days(
-    attempt: Attempt, scan: Scan, revisions: Mapping[Period, str], history: History | None
-) -> dict[Period, str]:
+def _publish(attempt: Attempt, scan: Scan, names: Mapping[Period, str], history: History | None) -> dict[Period, str]:
     """Return each day's revision. An older reader's is kept, and not learnt again, if its records prove right."""
     context, days = attempt.context, scan.selection.days
     spec, workspace, settings, surveys = days.spec, context.workspace, days.input_files.settings, scan.surveys
-    verified = reusable_revisions(workspace, settings, revisions)
-    new = [day for day in revisions if day not in verified and not workspace.revision(day, revisions[day]).exists()]
+    verified = reusable_revisions(workspace, settings, names)
+    new = [day for day in names if day not in verified and not workspace.revision(day, names[day]).exists()]
     earlier = {day: workspace.documents.get(Boundaries, boundaries_name(spec, day)) for day in new}
     cuts = {day: scan.cut(day) for day in new if surveys[day].kept}
-    additions = Additions(history, {day: surveys[day] for day in revisions}, attempt) if history else None
-    shards, written = scan.finish(
-        cuts, {day: attempt.records(day) for day in cuts}, additions.work(cuts) if additions else None
-    )
-    manifests = {day: _manifest(spec, day, revisions[day], surveys[day], shards.get(day, [])) for day in new}
-    if additions:
-        additions.publish(written)
+    counters = history.plan(attempt, {day: surveys[day] for day in names}, cuts) if history else None
+    shards, written = scan.finish(cuts, {day: attempt.records(day) for day in cuts}, counters)
+    manifests = {day: _manifest(spec, day, names[day], surveys[day], shards.get(day, [])) for day in new}
+    if history and counters:
+        history.publish(attempt, counters, written)
     for day, manifest in manifests.items():
         if older := unverified_revision(workspace, settings, day, scan.selection.fingerprints.get(day)):
             # Records hold no times, but the boundaries hold the last one.
             same_times = (cut := earlier[day]) is not None and cut.end[0] == surveys[day].end[0]
-            theirs = workspace.manifest(day, older), workspace.revision(day, older).location
-            if same_times and are_alike(
-                theirs, (manifest, attempt.records(day)), days.from_joins if day != context.day else ()
-            ):
-                record_receipt(workspace, settings, day, revisions[day], verified.setdefault(day, older))
+            old = workspace.manifest(day, older), workspace.revision(day, older).location
+            ignored = days.from_joins if day != context.day else set()
+            if same_times and are_alike(old, (manifest, attempt.records(day)), ignored):
+                record_receipt(workspace, settings, day, names[day], verified.setdefault(day, older))
                 continue
             log.warning("The earlier records of %s differ from its logs, which were misread or have changed", day)
-        attempt.publish(attempt.records(day), workspace.revision(day, revisions[day]), MANIFEST, manifest)
-    return dict(revisions) | verified
+        attempt.publish(attempt.records(day), workspace.revision(day, names[day]), MANIFEST, manifest)
+    return dict(names) | verified
 
 
-def _manifest(
-    spec: Spec, day: Period, revision: str, survey: DaySurvey, shards: Sequence[tuple[int, Shard]]
-) -> Manifest:
+def _manifest(spec: Spec, day: Period, revision: str, survey: DaySurvey, shards: list[tuple[int, Shard]]) -> Manifest:
+    if (written := sum(shard.rows for _, shard in shards)) != survey.kept:
+        raise FreshrankError(f"{written:,} of the {survey.kept:,} usable rows of {day} were written. Run it again.")
     by_slice = groupby(sorted(shards, key=lambda pair: (pair[0], pair[1].records.name)), lambda pair: pair[0])
-    manifest = Manifest(
+    changed = survey.joins.changed
+    return Manifest(
         day=day,
         revision=revision,
         columns=Schema.of(spec),
@@ -202,15 +182,20 @@ def _manifest(
         duplicates=survey.duplicates,
         suspected_copies=survey.suspected_copies,
         rejected_labels=survey.rejected_labels(spec),
-        as_served=[
-            n for n in spec.features.columns if survey.joins.changed.intersection(mentioned(spec.logs.definition(n)))
-        ],
+        as_served=[name for name in spec.features.columns if changed & set(mentioned(spec.logs.definition(name)))],
         files=sorted(set(survey.digests.values())),
-        slices=[Slice(day=day, index=index, revision=revision, shards=[s for _, s in own]) for index, own in by_slice],
+        slices=[Slice(day=day, index=at, revision=revision, shards=[s for _, s in pairs]) for at, pairs in by_slice],
         reader=READER_VERSION,
     )
-    if manifest.kept != survey.kept:
-        raise FreshrankError(
-            f"{manifest.kept:,} of the {survey.kept:,} usable rows of {day} were written. Run it again."
-        )
-    return manifest
+
+
+@contextmanager
+def _offering_exclusion(today: Period, days: Collection[Period]) -> Iterator[None]:
+    """Add the way out to an error from reading, if the broken file may belong to an earlier day."""
+    try:
+        yield
+    except FreshrankError as error:
+        if set(days) == {today}:
+            raise
+        advice = f"If an earlier day than {today} cannot be repaired, `freshrank exclude` lets runs go on without it."
+        raise type(error)(f"{error} {advice}") from None

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freshrank.data_checks.joins import CHANGED, HINDSIGHT, KEY_HASH, MATCHED, NEWEST
 from freshrank.errors import InputError
 from freshrank.features.keys import Keys
 from freshrank.features.remembered import NOBODY, keys_by
@@ -29,6 +28,7 @@ from freshrank.records.row_hashes import mixed
 from freshrank.spec import Spec
 from freshrank.spec.logs import Join, Logs, Table
 from freshrank_jobs.extract.engine import DRIVER_BYTES, Engine
+from freshrank_jobs.extract.join_checks import CHANGED, HINDSIGHT, KEY_HASH, MATCHED, NEWEST
 from freshrank_jobs.extract.keyed_tables import KEY, KeyedTable, by_group
 from freshrank_jobs.extract.reader import Inventory, Reader
 

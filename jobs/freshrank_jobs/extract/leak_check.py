@@ -42,10 +42,8 @@ def require_no_leak(spec: Spec, input_files: InputFiles, start_spark: StartSpark
             joined = (name for table, _ in open_days().joined for name in table.columns)
             outcomes = sources & {*open_days().logged_columns(start_spark), *joined}
             # One of several columns, such as a video's length, may be known beforehand.
-            suspects = [name for name in features if outcomes and features[name] >= outcomes]
-            was_tried |= (
-                bool(suspects) and _Probe(open_days(), start_spark, label, sorted(outcomes), suspects).try_expressions()
-            )
+            if suspects := [name for name in features if outcomes and features[name] >= outcomes]:
+                was_tried |= _Probe(open_days(), start_spark, label, sorted(outcomes), suspects).try_expressions()
         if features and (in_query := _outcomes_in_query(spec, source)):
             was_tried |= _Probe(open_days(), start_spark, label, sorted(in_query), list(features)).try_query()
     return was_tried
@@ -64,11 +62,8 @@ def _outcomes_in_query(spec: Spec, source: str) -> set[str]:
         return set()
     others = {table.alias_or_name for table in tree.find_all(exp.Table) if table.name in logs.tables}
     places = [use for use in uses(logs.sql) if others.isdisjoint(use.path[:-1])]
-    made = [
-        (item.alias, use.path[-1])
-        for use in places
-        if isinstance(item := use.node.find_ancestor(exp.Alias, exp.Select), exp.Alias)
-    ]
+    items = ((use.node.find_ancestor(exp.Alias, exp.Select), use.path[-1]) for use in places)
+    made = [(item.alias, column) for item, column in items if isinstance(item, exp.Alias)]
     while more := {column for alias, column in made if alias in names} - names:
         names |= more
     idle = set(only_handed_on(logs.sql, names, ())) - {column for alias, column in made if alias != column}
@@ -89,9 +84,8 @@ class _Probe:
         # Of the expressions, the joins need only those that give the time.
         steps = [step for step in reader.expressions.steps if step.target in _sources(spec, spec.logs.time or "")]
         reader = replace(reader, expressions=replace(reader.expressions, steps=steps, results=[]))
-        rows = concatenated(
-            [rows for _, _, rows in self.days.sample(SAMPLE_ROWS, self.start_spark, reader)] or [pa.table({})]
-        )
+        sample = [rows for _, _, rows in self.days.sample(SAMPLE_ROWS, self.start_spark, reader)]
+        rows = concatenated(sample or [pa.table({})])
         return self._run(rows.append_column(_ROW, pa.array(np.arange(len(rows)))), lambda samples: samples)
 
     def try_query(self) -> bool:

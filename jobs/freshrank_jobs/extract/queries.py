@@ -124,9 +124,8 @@ class Query:
         frames = []
         for number, rows in enumerate(samples):
             result = self.on(_without_faults(frame_of_rows(self.spark, rows))).result
-            frames.append(
-                result.select(*(column(n) for n in result.columns if n in used), sql.lit(number).alias(ADDRESS))
-            )
+            columns = (column(name) for name in result.columns if name in used)
+            frames.append(result.select(*columns, sql.lit(number).alias(ADDRESS)))
         rows = collected(reduce(DataFrame.union, frames))
         return [rows.filter(rows[ADDRESS].to_numpy() == number).drop_columns(ADDRESS) for number in range(len(samples))]
 

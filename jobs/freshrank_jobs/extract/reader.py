@@ -46,6 +46,8 @@ MADE = pa.schema({"item": pa.string(), "position": pa.int32(), "clicked": pa.boo
 
 @dataclass(frozen=True)
 class Reader:
+    """Parts of files, and the steps that shape their rows. `read` does one task's work, and `map` runs the tasks."""
+
     parts: Sequence[Part]
     days: Sequence[Period]  # the period of each part, or the run's own for a log that holds many
     expand: Expand | None = None
@@ -76,6 +78,31 @@ class Reader:
     @property
     def size(self) -> int:
         return sum(part.size for part in self.parts) + (self.joins.size if self.joins else 0)
+
+    def read(
+        self, numbers: Iterable[int] | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[tuple[int, pa.Table]]:
+        """Yield the rows of these parts, with the part's number. By default, all used columns of all parts are read."""
+        left, reader = self.most_rows or float("inf"), self
+        if columns is not None:
+            is_joined = self.joins and not set(columns).isdisjoint(self.joins.columns.names)
+            reader = replace(self, joins=self.joins if is_joined else None, expressions=None)
+        inputs = [self.expand.shown, self.expand.clicked] if self.expand else []
+        inputs += reader.joins.inputs if reader.joins else []
+        for number in range(len(self.parts)) if numbers is None else numbers:
+            tables = self.parts[number].read([*(self.parts[number].sources if columns is None else columns), *inputs])
+            for rows in reader.shaped(tables, self.days[number]):
+                yield number, rows.slice(0, int(min(left, len(rows))))
+                if (left := left - len(rows)) <= 0:
+                    return
+
+    def shaped(self, tables: Iterable[pa.Table], day: Period) -> Iterator[pa.Table]:
+        """Expand the rows' lists, join the tables, and evaluate the expressions unless Spark has to."""
+        expand, joins, expressions = self.expand, self.joins, self.expressions
+        tables = (piece for rows in tables for piece in _expanded_in_pieces(rows, expand)) if expand else tables
+        tables = (piece for rows in tables for piece in joins.apply(rows, day)) if joins else tables
+        is_plain = expressions and expressions.steps and not self.needs_spark
+        return map(expressions.added, tables) if expressions and is_plain else iter(tables)
 
     def evaluating(self, expressions: Expressions, engine: Engine) -> "Reader":
         """Return a reader that adds the expressions' results. A text column whose type is open is read to decide it."""
@@ -109,38 +136,13 @@ class Reader:
         from freshrank_jobs.extract.spark_sql import map_computed
 
         numbers = [at for number, parts in enumerate(self.shares()) if only is None or number in only for at in parts]
-        return map_computed(self.only(numbers)._computed(engine.spark), work)
+        return map_computed(self.only(numbers)._computed(engine.spark()), work)
 
     def logged(self, start_spark: StartSpark | None = None) -> Iterator[Logged]:
         """Yield all rows in this process."""
         if self.needs_spark and start_spark:
             return (logged for computed in self._computed(start_spark()) for logged in computed.logged())
         return ((self.days[number], self.parts[number], rows) for number, rows in self.read())
-
-    def read(
-        self, numbers: Iterable[int] | None = None, columns: Sequence[str] | None = None
-    ) -> Iterator[tuple[int, pa.Table]]:
-        """Yield the rows of these parts, with the part's number. By default, all used columns of all parts are read."""
-        left, reader = self.most_rows or float("inf"), self
-        if columns is not None:
-            is_joined = self.joins and not set(columns).isdisjoint(self.joins.columns.names)
-            reader = replace(self, joins=self.joins if is_joined else None, expressions=None)
-        inputs = [self.expand.shown, self.expand.clicked] if self.expand else []
-        inputs += reader.joins.inputs if reader.joins else []
-        for number in range(len(self.parts)) if numbers is None else numbers:
-            tables = self.parts[number].read([*(self.parts[number].sources if columns is None else columns), *inputs])
-            for rows in reader.shaped(tables, self.days[number]):
-                yield number, rows.slice(0, int(min(left, len(rows))))
-                if (left := left - len(rows)) <= 0:
-                    return
-
-    def shaped(self, tables: Iterable[pa.Table], day: Period) -> Iterator[pa.Table]:
-        """Expand the rows' lists, join the tables, and evaluate the expressions unless Spark has to."""
-        expand, joins, expressions = self.expand, self.joins, self.expressions
-        tables = (piece for rows in tables for piece in _expanded_in_pieces(rows, expand)) if expand else tables
-        tables = (piece for rows in tables for piece in joins.apply(rows, day)) if joins else tables
-        is_plain = expressions and expressions.steps and not self.needs_spark
-        return map(expressions.added, tables) if expressions and is_plain else iter(tables)
 
     def beside(
         self, tables: Iterator[pa.Table], columns: Sequence[str] | None = None
@@ -234,7 +236,10 @@ def _expanded_in_pieces(rows: pa.Table, expand: Expand) -> Iterator[pa.Table]:
 
 
 def expanded(rows: pa.Table, expand: Expand, kept: list[str]) -> pa.Table:
-    """Return the columns in `kept` and those of MADE. A request that is unusable stays one row, with its reason."""
+    """Make a row of each item that a request showed, with the columns in `kept` and those of MADE.
+
+    A request that is unusable stays one row, with its reason.
+    """
     shown, problems = as_joined_ids(rows[expand.shown].combine_chunks(), expand.shown, expand.separator)
     clicked, more = as_joined_ids(rows[expand.clicked].combine_chunks(), expand.clicked, expand.separator)
     (items, owners), (clicks, clickers) = split_ids(shown, expand.separator), split_ids(clicked, expand.separator)

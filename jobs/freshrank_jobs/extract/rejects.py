@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from freshrank.data_checks.rules import Profile, findings
+from freshrank.data_checks import Profile, findings
 from freshrank.errors import InputError
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.rejections import Reason, by_message
@@ -27,33 +27,32 @@ MAX_LOST_SHARE = 1e-4
 FEWEST_TRUE = 10
 
 
-def require_usable(context: Context, input_files: InputFiles, found: Surveys, all_rows: int | None) -> None:
+def require_usable(context: Context, input_files: InputFiles, surveys: Surveys, all_rows: int | None) -> None:
     spec, day, listing = context.spec, context.day, input_files.logs[context.day]
-    dated = {each: content for each, content in found.items() if each}
-    newest_first = sorted((each for each in found if (each or day) <= day), key=lambda each: each or day, reverse=True)
-    if aside := [reject for each in newest_first for reject in found[each].rejects][:KEPT_REJECTS]:
+    dated = {period: survey for period, survey in surveys.items() if period}
+    newest_first = sorted((d for d in surveys if (d or day) <= day), key=lambda d: d or day, reverse=True)
+    if aside := [reject for period in newest_first for reject in surveys[period].rejects][:KEPT_REJECTS]:
         folder, name = context.workspace.rejected, f"{input_files.dataset_name}.jsonl"
         _keep(aside, folder, name)
         log.warning("Unusable rows are kept, with their reasons, in %s", folder / name)
-    undated, total = found.get(None, DaySurvey()), all_rows or sum(content.rows for content in found.values())
+    undated, total = surveys.get(None, DaySurvey()), all_rows or sum(survey.rows for survey in surveys.values())
     require_fit(undated, total, MAX_UNDATED_SHARE, f"rows of {listing.path}")
     if day not in dated:
         remedy = "It is empty"
         if dated and not spec.logs.by_day:
-            remedy = (
-                f"Its rows run from {min(dated)} to {max(dated)}; pick a day that has some, or set logs.time_format"
-            )
+            span = f"{min(dated)} to {max(dated)}"
+            remedy = f"Its rows run from {span}; pick a day that has some, or set logs.time_format"
         raise InputError(f"There are no logs for {day} in {listing.path}. {remedy}.")
-    own = dated[day]
-    if not own.rows:
-        raise InputError(f"logs.where keeps none of the {own.filtered:,} rows of {day}. It names the rows to keep.")
-    if not own.kept and own.duplicates:
+    today = dated[day]
+    if not today.rows:
+        raise InputError(f"logs.where keeps none of the {today.filtered:,} rows of {day}. It names the rows to keep.")
+    if not today.kept and today.duplicates:
         raise InputError(
-            f"All {own.duplicates:,} usable rows of {day} are copies of an earlier period's. Deliver its own logs, or "
+            f"All {today.duplicates:,} usable rows of {day} are copies of an earlier period's. Deliver its own logs, or "
             "`freshrank exclude` the period that has them by mistake."
         )
-    require_fit(own, own.rows, MAX_REJECTED_SHARE, f"rows of {day}")
-    require_plain_labels(spec, own, f"rows of {day}")
+    require_fit(today, today.rows, MAX_REJECTED_SHARE, f"rows of {day}")
+    require_plain_labels(spec, today, f"rows of {day}")
     _require_unbiased(spec, undated, dated.values(), f"The rows of {listing.path} that have no time")
 
 
@@ -67,73 +66,70 @@ def example(reject: Reject) -> str:
 
 
 def _keep(rejects: list[Reject], folder: Location, name: str) -> None:
-    lines = ({"day": each.day, "reason": str(each.rejection), "file": each.file, "row": each.row} for each in rejects)
+    lines = ({"day": r.day, "reason": str(r.rejection), "file": r.file, "row": r.row} for r in rejects)
     with filling(folder) as local, staged_file(local / name) as attempt:
         attempt.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
 
 
-def require_fit(content: DaySurvey, total: int, most: float, what: str) -> None:
+def require_fit(survey: DaySurvey, total: int, most: float, what: str) -> None:
     """Refuse the rows if too many are unusable, if a number could be read in two ways, or if ids have lost digits."""
-    rejected = content.rejected.total()
+    rejected = survey.rejected.total()
     grave = [
-        each
-        for each, rows in content.rejected.items()
-        if (each.reason is Reason.AMBIGUOUS_COMMA and most < 1)
-        or (each.reason is Reason.LOST_DIGITS and rows > MAX_LOST_SHARE * total)
+        reason
+        for reason, rows in survey.rejected.items()
+        if (reason.reason is Reason.AMBIGUOUS_COMMA and most < 1)
+        or (reason.reason is Reason.LOST_DIGITS and rows > MAX_LOST_SHARE * total)
     ]
     if rejected <= most * total and not grave:
         return
-    reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in content.rejected.most_common(3))
-    worst = (grave or [content.rejected.most_common(1)[0][0]])[0]
-    instance = next((f" For example, {example(each)}." for each in content.rejects if each.rejection == worst), "")
+    reasons = "; ".join(f"{reason} in {rows:,}" for reason, rows in survey.rejected.most_common(3))
+    worst = (grave or [survey.rejected.most_common(1)[0][0]])[0]
+    instance = next((f" For example, {example(row)}." for row in survey.rejects if row.rejection == worst), "")
     share = f", which is over {most:.0%}" if rejected > most * total else ""
     raise InputError(f"{rejected:,} of the {total:,} {what} are unusable{share}: {reasons}.{instance} {worst.remedy}.")
 
 
-def require_plain_labels(spec: Spec, content: DaySurvey, what: str) -> None:
+def require_plain_labels(spec: Spec, survey: DaySurvey, what: str) -> None:
     for name, source in spec.labels.items():
-        if {(name, 0), (name, -1)} <= content.negatives:
+        if {(name, 0), (name, -1)} <= survey.negatives:
             raise InputError(
                 f"The label {name} is 0 in some {what} and -1 in others, so -1 may mean unknown. "
                 f"Make the label `{source} > 0`, or drop those rows with logs.where."
             )
-        if (
-            content.outcomes[None, name, UNKNOWN_LABEL]
-            and content.outcomes[None, name, 1] >= FEWEST_TRUE
-            and not content.outcomes[None, name, 0]
-        ):
+        false, true, null = (survey.outcomes[None, name, value] for value in (0, 1, UNKNOWN_LABEL))
+        if null and true >= FEWEST_TRUE and not false:
             raise InputError(
                 f"The label {name} is true or null in the {what}, and never false. A null means unknown. If it means "
                 f"false here, make the label `coalesce(boolean({source}), false)`."
             )
 
 
-def profile_of(spec: Spec, content: DaySurvey) -> Profile:
+def profile_of(spec: Spec, survey: DaySurvey) -> Profile:
     """Return what the checks that need no recent days see of these rows."""
-    labels = content.labels(spec, None)
+    labels = survey.labels(spec, None)
     return Profile(
-        rows=content.kept,
-        rejected=by_message(content.rejected),
+        rows=survey.kept,
+        rejected=by_message(survey.rejected),
         rates={name: true / known for name, (true, known) in labels.items()},
-        rejected_labels=content.rejected_labels(spec),
-        suspected_copies=content.suspected_copies,
+        rejected_labels=survey.rejected_labels(spec),
+        suspected_copies=survey.suspected_copies,
     )
 
 
 def _require_unbiased(spec: Spec, undated: DaySurvey, days: Iterable[DaySurvey], what: str) -> None:
     """Refuse a log whose rows without a day differ in their labels from the others. No data check sees those."""
-    whole = replace(undated, outcomes=undated.outcomes.copy())
-    for content in days if undated.rejected else ():
-        whole.kept += content.kept
-        whole.outcomes.update({entry: rows for entry, rows in content.outcomes.items() if entry[0] is None})
-    for finding in findings(profile_of(spec, whole), [], spec.checks.ignore):
+    together = replace(undated, outcomes=undated.outcomes.copy())
+    for survey in days if undated.rejected else ():
+        together.kept += survey.kept
+        together.outcomes.update({entry: rows for entry, rows in survey.outcomes.items() if entry[0] is None})
+    for finding in findings(profile_of(spec, together), [], spec.checks.ignore):
         if finding.check == "biased" and not finding.passed:
             raise InputError(f"{what} would bias the model: {finding.detail}.")
 
 
-def empty_columns(spec: Spec, content: DaySurvey) -> Iterator[str]:
+def empty_columns(spec: Spec, survey: DaySurvey) -> Iterator[str]:
     """Say which features and labels have no value in any kept row."""
-    if empty := [name for name, own in Schema.of(spec).inputs.items() if own not in content.filled]:
+    if empty := [name for name, column in Schema.of(spec).inputs.items() if column not in survey.filled]:
         yield f"No row has a value for {', '.join(empty)}. Check the logs, and the joins or expressions."
-    for name in (name for name in spec.labels if name not in content.labels(spec, None)):
+    for name in (name for name in spec.labels if name not in survey.labels(spec, None)):
         yield f"The label {name} is null in every row, so nothing can be learnt of it."

@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,6 @@ from freshrank.records.row_hashes import FINGERPRINT, MAIN_LABEL, mixed
 from freshrank.records.schema import ROW_ID, Schema
 from freshrank.records.shards import write_shard
 from freshrank.spec import Spec
-from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location, Remote
 from freshrank.storage.transfers import filling
@@ -48,7 +48,6 @@ from freshrank_jobs.extract.drafts import (
 from freshrank_jobs.extract.duplicates import MARKS, Marked, find_copies
 from freshrank_jobs.extract.engine import Engine, shares, spill, with_small_dictionaries
 from freshrank_jobs.extract.reader import Logged
-from freshrank_jobs.extract.selection import Selection
 from freshrank_jobs.extract.slices import (
     PLACE,
     TIME,
@@ -61,6 +60,10 @@ from freshrank_jobs.extract.slices import (
     span_of,
 )
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Surveys
+
+if TYPE_CHECKING:  # Executors load this module, and have no use for the state.
+    from freshrank.state.workspace import Workspace
+    from freshrank_jobs.extract.selection import Selection
 
 # A shard's rows have at most so many values, and take at most so much memory, whatever their features are.
 SHARD_VALUES, SHARD_BYTES = 10_000_000, 128 << 20
@@ -123,8 +126,8 @@ class Writer:
         slices = slice_numbers(cuts if size >= LEAST_SHARE else [], integers(rows, TIME), integers(rows, PLACE))
         order = np.argsort(slices << 48 | (mixed(integers(rows, ROW_ID)) >> 16).view(np.int64))
         groups = (order[start:stop] for start, stop in runs(slices[order]))
-        shares = (own for group in groups for own in np.array_split(group, math.ceil(size * len(group) / len(rows))))
-        for number, taken in enumerate(filter(len, shares), first_number):
+        parts = (part for group in groups for part in np.array_split(group, math.ceil(size * len(group) / len(rows))))
+        for number, taken in enumerate(filter(len, parts), first_number):
             piece, share, shard = pc.take(rows, taken, boundscheck=False), size * len(taken) / len(rows), None
             first, last = span_of(piece)
             if may_be_shards and share >= least and first[0] < last[0]:  # Rows of one time may be cut by place.
@@ -142,21 +145,23 @@ def _is_sorted(labels: NDArray[np.int8]) -> bool:
 
 @dataclass(frozen=True)
 class Scan:
+    """The result of the pass: each day's survey, and the pieces that hold its rows."""
+
     engine: Engine
-    workspace: Workspace
-    selection: Selection
+    workspace: "Workspace"
+    selection: "Selection"
     writer: Writer
     surveys: Surveys  # without the duplicates
     pieces: list[Piece]
     copies: Mapping[int, NDArray[np.int32]]  # the duplicates in each piece, by its index
 
     @classmethod
-    def of(
-        cls, engine: Engine, workspace: Workspace, selection: Selection, folder: Callable[[Period], Location] | None
-    ) -> "Scan":
+    def of(cls, workspace: "Workspace", selection: "Selection", folder: Callable[[Period], Location] | None) -> "Scan":
         """Read the days that lack records. Without a `folder` for each day's shards, there are only drafts."""
-        assert engine.scratch
         days, spec, files = selection.days, selection.days.spec, selection.days.input_files
+        engine = days.inventory.engine
+        engine = engine if days.needs_spark else engine.after_reading(days.shaping(engine.spark).size)
+        assert engine.scratch
         periods, splits = days.periods if spec.logs.by_day else days.only or (), Splits(days.reader.parts)
         earlier = {day: workspace.documents.get(Boundaries, boundaries_name(spec, day)) for day in periods}
         may_finish = folder and not (spec.features.history_keys or days.needs_spark)
@@ -170,14 +175,12 @@ class Scan:
             tasks=max(len(days.reader.shares()), 1),
         )
         surveys, pieces = defaultdict[Period | None, DaySurvey](DaySurvey), list[Piece]()
-        for task_surveys, task_pieces in days.map(engine, writer):
+        for task_surveys, task_pieces in days.map(writer):
             pieces += task_pieces
             for day, survey in task_surveys.items():
                 surveys[day].add(survey)
         read, known = {piece.day: surveys[piece.day] for piece in pieces}, sorted(selection.known)
-        near = {
-            other for day in read for other in known[: bisect_right(known, day)][::-1][: duplicates.EARLIER_PERIODS]
-        }
+        near = {d for day in read for d in known[: bisect_right(known, day)][::-1][: duplicates.EARLIER_PERIODS]}
         stored = {day: _stored_marks(workspace, day, selection.known[day]) for day in near - read.keys()}
         marked = [Marked(piece.day, piece.rows, piece.read) for piece in pieces]
         copies = find_copies(engine, spec, splits, read, marked, stored) if read else {}
@@ -190,9 +193,8 @@ class Scan:
         latest = Boundaries(starts=[], end=batcher.splits.start(survey.end), files=sorted(survey.file_digests))
         clock_cuts = by_the_clock(Clock.of(batcher.spec), day) if survey.kept >= self.writer.shard_rows else []
         with self.workspace.transaction():
-            documents.put(
-                name, cut := boundaries(sample, survey.kept, latest, documents.get(Boundaries, name), clock_cuts)
-            )
+            cut = boundaries(sample, survey.kept, latest, documents.get(Boundaries, name), clock_cuts)
+            documents.put(name, cut)
         return cut
 
     def finish(
@@ -205,9 +207,8 @@ class Scan:
         shards, drafts = Shards({day: [] for day in cuts}), defaultdict[Period, list[Draft]](list)
         for at, piece in enumerate(self._without_wrong_shards(moments)):
             if piece.day in cuts and piece.shard:
-                shards[piece.day].append(
-                    (first[piece.day] + bisect_right(moments[piece.day], piece.first), piece.shard)
-                )
+                number = piece.slices(moments[piece.day])[0]
+                shards[piece.day].append((first[piece.day] + number, piece.shard))
             elif piece.day in moments:
                 drafts[piece.day].append((piece, self.copies.get(at, np.empty(0, np.int32))))
         todo = [shard for day in drafts for shard in unfinished(drafts[day], moments[day], first[day])]
@@ -225,27 +226,20 @@ class Scan:
     def _without_wrong_shards(self, cuts: Mapping[Period, Sequence[Moment]]) -> list[Piece]:
         """A shard that has turned out to hold copies, or rows of two slices, is read again as a draft."""
         pieces = list(self.pieces)
-        wrong = [
-            at
-            for at, piece in enumerate(pieces)
-            if piece.shard and piece.day in cuts
-            if at in self.copies
-            or bisect_right(cuts[piece.day], piece.first) != bisect_right(cuts[piece.day], piece.last)
-        ]
-        tasks = {pieces[at].task for at in wrong}
-        again = self.selection.days.map(self.engine, replace(self.writer, folders={}), tasks) if tasks else []
-        drafts = {
-            (piece.task, piece.day, piece.first, piece.last, piece.rows): piece for _, own in again for piece in own
-        }
-        for at, piece in ((at, pieces[at]) for at in wrong):
-            if not (draft := drafts.get((piece.task, piece.day, piece.first, piece.last, piece.rows))):
+        shards = ((at, piece) for at, piece in enumerate(pieces) if piece.shard and piece.day in cuts)
+        wrong = {at: piece for at, piece in shards if at in self.copies or len(piece.slices(cuts[piece.day])) > 1}
+        tasks, identity = {piece.task for piece in wrong.values()}, attrgetter("task", "day", "first", "last", "rows")
+        again = self.selection.days.map(replace(self.writer, folders={}), tasks) if tasks else []
+        drafts = {identity(piece): piece for _, task_pieces in again for piece in task_pieces}
+        for at, piece in wrong.items():
+            if identity(piece) not in drafts:
                 raise FreshrankError(
                     f"The logs of {piece.day} changed while they were read. Run again once they are complete."
                 )
             for file in (file for file in vars(piece.shard).values() if isinstance(file, File)):
                 path = self.writer.folders[piece.day] / file.name
                 path.remove_file() if isinstance(path, Remote) else path.unlink()
-            pieces[at] = draft
+            pieces[at] = drafts[identity(piece)]
         return pieces
 
 
@@ -253,7 +247,7 @@ def boundaries_name(spec: Spec, day: Period) -> str:
     return f"{day}/boundaries-{digest(spec.logs.timing)}"
 
 
-def _stored_marks(workspace: Workspace, day: Period, revision: str) -> tuple[Manifest, list[Marked]]:
+def _stored_marks(workspace: "Workspace", day: Period, revision: str) -> tuple[Manifest, list[Marked]]:
     manifest, folder = workspace.manifest(day, revision), workspace.revision(day, revision).location
     shards = (_StoredShard(shard, folder) for shard in by_shard(manifest.slices) if shard.shards[0].fingerprints)
     return manifest, [Marked(day, stored.shard.rows, stored.read) for stored in shards]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from freshrank.logs.input_files import InputFiles, history_days
 from freshrank.logs.parts import Part, Wanted
@@ -20,7 +21,7 @@ from freshrank_jobs.extract import duplicates
 from freshrank_jobs.extract.batches import rows_by_day
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.extract.history import still_right
+from freshrank_jobs.extract.history import History
 from freshrank_jobs.extract.reader import Inventory
 from freshrank_jobs.extract.survey import DaySurvey
 
@@ -36,13 +37,11 @@ class Selection:
     def unjoined(self, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
         """Name what each day's rows are made of, but for undated tables, a change in which corrects no day."""
         logs, files = self.days.spec.logs, self.days.input_files
-        days = [day for day, content in read.items() if content.joins.unjoined]
+        days = [day for day, survey in read.items() if survey.joins.unjoined]
         dated = [files.source.copies(join, days) for join in logs.joins if DAY in join.path]
-        own = {day: [each[day] for each in dated] + ([files.logs[day]] if logs.in_day_files else []) for day in days}
-        return {
-            day: digest(read[day].joins.unjoined, read[day].kept, [each.fingerprint for each in own[day]])
-            for day in days
-        }
+        sources = [*dated, *([files.logs] if logs.in_day_files else [])]
+        fingerprints = {day: [listings[day].fingerprint for listings in sources] for day in days}
+        return {day: digest(read[day].joins.unjoined, read[day].kept, fingerprints[day]) for day in days}
 
     def deliveries(self, workspace: Workspace, read: Mapping[Period, DaySurvey]) -> dict[Period, str]:
         """Name the rows of the known days, and of those that have been read."""
@@ -69,7 +68,15 @@ def _still_right(
     ordered = sorted(days)
     changed = (at for at, day in enumerate(ordered) if day not in known)
     following = {day for at in changed for day in ordered[at : at + 1 + duplicates.EARLIER_PERIODS]}
-    return still_right(workspace, spec, input_files, {day: known[day] for day in known.keys() - following}, days)
+    known = {day: known[day] for day in known.keys() - following}
+    if not spec.features.history_keys:
+        return known
+    history = History(workspace, spec, input_files, {day: delivery_of(revision) for day, revision in known.items()})
+
+    def is_right(day: Period) -> bool:
+        return known[day] == history.chain.revision(day) and history.chain.events(day) in history.stored
+
+    return {day: known[day] for day in takewhile(lambda day: day in known and is_right(day), ordered)}
 
 
 def select(workspace: Workspace, spec: Spec, input_files: InputFiles, engine: Engine) -> Selection:
@@ -89,22 +96,22 @@ def _rows_by_day(logs: Logs, part: Part) -> Counter[Period | None]:
 def _within_files(workspace: Workspace, days: Days) -> Selection:
     """Of a log that holds many days, keep only the parts with rows of a day whose files have changed."""
     spec, input_files, parts = days.spec, days.input_files, days.reader.parts
-    time_bytes, own_day = sum(part.size // len(part.file.schema) for part in parts), input_files.day
+    time_bytes, today = sum(part.size // len(part.file.schema) for part in parts), input_files.day
     counts = days.inventory.engine.map_files(partial(_rows_by_day, spec.logs), parts, time_bytes)
     sizes, files = defaultdict[Period, float](float), defaultdict[Period, dict[Location, None]](dict)
-    for part, own in zip(parts, counts, strict=True):
-        for day in filter(None, own):
-            sizes[day] += part.size * own[day] / own.total()
+    for part, rows in zip(parts, counts, strict=True):
+        for day in filter(None, rows):
+            sizes[day] += part.size * rows[day] / rows.total()
             files[day][part.file.location] = None
-    if own_day not in sizes:  # Reading everything shows why.
+    if today not in sizes:  # Reading everything shows why.
         return Selection(days, {}, {}, None)
-    history = history_days(spec, own_day, sizes)
-    snapshots = [input_files.source.copies(join, history) for join in spec.logs.joins if DAY in join.path]
-    listings = {day: (input_files.logs[own_day].only(files[day]), *(own[day] for own in snapshots)) for day in history}
-    fingerprints = {day: digest([listing.fingerprint for listing in own]) for day, own in listings.items()}
+    history = history_days(spec, today, sizes)
+    dated = [input_files.source.copies(join, history) for join in spec.logs.joins if DAY in join.path]
+    sources = [{day: input_files.logs[today].only(files[day]) for day in history}, *dated]
+    fingerprints = {day: digest([listings[day].fingerprint for listings in sources]) for day in history}
     known = reusable_revisions(workspace, input_files.settings, {day: fingerprints[day] for day in history[:-1]})
     known = _still_right(workspace, spec, input_files, known, history)
     unread = Counter[Period | None](day for day in history if day not in known)
-    kept = [part for part, own in zip(parts, counts, strict=True) if own & unread or None in own]
+    kept = [part for part, rows in zip(parts, counts, strict=True) if rows & unread or None in rows]
     only = [day for day in unread if day]
-    return Selection(days.within(kept, only), known, fingerprints, dict(sizes), sum(own.total() for own in counts))
+    return Selection(days.within(kept, only), known, fingerprints, dict(sizes), sum(rows.total() for rows in counts))

@@ -7,7 +7,7 @@ from freshrank.startup import start_lean
 
 if __name__ == "__main__":
     start_lean()
-    for module in ("pandas", "pyspark.worker", "freshrank_jobs.extract.counters", "freshrank_jobs.extract.spark_sql"):
+    for module in ("pandas", "pyspark.worker", "freshrank_jobs.extract.scan", "freshrank_jobs.extract.spark_sql"):
         importlib.import_module(module)
     gc.freeze()  # A worker collects its garbage after each task.
     importlib.import_module("pyspark.daemon").manager()

@@ -49,6 +49,8 @@ from freshrank_jobs.extract.reader import ADDRESS, PART_SHIFT, Logged, Reader, T
 CANNOT_READ = "Cannot read the logs", "Repair or replace that file."
 BOOKKEEPING = pa.schema({ADDRESS: pa.int64(), FAULT: pa.string(), LINE: pa.string()})
 _UNREAD = "__unread"
+# The converted columns that a step reads, its value, and its reasons to reject a row.
+Compiled = tuple[dict[str, Column], Column, list[Column]]
 
 
 def configure(spark: SparkSession, logs: Logs) -> SparkSession:
@@ -222,16 +224,13 @@ def with_expressions(frame: DataFrame, expressions: Expressions) -> DataFrame:
     return frame
 
 
-def _compiled(
-    frame: DataFrame, schema: pa.Schema, expressions: Expressions, step: Step
-) -> tuple[dict[str, Column], Column, list[Column]]:
-    """Return the converted columns that a step reads, its value, and its reasons to reject a row."""
+def _compiled(frame: DataFrame, schema: pa.Schema, expressions: Expressions, step: Step) -> Compiled:
     logs, (target, role, source) = expressions.logs, step
     if source in frame.columns:
         return {}, timestamp_of(frame, logs) if target == TIMESTAMP else column(source), []
     require_columns(frame.columns, [source] * source.isidentifier(), expressions.where)
 
-    def attempt(is_timed: bool) -> tuple[dict[str, Column], Column, list[Column]]:
+    def attempt(is_timed: bool) -> Compiled:
         typed, faults, text = dict[str, Column](), list[Column](), source
         for span, path, kind, rejection in expressions.operands(step, schema, is_timed):
             if kind != "text" or "." in path[0]:  # Messages quote the text, so it is changed only where it must be.

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.data_checks.joins import JoinedRows, JoinSurvey
 from freshrank.features.keys import salt
 from freshrank.history.clock import MINUTE
 from freshrank.logs.arrays import LINE, integers, mask, starts_of_runs, whole
@@ -26,6 +25,7 @@ from freshrank.spec import Spec
 from freshrank.spec.names import mentioned
 from freshrank.storage.documents import digest
 from freshrank_jobs.extract.batches import Batch
+from freshrank_jobs.extract.join_checks import JoinSurvey
 from freshrank_jobs.extract.slices import PLACE, Moment, span_of
 
 SAMPLED_ROWS = 1024
@@ -75,14 +75,11 @@ class DaySurvey:
         if not survey.kept:
             return survey
         time, values, hashes, places = batch.time, batch.values, batch.hashes, integers(batch.rows, PLACE)
-        for name, minus in batch.converted.minus.items():
+        for name, minus in batch.minus.items():
             is_minus = minus[batch.is_kept][values[label_column(name)].to_numpy() == 0]
             survey.negatives |= {(name, way) for way, rows in ((-1, is_minus), (0, ~is_minus)) if rows.any()}
         survey.filled = {name for name in values.column_names if values[name].null_count < len(values)}
-        joined = JoinedRows(
-            batch.spec, batch.logged, batch.is_kept, batch.values, batch.time, batch.requests, batch.from_joins
-        )
-        survey.joins, survey.content = JoinSurvey.of(joined), int(hashes.sum())
+        survey.joins, survey.content = JoinSurvey.of(batch), int(hashes.sum())
         (survey.start, _), survey.end = span_of(batch.rows)
 
         ids = integers(batch.rows, FINGERPRINT) if batch.spec.logs.id else 0
@@ -100,10 +97,10 @@ class DaySurvey:
         return survey
 
     def _count_faults(self, batch: Batch, most_rejects: int) -> None:
-        codes = batch.converted.faults.dictionary_encode()
+        codes = batch.faults.dictionary_encode()
         reasons, numbers = [None, *codes.dictionary.to_pylist()], codes.indices.fill_null(-1).to_numpy() + 1
         for name in batch.spec.labels:
-            counts = np.bincount(3 * numbers + labels_with_malformed(batch, name))
+            counts = np.bincount(3 * numbers + _labels_with_malformed(batch, name))
             for cell in np.flatnonzero(counts).tolist():
                 if (code := reasons[cell // 3]) != FILTERED:
                     self.outcomes[Rejection.from_code(code) if code else None, name, cell % 3] = int(counts[cell])
@@ -111,7 +108,7 @@ class DaySurvey:
         self.filtered = by_code.pop(FILTERED, 0)
         self.rejected.update({Rejection.from_code(code): rows for code, rows in by_code.items()})
         if self.rejected:
-            rows = np.flatnonzero(mask(pc.not_equal(batch.converted.faults, FILTERED)))
+            rows = np.flatnonzero(mask(pc.not_equal(batch.faults, FILTERED)))
             rows = np.union1d(rows[:most_rejects], rows[np.unique(numbers[rows], return_index=True)[1]])
             self.rejects = [
                 Reject(batch.day, Rejection.from_code(str(reasons[number])), file, row[:KEPT_CHARACTERS])
@@ -120,9 +117,7 @@ class DaySurvey:
 
     def add(self, other: "DaySurvey") -> None:
         numbered = enumerate(other.rejects, len(self.rejects))
-        self.rejects += [
-            reject for at, reject in numbered if at < KEPT_REJECTS or reject.rejection not in self.rejected
-        ]
+        self.rejects += [row for at, row in numbered if at < KEPT_REJECTS or row.rejection not in self.rejected]
         self.kept, self.filtered = self.kept + other.kept, self.filtered + other.filtered
         for name in ("rejected", "outcomes", "negatives", "filled", "file_digests", "file_changes"):
             getattr(self, name).update(getattr(other, name))
@@ -163,16 +158,18 @@ class DaySurvey:
 
     def delivery(self, settings: str) -> str:
         """Name these rows, as they were read with these settings."""
-        return digest(
-            settings, self.kept, self.filtered, self.content % 2**64, sorted(by_message(self.rejected).items())
-        )
+        rejected = sorted(by_message(self.rejected).items())
+        return digest(settings, self.kept, self.filtered, self.content % 2**64, rejected)
 
 
-def labels_with_malformed(batch: Batch, label: str) -> NDArray[np.int8]:
-    """Return the label of every row. A malformed line has that of the sound rows with the same logged value."""
-    labels = np.asarray(batch.converted.values[label_column(label)]).copy()
+def _labels_with_malformed(batch: Batch, label: str) -> NDArray[np.int8]:
+    """Return the label of every row, so that the data checks see whether the loss of malformed lines is biased.
+
+    Such a line has the label of the sound rows with the same logged value.
+    """
+    labels = np.asarray(batch.all_values[label_column(label)]).copy()
     sources = set(mentioned(batch.spec.logs.definition(batch.spec.labels[label])))
-    rows = np.flatnonzero(mask(pc.equal(batch.converted.faults, Rejection(Reason.MALFORMED).code)))
+    rows = np.flatnonzero(mask(pc.equal(batch.faults, Rejection(Reason.MALFORMED).code)))
     if not (len(rows) and batch.parts):
         return labels
     labels[rows] = UNKNOWN_LABEL  # An expression may have made something of the line's nulls.

@@ -78,9 +78,9 @@ class _Audit:
         table, is_sound = query.tables[self.name], sql.isnull(FAULT)
         conditions = [is_sound & test for one in readings for test in (one.value.isNotNull(), one.is_given)]
         total, malformed, *counts = table.select(*map(sql.count_if, [is_sound, ~is_sound, *conditions])).collect()[0]
-        for reading, read, given in zip(readings, counts[::2], counts[1::2], strict=True):
-            if read < total and (read > TIME_SHARE * given or not reading.is_guess):
-                yield from self._unreadable(reading, total, read, given)
+        for reading, read, filled in zip(readings, counts[::2], counts[1::2], strict=True):
+            if read < total and (read > TIME_SHARE * filled or not reading.is_guess):
+                yield from self._unreadable(reading, total, read, filled)
         if malformed:
             are_many = not self._is_main and malformed > HARMLESS_SHARE * total
             cause = f"{malformed:,} lines of {self.name} are malformed"
@@ -104,15 +104,15 @@ class _Audit:
         is_text = any(part.format in ("csv", "jsonl") for part in reader.parts)
         return not (names or is_text) or all(reader.in_tasks(self._query.inventory.engine, is_sound))
 
-    def _unreadable(self, reading: _Reading, total: int, read: int, given: int) -> Iterator[DataFrame]:
+    def _unreadable(self, reading: _Reading, total: int, read: int, filled: int) -> Iterator[DataFrame]:
         """Yield nothing if there are no such rows in this period, or if no label depends on them."""
         view, logs, names = self._view, self._query.logs, reading.names
         is_time = isinstance(view.select(reading.value).schema[0].dataType, DatetimeType)
         is_own_time = self._is_main and logs.time in names
         # Where most rows have a time, and the query does not ask whether they do, the others have lost theirs.
         is_asked = any(use.path[-1] in names and isinstance(use.node.parent, exp.Is) for use in self._uses.values())
-        is_needed = is_own_time or (is_time and not self._is_main and 2 * given > total and not is_asked)
-        if read >= given and not is_needed:
+        is_needed = is_own_time or (is_time and not self._is_main and 2 * filled > total and not is_asked)
+        if read >= filled and not is_needed:
             return
         unreadable, rows = reading.value.isNull() & (sql.lit(is_needed) | reading.is_given), self._of_this_period
         spelt = " or ".join(name if self._is_main else f"{self.name}.{name}" for name in names)
@@ -138,11 +138,8 @@ class _Audit:
     def _lost_labels(self, damaged: DataFrame, cause: str) -> dict[str, Column]:
         """Return the commonest labels among the rows whose labels change when the table is damaged so."""
         query, logs, result = self._query, self._query.logs, self._query.result
-        names = [
-            n
-            for n in result.columns
-            if n in query.inventory.wanted.outcomes or (logs.expand and n == logs.expand.clicked)
-        ]
+        outcomes = [*query.inventory.wanted.outcomes, *([logs.expand.clicked] if logs.expand else [])]
+        names = [name for name in result.columns if name in outcomes]
         labels = list(map(column, names))
         when = (column(logs.time or "") if logs.time in result.columns else sql.lit(0)).alias("__when")
         before, after = (frame.select(when, *labels) for frame in (result, query.run({self.name: damaged})))
@@ -176,9 +173,8 @@ class _Audit:
             if isinstance(kind := self._view.schema[name].dataType, DatetimeType):
                 yield _Reading([name], column(name))
             elif isinstance(kind, StringType):
-                yield _Reading(
-                    [name], sql.when(column(name).rlike(r"^\s*\d{4}-"), column(name).cast("timestamp")), True
-                )
+                time = sql.when(column(name).rlike(r"^\s*\d{4}-"), column(name).cast("timestamp"))
+                yield _Reading([name], time, is_guess=True)
 
     @cached_property
     def _of_this_period(self) -> DataFrame:

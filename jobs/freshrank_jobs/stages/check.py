@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from freshrank.data_checks.rules import VOLUME_FALL, DataReport, Profile, Spread, findings
+from freshrank.data_checks import VOLUME_FALL, DataReport, Profile, Spread, findings
 from freshrank.features.keys import value_keys
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, refuse_if_excluded
@@ -32,7 +32,7 @@ def check_days(workspace: Workspace, spec: Spec, dataset: DatasetVersion) -> dic
     excluded = quarantine.review(dataset)
     readmitted = {decision.day for decision in quarantine.decisions() if decision.action == "readmit"}
     for day in sorted(reports.unchecked(dataset.revisions) | {dataset.day} & dataset.revisions.keys()):
-        report = reports.of(day, dataset.revisions[day]) or _examine(workspace, spec, dataset, day, excluded)
+        report = reports.of(day, dataset.revisions[day]) or _report(workspace, spec, dataset, day, excluded)
         with workspace.transaction():
             reports.add(report)
             if report.failed and (day == dataset.day or day not in readmitted):
@@ -40,7 +40,7 @@ def check_days(workspace: Workspace, spec: Spec, dataset: DatasetVersion) -> dic
     return excluded
 
 
-def _examine(
+def _report(
     workspace: Workspace, spec: Spec, dataset: DatasetVersion, day: Period, excluded: Collection[Period]
 ) -> DataReport:
     recent = DataReports(workspace, dataset.settings).recent(day, dataset.revisions, excluded)
@@ -48,14 +48,14 @@ def _examine(
     manifest = workspace.manifest(day, dataset.revisions[day])
     is_recent = judged or day_number(dataset.day) - day_number(day) <= RECENT_DAYS
     figures = profile(workspace.records, manifest, _seen(workspace, dataset, manifest, excluded) if is_recent else [])
-    found = findings(figures, [other.profile for other in recent if judged], spec.checks.ignore)
-    return DataReport(day=day, revision=manifest.revision, profile=figures, judged=judged, findings=found)
+    results = findings(figures, [other.profile for other in recent if judged], spec.checks.ignore)
+    return DataReport(day=day, revision=manifest.revision, profile=figures, judged=judged, findings=results)
 
 
 def _seen(workspace: Workspace, dataset: DatasetVersion, day: Manifest, excluded: Collection[Period]) -> list[Manifest]:
     """Return the periods whose values count as seen, the newest first."""
-    earlier = sorted((each for each in dataset.revisions if each < day.day and each not in excluded), reverse=True)
-    manifests = (workspace.manifest(each, dataset.revisions[each]) for each in earlier[:RECENT_DAYS])
+    earlier = sorted((other for other in dataset.revisions if other < day.day and other not in excluded), reverse=True)
+    manifests = (workspace.manifest(other, dataset.revisions[other]) for other in earlier[:RECENT_DAYS])
     last = next(manifests, None)
     # More is unseen after a gap or a thin day, and a refusal for that would widen the gap.
     if last is None or last.day != shifted(day.day, -1) or not last.kept or last.kept * VOLUME_FALL < day.kept:
@@ -77,7 +77,10 @@ def _exclusion(report: DataReport, settings: str) -> Decision:
 
 
 def profile(records: Records, day: Manifest, before: Sequence[Manifest]) -> Profile:
-    """`before` has the periods whose values count as seen, the newest first."""
+    """Compute a day's statistics, at a cost that does not grow with its size.
+
+    `before` has the periods whose values count as seen, the newest first.
+    """
     shards, schema, rows = [shard for part in day.slices for shard in part.shards], day.columns, day.kept
     if not rows:
         return Profile(rows=0, rejected=day.rejected)
@@ -109,13 +112,13 @@ def _checked(schema: Schema, check: DataCheck) -> list[str]:
 
 
 def _unseen(records: Records, day: Manifest, before: Sequence[Manifest]) -> dict[str, float]:
-    schema, ours, last = day.columns, _some_counts(records, [day]), _some_counts(records, before[:1])
-    theirs = merge_counts([last, _some_counts(records, before[1:])])
+    schema, today, last = day.columns, _some_counts(records, [day]), _some_counts(records, before[:1])
+    earlier = merge_counts([last, _some_counts(records, before[1:])])
     # A key that is newer than the served table has a missing value, which the first days may not have had.
-    seen = np.concatenate([theirs.keys, *(value_keys(name, pa.array([""])) for name in day.as_served)])
-    total = np.bincount(ours.fields, ours.counts, schema.fields)
-    new = np.bincount(ours.fields, ours.counts * ~np.isin(ours.keys, seen), schema.fields)
-    values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (ours, last)))
+    seen = np.concatenate([earlier.keys, *(value_keys(name, pa.array([""])) for name in day.as_served)])
+    total = np.bincount(today.fields, today.counts, schema.fields)
+    new = np.bincount(today.fields, today.counts * ~np.isin(today.keys, seen), schema.fields)
+    values = np.maximum(*(np.bincount(counts.fields, minlength=schema.fields) for counts in (today, last)))
     named = [(schema.field_of[name], name) for name in _checked(schema, "unseen")]
     # A column that has one value all day, such as the month, is expected to change it.
     return {name: new[at] / total[at] for at, name in named if total[at] and values[at] > 1}

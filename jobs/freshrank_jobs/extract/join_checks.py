@@ -1,23 +1,27 @@
-"""Sums up what the joins gave a day's rows, and refuses a table that has broken or that knows the rows' outcomes."""
+"""Sums up what the joins gave a day's rows, and refuses a table that has broken or that knows the rows' outcomes.
+
+An honest attribute can at best know a key's true rate. Two keys of about the same attribute must then still differ in
+their clicks as much as chance makes them. If they differ less, the attribute was computed from those very clicks.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.data_checks.rules import Profile, Spread, findings
+from freshrank.data_checks import Profile, Spread, findings
 from freshrank.errors import InputError
-from freshrank.logs.arrays import ENCODED, Mask, mask, whole, with_columns
+from freshrank.history.clock import MINUTE
+from freshrank.logs.arrays import ENCODED, mask, whole, with_columns
 from freshrank.logs.column_types import conformed, plain
-from freshrank.logs.times import Micros
 from freshrank.logs.values import as_numbers, as_text
 from freshrank.records.column_origins import Origins
 from freshrank.records.manifest import Moments
@@ -25,6 +29,7 @@ from freshrank.records.row_hashes import mixed, row_hashes
 from freshrank.records.schema import REQUEST, UNKNOWN_LABEL, Schema, label_column
 from freshrank.records.shards import moments_of
 from freshrank.spec import Spec
+from freshrank_jobs.extract.batches import Batch
 
 # Joins add columns whose names start with these. MATCHED says whether a join's table has the row's key. NEWEST has a
 # column's value in the copy of the row's own day, and CHANGED says whether the served copy gave some row another.
@@ -35,7 +40,7 @@ SAMPLED_KEYS = 20_000
 FALSE_ALARMS = 0.01
 NOTED_SHARE = 0.01
 FIRST_ROWS = 2000
-_VALUE, _MINUTE = "value of ", 60_000_000
+_VALUE = "value of "
 Counts = NDArray[np.int64]
 # Neighbours must be this much more alike than chance makes them, however many keys there are.
 MOST_UNEVENNESS = 0.9
@@ -46,23 +51,10 @@ FEWEST_OF_A_CLASS, MOST_MISTAKES = 20, 0.05
 FEWEST_COUNTS = 6
 
 
-class JoinedRows(NamedTuple):
-    """A batch of rows. Only `logged` still has those that are set aside."""
-
-    spec: Spec
-    logged: pa.Table
-    is_kept: Mask
-    values: pa.Table
-    time: Micros
-    requests: pa.Array | None
-    from_joins: Collection[str]
-
-    def column(self, name: str) -> pa.Array:
-        return whole(self.logged[name] if self.is_kept.all() else self.logged[name].filter(self.is_kept))
-
-
 @dataclass
 class JoinSurvey:
+    """What the joins gave some rows. It merges over batches and tasks."""
+
     rows: int = 0
     unjoined: int = 0  # a digest of the rows without their joined features, if they have any
     unmatched: Counter[int] = field(default_factory=Counter)  # by join, the rows whose key it lacks
@@ -75,24 +67,24 @@ class JoinSurvey:
     keys: dict[str, list[pa.Table]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rows: JoinedRows) -> Self:
-        spec, survey = rows.spec, cls(len(rows.time))
-        for name in rows.logged.column_names:
-            if name.startswith(MATCHED) and len(lacking := np.flatnonzero(mask(pc.invert(rows.column(name))))):
+    def of(cls, batch: Batch) -> Self:
+        spec, survey = batch.spec, cls(len(batch.time))
+        for name in batch.logged.column_names:
+            if name.startswith(MATCHED) and len(lacking := np.flatnonzero(mask(pc.invert(_kept(batch, name))))):
                 survey.unmatched[join := int(name.removeprefix(MATCHED))] = len(lacking)
-                ids = (as_text(rows.column(key).take(lacking[:1]))[0].as_py() for key in spec.logs.joins[join].keys)
+                ids = (as_text(_kept(batch, key).take(lacking[:1]))[0].as_py() for key in spec.logs.joins[join].keys)
                 survey.examples[join] = ", ".join(f"{text!r:.80}" for text in ids)
             elif name.startswith(NEWEST):
-                survey._note(spec, name.removeprefix(NEWEST), rows.column(name))
-            elif name.startswith(CHANGED) and rows.column(name).true_count:
+                survey._note(spec, name.removeprefix(NEWEST), _kept(batch, name))
+            elif name.startswith(CHANGED) and _kept(batch, name).true_count:
                 survey.changed.add(name.removeprefix(CHANGED))
             elif name.startswith(HINDSIGHT):
-                columns = dict(zip((tested := rows.column(name)).type.names, tested.flatten(), strict=True))
+                columns = dict(zip((tested := _kept(batch, name)).type.names, tested.flatten(), strict=True))
                 if (hashes := columns.pop(KEY_HASH)).null_count < len(hashes):
-                    survey.keys[name] = [_outcomes_by_key(rows, hashes, columns)]
-        if joined := [Schema.of(spec).inputs[name] for name in spec.features.columns if name in rows.from_joins]:
-            survey.unjoined = int(row_hashes(rows.values.drop_columns(joined), rows.time).sum())
-            survey.keys |= dict(_by_query_keys(rows)) if spec.logs.sql else {}
+                    survey.keys[name] = [_outcomes_by_key(batch, hashes, columns)]
+        if joined := [Schema.of(spec).inputs[name] for name in spec.features.columns if name in batch.from_joins]:
+            survey.unjoined = int(row_hashes(batch.values.drop_columns(joined), batch.time).sum())
+            survey.keys |= dict(_by_query_keys(batch)) if spec.logs.sql else {}
         return survey
 
     def _note(self, spec: Spec, column: str, values: pa.Array) -> None:
@@ -165,33 +157,37 @@ def require_no_hindsight(spec: Spec, surveys: Iterable[JoinSurvey]) -> None:
             )
 
 
-def _by_query_keys(rows: JoinedRows) -> Iterator[tuple[str, list[pa.Table]]]:
+def _kept(batch: Batch, name: str) -> pa.Array:
+    return whole(batch.logged[name] if batch.is_kept.all() else batch.logged[name].filter(batch.is_kept))
+
+
+def _by_query_keys(batch: Batch) -> Iterator[tuple[str, list[pa.Table]]]:
     """Try each of the query's keys that decides a feature's value in the first rows."""
-    spec, features = rows.spec, {*rows.spec.features.categorical, *rows.spec.features.numeric}
-    keys = set(spec.logs.query_keys).intersection(rows.logged.column_names) - {spec.logs.time}
-    suspects = features.intersection(rows.from_joins).difference(spec.gate.trusted, keys)
-    for key in sorted(name for name in keys if not pa.types.is_nested(rows.logged[name].type)):
-        ids = as_text(rows.column(key))
+    spec, features = batch.spec, {*batch.spec.features.categorical, *batch.spec.features.numeric}
+    keys = set(spec.logs.query_keys).intersection(batch.logged.column_names) - {spec.logs.time}
+    suspects = features.intersection(batch.from_joins).difference(spec.gate.trusted, keys)
+    for key in sorted(name for name in keys if not pa.types.is_nested(batch.logged[name].type)):
+        ids = as_text(_kept(batch, key))
         for column in sorted(suspects):
-            pair = pa.table({"id": ids, "value": rows.values[Schema.of(spec).inputs[column]]})
+            pair = pa.table({"id": ids, "value": batch.values[Schema.of(spec).inputs[column]]})
             first = pair[:FIRST_ROWS].group_by(pair.column_names, use_threads=False).aggregate([])
             if len(first) == len(first["id"].unique()):
-                hashes = pa.array(mixed(row_hashes(pair, np.zeros_like(rows.time))).view(np.int64))
-                yield repr((key, column)), [_outcomes_by_key(rows, hashes, {column: whole(pair["value"])})]
+                hashes = pa.array(mixed(row_hashes(pair, np.zeros_like(batch.time))).view(np.int64))
+                yield repr((key, column)), [_outcomes_by_key(batch, hashes, {column: whole(pair["value"])})]
 
 
-def _outcomes_by_key(rows: JoinedRows, hashes: pa.Array, columns: Mapping[str, pa.Array]) -> pa.Table:
+def _outcomes_by_key(batch: Batch, hashes: pa.Array, columns: Mapping[str, pa.Array]) -> pa.Table:
     """A key counts once in a request, whose rows compete for its click. Rows of one precise time are a request."""
     rising = np.sort(hashes.drop_null())
     highest = rising[np.append(True, rising[1:] != rising[:-1])][:SAMPLED_KEYS][-1]
     at = np.flatnonzero(mask(pc.less_equal(hashes, highest)))
-    requests = np.where(rows.time[at] % _MINUTE, rows.time[at], -1 - at)
-    if rows.requests is not None:
-        requests = row_hashes(pa.table({REQUEST: rows.requests.take(at)}), np.zeros_like(at)).view(np.int64)
+    requests = np.where(batch.time[at] % MINUTE, batch.time[at], -1 - at)
+    if batch.requests is not None:
+        requests = row_hashes(pa.table({REQUEST: batch.requests.take(at)}), np.zeros_like(at)).view(np.int64)
     sample = {KEY_HASH: hashes.take(at), REQUEST: requests}
     sample |= {_VALUE + name: c.take(at) for name, c in columns.items() if not pa.types.is_nested(c.type)}
-    for number, name in enumerate(rows.spec.labels):
-        labels = rows.values[label_column(name)].to_numpy()[at]
+    for number, name in enumerate(batch.spec.labels):
+        labels = batch.values[label_column(name)].to_numpy()[at]
         sample |= {f"shown{number}": labels != UNKNOWN_LABEL, f"true{number}": labels == 1}
     keys = _merged([_grouped(pa.table(sample), [KEY_HASH, REQUEST], "max")])
     return pa.table({field.name: conformed(whole(keys[field.name]), plain(field.type)) for field in keys.schema})
@@ -214,7 +210,7 @@ def _grouped(rows: pa.Table, by: list[str], function: str) -> pa.Table:
 
 
 def knows_outcomes(values: NDArray[np.float64], shown: Counts, positives: Counts, chance: float) -> bool:
-    """Given each key's attribute, in a random order. An honest one is accused at most at this `chance`."""
+    """Test an attribute, with a value for each key in a random order. `chance` is that of accusing an honest one."""
     if len(np.unique(positives)) >= FEWEST_COUNTS and (values == positives)[positives > 0].mean() > 1 - MOST_MISTAKES:
         return True
     bands, once = np.floor(np.log2(shown)), shown == 1

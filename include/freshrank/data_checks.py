@@ -1,6 +1,7 @@
-"""A day is suspect when a figure lies well outside the range of recent days, and by more than chance allows.
+"""Compares each day of logs with recent ones, before anything learns from it.
 
-A range, unlike a mean, covers weekends. And once a person readmits an unusual day, days like it pass too.
+A day is suspect when a figure lies well outside the range of recent days, and by more than chance allows. A range,
+unlike a mean, covers weekends. And once a person readmits an unusual day, days like it pass too.
 """
 
 import math
@@ -33,6 +34,7 @@ STEADY_ODDS_CHANGE, ODDS_CHANGE = 1.5, 2
 MISSING_RISE, PRESENT_FALL = 0.2, 3
 UNSEEN_RISE = 0.3
 DRIFT_DEVIATIONS, SPREAD_FALL, ROWS_FOR_SPREAD, NONZERO_ROWS = 1, 10, 1000, 50
+Shares = Callable[["Profile"], dict[str, float]]
 
 
 class Spread(Value):
@@ -50,6 +52,8 @@ class Spread(Value):
 
 
 class Profile(Value):
+    """The statistics of one day that the checks compare."""
+
     rows: int
     rejected: dict[str, int]
     rates: dict[str, float] = {}  # of each label, where it is known
@@ -73,6 +77,8 @@ class Finding(Value):
 
 
 class DataReport(Document):
+    """What the checks found on one revision of one day."""
+
     KIND = "data_report"
 
     day: Period
@@ -90,9 +96,9 @@ class DataReport(Document):
 def findings(day: Profile, recent: Sequence[Profile], ignore: Collection[str] = ()) -> list[Finding]:
     """Run the checks that are not ignored. With too few recent days, only the labels' rates are compared with them."""
     enough = recent if len(recent) >= MIN_RECENT_DAYS else []
-    found = [*_rejected(day, enough), *_biased(day), *_copies(day), *(_volume(day, enough) if enough else ())]
-    found += [*_label_rates(day, recent), *_missing(day, enough), *_unseen(day, enough), *_drift(day, enough)]
-    return [finding for finding in found if finding.check not in ignore and finding.column not in ignore]
+    results = [*_rejected(day, enough), *_biased(day), *_copies(day), *(_volume(day, enough) if enough else ())]
+    results += [*_label_rates(day, recent), *_missing(day, enough), *_unseen(day, enough), *_drift(day, enough)]
+    return [finding for finding in results if finding.check not in ignore and finding.column not in ignore]
 
 
 def _rejected(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
@@ -107,7 +113,7 @@ def _rejected(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
 
 def _biased(day: Profile) -> Iterator[Finding]:
     for label, rate in day.rates.items():
-        counts = {reason: own[label] for reason, own in day.rejected_labels.items() if label in own}
+        counts = {reason: labels[label] for reason, labels in day.rejected_labels.items() if label in labels}
         bad = str(Rejection(Reason.BAD_LABEL, label))
         unreadable, rarer = day.rejected.get(bad, 0) - counts.get(bad, (0, 0))[1], min(rate, 1 - rate) * day.rows
         if unreadable > max(UNREADABLE_SHARE * rarer, FEW_UNREADABLE):
@@ -116,8 +122,8 @@ def _biased(day: Profile) -> Iterator[Finding]:
         if not counts:
             continue
         together = sum(true for true, _ in counts.values()), sum(known for _, known in counts.values())
-        groups = {f"rejected because {reason}": own for reason, own in counts.items()} | {"rejected": together}
-        worst = next((name for name, own in groups.items() if _differs(*own, rate, day.rows)), None)
+        groups = {f"rejected because {reason}": pair for reason, pair in counts.items()} | {"rejected": together}
+        worst = next((name for name, pair in groups.items() if _differs(*pair, rate, day.rows)), None)
         true, known = groups[worst or "rejected"]
         detail = (
             f"the label {label} is true in {_percent(true / known)} of the {known:,} rows that were "
@@ -157,14 +163,14 @@ def _volume(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
 def _label_rates(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
     for label, rate, usual in _by_column(day, recent, lambda profile: profile.rates, 1):
         edge = min(max(rate, min(usual)), max(usual))
-        ours, theirs = rate * (1 - edge), edge * (1 - rate)  # Their ratio is that of the odds.
+        lower, higher = sorted([rate * (1 - edge), edge * (1 - rate)])  # Their ratio is that of the odds.
         # Users differ far more in a common label than in a rare one.
-        ours_known, *others_known = (each.rows * (1 - each.unknown.get(label, 0)) for each in (day, *recent))
-        observations = min(ours_known, sum(others_known)) / (1 + BURST_ROWS * edge * (1 - edge))
+        known, *usually_known = (other.rows * (1 - other.unknown.get(label, 0)) for other in (day, *recent))
+        observations = min(known, sum(usually_known)) / (1 + BURST_ROWS * edge * (1 - edge))
         high, low = max(usual) * (1 - min(usual)), min(usual) * (1 - max(usual))
         is_steady = len(usual) >= MIN_RECENT_DAYS and high <= STEADY_ODDS_CHANGE * low
         allowed = STEADY_ODDS_CHANGE if is_steady else ODDS_CHANGE
-        failed = max(ours, theirs) > allowed * min(ours, theirs) and _beyond_chance(rate, edge, observations)
+        failed = higher > allowed * lower and _beyond_chance(rate, edge, observations)
         detail = f"the label {label} is true in {_percent(rate)} of the rows{_against(usual)}"
         yield Finding(check="label_rate", column=label, passed=not failed, detail=detail)
 
@@ -186,20 +192,20 @@ def _unseen(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
 
 
 def _drift(day: Profile, recent: Sequence[Profile]) -> Iterator[Finding]:
-    for column, ours in day.numbers.items():
+    for column, spread in day.numbers.items():
         usual = [other.numbers[column] for other in recent if column in other.numbers]
         # A column that is the same all day, such as the weekday, has no spread to measure a change by.
         if len(usual) < MIN_RECENT_DAYS or (deviation := fmean(other.deviation for other in usual)) < 1e-6:
             continue
         means, spreads = [other.mean for other in usual], [other.deviation for other in usual]
         # The range's own width is added for what grows day by day, such as a timestamp.
-        noise = STANDARD_ERRORS / math.sqrt(max(ours.count / BURST_ROWS, 1))
+        noise = STANDARD_ERRORS / math.sqrt(max(spread.count / BURST_ROWS, 1))
         allowed = deviation * (DRIFT_DEVIATIONS + noise) + max(means) - min(means)
-        passed = min(means) - allowed <= ours.mean <= max(means) + allowed
-        detail = f"a typical value of {column} is {_unlogged(ours.mean)}{_against(means, _unlogged)}"
-        if passed and ours.deviation * SPREAD_FALL < min(spreads) and _always_varies(usual, ours.count):
+        passed = min(means) - allowed <= spread.mean <= max(means) + allowed
+        detail = f"a typical value of {column} is {_unlogged(spread.mean)}{_against(means, _unlogged)}"
+        if passed and spread.deviation * SPREAD_FALL < min(spreads) and _always_varies(usual, spread.count):
             passed = False
-            detail = f"the spread of {column} is {ours.deviation:.2g}{_against(spreads, '{:.2g}'.format)}"
+            detail = f"the spread of {column} is {spread.deviation:.2g}{_against(spreads, '{:.2g}'.format)}"
         yield Finding(check="drift", column=column, passed=passed, detail=detail)
 
 
@@ -214,10 +220,7 @@ def _always_varies(usual: Sequence[Spread], rows: float) -> bool:
 
 
 def _by_column(
-    day: Profile,
-    recent: Sequence[Profile],
-    shares: Callable[[Profile], dict[str, float]],
-    fewest: int = MIN_RECENT_DAYS,
+    day: Profile, recent: Sequence[Profile], shares: Shares, fewest: int = MIN_RECENT_DAYS
 ) -> Iterator[tuple[str, float, list[float]]]:
     for column, share in shares(day).items():
         if len(usual := [shares(other)[column] for other in recent if column in shares(other)]) >= fewest:
@@ -238,7 +241,5 @@ def _unlogged(mean: float) -> str:
 
 
 def _against(usual: Sequence[float], show: Callable[[float], str] = _percent) -> str:
-    return (
-        f", against {' to '.join(dict.fromkeys([show(min(usual)), show(max(usual))]))} on {len(usual)} recent day"
-        + "s" * (len(usual) > 1)
-    )
+    span = " to ".join(dict.fromkeys([show(min(usual)), show(max(usual))]))
+    return f", against {span} on {len(usual)} recent day" + "s" * (len(usual) > 1)

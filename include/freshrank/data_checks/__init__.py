@@ -1,1 +1,0 @@
-"""Compares each day of logs with recent ones, before anything learns from it."""
