@@ -1,7 +1,6 @@
 import pytest
 
-from freshrank.records.column_origins import Origins
-from freshrank.records.interface import Signatures
+from freshrank.records.interface import Origins, Signatures
 from freshrank.records.schema import Schema
 from tests.builders import make_spec
 

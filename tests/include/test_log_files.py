@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.errors import InputError
-from freshrank.logs import parts as files
-from freshrank.logs import text_files
+from freshrank.logs import parts, text_files
 from freshrank.logs.arrays import FAULT, LINE
 from freshrank.logs.formats import parts_of
 from freshrank.logs.parts import Wanted
@@ -51,7 +50,7 @@ def test_splits_cut_anywhere_give_each_row_once(tmp_path_factory, cells, end, sp
     with (path := tmp_path_factory.getbasetemp() / "split.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, lineterminator=end).writerows([["n", "a"], *table])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "SPLIT_BYTES", split_bytes)
+        patch.setattr(parts, "SPLIT_BYTES", split_bytes)
         assert [[row["n"], row["a"] or ""] for row in read(path, ["n", "a"], delimiter=",")] == table
 
 
@@ -181,7 +180,7 @@ def test_the_spec_settles_what_a_backslash_or_a_quote_means(tmp_path, options, w
 
 
 def test_an_escaped_line_break_is_never_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SPLIT_BYTES", 37)
+    monkeypatch.setattr(parts, "SPLIT_BYTES", 37)
     monkeypatch.setattr(text_files, "BLOCK_BYTES", 11)
     rows = cells(tmp_path / "log", "1|a\\\nb|0\n" * 50, ["x"], columns=["n", "x", "y"])
     assert rows == [["a\nb"]] * 50

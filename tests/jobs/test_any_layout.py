@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import orc
 
-from freshrank.logs import parts as files
+from freshrank.logs import parts
 from freshrank.periods import shifted
 from tests.builders import DAY
 from tests.jobs.extracting import NOON, rows_of, run_each_day_alone
@@ -134,7 +134,7 @@ def save_at_random(draw, folder):
 @pytest.mark.usefixtures("spark")
 @pytest.mark.parametrize("where", [None, "n >= 0 AND coalesce(user, '') != '0' AND year(at) = 2026"])
 def test_the_records_depend_on_the_rows_alone(settings, tmp_path, monkeypatch, where):
-    monkeypatch.setattr(files, "SPLIT_BYTES", 700)
+    monkeypatch.setattr(parts, "SPLIT_BYTES", 700)
     for seed in range(SEEDS):
         save_at_random(random.Random(seed + SEEDS * bool(where)), tmp_path / "logs" / shifted(DAY, -seed))
     manifests = run_each_day_alone(

@@ -10,13 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError
-from freshrank.logs import parts as files
+from freshrank.logs import parts
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.cli.quarantine import decide
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import scan as writing
-from freshrank_jobs.extract import slices
+from freshrank_jobs.extract import scan, slices
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, SIMPLE, numbered, rows_of, run, write
@@ -90,7 +89,7 @@ def test_a_whole_float_is_the_same_id_as_the_integer(settings, tmp_path):
 
 @pytest.mark.parametrize("timed", [True, False])
 def test_slices_follow_time_or_else_file_order_and_are_shuffled_inside(settings, tmp_path, monkeypatch, timed):
-    monkeypatch.setattr(writing, "SHARD_VALUES", 2500)
+    monkeypatch.setattr(scan, "SHARD_VALUES", 2500)
     rows = [row | {"at": NOON + timedelta(seconds=row["n"])} for row in numbered(4000)]
     rows = rows[::-1] if timed else rows
     write(tmp_path / f"{DAY}/part-0.csv", rows[:1000])
@@ -285,7 +284,7 @@ def test_rows_give_the_same_records_whether_or_not_they_pass_through_spark(setti
     folder.mkdir(parents=True)
     pq.write_table(AWKWARD.slice(0, 2000), folder / "a.parquet", row_group_size=300)
     pq.write_table(AWKWARD.slice(2000).drop_columns("small"), folder / "b.parquet")
-    monkeypatch.setattr(files, "SPLIT_BYTES", 8000)
+    monkeypatch.setattr(parts, "SPLIT_BYTES", 8000)
     joins = [{"path": write(tmp_path / "t.csv", [{"text": "007", "name": "Bond"}]), "key": "text"}] * joined
     features = {
         "categorical": ["big", "small", "unsigned", "text", *["name"] * joined],

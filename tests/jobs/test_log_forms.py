@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import InputError
-from freshrank.logs import parts as files
+from freshrank.logs import parts
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank_jobs.extract import slices
@@ -185,7 +185,7 @@ def test_a_form_that_needs_a_setting_gives_them_too(extracted, settings, tmp_pat
 
 
 def test_text_that_is_read_in_splits_gives_them_too(extracted, settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SPLIT_BYTES", 9000)
+    monkeypatch.setattr(parts, "SPLIT_BYTES", 9000)
     save(tmp_path / DAY, FORMS["a title and blank rows.csv"])
     (manifest,) = run(settings, logs={"path": f"{tmp_path}/{{day}}", "time": "shown_at"}, features=FEATURES)
     np.testing.assert_equal(

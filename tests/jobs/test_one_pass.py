@@ -9,8 +9,7 @@ import pytest
 
 from freshrank.logs.parts import Part
 from freshrank.records.manifest import File
-from freshrank_jobs.extract import reader
-from freshrank_jobs.extract import scan as writing
+from freshrank_jobs.extract import reader, scan
 from tests.builders import DAY
 from tests.jobs.extracting import rows_of
 from tests.jobs.impressions import deliver, extracted, impressions, spec_for
@@ -22,7 +21,7 @@ FEATURES = {"numeric": ["n"]}
 @pytest.fixture(autouse=True)
 def reads(monkeypatch):
     """Counts how often each file is read. Each is a task of its own."""
-    monkeypatch.setattr(writing, "SHARD_VALUES", 20 * SHARD_ROWS)
+    monkeypatch.setattr(scan, "SHARD_VALUES", 20 * SHARD_ROWS)
     monkeypatch.setattr(reader, "LEAST_TASK_BYTES", 1)
     counts, read = Counter(), Part.read
     monkeypatch.setattr(Part, "read", lambda part, *columns: counts.update([part.name]) or read(part, *columns))
@@ -129,7 +128,7 @@ def test_a_day_that_is_rewritten_and_has_grown_keeps_its_slices_and_their_digest
 
 
 def test_rows_with_long_lists_make_smaller_shards(settings, tmp_path, monkeypatch, logged):
-    monkeypatch.setattr(writing, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(scan, "SHARD_BYTES", 100_000)
     in_files(tmp_path, logged[:3000].assign(tags=lambda rows: rows.event + "|some tag" * 200), 3)
     (manifest,) = extracted(settings, spec_for(tmp_path, features=FEATURES | {"multi": {"tags": {}}}))
     assert_each_row_once_in_time_order(settings, manifest, 3000)

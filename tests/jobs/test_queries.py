@@ -62,7 +62,7 @@ def test_only_a_query_that_takes_rows_one_by_one_keeps_their_order(rest, is_kept
 
 
 @pytest.fixture
-def days_with(tmp_path, monkeypatch):
+def days_with(tmp_path, monkeypatch, request):
     """Three files, each a task, of which one stores `user` as a number and one lacks `tags`."""
     monkeypatch.setattr(reader, "LEAST_TASK_BYTES", 1)
     (tmp_path / DAY).mkdir()
@@ -77,14 +77,13 @@ def days_with(tmp_path, monkeypatch):
     def make(query, **logs):
         logs |= {"path": f"{tmp_path}/{{day}}", "time": "at", "sql": query, "tables": {"clicks": {"path": clicks}}}
         spec = make_spec(logs=logs, features={"categorical": ["user"], "numeric": ["price"], "multi": {"tags": {}}})
-        return Days.open(
-            spec, InputFiles.find(spec, DAY), reader.Inventory(Wanted.of(spec), Engine(lambda: spark)), [DAY]
-        )
+        engine = Engine(lambda: request.getfixturevalue("spark"))
+        return Days.open(spec, InputFiles.find(spec, DAY), reader.Inventory(Wanted.of(spec), engine), [DAY])
 
     return make
 
 
-def rows_of(days, spark):
+def rows_of(days):
     tasks = days.map(lambda _, logged: [rows for _, _, rows in logged])
     tables = (reader.in_plain_types(rows).select(sorted(rows.column_names)) for task in tasks for rows in task)
     return sorted(
@@ -110,10 +109,10 @@ def rows_of(days, spark):
 def test_rows_are_the_same_as_if_all_columns_went_through_spark(days_with, spark, monkeypatch, query, logs, count):
     days = days_with(query, **logs)
     assert queries.stand_ins(days.query(lambda: spark, DAY).result).keys() >= {"user", "price"}
-    completed = rows_of(days, spark)
+    completed = rows_of(days)
     monkeypatch.setattr(queries, "only_handed_on", lambda *_: [])
     assert len(completed) == count
-    assert completed == rows_of(days_with(query, **logs), spark)
+    assert completed == rows_of(days_with(query, **logs))
 
 
 @pytest.mark.parametrize("position", [40, 1 << 30])

@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from deltalake import DeltaTable
 
-from freshrank.logs.column_types import plain
 from freshrank.logs.listing import DataFile, Listing, Names, TableVersion, located, unsupported
-from freshrank.logs.values import as_text
+from freshrank.logs.values import as_text, plain
 from freshrank.storage.location import Location, Remote
 from freshrank.storage.stores import region_of, s3_endpoint
 

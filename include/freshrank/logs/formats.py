@@ -16,12 +16,12 @@ from pyarrow import orc
 
 from freshrank.errors import InputError
 from freshrank.logs.arrays import VALUES_A_READ
-from freshrank.logs.column_types import plain
 from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.json_files import JsonFile
 from freshrank.logs.listing import DataFile, Listing, Names
 from freshrank.logs.parts import FileColumn, LogFile, ParquetFile, Part, Split, UnfitFileError, Wanted, naming
 from freshrank.logs.text_files import Text
+from freshrank.logs.values import plain
 from freshrank.spec.limits import COLUMNS, NESTING
 from freshrank.spec.logs import Table
 from freshrank.spec.names import respelt

@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 
 from freshrank.errors import InputError, error_summary
 from freshrank.logs.arrays import ENCODED, FAULT, LINE, POSITION, gathered, relisted, share_of_a_read, whole
-from freshrank.logs.column_types import conformed, plain
 from freshrank.logs.listing import read_error
+from freshrank.logs.values import conformed, plain
 from freshrank.spec import Spec
 from freshrank.spec.names import mentioned
 from freshrank.storage.location import Location, Remote

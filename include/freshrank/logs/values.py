@@ -1,10 +1,11 @@
-"""Converts logged values to ids, lists of ids, numbers and truth values, whatever type they are stored in.
+"""Converts logged values to ids, lists of ids, numbers and truth values, whatever types their files store them in.
 
 `freshrank_client.values` has the rule for one id. Arrow applies it to a whole column here, wherever it can.
 """
 
+import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,6 +13,7 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import types
 
 from freshrank.errors import InputError
 from freshrank.logs.arrays import ENCODED, Mask, Problem, column_or_nulls, in_any_item, mask, relisted
@@ -50,7 +52,7 @@ class LoggedColumn:
 
     def as_joined_ids(self, separator: str) -> tuple[pa.Array, list[Problem]]:
         kind = self.values.type
-        listed = pa.types.is_list(kind) and not pa.types.is_nested(kind.value_type)
+        listed = types.is_list(kind) and not types.is_nested(kind.value_type)
         return as_joined_ids(self.values if listed else self.singles(), self.name, separator)
 
     def as_numbers(self) -> tuple[pa.Array, list[Problem]]:
@@ -69,12 +71,12 @@ class LoggedColumn:
 
     def singles(self) -> pa.Array:
         kind = self.values.type
-        if pa.types.is_nested(kind):
+        if types.is_nested(kind):
             raise InputError(
                 f"The column {self.name!r} in {self.where} holds {kind!s:.80}, not single values. A list of "
                 "values goes under features.multi or features.vectors, and a structure's field is named as a.b."
             )
-        is_instant = pa.types.is_timestamp(kind) and kind.tz
+        is_instant = types.is_timestamp(kind) and kind.tz
         return self.values.cast(pa.timestamp(kind.unit, self.logs.timezone)) if is_instant else self.values
 
 
@@ -93,7 +95,7 @@ def require_columns(present: Collection[str], names: Collection[str], where: str
 def as_text(values: pa.Array) -> pa.Array:
     """Write single values as text, in a way that `as_ids` reads as it would have read the values themselves."""
     kind = values.type
-    if pa.types.is_floating(kind):
+    if types.is_floating(kind):
         numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
         is_whole = (numbers == np.floor(numbers)) & (np.abs(numbers) <= EXACT[kind.bit_width])
         texts = pa.array(np.where(is_whole, numbers, 0).astype(np.int64), mask=~is_whole).cast(pa.string())
@@ -103,17 +105,17 @@ def as_text(values: pa.Array) -> pa.Array:
         if (lost := others & (np.abs(numbers) > EXACT[kind.bit_width]) & np.isfinite(numbers)).any():
             texts = pc.replace_with_mask(texts, lost, pa.array([f"{number:.17e}" for number in numbers[lost]]))
         return texts
-    if pa.types.is_timestamp(kind):
+    if types.is_timestamp(kind):
         local = pc.local_timestamp(values) if kind.tz else values
         return pc.replace_substring_regex(local.cast(pa.string()), r"(\.\d*[1-9])0*\z|\.0*\z", r"\1")
-    if pa.types.is_binary(kind):
+    if types.is_binary(kind):
         with suppress(pa.ArrowInvalid):
             return values.cast(pa.string())
         distinct = pc.dictionary_encode(values)
         return pa.array(map(id_text, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
     if isinstance(kind, pa.UuidType):
         return pa.array([value and id_text(value) for value in values.to_pylist()], pa.string())
-    if pa.types.is_decimal(kind):  # Arrow would write a zero as 0E-10.
+    if types.is_decimal(kind):  # Arrow would write a zero as 0E-10.
         return pc.if_else(pc.equal(values, 0), "0", values.cast(pa.string()))
     return values.cast(pa.string())
 
@@ -121,7 +123,7 @@ def as_text(values: pa.Array) -> pa.Array:
 def as_ids(values: pa.Array) -> tuple[pa.Array, Mask]:
     """Return each value's text, and which have lost digits. Integers are left as they are, to be made text later."""
     lost = np.zeros(len(values), np.bool_)
-    if pa.types.is_signed_integer(values.type):
+    if types.is_signed_integer(values.type):
         return values.cast(pa.int64()), lost
     if values.type == ENCODED and not may_have(values.dictionary, b".+"):
         return values, lost
@@ -139,17 +141,17 @@ def as_ids(values: pa.Array) -> tuple[pa.Array, Mask]:
 
 def type_name(kind: pa.DataType, zone: str) -> str:
     """Name a stored type as `id_text` takes it. The name is empty if a value's text does not depend on the type."""
-    if pa.types.is_dictionary(kind):
+    if types.is_dictionary(kind):
         return type_name(kind.value_type, zone)
     if hasattr(kind, "value_type"):  # The times in a list are not moved to the logs' zone.
         return type_name(kind.value_type, "UTC")
-    if pa.types.is_timestamp(kind):
+    if types.is_timestamp(kind):
         return f"timestamp {zone}" if kind.tz else "timestamp"
-    if pa.types.is_time(kind) or pa.types.is_duration(kind):
-        return f"{'time' if pa.types.is_time(kind) else 'duration'} {kind.unit}"
-    if pa.types.is_decimal(kind):
+    if types.is_time(kind) or types.is_duration(kind):
+        return f"{'time' if types.is_time(kind) else 'duration'} {kind.unit}"
+    if types.is_decimal(kind):
         return f"decimal {kind.scale}"
-    if pa.types.is_date(kind):
+    if types.is_date(kind):
         return "date"
     return "uuid" if isinstance(kind, pa.UuidType) else "float32" if kind in (pa.float16(), pa.float32()) else ""
 
@@ -177,7 +179,7 @@ def _without_exponent(text: str) -> str | None:
 def as_joined_ids(values: pa.Array, name: str, separator: str) -> tuple[pa.Array, list[Problem]]:
     """Return each row's ids joined by the separator, as a request carries them, and the rows that are unusable."""
     problems = []
-    if pa.types.is_list(values.type):
+    if types.is_list(values.type):
         values = _joined(relisted(values, as_text(values.flatten())), separator)
     else:
         values = as_text(values)
@@ -226,9 +228,9 @@ def plain_numbers(texts: pa.Array, decimal: str | None, words: dict[str, str] = 
 def as_numbers(values: pa.Array, decimal: str | None, words: dict[str, str] = _TRUTHS) -> tuple[pa.Array, Mask]:
     """Return the values as doubles, with null for what is missing, and which of them are not numbers."""
     kind, unreadable = values.type, np.zeros(len(values), np.bool_)
-    if pa.types.is_timestamp(kind):
+    if types.is_timestamp(kind):
         return pc.divide(values.cast(pa.timestamp("us", kind.tz), safe=False).cast(pa.int64()), 1e6), unreadable
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind) or kind == pa.bool_():
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or kind == pa.bool_():
         return values.cast(pa.float64(), safe=False), unreadable
     texts = as_text(values)
     # Arrow is quick to read plain numbers, but slow to fail on much else.
@@ -251,3 +253,74 @@ def as_signs(values: pa.Array) -> np.typing.NDArray[np.float64]:
     """Read a label as 1, 0 or -1. Any other value becomes NaN."""
     numbers = as_answers(values)[0]
     return np.where((numbers == 0) | (np.abs(numbers) == 1), numbers, np.nan)
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    """Return the nearest type that both Spark and freshrank's conversions take."""
+    if types.is_dictionary(kind):
+        return plain(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return pa.string() if isinstance(kind, pa.UuidType) else plain(kind.storage_type)
+    if types.is_unsigned_integer(kind):
+        return pa.decimal128(20) if kind == pa.uint64() else pa.int64()
+    if types.is_map(kind):
+        return pa.map_(plain(kind.key_type), plain(kind.item_type))
+    if types.is_struct(kind):
+        return pa.struct((field.name, plain(field.type)) for field in kind)
+    if types.is_nested(kind):
+        return pa.list_(plain(kind.value_type))
+    if types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz and "UTC")
+    if types.is_decimal(kind):
+        return pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else pa.string()
+    if types.is_fixed_size_binary(kind) or kind in (pa.large_binary(), pa.binary_view()):
+        return pa.binary()
+    if types.is_time(kind) or kind in (pa.large_string(), pa.string_view()):
+        return pa.string()
+    if types.is_duration(kind):
+        return pa.int64()
+    return {pa.float16(): pa.float32(), pa.date64(): pa.date32()}.get(kind, kind)
+
+
+def settled(stored: Iterable[pa.DataType]) -> pa.DataType:
+    """Return the type that holds values of all these plain types without loss. A list stays a list."""
+    kinds = list(dict.fromkeys(kind for kind in stored if kind != pa.null()))
+    if any(map(types.is_list, kinds)):
+        return pa.list_(settled(kind.value_type if types.is_list(kind) else kind for kind in kinds))
+    if kinds and all(map(types.is_struct, kinds)):
+        fields = [field for kind in kinds for field in kind]
+        names = dict.fromkeys(field.name for field in fields)
+        return pa.struct((name, settled(field.type for field in fields if field.name == name)) for name in names)
+    if len(kinds) == 1:
+        return kinds[0]
+    if kinds and all(map(types.is_timestamp, kinds)):
+        return pa.timestamp("us", "UTC")
+    return pa.int64() if kinds and all(map(types.is_integer, kinds)) else pa.string()
+
+
+def conformed(values: pa.Array, kind: pa.DataType, zone: str = "UTC") -> pa.Array:
+    """Convert values to their plain type, or to a type that was settled on. `zone` is that of times that have none."""
+    if values.type == kind:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    if types.is_dictionary(values.type):
+        return conformed(values.dictionary_decode(), kind, zone)
+    if isinstance(values.type, pa.BaseExtensionType):
+        return conformed(as_text(values) if isinstance(values.type, pa.UuidType) else values.storage, kind, zone)
+    if types.is_list(kind):
+        if types.is_nested(values.type) and not types.is_struct(values.type):
+            return relisted(values, conformed(values.flatten(), kind.value_type, zone))
+        offsets = pa.array(range(len(values) + 1), pa.int32())
+        return pa.ListArray.from_arrays(offsets, conformed(values, kind.value_type, zone), mask=values.is_null())
+    if types.is_struct(kind):
+        stored = dict(zip(values.type.names, values.flatten(), strict=True))
+        fields = [conformed(stored.get(field.name, pa.nulls(len(values))), field.type, zone) for field in kind]
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=values.is_null())
+    if kind == pa.string():
+        if types.is_nested(values.type):
+            return pa.array([row and json.dumps(row, default=str) for row in values.to_pylist()], kind)
+        return as_text(values)
+    if types.is_timestamp(kind) and kind.tz and not values.type.tz:
+        values = pc.assume_timezone(values, zone, ambiguous="earliest", nonexistent="latest")
+    return values.cast(kind, safe=False)

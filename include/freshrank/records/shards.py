@@ -1,7 +1,12 @@
-"""Writes one shard: its records, its key counts, a few raw rows, and each row's fingerprint and what was served."""
+"""Writes and fetches shards. A shard has records, key counts, a few raw rows, fingerprints and what was served.
+
+TensorFlow reads neither HDFS nor S3, so shards there are downloaded ahead of it, and dropped once they are read.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -15,13 +20,15 @@ from numpy.typing import NDArray
 from freshrank.logs.times import Micros
 from freshrank.logs.values import as_numbers
 from freshrank.periods import Period, day_number
-from freshrank.records.key_counts import KeyCounts
-from freshrank.records.manifest import File, Moments, Records, Shard, Slice
+from freshrank.records.key_counts import KeyCounts, merge_counts
+from freshrank.records.manifest import File, Moments, Records, Shard, Slice, joined, sample_of
 from freshrank.records.packing import Packer, gzipped, segment_columns
 from freshrank.records.row_hashes import CONTENT, FINGERPRINT, MAIN_LABEL, STORED
 from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL, Schema
 from freshrank.spec.logs import Logs
 from freshrank.storage.files import staged_file
+from freshrank.storage.scratch import scratch
+from freshrank.storage.transfers import TRANSFERS_AT_ONCE
 
 SAMPLE_ROWS = 100
 SEGMENT_VALUES = 20
@@ -141,3 +148,73 @@ def mean_and_deviation(moments: Moments) -> tuple[NDArray[np.float32], NDArray[n
     mean = np.array(moments.total) / count
     deviation = np.sqrt(np.maximum(np.array(moments.squares) / count - mean**2, 0))
     return mean.astype(np.float32), np.where(deviation > 1e-6 * np.abs(mean), deviation, 1).astype(np.float32)
+
+
+@contextmanager
+def fetched(records: Records, slices: Sequence[Slice]) -> Iterator[Records]:
+    """Yield local records in which TensorFlow can read these slices."""
+    files = [(part, shard.records, part.path(records, shard.records)) for part in slices for shard in part.shards]
+    if all(isinstance(path, Path) for _, _, path in files):
+        yield records
+        return
+
+    def fetch(number: int) -> None:
+        part, file, source = files[number]
+        copy = cache / part.day / part.revision / file.name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(source, Path):
+            copy.symlink_to(source)
+        else:
+            part.download(records, file, copy)
+
+    with scratch() as cache:
+        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+            list(pool.map(fetch, range(len(files))))
+        yield cache
+
+
+def streamed(records: Records, slices: Sequence[Slice], cache_bytes: int) -> Iterator[tuple[Records, list[Slice]]]:
+    """Yield the slices in groups, each with its local folder. The next group is fetched while one is read."""
+    stretches = list(_stretches(slices, cache_bytes // 2))
+    held = [ExitStack() for _ in stretches]
+
+    def fetch(number: int) -> Records | None:
+        return held[number].enter_context(fetched(records, stretches[number])) if number < len(held) else None
+
+    with ExitStack() as everything:
+        for stack in held:
+            everything.push(stack)
+        ahead = everything.enter_context(ThreadPoolExecutor(1))
+        number, upcoming = 0, ahead.submit(fetch, 0)
+        while folder := upcoming.result():
+            upcoming = ahead.submit(fetch, number + 1)
+            yield folder, stretches[number]
+            held[number].close()
+            number += 1
+
+
+def key_counts(records: Records, slices: Sequence[Slice]) -> Iterator[KeyCounts]:
+    """Yield the key counts of each shard in order, reading a few files at a time."""
+    files = [(part, shard.key_counts) for part in slices for shard in part.shards]
+    for start in range(0, len(files), TRANSFERS_AT_ONCE):
+        with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+            paths = [part.path(records, file) for part, file in files[start : start + TRANSFERS_AT_ONCE]]
+            counts = list(pool.map(KeyCounts.read, paths))
+        yield from counts
+
+
+def sampled_counts(records: Records, slices: Sequence[Slice]) -> KeyCounts:
+    return merge_counts(key_counts(records, sample_of(slices)))
+
+
+def _stretches(slices: Sequence[Slice], most_bytes: int) -> Iterator[list[Slice]]:
+    shards, size = list[Slice](), 0
+    for part in slices:
+        for shard in part.shards:
+            if shards and size + shard.records.size > most_bytes:
+                yield joined(shards)
+                shards, size = [], 0
+            shards.append(part.only(shard))
+            size += shard.records.size
+    if shards:
+        yield joined(shards)

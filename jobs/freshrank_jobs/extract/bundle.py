@@ -17,8 +17,7 @@ from freshrank.history.clock import Clock, as_of_now
 from freshrank.history.events import CONTENTS, IDS, KEY, Contents, write_range
 from freshrank.logs.arrays import FAULT, integers, whole
 from freshrank.logs.values import logged_column
-from freshrank.records.column_origins import Origins
-from freshrank.records.interface import JoinedTable, Signatures
+from freshrank.records.interface import JoinedTable, Origins, Signatures
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.spec.logs import Logs

@@ -14,7 +14,7 @@ from freshrank.logs.parts import Part, Wanted, column_names
 from freshrank.logs.times import needs_spark
 from freshrank.logs.values import require_columns
 from freshrank.periods import Period
-from freshrank.records.column_origins import Origins
+from freshrank.records.interface import Origins
 from freshrank.records.row_hashes import LISTED
 from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec

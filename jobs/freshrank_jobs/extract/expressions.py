@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.logs.arrays import FAULT, faults_of, mask, whole, with_columns
-from freshrank.logs.column_types import conformed, plain, settled
 from freshrank.logs.rejections import FILTERED, Reason, Rejection
-from freshrank.logs.values import MISSING_NUMBERS, as_ids, as_text, plain_numbers
+from freshrank.logs.values import MISSING_NUMBERS, as_ids, as_text, conformed, plain, plain_numbers, settled
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned
 from freshrank.spec.sql import parse, sees_other_rows, uses

@@ -21,9 +21,8 @@ from freshrank.data_checks import Profile, Spread, findings
 from freshrank.errors import InputError
 from freshrank.history.clock import MINUTE
 from freshrank.logs.arrays import ENCODED, mask, whole, with_columns
-from freshrank.logs.column_types import conformed, plain
-from freshrank.logs.values import as_numbers, as_text
-from freshrank.records.column_origins import Origins
+from freshrank.logs.values import as_numbers, as_text, conformed, plain
+from freshrank.records.interface import Origins
 from freshrank.records.manifest import Moments
 from freshrank.records.row_hashes import mixed, row_hashes
 from freshrank.records.schema import REQUEST, UNKNOWN_LABEL, Schema, label_column

@@ -16,14 +16,13 @@ from freshrank.features.keys import Keys
 from freshrank.features.remembered import NOBODY, keys_by
 from freshrank.history.clock import Clock, TableCopy, as_of_now, copies_by_time, served_spells
 from freshrank.logs.arrays import ENCODED, FAULT, LINE, Problem, faults_of, whole, with_columns
-from freshrank.logs.column_types import conformed, settled
 from freshrank.logs.input_files import InputFiles, joined_days
 from freshrank.logs.parts import stored_types
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import NO_TIME, Micros, as_micros, needs_spark
-from freshrank.logs.values import logged_column, require_columns
+from freshrank.logs.values import conformed, logged_column, require_columns, settled
 from freshrank.periods import Period
-from freshrank.records.column_origins import JoinUse
+from freshrank.records.interface import JoinUse
 from freshrank.records.row_hashes import mixed
 from freshrank.spec import Spec
 from freshrank.spec.logs import Join, Logs, Table

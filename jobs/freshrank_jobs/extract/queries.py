@@ -17,9 +17,9 @@ from pyspark.sql import functions as sql
 
 from freshrank.errors import InputError
 from freshrank.logs.arrays import ENCODED, FAULT, LINE, whole
-from freshrank.logs.column_types import conformed
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.source import Source
+from freshrank.logs.values import conformed
 from freshrank.periods import Period, end_of, start_of
 from freshrank.spec.logs import MAIN_TABLE, Logs
 from freshrank.spec.names import respelt

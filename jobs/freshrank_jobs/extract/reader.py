@@ -12,12 +12,11 @@ import pyarrow.compute as pc
 
 from freshrank.errors import FreshrankError
 from freshrank.logs.arrays import FAULT, LINE, POSITION, faults_of, mask, share_of_a_read, whole, with_columns
-from freshrank.logs.column_types import conformed, plain, settled
 from freshrank.logs.formats import parts_of
 from freshrank.logs.listing import Listing
 from freshrank.logs.parts import Part, Wanted, column_names
 from freshrank.logs.rejections import Reason, Rejection
-from freshrank.logs.values import as_joined_ids, split_ids
+from freshrank.logs.values import as_joined_ids, conformed, plain, settled, split_ids
 from freshrank.periods import Period
 from freshrank.spec.limits import LIST_ITEMS
 from freshrank.spec.logs import Expand, Table

@@ -48,8 +48,8 @@ def require_usable(context: Context, input_files: InputFiles, surveys: Surveys, 
         raise InputError(f"logs.where keeps none of the {today.filtered:,} rows of {day}. It names the rows to keep.")
     if not today.kept and today.duplicates:
         raise InputError(
-            f"All {today.duplicates:,} usable rows of {day} are copies of an earlier period's. Deliver its own logs, or "
-            "`freshrank exclude` the period that has them by mistake."
+            f"All {today.duplicates:,} usable rows of {day} are copies of an earlier period's. Deliver its own logs, "
+            "or `freshrank exclude` the period that has them by mistake."
         )
     require_fit(today, today.rows, MAX_REJECTED_SHARE, f"rows of {day}")
     require_plain_labels(spec, today, f"rows of {day}")

@@ -20,11 +20,10 @@ from sqlglot import exp
 
 from freshrank.errors import InputError, error_summary
 from freshrank.logs.arrays import FAULT, LINE, POSITION, faults_of
-from freshrank.logs.column_types import conformed, plain
 from freshrank.logs.listing import read_error
 from freshrank.logs.rejections import FILTERED, Reason, Rejection
 from freshrank.logs.times import NO_TIME, as_micros, needs_spark
-from freshrank.logs.values import MISSING_NUMBERS, require_columns
+from freshrank.logs.values import MISSING_NUMBERS, conformed, plain, require_columns
 from freshrank.periods import Period
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import mentioned

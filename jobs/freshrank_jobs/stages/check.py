@@ -10,10 +10,10 @@ from freshrank.features.keys import value_keys
 from freshrank.lifecycle.datasets import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, refuse_if_excluded
 from freshrank.periods import Period, day_number, shifted
-from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import Manifest, Moments, Records, sample_of
 from freshrank.records.schema import Schema
+from freshrank.records.shards import key_counts
 from freshrank.spec import DataCheck, Spec
 from freshrank.state.data_reports import RECENT_DAYS, DataReports
 from freshrank.state.quarantine import Quarantine
