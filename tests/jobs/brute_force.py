@@ -4,14 +4,15 @@ import math
 from datetime import UTC, datetime, time, timedelta
 from functools import cache
 from itertools import pairwise
+from operator import itemgetter
 from zoneinfo import ZoneInfo
 
 from tests.stock_reader import key_of
 
 DAY, QUARTER = timedelta(days=1), timedelta(minutes=15)
-key_of = cache(key_of)
 
 
+@cache
 def midnight(day, zone):
     return datetime.combine(day, time(), ZoneInfo(zone)).astimezone(UTC)
 
@@ -29,7 +30,8 @@ def earlier(rows, row, by, cutoff, zone):
     """The times and rows with this row's key that are in the snapshot, oldest first."""
     if cutoff is None or not all(row[column] for column in by):
         return []
-    same = (other for other in rows if all(other[column] == row[column] for column in by))
+    key = (key_in := itemgetter(*by))(row)
+    same = (other for other in rows if key_in(other) == key)
     timed = ((max(other["at"], midnight(other["day"], zone)), other) for other in same)
     found = [(at, other) for at, other in timed if at < min(cutoff, midnight(other["day"] + DAY, zone) + DAY)]
     return sorted(found, key=lambda pair: (pair[0], key_of("item", pair[1]["item"])))

@@ -16,7 +16,7 @@ from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
 from freshrank_jobs.stages.extract import extract
 from tests.builders import DAY, make_spec, manifests_of
-from tests.stock_reader import read_rows
+from tests.stock_reader import read_rows_quickly
 
 NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
 SIMPLE = {"features": {"categorical": ["user"], "numeric": ["n"]}}
@@ -56,7 +56,7 @@ def previewed(day=DAY, **sections):
 
 def rows_of(settings, *slices):
     records = settings.storage / "shop/records"
-    return read_rows(*(part.path(records, shard.records) for part in slices for shard in part.shards))
+    return read_rows_quickly(*(part.path(records, shard.records) for part in slices for shard in part.shards))
 
 
 def numbered(count, **columns):

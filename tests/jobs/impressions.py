@@ -6,7 +6,8 @@ import pandas as pd
 from freshrank.errors import RefusedError
 from freshrank_jobs.context import Context
 from freshrank_jobs.onboarding.preview import Preview
-from freshrank_jobs.stages.runner import run_stage
+from freshrank_jobs.stages.check import check
+from freshrank_jobs.stages.extract import extract
 from tests.builders import DAY, make_spec, manifests_of
 
 
@@ -40,14 +41,14 @@ def spec_for(folder, logs=(), **sections):
 def extracted(settings, spec, day=DAY):
     """The manifests, oldest first."""
     context = Context(settings, spec, day)
-    return manifests_of(context.workspace, run_stage("extract", context))
+    return manifests_of(context.workspace, extract(context))
 
 
 def refusal(settings, spec, day=DAY):
     """Why the data checks stop the day, or nothing."""
-    source = run_stage("extract", Context(settings, spec, day))
+    source = extract(Context(settings, spec, day))
     try:
-        run_stage("check", Context(settings, spec, day, source=source))
+        check(Context(settings, spec, day, source=source))
     except RefusedError as error:
         return str(error)
     return ""

@@ -1,17 +1,17 @@
 """A click that a query cannot read is counted, and stops the day if such clicks would bias the label."""
 
+import re
 from datetime import timedelta
 
 import pytest
 
-from freshrank.errors import InputError, RefusedError
+from freshrank.errors import InputError
 from freshrank.periods import shifted
 from freshrank.settings import shipped
 from freshrank.spec.loading import load_spec
-from freshrank_jobs.context import Context
-from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, make_spec
 from tests.jobs.extracting import NOON, previewed, write
+from tests.jobs.impressions import refusal
 
 pytestmark = pytest.mark.usefixtures("spark")
 SHIPPED = load_spec(shipped("include/pipelines") / "late_clicks.yaml").logs.sql
@@ -40,32 +40,27 @@ def sections(folder, query, spoilt, count=400):
     return {"logs": logs, "features": {"categorical": ["user"]}}
 
 
-def check(settings, content):
-    spec = make_spec(**content)
-    return run_stage("check", Context(settings, spec, DAY, source=run_stage("extract", Context(settings, spec, DAY))))
-
-
 @pytest.mark.parametrize(
     ("query", "logged"), [*((query, "10/03/2026 12:00") for query in QUERIES), ("shipped", "")], ids=str
 )
 def test_clicks_with_unreadable_times_stop_the_day(settings, tmp_path, query, logged):
     content = sections(tmp_path, QUERIES[query], dict.fromkeys(range(0, 80, 4), logged))
-    with pytest.raises(RefusedError, match=r"true in 100% of the 2\d rows .* clicks.clicked_at is not a time"):
-        check(settings, content)
+    assert re.search(
+        r"true in 100% of the 2\d rows .* clicks.clicked_at is not a time", refusal(settings, make_spec(**content))
+    )
 
 
 def test_malformed_lines_of_clicks_stop_the_day(settings, tmp_path):
     content = sections(tmp_path, SHIPPED, {})
     with (tmp_path / f"clicks/{DAY}/a.csv").open("a") as file:
         file.write("1,cut,short\n" * 20)
-    with pytest.raises(RefusedError, match=r"true in 100% of the 20 rows .* the line is malformed"):
-        check(settings, content)
+    assert re.search(r"true in 100% of the 20 rows .* the line is malformed", refusal(settings, make_spec(**content)))
 
 
 def test_a_few_unreadable_clicks_are_counted_and_stop_nothing(settings, tmp_path):
     content = sections(tmp_path, SHIPPED, dict.fromkeys(range(0, 48, 4), "?"), count=12_000)
     assert previewed(**content)[1] == {"clicks.clicked_at is not a time": 12}
-    assert check(settings, content)
+    assert not refusal(settings, make_spec(**content))
 
 
 def test_a_query_may_say_what_an_unreadable_time_means(tmp_path):
@@ -84,7 +79,7 @@ def test_impressions_that_the_query_drops_for_an_unreadable_time_are_counted(set
     content = sections(tmp_path, SHIPPED, {})
     write(tmp_path / f"shown/{DAY}/b.csv", [{"impression_id": 999, "user": "u1", "shown_at": "?"}] * 15)
     assert previewed(**content)[1] == {"shown_at is not a time": 15}
-    assert check(settings, content)
+    assert not refusal(settings, make_spec(**content))
 
 
 def test_a_day_of_a_flat_log_bears_only_its_share_of_the_rows_without_a_time(tmp_path):
@@ -103,8 +98,7 @@ def test_clicks_in_the_log_of_impressions_stop_the_day_too(settings, tmp_path):
     query = """SELECT key, first(user) AS user, min(at) AS at, bool_or(kind = 'click') AS clicked
         FROM logs WHERE at >= :start GROUP BY key"""
     logs = {"path": f"{tmp_path}/{{day}}.csv", "time": "at", "sql": query}
-    with pytest.raises(RefusedError, match="at is not a time"):
-        check(settings, {"logs": logs, "features": {"categorical": ["user"]}})
+    assert "at is not a time" in refusal(settings, make_spec(logs=logs, features={"categorical": ["user"]}))
 
 
 def test_unreadable_clicks_stop_a_day_of_requests(tmp_path):

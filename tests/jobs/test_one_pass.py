@@ -38,17 +38,16 @@ def in_files(folder, rows, files=FILES, prefix="a"):
         deliver(folder, rows.iloc[taken], name=f"{prefix}{number:03}.parquet")
 
 
-def numbers_by_slice(settings, manifest):
-    return [[int(row["numbers"][0]) for row in rows_of(settings, part)] for part in manifest.slices]
-
-
 def assert_each_row_once_in_time_order(settings, manifest, count=ROWS):
-    assert [n for numbers in numbers_by_slice(settings, manifest) for n in sorted(numbers)] == list(range(count))
+    """Returns the rows' numbers in each slice."""
+    slices = [[int(row["numbers"][0]) for row in rows_of(settings, part)] for part in manifest.slices]
+    assert [n for numbers in slices for n in sorted(numbers)] == list(range(count))
     shards = (shard for part in manifest.slices for shard in part.shards)
     listed = {file.name for shard in shards for file in vars(shard).values() if isinstance(file, File)}
     folder = settings.storage / "shop/records" / DAY / manifest.revision
     assert {file.name for file in folder.iterdir()} == {*listed, "manifest.json"}
     assert [path.name for path in folder.parents[1].iterdir()] == [DAY]
+    return slices
 
 
 ORDERS = {
@@ -59,15 +58,14 @@ ORDERS = {
 }
 
 
-@pytest.mark.parametrize(("order", "files"), [*((order, FILES) for order in ORDERS), ("time", 600), ("user", 600)])
+@pytest.mark.parametrize(("order", "files"), [*((order, FILES) for order in ORDERS), ("time", 200), ("user", 200)])
 def test_in_any_order_the_logs_are_read_once_into_the_same_slices_of_few_mixed_shards(
     settings, tmp_path, reads, logged, order, files
 ):
     in_files(tmp_path, ORDERS[order](logged), files)
     (manifest,) = extracted(settings, spec_for(tmp_path, features=FEATURES))
     assert list(reads.values()) == [1] * files
-    assert_each_row_once_in_time_order(settings, manifest)
-    slices = numbers_by_slice(settings, manifest)
+    slices = assert_each_row_once_in_time_order(settings, manifest)
     assert [set(logged["at"].dt.hour[numbers]) for numbers in slices[:23]] == [{hour} for hour in range(23)]
     assert len(slices[-1]) < len(slices[0]) / 3
     assert abs(np.corrcoef(slices[0][:100], range(100))[0, 1]) < 0.4

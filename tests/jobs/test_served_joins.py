@@ -14,7 +14,7 @@ from freshrank.state.opening import open_workspace
 from freshrank_jobs.cli.check import check_spec
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.join_checks import FALSE_ALARMS, knows_outcomes
-from freshrank_jobs.stages.runner import run_stage
+from freshrank_jobs.stages.extract import extract
 from tests.builders import DAY, dataset_named
 from tests.jobs.extracting import rows_of
 from tests.jobs.impressions import deliver, extracted, impressions, preview, refusal, spec_for
@@ -191,9 +191,7 @@ def test_joins_that_miss_and_columns_that_collide_are_reported(settings, tmp_pat
     pd.DataFrame({"user": range(1500), "country": "FR"}).to_csv(tmp_path / "users.csv", index=False)
     joins = [items, {"path": f"{tmp_path}/users.csv", "key": "user"}]
     spec = spec_for(tmp_path, {"joins": joins}, features={"categorical": ["item", "country"]})
-    collision, miss = dataset_named(
-        open_workspace(settings, "shop"), run_stage("extract", Context(settings, spec, DAY))
-    ).notes
+    collision, miss = dataset_named(open_workspace(settings, "shop"), extract(Context(settings, spec, DAY))).notes
     assert f"country is both in {items['path']} and in {tmp_path}/users.csv" in collision
     assert f"{(rows.item < 10).mean():.1%} of the rows have a key that is not in {items['path']}, such as 'SKU" in miss
     assert preview(spec, spark=spark).notes == [collision, miss]

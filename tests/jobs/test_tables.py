@@ -19,6 +19,7 @@ from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank_jobs.context import Context
 from freshrank_jobs.onboarding.paths import path_pattern
+from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, STAGES, dataset_named, make_spec
 from tests.jobs.extracting import SIMPLE, previewed, rows_of, run, write
@@ -61,7 +62,7 @@ def test_after_each_change_the_records_hold_the_rows_of_the_tables_own_reader(se
 def test_compaction_or_another_days_commit_changes_no_revision_and_old_days_are_not_read_again(settings, table):
     def extracted():
         context = Context(settings, make_spec(logs=table.logs, **SIMPLE), DAY)
-        return dataset_named(context.workspace, run_stage("extract", context))
+        return dataset_named(context.workspace, extract(context))
 
     first = extracted()
     table.append(rows(AFTER, range(9)))
