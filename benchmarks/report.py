@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
+import pygal
+from pygal.style import Style
 
 from benchmarks.targets import Medians, targets
 
@@ -24,21 +25,27 @@ def tables(machine: str, found: Medians) -> str:
 
 
 def chart(machine: str, found: Medians, path: Path) -> None:
+    """Draw each contender's speed as a share of the best in its suite, since the suites' speeds are far apart."""
     speeds = {s: {who: f["speed"] for who, f in found[s].items() if "speed" in f} for s in _CHARTED if s in found}
-    if not speeds:
+    bars = {
+        f"{suite}: {who}": {
+            "value": speed / max(contenders.values()),
+            "color": "#1f66c1" if who.startswith(("freshrank", "7", "records")) else "silver",
+            "formatter": lambda _, speed=speed: f"{speed:,.0f}",
+        }
+        for suite, contenders in speeds.items()
+        for who, speed in contenders.items()
+    }
+    if not bars:
         return
-    heights = [len(bars) + 1 for bars in speeds.values()]
-    figure = Figure((9, 1 + 0.33 * sum(heights)), layout="constrained")
-    figure.suptitle(f"Samples a second: {machine}", fontsize=10)
-    panels = figure.subplots(len(speeds), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (suite, bars) in zip(panels, speeds.items(), strict=True):
-        colours = ["tab:blue" if who.startswith(("freshrank", "7", "records")) else "silver" for who in bars]
-        axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt="{:,.0f}", padding=3)
-        axes.set(xticks=[], xlim=(0, 1.12 * max(bars.values())))
-        axes.set_title(suite, loc="left", fontweight="bold")
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=100)
+    style = Style(
+        background="white", font_family="sans-serif", label_font_size=12, value_font_size=12, title_font_size=13
+    )
+    plot = pygal.HorizontalBar(title=f"Samples a second: {machine}", width=900, height=80 + 26 * len(bars), style=style)
+    plot.config(js=[], show_legend=False, show_y_labels=False, print_values=True, print_values_position="top")
+    plot.config(range=(0, 1.15), x_labels=list(bars)[::-1], truncate_label=-1)
+    plot.add("", list(bars.values())[::-1])
+    plot.render_to_file(path)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

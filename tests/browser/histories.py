@@ -9,15 +9,12 @@ from freshrank.evaluation.gate import judge
 from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.results import BaselineInfo, Evaluation
-from freshrank.lifecycle.lineage import Lineage
-from freshrank.lifecycle.versions import Release, Version
+from freshrank.lifecycle.versions import Lineage, Release, Version
 from freshrank.periods import end_of, period_before, shifted
-from freshrank.state.history import RunSummary
-from freshrank.state.holds import Hold, begin_hold
-from freshrank.state.opening import open_workspace
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Registration, Run, Training
-from freshrank.state.versions import Versions
+from freshrank.state.journal import RunSummary
+from freshrank.state.releases import Hold, ReleaseLog, begin_hold
+from freshrank.state.runs import Registration, Run, Training, Versions
+from freshrank.state.workspace import open_workspace
 from tests.builders import described_day, make_spec, plan_for
 
 YESTERDAY = period_before(datetime.now(UTC), "UTC", hourly=False)
@@ -88,7 +85,9 @@ class History:
             )
         if outcome == "held":
             begin_hold(
-                workspace, version, Hold(reason="Callers must send `age`.", changes=["send `age`"], trial=[number])
+                workspace,
+                version,
+                Hold(reason="Callers must send `age`.", changes=["send `age`"], challengers=[number]),
             )
         elif outcome == "promoted":
             made = {"by": "the gate", "reason": verdict.reason, "at": began + timedelta(seconds=1)}

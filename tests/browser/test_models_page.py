@@ -7,11 +7,10 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from freshrank.lifecycle.quarantine import Decision
-from freshrank.operations.alerts.incident_store import Incident
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.messages import Alert
+from freshrank.operations.alerts import Alert
+from freshrank.operations.incidents import Incident, Incidents
 from freshrank.operations.window import announce_wait
-from freshrank.state.events import Event
+from freshrank.state.journal import Event
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import PENDING, PendingRelease, ReleaseLog
 from freshrank.state.tables import releases

@@ -12,11 +12,11 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from freshrank.state import leases, tables
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
+from freshrank.state import database, tables
+from freshrank.state.journal import history
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Registration
+from freshrank.state.workspace import open_workspace
 from tests.builders import DAY, described_run, go_live
 from tests.waiting import until
 
@@ -24,11 +24,11 @@ HOLDER = """
 import os, signal, sys
 from freshrank.errors import LeaseLostError
 from freshrank.settings import Settings
-from freshrank.state import leases
-from freshrank.state.opening import open_workspace
+from freshrank.state import database
+from freshrank.state.workspace import open_workspace
 from freshrank.state.runs import Registration
 
-leases.LEASE_SECONDS = float(sys.argv[2])
+database.LEASE_SECONDS = float(sys.argv[2])
 workspace = open_workspace(Settings(), sys.argv[1])
 with workspace.lease("work"):
     workspace.documents.put("entry", Registration(version=1, page="before"))
@@ -107,7 +107,7 @@ class StateContract:
 
     def test_a_holder_that_died_blocks_nobody(self, workspace, holder):
         process = holder(3600)
-        with pytest.raises(leases.LeaseBusyError), workspace.lease("work", wait=False):
+        with pytest.raises(database.LeaseBusyError), workspace.lease("work", wait=False):
             pass
         process.kill()
         process.wait()
@@ -124,7 +124,7 @@ class StateContract:
         assert workspace.documents.require(Registration, "entry").page == "successor"
 
     def test_a_lease_is_renewed_for_as_long_as_its_holder_works(self, workspace, monkeypatch):
-        monkeypatch.setattr(leases, "LEASE_SECONDS", 0.6)
+        monkeypatch.setattr(database, "LEASE_SECONDS", 0.6)
 
         def expiry():
             return workspace.database.rows(workspace.database.select(tables.leases, "expires"))[0].expires

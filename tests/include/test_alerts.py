@@ -11,13 +11,12 @@ from aiosmtpd.controller import Controller
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.lifecycle.versions import Version
-from freshrank.operations.alerts import pagers, watchdog
-from freshrank.operations.alerts.incident_store import Incident
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.live_model import announce, check_freshness, is_stale
-from freshrank.operations.alerts.messages import Alert
+from freshrank.operations import alerts, watchdog
+from freshrank.operations.alerts import Alert
+from freshrank.operations.incidents import Incident, Incidents
+from freshrank.operations.model_alerts import announce, check_freshness, is_stale
 from freshrank.settings import Settings
-from freshrank.state.deadlines import Deadline
+from freshrank.state.schedule import Deadline
 from freshrank_jobs.cli.watchdog import page_everyone, watch_once
 from tests.builders import DAY, go_live, make_spec
 from tests.receivers import Pager, PagerDuty, serving
@@ -161,7 +160,7 @@ def pagerduty(posted, tmp_path, monkeypatch):
     )
     monkeypatch.setattr("httpx._client.get_environment_proxies", dict)
     with serving(PagerDuty()) as mock:
-        for table in (pagers.PAGERDUTY, pagers.OPSGENIE):
+        for table in (alerts.PAGERDUTY, alerts.OPSGENIE):
             monkeypatch.setitem(table, "us", f"http://127.0.0.1:{mock.server_port}")
         mock.settings = Settings(home=tmp_path, alerts="pagerduty://routing@key", airflow_url="https://airflow.example")
         yield mock
@@ -294,7 +293,7 @@ def test_the_watchdog_probes_one_address_and_links_to_another(paging, pager):
     assert "Run: https://airflow.example/" in pager.taken[0]["message"]
 
 
-def test_a_held_version_counts_as_a_new_model_for_as_long_as_a_trial_may_take(incidents):
+def test_a_held_version_counts_as_a_new_model_for_as_long_as_a_canary_may_take(incidents):
     spec, live = make_spec(), go_live(incidents.workspace, DAY)
 
     def is_stale_with(held_day, now):

@@ -15,12 +15,11 @@ from sqlalchemy import orm
 
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.evaluation.live_quality import LiveQuality, Skew
-from freshrank.operations.alerts.incident_store import Incident
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.messages import Alert
-from freshrank.operations.alerts.watchdog import watch
+from freshrank.operations.alerts import Alert
+from freshrank.operations.incidents import Incident, Incidents
+from freshrank.operations.watchdog import watch
 from freshrank.settings import Settings
-from freshrank.state.opening import open_workspace
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.watchdog import watch_once
 from freshrank_jobs.report.prometheus import GAUGES
 from tests.builders import DAY, described_run, go_live, make_spec
@@ -30,8 +29,8 @@ ALERT, NOW = Alert(kind="failure", day=DAY, stage="train", cause="It broke."), d
 SPEC = make_spec(schedule={"asset": "logs"})
 FULL_DISK = """
 import contextlib, pathlib, sys
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.messages import Alert
+from freshrank.operations.incidents import Incidents
+from freshrank.operations.alerts import Alert
 from freshrank.settings import Settings
 home = pathlib.Path(sys.argv[1])
 incidents = Incidents.of(Settings(home=home, alerts=sys.argv[2]), "shop")
@@ -90,7 +89,7 @@ def test_a_damaged_incident_silences_nothing(paging, pager):
 
 
 def test_with_nowhere_to_record_it_an_alert_is_repeated_under_one_key(paging, pager, monkeypatch):
-    monkeypatch.setattr("freshrank.operations.alerts.incident_store.MEMORY", Path("/proc"))
+    monkeypatch.setattr("freshrank.operations.incidents.MEMORY", Path("/proc"))
     paging.home.write_text("A file is in the way.")
     for _ in range(2):
         Incidents.of(paging, "shop").report(ALERT)

@@ -1,9 +1,9 @@
 from datetime import UTC, datetime, timedelta
 
 from freshrank.errors import FreshrankError
-from freshrank.state.deadlines import Deadline, newer_day_under_way
 from freshrank.state.journal import Journal
-from freshrank.state.opening import open_workspace
+from freshrank.state.schedule import Deadline, newer_day_under_way
+from freshrank.state.workspace import open_workspace
 from tests.builders import DAY
 
 

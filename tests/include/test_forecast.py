@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from freshrank.lifecycle.lineage import Lineage
-from freshrank.operations.forecast import RuntimeEstimator, Size
+from freshrank.lifecycle.versions import Lineage
+from freshrank.operations.schedule import RuntimeEstimator, Size
 from tests.builders import DAY, described_day, described_run, make_spec, plan_for, workspace_in
 
 SECONDS = {"extract": 130, "train": 1020, "evaluate": 40, "deploy": 10}

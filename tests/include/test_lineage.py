@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Check, Verdict
-from freshrank.lifecycle.corrections import corrected_days
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage, PastRun, Unlearning, release_decision
+from freshrank.lifecycle.changes import corrected_days
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, carried_over, in_force, not_yet_made, suspects_of
-from freshrank.lifecycle.versions import Version
+from freshrank.lifecycle.versions import Lineage, PastRun, Unlearning, Version, release_decision
 from freshrank.logs.input_files import history_days
 from freshrank.periods import shifted
 from freshrank.records.manifest import SLICES_A_CUT

@@ -2,9 +2,8 @@ import pytest
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Verdict
-from freshrank.lifecycle.batch_sizes import batch_size_for, batch_size_on
-from freshrank.lifecycle.lineage import Lineage, PastRun
-from freshrank.lifecycle.versions import Version
+from freshrank.lifecycle.plan import batch_size_for, batch_size_on
+from freshrank.lifecycle.versions import Lineage, PastRun, Version
 from freshrank.periods import shifted
 from tests.builders import DAY, described_day, make_spec, plan_for
 

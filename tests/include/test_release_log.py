@@ -1,13 +1,12 @@
 import pytest
 
 from freshrank.errors import DamagedError, PermanentError
-from freshrank.lifecycle.lineage import release_decision
 from freshrank.lifecycle.plan import Baseline
-from freshrank.lifecycle.versions import Version
+from freshrank.lifecycle.versions import Version, release_decision
 from freshrank.periods import shifted
 from freshrank.state import tables
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Versions
 from tests.builders import DAY, go_live, workspace_in
 
 # Versions 3 and 4 are of one day.

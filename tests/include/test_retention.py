@@ -7,14 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.plan import Baseline
+from freshrank.lifecycle.plan import Baseline, DatasetVersion
 from freshrank.lifecycle.versions import Version
 from freshrank.operations.retention import apply_retention
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
-from freshrank.state.runs import Outcome, Retirement
-from freshrank.state.versions import Versions
+from freshrank.state.journal import history
+from freshrank.state.runs import Outcome, Retirement, Versions
+from freshrank.state.workspace import open_workspace
 from tests.builders import described_run, go_live, make_spec
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from freshrank.errors import InputError
 from freshrank.spec import sql
-from freshrank.spec.names import mentioned
+from freshrank.spec.common import mentioned
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 
 from benchmarks import old_age
 from freshrank.errors import FreshrankError, NewerFormatError, PermanentError
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import history
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Registration
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.status import read_status
 from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.stages.runner import run_stage

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from freshrank_jobs.server.batching import Batcher
-from freshrank_jobs.server.errors import ServingError
+from freshrank_jobs.server.servable import Batcher, ServingError
 
 
 @pytest.mark.parametrize("bad", [False, True])

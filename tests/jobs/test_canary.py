@@ -12,12 +12,11 @@ from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Verdict
-from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.incidents import Incidents
 from freshrank.periods import shifted
-from freshrank.state.holds import challenger_of
-from freshrank.state.live_quality import recent_quality
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.versions import Versions
+from freshrank.state.journal import recent_quality
+from freshrank.state.releases import ReleaseLog, challenger_of
+from freshrank.state.runs import Versions
 from freshrank_client import Client
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import reject
@@ -127,7 +126,7 @@ def test_a_challenger_that_passed_the_gate_and_is_worse_on_real_clicks_is_withdr
             break
     assert (shop.pipeline.live(), outcomes[-2:]) == (1, ["withdrawn", "held"])
     assert "clearly worse than version 1" in shop.alerts()["withdrawn"]
-    assert challenger_of(shop.pipeline.workspace).hold.trial == [len(outcomes)]
+    assert challenger_of(shop.pipeline.workspace).hold.challengers == [len(outcomes)]
 
 
 @pytest.mark.faults
@@ -139,7 +138,7 @@ def test_evidence_passes_to_the_next_days_challenger_and_a_tie_goes_to_the_fresh
     assert shop.day(train=rate, release=release) == ["promoted", "archived", "promoted", "held"]
     readout = shop.quality.readout
     assert (readout.looks, readout.challengers, readout.call) == (2, [2, 3], None)
-    assert Versions(shop.pipeline.workspace).get(3).reason.endswith("Its trial of 2d is over.")
+    assert Versions(shop.pipeline.workspace).get(3).reason.endswith("Its canary of 2d is over.")
     assert [each.differing for each in shop.quality.skews] == [0, 0]
 
 
@@ -151,7 +150,7 @@ def test_logs_that_a_predecessor_served_count_and_a_recipe_that_was_rejected_doe
     reject(shop.pipeline.settings, shop.pipeline.spec, 2, "ann", "not this one")
     shop.day(**sections)
     shop.day(**sections)
-    assert shop.day(logged_as={4: 3}, **sections) == ["promoted", "withdrawn", "archived", "archived", "held"]
+    assert shop.day(logged_as={4: 3}, **sections) == ["promoted", "rejected", "archived", "archived", "held"]
     assert (shop.quality.readout.looks, shop.quality.readout.call) == (2, None)
     assert [each.version for each in shop.quality.skews] == [1, 3]
 

@@ -13,11 +13,11 @@ import pytest
 from freshrank.clients.registry import Registry
 from freshrank.clients.serving import CHALLENGER_ROUTE
 from freshrank.errors import InputError, RefusedError
-from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.incidents import Incidents
 from freshrank.operations.retention import apply_retention
 from freshrank.settings import Settings
-from freshrank.state.history import history
-from freshrank.state.holds import challenger_of
+from freshrank.state.journal import history
+from freshrank.state.releases import challenger_of
 from freshrank_client import Client, RankError
 from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.cli.status import read_status
@@ -171,8 +171,8 @@ def test_each_version_waits_for_approval_a_newer_one_takes_its_place_and_a_rejec
         ["1", "3"],
         {},
     )
-    assert pipeline.outcomes() == ["promoted", "archived", "promoted", "withdrawn"]
-    assert [run.outcome for run in history(pipeline.workspace)] == ["promoted", "archived", "promoted", "refused"]
+    assert pipeline.outcomes() == ["promoted", "archived", "promoted", "rejected"]
+    assert [run.outcome for run in history(pipeline.workspace)] == ["promoted", "archived", "promoted", "rejected"]
     assert [(each.action, each.by) for each in read_status(settings, spec).overrides] == [("approve", "ann")] * 2
     assert pipeline.prepare(4, stages=["plan"]).run().plan.parent.version == 3
 

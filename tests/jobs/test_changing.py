@@ -12,10 +12,9 @@ from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.results import Evaluation
 from freshrank.periods import shifted
-from freshrank.state.live_quality import recent_quality
+from freshrank.state.journal import recent_quality
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Run, Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.stages.runner import run_stage

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from freshrank.operations.retention import apply_retention
-from freshrank.state.deadlines import Deadline
 from freshrank.state.runs import Outcome, Retirement, Run
+from freshrank.state.schedule import Deadline
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.stages.runner import run_stage
 

@@ -4,7 +4,7 @@ import pytest
 
 from freshrank.errors import FreshrankError
 from freshrank.settings import Settings
-from freshrank_jobs.release import verification
+from freshrank_jobs.release import fleet
 from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.release.overrides import promote, roll_back
 from freshrank_jobs.stages.runner import run_stage
@@ -29,7 +29,7 @@ def with_two_versions(settings):
 def test_a_wrong_mount_fails_that_release_and_every_pipeline_can_still_roll_back(home, monkeypatch, caplog):
     with serving(home) as (settings, _):
         ours, other = with_two_versions(settings), with_two_versions(settings)
-        monkeypatch.setattr(verification, "POLL_SECONDS", 4)
+        monkeypatch.setattr(fleet, "POLL_SECONDS", 4)
         ours.settings = wrong = settings.model_copy(update={"serving_mount": "/nowhere"})
         with ours.traffic() as reached, pytest.raises(FreshrankError, match=r"did not find .* FRESHRANK_SERVING_MOUNT"):
             ours.run(2)
@@ -49,7 +49,7 @@ def test_a_first_release_with_a_wrong_mount_says_to_restart_the_server_and_then_
         pipeline = Pipeline(settings.model_copy(update={"serving_mount": "/nowhere"}))
         context = pipeline.prepare(0)
         pipeline.servers()[0].answering()
-        patch.setattr(verification, "POLL_SECONDS", 4)
+        patch.setattr(fleet, "POLL_SECONDS", 4)
         with pytest.raises(FreshrankError, match=r"FRESHRANK_SERVING_MOUNT.* restart it"):
             run_stage("deploy", context)
     with serving(home) as (pipeline.settings, _):
@@ -63,7 +63,7 @@ def test_a_server_that_polls_slowly_fails_releases_and_follows_the_next_rollback
         new.prepare(0)
     with serving(home, poll_seconds=12) as (settings, _):
         ours.settings = new.settings = settings
-        monkeypatch.setattr(verification, "POLL_SECONDS", 0.5)
+        monkeypatch.setattr(fleet, "POLL_SECONDS", 0.5)
         for pipeline, offset in ((ours, 2), (new, 0)):
             with pytest.raises(FreshrankError, match=r"did not find .* polls models.config .* every second"):
                 pipeline.run(offset)

@@ -9,15 +9,15 @@ from freshrank.clients.registry import Registry
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import FreshrankError, InputError, PermanentError
 from freshrank.periods import shifted
-from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.quarantine import decide, show_suspects
 from freshrank_jobs.cli.status import read_status, show_status
-from freshrank_jobs.release.mirror import mirror_state
+from freshrank_jobs.release.folder import model_server
 from freshrank_jobs.release.overrides import promote, roll_back
+from freshrank_jobs.release.recovery import mirror_state
 from freshrank_jobs.release.rollout import URGENT_LEASE, Rollout
-from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY
 

@@ -18,8 +18,8 @@ from freshrank.state import tables
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.cli.status import read_status
+from freshrank_jobs.release.folder import model_server
 from freshrank_jobs.release.overrides import approve, roll_back
-from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training.loading import as_served, from_any_copy
 from freshrank_models.training.scoring import score

@@ -20,14 +20,13 @@ from freshrank.evaluation.results import Evaluation
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank.state.blobs import Blob
-from freshrank.state.history import history
+from freshrank.state.journal import history
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.cli.quarantine import decide
-from freshrank_jobs.release.folder import Entry, ServingFolder
+from freshrank_jobs.release.folder import Entry, ServingFolder, model_server
 from freshrank_jobs.release.overrides import approve
-from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.stages.runner import run_stage
 from freshrank_models.training import checkpoint
 from freshrank_models.training.scoring import score

@@ -9,7 +9,7 @@ import pytest
 from freshrank.clients import serving
 from freshrank.errors import FreshrankError
 from freshrank.settings import Settings
-from freshrank_jobs.release import verification
+from freshrank_jobs.release import fleet
 from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.release.overrides import roll_back
 from tests.jobs.pipeline import Pipeline
@@ -55,7 +55,7 @@ def replicas(services, tmp_path, monkeypatch):
 
 def test_a_replica_that_comes_during_a_release_is_verified_and_one_that_goes_later_is_not_missed(replicas, monkeypatch):
     replicas.pipeline.run(0)
-    check, await_route, verified = verification.check_latency, verification.await_route, []
+    check, await_route, verified = fleet.check_latency, fleet.await_route, []
 
     def check_while_scaling_up(server, *others):
         if not verified:
@@ -68,8 +68,8 @@ def test_a_replica_that_comes_during_a_release_is_verified_and_one_that_goes_lat
             replicas.kill("127.0.0.2")
         await_route(*given)
 
-    monkeypatch.setattr(verification, "check_latency", check_while_scaling_up)
-    monkeypatch.setattr(verification, "await_route", await_while_scaling_down)
+    monkeypatch.setattr(fleet, "check_latency", check_while_scaling_up)
+    monkeypatch.setattr(fleet, "await_route", await_while_scaling_down)
     assert replicas.pipeline.run(1).outcome == "promoted"
     assert verified == ["127.0.0.2", "127.0.0.3"]
     assert replicas.pipeline.live() == 2
@@ -78,14 +78,14 @@ def test_a_replica_that_comes_during_a_release_is_verified_and_one_that_goes_lat
 def test_a_replica_that_dies_of_a_version_stops_its_release(replicas, monkeypatch):
     replicas.add("127.0.0.3")
     replicas.pipeline.run(0)
-    compare = verification.compare_scores
+    compare = fleet.compare_scores
 
     def crash(*given):
         if "127.0.0.2" in replicas.listed:
             replicas.kill("127.0.0.2")
         compare(*given)
 
-    monkeypatch.setattr(verification, "compare_scores", crash)
+    monkeypatch.setattr(fleet, "compare_scores", crash)
     with pytest.raises(FreshrankError, match="has gone"):
         replicas.pipeline.run(1)
     assert replicas.pipeline.live() == 1

@@ -15,10 +15,9 @@ from freshrank.evaluation.gate import Verdict
 from freshrank.lifecycle.quarantine import Decision
 from freshrank.lifecycle.versions import Version
 from freshrank.periods import shifted
-from freshrank.state.history import history
+from freshrank.state.journal import history
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.runs import Retirement, Run
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Retirement, Run, Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.plan import plan

@@ -4,10 +4,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.settings import Settings
-from freshrank.state.holds import challenger_of
-from freshrank.state.live_quality import recent_quality
+from freshrank.state.journal import recent_quality
+from freshrank.state.releases import challenger_of
 from freshrank.state.runs import Run
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release.folder import model_server
 from tests.builders import with_column
 from tests.upgrade.make_held_home import DAYS, rankings, run_day
 
@@ -87,4 +87,4 @@ def test_the_canary_goes_on_with_its_evidence(held, settings):
     assert run.plan.start == "Went on from version 1."
     assert_each_row_is_learnt_once(run, held.folder / "logs")
     assert recent_quality(run.workspace)[-1].readout.looks == 2
-    assert challenger_of(run.workspace).hold.trial == [2, 3, 4]
+    assert challenger_of(run.workspace).hold.challengers == [2, 3, 4]

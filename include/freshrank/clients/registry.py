@@ -4,22 +4,21 @@ import logging
 import math
 import os
 import re
+import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock
 
-from freshrank.clients.embedded_mlflow import follow_move
 from freshrank.errors import DamagedError, FreshrankError, error_summary
 from freshrank.links import REPORT
 from freshrank.settings import Settings
-from freshrank.storage.scratch import scratch
+from freshrank.storage.files import scratch
 
 log = logging.getLogger("freshrank")
-
 CHAMPION, LIVE_QUALITY = "champion", "live quality"
 LIVE_TAG, LIVE_METRIC = "live", "Is live"
 SPEC_FILE = "spec.yaml"
@@ -28,6 +27,12 @@ OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 LONGEST_TAG = 1200
 # With these codes MLflow has answered, and refuses the request: because a person has deleted the run, say.
 _REFUSALS = {"INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST"}
+_LOCATIONS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+    "model_versions": "storage_location",
+}
 
 
 def configure_mlflow() -> None:
@@ -209,7 +214,7 @@ class Registry:
         with self._translate_errors(), self._tolerating_refusal():
             source = self._client.get_model_version_download_uri(self._name, str(version))
             get_artifact_repository(source).delete_artifacts()
-            self._client.set_model_version_tag(self._name, str(version), "files", "removed by retention")
+            self._tag(version, "files", "removed by retention")
 
     def record_outcome(self, version: int, outcome: str, reason: str) -> None:
         """Tag the version and its run. These only mirror the state, so MLflow's refusing a tag is no error."""
@@ -217,7 +222,7 @@ class Registry:
             run_id = self._version(version).run_id
             for key, value in _short({"reason": reason, "outcome": outcome}).items():
                 with self._tolerating_refusal():
-                    self._client.set_model_version_tag(self._name, str(version), key, value)
+                    self._tag(version, key, value)
                 with self._tolerating_refusal():
                     self._client.set_tag(run_id, key, value)
 
@@ -232,9 +237,7 @@ class Registry:
                     with self._tolerating_refusal():
                         step = len(client.get_metric_history(run_id, LIVE_METRIC))
                         client.log_metric(run_id, LIVE_METRIC, int(number == version), step=step)
-                    client.set_model_version_tag(
-                        self._name, str(number), LIVE_TAG, "yes" if number == version else "no"
-                    )
+                    self._tag(number, LIVE_TAG, "yes" if number == version else "no")
 
     def set_alias(self, alias: str, version: int | None) -> None:
         with self._translate_errors():
@@ -245,6 +248,9 @@ class Registry:
 
     def _version(self, number: int) -> Any:
         return self._client.get_model_version(self._name, str(number))
+
+    def _tag(self, number: int, key: str, value: str) -> None:
+        self._client.set_model_version_tag(self._name, str(number), key, value)
 
     def _tagged_run(self, experiment: str, tags: Mapping[str, str]) -> Any:
         earlier = self._client.search_runs([experiment], f"tags.run = '{tags['run']}'")
@@ -275,11 +281,30 @@ class Registry:
         except FreshrankError:
             raise
         except Exception as error:
-            message = (
-                f"MLflow at {self._uri} failed: {error_summary(error)}. Check FRESHRANK_MLFLOW_URI and the server."
-            )
+            cause = error_summary(error)
+            message = f"MLflow at {self._uri} failed: {cause}. Check FRESHRANK_MLFLOW_URI and the server."
             raise FreshrankError(re.sub(r"(?<=://)[^/@\s]*@", "", message)) from None
 
 
 def _short(tags: Mapping[str, str]) -> dict[str, str]:
     return {key: text if len(text) <= LONGEST_TAG else text[: LONGEST_TAG - 3] + "..." for key, text in tags.items()}
+
+
+def follow_move(folder: Path) -> None:
+    """Point the embedded MLflow's locations at `folder`. They are absolute URIs, and the home may have been moved."""
+    if not (path := folder / "mlflow.db").exists():
+        return
+    here = (folder / "artifacts").as_uri()
+    with closing(sqlite3.connect(path, timeout=60)) as database, database:
+        tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+        if not tables >= _LOCATIONS.keys():
+            return
+        experiments = database.execute("SELECT name, artifact_location FROM experiments").fetchall()
+        ours = (uri.removesuffix(f"/{name}") for name, uri in experiments if uri.endswith(f"/mlflow/artifacts/{name}"))
+        for old in {uri for uri in ours if uri.startswith("file:")} - {here}:
+            for table, column in _LOCATIONS.items():
+                database.execute(
+                    f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column}, 1, length(:old) + 1) = :old || '/'",
+                    {"here": here, "old": old},
+                )

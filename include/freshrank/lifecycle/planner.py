@@ -4,12 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from freshrank.errors import RefusedError
-from freshrank.lifecycle.batch_sizes import batch_size_for
 from freshrank.lifecycle.changes import new_features, why_not_warm
-from freshrank.lifecycle.coverage import Coverage, SkipReason
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage, PastRun, Unlearning
-from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.plan import Coverage, DatasetVersion, Plan, SkipReason, batch_size_for
+from freshrank.lifecycle.versions import Lineage, PastRun, Unlearning
 from freshrank.periods import Period, day_number
 from freshrank.records.manifest import Manifest, Slice
 from freshrank.spec import Holdout, Spec, days_in

@@ -9,10 +9,8 @@ from pydantic import Field, field_validator
 from freshrank.errors import RefusedError
 from freshrank.evaluation.results import BASELINE
 from freshrank.lifecycle.changes import is_same_recipe, learns_otherwise
-from freshrank.lifecycle.coverage import Coverage
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage
-from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.plan import Coverage, DatasetVersion, Plan
+from freshrank.lifecycle.versions import Lineage
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
 from freshrank.records.manifest import delivery_of
@@ -66,14 +64,9 @@ def carried_over(
     made: Sequence[Decision], dataset: DatasetVersion, was_lifted: Callable[[Decision], bool]
 ) -> list[Decision]:
     """Return the exclusions that move to a new revision because the spec was edited, though the logs are the same."""
+    moved = {"settings": dataset.settings, "at": datetime.now(UTC)}
     return [
-        decision.model_copy(
-            update={
-                "revision": delivery_of(dataset.revisions[day]),
-                "settings": dataset.settings,
-                "at": datetime.now(UTC),
-            }
-        )
+        decision.model_copy(update=moved | {"revision": delivery_of(dataset.revisions[day])})
         for day, decision in in_force(made, {}).items()
         if decision.settings not in (None, dataset.settings) and day in dataset.revisions and not was_lifted(decision)
     ]
@@ -99,8 +92,8 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
         yield Decision(day=version.day, action="exclude", reason=f"its version, {version.number}, was rolled back")
     trusted = lineage.baseline.plan.coverage if lineage.baseline else None
     strikes: dict[tuple[Period, str], tuple[Period, int]] = {}
-    shortfalls, convictions = {run.plan.day: run.verdict.shortfall for run in lineage.rejected}, 0
-    for run in lineage.rejected:
+    shortfalls, convictions = {run.plan.day: run.verdict.shortfall for run in lineage.lost}, 0
+    for run in lineage.lost:
         number, suspects = run.version.number, _first_learnt(run.plan, trusted)
         failed = {check.name for check in run.verdict.checks if not check.passed}
         if run.version.outcome == "rolled_back":
@@ -109,10 +102,8 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
         # A thin holdout says nothing about the data, and after a cold start the spec is the likelier cause.
         elif (run.plan.parent or _only_unlearns(run.plan, lineage)) and failed and "holdout" not in failed:
             if "labels" in failed:
-                newest, reason = (
-                    run.plan.holdout[-1],
-                    f"neither version {number} nor the live model could predict its labels",
-                )
+                newest = run.plan.holdout[-1]
+                reason = f"neither version {number} nor the live model could predict its labels"
                 yield _exclusion(run.plan, newest.day, newest.revision, reason)
                 continue
             if "leak" in failed or (lineage.baseline and learns_otherwise(lineage.baseline.plan.spec, run.plan.spec)):

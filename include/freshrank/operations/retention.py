@@ -1,7 +1,7 @@
-"""Removes old records, checkpoints, exports, MLflow's copies of models and abandoned attempts. Run history stays."""
+"""Removes the records, checkpoints, exports, snapshots and abandoned attempts that nothing needs. Run history stays."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -9,23 +9,25 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from freshrank.clients.registry import Registry
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.plan import Plan
+from freshrank.history.chain import Deliveries, events_name
+from freshrank.history.clock import Clock, micros
+from freshrank.history.memories import reach_of
+from freshrank.lifecycle.plan import DatasetVersion, Plan
 from freshrank.lifecycle.versions import Version
+from freshrank.logs.input_files import extraction_settings
 from freshrank.logs.source import Source
-from freshrank.operations.history_retention import unneeded_history
+from freshrank.periods import Period, shifted
 from freshrank.records.manifest import MANIFEST
+from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.blobs import Blob
 from freshrank.state.datasets import as_extracted
 from freshrank.state.experiments import experiments_folder
-from freshrank.state.opening import open_workspace
 from freshrank.state.releases import RELEASE_LEASE
-from freshrank.state.reserve import using_reserve
-from freshrank.state.runs import Outcome, Registration, Retirement, Run
-from freshrank.state.versions import Versions
-from freshrank.state.workspace import Workspace
+from freshrank.state.runs import Outcome, Registration, Retirement, Run, Versions
+from freshrank.state.snapshots import FOR_THE_CHALLENGER, NEWEST, Snapshot, challenger_snapshot, live_snapshot
+from freshrank.state.workspace import Workspace, open_workspace, using_reserve
 from freshrank.storage.location import Location, Remote
 
 
@@ -77,10 +79,8 @@ class _Needs:
         standing = [Run(workspace, each.run).brief_plan for each in self._standing(2) if each.has_plan]
         in_use: list[DatasetVersion | Plan] = [*self._newest_datasets, *plans, *standing]
         named = [name for each in in_use for name in (each.snapshot, each.joined_tables)]
-        specs, first = (
-            [as_extracted(workspace, self._spec), *(plan.spec for plan in standing)],
-            min(min(each.revisions) for each in self._newest_datasets),
-        )
+        specs = [as_extracted(workspace, self._spec), *(plan.spec for plan in standing)]
+        first = min(min(dataset.revisions) for dataset in self._newest_datasets)
         return unneeded_history(workspace, specs, first, set(filter(None, named)), self._oldest, given_up)
 
     def unneeded_models(self, rollback_versions: int) -> list[Version]:
@@ -112,9 +112,8 @@ class _Needs:
     def _records(self) -> set[Blob]:
         """The next run reads at most the days of the newest dataset, and its own."""
         workspace, documents = self._workspace, self._workspace.documents
-        recent = (
-            documents.require(DatasetVersion, name) for name in documents.names(DatasetVersion, since=self._oldest)
-        )
+        names = documents.names(DatasetVersion, since=self._oldest)
+        recent = (documents.require(DatasetVersion, name) for name in names)
         revisions = {entry for dataset in chain(self._newest_datasets, recent) for entry in dataset.revisions.items()}
         plans = (run.brief_plan for run in self._unfinished)
         parts = (part for plan in plans for part in (*plan.train, *plan.holdout, *plan.baseline_holdout))
@@ -179,3 +178,48 @@ def _remove(path: Path) -> Path:
         with suppress(OSError):
             path.parent.rmdir()
     return path
+
+
+def unneeded_history(
+    workspace: Workspace, specs: Collection[Spec], first: Period, named: Collection[str], oldest: float, given_up: float
+) -> list[Blob]:
+    """Choose the events, feature snapshots and joined tables that nothing needs any more.
+
+    `specs` are those in use, `first` is the newest run's oldest day, and `named` has the blobs that runs still need.
+    What runs have made of whole days stays until `oldest`, so that a corrected day can be counted on from the one
+    before. What hourly runs and refreshes have made in between goes at `given_up`.
+    """
+    documents = workspace.documents
+    theirs = challenger_snapshot(workspace)
+    made = [documents.get(Snapshot, NEWEST), theirs and documents.get(Snapshot, FOR_THE_CHALLENGER)]
+    in_use = filter(None, [live_snapshot(workspace), theirs, *made])
+    needed, ledgers = {*named, *(name for each in in_use for name in each.blobs)}, documents.all(Deliveries)
+    of_runs = {events_name(*entry) for ledger in ledgers.values() for entry in ledger.periods.items()}
+    found = {
+        blob: written
+        for pattern in ("events/*/*", "snapshots/*/*", "tables/*")
+        for blob, written in workspace.blobs.find(pattern).items()
+    }
+    snapshots = [blob.name for blob in found if blob.name.startswith("snapshots/")]
+    for spec in specs:
+        if ledger := ledgers.get(extraction_settings(spec)):
+            needed.update(_needed_by(spec, first, ledger.periods, snapshots))
+
+    def lasts(name: str) -> bool:
+        kind, day, *own = name.split("/")
+        return name in of_runs or (kind == "snapshots" and day[10:] in ("", "T23") and "-" not in own[0])
+
+    return [
+        blob
+        for blob, written in found.items()
+        if blob.name not in needed and written < (oldest if lasts(blob.name) else given_up)
+    ]
+
+
+def _needed_by(spec: Spec, first: Period, deliveries: dict[Period, str], snapshots: list[str]) -> Iterator[str]:
+    """Yield the events that the next run needs to correct any day that it reads, and the snapshots to go on from."""
+    clock, following = Clock.of(spec), shifted(max(deliveries), 1)
+    reach = clock.start(min(first, following)) - reach_of(Schema.of(spec), clock)
+    yield from (events_name(day, own) for day, own in deliveries.items() if clock.end(day) > reach)
+    earliest = clock.earliest_cutoff_for(following) - micros("1d")
+    yield from (name for name in snapshots if name.count("-") == 2 and clock.end(name.split("/")[1]) >= earliest)

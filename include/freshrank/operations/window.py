@@ -9,22 +9,16 @@ from datetime import UTC, datetime, timedelta
 
 from freshrank.errors import InputError
 from freshrank.logs.source import Source
-from freshrank.operations.alerts.incident_store import IncidentStore
-from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
-from freshrank.operations.alerts.messages import Alert, Kind
-from freshrank.operations.forecast import RuntimeEstimator, Size
-from freshrank.operations.schedule import span
+from freshrank.operations.alerts import Alert, Kind
+from freshrank.operations.incidents import STATE_ERRORS, Incidents, IncidentStore
+from freshrank.operations.schedule import RuntimeEstimator, Size, span
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages.declarations import DATASET, GRAPH, MODEL
-from freshrank.state.deadlines import Deadline
-from freshrank.state.first_seen import existed_at
-from freshrank.state.opening import open_workspace
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
-from freshrank.state.waits import Wait, Waits
-from freshrank.state.workspace import Workspace
+from freshrank.state.runs import Run, Versions
+from freshrank.state.schedule import Deadline, Wait, Waits, existed_at
+from freshrank.state.workspace import Workspace, open_workspace
 
 log = logging.getLogger("freshrank")
 LATE_AFTER = 0.2  # of the window

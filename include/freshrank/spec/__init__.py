@@ -7,19 +7,15 @@ from typing import Annotated, Literal, Self, get_args
 from croniter import croniter
 from pydantic import Field, field_validator, model_validator
 
-from freshrank.spec.common import NAME, SPAN, Count, Section, Text, length_of
+from freshrank.spec.common import NAME, SPAN, Count, Section, Text, length_of, mentioned
 from freshrank.spec.features import Features
 from freshrank.spec.logs import Logs
-from freshrank.spec.names import mentioned
-from freshrank.spec.release import Monitoring, ReleasePolicy
 
 Days = Annotated[str, Field(pattern=r"^[1-9]\d{0,4}d$")]
 MixedPrecision = bool | Literal["auto"]
 Precision = Literal["float32", "int8"]
 DataCheck = Literal["rejected", "biased", "copies", "volume", "label_rate", "missing", "unseen", "drift"]
 GateMetric = Literal["auc", "request_auc", "ndcg", "mrr"]
-CANARY = "-canary"
-
 _NETWORK_OPTIONS = {
     "wide": set(),
     "wide_deep": {"embedding_dim", "hidden"},
@@ -125,6 +121,45 @@ class Serving(Section):
         return self.max_bundle_gb or 2
 
 
+class ReleasePolicy(Section):
+    mode: Literal["auto", "approve", "canary"] = Field(
+        "auto", description="Who puts live a model that has passed the gate: the run, a person, or real clicks."
+    )
+    share: float = Field(0.1, ge=0.001, le=0.5, description="For canary: the share of users that get the challenger.")
+    trial: str = Field(
+        "7d",
+        pattern=r"^[1-9]\d{0,2}[hd]$",
+        description="For canary: after so much traffic, a challenger that is not clearly worse goes live.",
+    )
+
+    @property
+    def canary_share(self) -> float:
+        return self.share if self.mode == "canary" else 0
+
+    @property
+    def canary_length(self) -> timedelta:
+        return length_of(self.trial)
+
+    @model_validator(mode="after")
+    def _options_fit_the_mode(self) -> Self:
+        for name in ("share", "trial"):
+            if self.mode != "canary" and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"`{name}` has no effect in the mode {self.mode}; remove it, or set `mode: canary`")
+        return self
+
+
+class Monitoring(Section):
+    max_auc_drop: float = Field(
+        0.02, gt=0, le=1, description="Page if the live model's AUC is clearly this far below that of recent days."
+    )
+    max_skew: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Page if a larger share of the logged scores differ from the recomputed ones.",
+    )
+
+
 class Schedule(Section):
     cron: str | None = Field(None, description="When to learn the period before, in the logs' time zone.")
     asset: Text | None = Field(None, description="The name of an Airflow asset whose events start runs instead.")
@@ -214,13 +249,6 @@ class Spec(Section):
     @property
     def cron(self) -> str:
         return self.schedule.cron or ("10 * * * *" if self.logs.hourly else "0 1 * * *")
-
-    @field_validator("name")
-    @classmethod
-    def _not_a_canary(cls, name: str) -> str:
-        if name.endswith(CANARY):
-            raise ValueError(f"a name that ends in {CANARY} is reserved in the model servers' config; pick another")
-        return name
 
     @field_validator("segments")
     @classmethod

@@ -6,8 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from freshrank.spec.common import NAME, Count, Section, Text, length_of
-from freshrank.spec.limits import LIST_ITEMS, SEQUENCE_ITEMS
+from freshrank.spec.common import LIST_ITEMS, NAME, SEQUENCE_ITEMS, Count, Section, Text, length_of
 
 # The keys of the section that declare no features.
 OPTIONS = ("wide_crosses", "training_only", "refresh", "refresh_lag")

@@ -18,7 +18,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from freshrank.errors import InputError, error_summary
 from freshrank.spec import Spec
-from freshrank.spec.limits import SPEC_BYTES, SPEC_VALUES
+from freshrank.spec.common import SPEC_BYTES, SPEC_VALUES
 from freshrank.spec.logs import Table
 from freshrank.storage.location import Remote, is_url
 

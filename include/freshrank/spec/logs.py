@@ -6,8 +6,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator, model_validator
 
-from freshrank.spec.common import SPAN, Section, Text, length_of
-from freshrank.spec.names import mentioned
+from freshrank.spec.common import SPAN, Section, Text, length_of, mentioned
 
 DAY, HOUR = "{day}", "{hour}"
 # In a path that has these, {day} is the day of the month.

@@ -13,7 +13,7 @@ from sqlglot.errors import SqlglotError
 from sqlglot.parsers.spark import SparkParser
 
 from freshrank.errors import InputError
-from freshrank.spec.names import folded
+from freshrank.spec.common import folded
 
 # With "unclear", what the column holds decides. With "any", it matters only for the time column.
 Kind = Literal["text", "id", "number", "cast", "time", "unclear", "any"]

@@ -14,17 +14,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import sqlalchemy as sa
 
 from freshrank.errors import DamagedError, FreshrankError
-from freshrank.state.database import Database, starts_with
+from freshrank.state.database import Database, Row, starts_with
 from freshrank.state.tables import remote_blobs
-from freshrank.storage.files import attempt_folder, attempt_path, flush_folder, publish_folder
-from freshrank.storage.location import Location, Remote
-from freshrank.storage.scratch import scratch
-from freshrank.storage.transfers import download_files, upload_folder
+from freshrank.storage.files import attempt_folder, attempt_path, flush_folder, publish_folder, scratch
+from freshrank.storage.location import Location, Remote, download_files, upload_folder
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ class BlobStore:
             self.database.delete(remote_blobs, remote_blobs.c.location == row.location)
         return removed
 
-    def claims(self, *conditions: sa.ColumnElement[bool]) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+    def claims(self, *conditions: sa.ColumnElement[bool]) -> Sequence[Row]:
         return self.database.rows(self.database.select(remote_blobs).where(*conditions))
 
     def is_at(self, place: Remote) -> sa.ColumnElement[bool]:
@@ -70,7 +67,7 @@ class BlobStore:
             place.remove_folder()
             self.database.delete(remote_blobs, self.is_at(place))
 
-    def place_of(self, claim: sa.Row[*tuple[Any, ...]]) -> Remote:
+    def place_of(self, claim: Row) -> Remote:
         """Locate a claim under the bulk storage, or under the one it was written to if it has not been moved along."""
         original: Remote = Remote.parse(claim.written_under) / claim.location
         moved = self.bulk and self.bulk / claim.location
@@ -178,7 +175,7 @@ class Blob:
             shutil.rmtree(hidden)
         self.store.sweep(oldest=1)
 
-    def _published(self) -> sa.Row[*tuple[Any, ...]] | None:
+    def _published(self) -> Row | None:
         return next(iter(self.store.claims(remote_blobs.c.name == self.name, remote_blobs.c.sizes.is_not(None))), None)
 
 

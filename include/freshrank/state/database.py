@@ -1,19 +1,28 @@
-"""Connections to the state database, and transactions on one pipeline's rows."""
+"""Connections to the state database, transactions on one pipeline's rows, and leases.
+
+A lease is a lock for work that outlasts a transaction. Its holder renews it from a thread. Others take it over when it
+has expired, or at once if they can see that its process has died. Every transaction checks the leases that its context
+holds, so a holder that only stalled cannot write afterwards.
+"""
 
 import os
+import socket
 import threading
+import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from contextvars import ContextVar
+from contextlib import closing, contextmanager, suppress
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
+import psutil
 import sqlalchemy as sa
 
-from freshrank.errors import FreshrankError, InputError, LeaseLostError, error_summary
-from freshrank.state import tables
-from freshrank.state.migrations import migrate, revision_of
+from freshrank.errors import FreshrankError, InputError, LeaseLostError, NewerFormatError, error_summary
+from freshrank.state.tables import REVISION, REVISION_TABLE, leases, pipelines
 
 # A server ends a transaction that has been idle for this long, so that a stalled process does not block its pipeline.
 # SQLite waits this long for another process's transaction.
@@ -24,9 +33,18 @@ _SESSION_SETUP = {
     "postgresql": f"SET idle_in_transaction_session_timeout = '{TIMEOUT_SECONDS}s'",
     "mysql": f"SET SESSION wait_timeout = {TIMEOUT_SECONDS}",
 }
-
 # The leases that this context holds, as (engine, pipeline, token). Every write checks that they are still its own.
 held_leases: ContextVar[frozenset[tuple[sa.Engine, str, str]]] = ContextVar("held_leases", default=frozenset())
+LEASE_SECONDS = 60.0
+POLL_SECONDS = 0.05
+# Expiry is judged by the database's clock, because the hosts' clocks may disagree.
+_NOW = {
+    "sqlite": "(julianday('now') - 2440587.5) * 86400",
+    "postgresql": "CAST(extract(epoch FROM clock_timestamp()) AS double precision)",
+    "mysql": "CAST(unix_timestamp(now(6)) AS double)",
+}
+Row = sa.Row[*tuple[Any, ...]]
+Query = sa.Select[*tuple[Any, ...]]
 
 
 class _OpenTransactions(threading.local):
@@ -49,7 +67,7 @@ class Database:
         """Open the database, and create or upgrade its tables if need be."""
         engine = _engine(url, os.getpid())  # Pooled connections do not survive a fork.
         with _translate_errors(engine), engine.connect() as connection:
-            if revision_of(connection) != tables.REVISION:
+            if revision_of(connection) != REVISION:
                 connection.rollback()
                 migrate(connection)
         return cls(engine, pipeline)
@@ -79,12 +97,12 @@ class Database:
             finally:
                 del _open.connections[self]
 
-    def select(self, table: sa.Table, *columns: str) -> sa.Select[*tuple[Any, ...]]:
+    def select(self, table: sa.Table, *columns: str) -> Query:
         """Start a query of this pipeline's rows: these columns, or all but `pipeline`."""
         chosen = [table.c[name] for name in columns] or [column for column in table.c if column.name != "pipeline"]
         return sa.select(*chosen).where(table.c.pipeline == self.pipeline)
 
-    def rows(self, query: sa.Executable) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+    def rows(self, query: sa.Executable) -> Sequence[Row]:
         if connection := _open.connections.get(self):
             return connection.execute(query).all()
         with _translate_errors(self.engine), self.engine.connect() as connection:
@@ -106,18 +124,17 @@ class Database:
             connection.execute(table.delete().where(table.c.pipeline == self.pipeline, *conditions))
 
     def _lock_pipeline(self, connection: sa.Connection) -> None:
-        table = tables.pipelines
-        lock = table.update().where(table.c.pipeline == self.pipeline).values(imported=table.c.imported)
+        lock = pipelines.update().where(pipelines.c.pipeline == self.pipeline).values(imported=pipelines.c.imported)
         while not connection.execute(lock).rowcount:
             try:
-                connection.execute(table.insert().values(pipeline=self.pipeline, imported=False))
+                connection.execute(pipelines.insert().values(pipeline=self.pipeline, imported=False))
                 connection.commit()
             except sa.exc.IntegrityError:  # Another process has just added the row.
                 connection.rollback()
 
     def _require_leases(self) -> None:
         ours = {token for *owner, token in held_leases.get() if owner == [self.engine, self.pipeline]}
-        if ours and not ours <= {token for (token,) in self.rows(self.select(tables.leases, "token"))}:
+        if ours and not ours <= {token for (token,) in self.rows(self.select(leases, "token"))}:
             raise LeaseLostError("This process stalled, and another has taken over its work. Nothing more was written.")
 
 
@@ -173,3 +190,110 @@ def _translate_errors(engine: sa.Engine) -> Iterator[None]:
         )
         cause = error_summary(error.orig or error).rstrip(".")
         raise FreshrankError(f"The state database at {_address(engine)} failed: {cause}. {remedy}.") from None
+
+
+class LeaseBusyError(FreshrankError):
+    """Another process holds the lease."""
+
+
+@contextmanager
+def lease(database: Database, name: str, wait: bool = True) -> Iterator[str]:
+    """Hold the lease of this name for the block, and yield its token."""
+    token, done = uuid.uuid4().hex, threading.Event()
+    while not _acquire(database, name, token):
+        if not wait:
+            raise LeaseBusyError(f"Another process holds the lease {name} of {database.pipeline}.")
+        time.sleep(POLL_SECONDS)
+
+    def renew() -> None:
+        while not done.wait(LEASE_SECONDS / 6):
+            with suppress(FreshrankError):
+                database.update(leases, leases.c.token == token, expires=_now(database) + LEASE_SECONDS)
+
+    threading.Thread(target=renew, daemon=True).start()
+    try:
+        with fenced_by(database, token):
+            yield token
+    finally:
+        done.set()
+        with suppress(FreshrankError):  # The lease then expires by itself.
+            Context().run(database.delete, leases, leases.c.token == token)
+
+
+@contextmanager
+def fenced_by(database: Database, token: str) -> Iterator[None]:
+    """Let the block write only for as long as the lease with this token lasts. Another process may hold it."""
+    entry = {(database.engine, database.pipeline, token)}
+    held_leases.set(held_leases.get() | entry)
+    try:
+        yield
+    finally:
+        held_leases.set(held_leases.get() - entry)
+
+
+def is_held(database: Database, name: str) -> bool:
+    query = database.select(leases, "machine", "pid").where(leases.c.name == name, leases.c.expires > _now(database))
+    return any(machine != _machine() or _is_running(pid) for machine, pid in database.rows(query))
+
+
+def _acquire(database: Database, name: str, token: str) -> bool:
+    if is_held(database, name):
+        return False
+    with database.transaction():
+        if is_held(database, name):
+            return False
+        database.delete(leases, leases.c.name == name)
+        ((now,),) = database.rows(sa.select(_now(database)))
+        holder = {"token": token, "machine": _machine(), "pid": os.getpid()}
+        database.insert(leases, {"name": name, "expires": now + LEASE_SECONDS, **holder})
+    return True
+
+
+def _now(database: Database) -> sa.ColumnElement[float]:
+    return sa.literal_column(f"({_NOW[database.engine.dialect.name]})", sa.Double[float]())
+
+
+@cache
+def _machine() -> str:
+    """Name the processes that can see each other's ids: those of one boot and one container."""
+    boot, namespace = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
+    return f"{boot.read_text().strip()} {namespace.readlink()}" if namespace.exists() else socket.gethostname()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return bool(psutil.pid_exists(pid))
+
+
+def migrate(connection: sa.Connection) -> None:
+    """Apply the missing revisions with Alembic. Several processes may call this at once, and it is safe to kill."""
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    lock = {
+        "sqlite": "BEGIN IMMEDIATE",
+        "postgresql": "SELECT pg_advisory_xact_lock(hashtext('freshrank'))",
+        "mysql": "SELECT GET_LOCK('freshrank', 600)",
+    }
+    connection.exec_driver_sql(lock[connection.dialect.name])
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "freshrank.state:migrations")
+    try:
+        command.upgrade(config, "head")
+        connection.commit()
+    except CommandError:
+        raise NewerFormatError(
+            f"The state database is at revision {revision_of(connection)}, and this freshrank knows revisions up to "
+            f"{REVISION}. Upgrade freshrank."
+        ) from None
+    finally:
+        connection.invalidate()  # Closing the connection releases MySQL's lock.
+
+
+def revision_of(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(REVISION_TABLE):
+        return None
+    return connection.exec_driver_sql(f"SELECT version_num FROM {REVISION_TABLE}").scalar()

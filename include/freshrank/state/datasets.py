@@ -1,11 +1,13 @@
-"""Which input files have been extracted already."""
+"""Which input files have been extracted already, and what the data checks found in them."""
 
-from collections.abc import Mapping
-from itertools import starmap
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby, islice, starmap
 
+from freshrank.data_checks.report import DataReport
 from freshrank.errors import DamagedError
 from freshrank.lifecycle.changes import has_other_inputs
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.logs.input_files import READER_VERSION, InputFiles, extraction_settings
 from freshrank.logs.lister import Lister
 from freshrank.periods import Period
@@ -14,6 +16,8 @@ from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import lineage_before
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, digest
+
+RECENT_DAYS = 14
 
 
 class Receipt(Document):
@@ -111,3 +115,45 @@ def _is_older(workspace: Workspace, day: Period, revision: str) -> bool:
 
 def _receipt_name(settings: str, day: Period, fingerprint: str, reader: int = READER_VERSION) -> str:
     return f"{day}/{digest(settings, fingerprint, *[reader] * (reader > 1))}"
+
+
+@dataclass(frozen=True)
+class DataReports:
+    """The data checks' reports under the same extraction settings. Under others, a column may mean something else.
+
+    They outlast the records, so large logs, of which a run reads two days, still have a fortnight to be compared with.
+    """
+
+    workspace: Workspace
+    settings: str
+
+    def of(self, day: Period, revision: str | None = None) -> DataReport | None:
+        """Return the report on that revision, or on the last one that was checked."""
+        return _latest(self.workspace.documents.all(DataReport, self._name(day, revision or "")).values())
+
+    def unchecked(self, revisions: Mapping[Period, str]) -> set[Period]:
+        checked = set(self.workspace.documents.names(DataReport, f"{self.settings}/"))
+        return {day for day, revision in revisions.items() if self._name(day, revision) not in checked}
+
+    def add(self, report: DataReport) -> None:
+        self.workspace.documents.put(self._name(report.day, report.revision), report)
+
+    def recent(self, day: Period, revisions: Mapping[Period, str], excluded: Collection[Period]) -> list[DataReport]:
+        """Return the reports to compare `day` with, oldest first. For an hour, they are of the same hour."""
+        earlier = self.workspace.documents.descending(DataReport, self._same_hour(day), before=self._name(day, ""))
+        by_day = groupby((report for _, report in earlier if report.day not in excluded), lambda report: report.day)
+        found = [
+            _latest(report for report in reports if revisions.get(other) in (None, report.revision))
+            for other, reports in islice(by_day, RECENT_DAYS)
+        ]
+        return [report for report in reversed(found) if report and report.profile.rows]
+
+    def _same_hour(self, day: Period) -> str:
+        return f"{self.settings}/{day[10:]}/"
+
+    def _name(self, day: Period, revision: str) -> str:
+        return f"{self._same_hour(day)}{day}/{revision}"
+
+
+def _latest(reports: Iterable[DataReport]) -> DataReport | None:
+    return max(reports, key=lambda report: report.at, default=None)

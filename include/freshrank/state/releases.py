@@ -1,17 +1,15 @@
-"""The log of every change of the live model."""
+"""The log of every change of the live model, and the challenger that is held beside it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
-import sqlalchemy as sa
-
-from freshrank.lifecycle.versions import Release, Version, displaced_by
-from freshrank.state.holds import end_hold
-from freshrank.state.runs import Blameless
+from freshrank.lifecycle.versions import Release, TakenOff, Version, displaced_by
+from freshrank.state.database import Query
+from freshrank.state.journal import Journal
+from freshrank.state.runs import Blameless, Outcome, Run, Versions
 from freshrank.state.tables import releases
-from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
-from freshrank.storage.documents import Document
+from freshrank.storage.documents import Document, Json, renamed
 
 # The lease that a process holds while it changes what is live, or acts on the answer.
 RELEASE_LEASE = "release"
@@ -51,6 +49,9 @@ class ReleaseLog:
         """Return the versions that were live before this one and have not been rolled back, the latest first."""
         return Versions(self.workspace).last_live(count + 1)[1:]
 
+    def rollback_targets(self) -> list[Version]:
+        return [version for version in self.fallbacks(10) if version.model != "removed"]
+
     def add(self, release: Release, number: int | None = None) -> None:
         """Record a release, and the outcomes that follow from it, in one transaction."""
         database, versions = self.workspace.database, Versions(self.workspace)
@@ -78,7 +79,56 @@ class ReleaseLog:
         else:
             end_hold(self.workspace, "archived", f"It was held, and version {release.version} went live instead.")
 
-    def _read(self, query: sa.Select[*tuple[Any, ...]]) -> dict[int, Release]:
+    def _read(self, query: Query) -> dict[int, Release]:
         rows = sorted(self.workspace.database.rows(query))
         where = f"of {self.workspace.name} in the state database"
         return {row.number: Release.parse(row.body, f"Release {row.number} {where}") for row in rows}
+
+
+class Hold(Document):
+    """Why a run's version was held. It stays on record after the hold has ended."""
+
+    KIND = "hold"
+
+    format: int = 2
+    reason: str
+    changes: list[str] = []  # what callers must change before it can go live
+    in_doubt: bool = False  # whether the gate could not compare it with the live model, or judge all its scores
+    challengers: list[int]  # of its canary: those of the same recipe that it has replaced in turn, and then itself
+
+    @classmethod
+    def upgrade(cls, content: Json) -> Json:
+        return renamed(content, {"trial": "challengers"})
+
+
+@dataclass(frozen=True)
+class Challenger:
+    """A version that has passed the gate, and is served beside the live one until it is decided on."""
+
+    version: Version
+    hold: Hold
+
+    @property
+    def number(self) -> int:
+        return self.version.number
+
+
+def challenger_of(workspace: Workspace) -> Challenger | None:
+    version = Versions(workspace).held()
+    return Challenger(version, Run(workspace, version.run).require(Hold)) if version else None
+
+
+def begin_hold(workspace: Workspace, version: Version, hold: Hold) -> None:
+    with workspace.transaction():
+        if version.outcome != "held":
+            end_hold(workspace, "archived", f"It was held, and version {version.number} took its place.")
+        Versions(workspace).record_outcome(replace(version, outcome="held", reason=hold.reason))
+        Run(workspace, version.run).put(hold)
+
+
+def end_hold(workspace: Workspace, outcome: Literal["promoted", "archived", TakenOff], reason: str) -> None:
+    """Give the challenger, if there is one, and its run their final outcome."""
+    with workspace.transaction():
+        if version := Versions(workspace).held():
+            Versions(workspace).record_outcome(replace(version, outcome=outcome, reason=reason))
+            Journal(workspace).record_outcome(Run(workspace, version.run), Outcome(outcome=outcome, reason=reason))

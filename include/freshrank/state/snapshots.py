@@ -8,8 +8,7 @@ from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import end_of
 from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Run, Versions
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, digest
 

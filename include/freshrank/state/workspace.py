@@ -1,18 +1,31 @@
-"""Everything that one pipeline has stored."""
+"""Opens everything that one pipeline has stored: its rows in the database, and its blobs."""
 
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from freshrank.errors import DamagedError
+import sqlalchemy as sa
+
+from freshrank.errors import DamagedError, InputError
 from freshrank.periods import Period
 from freshrank.records.manifest import MANIFEST, Manifest
-from freshrank.state import leases
+from freshrank.settings import Settings
 from freshrank.state.blobs import Blob, BlobStore
-from freshrank.state.database import Database
+from freshrank.state.database import Database, is_held, lease
 from freshrank.state.documents import Documents
+from freshrank.storage.files import staged_file
 from freshrank.storage.location import Location, Remote
+
+SQLITE_FILE = "state.db"
+# This file stops a process that lacks FRESHRANK_DATABASE_URL from going on with the state that was left behind.
+_MOVED = "state-moved"
+# Only release 0.1 made these folders, in which it kept its state as JSON files.
+_JSON_FOLDERS = ("journal", "windows", "releases", "quarantine", "deadlines", "incidents", "checks", "claims")
+# A file holds back this much disk space, so that housekeeping can write to SQLite when the disk is full.
+RESERVE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -59,10 +72,10 @@ class Workspace:
         return self.database.transaction()
 
     def lease(self, name: str, wait: bool = True) -> AbstractContextManager[str]:
-        return leases.lease(self.database, name, wait)
+        return lease(self.database, name, wait)
 
     def is_leased(self, name: str) -> bool:
-        return leases.is_held(self.database, name)
+        return is_held(self.database, name)
 
 
 class PublishedRecords:
@@ -73,3 +86,60 @@ class PublishedRecords:
 
     def joinpath(self, day: Period, revision: str, /) -> Location:
         return self._locate(day, revision)
+
+
+def open_workspace(settings: Settings, name: str) -> Workspace:
+    """Open a pipeline's state, and bring it up to date on first use."""
+    root, sqlite = settings.storage / name, settings.storage / SQLITE_FILE
+    if not settings.database_url and (root / _MOVED).exists():
+        raise InputError(
+            f"The state of {name} has been moved to {(root / _MOVED).read_text(encoding='utf-8')}. "
+            "Set FRESHRANK_DATABASE_URL to that database."
+        )
+    database = open_database(settings, name)
+    bulk = Remote.parse(settings.bulk_storage) / name if settings.bulk_storage else None
+    workspace, is_default = Workspace(database, root, bulk), database.address == str(sqlite)
+    # A team that sets FRESHRANK_DATABASE_URL later on takes its history along.
+    has_sqlite = not is_default and sqlite.exists()
+    if has_sqlite or has_json_state(root):
+        from freshrank.state.upgrade import import_earlier_state  # It needs every kind of document.
+
+        is_imported = import_earlier_state(workspace, sqlite if has_sqlite else None)
+        if is_imported and not is_default and not (root / _MOVED).exists():
+            with staged_file(root / _MOVED) as attempt:
+                attempt.write_text(database.address, encoding="utf-8")
+    return workspace
+
+
+def open_database(settings: Settings, pipeline: str) -> Database:
+    if settings.database_url:
+        return Database.connect(settings.database_url.get_secret_value(), pipeline)
+    if not (sqlite := settings.storage / SQLITE_FILE).exists():
+        settings.storage.mkdir(parents=True, exist_ok=True)
+        keep_reserve(settings.storage)
+    return Database.connect(sqlite_url(sqlite), pipeline)
+
+
+def sqlite_url(path: Path) -> str:
+    return sa.URL.create("sqlite", database=str(path)).render_as_string()
+
+
+def has_json_state(root: Path) -> bool:
+    return any((root / name).is_dir() for name in _JSON_FOLDERS)
+
+
+def keep_reserve(storage: Path) -> None:
+    """Write the reserve if it is missing and there is room for it."""
+    if storage.is_dir() and not (storage / ".reserve").exists():
+        with suppress(OSError), staged_file(storage / ".reserve") as attempt:
+            attempt.write_bytes(os.urandom(RESERVE_BYTES))  # Zeros would take no space on a compressing disk.
+
+
+@contextmanager
+def using_reserve(storage: Path) -> Iterator[None]:
+    """Free the reserve for the block, and write it again afterwards."""
+    (storage / ".reserve").unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        keep_reserve(storage)

@@ -1,11 +1,17 @@
-"""Atomic writes: a reader sees a file or folder either complete or not at all."""
+"""Atomic writes, by which a reader sees a file or folder either complete or not at all, and scratch folders."""
 
 import os
 import shutil
+import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
+
+PREFIX = "freshrank-scratch-"
 
 
 def attempt_path(target: Path) -> Path:
@@ -65,3 +71,17 @@ def staged_folder(target: Path) -> Iterator[Path]:
         yield attempt
         flush_folder(attempt)
         publish_folder(attempt, target)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """Yield a folder under TMPDIR. First remove those that killed processes have left, since they can be large."""
+    for other in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
+        with suppress(OSError):  # It is in use, or has just gone.
+            stat = other.lstat()
+            if stat.st_uid == os.getuid() and stat.st_mtime < time.time() - 60:
+                with FileLock(other / "lock", blocking=False):
+                    shutil.rmtree(other)
+    with tempfile.TemporaryDirectory(prefix=PREFIX) as name, FileLock(Path(name, "lock"), thread_local=False):
+        Path(name, "files").mkdir()
+        yield Path(name, "files")

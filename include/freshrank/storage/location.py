@@ -7,15 +7,17 @@ import posixpath
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal, Self, TypeVar
 
 from tenacity import Retrying, retry_if_exception, wait_exponential
 
-from freshrank.errors import FreshrankError, InputError, error_summary
+from freshrank.errors import DamagedError, FreshrankError, InputError, error_summary
+from freshrank.storage.files import scratch
 from freshrank.storage.stores import Entry, Store, store
 
 log = logging.getLogger("freshrank")
@@ -31,8 +33,8 @@ _SETTINGS = {
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
     "abfss": "the AZURE_* variables",
 }
-
 T = TypeVar("T")
+TRANSFERS_AT_ONCE = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -199,3 +201,36 @@ def _local_entry(path: str) -> Entry | None:
         status = os.stat(path)  # noqa: PTH116
         return Entry(path, status.st_size, status.st_mtime_ns, stat.S_ISDIR(status.st_mode))
     return None
+
+
+def upload_folder(folder: Path, place: Remote) -> dict[str, int]:
+    """Upload every file below `folder`, and return the size of each by its relative name."""
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+        list(pool.map(lambda name: (place / name).upload(folder / name), sizes))
+    return sizes
+
+
+def download_files(place: Remote, sizes: Mapping[str, int], target: Path) -> None:
+    """Download the named files into `target`, and check that each has its size."""
+
+    def download(name: str) -> None:
+        remote, local = place / name, target / name
+        with suppress(FileNotFoundError):
+            remote.download(local)
+        if not local.exists() or local.stat().st_size != sizes[name]:
+            raise DamagedError(f"{remote} is missing, or is not the size that was written. Restore it from a backup.")
+
+    with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+        list(pool.map(download, sizes))
+
+
+@contextmanager
+def filling(place: Location) -> Iterator[Path]:
+    """Yield a local folder whose files end up in `place`."""
+    if isinstance(place, Path):
+        yield place
+        return
+    with scratch() as folder:
+        yield folder
+        upload_folder(folder, place)

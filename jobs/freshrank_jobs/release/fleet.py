@@ -9,6 +9,7 @@ a new name has loaded, and waits for ever if it cannot see the files.
 
 import logging
 import shutil
+import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -16,18 +17,27 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
+from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
+
 from freshrank.clients.serving import CHALLENGER_ROUTE, STABLE_ROUTE, UNLABELLED_ROUTE, ReplicaGoneError, ServingClient
-from freshrank.errors import FreshrankError
+from freshrank.errors import FreshrankError, RefusedError
 from freshrank.evaluation.results import PROBE, Probe
 from freshrank.lifecycle.versions import copy_number, version_served_as
-from freshrank_jobs.release import compatibility, verification
+from freshrank.records.signatures import RANK
+from freshrank_jobs.release import compatibility
 from freshrank_jobs.release.folder import Entry, ServingFolder
 
 log = logging.getLogger("freshrank")
-
 TWO_POLLS_SECONDS = 2
 Fill = Callable[[Path], object]
 T = TypeVar("T")
+# A server has so long to act on a new config, to load a version, and to follow a change that is final.
+POLL_SECONDS, LOAD_SECONDS, CONFIRM_SECONDS = 60, 600, 300
+# An earlier attempt's error goes on showing until the server next polls.
+STALE_ERROR_SECONDS = 20
+# The relative part leaves room for a GPU's shorter floats.
+ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE = 1e-5, 1e-3
+REQUEST_ROWS, TIMED_REQUESTS = 50, 11
 
 
 class Fleet:
@@ -61,7 +71,7 @@ class Fleet:
     def load(self, number: int, run: str, fill: Fill, most_ms: float) -> None:
         """Have every server load and verify a version, which gets no request until a label is moved to it."""
         # Every server is asked first, so that nothing is changed while one is down.
-        had_failed = self._on_each(lambda server: verification.has_failed(server, number))
+        had_failed = self._on_each(lambda server: has_failed(server, number))
         probe, entry = Probe.read(self._folder.stage(self._name, number, run, fill) / PROBE), self.entry
         base_path = None if entry.versions else self._first_base_path()
         if entry.stable and max(entry.versions) < number and self.has_stable_files:
@@ -77,9 +87,9 @@ class Fleet:
 
         def verify(server: ServingClient) -> None:
             if server.address not in loaded:
-                verification.await_load(server, number, False, self._meanwhile)
-            verification.compare_scores(server, number, probe)
-            verification.check_latency(server, number, probe, most_ms)
+                await_load(server, number, False, self._meanwhile)
+            compare_scores(server, number, probe)
+            check_latency(server, number, probe, most_ms)
 
         self._on_each(verify)
 
@@ -94,7 +104,7 @@ class Fleet:
         """Move `stable` or `challenger` to a loaded version, and wait until every server has followed."""
         self.configure(self.entry.but(**numbers))
         for label, number in numbers.items():
-            self._on_each(partial(self._await_route, f"/labels/{label}", number, verification.POLL_SECONDS))
+            self._on_each(partial(self._await_route, f"/labels/{label}", number, POLL_SECONDS))
 
     def configure(self, entry: Entry) -> None:
         self._folder.configure(self._name, entry)
@@ -105,7 +115,7 @@ class Fleet:
         # A server tries a failed version again only if one of its polls has found it unwanted.
         time.sleep(TWO_POLLS_SECONDS)
         if (tried.stable, tried.challenger) != (before.stable, before.challenger):
-            self.confirm(verification.POLL_SECONDS)  # Files that a lagging server's label still points at must stay.
+            self.confirm(POLL_SECONDS)  # Files that a lagging server's label still points at must stay.
         # A server that is late to read of a new model would wait for ever for files that have gone.
         elif before.versions or all(map(self._is_known, tried.versions)):
             self._folder.prune(self._name, before.versions)
@@ -151,15 +161,13 @@ class Fleet:
     def _await_route(self, route: str, number: int | None, seconds: float, server: ServingClient) -> None:
         # While a version is loaded and tried, it may be what made a replica go. By now it is known to be sound.
         with suppress(ReplicaGoneError):
-            verification.await_route(server, route, number, seconds, self._meanwhile)
+            await_route(server, route, number, seconds, self._meanwhile)
 
     def _add(self, number: int, base_path: str | None, had_failed: Mapping[str, bool]) -> Collection[str]:
         """Return the addresses of the servers that have loaded it."""
         self.configure(self.entry.but(versions=self.entry.versions | {number}, base_path=base_path))
         return self._on_each(
-            lambda server: verification.await_load(
-                server, number, bool(had_failed.get(server.address)), self._meanwhile
-            )
+            lambda server: await_load(server, number, bool(had_failed.get(server.address)), self._meanwhile)
         )
 
     def _staged_shield(self, stable: int, above: int) -> int:
@@ -189,3 +197,89 @@ def _is_serving(server: ServingClient) -> bool:
         return server.answering(UNLABELLED_ROUTE) is not None
     except FreshrankError:
         return False
+
+
+def has_failed(server: ServingClient, version: int) -> bool:
+    state = server.state(version)
+    return bool(state and state.error)
+
+
+def await_load(server: ServingClient, version: int, had_failed: bool, meanwhile: Callable[[], None]) -> None:
+    errors_count_from = time.monotonic() + (STALE_ERROR_SECONDS if had_failed else 0)
+
+    def is_in(*states: str) -> bool:
+        meanwhile()
+        state = server.state(version)
+        if state and state.error and time.monotonic() >= errors_count_from:
+            raise FreshrankError(f"The server at {server.address} could not load {_named(version)}: {state.error}.")
+        return state is not None and state.state in states
+
+    whose = f"The server at {server.address}"
+    _await(lambda: is_in("START", "LOADING", "AVAILABLE"), POLL_SECONDS, f"{whose} did not find {_named(version)}")
+    _await(lambda: is_in("AVAILABLE"), LOAD_SECONDS, f"{whose} did not load {_named(version)}")
+
+
+def await_route(
+    server: ServingClient, route: str, version: int | None, seconds: float, meanwhile: Callable[[], None]
+) -> None:
+    def has_switched() -> bool:
+        if server.answering(route) == version:
+            return True
+        meanwhile()
+        return False
+
+    _await(has_switched, seconds, f"The server at {server.address} did not switch to {_named(version or 0)}")
+
+
+def compare_scores(server: ServingClient, version: int, probe: Probe) -> None:
+    # A lookup that misses changes a score only a little, so an export with a snapshot gets no allowance.
+    relative = 0 if probe.has_snapshot else RELATIVE_TOLERANCE
+
+    def compare(what: str, served: Mapping[str, list[float]], wanted: Mapping[str, list[float]]) -> None:
+        for label, scores in served.items():
+            for got, expected in zip(scores, wanted[label], strict=True):
+                if not abs(got - expected) <= ABSOLUTE_TOLERANCE + relative * expected:
+                    raise RefusedError(
+                        f"Train/serve skew: version {version} on {server.address} gives {what} {got:.6f} for "
+                        f"{label}, where evaluation gave its record {expected:.6f}."
+                    )
+
+    for start in range(0, len(next(iter(probe.scores.values()))), REQUEST_ROWS):
+        wanted = {label: scores[start : start + REQUEST_ROWS] for label, scores in probe.scores.items()}
+        compare("a raw row", _request(server, version, probe, start), wanted)
+    for request in probe.rank:
+        served = server.predict(request.inputs, list(request.scores), f"/versions/{version}", RANK)
+        compare("a candidate of `rank`", served, request.scores)
+
+
+def check_latency(server: ServingClient, version: int, probe: Probe, most_ms: float) -> None:
+    def timed() -> float:
+        started = time.perf_counter()
+        _request(server, version, probe, 0)
+        return 1000 * (time.perf_counter() - started)
+
+    if (typical := statistics.median(timed() for _ in range(TIMED_REQUESTS))) > most_ms:
+        raise FreshrankError(
+            f"Version {version} on {server.address} takes {typical:.3g} ms for {REQUEST_ROWS} rows, "
+            f"and gate.max_latency_ms allows {most_ms:g}."
+        )
+
+
+def _named(number: int) -> str:
+    version = version_served_as(number)
+    return f"version {version}" if version == number else f"a copy of version {version} (as {number})"
+
+
+def _request(server: ServingClient, version: int, probe: Probe, start: int) -> dict[str, list[float]]:
+    columns = {name: values[start : start + REQUEST_ROWS] for name, values in probe.inputs.items()}
+    return server.predict(columns, list(probe.scores), f"/versions/{version}")
+
+
+def _await(condition: Callable[[], bool], seconds: float, failure: str) -> None:
+    try:
+        Retrying(stop=stop_after_delay(seconds), wait=wait_fixed(0.1), retry=retry_if_not_result(bool))(condition)
+    except RetryError:
+        raise FreshrankError(
+            f"{failure} in {seconds} s. Check that it polls models.config in FRESHRANK_SERVING_FOLDER and the models' "
+            "folders every second, and sees that folder at FRESHRANK_SERVING_MOUNT."
+        ) from None

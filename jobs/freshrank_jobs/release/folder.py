@@ -1,26 +1,29 @@
-"""The folder that model servers read: their polled config, and the versions of each model."""
+"""The folder that model servers read, with their polled config and each model's versions, and the embedded server."""
 
 import shutil
+import socket
+import subprocess
 import time
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from google.protobuf import text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from freshrank.clients.serving import CHALLENGER, STABLE
-from freshrank.errors import DamagedError, PermanentError
+from freshrank.errors import DamagedError, FreshrankError, PermanentError
 from freshrank.lifecycle.versions import Release, version_served_as
+from freshrank.preloaded import module_command
 from freshrank.settings import Settings
-from freshrank.spec import CANARY
 from freshrank.storage.documents import Document, Value
 from freshrank.storage.files import staged_file, staged_folder
 from freshrank_jobs.release.compatibility import lenient_labels
 
 CONFIG, RUN_MARKER = "models.config", "freshrank-run"
+LOOPBACK = "127.0.0.1"
 
 
 class Entry(Value):
@@ -161,8 +164,7 @@ class ServingFolder:
             present = next((dict(each.version_labels) for each in before if each.name == name), {})
             labels |= lenient_labels(present, entry.stable, partial(self.files, name))
             models = config.model_config_list.config
-            # Release 0.1 tried versions out under the second name, and left it behind if it was killed.
-            models.extend(each for each in before if each.name not in (name, name + CANARY))
+            models.extend(each for each in before if each.name != name)
             if entry.versions:
                 model = models.add(
                     name=name, base_path=entry.base_path or self.base_path(name), model_platform="tensorflow"
@@ -187,3 +189,55 @@ class ServingFolder:
         config.model_config_list.SetInParent()  # A server refuses an empty file, but takes an empty list.
         with staged_file(self.config_file) as attempt:
             attempt.write_text(text_format.MessageToString(config), encoding="utf-8")
+
+
+@contextmanager
+def model_server(settings: Settings) -> Iterator[str]:
+    """Yield the URLs of the configured servers, or that of `freshrank serve`, or start one for this block."""
+    if url := settings.serving_url or _advertised(settings):
+        yield url
+        return
+    config_file, log_file = ServingFolder(settings).config_file, settings.log_file("server")
+    with socket.create_server((LOOPBACK, 0)) as listener, log_file.open("ab") as log:
+        url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+        command = module_command("freshrank_jobs.server.main", str(config_file), str(listener.fileno()))
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[listener.fileno()], start_new_session=True
+        )
+    with process:
+        try:
+            yield url
+        except FreshrankError:
+            process.communicate()  # This ends a healthy server, with code 0.
+            if process.returncode == 0:
+                raise
+            last_line = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise PermanentError(f"{last_line} (from {log_file})") from None
+
+
+@contextmanager
+def advertised_listener(settings: Settings, port: int) -> Iterator[socket.socket]:
+    """Listen on loopback, and publish the address to other commands for as long as the block lasts."""
+    if url := _advertised(settings):
+        raise PermanentError(f"A model server for {settings.serving_folder} is already up, at {url}. Use that one.")
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise PermanentError(f"Cannot listen on port {port}: {error.strerror}. Pick another with --port.") from None
+    with listener:
+        with staged_file(settings.serving_folder / ".url") as attempt:
+            attempt.write_text(f"http://{LOOPBACK}:{listener.getsockname()[1]}")
+        with _running_lock(settings):
+            yield listener
+
+
+def _running_lock(settings: Settings) -> FileLock:
+    return FileLock(settings.serving_folder / ".running")
+
+
+def _advertised(settings: Settings) -> str | None:
+    try:
+        with _running_lock(settings).acquire(timeout=0.2):
+            return None
+    except Timeout:
+        return (settings.serving_folder / ".url").read_text()

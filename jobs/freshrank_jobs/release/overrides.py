@@ -5,14 +5,13 @@ from contextlib import contextmanager
 
 from freshrank.errors import InputError
 from freshrank.lifecycle.versions import Release, Version
-from freshrank.operations.alerts.live_model import announce, announce_hold
+from freshrank.operations.model_alerts import announce, announce_hold
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import require_admitted_days
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Run, Versions
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.release.rollout import Rollout, catch_up_with_servers, rollout
 
 
@@ -33,7 +32,7 @@ def roll_back(
         if live and live != meant and version is None:
             raise InputError(f"Version {live.version} went live just now. Say which version to go back to, with --to.")
         # The live version may be named too, so that a command that was cut short can be given again.
-        fallbacks = [each for each in releasing.releases.fallbacks(10) if each.model != "removed"]
+        fallbacks = releasing.releases.rollback_targets()
         target = Versions(releasing.workspace).get(version) if version else next(iter(fallbacks), None)
         if target is None or target.last_release is None or target.outcome == "rolled_back":
             known = ", ".join(str(each.number) for each in fallbacks)
@@ -41,16 +40,7 @@ def roll_back(
                 f"A rollback goes to a version that was live before and has not been rolled back. "
                 f"{spec.name} has {known or 'none'}. `freshrank promote` puts any other live."
             )
-        release = Release(
-            action="rollback",
-            version=target.number,
-            day=target.day,
-            run=target.run,
-            by=by,
-            reason=reason,
-            keeps_days=keep_days,
-        )
-        _put_live(releasing, release)
+        _put_live(releasing, release := Release.of(target, "rollback", by, reason, keeps_days=keep_days))
     return release
 
 
@@ -61,10 +51,7 @@ def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str, 
         _require_live(releasing.releases.live, if_live)
         if (ours := Versions(releasing.workspace).get(version)) is None:
             raise InputError(f"{spec.name} has no version {version}. `freshrank status` lists those that it has.")
-        release = Release(
-            action="promote", version=version, day=ours.day, run=ours.run, by=by, reason=reason, was=ours.outcome
-        )
-        _put_live(releasing, release)
+        _put_live(releasing, release := Release.of(ours, "promote", by, reason, was=ours.outcome))
     return release
 
 
@@ -75,9 +62,7 @@ def approve(settings: Settings, spec: Spec, version: int, by: str, reason: str) 
         if not (release and (release.action, release.version) == ("approve", version)):
             ours = _require_held(releasing, version)
             require_admitted_days(Run(releasing.workspace, ours.run), "Reject it; the next run makes one without it.")
-            release = Release(
-                action="approve", version=version, day=ours.day, run=ours.run, by=by, reason=reason, was="held"
-            )
+            release = Release.of(ours, "approve", by, reason, was="held")
         releasing.put_live(release)
     return release
 
@@ -86,7 +71,7 @@ def reject(settings: Settings, spec: Spec, version: int, by: str, reason: str) -
     try:
         with rollout(settings, spec, needs_registry=False) as releasing:
             _require_held(releasing, version)
-            releasing.withdraw(f"{by} rejected it: {reason}", by)
+            releasing.take_off("rejected", f"{by} rejected it: {reason}", by)
     finally:
         announce_hold(settings, spec)
 
@@ -109,18 +94,14 @@ def _put_live(releasing: Rollout, release: Release) -> None:
         raise InputError(f"Nothing was changed, because version {release.version} is live already.{remedy}")
 
 
-def _require_held(releasing: Rollout, version: int) -> Version:
-    held, ours = releasing.versions.held(), releasing.versions.get(version)
-    if held and held.number == version:
+def _require_held(releasing: Rollout, number: int) -> Version:
+    held, named = releasing.versions.held(), releasing.versions.get(number)
+    if held and held.number == number:
         return held
-    raise InputError(
-        (
-            f"Version {version} is not held: it is {ours.outcome.replace('_', ' ')}. "
-            if ours
-            else f"There is no version {version}. "
-        )
-        + (f"The one that is held is version {held.number}." if held else "None is held, so nothing has changed.")
-    )
+    instead = f"The one that is held is version {held.number}." if held else "None is held, so nothing has changed."
+    if named is None:
+        raise InputError(f"There is no version {number}. {instead}")
+    raise InputError(f"Version {number} is not held: it is {named.outcome.replace('_', ' ')}. {instead}")
 
 
 @contextmanager

@@ -1,22 +1,25 @@
-"""Brings state that was restored from a backup up to what the model servers serve.
+"""Keeps the state, the model servers and MLflow in agreement.
 
-Going the other way would put an older model live, or one that has been rolled back since the backup.
+MLflow's aliases and tags follow the state. State that was restored from a backup follows the servers, because going the
+other way would put an older model live, or one that has been rolled back since the backup.
 """
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 
-from freshrank.clients.registry import Registry
-from freshrank.errors import FreshrankError
+from freshrank.clients.registry import CHAMPION, Registry
+from freshrank.clients.serving import CHALLENGER
+from freshrank.errors import FreshrankError, InputError, PermanentError
+from freshrank.evaluation.results import PROBE, Probe
 from freshrank.lifecycle.versions import Action, Release, day_of_run
 from freshrank.settings import Settings
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.versions import Versions
+from freshrank.state.releases import Hold, ReleaseLog
+from freshrank.state.runs import Run, Versions
 from freshrank.state.workspace import Workspace
 from freshrank_jobs.release.folder import ServingFolder
 
 log = logging.getLogger("freshrank")
-
 COPIED_RELEASES = 200
 
 
@@ -60,3 +63,60 @@ def catch_up(workspace: Workspace, missed: Mapping[int, Release]) -> None:
     for number, release in sorted(missed.items()):
         log.warning("The stored state lacked the %s of version %s, which is added.", release.action, release.version)
         ReleaseLog(workspace).add(release, number)
+
+
+def require_same_pipeline(workspace: Workspace, registry: Registry) -> None:
+    """Refuse a registry and a state that do not belong together, since each would take the other for a first run."""
+    if live := ReleaseLog(workspace).live:
+        # A person may have deleted the live version in MLflow's UI, and that stops nothing.
+        if not registry.has_versions() or registry.tag_of(live.version, "run") not in (None, live.run):
+            raise PermanentError(
+                f"Version {live.version} is live, and the registry does not have it. Set FRESHRANK_MLFLOW_URI to the "
+                "registry that it was released from, or give the pipeline a new name."
+            )
+    elif (champion := registry.champion()) and not Versions(workspace).get(champion):
+        raise unknown_version(workspace, champion)
+
+
+def unknown_version(workspace: Workspace, version: int) -> InputError:
+    return InputError(
+        f"Version {version} of {workspace.name} is live, and the state at {workspace.database.address} knows of no "
+        "release. Set FRESHRANK_STORAGE and FRESHRANK_DATABASE_URL as they were when it was released, or restore them "
+        "from a backup."
+    )
+
+
+def move_alias(workspace: Workspace, registry: Registry, version: int | None, alias: str = CHAMPION) -> None:
+    wanted = version if version and registry.tag_of(version, "run") is not None else None
+    if registry.aliases().get(alias) != wanted:
+        with workspace.transaction():  # It raises if this process has lost its lease.
+            pass
+        registry.set_alias(alias, wanted)
+
+
+def mirror_state(workspace: Workspace, registry: Registry) -> None:
+    require_same_pipeline(workspace, registry)
+    live, versions = ReleaseLog(workspace).live, Versions(workspace)
+    move_alias(workspace, registry, live.version if live else None)
+    registry.mark_live(live.version if live else None)
+    held, aliased = versions.held(), versions.get(registry.aliases().get(CHALLENGER, 0))
+    if held or (aliased and Run(workspace, aliased.run).has(Hold)):  # Otherwise a person has set that alias.
+        move_alias(workspace, registry, held.number if held else None, CHALLENGER)
+    for version in versions.unmirrored():
+        registry.record_outcome(version.number, version.outcome, version.reason)
+        versions.mark_mirrored(version)
+
+
+def fetch_export(settings: Settings, workspace: Workspace, number: int, run_name: str, folder: Path) -> None:
+    """Copy the model from the run's own export, or from MLflow once retention has removed that."""
+    run, version = Run(workspace, run_name), Versions(workspace).get(number)
+    if run.export.exists() and (probe := run.get(Probe)):
+        run.export.copy_to(folder)
+        probe.write(folder / PROBE)
+    elif version and version.model == "removed":
+        raise InputError(
+            f"Retention has removed the files of version {version.number}. Pick a newer one. "
+            "FRESHRANK_ROLLBACK_VERSIONS, or an alias in MLflow, keeps more of them in future."
+        )
+    else:
+        Registry(settings, workspace.name).download(number, folder)

@@ -2,7 +2,7 @@
 
 The entry in the release log is the moment of commitment. A release makes it once the servers and MLflow's alias have
 moved. A rollback makes it before it moves the label, so that no crash or dead server can bring the bad model back.
-A hold is committed like a release, and a withdrawal like a rollback.
+A hold is committed like a release, and its end like a rollback.
 """
 
 import logging
@@ -16,23 +16,26 @@ from pathlib import Path
 
 from freshrank.clients.registry import Registry
 from freshrank.errors import FreshrankError, PermanentError
-from freshrank.lifecycle.versions import Release, Version, version_served_as
+from freshrank.lifecycle.versions import Release, TakenOff, Version, version_served_as
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.events import Event
-from freshrank.state.holds import Hold, begin_hold, end_hold
-from freshrank.state.opening import open_workspace
-from freshrank.state.releases import PENDING, RELEASE_LEASE, PendingRelease, ReleaseLog
-from freshrank.state.runs import Run
+from freshrank.state.journal import Event, EventKind
+from freshrank.state.releases import PENDING, RELEASE_LEASE, Hold, PendingRelease, ReleaseLog, begin_hold, end_hold
+from freshrank.state.runs import Run, Versions
 from freshrank.state.snapshots import LIVE, Refresh, Snapshot
-from freshrank.state.versions import Versions
-from freshrank_jobs.release import verification
-from freshrank_jobs.release.exports import fetch_export
+from freshrank.state.workspace import open_workspace
+from freshrank_jobs.release import fleet
 from freshrank_jobs.release.fleet import Fill, Fleet
-from freshrank_jobs.release.folder import Entry, ServingFolder
-from freshrank_jobs.release.mirror import mirror_state, move_alias, unknown_version
-from freshrank_jobs.release.recovery import COPIED_RELEASES, catch_up, missed_releases
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release.folder import Entry, ServingFolder, model_server
+from freshrank_jobs.release.recovery import (
+    COPIED_RELEASES,
+    catch_up,
+    fetch_export,
+    mirror_state,
+    missed_releases,
+    move_alias,
+    unknown_version,
+)
 
 log = logging.getLogger("freshrank")
 
@@ -51,10 +54,8 @@ class Pending(PendingRelease):
     def number(self) -> int:
         """The number under which the servers get the version. A challenger keeps that of its last refresh."""
         assert self.change
-        challenger = self.before.challenger
-        return (
-            challenger if challenger and version_served_as(challenger) == self.change.version else self.change.version
-        )
+        challenger, version = self.before.challenger, self.change.version
+        return challenger if challenger and version_served_as(challenger) == version else version
 
 
 class Rollout:
@@ -90,9 +91,8 @@ class Rollout:
             raise unknown_version(self.workspace, stable)
         entry, held, live = self._fleet.entry, self.versions.held(), self.releases.live
         if held and live and entry.live_version == live.version and entry.held_version != held.number:
-            end_hold(
-                self.workspace, "archived", "Its hold had ended on the servers, and the stored state did not say so."
-            )
+            reason = "Its hold had ended on the servers, and the stored state did not say so."
+            end_hold(self.workspace, "archived", reason)
         self._tidy()
 
     def put_live(self, release: Release, holding: Holding | None = None) -> Hold | None:
@@ -121,15 +121,16 @@ class Rollout:
         self._confirm(f"Version {release.version} is {'held' if hold else 'live'}")
         return hold
 
-    def withdraw(self, reason: str, by: str) -> None:
+    def take_off(self, outcome: TakenOff, reason: str, by: str) -> None:
         """Take the challenger off the servers. As with a rollback, the state comes first."""
         with self.workspace.transaction():
             if held := self.versions.held():
-                title = f"Version {held.number} was withdrawn"
-                Event(kind="withdrawal", title=title, detail=reason, by=by).record(self.workspace)
-            end_hold(self.workspace, "withdrawn", reason)
+                title = f"Version {held.number} was {outcome}"
+                kind: EventKind = "rejection" if outcome == "rejected" else "withdrawal"
+                Event(kind=kind, title=title, detail=reason, by=by).record(self.workspace)
+            end_hold(self.workspace, outcome, reason)
         self._tidy()
-        self._confirm("The challenger is withdrawn")
+        self._confirm(f"The challenger is {outcome}")
 
     def put_refreshed(self, version: Version, snapshot: Snapshot, export: Path) -> None:
         """Serve this export in place of the live version's or the challenger's own, which stays loaded."""
@@ -147,12 +148,11 @@ class Rollout:
                 refresh = Refresh(release=max(self.releases.newest(1), default=0), snapshot=snapshot)
                 self.workspace.documents.put(version.run if is_held else LIVE, refresh)
                 detail = f"Its features are as of {snapshot.cutoff.astimezone(UTC):%Y-%m-%d %H:%M} UTC."
-                Event(kind="refresh", title=f"Version {version.number} was refreshed", detail=detail).record(
-                    self.workspace
-                )
+                title = f"Version {version.number} was refreshed"
+                Event(kind="refresh", title=title, detail=detail).record(self.workspace)
                 self.workspace.documents.delete(Pending, PENDING)
         self._tidy()
-        self._fleet.confirm(verification.POLL_SECONDS)
+        self._fleet.confirm(fleet.POLL_SECONDS)
 
     @cached_property
     def _folder(self) -> ServingFolder:
@@ -245,7 +245,7 @@ class Rollout:
         self.workspace.documents.delete(Pending, PENDING)
 
     def _confirm(self, done: str) -> None:
-        problems = self._fleet.confirm(verification.CONFIRM_SECONDS)
+        problems = self._fleet.confirm(fleet.CONFIRM_SECONDS)
         try:
             self.update_registry()
         except FreshrankError as error:

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
+from freshrank.operations.incidents import STATE_ERRORS, Incidents
 from freshrank.periods import end_of
 from freshrank.pipelines import Pipeline, known_pipelines
 from freshrank.settings import Settings
-from freshrank.state.history import recent_history
-from freshrank.state.live_quality import recent_quality
+from freshrank.state.journal import recent_history, recent_quality
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.snapshots import live_snapshot
 

@@ -13,11 +13,15 @@ from numpy.typing import NDArray
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_STRING
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, predict_pb2
 
-from freshrank_jobs.server.errors import ServingError
-from freshrank_jobs.server.limits import MAX_NESTING, MAX_REQUEST_BYTES, MAX_VALUES
-from freshrank_jobs.server.manager import Manager
-from freshrank_jobs.server.metrics import measured
-from freshrank_jobs.server.servable import DEFAULT_SIGNATURE, Servable
+from freshrank_jobs.server.manager import Manager, measured
+from freshrank_jobs.server.servable import (
+    DEFAULT_SIGNATURE,
+    MAX_NESTING,
+    MAX_REQUEST_BYTES,
+    MAX_VALUES,
+    Servable,
+    ServingError,
+)
 
 # Most threads only wait for the batch that their request is in.
 THREADS = 32

@@ -14,7 +14,6 @@ import uvicorn
 
 from freshrank.errors import PermanentError
 from freshrank.startup import hide_gpus, start_lean
-from freshrank_jobs.server.errors import ServingError
 
 if TYPE_CHECKING:
     from freshrank_jobs.server.manager import Manager
@@ -27,6 +26,7 @@ def serve(config_file: Path, listener: socket.socket, beside: Callable[["Manager
     hide_gpus()
     from freshrank_jobs.server.manager import Manager
     from freshrank_jobs.server.rest import create_app
+    from freshrank_jobs.server.servable import ServingError
 
     try:
         manager = Manager(config_file)

@@ -1,23 +1,43 @@
-"""Loads and runs one version of a model."""
+"""Loads one version of a model, and runs its requests in batches."""
 
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from freshrank.errors import error_summary
-from freshrank_jobs.server.batching import Batcher
-from freshrank_jobs.server.errors import ServingError
-from freshrank_jobs.server.json_tensors import Tensors
 
+Code = Literal["INVALID_ARGUMENT", "FAILED_PRECONDITION", "NOT_FOUND", "RESOURCE_EXHAUSTED", "DATA_LOSS", "UNKNOWN"]
+# The limits on the size of one request.
+MAX_REQUEST_BYTES, MAX_VALUES, MAX_NESTING = 64 << 20, 1 << 24, 32
 DEFAULT_SIGNATURE = "serving_default"
 MAX_WARM_UP_RECORDS = 1000
 # A request is hundreds of tiny ops. Handing them, or parts of them, to other threads costs more than running them.
 INLINE = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1)
+MAX_BATCH_ROWS = 4000
+Tensors = dict[str, NDArray[Any]]
+
+
+class ServingError(Exception):
+    """An error with the status code that TensorFlow Serving gives it."""
+
+    def __init__(self, message: str, code: Code = "INVALID_ARGUMENT") -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def http_status(self) -> int:
+        known = {"INVALID_ARGUMENT": 400, "FAILED_PRECONDITION": 400, "NOT_FOUND": 404, "RESOURCE_EXHAUSTED": 429}
+        return known.get(self.code, 500)
 
 
 class Servable:
@@ -82,3 +102,49 @@ def _run(session: Any, feeds: dict[str, str], fetches: dict[str, str], inputs: T
         message = " ".join(line for line in str(error).splitlines() if line.strip())[:1000]
         wrong_input = isinstance(error, tf.errors.InvalidArgumentError | ValueError)
         raise ServingError(message, "INVALID_ARGUMENT" if wrong_input else "UNKNOWN") from None
+
+
+class Batcher:
+    """Batches calls to a model whose score for a row does not depend on the other rows."""
+
+    def __init__(self, run: Callable[[Tensors], Tensors]) -> None:
+        self._run, self._worker = run, ThreadPoolExecutor(1)
+        self._waiting: deque[tuple[Tensors, Future[Tensors]]] = deque()
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        lengths = {tensor.shape[:1] for tensor in inputs.values()}
+        if len(lengths) > 1 or lengths == {()}:
+            return self._run(inputs)
+        answer = Future[Tensors]()
+        self._waiting.append((inputs, answer))
+        self._worker.submit(self._take_turn)
+        return answer.result()
+
+    def _take_turn(self) -> None:
+        batch, rows = list[tuple[Tensors, Future[Tensors]]](), 0
+        while self._waiting and (not batch or rows + _rows(self._waiting[0][0]) <= MAX_BATCH_ROWS):
+            batch.append(self._waiting.popleft())
+            rows += _rows(batch[-1][0])
+        self._answer(batch)
+
+    def _answer(self, batch: list[tuple[Tensors, Future[Tensors]]]) -> None:
+        if len(batch) > 1:
+            # One bad request must not fail the others, so then each is run alone.
+            with suppress(Exception):
+                starts = np.cumsum([0, *(_rows(inputs) for inputs, _ in batch)])
+                outputs = self._run(
+                    {name: np.concatenate([inputs[name] for inputs, _ in batch]) for name in batch[0][0]}
+                )
+                if all(len(tensor) == starts[-1] for tensor in outputs.values()):
+                    for (_, answer), start, stop in zip(batch, starts, starts[1:], strict=False):
+                        answer.set_result({name: tensor[start:stop] for name, tensor in outputs.items()})
+                    return
+        for inputs, answer in batch:
+            try:
+                answer.set_result(self._run(inputs))
+            except Exception as error:
+                answer.set_exception(error)
+
+
+def _rows(inputs: Tensors) -> int:
+    return len(next(iter(inputs.values())))

@@ -7,20 +7,18 @@ from typing import Literal
 
 from freshrank.errors import FreshrankError, PermanentError, RefusedError
 from freshrank.evaluation.gate import Verdict
-from freshrank.lifecycle.lineage import newest_promoted, release_decision
-from freshrank.lifecycle.versions import Release, Version
-from freshrank.operations.alerts.live_model import announce, announce_hold
+from freshrank.lifecycle.versions import LOST, TAKEN_OFF, Release, Version, newest_promoted, release_decision
+from freshrank.operations.model_alerts import announce, announce_hold
 from freshrank.spec import Spec
 from freshrank.stages.declarations import VERDICT, VERSION
-from freshrank.state.deadlines import newer_day_under_way
-from freshrank.state.holds import Hold
 from freshrank.state.journal import Journal
 from freshrank.state.quarantine import require_admitted_days
+from freshrank.state.releases import Hold
 from freshrank.state.runs import Outcome, Run
+from freshrank.state.schedule import newer_day_under_way
 from freshrank.state.snapshots import Snapshot
-from freshrank.state.versions import Versions
 from freshrank_jobs.context import Context
-from freshrank_jobs.release.holding import hold_for
+from freshrank_jobs.release.challenger import hold_for
 from freshrank_jobs.release.rollout import Rollout, rollout
 from freshrank_jobs.stages.refreshing import renew
 
@@ -39,7 +37,7 @@ def deploy(context: Context) -> str:
         _keep_features_fresh(context, run)
     if report := run.links(context.settings).get("report"):
         log.info("The report is at %s", report)
-    if outcome.outcome == "refused":
+    if outcome.outcome in LOST:
         raise RefusedError(outcome.reason)
     log.info("The model of %s is %s. %s", context.day, outcome.outcome, outcome.reason)
     if live and live.run == run.name and live.action == "release":
@@ -59,8 +57,10 @@ def _keep_features_fresh(context: Context, run: Run) -> None:
 def _release(releasing: Rollout, run: Run, verdict: Verdict, spec: Spec) -> Outcome:
     if (ours := releasing.versions.of_run(run.name)) is None:
         raise FreshrankError(f"The run {run.name} has not been registered. Run the day again.")
-    if not verdict.passed or ours.outcome == "withdrawn":
-        return Outcome(outcome="refused", reason=ours.reason if verdict.passed else verdict.reason)
+    if not verdict.passed:
+        return Outcome(outcome="refused", reason=verdict.reason)
+    if ours.outcome in TAKEN_OFF:
+        return Outcome(outcome=ours.outcome, reason=ours.reason)
     versions, held = releasing.versions.around(ours.day), releasing.versions.held()
     decision, newest = release_decision(ours, run.brief_plan.baseline, versions), newest_promoted(versions)
     if decision == "leave":
@@ -80,12 +80,9 @@ def _release(releasing: Rollout, run: Run, verdict: Verdict, spec: Spec) -> Outc
             reason = f"It passed the gate, but the scheduled run for {under_way} is under way."
             return _set_aside(releasing, ours, "archived", reason)
         require_admitted_days(run, "Run again, from `plan`.")
-    release = Release(
-        action="release", version=ours.number, day=ours.day, run=ours.run, by="the gate", reason=verdict.reason
-    )
     holding = None if ours.outcome == "promoted" else partial(hold_for, run, ours, spec.release, newest)
     try:
-        hold = releasing.put_live(release, holding)
+        hold = releasing.put_live(Release.of(ours, "release", "the gate", verdict.reason), holding)
     except RefusedError as skew:
         return _set_aside(releasing, ours, "refused", str(skew))
     return Outcome(outcome="held", reason=hold.reason) if hold else Outcome(outcome="promoted", reason=verdict.reason)
@@ -99,6 +96,6 @@ def _was_held(run: Run, live: Version) -> bool:
 
 def _set_aside(releasing: Rollout, ours: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:
     if ours.last_release is None:  # Once a version has been live, only releases change its outcome.
-        Versions(releasing.workspace).record_outcome(replace(ours, outcome=outcome, reason=reason))
+        releasing.versions.record_outcome(replace(ours, outcome=outcome, reason=reason))
         releasing.update_registry()
     return Outcome(outcome=outcome, reason=reason)

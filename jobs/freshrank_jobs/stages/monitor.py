@@ -5,16 +5,14 @@ from dataclasses import replace
 
 from freshrank.errors import PermanentError
 from freshrank.evaluation.live_quality import LiveQuality
-from freshrank.lifecycle.lineage import baseline_for
-from freshrank.lifecycle.versions import Version
-from freshrank.operations.alerts.live_model import report_quality
+from freshrank.lifecycle.versions import Version, baseline_for
+from freshrank.operations.model_alerts import report_quality
 from freshrank.periods import day_number, end_of
-from freshrank.state.holds import challenger_of
-from freshrank.state.live_quality import recent_quality
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.versions import Versions
+from freshrank.state.journal import recent_quality
+from freshrank.state.releases import ReleaseLog, challenger_of
+from freshrank.state.runs import Versions
 from freshrank_jobs.context import Context
-from freshrank_jobs.release.canary import decide_on_challenger
+from freshrank_jobs.release.challenger import decide_on_challenger
 
 log = logging.getLogger("freshrank")
 

@@ -4,18 +4,16 @@ import logging
 from dataclasses import replace
 
 from freshrank.lifecycle.changes import has_other_inputs, network_code
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage, Unlearning
-from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.plan import DatasetVersion, Plan
 from freshrank.lifecycle.planner import make_plan
 from freshrank.lifecycle.quarantine import refuse_if_excluded, suspects_of
+from freshrank.lifecycle.versions import LOST, Lineage, Unlearning
 from freshrank.spec import Spec
 from freshrank.state.bundles import bundle_of
 from freshrank.state.datasets import BaselineDataset, baseline_dataset_name
-from freshrank.state.quarantine import Quarantine
+from freshrank.state.quarantine import Quarantine, record_corrections, unlearning_for
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Outcome, Run, lineage_before
-from freshrank.state.unlearning import record_corrections, unlearning_for
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import reconcile
@@ -76,7 +74,7 @@ def _unlearning(context: Context, dataset: DatasetVersion, lineage: Lineage) -> 
 def _was_refused_when_shortened(run: Run) -> bool:
     """Tell whether the whole plan has yet to be tried, which then needs a run of its own."""
     outcome = run.get(Outcome)
-    return outcome is not None and outcome.outcome == "refused" and run.is_shortened
+    return outcome is not None and outcome.outcome in LOST and run.is_shortened
 
 
 def _with_baseline_holdout(context: Context, planned: Plan, theirs: Spec) -> Plan:

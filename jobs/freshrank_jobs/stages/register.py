@@ -8,8 +8,7 @@ from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation, Probe
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version, VersionOutcome
 from freshrank.stages.declarations import EVALUATION, MODEL, VERDICT
-from freshrank.state.runs import Epochs, Registration, Retirement, Training
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Epochs, Registration, Retirement, Training, Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.mlflow_model.packaging import write_model_files
 

@@ -3,31 +3,40 @@
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.core_api.security import GetUserDep, ReadableDagsFilterDep, requires_access_dag
 from fastapi import Depends, FastAPI, Header, HTTPException, Request
 from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 from pydantic import AwareDatetime
 
 from freshrank import links
 from freshrank.errors import FreshrankError, InputError
-from freshrank.operations.alerts.incident_store import IncidentStore
-from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.incidents import Incidents, IncidentStore
+from freshrank.operations.plots import STYLE
+from freshrank.operations.schedule import span
 from freshrank.pipelines import SHARED, known_pipelines
 from freshrank.settings import load_settings, shipped
-from freshrank.state.opening import open_workspace
+from freshrank.stages.declarations import STAGES
+from freshrank.state.workspace import open_workspace
 from freshrank_airflow.pages import previews
-from freshrank_airflow.pages.airflow_state import is_paused, may_trigger
 from freshrank_airflow.pages.overview import MOST_LISTED, Overview
-from freshrank_airflow.pages.rendering import page
+from freshrank_airflow.pages.progress import is_paused, may_trigger
 from freshrank_airflow.pages.timeline import timeline
 
 app = FastAPI(openapi_url=None)
 app.state.auth_manager = get_auth_manager()  # Airflow's filters look for it on the app that is asked.
+POLICY = (
+    "default-src 'none'; style-src 'self' 'unsafe-inline'; script-src 'self'; connect-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'self'"
+)
+
+
 app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
 
 
@@ -123,3 +132,23 @@ def runbook() -> HTMLResponse:
 @app.exception_handler(FreshrankError)
 def explain(_: Request, error: FreshrankError) -> HTMLResponse:
     return page("problem.html", 500, title="The state cannot be read", problem=str(error), overview=None)
+
+
+def _when(moment: datetime) -> Markup:
+    return Markup(f'<time datetime="{moment.isoformat()}">{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC</time>')
+
+
+def _relative(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    length = span(abs(seconds)) if abs(seconds) >= 120 else "a minute" if abs(seconds) >= 60 else "under a minute"
+    return f"{length} ago" if seconds >= 0 else f"in {length}"
+
+
+_templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+_templates.filters |= {"span": span, "when": _when, "relative": _relative, "quote": lambda text: quote(text, safe="")}
+_templates.globals |= {"plot_style": STYLE, "stages": STAGES}
+
+
+def page(template: str, status: int = 200, **values: object) -> HTMLResponse:
+    headers = {"Content-Security-Policy": POLICY, "Cache-Control": "no-store"}
+    return HTMLResponse(_templates.get_template(template).render(values), status, headers)

@@ -16,26 +16,21 @@ from freshrank.evaluation.explanation import Explanation
 from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.evaluation.readout import Readout
 from freshrank.evaluation.results import CANDIDATE, Evaluation
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, in_force
-from freshrank.lifecycle.versions import Release, Version
-from freshrank.operations.alerts.incident_store import Incident, IncidentStore
-from freshrank.operations.alerts.incidents import STATE_ERRORS
-from freshrank.operations.forecast import RuntimeEstimator
-from freshrank.operations.quality_plots import offline_plots, quality_plots
+from freshrank.lifecycle.versions import LOST, Release, Version
+from freshrank.operations.incidents import STATE_ERRORS, Incident, IncidentStore
+from freshrank.operations.plots import offline_plots, quality_plots
+from freshrank.operations.schedule import RuntimeEstimator
 from freshrank.periods import end_of
 from freshrank.pipelines import Pipeline
-from freshrank.state.events import Event, events_before
-from freshrank.state.history import history_before, recent_history
-from freshrank.state.holds import Challenger, challenger_of
-from freshrank.state.live_quality import recent_quality
+from freshrank.state.journal import Event, events_before, history_before, recent_history, recent_quality
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.releases import PENDING, RELEASE_LEASE, PendingRelease, ReleaseLog
+from freshrank.state.releases import PENDING, RELEASE_LEASE, Challenger, PendingRelease, ReleaseLog, challenger_of
 from freshrank.state.runs import Run
 from freshrank.state.snapshots import live_snapshot
 from freshrank.state.workspace import Workspace
-from freshrank_airflow.pages.airflow_state import ActiveRun, active_runs, is_paused
-from freshrank_airflow.pages.progress import Progress, progress_of
+from freshrank_airflow.pages.progress import ActiveRun, Progress, active_runs, is_paused, progress_of
 
 PERIODS_PLOTTED, MOST_LISTED = 30, 5
 T = TypeVar("T")
@@ -92,7 +87,7 @@ class Overview:
 
     @cached_property
     def fallbacks(self) -> list[Version]:
-        return [each for each in ReleaseLog(self.workspace).fallbacks(10) if each.model != "removed"]
+        return ReleaseLog(self.workspace).rollback_targets()
 
     def logs_ended(self, live: Release) -> datetime:
         return end_of(live.day, self.pipeline.spec.logs.timezone)
@@ -129,7 +124,9 @@ class Overview:
     @property
     def readout(self) -> Readout | None:
         found = self.quality[-1].readout if self.quality else None
-        return found if found and self.challenger and {*found.challengers} & {*self.challenger.hold.trial} else None
+        return (
+            found if found and self.challenger and {*found.challengers} & {*self.challenger.hold.challengers} else None
+        )
 
     @cached_property
     def alerts(self) -> IncidentStore:
@@ -143,12 +140,12 @@ class Overview:
     def last_failure(self) -> str | None:
         """Say so if the last run was refused or failed. One that a person started raises no incident."""
         last = islice(history_before(self.workspace, datetime.now(UTC)), 1)
-        ended = [run for _, run in last if run.outcome in ("failed", "refused")]
+        ended = [run for _, run in last if run.outcome in ("failed", *LOST)]
         served = [each.day for each in (self.live, self.challenger and self.challenger.version) if each]
         told = [day for each in self.incidents for day in each.days] + [each.day for each in self.under_way]
         if not ended or ended[0].day in told or any(day >= ended[0].day for day in served):
             return None
-        return f"The run for {ended[0].day} {'failed' if ended[0].outcome == 'failed' else 'was refused'}."
+        return f"The run for {ended[0].day} {'' if ended[0].outcome == 'failed' else 'was '}{ended[0].outcome}."
 
     @cached_property
     def notes(self) -> list[str]:
@@ -181,7 +178,7 @@ class Overview:
     def plots(self) -> list[Markup]:
         scored = {run.day: run for run in recent_history(self.workspace, PERIODS_PLOTTED) if run.auc is not None}
         found = {day: Run(self.workspace, run.run or "").get(Evaluation) for day, run in scored.items()}
-        refused = [day for day, run in scored.items() if run.outcome == "refused"]
+        refused = [day for day, run in scored.items() if run.outcome in LOST]
         return offline_plots({day: each for day, each in found.items() if each}, refused) + quality_plots(self.quality)
 
     @property

@@ -13,10 +13,9 @@ from freshrank.lifecycle.versions import Release, Version, displaced_by
 from freshrank.links import override_dag_id
 from freshrank.operations.schedule import scheduled_before, span
 from freshrank.periods import end_of, period_before, periods_between, shifted
-from freshrank.state.holds import Challenger
 from freshrank.state.quarantine import Quarantine, excluded_since
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.releases import Challenger
+from freshrank.state.runs import Run, Versions
 from freshrank_airflow.pages.overview import Overview
 
 # So many days of a backfill may be under way, so that one without logs does not hold up the rest.
@@ -42,7 +41,7 @@ def rollback(overview: Overview, version: int | None) -> Preview:
         if live and live.version == version:
             raise InputError(f"Version {version} is live already, so a rollback to it would change nothing.")
         raise InputError("A rollback goes to a version that was live before and still has its files, and this is none.")
-    release = Release(action="rollback", version=target.number, day=target.day, run=target.run, by="", reason="")
+    release = Release.of(target, "rollback", by="", reason="")
     displaced = [each.number for each in displaced_by(release, Versions(workspace).once_live(since=target.day))]
     effects = [
         f"Version {target.number}, of {target.day}, goes live in place of version {live.version}, of {live.day}.",
@@ -54,14 +53,9 @@ def rollback(overview: Overview, version: int | None) -> Preview:
         effects.append(f"Version {held.number}, which is held, is withdrawn.")
     effects.append(f"If version {live.version} is no longer live by then, nothing changes, and the override fails.")
     conf = {"action": "rollback", "version": target.number, "if_live": live.version}
-    return _override(
-        overview,
-        f"Roll back to version {target.number}",
-        effects,
-        conf,
-        suspects=sorted({each.day for each in Quarantine(workspace).called_for_by(release)}),
-        others=[each for each in known if each != target],
-    )
+    suspects = sorted({decision.day for decision in Quarantine(workspace).called_for_by(release)})
+    others = [other for other in known if other != target]
+    return _override(overview, f"Roll back to version {target.number}", effects, conf, suspects=suspects, others=others)
 
 
 def approve(overview: Overview, version: int | None) -> Preview:
@@ -116,11 +110,8 @@ def learn(overview: Overview, first: str, last: str) -> Preview:
         body = {"dag_id": dag, "from_date": begin.isoformat(), "to_date": end.isoformat()}
         body |= {"reprocess_behavior": "completed", "max_active_runs": BACKFILL_RUNS_AT_ONCE, "dag_run_conf": {}}
     what = f"{days[0]} to {days[-1]}" if days[1:] else days[0]
-    effects = [
-        f"{len(days)} runs learn the logs of {what}, the oldest first."
-        if days[1:]
-        else f"One run learns the logs of {what}."
-    ]
+    several = f"{len(days)} runs learn the logs of {what}, the oldest first."
+    effects = [several if days[1:] else f"One run learns the logs of {what}."]
     if live and days[0] < live.day:
         effects.append(f"A model of a day before {live.day} is judged and archived, since the live one is newer.")
     if not live or days[-1] >= live.day:

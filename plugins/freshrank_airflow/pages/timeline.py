@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import groupby, islice
+from typing import get_args
 
-from freshrank.lifecycle.versions import BY_THE_CANARY, Version
+from freshrank.lifecycle.versions import Version
 from freshrank.links import mlflow_link
 from freshrank.pipelines import Pipeline
 from freshrank.stages.declarations import GRAPH
-from freshrank.state.events import events_before
-from freshrank.state.history import RunSummary, history_before
+from freshrank.state.journal import EventKind, RunSummary, events_before, history_before
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Run, Versions
 
 ENTRIES_A_PAGE = 20
 RELEASES_SEARCHED = 500
@@ -38,7 +37,7 @@ class Entry:
 def timeline(pipeline: Pipeline, before: datetime) -> tuple[list[Entry], datetime | None]:
     """Return a page of entries, and the time before which the next page begins, if there is one."""
     sources = [_runs(pipeline, before), _decisions(pipeline, before)]
-    sources += (_events(pipeline, kind, before) for kind in ("refresh", "withdrawal", "failure", "experiment"))
+    sources += (_events(pipeline, kind, before) for kind in get_args(EventKind))
     merged = heapq.merge(*sources, key=lambda entry: entry.at, reverse=True)
     alike = groupby(merged, lambda entry: entry.title if entry.kind == "refresh" else object())
     entries = [_folded(list(group)) for _, group in islice(alike, ENTRIES_A_PAGE + 1)]
@@ -72,29 +71,16 @@ def _standing(run: RunSummary, version: Version | None) -> str:
 
 
 def _decisions(pipeline: Pipeline, before: datetime) -> Iterator[Entry]:
-    releases, quarantine = ReleaseLog(pipeline.workspace), Quarantine(pipeline.workspace)
-    by_canary = [each for each in releases.newest(RELEASES_SEARCHED).values() if each.by == BY_THE_CANARY]
-    entries = [
-        Entry(
-            each.at,
-            "override" if each.action != "release" else "canary",
-            f"{_VERBS[each.action]} version {each.version}",
-            each.reason,
-            each.by,
-        )
-        for each in (*releases.overrides(), *by_canary)
-    ]
-    entries += (
-        Entry(
-            each.at,
-            "quarantine",
-            f"{'Excluded' if each.action == 'exclude' else 'Readmitted'} {each.day}",
-            each.reason,
-            each.by,
-        )
-        for each in quarantine.decisions()
-    )
-    return iter(sorted((each for each in entries if each.at < before), key=lambda each: each.at, reverse=True))
+    releases, entries = ReleaseLog(pipeline.workspace), []
+    by_canary = [release for release in releases.newest(RELEASES_SEARCHED).values() if release.is_by_canary]
+    for release in (*releases.overrides(), *by_canary):
+        kind = "canary" if release.is_by_canary else "override"
+        title = f"{_VERBS[release.action]} version {release.version}"
+        entries.append(Entry(release.at, kind, title, release.reason, release.by))
+    for decision in Quarantine(pipeline.workspace).decisions():
+        title = f"{'Excluded' if decision.action == 'exclude' else 'Readmitted'} {decision.day}"
+        entries.append(Entry(decision.at, "quarantine", title, decision.reason, decision.by))
+    return iter(sorted((entry for entry in entries if entry.at < before), key=lambda entry: entry.at, reverse=True))
 
 
 def _events(pipeline: Pipeline, kind: str, before: datetime) -> Iterator[Entry]:

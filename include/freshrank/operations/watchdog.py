@@ -8,17 +8,16 @@ import httpx
 
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.links import HOUSEKEEPING
-from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
-from freshrank.operations.alerts.live_model import check_freshness
-from freshrank.operations.alerts.messages import Alert
+from freshrank.operations.alerts import Alert
+from freshrank.operations.incidents import STATE_ERRORS, Incidents
+from freshrank.operations.model_alerts import check_freshness
 from freshrank.operations.schedule import scheduled_before
 from freshrank.periods import period_before
 from freshrank.pipelines import SHARED
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.deadlines import deadlines_of
-from freshrank.state.first_seen import existed_at
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Versions
+from freshrank.state.schedule import deadlines_of, existed_at
 
 GRACE = timedelta(minutes=15)
 # The triggerer sends the page for a missed window, and the DAG processor that for a killed task.
@@ -75,9 +74,7 @@ def _check_pipeline(settings: Settings, spec: Spec, now: datetime, is_airflow_up
             _check_started(settings, spec, now)
         check_freshness(settings, spec, now)
     except STATE_ERRORS as error:
-        incidents.report(
-            Alert(kind="state-down", day=now.date().isoformat(), stage="reading", cause=error_summary(error))
-        )
+        incidents.report(Alert(kind="state-down", day=str(now.date()), stage="reading", cause=error_summary(error)))
     else:
         incidents.resolve(lambda incident: incident.alert.kind == "state-down", "The state can be read.")
 

@@ -6,19 +6,16 @@ from freshrank.evaluation.live_quality import LiveQuality
 from freshrank.history.clock import EPOCH, Clock, micros, moment
 from freshrank.lifecycle.versions import Release, Version
 from freshrank.links import override_dag_id, refresh_dag_id
-from freshrank.operations.alerts.incident_store import ABOUT_A_RUN, Incident
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.messages import Alert, Kind
+from freshrank.operations.alerts import Alert, Kind
+from freshrank.operations.incidents import ABOUT_A_RUN, Incident, Incidents
 from freshrank.operations.schedule import scheduled_before, span
 from freshrank.periods import Period, end_of, period_before
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.first_seen import existed_at
-from freshrank.state.holds import challenger_of
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
+from freshrank.state.releases import ReleaseLog, challenger_of
+from freshrank.state.runs import Run, Versions
+from freshrank.state.schedule import existed_at
 from freshrank.state.snapshots import live_snapshot
-from freshrank.state.versions import Versions
 from freshrank.state.workspace import Workspace
 
 
@@ -50,16 +47,21 @@ def announce_hold(settings: Settings, spec: Spec) -> None:
     """Warn of a held version that needs a person, and resolve what its run or the end of an earlier hold has ended."""
     incidents = Incidents.of(settings, spec.name)
     held = challenger_of(incidents.workspace)
-    cause = held and f"Version {held.number} is held. {held.hold.reason}"
-    incidents.resolve(lambda each: each.alert.kind == "held" and each.alert.cause != cause, "That hold has ended.")
-    if held and cause:
-        day = held.version.day
+
+    def has_ended(incident: Incident) -> bool:
+        alert = incident.alert  # Those that earlier releases stored name no version.
+        is_current = held and alert.day == held.version.day and alert.version in (None, held.number)
+        return alert.kind == "held" and not is_current
+
+    incidents.resolve(has_ended, "That hold has ended.")
+    if held:
+        day, cause = held.version.day, f"Version {held.number} is held. {held.hold.reason}"
         incidents.resolve(
-            lambda each: each.alert.kind in ABOUT_A_RUN and max(each.days) <= day,
+            lambda incident: incident.alert.kind in ABOUT_A_RUN and max(incident.days) <= day,
             f"Version {held.number}, of {day}, passed the gate and is held.",
         )
         if held.hold.changes or held.hold.in_doubt or spec.release.mode != "canary":
-            incidents.report(Alert(kind="held", day=day, stage="deploy", cause=cause))
+            incidents.report(Alert(kind="held", day=day, stage="deploy", cause=cause, version=held.number))
 
 
 def report_quality(settings: Settings, spec: Spec, quality: LiveQuality) -> None:
@@ -77,9 +79,9 @@ def report_quality(settings: Settings, spec: Spec, quality: LiveQuality) -> None
 
 
 def is_stale(spec: Spec, live: Release, now: datetime, held: Version | None = None) -> bool:
-    """Say whether two windows in a row have ended without a new model. A held one counts, for as long as a trial."""
+    """Say whether two windows in a row have ended without a new model. A held one counts, for as long as a canary."""
     is_excused = (
-        held and not _is_late(spec, held.day, now) and not _is_late(spec, live.day, now - spec.release.trial_length)
+        held and not _is_late(spec, held.day, now) and not _is_late(spec, live.day, now - spec.release.canary_length)
     )
     return _is_late(spec, live.day, now) and not is_excused
 

@@ -1,4 +1,7 @@
-"""Imports the JSON files in which freshrank 0.1 kept a pipeline's state. The files are only read."""
+"""Brings a pipeline's earlier state into the database: release 0.1's JSON files, or the default SQLite file.
+
+The earlier state is only read.
+"""
 
 import json
 import logging
@@ -6,28 +9,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import sqlalchemy as sa
+
 from freshrank.data_checks.report import DataReport
-from freshrank.errors import DamagedError
+from freshrank.errors import DamagedError, PermanentError
 from freshrank.evaluation.gate import Verdict
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.plan import Plan
+from freshrank.lifecycle.plan import DatasetVersion, Plan
 from freshrank.lifecycle.quarantine import Decision
 from freshrank.lifecycle.versions import Action, Release, Version, day_of_run
 from freshrank.records.manifest import MANIFEST
-from freshrank.state.attempts import Attempt
-from freshrank.state.data_reports import DataReports
-from freshrank.state.history import update_history
+from freshrank.state import tables
+from freshrank.state.database import Database
+from freshrank.state.datasets import DataReports
+from freshrank.state.journal import Attempt, update_history
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Outcome, Registration, Run
-from freshrank.state.tables import remote_blobs
-from freshrank.state.versions import Versions
-from freshrank.state.workspace import Workspace
+from freshrank.state.runs import Outcome, Registration, Run, Versions
+from freshrank.state.workspace import Workspace, has_json_state, sqlite_url
 from freshrank.storage.documents import Document
 
 log = logging.getLogger("freshrank")
-
-_FOLDERS = ("journal", "runs", "windows", "releases", "quarantine", "deadlines", "incidents", "checks", "claims")
-
+_ROWS_A_COPY = 1000
 # For each pattern of files, the kind of document and its name, from the parts of the path without its suffix.
 _DOCUMENTS = {
     "journal/*/[0-9]*.json": ("attempt", "{1}/{2}"),
@@ -51,7 +52,6 @@ _PARSED: dict[str, tuple[type[Document], str]] = {
     "runs/*/shortened-plan.json": (Plan, "{1}/shortened"),
     "windows/[0-9]*.json": (DatasetVersion, "{1}"),
 }
-
 D = TypeVar("D", bound=Document)
 
 
@@ -65,13 +65,61 @@ class _Claim(Document):
     target: str
 
 
-def has_json_state(root: Path) -> bool:
-    """Tell whether release 0.1 has used this folder. Today's code makes `runs`, but none of the other folders."""
-    return any((root / name).is_dir() for name in _FOLDERS if name != "runs")
+def import_earlier_state(workspace: Workspace, sqlite: Path | None) -> bool:
+    """Import what the database still lacks. Return whether it holds the earlier history."""
+    if not _is_imported(workspace.database):
+        _import(workspace, Database.connect(sqlite_url(sqlite), workspace.name) if sqlite else None)
+    return _is_imported(workspace.database)
 
 
-def import_json_state(workspace: Workspace) -> None:
-    """Call this inside a transaction."""
+def _import(workspace: Workspace, sqlite: Database | None) -> None:
+    """Copy the earlier state in one transaction, and leave its files as they are."""
+    database = workspace.database
+    with database.transaction():
+        if _is_imported(database):
+            return
+        if sqlite and (_is_imported(sqlite) or _has_rows(sqlite, tables.versions)):
+            _require_unused(workspace, sqlite.address)
+            _copy(sqlite, database)
+        elif has_json_state(workspace.root):
+            _require_unused(workspace, workspace.root)
+            _import_json(workspace)
+        else:
+            # This file has no version, so the history may still come from another machine's.
+            is_unused = not (_has_rows(database, tables.documents) or _has_rows(database, tables.versions))
+            if sqlite and is_unused and _has_rows(sqlite, tables.documents):
+                _copy(sqlite, database)
+            return
+        database.update(tables.pipelines, imported=True)
+
+
+def _is_imported(database: Database) -> bool:
+    return any(imported for (imported,) in database.rows(database.select(tables.pipelines, "imported")))
+
+
+def _has_rows(database: Database, table: sa.Table) -> bool:
+    return bool(database.rows(database.select(table, "pipeline").limit(1)))
+
+
+def _require_unused(workspace: Workspace, source: object) -> None:
+    database = workspace.database
+    if _has_rows(database, tables.versions):
+        raise PermanentError(
+            f"Both {source} and the database at {database.address} hold a history of {workspace.name}. To go on with "
+            "the database's, point FRESHRANK_STORAGE at an empty folder. For the other, use an empty database."
+        )
+
+
+def _copy(source: Database, target: Database) -> None:
+    for table in tables.metadata.sorted_tables:
+        if table not in (tables.pipelines, tables.leases):
+            target.delete(table)
+            with source.engine.connect() as connection:
+                for rows in connection.execute(source.select(table)).mappings().partitions(_ROWS_A_COPY):
+                    target.insert(table, *map(dict, rows))
+
+
+def _import_json(workspace: Workspace) -> None:
     root, documents = workspace.root, workspace.documents
     log.warning("Importing the history of %s into the database at %s.", workspace.name, workspace.database.address)
     for pattern, (kind, name) in _DOCUMENTS.items():
@@ -132,7 +180,7 @@ def _import_blobs(workspace: Workspace) -> None:
     for url, (name, path, listed) in {**claims, **published}.items():
         under, _, suffix = url.rpartition(f"/{name}")
         row = {"location": name + suffix, "name": name, "written_under": under, "sizes": listed}
-        workspace.database.insert(remote_blobs, row | {"claimed": path.stat().st_mtime})
+        workspace.database.insert(tables.remote_blobs, row | {"claimed": path.stat().st_mtime})
 
 
 def _import_versions(workspace: Workspace) -> list[Version]:
@@ -181,10 +229,7 @@ def _stand_in(path: Path, releases: ReleaseLog, unlisted: list[Version], followi
         action, version = "rollback", target
     else:
         return None
-    reason = f"its record, {path.name}, was damaged"
-    return Release(
-        action=action, version=version.number, day=version.day, run=version.run, by="freshrank", reason=reason
-    )
+    return Release.of(version, action, "freshrank", f"its record, {path.name}, was damaged")
 
 
 def _live_before(workspace: Workspace, release: Release | None) -> Version | None:

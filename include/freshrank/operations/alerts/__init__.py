@@ -1,1 +1,0 @@
-"""Tells the on-call engineer of each problem once, and again when it is over."""
