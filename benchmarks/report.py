@@ -11,22 +11,22 @@ from benchmarks.targets import Medians, targets
 _CHARTED = ("ladder", "training", "streaming", "extraction")
 
 
-def tables(machine: str, found: Medians) -> str:
+def tables(machine: str, medians: Medians) -> str:
     held = [
         (t.what, _number(t.value), f">= {t.at_least}" if t.at_least else f"<= {t.at_most}", "" if t.met else "missed")
-        for t in targets(found)
+        for t in targets(medians)
     ]
     sections = [machine, _table(["target", "measured", "wanted", ""], held)]
-    for suite, contenders in found.items():
+    for suite, contenders in medians.items():
         names = list(dict.fromkeys(name for figures in contenders.values() for name in figures))
         rows = ([who, *(_number(f[n]) if n in f else "" for n in names)] for who, f in contenders.items())
         sections.append(_table([suite, *names], rows))
     return "\n\n".join(sections) + "\n"
 
 
-def chart(machine: str, found: Medians, path: Path) -> None:
+def chart(machine: str, medians: Medians, path: Path) -> None:
     """Draw each contender's speed as a share of the best in its suite, since the suites' speeds are far apart."""
-    speeds = {s: {who: f["speed"] for who, f in found[s].items() if "speed" in f} for s in _CHARTED if s in found}
+    speeds = {s: {who: f["speed"] for who, f in medians[s].items() if "speed" in f} for s in _CHARTED if s in medians}
     bars = {
         f"{suite}: {who}": {
             "value": speed / max(contenders.values()),

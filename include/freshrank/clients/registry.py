@@ -65,8 +65,8 @@ class Registry:
 
     def aliases(self) -> dict[str, int]:
         with self._translate_errors():
-            found = self._client.get_registered_model(self._name).aliases if self.has_versions() else {}
-        return {alias: int(number) for alias, number in found.items()}
+            aliases = self._client.get_registered_model(self._name).aliases if self.has_versions() else {}
+        return {alias: int(number) for alias, number in aliases.items()}
 
     def champion(self) -> int | None:
         return self.aliases().get(CHAMPION)
@@ -119,9 +119,9 @@ class Registry:
             client.set_terminated(run_id)
             if not self.has_versions():
                 client.create_registered_model(self._name)
-            own, description = _short(tags) | {LIVE_TAG: "no"}, f"{tags['day']}. {tags['reason']}"[:LONGEST_TAG]
+            labels, description = _short(tags) | {LIVE_TAG: "no"}, f"{tags['day']}. {tags['reason']}"[:LONGEST_TAG]
             version = client.create_model_version(
-                self._name, f"models:/{model}", run_id, own, description=description, model_id=model
+                self._name, f"models:/{model}", run_id, labels, description=description, model_id=model
             )
         return int(version.version)
 
@@ -230,8 +230,8 @@ class Registry:
         """Say on each version whether it is live: by a tag, and by a metric, since Compare shows no tags or aliases."""
         client = self._client
         with self._translate_errors():
-            found = client.search_model_versions(f"name = '{self._name}' AND tags.{LIVE_TAG} = 'yes'")
-            for number in {int(each.version) for each in found} ^ ({version} if version else set()):
+            marked = client.search_model_versions(f"name = '{self._name}' AND tags.{LIVE_TAG} = 'yes'")
+            for number in {int(entry.version) for entry in marked} ^ ({version} if version else set()):
                 with self._tolerating_refusal():
                     run_id = self._version(number).run_id
                     with self._tolerating_refusal():
@@ -257,11 +257,11 @@ class Registry:
         return earlier[0] if earlier else self._client.create_run(experiment, tags=_short(tags), run_name=tags["day"])
 
     def _experiment(self, suffix: str = "") -> str:
-        found = self._client.get_experiment_by_name(name := self._name + suffix)
-        if found and found.lifecycle_stage == "deleted":  # Its name stays taken, so no new one can be made.
+        existing = self._client.get_experiment_by_name(name := self._name + suffix)
+        if existing and existing.lifecycle_stage == "deleted":  # Its name stays taken, so no new one can be made.
             log.warning("The MLflow experiment %s had been deleted, and is restored.", name)
-            self._client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id if found else self._client.create_experiment(name, self._artifacts))
+            self._client.restore_experiment(existing.experiment_id)
+        return str(existing.experiment_id if existing else self._client.create_experiment(name, self._artifacts))
 
     @contextmanager
     def _tolerating_refusal(self) -> Iterator[None]:
@@ -300,8 +300,8 @@ def follow_move(folder: Path) -> None:
         if not tables >= _LOCATIONS.keys():
             return
         experiments = database.execute("SELECT name, artifact_location FROM experiments").fetchall()
-        ours = (uri.removesuffix(f"/{name}") for name, uri in experiments if uri.endswith(f"/mlflow/artifacts/{name}"))
-        for old in {uri for uri in ours if uri.startswith("file:")} - {here}:
+        roots = (uri.removesuffix(f"/{name}") for name, uri in experiments if uri.endswith(f"/mlflow/artifacts/{name}"))
+        for old in {uri for uri in roots if uri.startswith("file:")} - {here}:
             for table, column in _LOCATIONS.items():
                 database.execute(
                     f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "

@@ -30,8 +30,8 @@ class VersionState:
 
 
 class ServingClient:
-    def __init__(self, url: str, model: str, found_through: str | None = None) -> None:
-        self._found_through = None if found_through == EVERY_ADDRESS + url else found_through
+    def __init__(self, url: str, model: str, group: str | None = None) -> None:
+        self._group = None if group == EVERY_ADDRESS + url else group
         # Loading the certificates takes longer than a rollback's requests.
         secure = url.lower().startswith("https")
         self._http = httpx.Client(base_url=url, timeout=httpx.Timeout(60, connect=5), trust_env=False, verify=secure)
@@ -44,7 +44,7 @@ class ServingClient:
         clients = []
         for url in map(str.strip, urls.split(",")):
             is_group = url.startswith(EVERY_ADDRESS)
-            clients += [cls(each, model, url) for each in _replicas(url)] if is_group else [cls(url, model)]
+            clients += [cls(replica, model, url) for replica in _replicas(url)] if is_group else [cls(url, model)]
         return clients
 
     def state(self, version: int) -> VersionState | None:
@@ -91,8 +91,8 @@ class ServingClient:
 
     def _raise_if_gone(self) -> None:
         give_up = time.monotonic() + UNLISTING_SECONDS
-        while self._found_through and time.monotonic() < give_up:
-            if self._http.base_url.host not in (httpx.URL(each).host for each in _replicas(self._found_through)):
+        while self._group and time.monotonic() < give_up:
+            if self._http.base_url.host not in (httpx.URL(replica).host for replica in _replicas(self._group)):
                 raise ReplicaGoneError(
                     f"The model server at {self.address} has gone. If it was scaled away, a retry passes. "
                     "If it crashed while it loaded a model, give the servers more memory."
@@ -111,7 +111,7 @@ class ServingClient:
 def _replicas(group: str) -> list[str]:
     url = httpx.URL(group.removeprefix(EVERY_ADDRESS))
     try:
-        found = socket.getaddrinfo(url.host, None, type=socket.SOCK_STREAM)
+        addresses = socket.getaddrinfo(url.host, None, type=socket.SOCK_STREAM)
     except OSError:  # None is ready. That is met like a server that is down, which must not stop a rollback.
         return [group.removeprefix(EVERY_ADDRESS)]
-    return sorted({str(url.copy_with(host=address[0])) for *_, address in found})
+    return sorted({str(url.copy_with(host=address[0])) for *_, address in addresses})

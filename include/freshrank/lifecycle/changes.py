@@ -17,8 +17,8 @@ ReadManifest = Callable[[Period, str], Manifest]
 
 def new_features(before: Spec, after: Spec) -> list[str]:
     """Name the features that the earlier spec lacks, or means something else by."""
-    theirs = _features(before)
-    return [name for name, meaning in _features(after).items() if theirs.get(name) != meaning]
+    earlier = _features(before)
+    return [name for name, meaning in _features(after).items() if earlier.get(name) != meaning]
 
 
 def untouched_history(before: Spec, after: Spec) -> list[str]:
@@ -36,8 +36,8 @@ def has_other_inputs(before: Spec, after: Spec) -> bool:
 
 def why_not_warm(before: Spec, after: Spec) -> list[str]:
     """Name the changes after which the weights mean nothing."""
-    theirs, ours = _meaning(before), _meaning(after)
-    changed = [name for name in ours if ours[name] != theirs[name]]
+    old, new = _meaning(before), _meaning(after)
+    changed = [name for name in new if new[name] != old[name]]
     changed += ["the joins"] * (not _joins_agree(before, after))
     # Nothing tells which of a custom network's weights belong to which feature.
     is_opaque = after.model.kind == "custom" and _seen(before) != _seen(after)
@@ -60,12 +60,12 @@ def network_code(model: Model) -> str | None:
         return None
     module = model.network.partition(":")[0]
     try:
-        found = importlib.util.find_spec(module)
+        source = importlib.util.find_spec(module)
     except ImportError:
-        found = None
-    if found is None or found.origin is None or not found.has_location:
+        source = None
+    if source is None or source.origin is None or not source.has_location:
         raise InputError(f"model.network: there is no module {module!r}. Install it, or put its folder on PYTHONPATH.")
-    return digest(Path(found.origin).read_bytes())
+    return digest(Path(source.origin).read_bytes())
 
 
 def _features(spec: Spec) -> dict[str, object]:
@@ -113,10 +113,10 @@ def corrected_days(plan: Plan, spec: Spec, datasets: Sequence[DatasetVersion], r
     The first dataset is the run's own. Any other has the same logs, extracted with other settings. Manifests are read
     only for the days whose delivery has another digest.
     """
-    corrected, own = set[Period](), datasets[0]
-    oldest = min([*own.beyond_history, *own.unread, *own.revisions])
+    corrected, current = set[Period](), datasets[0]
+    oldest = min([*current.beyond_history, *current.unread, *current.revisions])
     for day, (settings, revision) in plan.learnt_from.items():
-        dataset = next((each for each in datasets if each.settings == settings and day in each.revisions), own)
+        dataset = next((other for other in datasets if other.settings == settings and day in other.revisions), current)
         if day not in dataset.revisions or delivery_of(dataset.revisions[day]) == delivery_of(revision):
             continue
         try:
@@ -142,7 +142,7 @@ def corrected_days(plan: Plan, spec: Spec, datasets: Sequence[DatasetVersion], r
 def _learnt_rows_differ(before: Manifest, after: Manifest, plan: Plan) -> bool:
     """Rows that were added after a day's last one change none of the slices that were learnt."""
     has_sums = all(
-        shard.content is not None for each in (before, after) for part in each.slices for shard in part.shards
+        shard.content is not None for manifest in (before, after) for part in manifest.slices for shard in part.shards
     )
     if not has_sums and (before.kept, before.filtered, before.rejected) == (after.kept, after.filtered, after.rejected):
         return True  # Only the rows themselves can have given the delivery another digest.
@@ -151,7 +151,9 @@ def _learnt_rows_differ(before: Manifest, after: Manifest, plan: Plan) -> bool:
         content = sum(shard.content or 0 for shard in part.shards) % 2**64
         return part.index, part.rows, content if has_sums else part.positives()
 
-    old, new = ([summary(part) for part in each.slices if plan.coverage.has_learnt(part)] for each in (before, after))
+    old, new = (
+        [summary(part) for part in manifest.slices if plan.coverage.has_learnt(part)] for manifest in (before, after)
+    )
     return old != new
 
 

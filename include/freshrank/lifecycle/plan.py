@@ -91,7 +91,9 @@ class Coverage(Value):
     def plus(self, slices: list[Slice], skipped: dict[Period, SkipReason], manifests: Iterable[Manifest]) -> "Coverage":
         """Return the coverage once `slices`, which come from these manifests, have been learnt too."""
         grown = self.model_copy(update={"learnt": _with(self.learnt, slices), "skipped": dict(sorted(skipped.items()))})
-        complete = {each.day: each.revision for each in manifests if all(map(grown.has_learnt, each.slices))}
+        complete = {
+            manifest.day: manifest.revision for manifest in manifests if all(map(grown.has_learnt, manifest.slices))
+        }
         return grown.model_copy(update={"complete": self.complete | complete})
 
     def leaving_out(self, slices: list[Slice]) -> "Coverage":
@@ -182,7 +184,9 @@ class Plan(Document):
         """The origin of each learnt day. In a plan that was stored without origins, its revisions stand in."""
         settings, coverage = extraction_settings(self.spec), self.coverage
         revisions = coverage.complete | {part.day: part.revision for part in (*self.train, *self.holdout)}
-        return {day: (settings, own) for day, own in revisions.items() if day in coverage.learnt} | coverage.origins
+        return {
+            day: (settings, revision) for day, revision in revisions.items() if day in coverage.learnt
+        } | coverage.origins
 
     @property
     def start(self) -> str:
@@ -228,8 +232,8 @@ def batch_size_on(plan: Plan, workers: int, accelerated: bool) -> int:
     if accelerated:
         lookups = max((shard.lookups / shard.rows for part in plan.train for shard in part.shards), default=0)
         largest = max(_power_of_two(LARGEST_ON_AN_ACCELERATOR / max(lookups / LOOKUPS_A_ROW, 1)), largest)
-    each = plan.train_rows * plan.spec.train.keep_negatives / STEPS_AFTER_GROWING / workers
-    return max(plan.batch_size, workers * min(_power_of_two(each), largest))
+    per_worker = plan.train_rows * plan.spec.train.keep_negatives / STEPS_AFTER_GROWING / workers
+    return max(plan.batch_size, workers * min(_power_of_two(per_worker), largest))
 
 
 def _power_of_two(most: float) -> int:

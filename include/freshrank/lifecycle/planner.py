@@ -65,7 +65,9 @@ def make_plan(
     drawn_on = {part.day for part in (*train, *holdout)}
     used = [manifest for manifest in manifests if manifest.day in drawn_on]
     coverage = inherited.plus(train, skipped, manifests)
-    origins = {day: (dataset.settings, own) for day, own in dataset.revisions.items() if day in coverage.learnt}
+    origins = {
+        day: (dataset.settings, revision) for day, revision in dataset.revisions.items() if day in coverage.learnt
+    }
     return Plan(
         spec=spec,
         network_code=network_code,
@@ -106,14 +108,14 @@ def _relevant_manifests(
     """
     complete = {day for day, revision in dataset.revisions.items() if inherited.complete.get(day) == revision}
     complete -= {*inherited.skipped, *quarantined}
-    found = [read_manifest(day, revision) for day, revision in dataset.revisions.items() if day not in complete]
-    lacking = sum(manifest.kept for manifest in found) + 1
+    manifests = [read_manifest(day, revision) for day, revision in dataset.revisions.items() if day not in complete]
+    lacking = sum(manifest.kept for manifest in manifests) + 1
     for day in sorted(complete, reverse=True):
         if lacking <= 0:
             break
-        found.append(read_manifest(day, dataset.revisions[day]))
-        lacking -= found[-1].kept
-    return sorted(found, key=lambda manifest: manifest.day)
+        manifests.append(read_manifest(day, dataset.revisions[day]))
+        lacking -= manifests[-1].kept
+    return sorted(manifests, key=lambda manifest: manifest.day)
 
 
 def _why_cold(
@@ -125,8 +127,8 @@ def _why_cold(
         return "no checkpoint is left from before the wrong rows"
     if parent.checkpoint_loss:
         return f"the checkpoint of version {parent.version.number} {parent.checkpoint_loss}"
-    theirs = parent.plan
-    if changed := why_not_warm(theirs.spec, spec) + ["the network's code"] * (theirs.network_code != network_code):
+    earlier = parent.plan
+    if changed := why_not_warm(earlier.spec, spec) + ["the network's code"] * (earlier.network_code != network_code):
         return f"{' and '.join(changed)} changed since version {parent.version.number}"
     if asked:
         return "a full retrain was asked for"
@@ -136,11 +138,11 @@ def _why_cold(
     return None
 
 
-def may_have_seen(theirs: Plan, spec: Spec, part: Slice) -> bool:
-    if theirs.spec.logs.timing == spec.logs.timing:
-        return theirs.coverage.has_learnt(part) or theirs.coverage.overlaps(part)
+def may_have_seen(plan: Plan, spec: Spec, part: Slice) -> bool:
+    if plan.spec.logs.timing == spec.logs.timing:
+        return plan.coverage.has_learnt(part) or plan.coverage.overlaps(part)
     # Its slices were cut otherwise, so only dates can be compared.
-    return part.day[:10] <= max(theirs.coverage.learnt)[:10]
+    return part.day[:10] <= max(plan.coverage.learnt)[:10]
 
 
 def _holdout_length(slices: Sequence[Slice], wanted: Holdout, day_rows: int, seen: Callable[[Slice], bool]) -> int:

@@ -73,17 +73,19 @@ def carried_over(
 
 
 def refuse_if_excluded(day: Period, excluded: Mapping[Period, Decision]) -> None:
-    if own := excluded.get(day):
-        raise RefusedError(f"{own.day} was excluded by {own.by}: {own.reason}. `freshrank readmit` lets it back in.")
+    if decision := excluded.get(day):
+        raise RefusedError(
+            f"{decision.day} was excluded by {decision.by}: {decision.reason}. `freshrank readmit` lets it back in."
+        )
 
 
 def not_yet_made(called_for: Iterable[Decision], made: Sequence[Decision]) -> list[Decision]:
     """Drop the decisions that have been made before, so that a readmission stands."""
     known = {(decision.day, decision.revision) for decision in made}
-    found: dict[tuple[Period, str | None], Decision] = {}
+    first: dict[tuple[Period, str | None], Decision] = {}
     for decision in called_for:  # The first names the oldest version that learnt the day.
-        found.setdefault((decision.day, decision.revision), decision)
-    return [decision for key, decision in found.items() if key not in known]
+        first.setdefault((decision.day, decision.revision), decision)
+    return [decision for key, decision in first.items() if key not in known]
 
 
 def suspects_of(lineage: Lineage) -> Iterator[Decision]:
@@ -116,7 +118,7 @@ def suspects_of(lineage: Lineage) -> Iterator[Decision]:
             again = [key for key in suspects if key in strikes and strikes[key][0] != run.plan.day]
             if again and failed & LOSSES:
                 # One day at a time: the one that the live model could least predict, and otherwise the oldest.
-                key = max(again, key=lambda each: shortfalls.get(each[0], 0))
+                key = max(again, key=lambda suspect: shortfalls.get(suspect[0], 0))
                 yield _exclusion(run.plan, *key, f"versions {strikes[key][1]} and {number} learnt it and were refused")
                 strikes, convictions = {}, convictions + 1  # The other days that these runs learnt are cleared.
             else:

@@ -135,9 +135,9 @@ class Lineage:
         baseline = baseline_for(day, versions)
         lost = [v for v in versions if v.outcome in (*LOST, "rolled_back") and v.day < day]
         # Running a rolled-back day again must not bring back what it taught, unless a version of that day still stands.
-        own = [version for version in versions if version.day == day]
-        if all(version.outcome != "promoted" for version in own):
-            lost += [version for version in own if version.outcome == "rolled_back"]
+        same_day = [version for version in versions if version.day == day]
+        if all(version.outcome != "promoted" for version in same_day):
+            lost += [version for version in same_day if version.outcome == "rolled_back"]
         if baseline:
             lost = [version for version in lost if version.day > baseline.day]
         else:
@@ -168,18 +168,18 @@ def newest_promoted(versions: Sequence[Version]) -> Version | None:
 
 
 def release_decision(
-    ours: Version, faced: Baseline | None, versions: Sequence[Version]
+    version: Version, faced: Baseline | None, versions: Sequence[Version]
 ) -> Literal["serve", "leave", "archive", "outdated"]:
     """Decide what happens to a version that passed the gate against the baseline `faced`.
 
     `leave` means that it has been live already, and `outdated` that another version has become its baseline since.
     """
     newest = newest_promoted(versions)
-    if ours.outcome == "rolled_back":
+    if version.outcome == "rolled_back":
         return "leave"
-    if newest and newest.day > ours.day:
-        return "leave" if ours.outcome == "promoted" else "archive"
-    baseline = baseline_for(ours.day, versions)
+    if newest and newest.day > version.day:
+        return "leave" if version.outcome == "promoted" else "archive"
+    baseline = baseline_for(version.day, versions)
     return "serve" if (baseline and baseline.number) == (faced and faced.version) else "outdated"
 
 

@@ -148,9 +148,9 @@ class Target:
 
         # A webhook's redirect would be followed by a GET without the alert, and look like a delivery.
         asset = apprise.AppriseAsset(app_id="freshrank", app_desc="freshrank", http_redirects=False)
-        theirs = logging.getLogger("apprise")
-        theirs.disabled = True  # It logs a URL that it cannot parse, secret and all.
-        service, theirs.disabled = apprise.Apprise.instantiate(self.url, asset=asset), False
+        apprise_log = logging.getLogger("apprise")
+        apprise_log.disabled = True  # It logs a URL that it cannot parse, secret and all.
+        service, apprise_log.disabled = apprise.Apprise.instantiate(self.url, asset=asset), False
         if service is None:
             raise InputError(
                 f"Target {self.number} of FRESHRANK_ALERTS is not a URL that Apprise knows. "

@@ -63,13 +63,13 @@ class Incident(Document):
         return renamed(content, {"trouble": "alert"}) | {"alert": alert | {"kind": kind}}
 
     def covers(self, new: Alert) -> bool:
-        ours = self.alert
-        if new.kind in ABOUT_A_RUN and ours.kind in ABOUT_A_RUN and new.day in self.days:
-            return ours.pages or ours.kind == new.kind
+        first = self.alert
+        if new.kind in ABOUT_A_RUN and first.kind in ABOUT_A_RUN and new.day in self.days:
+            return first.pages or first.kind == new.kind
         # Each date's missed window pages, since its cause may be another. Hourly runs share their date's page.
-        if new.kind in ("window-missed", "failure", "refusal") and new.day[:10] != ours.day[:10]:
+        if new.kind in ("window-missed", "failure", "refusal") and new.day[:10] != first.day[:10]:
             return False
-        return (ours.kind, ours.stage) == (new.kind, new.stage) and new.kind != "rollback"
+        return (first.kind, first.stage) == (new.kind, new.stage) and new.kind != "rollback"
 
 
 class Acknowledgement(Document):
@@ -99,26 +99,30 @@ class IncidentStore:
 
     def unfinished(self) -> list[Incident]:
         """List the incidents that are open or not yet delivered. A damaged one must not silence the others."""
-        found: list[Incident] = []
+        incidents: list[Incident] = []
         for name in self.workspace.documents.names(Incident, "open/"):
             try:
-                found += filter(None, [self.workspace.documents.get(Incident, name)])
+                incidents += filter(None, [self.workspace.documents.get(Incident, name)])
             except PermanentError as error:
                 log.warning("An incident is passed over. %s", error)
-        return found
+        return incidents
+
+    def unresolved(self) -> list[Incident]:
+        return [incident for incident in self.unfinished() if not incident.resolved]
 
     def worth_showing(self) -> list[Incident]:
         """List the open incidents, pages first. A page about a run outdates the warnings that came before it."""
-        found = [each for each in self.unfinished() if not each.resolved]
-        paged = {day for each in found if each.alert.pages and each.alert.kind in ABOUT_A_RUN for day in each.days}
-        outdated = [
-            each for each in found if each.alert.kind in ABOUT_A_RUN and not each.alert.pages and {*each.days} <= paged
-        ]
-        return sorted((each for each in found[::-1] if each not in outdated), key=lambda each: not each.alert.pages)
+        newest_first = self.unresolved()[::-1]
+        pages = [incident for incident in newest_first if incident.alert.pages]
+        paged = {day for page in pages if page.alert.kind in ABOUT_A_RUN for day in page.days}
+        warnings = (incident for incident in newest_first if not incident.alert.pages)
+        return pages + [w for w in warnings if not (w.alert.kind in ABOUT_A_RUN and {*w.days} <= paged)]
 
     def recently_resolved(self, count: int) -> list[Incident]:
-        closed = (each for _, each in self.workspace.documents.descending(Incident, "closed/"))
-        return [*(each for each in self.unfinished()[::-1] if each.resolved), *islice(closed, count)][:count]
+        closed = (incident for _, incident in self.workspace.documents.descending(Incident, "closed/"))
+        return [*(incident for incident in self.unfinished()[::-1] if incident.resolved), *islice(closed, count)][
+            :count
+        ]
 
     def acknowledgement(self, incident: Incident) -> Acknowledgement | None:
         return self.workspace.documents.get(Acknowledgement, incident.id)
@@ -134,12 +138,12 @@ class IncidentStore:
 
     def learn_from(self, other: "IncidentStore") -> None:
         """Take over each incident that has come further in the other store."""
-        ours = {incident.id: incident for incident in self.unfinished()}
-        for theirs in other.unfinished():
-            is_ahead = theirs.id not in ours or _progress(theirs) > _progress(ours[theirs.id])
-            if is_ahead and not self._has_closed(theirs.id):
-                self.put(theirs)
-        for name in filter(other._has_closed, ours):
+        known = {incident.id: incident for incident in self.unfinished()}
+        for incoming in other.unfinished():
+            is_ahead = incoming.id not in known or _progress(incoming) > _progress(known[incoming.id])
+            if is_ahead and not self._has_closed(incoming.id):
+                self.put(incoming)
+        for name in filter(other._has_closed, known):
             self.close(other.workspace.documents.require(Incident, f"closed/{name}"))
 
     def clear(self) -> None:
@@ -174,11 +178,11 @@ class Incidents:
         return open_workspace(self.settings, self.name)
 
     def unresolved(self) -> list[Incident]:
-        return [incident for incident in IncidentStore(self.workspace).unfinished() if not incident.resolved]
+        return IncidentStore(self.workspace).unresolved()
 
     def report(self, alert: Alert) -> None:
         def open_incident(store: IncidentStore) -> None:
-            known = [each for each in store.unfinished() if not each.resolved and each.covers(alert)]
+            known = [other for other in store.unresolved() if other.covers(alert)]
             if not known:
                 now, message = datetime.now(UTC), opening(self.settings, self.pipelines, alert)
                 log.warning("%s\n%s", message.title, message.body)
@@ -203,7 +207,7 @@ class Incidents:
 
     def resolve(self, is_over: Callable[[Incident], bool], why: str) -> None:
         def close_incidents(store: IncidentStore) -> None:
-            for incident in (each for each in store.unfinished() if not each.resolved and is_over(each)):
+            for incident in filter(is_over, store.unresolved()):
                 messages = [*incident.messages, closing(self.settings, self.pipelines, incident.alert, why)]
                 store.put(incident.model_copy(update={"resolved": datetime.now(UTC), "messages": messages}))
 
@@ -212,12 +216,15 @@ class Incidents:
                 return
         self._change_and_deliver(close_incidents)
 
+    def resolve_kind(self, kind: Kind, why: str) -> None:
+        self.resolve(lambda incident: incident.alert.kind == kind, why)
+
     def acknowledge(self, incident: Incident, by: str) -> None:
         """Record who has seen it. A failed override or experiment is over with that, since nothing will retry it."""
         if not IncidentStore(self.workspace).acknowledgement(incident):
             self.workspace.documents.put(incident.id, Acknowledgement(by=by, at=datetime.now(UTC)))
         if incident.alert.kind == "task-failed" and incident.alert.dag not in (HOUSEKEEPING, refresh_dag_id(self.name)):
-            self.resolve(lambda each: each.id == incident.id, f"{by} acknowledged it.")
+            self.resolve(lambda other: other.id == incident.id, f"{by} acknowledged it.")
 
     def deliver(self) -> bool:
         """Send each target the messages that it lacks. Return whether every target has them all."""
@@ -250,8 +257,8 @@ class Incidents:
     def _deliver(self, store: IncidentStore) -> bool:
         """Each incident's messages go in order. Incidents that have been refused go last, so that they block none."""
         everyone, refusals = targets(self.settings), Counter[str]()
-        for incident in sorted(store.unfinished(), key=lambda each: each.refusals):
-            for target in (each for each in everyone if refusals[each.name] < MOST_REFUSALS):
+        for incident in sorted(store.unfinished(), key=lambda incident: incident.refusals):
+            for target in (target for target in everyone if refusals[target.name] < MOST_REFUSALS):
                 for at in range(incident.delivered.get(target.name, 0), len(incident.messages)):
                     if not target.send(incident.id, incident.messages[at], patiently=not refusals[target.name]):
                         refusals[target.name] += 1

@@ -24,7 +24,7 @@ def announce(settings: Settings, spec: Spec, release: Release) -> None:
     incidents = Incidents.of(settings, spec.name)
     announce_hold(settings, spec)
     incidents.resolve(
-        lambda each: each.alert.dag == override_dag_id(spec.name) and each.opened < release.at,
+        lambda incident: incident.alert.dag == override_dag_id(spec.name) and incident.opened < release.at,
         f"Version {release.version} has gone live since.",
     )
     if release.action == "rollback":
@@ -72,7 +72,7 @@ def report_quality(settings: Settings, spec: Spec, quality: LiveQuality) -> None
         if cause:
             incidents.report(Alert(kind=kind, day=quality.day, stage="monitor", cause=cause))
         elif was_measured:
-            incidents.resolve(lambda incident: incident.alert.kind == kind, f"On {quality.day} it was as usual.")
+            incidents.resolve_kind(kind, f"On {quality.day} it was as usual.")
 
     follow("live-quality", quality.fall, quality.scores is not None)
     follow("skew", quality.skew, bool(quality.skews) or not spec.logs.served_score)
@@ -101,7 +101,7 @@ def check_freshness(settings: Settings, spec: Spec, now: datetime) -> None:
     is_established = existed_at(incidents.workspace, "watchdog", _last_but_one(spec, now), now)
     held = Versions(incidents.workspace).held()
     if not (live and is_stale(spec, live, now, held)):
-        incidents.resolve(lambda incident: incident.alert.kind == "stale-model", "The live model is recent.")
+        incidents.resolve_kind("stale-model", "The live model is recent.")
     elif is_established:
         age = span((now - end_of(live.day, spec.logs.timezone)).total_seconds())
         cause = f"The live model's logs ended {age} ago, and at least two windows have passed without a new one."

@@ -45,14 +45,14 @@ class Point:
 
 
 def offline_plots(evaluations: Mapping[Period, Evaluation], refused: Sequence[Period]) -> list[Markup]:
-    own, theirs, gains = {}, {}, {}
+    candidates, baselines, gains = {}, {}, {}
     for day, evaluation in evaluations.items():
-        own[day] = Point(auc := evaluation.main[CANDIDATE].auc, is_alarming=day in refused)
+        candidates[day] = Point(auc := evaluation.main[CANDIDATE].auc, is_alarming=day in refused)
         if live := evaluation.main.get(BASELINE):
-            theirs[day], gains[day] = Point(live.auc), Point.around(auc - live.auc, live.gap_error, day in refused)
+            baselines[day], gains[day] = Point(live.auc), Point.around(auc - live.auc, live.gap_error, day in refused)
     return [
         *daily_plot("Gain in AUC over the live model", "+.3f", {"gain": gains}, shown=[0]),
-        *daily_plot("AUC on each day's holdout", ".3f", {"the day's model": own, "the live model": theirs}),
+        *daily_plot("AUC on each day's holdout", ".3f", {"the day's model": candidates, "the live model": baselines}),
     ]
 
 

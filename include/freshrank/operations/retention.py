@@ -76,9 +76,9 @@ class _Needs:
         if not self._newest_datasets:  # This may be the wrong database.
             return []
         workspace, plans = self._workspace, [run.brief_plan for run in self._unfinished]
-        standing = [Run(workspace, each.run).brief_plan for each in self._standing(2) if each.has_plan]
+        standing = [Run(workspace, version.run).brief_plan for version in self._standing(2) if version.has_plan]
         in_use: list[DatasetVersion | Plan] = [*self._newest_datasets, *plans, *standing]
-        named = [name for each in in_use for name in (each.snapshot, each.joined_tables)]
+        named = [name for user in in_use for name in (user.snapshot, user.joined_tables)]
         specs = [as_extracted(workspace, self._spec), *(plan.spec for plan in standing)]
         first = min(min(dataset.revisions) for dataset in self._newest_datasets)
         return unneeded_history(workspace, specs, first, set(filter(None, named)), self._oldest, given_up)
@@ -106,7 +106,7 @@ class _Needs:
     @cached_property
     def _newest_datasets(self) -> list[DatasetVersion]:
         datasets = self._workspace.documents.descending(DatasetVersion)
-        begun = (each for _, each in datasets if Source(self._spec.logs).has_begun(each.day))
+        begun = (dataset for _, dataset in datasets if Source(self._spec.logs).has_begun(dataset.day))
         return list(next(groupby(begun, lambda dataset: dataset.day), (None, ()))[1])
 
     def _records(self) -> set[Blob]:
@@ -142,7 +142,7 @@ def _remove_models(settings: Settings, workspace: Workspace, candidates: Sequenc
         return
     registry = Registry(settings, workspace.name)
     aliased = set(registry.aliases().values())
-    for version in (each for each in candidates if each.number not in aliased):
+    for version in (candidate for candidate in candidates if candidate.number not in aliased):
         with workspace.lease(RELEASE_LEASE):
             if Versions(workspace).get(version.number) == version:  # It has not been put live meanwhile.
                 registry.remove_model(version.number)
@@ -167,7 +167,7 @@ def _abandoned(root: Path, oldest: float) -> Iterator[Path]:
 def _untouched(paths: Iterable[Path], oldest: float) -> Iterator[Path]:
     for path in list(paths):
         with suppress(FileNotFoundError):  # It has just been published.
-            if all(each.stat().st_mtime < oldest for each in (path, *path.rglob("*"))):
+            if all(entry.stat().st_mtime < oldest for entry in (path, *path.rglob("*"))):
                 yield path
 
 
@@ -190,28 +190,28 @@ def unneeded_history(
     before. What hourly runs and refreshes have made in between goes at `given_up`.
     """
     documents = workspace.documents
-    theirs = challenger_snapshot(workspace)
-    made = [documents.get(Snapshot, NEWEST), theirs and documents.get(Snapshot, FOR_THE_CHALLENGER)]
-    in_use = filter(None, [live_snapshot(workspace), theirs, *made])
-    needed, ledgers = {*named, *(name for each in in_use for name in each.blobs)}, documents.all(Deliveries)
+    held = challenger_snapshot(workspace)
+    made = [documents.get(Snapshot, NEWEST), held and documents.get(Snapshot, FOR_THE_CHALLENGER)]
+    in_use = filter(None, [live_snapshot(workspace), held, *made])
+    needed, ledgers = {*named, *(name for snapshot in in_use for name in snapshot.blobs)}, documents.all(Deliveries)
     of_runs = {events_name(*entry) for ledger in ledgers.values() for entry in ledger.periods.items()}
-    found = {
+    stored = {
         blob: written
         for pattern in ("events/*/*", "snapshots/*/*", "tables/*")
         for blob, written in workspace.blobs.find(pattern).items()
     }
-    snapshots = [blob.name for blob in found if blob.name.startswith("snapshots/")]
+    snapshots = [blob.name for blob in stored if blob.name.startswith("snapshots/")]
     for spec in specs:
         if ledger := ledgers.get(extraction_settings(spec)):
             needed.update(_needed_by(spec, first, ledger.periods, snapshots))
 
     def lasts(name: str) -> bool:
-        kind, day, *own = name.split("/")
-        return name in of_runs or (kind == "snapshots" and day[10:] in ("", "T23") and "-" not in own[0])
+        kind, day, *revision = name.split("/")
+        return name in of_runs or (kind == "snapshots" and day[10:] in ("", "T23") and "-" not in revision[0])
 
     return [
         blob
-        for blob, written in found.items()
+        for blob, written in stored.items()
         if blob.name not in needed and written < (oldest if lasts(blob.name) else given_up)
     ]
 
@@ -220,6 +220,6 @@ def _needed_by(spec: Spec, first: Period, deliveries: dict[Period, str], snapsho
     """Yield the events that the next run needs to correct any day that it reads, and the snapshots to go on from."""
     clock, following = Clock.of(spec), shifted(max(deliveries), 1)
     reach = clock.start(min(first, following)) - reach_of(Schema.of(spec), clock)
-    yield from (events_name(day, own) for day, own in deliveries.items() if clock.end(day) > reach)
+    yield from (events_name(day, delivery) for day, delivery in deliveries.items() if clock.end(day) > reach)
     earliest = clock.earliest_cutoff_for(following) - micros("1d")
     yield from (name for name in snapshots if name.count("-") == 2 and clock.end(name.split("/")[1]) >= earliest)

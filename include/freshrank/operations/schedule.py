@@ -27,8 +27,8 @@ BETWEEN_TASKS_SECONDS = 3
 
 
 def scheduled_before(spec: Spec, moment: datetime) -> datetime:
-    found: datetime = croniter(spec.cron, moment.astimezone(ZoneInfo(spec.logs.timezone))).get_prev(datetime)
-    return found.astimezone(UTC)
+    previous: datetime = croniter(spec.cron, moment.astimezone(ZoneInfo(spec.logs.timezone))).get_prev(datetime)
+    return previous.astimezone(UTC)
 
 
 def span(seconds: float) -> str:
@@ -50,7 +50,8 @@ def refresh_crons(spec: Spec) -> list[str]:
     for start in range(wait % step, 24 * 60, step):
         hours.setdefault(start % 60, []).append(start // 60)
     return [
-        f"{minute} {'*' if len(own) == 24 else ','.join(map(str, own))} * * *" for minute, own in sorted(hours.items())
+        f"{minute} {'*' if len(times) == 24 else ','.join(map(str, times))} * * *"
+        for minute, times in sorted(hours.items())
     ]
 
 
@@ -81,7 +82,7 @@ class _Measured:
             seconds, growing = max(seconds, self.learning_seconds), self.learning_seconds
         else:
             growing = max(seconds - STARTUP_SECONDS, 0)
-        then, now = (float(getattr(each, stage.grows_with)) for each in (self.size, size))
+        then, now = (float(getattr(amount, stage.grows_with)) for amount in (self.size, size))
         return seconds + growing * (now / then - 1) if then else seconds
 
 
@@ -97,7 +98,7 @@ class RuntimeEstimator:
         ended = [run for run in recent_history(workspace, 2 * RECENT_RUNS) if run.outcome != "failed"]
         # The others never reach the servers, so they make `deploy` look quick.
         telling = [run for run in ended if run.outcome in ("promoted", "held")] or ended
-        measured = [found for run in telling if (found := _measure(workspace, run))]
+        measured = [timing for run in telling if (timing := _measure(workspace, run))]
         return cls(measured[-RECENT_RUNS:]) if measured else None
 
     def expected(self, day_bytes: float | None = None, log_bytes: float | None = None) -> Size:
@@ -110,8 +111,8 @@ class RuntimeEstimator:
     def seconds_from(self, stage: str, size: Size) -> float:
         """Estimate the time from the start of this stage to the end of the run, with a margin."""
 
-        def seconds(each: Stage) -> float:
-            return MARGIN * median_high(run.scaled_to(each, size) for run in self.runs) + BETWEEN_TASKS_SECONDS
+        def seconds(step: Stage) -> float:
+            return MARGIN * median_high(run.scaled_to(step, size) for run in self.runs) + BETWEEN_TASKS_SECONDS
 
         return GRAPH.longest_path(stage, seconds)
 

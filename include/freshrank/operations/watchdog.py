@@ -40,27 +40,27 @@ def watch(
     if outage:
         shared.report(Alert(kind="airflow-down", day=today, stage="scheduling", cause=outage))
     else:
-        shared.resolve(lambda incident: incident.alert.kind == "airflow-down", "Airflow is healthy.")
+        shared.resolve_kind("airflow-down", "Airflow is healthy.")
     try:
         with shared.workspace.lease("watchdog"):  # Taking it is a write.
             pass
     except STATE_ERRORS as error:
         shared.report(Alert(kind="state-down", day=today, stage="storing", cause=error_summary(error)))
         return Findings([*filter(None, [outage]), error_summary(error)], shared.deliver())
-    shared.resolve(lambda incident: incident.alert.kind == "state-down", "The state can be written.")
+    shared.resolve_kind("state-down", "The state can be written.")
     if broken:
         nameless = replace(shared, pipelines=["freshrank"])
         cause = f"A spec has no DAG. {' '.join(broken)}"
         nameless.report(Alert(kind="not-started", day=today, stage="parsing", cause=cause, dag=HOUSEKEEPING))
     else:
-        shared.resolve(lambda incident: incident.alert.kind == "not-started", "Every spec can be read.")
+        shared.resolve_kind("not-started", "Every spec can be read.")
     for spec in specs:
         _check_pipeline(settings, spec, now, is_airflow_up=not outage)
     trackers = [shared, *(Incidents.of(settings, spec.name) for spec in specs)]
     delivered, problems = [tracker.deliver() for tracker in trackers], []
     for tracker in trackers:
         try:
-            problems += [f"{each.messages[0].title}. {each.alert.cause}" for each in tracker.unresolved()]
+            problems += [f"{incident.messages[0].title}. {incident.alert.cause}" for incident in tracker.unresolved()]
         except STATE_ERRORS as error:
             problems.append(f"{tracker.name}: {error_summary(error)}")
     return Findings(problems, all(delivered))
@@ -76,7 +76,7 @@ def _check_pipeline(settings: Settings, spec: Spec, now: datetime, is_airflow_up
     except STATE_ERRORS as error:
         incidents.report(Alert(kind="state-down", day=str(now.date()), stage="reading", cause=error_summary(error)))
     else:
-        incidents.resolve(lambda incident: incident.alert.kind == "state-down", "The state can be read.")
+        incidents.resolve_kind("state-down", "The state can be read.")
 
 
 def beat(url: str) -> None:

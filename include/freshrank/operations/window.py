@@ -82,7 +82,7 @@ def is_before_its_time(workspace: Workspace, scheduled: datetime, made: datetime
 
     If the watchdog has paged for a run that did not start, the DAG was switched on in order to get that run.
     """
-    is_wanted = any(each.alert.kind == "not-started" for each in IncidentStore(workspace).worth_showing())
+    is_wanted = any(incident.alert.kind == "not-started" for incident in IncidentStore(workspace).worth_showing())
     since = scheduled if is_wanted else made - min(STARTING_TIME, window / 2)
     return not existed_at(workspace, "scheduler", scheduled, since)
 

@@ -234,11 +234,11 @@ class Spec(Section):
         """List the columns that the logs of earlier days may lack."""
         return [*self.features.columns, *self.segments, *self.logs.served_columns, *filter(None, [self.logs.id])]
 
-    def with_found_crosses(self, found: list[list[str]]) -> Self:
+    def with_found_crosses(self, crosses: list[list[str]]) -> Self:
         """Put these in place of `wide_crosses: auto`."""
-        if not found or self.features.wide_crosses != "auto":
+        if not crosses or self.features.wide_crosses != "auto":
             return self
-        return self.model_copy(update={"features": self.features.model_copy(update={"wide_crosses": found})})
+        return self.model_copy(update={"features": self.features.model_copy(update={"wide_crosses": crosses})})
 
     def as_parameters(self) -> dict[str, str]:
         """Flatten the keys that shape a model into parameters by which MLflow can compare runs."""

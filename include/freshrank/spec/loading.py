@@ -157,7 +157,7 @@ def _describe(problem: ErrorDetails) -> str:
         case "extra_forbidden":
             if len(location) == 1 and (section := name.partition(".")[0]) in Spec.model_fields:
                 return f"unknown key {name!r}. Put {name.partition('.')[2]} on a line of its own under `{section}:`."
-            homes = [each for each in Spec.model_fields if name in _schema_at([each]).get("properties", ())]
+            homes = [key for key in Spec.model_fields if name in _schema_at([key]).get("properties", ())]
             if len(homes) == 1:
                 return f"unknown key {name!r}. Indent it under `{homes[0]}:`."
             known = list(_schema_at(location[:-1]).get("properties", ()))
@@ -172,8 +172,8 @@ def _describe(problem: ErrorDetails) -> str:
             wanted = "has the wrong form"
         case _:
             wanted = problem["msg"].removeprefix("Input ")
-    given = problem["input"]
-    shown = "" if isinstance(given, dict | list) else f" (got {given!r:.60})"
+    value = problem["input"]
+    shown = "" if isinstance(value, dict | list) else f" (got {value!r:.60})"
     return f"{name}: {wanted}{shown}. {_hint(location)}".rstrip()
 
 
@@ -209,10 +209,10 @@ def _line(tree: CommentedMap, location: Location) -> int:
 
 def _locate(table: Table, spec_path: Path) -> str:
     def value(match: re.Match[str]) -> str:
-        found = os.environ.get(match[1]) or match[2]
-        if found is None:
+        text = os.environ.get(match[1]) or match[2]
+        if text is None:
             raise InputError(f"{spec_path}: the path {table.path!r} needs the variable {match[1]}. Set it.")
-        return found
+        return text
 
     path = _VARIABLE.sub(value, table.path)
     if is_url(path):

@@ -128,10 +128,10 @@ class Logs(Table):
 
     def definition(self, source: str) -> list[str]:
         """Return a column or an expression, and after it the expression of each derived column that it rests on."""
-        found = [source]
+        sources = [source]
         for name, expression in reversed(self.derive.items()):
-            found += [expression] * (name in mentioned(found))
-        return found
+            sources += [expression] * (name in mentioned(sources))
+        return sources
 
     @field_validator("timezone")
     @classmethod

@@ -35,16 +35,16 @@ class BlobStore:
 
     def find(self, pattern: str) -> dict["Blob", float]:
         """Return the published blobs whose names match a glob, in order, each with the time that it was written."""
-        found = {}
+        written = {}
         for path in self.root.glob(pattern):
             name = path.relative_to(self.root)
             with suppress(FileNotFoundError):
                 if not any(part.startswith(".") for part in name.parts):
-                    found[name.as_posix()] = path.stat().st_mtime
+                    written[name.as_posix()] = path.stat().st_mtime
         for row in self.claims(remote_blobs.c.sizes.is_not(None), starts_with(remote_blobs.c.name, _stem(pattern))):
             if PurePosixPath("/", row.name).match(f"/{pattern}"):
-                found[row.name] = row.claimed
-        return {self[name]: found[name] for name in sorted(found)}
+                written[row.name] = row.claimed
+        return {self[name]: written[name] for name in sorted(written)}
 
     def sweep(self, oldest: float) -> list[Remote]:
         """Remove the remote folders that were claimed before `oldest` and are not published. No other is touched."""

@@ -54,7 +54,7 @@ def record_types(workspace: Workspace, spec: Spec, parts: Iterable[Part]) -> Non
     sources = {name: name for name in (*spec.features.columns, *(key for join in logs.joins for key in join.keys))}
     sources |= {spec.group: spec.group} if spec.group else {}
     sources |= {"item": logs.expand.shown} if logs.expand else {}
-    sources |= {name: sources[each.of] for name, each in spec.features.sequences.items() if each.by}
+    sources |= {name: sources[sequence.of] for name, sequence in spec.features.sequences.items() if sequence.by}
     sources |= {REQUEST_TIME: logs.time} if logs.time and spec.features.time else {}
     names = {column: type_name(stored[source], logs.timezone) for column, source in sources.items() if source in stored}
     types = {column: name for column, name in names.items() if name}
@@ -85,7 +85,7 @@ def recent_profiles(workspace: Workspace, settings: str, day: Period) -> list[Pr
     """For an hour, they are of the same hour."""
     name = _profile_name(settings, day)
     earlier = workspace.documents.descending(JoinedProfile, name.removesuffix(day), before=name)
-    return [each.profile for _, each in islice(earlier, RECENT_DAYS)]
+    return [joined.profile for _, joined in islice(earlier, RECENT_DAYS)]
 
 
 def record_profile(workspace: Workspace, settings: str, day: Period, profile: Profile, replace: bool) -> None:
@@ -109,12 +109,12 @@ def keep_copy(workspace: Workspace, join: Join, copy: TableCopy, size: int, writ
     with blob.staged() as folder:
         write(folder)
     with workspace.transaction():
-        copies = [each for each in _recorded(workspace, join) if each.path != blob.name]
+        copies = [kept for kept in _recorded(workspace, join) if kept.path != blob.name]
         copies.append(copy.model_copy(update={"path": blob.name}))
-        expired = sum(each.taken < copy.taken - KEPT_DAYS * DAY_MICROS for each in copies[1:])
+        expired = sum(kept.taken < copy.taken - KEPT_DAYS * DAY_MICROS for kept in copies[1:])
         workspace.documents.put(digest(join.path), KeptCopies(copies=copies[expired:]))
-    for each in copies[:expired]:
-        workspace.blobs[each.path].discard()
+    for old in copies[:expired]:
+        workspace.blobs[old.path].discard()
 
 
 def _recorded(workspace: Workspace, join: Join) -> list[TableCopy]:

@@ -133,8 +133,8 @@ class Database:
                 connection.rollback()
 
     def _require_leases(self) -> None:
-        ours = {token for *owner, token in held_leases.get() if owner == [self.engine, self.pipeline]}
-        if ours and not ours <= {token for (token,) in self.rows(self.select(leases, "token"))}:
+        tokens = {token for *owner, token in held_leases.get() if owner == [self.engine, self.pipeline]}
+        if tokens and not tokens <= {token for (token,) in self.rows(self.select(leases, "token"))}:
             raise LeaseLostError("This process stalled, and another has taken over its work. Nothing more was written.")
 
 

@@ -46,27 +46,27 @@ class FoundCrosses(Document):
 
 
 def as_extracted(workspace: Workspace, spec: Spec) -> Spec:
-    found = workspace.documents.get(FoundCrosses, extraction_settings(spec))
-    return spec.with_found_crosses(found.crosses) if found else spec
+    search = workspace.documents.get(FoundCrosses, extraction_settings(spec))
+    return spec.with_found_crosses(search.crosses) if search else spec
 
 
-def baseline_dataset_name(dataset: str, theirs: Spec) -> str:
-    return f"{dataset}/{extraction_settings(theirs)}"
+def baseline_dataset_name(dataset: str, baseline_spec: Spec) -> str:
+    return f"{dataset}/{extraction_settings(baseline_spec)}"
 
 
 def unextracted_baseline(workspace: Workspace, spec: Spec, input_files: InputFiles) -> Spec | None:
     """Return the live model's spec, if that model needs records of its own and these logs have not given them yet."""
     baseline = lineage_before(workspace, input_files.day).baseline
-    if baseline is None or not has_other_inputs(theirs := baseline.plan.spec, as_extracted(workspace, spec)):
+    if baseline is None or not has_other_inputs(live_spec := baseline.plan.spec, as_extracted(workspace, spec)):
         return None
-    known = workspace.documents.has(BaselineDataset, baseline_dataset_name(input_files.dataset_name, theirs))
-    return None if known else theirs
+    known = workspace.documents.has(BaselineDataset, baseline_dataset_name(input_files.dataset_name, live_spec))
+    return None if known else live_spec
 
 
 def find_input_files(workspace: Workspace, spec: Spec, day: Period, lister: Lister | None = None) -> InputFiles:
     quarantine = Quarantine(workspace)
-    found = InputFiles.find(as_extracted(workspace, spec), day, quarantine.excluded_in_any_revision(), lister=lister)
-    return found.without_counting(quarantine.uncounted_before(day)) if spec.features.history_keys else found
+    files = InputFiles.find(as_extracted(workspace, spec), day, quarantine.excluded_in_any_revision(), lister=lister)
+    return files.without_counting(quarantine.uncounted_before(day)) if spec.features.history_keys else files
 
 
 def is_extracted(workspace: Workspace, input_files: InputFiles) -> bool:
@@ -142,11 +142,11 @@ class DataReports:
         """Return the reports to compare `day` with, oldest first. For an hour, they are of the same hour."""
         earlier = self.workspace.documents.descending(DataReport, self._same_hour(day), before=self._name(day, ""))
         by_day = groupby((report for _, report in earlier if report.day not in excluded), lambda report: report.day)
-        found = [
+        latest = [
             _latest(report for report in reports if revisions.get(other) in (None, report.revision))
             for other, reports in islice(by_day, RECENT_DAYS)
         ]
-        return [report for report in reversed(found) if report and report.profile.rows]
+        return [report for report in reversed(latest) if report and report.profile.rows]
 
     def _same_hour(self, day: Period) -> str:
         return f"{self.settings}/{day[10:]}/"

@@ -53,9 +53,9 @@ class Documents:
         return self._parse(kind, name, rows[0].body, only) if rows else None
 
     def require(self, kind: type[D], name: str, only: Period | None = None) -> D:
-        if (found := self.get(kind, name, only)) is None:
+        if (document := self.get(kind, name, only)) is None:
             raise DamagedError(f"{self._describe(kind, name)} is missing. Run the day again from its start.")
-        return found
+        return document
 
     def has(self, kind: type[Document], name: str) -> bool:
         return bool(self.database.rows(self._select(kind, "name").where(documents.c.name == name)))
@@ -152,10 +152,10 @@ def _build(entries: list[tuple[str, Any]], depth: int, nodes: dict[str, tuple[st
 
 
 def _read(database: Database, digests: Collection[str], column: str) -> dict[str, str]:
-    names, found = list(digests), dict[str, str]()
+    names, values = list(digests), dict[str, str]()
     for start in range(0, len(names), _NODES_A_QUERY):
         wanted = period_nodes.c.digest.in_(names[start : start + _NODES_A_QUERY])
-        found |= {
+        values |= {
             row[0]: row[-1] for row in database.rows(database.select(period_nodes, "digest", column).where(wanted))
         }
-    return found
+    return values

@@ -79,10 +79,10 @@ class Experiment(Document):
 
     def require_logs(self) -> None:
         source, before = Source(self.spec.logs), shifted(self.days[0], -1)
-        if (found := source.periods()) and before < found[0]:
+        if (periods := source.periods()) and before < periods[0]:
             raise InputError(
-                f"A replay starts with a run for the day before the first, and the logs begin on {found[0]}. "
-                f"Start from {shifted(found[0], 1)} or later."
+                f"A replay starts with a run for the day before the first, and the logs begin on {periods[0]}. "
+                f"Start from {shifted(periods[0], 1)} or later."
             )
         source.require(self.days[-1])
 

@@ -176,7 +176,7 @@ def history(workspace: Workspace, day: Period | None = None) -> list[RunSummary]
 def recent_history(workspace: Workspace, days: int) -> list[RunSummary]:
     """Return the runs of the newest days, in the order of their days."""
     newest_first = (summary for _, summary in workspace.documents.descending(RunSummary))
-    return [summary for _, own in islice(groupby(newest_first, lambda run: run.day), days) for summary in own][::-1]
+    return [summary for _, runs in islice(groupby(newest_first, lambda run: run.day), days) for summary in runs][::-1]
 
 
 def history_before(workspace: Workspace, moment: datetime) -> Iterator[tuple[datetime, RunSummary]]:
@@ -190,20 +190,20 @@ def history_before(workspace: Workspace, moment: datetime) -> Iterator[tuple[dat
 
 def work_done(workspace: Workspace, day: Period, run: str) -> dict[str, Attempt]:
     """Return, for each stage of this run so far, the attempt that did the work."""
-    return next((each.first_successes for each in _by_run(attempts(workspace, day)) if each.run == run), {})
+    return next((group.first_successes for group in _by_run(attempts(workspace, day)) if group.run == run), {})
 
 
 def update_history(workspace: Workspace, day: Period) -> None:
     """Summarise the runs of one day again, from its attempts."""
     with workspace.transaction():
         workspace.documents.delete_all(RunSummary, f"{day}/")
-        for each in _by_run(attempts(workspace, day)):
-            if summary := _summarise(workspace, each):
-                workspace.documents.put(f"{day}/{each.id}", summary)
+        for group in _by_run(attempts(workspace, day)):
+            if summary := _summarise(workspace, group):
+                workspace.documents.put(f"{day}/{group.id}", summary)
 
 
 def _by_run(journal: list[Attempt]) -> list[_RunAttempts]:
-    found: list[_RunAttempts] = []
+    groups: list[_RunAttempts] = []
     unplanned: list[Attempt] = []
     by_name: dict[str, _RunAttempts] = {}
     for attempt in journal:
@@ -213,16 +213,16 @@ def _by_run(journal: list[Attempt]) -> list[_RunAttempts]:
             unplanned.append(attempt)
             continue
         if run is None:
-            found.append(own := _RunAttempts(attempt.id, None, []))
+            groups.append(group := _RunAttempts(attempt.id, None, []))
         elif run in by_name:
-            own = by_name[run]
+            group = by_name[run]
         else:
-            found.append(own := by_name.setdefault(run, _RunAttempts(attempt.id, run, [])))
+            groups.append(group := by_name.setdefault(run, _RunAttempts(attempt.id, run, [])))
         if not stage.has_run:
-            own.attempts += unplanned
+            group.attempts += unplanned
             unplanned = []
-        own.attempts.append(attempt)
-    return found
+        group.attempts.append(attempt)
+    return groups
 
 
 def _summarise(workspace: Workspace, made: _RunAttempts) -> RunSummary | None:

@@ -79,11 +79,13 @@ class Quarantine:
     def called_for_by(self, rollback: Release) -> list[Decision]:
         """Return the exclusions that would be pending after this rollback."""
         workspace, once_live = self.workspace, Versions(self.workspace).once_live(since=rollback.day)
-        versions = {each.number: each for each in counted_in_lineage(workspace, once_live)}
-        versions |= {each.number: each for each in displaced_by(rollback, once_live)}
+        versions = {version.number: version for version in counted_in_lineage(workspace, once_live)}
+        versions |= {version.number: version for version in displaced_by(rollback, once_live)}
         versions[rollback.version] = replace(versions[rollback.version], outcome="promoted")
-        next_day = shifted(max(each.day for each in once_live), 1)
-        lineage = Lineage.before(next_day, [*versions.values()], lambda each: Run(workspace, each.run).as_past(each))
+        next_day = shifted(max(version.day for version in once_live), 1)
+        lineage = Lineage.before(
+            next_day, [*versions.values()], lambda version: Run(workspace, version.run).as_past(version)
+        )
         return not_yet_made(suspects_of(lineage), self.decisions())
 
     def record_pending(self, days: Collection[Period]) -> None:
@@ -131,15 +133,15 @@ def unlearning_for(workspace: Workspace, plan: Plan, spec: Spec, datasets: Seque
 
 def record_corrections(workspace: Workspace, plan: Plan, spec: Spec, datasets: Sequence[DatasetVersion]) -> set[Period]:
     """Record what these datasets correct of the plan's model, and return its corrected days, whichever run saw them."""
-    documents, found = workspace.documents, corrected_days(plan, spec, datasets, workspace.manifest)
+    documents, corrected = workspace.documents, corrected_days(plan, spec, datasets, workspace.manifest)
     names = {day: f"{day}/{delivery_of(revision)}" for day, (_, revision) in plan.learnt_from.items()}
     recorded = set(documents.names(Correction))
     earlier = {day for day, name in names.items() if name in recorded}
-    for day in found - earlier:
+    for day in corrected - earlier:
         documents.put(names[day], Correction())
-    for day in (earlier - found) & datasets[0].revisions.keys():  # The learnt delivery has been put back.
+    for day in (earlier - corrected) & datasets[0].revisions.keys():  # The learnt delivery has been put back.
         documents.delete(Correction, names[day])
-    return found | (earlier - datasets[0].revisions.keys())
+    return corrected | (earlier - datasets[0].revisions.keys())
 
 
 def _ancestor_without(workspace: Workspace, plan: Plan, days: Collection[Period]) -> PastRun | None:

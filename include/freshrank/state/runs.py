@@ -138,8 +138,8 @@ class Run:
         """Return the addresses of the run and of its report in MLflow's UI, if it is registered."""
         if not (registration := self.get(Registration)):
             return {}
-        found = {"MLflow": mlflow_link(settings, registration.page), "report": report_link(settings, registration.page)}
-        return {name: link for name, link in found.items() if link}
+        links = {"MLflow": mlflow_link(settings, registration.page), "report": report_link(settings, registration.page)}
+        return {name: link for name, link in links.items() if link}
 
     @property
     def checkpoint(self) -> Blob:
@@ -264,5 +264,5 @@ class Versions:
     ) -> list[Version]:
         database = self.workspace.database
         query = database.select(versions, *_FIELDS).where(*conditions).order_by(*order).limit(limit)
-        found = [Version(*row) for row in database.rows(query)]
-        return found if order else sorted(found, key=lambda version: version.number)
+        matches = [Version(*row) for row in database.rows(query)]
+        return matches if order else sorted(matches, key=lambda version: version.number)

@@ -91,7 +91,7 @@ class FirstSeen(Document):
 def existed_at(workspace: Workspace, observer: Observer, moment: datetime, now: datetime) -> bool:
     """Say whether the observer knew the pipeline at `moment`. If it has never seen it before, it does so `now`."""
     if (seen := workspace.documents.get(FirstSeen, observer)) is None:
-        earlier = (each.scheduled for each in workspace.documents.all(Deadline).values())
+        earlier = (deadline.scheduled for deadline in workspace.documents.all(Deadline).values())
         workspace.documents.put(observer, seen := FirstSeen(at=min([now, *earlier])))
     return seen.at <= moment
 
@@ -123,7 +123,7 @@ class Waits:
     workspace: Workspace
 
     def current(self) -> list[Wait]:
-        return [each for each in self.workspace.documents.all(Wait).values() if each.until > datetime.now(UTC)]
+        return [wait for wait in self.workspace.documents.all(Wait).values() if wait.until > datetime.now(UTC)]
 
     def of(self, airflow_run: str) -> Wait | None:
         return self.workspace.documents.get(Wait, digest(airflow_run))

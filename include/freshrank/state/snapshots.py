@@ -73,9 +73,9 @@ def challenger_snapshot(workspace: Workspace) -> Snapshot | None:
 def served_since_live_version(workspace: Workspace) -> list[Snapshot]:
     """List the stored snapshots of the last refresh, and of the versions that the live one has displaced."""
     live, refresh = ReleaseLog(workspace).live, workspace.documents.get(Refresh, LIVE)
-    runs = [Run(workspace, each.run) for each in Versions(workspace).once_live(since=live.day)] if live else []
+    runs = [Run(workspace, version.run) for version in Versions(workspace).once_live(since=live.day)] if live else []
     known = filter(None, [refresh.snapshot if refresh else None, *map(_own_snapshot, runs)])
-    return [each for each in known if all(workspace.blobs[name].exists() for name in each.blobs)]
+    return [snapshot for snapshot in known if all(workspace.blobs[name].exists() for name in snapshot.blobs)]
 
 
 def can_be_refreshed(workspace: Workspace) -> bool:
@@ -83,4 +83,4 @@ def can_be_refreshed(workspace: Workspace) -> bool:
 
 
 def _own_snapshot(run: Run) -> Snapshot | None:
-    return own if run.has(Plan) and (own := Snapshot.of(run.brief_plan)).blobs else None
+    return snapshot if run.has(Plan) and (snapshot := Snapshot.of(run.brief_plan)).blobs else None

@@ -30,9 +30,9 @@ def store_spec(workspace: Workspace, spec: Spec) -> str:
 
 
 def stored_spec(workspace: Workspace, name: str) -> str:
-    if (found := workspace.documents.get(SpecText, name)) is None:
+    if (stored := workspace.documents.get(SpecText, name)) is None:
         raise InputError(
             f"Airflow's state database is not the one at {workspace.database.address}, which this process uses. "
             "Give both the same FRESHRANK_DATABASE_URL."
         )
-    return found.yaml
+    return stored.yaml

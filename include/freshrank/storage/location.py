@@ -78,8 +78,8 @@ class Remote:
 
     def files(self) -> dict[Self, Entry]:
         """List this file, or every file below this folder."""
-        own = self._entry()
-        entries = [] if own is None else self._entries(True) if own.is_folder else [own]
+        top = self._entry()
+        entries = [] if top is None else self._entries(True) if top.is_folder else [top]
         return {replace(self, path=entry.path): entry for entry in entries if not entry.is_folder}
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
@@ -95,8 +95,8 @@ class Remote:
 
     def download(self, target: Path) -> None:
         def copy(store: Store) -> None:
-            with store.open(self.path) as theirs, target.open("wb") as ours:
-                shutil.copyfileobj(theirs, ours, CHUNK_BYTES)
+            with store.open(self.path) as remote, target.open("wb") as local:
+                shutil.copyfileobj(remote, local, CHUNK_BYTES)
 
         target.parent.mkdir(parents=True, exist_ok=True)
         self._with_retries("download", copy)
@@ -105,8 +105,8 @@ class Remote:
         """Upload a local file to this path. Callers never give one path two different contents."""
 
         def copy(store: Store) -> None:
-            with source.open("rb") as ours, store.create(self.path) as theirs:
-                shutil.copyfileobj(ours, theirs, CHUNK_BYTES)
+            with source.open("rb") as local, store.create(self.path) as remote:
+                shutil.copyfileobj(local, remote, CHUNK_BYTES)
 
         self._with_retries("write", copy)
 

@@ -93,9 +93,11 @@ class Bucket:
             self._client = fs.S3FileSystem(region=region_of(authority, endpoint), endpoint_override=endpoint)
         elif scheme == "gs":
             emulator = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))
-            own = {"anonymous": True, "scheme": emulator.scheme, "endpoint_override": emulator.netloc}
+            options = {"anonymous": True, "scheme": emulator.scheme, "endpoint_override": emulator.netloc}
             # Left alone, it would try for a quarter of an hour.
-            self._client = fs.GcsFileSystem(retry_time_limit=timedelta(seconds=10), **own if emulator.netloc else {})
+            self._client = fs.GcsFileSystem(
+                retry_time_limit=timedelta(seconds=10), **options if emulator.netloc else {}
+            )
         else:
             account, _, domain = host.partition(".")
             endpoint, names = os.environ.get("AZURE_STORAGE_ENDPOINT"), ("blob", "dfs")
@@ -121,7 +123,7 @@ class Bucket:
             start = folder.rstrip("/") + "/"
             below = ((entry, *entry.path.removeprefix(start).partition("/")) for entry in self.entries(folder, True))
             return list(
-                {name: Entry(start + name, 0, 0, True) if rest else own for own, name, _, rest in below}.values()
+                {name: Entry(start + name, 0, 0, True) if rest else entry for entry, name, _, rest in below}.values()
             )
         selector = self._fs.FileSelector(self._key(folder), recursive=recursive)
         return [self._entry(info) for info in self._client.get_file_info(selector)]

@@ -24,9 +24,11 @@ from freshrank_jobs.release.overrides import announcing
 from freshrank_jobs.release.rollout import rollout
 
 
-def hold_for(run: Run, ours: Version, policy: ReleasePolicy, live: Version | None, changes: list[str]) -> Hold | None:
+def hold_for(
+    run: Run, version: Version, policy: ReleasePolicy, live: Version | None, changes: list[str]
+) -> Hold | None:
     """Return why the version must wait, or None if it may go live. `changes` are what callers would have to change."""
-    approval = f"`freshrank approve SPEC {ours.number} --reason TEXT` puts it live"
+    approval = f"`freshrank approve SPEC {version.number} --reason TEXT` puts it live"
     verdict, doubt = run.require(Verdict), _doubt(run, live)
     if changes:
         why = f"It cannot answer today's requests: callers must {'; '.join(changes)}. After that, {approval}."
@@ -38,7 +40,7 @@ def hold_for(run: Run, ours: Version, policy: ReleasePolicy, live: Version | Non
     else:
         return None
     reason = " ".join(filter(None, [doubt, why, verdict.reason]))
-    return Hold(reason=reason, changes=changes, in_doubt=doubt is not None, challengers=_challengers(run, ours))
+    return Hold(reason=reason, changes=changes, in_doubt=doubt is not None, challengers=_challengers(run, version))
 
 
 def _doubt(run: Run, live: Version | None) -> str | None:
@@ -46,15 +48,15 @@ def _doubt(run: Run, live: Version | None) -> str | None:
     evaluation = run.require(Evaluation)
     baseline = evaluation.baselines.get(BASELINE)
     if live and not (baseline and baseline.version == live.number):
-        theirs = Run(run.workspace, live.run)
-        recorded = theirs.get(Evaluation) if live.has_plan else None
+        live_run = Run(run.workspace, live.run)
+        recorded = live_run.get(Evaluation) if live.has_plan else None
         cause: str | None
         if recorded is None:
             cause = f"The record of version {live.number}'s run is lost, so the two were not compared."
         elif live.day != run.brief_plan.day:
             cause = f"Version {live.number} went live while it trained, so the two were not compared."
         else:
-            cause = _doubt_on_the_same_day(run, theirs, live.number)
+            cause = _doubt_on_the_same_day(run, live_run, live.number)
         if cause:
             recorded_auc = recorded.main[CANDIDATE].auc if recorded else math.nan
             return f"{cause} {beside_recorded(evaluation.main[CANDIDATE].auc, live.number, recorded_auc)}"
@@ -63,11 +65,11 @@ def _doubt(run: Run, live: Version | None) -> str | None:
 
 def _doubt_on_the_same_day(run: Run, live: Run, version: int) -> str | None:
     """The gate compares with an earlier day's model. After an edit, the figures of the day's holdout must agree too."""
-    ours, theirs = run.brief_plan, live.brief_plan
-    if _learn_alike(ours, theirs) and ours.spec.logs.where == theirs.spec.logs.where:
+    plan, live_plan = run.brief_plan, live.brief_plan
+    if _learn_alike(plan, live_plan) and plan.spec.logs.where == live_plan.spec.logs.where:
         return None
-    labels = same_labels(theirs.spec, ours.spec)
-    if ours.spec.main_label not in labels or ours.spec.logs.timing != theirs.spec.logs.timing:
+    labels = same_labels(live_plan.spec, plan.spec)
+    if plan.spec.main_label not in labels or plan.spec.logs.timing != live_plan.spec.logs.timing:
         return f"Version {version}, of the same day, has other labels or rows, so the two were not compared."
     results, recorded = run.require(Evaluation).results, live.require(Evaluation).results
     for label in labels:
@@ -77,17 +79,17 @@ def _doubt_on_the_same_day(run: Run, live: Run, version: int) -> str | None:
     return None
 
 
-def _learn_alike(ours: Plan, theirs: Plan) -> bool:
-    return is_same_recipe(theirs.spec, ours.spec) and theirs.network_code == ours.network_code
+def _learn_alike(plan: Plan, other: Plan) -> bool:
+    return is_same_recipe(other.spec, plan.spec) and other.network_code == plan.network_code
 
 
-def _challengers(run: Run, ours: Version) -> list[int]:
+def _challengers(run: Run, version: Version) -> list[int]:
     """A challenger that has only learnt more days than the one it replaces goes on with that one's evidence."""
     earlier = challenger_of(run.workspace)
     if earlier is None:
-        return [ours.number]
+        return [version.number]
     goes_on = _learn_alike(run.brief_plan, Run(run.workspace, earlier.version.run).brief_plan)
-    return list(dict.fromkeys([*earlier.hold.challengers, ours.number])) if goes_on else [ours.number]
+    return list(dict.fromkeys([*earlier.hold.challengers, version.number])) if goes_on else [version.number]
 
 
 def decide_on_challenger(settings: Settings, spec: Spec, day: Period, readout: Readout) -> None:

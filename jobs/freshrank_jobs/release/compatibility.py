@@ -23,7 +23,7 @@ def caller_changes(live: Path, candidate: Path, server: ServingClient, number: i
     """
     old, new = (Interface.read(folder / INTERFACE) for folder in (live, candidate))
     probe, newer_probe = (Probe.read(folder / PROBE) for folder in (live, candidate))
-    requests = [(DEFAULT, probe.inputs), *((RANK, each.inputs) for each in probe.rank[:1])]
+    requests = [(DEFAULT, probe.inputs), *((RANK, request.inputs) for request in probe.rank[:1])]
     refusals = [server.refusal_of(_rows(inputs), f"/versions/{number}", name) for name, inputs in requests]
     changes = [*_inputs(old, new), *_types(probe, newer_probe), *_separators(old, new), *_outputs(old, new)]
     return changes or [f"change the requests that it refuses ({refusal:.200})" for refusal in refusals if refusal]

@@ -97,7 +97,7 @@ class Fleet:
         """Say what callers of the stable version must change before this loaded one can answer them."""
         if not self.has_stable_files:
             return []
-        live, candidate = (self._folder.files(self._name, each) for each in (self.entry.stable or 0, number))
+        live, candidate = (self._folder.files(self._name, version) for version in (self.entry.stable or 0, number))
         return compatibility.caller_changes(live, candidate, self._servers[0], number)
 
     def label(self, **numbers: int) -> None:
@@ -178,8 +178,8 @@ class Fleet:
 
     def _first_base_path(self) -> str | None:
         """Put a new model name under a mount that the servers are known to read, so that it cannot freeze them."""
-        others, ours = self._folder.other_pipelines(self._name), self._folder.base_path(self._name)
-        for other, path in others.items() if ours not in others.values() else ():
+        others, configured = self._folder.other_pipelines(self._name), self._folder.base_path(self._name)
+        for other, path in others.items() if configured not in others.values() else ():
             if all(map(_is_serving, ServingClient.each(self._urls, other))):
                 log.warning("The servers are told to read %s, as for %s. Check FRESHRANK_SERVING_MOUNT.", path, other)
                 return path

@@ -130,11 +130,11 @@ class ServingFolder:
     def other_pipelines(self, name: str) -> dict[str, str]:
         """Map the other models of this folder to the base path that `name` would have under the same mount."""
         models = self._read().model_config_list.config
-        ours = (each for each in models if each.name != name and each.base_path.endswith(f"/models/{each.name}"))
+        others = (model for model in models if model.name != name and model.base_path.endswith(f"/models/{model.name}"))
         return {
-            each.name: each.base_path.removesuffix(each.name) + name
-            for each in ours
-            if self._versions(each.name).is_dir()
+            model.name: model.base_path.removesuffix(model.name) + name
+            for model in others
+            if self._versions(model.name).is_dir()
         }
 
     def prune(self, name: str, kept: Collection[int]) -> None:
@@ -161,10 +161,10 @@ class ServingFolder:
         labels = {STABLE: entry.stable, CHALLENGER: entry.challenger or entry.stable}
         with self._lock, self._guard():
             config, before = ModelServerConfig(), self._read().model_config_list.config
-            present = next((dict(each.version_labels) for each in before if each.name == name), {})
+            present = next((dict(model.version_labels) for model in before if model.name == name), {})
             labels |= lenient_labels(present, entry.stable, partial(self.files, name))
             models = config.model_config_list.config
-            models.extend(each for each in before if each.name != name)
+            models.extend(model for model in before if model.name != name)
             if entry.versions:
                 model = models.add(
                     name=name, base_path=entry.base_path or self.base_path(name), model_platform="tensorflow"

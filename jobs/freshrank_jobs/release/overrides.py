@@ -35,7 +35,7 @@ def roll_back(
         fallbacks = releasing.releases.rollback_targets()
         target = Versions(releasing.workspace).get(version) if version else next(iter(fallbacks), None)
         if target is None or target.last_release is None or target.outcome == "rolled_back":
-            known = ", ".join(str(each.number) for each in fallbacks)
+            known = ", ".join(str(fallback.number) for fallback in fallbacks)
             raise InputError(
                 f"A rollback goes to a version that was live before and has not been rolled back. "
                 f"{spec.name} has {known or 'none'}. `freshrank promote` puts any other live."
@@ -49,9 +49,9 @@ def promote(settings: Settings, spec: Spec, version: int, by: str, reason: str, 
     with announcing(settings, spec), rollout(settings, spec) as releasing:
         releasing.update_registry()
         _require_live(releasing.releases.live, if_live)
-        if (ours := Versions(releasing.workspace).get(version)) is None:
+        if (target := Versions(releasing.workspace).get(version)) is None:
             raise InputError(f"{spec.name} has no version {version}. `freshrank status` lists those that it has.")
-        _put_live(releasing, release := Release.of(ours, "promote", by, reason, was=ours.outcome))
+        _put_live(releasing, release := Release.of(target, "promote", by, reason, was=target.outcome))
     return release
 
 
@@ -60,9 +60,9 @@ def approve(settings: Settings, spec: Spec, version: int, by: str, reason: str) 
     with announcing(settings, spec), rollout(settings, spec) as releasing:
         release = releasing.releases.live
         if not (release and (release.action, release.version) == ("approve", version)):
-            ours = _require_held(releasing, version)
-            require_admitted_days(Run(releasing.workspace, ours.run), "Reject it; the next run makes one without it.")
-            release = Release.of(ours, "approve", by, reason, was="held")
+            held = _require_held(releasing, version)
+            require_admitted_days(Run(releasing.workspace, held.run), "Reject it; the next run makes one without it.")
+            release = Release.of(held, "approve", by, reason, was="held")
         releasing.put_live(release)
     return release
 

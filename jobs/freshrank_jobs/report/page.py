@@ -52,9 +52,9 @@ class Page:
     def _plots(self) -> list[Markup]:
         if not self.evaluation:
             return []
-        bins = {self._model_name(model): own for model, own in self.evaluation.bins.items()}
-        roc = {model: _roc(own) for model, own in bins.items()}
-        reliability = {model: _reliability(own) for model, own in bins.items()}
+        bins = {self._model_name(model): counts for model, counts in self.evaluation.bins.items()}
+        roc = {model: _roc(counts) for model, counts in bins.items()}
+        reliability = {model: _reliability(counts) for model, counts in bins.items()}
         highest = max((max(point) for points in reliability.values() for point in points), default=0) or 1
         step = 10 ** math.floor(math.log10(highest))
         return [
@@ -64,15 +64,17 @@ class Page:
 
     def _model_name(self, model: str) -> str:
         baselines = self.evaluation.baselines.items() if self.evaluation else ()
-        names = {str(role): f"version {each.version} ({role.replace('_', ' ')})" for role, each in baselines}
+        names = {str(role): f"version {baseline.version} ({role.replace('_', ' ')})" for role, baseline in baselines}
         return names.get(model, model)
 
 
 def templates(package: str) -> Environment:
-    found = Environment(loader=PackageLoader(package, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    found.filters["figure"] = lambda value, form=".4f": format(value, form) if math.isfinite(value) else "n/a"
-    found.globals["plot_style"] = LIGHT
-    return found
+    environment = Environment(
+        loader=PackageLoader(package, ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters["figure"] = lambda value, form=".4f": format(value, form) if math.isfinite(value) else "n/a"
+    environment.globals["plot_style"] = LIGHT
+    return environment
 
 
 def _roc(bins: Sequence[Bin]) -> Curve:

@@ -69,5 +69,5 @@ def _samples(pipeline: Pipeline) -> Iterator[Sample]:
         yield from (("live_quality", [name.removeprefix("live.")], value) for name, value in quality.metrics.items())
     for run in recent_history(workspace, 1)[-1:]:
         yield from (("stage_duration_seconds", [stage], seconds) for stage, seconds in run.seconds.items())
-    kinds = Counter[str](each.alert.kind for each in Incidents.of(pipeline.settings, spec.name).unresolved())
+    kinds = Counter[str](incident.alert.kind for incident in Incidents.of(pipeline.settings, spec.name).unresolved())
     yield from (("open_incidents", [kind], count) for kind, count in kinds.items())

@@ -106,8 +106,8 @@ def _array(name: str, tensor: Any, wanted: str | None) -> NDArray[Any]:
     if wanted == "float32" and tensor.dtype == DT_FLOAT and shape == [len(tensor.float_val)]:
         return np.array(tensor.float_val[:], np.float32)
     try:
-        if wanted not in (None, given := tf.as_dtype(tensor.dtype).name):
-            message = f"Expects arg {name} to be {wanted} but {given} is provided"
+        if wanted not in (None, sent := tf.as_dtype(tensor.dtype).name):
+            message = f"Expects arg {name} to be {wanted} but {sent} is provided"
             raise ServingError(message.replace("float32", "float"))
         return np.asarray(tf.make_ndarray(tensor))
     except (TypeError, ValueError) as error:

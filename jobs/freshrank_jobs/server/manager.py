@@ -72,11 +72,11 @@ class Manager:
 
     def status(self, name: str, version: int | None) -> dict[int, Slot]:
         """Return the state of one version, or of every version seen since the start, highest first."""
-        found = {v: slot for (model, v), slot in self._slots.items() if model == name and version in (None, v)}
-        if not found:
+        slots = {v: slot for (model, v), slot in self._slots.items() if model == name and version in (None, v)}
+        if not slots:
             what = "any versions" if version is None else f"version {version}"
             raise ServingError(f"Could not find {what} of model {name}", "NOT_FOUND")
-        return dict(sorted(found.items(), reverse=True))
+        return dict(sorted(slots.items(), reverse=True))
 
     def resolve(self, name: str, version: int | None, label: str | None) -> tuple[int, Servable]:
         # The slots are read before the labels, because a rollback moves the label and then unloads its version.
@@ -169,15 +169,15 @@ def _wanted(config: ModelConfig, folder: Path) -> dict[int, Path]:
         children = list(folder.iterdir())
     except OSError:
         raise ServingError(f"Could not find base path {config.base_path} for {config.name}", "NOT_FOUND") from None
-    found = {}
+    folders = {}
     for child in children:
         with suppress(ValueError):
-            found[int(child.name)] = child
+            folders[int(child.name)] = child
     policy = config.model_version_policy
     if policy.HasField("specific"):
-        return {version: found[version] for version in policy.specific.versions if version in found}
-    count = len(found) if policy.HasField("all") else policy.latest.num_versions or 1
-    return dict(sorted(found.items(), reverse=True)[:count])
+        return {version: folders[version] for version in policy.specific.versions if version in folders}
+    count = len(folders) if policy.HasField("all") else policy.latest.num_versions or 1
+    return dict(sorted(folders.items(), reverse=True)[:count])
 
 
 class _RequestCount(Collector):

@@ -55,47 +55,47 @@ def _keep_features_fresh(context: Context, run: Run) -> None:
 
 
 def _release(releasing: Rollout, run: Run, verdict: Verdict, spec: Spec) -> Outcome:
-    if (ours := releasing.versions.of_run(run.name)) is None:
+    if (version := releasing.versions.of_run(run.name)) is None:
         raise FreshrankError(f"The run {run.name} has not been registered. Run the day again.")
     if not verdict.passed:
         return Outcome(outcome="refused", reason=verdict.reason)
-    if ours.outcome in TAKEN_OFF:
-        return Outcome(outcome=ours.outcome, reason=ours.reason)
-    versions, held = releasing.versions.around(ours.day), releasing.versions.held()
-    decision, newest = release_decision(ours, run.brief_plan.baseline, versions), newest_promoted(versions)
+    if version.outcome in TAKEN_OFF:
+        return Outcome(outcome=version.outcome, reason=version.reason)
+    versions, held = releasing.versions.around(version.day), releasing.versions.held()
+    decision, newest = release_decision(version, run.brief_plan.baseline, versions), newest_promoted(versions)
     if decision == "leave":
         return Outcome(outcome="promoted", reason=verdict.reason)
-    newer = newest if decision == "archive" else held if held and held.day > ours.day else None
-    if newer and ours.outcome != "promoted":
+    newer = newest if decision == "archive" else held if held and held.day > version.day else None
+    if newer and version.outcome != "promoted":
         reason = f"It passed the gate, but version {newer.number}, of {newer.day}, is newer."
-        return _set_aside(releasing, ours, "archived", reason)
+        return _set_aside(releasing, version, "archived", reason)
     # A challenger that went live while this run trained is no reason to fail the run. Its model is held instead.
     if decision == "outdated" and not (newest and _was_held(run, newest)):
         raise PermanentError(
             "What is live changed while this run trained, so it was compared with the wrong model. "
             "Run again, from `plan`."
         )
-    if ours.outcome not in ("promoted", "held"):
-        if under_way := newer_day_under_way(run.workspace, ours.day):
+    if version.outcome not in ("promoted", "held"):
+        if under_way := newer_day_under_way(run.workspace, version.day):
             reason = f"It passed the gate, but the scheduled run for {under_way} is under way."
-            return _set_aside(releasing, ours, "archived", reason)
+            return _set_aside(releasing, version, "archived", reason)
         require_admitted_days(run, "Run again, from `plan`.")
-    holding = None if ours.outcome == "promoted" else partial(hold_for, run, ours, spec.release, newest)
+    holding = None if version.outcome == "promoted" else partial(hold_for, run, version, spec.release, newest)
     try:
-        hold = releasing.put_live(Release.of(ours, "release", "the gate", verdict.reason), holding)
+        hold = releasing.put_live(Release.of(version, "release", "the gate", verdict.reason), holding)
     except RefusedError as skew:
-        return _set_aside(releasing, ours, "refused", str(skew))
+        return _set_aside(releasing, version, "refused", str(skew))
     return Outcome(outcome="held", reason=hold.reason) if hold else Outcome(outcome="promoted", reason=verdict.reason)
 
 
 def _was_held(run: Run, live: Version) -> bool:
     """Tell whether the live version was a challenger of the model that this run was compared with."""
-    theirs = Run(run.workspace, live.run)
-    return theirs.has(Hold) and theirs.brief_plan.baseline == run.brief_plan.baseline
+    live_run = Run(run.workspace, live.run)
+    return live_run.has(Hold) and live_run.brief_plan.baseline == run.brief_plan.baseline
 
 
-def _set_aside(releasing: Rollout, ours: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:
-    if ours.last_release is None:  # Once a version has been live, only releases change its outcome.
-        releasing.versions.record_outcome(replace(ours, outcome=outcome, reason=reason))
+def _set_aside(releasing: Rollout, version: Version, outcome: Literal["archived", "refused"], reason: str) -> Outcome:
+    if version.last_release is None:  # Once a version has been live, only releases change its outcome.
+        releasing.versions.record_outcome(replace(version, outcome=outcome, reason=reason))
         releasing.update_registry()
     return Outcome(outcome=outcome, reason=reason)

@@ -66,8 +66,10 @@ def _unlearning(context: Context, dataset: DatasetVersion, lineage: Lineage) -> 
             log.info("The live model learnt %s before it was corrected. The next day's run unlearns it.", day)
     if lineage.baseline is None:
         return Unlearning()
-    theirs = workspace.documents.get(BaselineDataset, baseline_dataset_name(context.source, lineage.baseline.plan.spec))
-    others = [workspace.documents.require(DatasetVersion, theirs.dataset)] if theirs and theirs.dataset else []
+    reshaped = workspace.documents.get(
+        BaselineDataset, baseline_dataset_name(context.source, lineage.baseline.plan.spec)
+    )
+    others = [workspace.documents.require(DatasetVersion, reshaped.dataset)] if reshaped and reshaped.dataset else []
     return unlearning_for(workspace, lineage.baseline.plan, spec, [dataset, *others])
 
 
@@ -77,16 +79,16 @@ def _was_refused_when_shortened(run: Run) -> bool:
     return outcome is not None and outcome.outcome in LOST and run.is_shortened
 
 
-def _with_baseline_holdout(context: Context, planned: Plan, theirs: Spec) -> Plan:
+def _with_baseline_holdout(context: Context, planned: Plan, baseline_spec: Spec) -> Plan:
     """Add the holdout's slices as the baseline's spec shapes them. A day is always cut at the same rows."""
     workspace = context.workspace
-    own = workspace.documents.get(BaselineDataset, baseline_dataset_name(context.source, theirs))
-    if own is None or own.dataset is None:
-        return planned.model_copy(update={"no_baseline_holdout": own.problem if own else ""})
-    revisions, held = workspace.documents.require(DatasetVersion, own.dataset).revisions, planned.holdout
+    reshaped = workspace.documents.get(BaselineDataset, baseline_dataset_name(context.source, baseline_spec))
+    if reshaped is None or reshaped.dataset is None:
+        return planned.model_copy(update={"no_baseline_holdout": reshaped.problem if reshaped else ""})
+    revisions, held = workspace.documents.require(DatasetVersion, reshaped.dataset).revisions, planned.holdout
     days = sorted({part.day for part in held} & revisions.keys())
     stored = (
         workspace.manifest(day, revisions[day]) for day in days if workspace.revision(day, revisions[day]).exists()
     )
-    slices = [part for manifest in stored for part in manifest.slices if part.id in {each.id for each in held}]
+    slices = [part for manifest in stored for part in manifest.slices if part.id in {wanted.id for wanted in held}]
     return planned.model_copy(update={"baseline_holdout": slices})

@@ -76,10 +76,13 @@ def _metrics(plan: Plan, evaluation: Evaluation, training: Training) -> dict[str
     for label, models in evaluation.results.items():
         values |= {f"{label}.{name}": models[CANDIDATE][name] for name in METRICS}
     if BASELINE in evaluation.main:
-        ours, theirs = evaluation.main[CANDIDATE], evaluation.main[BASELINE]
-        values["rival_auc"] = theirs.auc
+        candidate, baseline = evaluation.main[CANDIDATE], evaluation.main[BASELINE]
+        values["rival_auc"] = baseline.auc
         for metric in {"auc", plan.spec.gate.metric}:
             # MLflow lists capitals first, and two days' own AUCs are of different rows and cannot be compared.
             name = f"{metric.upper().replace('@', ' at ')} gain over live"
-            values |= {name: ours[metric] - theirs[metric], f"{name} margin": ERRORS * theirs.error_of_gap(metric)}
+            values |= {
+                name: candidate[metric] - baseline[metric],
+                f"{name} margin": ERRORS * baseline.error_of_gap(metric),
+            }
     return values

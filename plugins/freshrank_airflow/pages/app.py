@@ -57,7 +57,7 @@ def index(readable: ReadableDagsFilterDep) -> HTMLResponse:
     sees_all = links.HOUSEKEEPING in dags  # That DAG's tasks name every pipeline too.
     return page(
         "index.html",
-        overviews=sorted(shown, key=lambda each: (-each.urgency, each.name)),
+        overviews=sorted(shown, key=lambda overview: (-overview.urgency, overview.name)),
         broken=broken if sees_all else [],
         shared=IncidentStore(open_workspace(settings, SHARED)).worth_showing() if sees_all else [],
     )
@@ -114,8 +114,8 @@ def acknowledge(
     # A browser lets another site send the user's cookie, but not this header.
     if not (x_requested_with and may_trigger(user, overview.dag_id)):
         raise HTTPException(403, f"This takes Airflow's permission to trigger {overview.dag_id}, and its own page.")
-    for found in (each for each in overview.incidents if each.id == incident):
-        Incidents.of(overview.pipeline.settings, overview.name).acknowledge(found, user.get_name())
+    for seen in (other for other in overview.incidents if other.id == incident):
+        Incidents.of(overview.pipeline.settings, overview.name).acknowledge(seen, user.get_name())
 
 
 @app.get("/runbook")

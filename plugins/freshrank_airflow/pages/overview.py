@@ -72,9 +72,9 @@ class Overview:
 
     @property
     def urgency(self) -> int:
-        if self.damage or any(each.alert.pages for each in self.incidents):
+        if self.damage or any(incident.alert.pages for incident in self.incidents):
             return 2
-        is_late, is_off = any(each.is_at_risk for each in self.under_way), self.is_paused is not False
+        is_late, is_off = any(run.is_at_risk for run in self.under_way), self.is_paused is not False
         return int(any([self.incidents, self.challenger, self.last_failure, self.cut_short, is_late, is_off]))
 
     @cached_property
@@ -123,9 +123,11 @@ class Overview:
 
     @property
     def readout(self) -> Readout | None:
-        found = self.quality[-1].readout if self.quality else None
+        newest = self.quality[-1].readout if self.quality else None
         return (
-            found if found and self.challenger and {*found.challengers} & {*self.challenger.hold.challengers} else None
+            newest
+            if newest and self.challenger and {*newest.challengers} & {*self.challenger.hold.challengers}
+            else None
         )
 
     @cached_property
@@ -141,8 +143,8 @@ class Overview:
         """Say so if the last run was refused or failed. One that a person started raises no incident."""
         last = islice(history_before(self.workspace, datetime.now(UTC)), 1)
         ended = [run for _, run in last if run.outcome in ("failed", *LOST)]
-        served = [each.day for each in (self.live, self.challenger and self.challenger.version) if each]
-        told = [day for each in self.incidents for day in each.days] + [each.day for each in self.under_way]
+        served = [version.day for version in (self.live, self.challenger and self.challenger.version) if version]
+        told = [day for incident in self.incidents for day in incident.days] + [run.day for run in self.under_way]
         if not ended or ended[0].day in told or any(day >= ended[0].day for day in served):
             return None
         return f"The run for {ended[0].day} {'' if ended[0].outcome == 'failed' else 'was '}{ended[0].outcome}."
@@ -177,9 +179,11 @@ class Overview:
     @cached_property
     def plots(self) -> list[Markup]:
         scored = {run.day: run for run in recent_history(self.workspace, PERIODS_PLOTTED) if run.auc is not None}
-        found = {day: Run(self.workspace, run.run or "").get(Evaluation) for day, run in scored.items()}
+        loaded = {day: Run(self.workspace, run.run or "").get(Evaluation) for day, run in scored.items()}
         refused = [day for day, run in scored.items() if run.outcome in LOST]
-        return offline_plots({day: each for day, each in found.items() if each}, refused) + quality_plots(self.quality)
+        return offline_plots(
+            {day: evaluation for day, evaluation in loaded.items() if evaluation}, refused
+        ) + quality_plots(self.quality)
 
     @property
     def explanation(self) -> Explanation | None:

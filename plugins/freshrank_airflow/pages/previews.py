@@ -37,12 +37,12 @@ class Preview:
 
 def rollback(overview: Overview, version: int | None) -> Preview:
     workspace, live, known = overview.workspace, overview.live, overview.fallbacks
-    if not (live and (target := next((each for each in known if version in (None, each.number)), None))):
+    if not (live and (target := next((kept for kept in known if version in (None, kept.number)), None))):
         if live and live.version == version:
             raise InputError(f"Version {version} is live already, so a rollback to it would change nothing.")
         raise InputError("A rollback goes to a version that was live before and still has its files, and this is none.")
     release = Release.of(target, "rollback", by="", reason="")
-    displaced = [each.number for each in displaced_by(release, Versions(workspace).once_live(since=target.day))]
+    displaced = [other.number for other in displaced_by(release, Versions(workspace).once_live(since=target.day))]
     effects = [
         f"Version {target.number}, of {target.day}, goes live in place of version {live.version}, of {live.day}.",
         f"The next run goes on from version {target.number}.",
@@ -77,7 +77,7 @@ def reject(overview: Overview, version: int | None) -> Preview:
 
 
 def readmit(overview: Overview, day: str) -> Preview:
-    if (decision := next((each for each in overview.excluded if each.day == day), None)) is None:
+    if (decision := next((entry for entry in overview.excluded if entry.day == day), None)) is None:
         raise InputError(f"{day} is not excluded, so there is nothing to readmit.")
     effects = [
         f"{day} may be learnt and held out again. It was excluded by {decision.by}: {decision.reason}.",
@@ -116,7 +116,7 @@ def learn(overview: Overview, first: str, last: str) -> Preview:
         effects.append(f"A model of a day before {live.day} is judged and archived, since the live one is newer.")
     if not live or days[-1] >= live.day:
         effects.append("A model that passes the gate, and is not older than the live one, is released as usual.")
-    if refused := [each.day for each in overview.excluded if each.day in days]:
+    if refused := [decision.day for decision in overview.excluded if decision.day in days]:
         effects.append(f"These are in quarantine, and are refused unless delivered again: {', '.join(refused[::-1])}.")
     if days[1:]:
         effects.append("A day whose scheduled run is still active is left to that run.")

@@ -103,7 +103,7 @@ def progress_of(pipeline: Pipeline, run: ActiveRun, estimator: RuntimeEstimator 
     stage = next((name for name in STAGES if name not in done), STAGES[-1])
     task, day, wait = run.tasks.get(stage), _day_of(pipeline, run), Waits(workspace).of(run.id)
     state = task.state if task else None
-    own = [each for each in attempts(workspace, day) if each.owner == run.id]
+    tried = [attempt for attempt in attempts(workspace, day) if attempt.owner == run.id]
     if is_waiting := bool(wait and stage == STAGES[0]):
         assert wait
         sentence = wait.explanation
@@ -112,7 +112,7 @@ def progress_of(pipeline: Pipeline, run: ActiveRun, estimator: RuntimeEstimator 
     elif is_waiting := bool(task and state == "scheduled" and task.pool == GPU_POOL):
         sentence = f"The run waits for a slot in Airflow's pool {GPU_POOL}. If none comes free, check that pool's size."
     elif state == "up_for_retry":
-        cause = own[-1].failure.message if own and own[-1].failure else ""
+        cause = tried[-1].failure.message if tried and tried[-1].failure else ""
         sentence = f"The stage {stage} has failed, and is about to be tried again. {cause}"
     elif state in ("running", "deferred"):
         sentence = f"The run is {GRAPH[stage].activity}."
@@ -120,11 +120,11 @@ def progress_of(pipeline: Pipeline, run: ActiveRun, estimator: RuntimeEstimator 
         sentence = f"Airflow has yet to start the stage {stage}."
     forecast = None
     if estimator:
-        planned = [each.source for each in own if GRAPH[each.stage].has_run and each.source]
+        planned = [attempt.source for attempt in tried if GRAPH[attempt.stage].has_run and attempt.source]
         size = Size.of(Run(workspace, planned[-1]).brief_plan) if planned else estimator.expected()
         is_working = stage != STAGES[0] and state in ("running", "deferred")
         began = task.started if task and task.started and is_working else now
-        later = max((estimator.seconds_from(each.name, size) for each in GRAPH.downstream(stage)), default=0)
+        later = max((estimator.seconds_from(following.name, size) for following in GRAPH.downstream(stage)), default=0)
         if stage == STAGES[0]:  # Earlier runs' waits say nothing about this one's.
             forecast = now + timedelta(seconds=later)
         else:
