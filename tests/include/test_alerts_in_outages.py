@@ -17,11 +17,10 @@ from freshrank.errors import FreshrankError, error_summary
 from freshrank.evaluation.live_quality import LiveQuality, Skew
 from freshrank.operations.alerts import Alert
 from freshrank.operations.incidents import Incident, Incidents
-from freshrank.operations.watchdog import watch
+from freshrank.operations.watchdog import GAUGES, watch
 from freshrank.settings import Settings
 from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.watchdog import watch_once
-from freshrank_jobs.report.prometheus import GAUGES
 from tests.builders import DAY, described_run, go_live, make_spec
 from tests.terminal import Terminal
 

@@ -8,7 +8,7 @@ from freshrank.errors import RefusedError
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.results import Evaluation
 from freshrank.state.runs import Run
-from freshrank_jobs.report import page
+from freshrank_jobs import report as page
 from tests.builders import shop_rows
 
 COLUMN, VALUE = "<script>alert(1)</script>", '"><img src=x>{{ 7 * 7 }}'

@@ -12,10 +12,9 @@ from freshrank.operations.schedule import scheduled_before, span
 from freshrank.periods import Period, end_of, period_before
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.releases import ReleaseLog, challenger_of
+from freshrank.state.releases import ReleaseLog, challenger_of, live_snapshot
 from freshrank.state.runs import Run, Versions
 from freshrank.state.schedule import existed_at
-from freshrank.state.snapshots import live_snapshot
 from freshrank.state.workspace import Workspace
 
 

@@ -24,9 +24,15 @@ from freshrank.spec import Spec
 from freshrank.state.blobs import Blob
 from freshrank.state.datasets import as_extracted
 from freshrank.state.experiments import experiments_folder
-from freshrank.state.releases import RELEASE_LEASE
+from freshrank.state.releases import (
+    FOR_THE_CHALLENGER,
+    NEWEST,
+    RELEASE_LEASE,
+    Snapshot,
+    challenger_snapshot,
+    live_snapshot,
+)
 from freshrank.state.runs import Outcome, Registration, Retirement, Run, Versions
-from freshrank.state.snapshots import FOR_THE_CHALLENGER, NEWEST, Snapshot, challenger_snapshot, live_snapshot
 from freshrank.state.workspace import Workspace, open_workspace, using_reserve
 from freshrank.storage.location import Location, Remote
 

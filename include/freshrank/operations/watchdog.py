@@ -1,10 +1,17 @@
-"""Finds the problems that Airflow cannot report itself. It reads only the open health route and the state."""
+"""Finds the problems that Airflow cannot report itself, and gives the pipelines' health to Prometheus.
 
-from collections.abc import Sequence
+It reads only Airflow's open health route and the state.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 import httpx
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.links import HOUSEKEEPING
@@ -12,16 +19,31 @@ from freshrank.operations.alerts import Alert
 from freshrank.operations.incidents import STATE_ERRORS, Incidents
 from freshrank.operations.model_alerts import check_freshness
 from freshrank.operations.schedule import scheduled_before
-from freshrank.periods import period_before
-from freshrank.pipelines import SHARED
+from freshrank.periods import end_of, period_before
+from freshrank.pipelines import SHARED, Pipeline, known_pipelines
 from freshrank.settings import Settings
 from freshrank.spec import Spec
+from freshrank.state.journal import recent_history, recent_quality
+from freshrank.state.releases import ReleaseLog, live_snapshot
 from freshrank.state.runs import Versions
 from freshrank.state.schedule import deadlines_of, existed_at
 
 GRACE = timedelta(minutes=15)
 # The triggerer sends the page for a missed window, and the DAG processor that for a killed task.
 COMPONENTS = ("metadatabase", "scheduler", "triggerer", "dag_processor")
+log = logging.getLogger("freshrank")
+# Each gauge has the label `pipeline`, and the others that are given here.
+GAUGES = {
+    "state_readable": ("Whether the pipeline's state could be read.", []),
+    "live_version": ("The version that is live.", []),
+    "live_since_timestamp_seconds": ("When it went live.", []),
+    "live_logs_timestamp_seconds": ("The end of the logs that it was made from.", []),
+    "live_features_timestamp_seconds": ("The cutoff of its counters and sequences.", []),
+    "live_quality": ("How it did on the newest period that it had not learnt.", ["metric"]),
+    "stage_duration_seconds": ("Each stage's time in the newest run that has ended.", ["stage"]),
+    "open_incidents": ("The alerts that have not been resolved.", ["kind"]),
+}
+Sample = tuple[str, list[str], float]
 
 
 @dataclass(frozen=True)
@@ -108,3 +130,48 @@ def _check_started(settings: Settings, spec: Spec, now: datetime) -> None:
             "Its DAG is paused or missing, or Airflow has no room for it."
         )
         incidents.report(Alert(kind="not-started", day=day, stage="wait", cause=cause))
+
+
+class PipelineMetrics(Collector):
+    """The pipelines' freshness, stage times, live quality and incidents, read from the state at each scrape."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def describe(self) -> list[GaugeMetricFamily]:
+        return list(_gauges().values())
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        gauges = _gauges()
+        for pipeline in known_pipelines(self._settings)[0]:
+            try:
+                samples: list[Sample] = [*_samples(pipeline), ("state_readable", [], 1)]
+            except STATE_ERRORS as error:
+                log.warning("%s", error)
+                samples = [("state_readable", [], 0)]
+            for name, labels, value in samples:
+                gauges[name].add_metric([pipeline.spec.name, *labels], value)
+        yield from gauges.values()
+
+
+def _gauges() -> dict[str, GaugeMetricFamily]:
+    return {
+        name: GaugeMetricFamily(f"freshrank_{name}", meaning, labels=["pipeline", *labels])
+        for name, (meaning, labels) in GAUGES.items()
+    }
+
+
+def _samples(pipeline: Pipeline) -> Iterator[Sample]:
+    workspace, spec = pipeline.workspace, pipeline.spec
+    if live := ReleaseLog(workspace).live:
+        yield "live_version", [], live.version
+        yield "live_since_timestamp_seconds", [], live.at.timestamp()
+        yield "live_logs_timestamp_seconds", [], end_of(live.day, spec.logs.timezone).timestamp()
+    if (snapshot := live_snapshot(workspace)) and snapshot.history:
+        yield "live_features_timestamp_seconds", [], snapshot.cutoff.timestamp()
+    for quality in recent_quality(workspace)[-1:]:
+        yield from (("live_quality", [name.removeprefix("live.")], value) for name, value in quality.metrics.items())
+    for run in recent_history(workspace, 1)[-1:]:
+        yield from (("stage_duration_seconds", [stage], seconds) for stage, seconds in run.seconds.items())
+    kinds = Counter[str](incident.alert.kind for incident in Incidents.of(pipeline.settings, spec.name).unresolved())
+    yield from (("open_incidents", [kind], count) for kind, count in kinds.items())

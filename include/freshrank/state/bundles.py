@@ -22,7 +22,7 @@ from freshrank.spec import Spec
 from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.logs import Join
 from freshrank.state.datasets import RECENT_DAYS
-from freshrank.state.snapshots import Snapshot
+from freshrank.state.releases import Snapshot
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, digest
 

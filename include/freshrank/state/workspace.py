@@ -13,9 +13,12 @@ from freshrank.errors import DamagedError, InputError
 from freshrank.periods import Period
 from freshrank.records.manifest import MANIFEST, Manifest
 from freshrank.settings import Settings
+from freshrank.spec import Spec
+from freshrank.spec.loading import as_yaml
 from freshrank.state.blobs import Blob, BlobStore
 from freshrank.state.database import Database, is_held, lease
 from freshrank.state.documents import Documents
+from freshrank.storage.documents import Document, digest
 from freshrank.storage.files import staged_file
 from freshrank.storage.location import Location, Remote
 
@@ -143,3 +146,37 @@ def using_reserve(storage: Path) -> Iterator[None]:
         yield
     finally:
         keep_reserve(storage)
+
+
+class SpecText(Document):
+    """A spec with its paths filled in, for a process that does not see Airflow's DAG bundle, such as a pod.
+
+    It is named by its digest, so an edit does not reach work that has begun.
+    """
+
+    KIND = "spec_text"
+
+    yaml: str
+
+
+class Catalog(Document):
+    """The specs that Airflow last found, by their files, and what is wrong with the others."""
+
+    KIND = "catalog"
+
+    specs: dict[str, Spec]
+    problems: list[str]
+
+
+def store_spec(workspace: Workspace, spec: Spec) -> str:
+    workspace.documents.put(name := digest(text := as_yaml(spec)), SpecText(yaml=text))
+    return name
+
+
+def stored_spec(workspace: Workspace, name: str) -> str:
+    if (stored := workspace.documents.get(SpecText, name)) is None:
+        raise InputError(
+            f"Airflow's state database is not the one at {workspace.database.address}, which this process uses. "
+            "Give both the same FRESHRANK_DATABASE_URL."
+        )
+    return stored.yaml

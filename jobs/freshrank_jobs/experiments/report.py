@@ -22,7 +22,7 @@ from freshrank.state.workspace import open_workspace
 from freshrank.storage.files import staged_folder
 from freshrank_jobs.experiments.backtest import Backtest
 from freshrank_jobs.experiments.search import Tried, changed
-from freshrank_jobs.report.page import templates
+from freshrank_jobs.report import templates
 
 _PLOT_PAGE = Markup(
     '<!doctype html><meta charset="utf-8"><style>{}</style><body style="font: 14px system-ui; max-width: 40em">'

@@ -8,6 +8,7 @@ a new name has loaded, and waits for ever if it cannot see the files.
 """
 
 import logging
+import os
 import shutil
 import statistics
 import time
@@ -17,7 +18,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
+from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_exponential
 
 from freshrank.clients.serving import CHALLENGER_ROUTE, STABLE_ROUTE, UNLABELLED_ROUTE, ReplicaGoneError, ServingClient
 from freshrank.errors import FreshrankError, RefusedError
@@ -71,11 +72,12 @@ class Fleet:
     def load(self, number: int, run: str, fill: Fill, most_ms: float) -> None:
         """Have every server load and verify a version, which gets no request until a label is moved to it."""
         # Every server is asked first, so that nothing is changed while one is down.
-        had_failed = self._on_each(lambda server: has_failed(server, number))
+        states = self._on_each(lambda server: server.state(number))
+        had_failed = [address for address, state in states.items() if state and state.error]
         probe, entry = Probe.read(self._folder.stage(self._name, number, run, fill) / PROBE), self.entry
         base_path = None if entry.versions else self._first_base_path()
         if entry.stable and max(entry.versions) < number and self.has_stable_files:
-            self._add(self._staged_shield(entry.stable, number), base_path, {})
+            self._add(self._staged_shield(entry.stable, number), base_path, ())
         try:
             loaded = self._add(number, base_path, had_failed)
         except FreshrankError as error:
@@ -163,17 +165,17 @@ class Fleet:
         with suppress(ReplicaGoneError):
             await_route(server, route, number, seconds, self._meanwhile)
 
-    def _add(self, number: int, base_path: str | None, had_failed: Mapping[str, bool]) -> Collection[str]:
+    def _add(self, number: int, base_path: str | None, had_failed: Collection[str]) -> Collection[str]:
         """Return the addresses of the servers that have loaded it."""
         self.configure(self.entry.but(versions=self.entry.versions | {number}, base_path=base_path))
-        return self._on_each(
-            lambda server: await_load(server, number, bool(had_failed.get(server.address)), self._meanwhile)
-        )
+        return self._on_each(lambda server: await_load(server, number, server.address in had_failed, self._meanwhile))
 
     def _staged_shield(self, stable: int, above: int) -> int:
         number, live = self.number_for_a_copy(version_served_as(stable), above), self._folder.files(self._name, stable)
         run = self._folder.run_of(self._name, stable) or ""
-        self._folder.stage(self._name, number, run, partial(shutil.copytree, live, dirs_exist_ok=True))
+        self._folder.stage(
+            self._name, number, run, partial(shutil.copytree, live, copy_function=_link, dirs_exist_ok=True)
+        )
         return number
 
     def _first_base_path(self) -> str | None:
@@ -192,16 +194,19 @@ class Fleet:
             return False
 
 
+def _link(source: str, target: str) -> None:
+    """A version's files never change, so its shield shares them where the file system has hard links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 def _is_serving(server: ServingClient) -> bool:
     try:
         return server.answering(UNLABELLED_ROUTE) is not None
     except FreshrankError:
         return False
-
-
-def has_failed(server: ServingClient, version: int) -> bool:
-    state = server.state(version)
-    return bool(state and state.error)
 
 
 def await_load(server: ServingClient, version: int, had_failed: bool, meanwhile: Callable[[], None]) -> None:
@@ -276,8 +281,9 @@ def _request(server: ServingClient, version: int, probe: Probe, start: int) -> d
 
 
 def _await(condition: Callable[[], bool], seconds: float, failure: str) -> None:
+    pause = wait_exponential(0.01, max=0.1, exp_base=1.3)
     try:
-        Retrying(stop=stop_after_delay(seconds), wait=wait_fixed(0.1), retry=retry_if_not_result(bool))(condition)
+        Retrying(stop=stop_after_delay(seconds), wait=pause, retry=retry_if_not_result(bool))(condition)
     except RetryError:
         raise FreshrankError(
             f"{failure} in {seconds} s. Check that it polls models.config in FRESHRANK_SERVING_FOLDER and the models' "

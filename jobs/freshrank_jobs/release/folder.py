@@ -3,6 +3,7 @@
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -16,7 +17,6 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 from freshrank.clients.serving import CHALLENGER, STABLE
 from freshrank.errors import DamagedError, FreshrankError, PermanentError
 from freshrank.lifecycle.versions import Release, version_served_as
-from freshrank.preloaded import module_command
 from freshrank.settings import Settings
 from freshrank.storage.documents import Document, Value
 from freshrank.storage.files import staged_file, staged_folder
@@ -200,7 +200,7 @@ def model_server(settings: Settings) -> Iterator[str]:
     config_file, log_file = ServingFolder(settings).config_file, settings.log_file("server")
     with socket.create_server((LOOPBACK, 0)) as listener, log_file.open("ab") as log:
         url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
-        command = module_command("freshrank_jobs.server.main", str(config_file), str(listener.fileno()))
+        command = [sys.executable, "-P", "-m", "freshrank_jobs.server.main", str(config_file), str(listener.fileno())]
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[listener.fileno()], start_new_session=True
         )
@@ -213,6 +213,19 @@ def model_server(settings: Settings) -> Iterator[str]:
                 raise
             last_line = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
             raise PermanentError(f"{last_line} (from {log_file})") from None
+
+
+@contextmanager
+def release_server(settings: Settings) -> Iterator[str]:
+    """Do the same for one release. A process that has TensorFlow already serves itself, which saves seconds."""
+    if "tensorflow" not in sys.modules or settings.serving_url or _advertised(settings):
+        with model_server(settings) as url:
+            yield url
+        return
+    from freshrank_jobs.server.main import private_server
+
+    with socket.create_server((LOOPBACK, 0)) as listener, private_server(ServingFolder(settings).config_file, listener):
+        yield f"http://{LOOPBACK}:{listener.getsockname()[1]}"
 
 
 @contextmanager

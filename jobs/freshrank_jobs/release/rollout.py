@@ -20,13 +20,23 @@ from freshrank.lifecycle.versions import Release, TakenOff, Version, version_ser
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.journal import Event, EventKind
-from freshrank.state.releases import PENDING, RELEASE_LEASE, Hold, PendingRelease, ReleaseLog, begin_hold, end_hold
+from freshrank.state.releases import (
+    LIVE,
+    PENDING,
+    RELEASE_LEASE,
+    Hold,
+    PendingRelease,
+    Refresh,
+    ReleaseLog,
+    Snapshot,
+    begin_hold,
+    end_hold,
+)
 from freshrank.state.runs import Run, Versions
-from freshrank.state.snapshots import LIVE, Refresh, Snapshot
 from freshrank.state.workspace import open_workspace
 from freshrank_jobs.release import fleet
 from freshrank_jobs.release.fleet import Fill, Fleet
-from freshrank_jobs.release.folder import Entry, ServingFolder, model_server
+from freshrank_jobs.release.folder import Entry, ServingFolder, release_server
 from freshrank_jobs.release.recovery import (
     COPIED_RELEASES,
     catch_up,
@@ -258,7 +268,7 @@ class Rollout:
 def rollout(settings: Settings, spec: Spec, needs_registry: bool = True, urgent: bool = False) -> Iterator[Rollout]:
     """Take the pipeline's turn at changing what is live. An urgent one ends any that waits for a model to load."""
     with ExitStack() as stack:
-        begun = Rollout(settings, spec, lambda: stack.enter_context(model_server(settings)))
+        begun = Rollout(settings, spec, lambda: stack.enter_context(release_server(settings)))
         if needs_registry:
             begun.registry.has_versions()  # If MLflow hangs, let that be before taking the lease that a rollback needs.
         with begun.workspace.lease(URGENT_LEASE) if urgent else nullcontext():

@@ -3,11 +3,13 @@
 import ctypes
 import gc
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from threading import Lock
 from typing import Literal
@@ -21,6 +23,8 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelConfig, Model
 from freshrank_jobs.server.servable import Servable, ServingError
 
 log = logging.getLogger("freshrank")
+# The requests that were still using a version when it was unloaded have ended after this time.
+LAST_REQUEST_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,22 @@ class Manager:
     """Behaves as TensorFlow Serving with `--allow_version_labels_for_unavailable_models` and no load retries.
 
     One thread polls. It replaces `_configs` and `_slots` whole, so requests read them without a lock.
+
+    A private server answers only the release that started it. It loads the versions that it finds at its start when
+    they are first asked for a prediction, which most of them never are.
     """
 
-    def __init__(self, config_file: Path) -> None:
-        self._config_file = config_file
+    def __init__(self, config_file: Path, is_private: bool = False) -> None:
+        self._config_file, self._is_private = config_file, is_private
         self._configs: dict[str, ModelConfig] = {}
         self._slots: dict[tuple[str, int], Slot] = {}
         self._wanted: set[tuple[str, int]] = set()
-        self._complaint, self._awaited, self._has_unloaded = "", set[str](), False
+        self._complaint, self._awaited, self._free_at = "", set[str](), math.inf
         self._configs = self._parsed_config()
         # Unlike TensorFlow Serving, which needs a release to correct the paths, this starts in a home that was moved.
         paths = (Path(config.base_path) for config in self._configs.values())
         self._moved_from = {path.parent for path in paths if not path.exists() and self._beside(path).is_dir()}
-        self._follow_folders()
+        self._follow_folders(on_demand=is_private)
         failed = [
             f"{name} version {version}: {slot.error}" for (name, version), slot in self._slots.items() if slot.error
         ]
@@ -55,8 +62,9 @@ class Manager:
 
     def poll(self) -> None:
         """Apply changes to the config file and the folders. An invalid config is logged, and changes nothing."""
-        complaint, self._has_unloaded, had_unloaded = "", False, self._has_unloaded
-        if had_unloaded:  # The requests that were still using it have ended by now.
+        complaint = ""
+        if time.monotonic() >= self._free_at and not self._is_private:
+            self._free_at = math.inf
             _free_memory()
         for step in (self._read_config, self._follow_folders):
             try:
@@ -99,7 +107,7 @@ class Manager:
 
     def _parsed_config(self) -> dict[str, ModelConfig]:
         try:
-            parsed = text_format.Parse(self._config_file.read_text(encoding="utf-8"), ModelServerConfig())
+            parsed = _parse(self._config_file.read_text(encoding="utf-8"))
         except (OSError, ValueError, text_format.ParseError) as error:
             raise ServingError(f"Cannot read {self._config_file}: {error}") from None
         if not parsed.HasField("model_config_list"):
@@ -131,7 +139,7 @@ class Manager:
                     "FAILED_PRECONDITION",
                 )
 
-    def _follow_folders(self) -> None:
+    def _follow_folders(self, on_demand: bool = False) -> None:
         wanted = {
             (config.name, version): folder
             for config in self._configs.values()
@@ -142,11 +150,14 @@ class Manager:
         self._wanted = set(wanted)
         for key in sorted(fresh, reverse=True):
             self._slots = self._slots | {key: Slot("LOADING")}
+            loaded = (slot.servable for slot in self._slots.values() if slot.servable)
+            original = next((servable for servable in loaded if servable.shares_files_with(wanted[key])), None)
             try:
-                slot = Slot("AVAILABLE", Servable(wanted[key]))
+                slot = Slot("AVAILABLE", original or Servable(wanted[key], on_demand))
             except ServingError as error:
                 slot = Slot("END", error=error)
-            log.info("%s version %s: %s", *key, slot.error or "loaded")
+            if not self._is_private:
+                log.info("%s version %s: %s", *key, slot.error or "loaded")
             self._slots = self._slots | {key: slot}
         # The last good version goes on serving for as long as its successor is not ready.
         for key in sorted(key for key, slot in self._slots.items() if slot.servable and key not in wanted):
@@ -154,7 +165,12 @@ class Manager:
                 other for other, slot in self._slots.items() if slot.servable and other[0] == key[0] and other != key
             ]
             if others or all(name != key[0] for name, _ in wanted):
-                self._slots, self._has_unloaded = self._slots | {key: Slot("END")}, True
+                self._slots, self._free_at = self._slots | {key: Slot("END")}, time.monotonic() + LAST_REQUEST_SECONDS
+
+
+@lru_cache(1)
+def _parse(config: str) -> ModelServerConfig:
+    return text_format.Parse(config, ModelServerConfig())
 
 
 def _free_memory() -> None:
@@ -219,9 +235,8 @@ def measured(manager: Manager, model: str, entrypoint: Literal["REST", "GRPC"]) 
         _COUNT.add(known, error.code)
         raise
     _COUNT.add(known, "OK")
-    _LATENCY.labels(known, "Predict" if entrypoint == "GRPC" else "predict", entrypoint).observe(
-        1e6 * (time.perf_counter() - started)
-    )
+    api = "Predict" if entrypoint == "GRPC" else "predict"
+    _LATENCY.labels(known, api, entrypoint).observe(1e6 * (time.perf_counter() - started))
 
 
 def exposition() -> bytes:

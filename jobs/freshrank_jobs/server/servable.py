@@ -1,10 +1,10 @@
 """Loads one version of a model, and runs its requests in batches."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from freshrank.errors import error_summary
@@ -19,10 +20,10 @@ from freshrank.errors import error_summary
 Code = Literal["INVALID_ARGUMENT", "FAILED_PRECONDITION", "NOT_FOUND", "RESOURCE_EXHAUSTED", "DATA_LOSS", "UNKNOWN"]
 # The limits on the size of one request.
 MAX_REQUEST_BYTES, MAX_VALUES, MAX_NESTING = 64 << 20, 1 << 24, 32
-DEFAULT_SIGNATURE = "serving_default"
+DEFAULT_SIGNATURE, GRAPH_FILE = "serving_default", "saved_model.pb"
 MAX_WARM_UP_RECORDS = 1000
-# A request is hundreds of tiny ops. Handing them, or parts of them, to other threads costs more than running them.
-INLINE = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1)
+# A request is hundreds of tiny ops. Handing them to other threads costs more than running them.
+INLINE = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
 MAX_BATCH_ROWS = 4000
 Tensors = dict[str, NDArray[Any]]
 
@@ -43,36 +44,31 @@ class ServingError(Exception):
 class Servable:
     """Runs a SavedModel in a TF1 session, as the real server does. `tf.saved_model.load` would hide some faults."""
 
-    def __init__(self, folder: Path) -> None:
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=INLINE)
+    def __init__(self, folder: Path, on_demand: bool = False) -> None:
+        """With `on_demand`, the graph and its weights are loaded by the first prediction."""
+        self._folder = folder
+        self._runners: dict[str, Callable[[Tensors], Tensors]] = {}
+        if not on_demand:
+            self._load()
+
+    @cached_property
+    def signatures(self) -> dict[str, Any]:
+        with _loading():
+            (graph,) = SavedModel.FromString((self._folder / GRAPH_FILE).read_bytes()).meta_graphs
+        return dict(graph.signature_def)
+
+    def shares_files_with(self, folder: Path) -> bool:
+        """Tell whether `folder` was made of hard links to this version's files."""
         try:
-            with self._session.graph.as_default():
-                self.signatures = tf.compat.v1.saved_model.loader.load(
-                    self._session, ["serve"], str(folder)
-                ).signature_def
-            self._types: dict[str, dict[str, str]] = {}
-            self._runners: dict[str, Callable[[Tensors], Tensors]] = {}
-            for name, signature in self.signatures.items():
-                self._types[name] = {key: tf.as_dtype(i.dtype).name for key, i in sorted(signature.inputs.items())}
-                ends = ({key: i.name for key, i in side.items()} for side in (signature.inputs, signature.outputs))
-                run = partial(_run, self._session, *ends)
-                # Only here is it known that each input has a value for each row, and that rows are scored apart.
-                by_row = name == DEFAULT_SIGNATURE and (folder / "assets.extra/freshrank.json").exists()
-                self._runners[name] = Batcher(run) if by_row else run
-            self._warm_up(folder / "assets.extra" / "tf_serving_warmup_requests")
-        except ServingError:
-            raise
-        except tf.errors.DataLossError as error:
-            raise ServingError(error_summary(error), "DATA_LOSS") from None
-        except Exception as error:
-            raise ServingError(error_summary(error), "UNKNOWN") from None
+            return (folder / GRAPH_FILE).samefile(self._folder / GRAPH_FILE)
+        except OSError:
+            return False
 
     def input_types(self, signature: str) -> dict[str, str]:
         signature = signature or DEFAULT_SIGNATURE
         if signature not in self._types:
-            raise ServingError(
-                f'Serving signature name: "{signature}" not found in signature def', "FAILED_PRECONDITION"
-            )
+            message = f'Serving signature name: "{signature}" not found in signature def'
+            raise ServingError(message, "FAILED_PRECONDITION")
         return self._types[signature]
 
     def predict(self, signature: str, inputs: Tensors) -> Tensors:
@@ -80,7 +76,30 @@ class Servable:
         if inputs.keys() != wanted:
             extra, missing = (",".join(sorted(names)) for names in (inputs.keys() - wanted, wanted - inputs.keys()))
             raise ServingError(f"The inputs do not fit. Sent extra: {{{extra}}}. Missing but required: {{{missing}}}.")
+        if not self._runners:
+            self._load()
         return self._runners[signature or DEFAULT_SIGNATURE](inputs)
+
+    @cached_property
+    def _types(self) -> dict[str, dict[str, str]]:
+        return {
+            name: {key: tf.as_dtype(tensor.dtype).name for key, tensor in sorted(signature.inputs.items())}
+            for name, signature in self.signatures.items()
+        }
+
+    def _load(self) -> None:
+        session, runners = tf.compat.v1.Session(graph=tf.Graph(), config=INLINE), {}
+        with _loading(), session.graph.as_default():
+            graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], str(self._folder))
+            self.signatures = dict(graph.signature_def)
+            for name, signature in self.signatures.items():
+                ends = ({key: i.name for key, i in side.items()} for side in (signature.inputs, signature.outputs))
+                run = partial(_run, session, *ends)
+                # Only here is it known that each input has a value for each row, and that rows are scored apart.
+                by_row = name == DEFAULT_SIGNATURE and (self._folder / "assets.extra/freshrank.json").exists()
+                runners[name] = Batcher(run) if by_row else run
+            self._runners = runners
+            self._warm_up(self._folder / "assets.extra" / "tf_serving_warmup_requests")
 
     def _warm_up(self, path: Path) -> None:
         if not path.exists():
@@ -93,6 +112,17 @@ class Servable:
             except DecodeError:
                 raise ServingError(f"Failed to parse warmup record from {path}") from None
             self.predict(request.model_spec.signature_name, {k: tf.make_ndarray(v) for k, v in request.inputs.items()})
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    try:
+        yield
+    except ServingError:
+        raise
+    except Exception as error:
+        code: Code = "DATA_LOSS" if isinstance(error, tf.errors.DataLossError) else "UNKNOWN"
+        raise ServingError(error_summary(error), code) from None
 
 
 def _run(session: Any, feeds: dict[str, str], fetches: dict[str, str], inputs: Tensors) -> Tensors:
@@ -132,9 +162,8 @@ class Batcher:
             # One bad request must not fail the others, so then each is run alone.
             with suppress(Exception):
                 starts = np.cumsum([0, *(_rows(inputs) for inputs, _ in batch)])
-                outputs = self._run(
-                    {name: np.concatenate([inputs[name] for inputs, _ in batch]) for name in batch[0][0]}
-                )
+                joined = {name: np.concatenate([inputs[name] for inputs, _ in batch]) for name in batch[0][0]}
+                outputs = self._run(joined)
                 if all(len(tensor) == starts[-1] for tensor in outputs.values()):
                     for (_, answer), start, stop in zip(batch, starts, starts[1:], strict=False):
                         answer.set_result({name: tensor[start:stop] for name, tensor in outputs.items()})

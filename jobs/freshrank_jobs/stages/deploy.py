@@ -13,10 +13,9 @@ from freshrank.spec import Spec
 from freshrank.stages.declarations import VERDICT, VERSION
 from freshrank.state.journal import Journal
 from freshrank.state.quarantine import require_admitted_days
-from freshrank.state.releases import Hold
+from freshrank.state.releases import Hold, Snapshot
 from freshrank.state.runs import Outcome, Run
 from freshrank.state.schedule import newer_day_under_way
-from freshrank.state.snapshots import Snapshot
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.challenger import hold_for
 from freshrank_jobs.release.rollout import Rollout, rollout

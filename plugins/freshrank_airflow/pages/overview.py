@@ -26,9 +26,16 @@ from freshrank.periods import end_of
 from freshrank.pipelines import Pipeline
 from freshrank.state.journal import Event, events_before, history_before, recent_history, recent_quality
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.releases import PENDING, RELEASE_LEASE, Challenger, PendingRelease, ReleaseLog, challenger_of
+from freshrank.state.releases import (
+    PENDING,
+    RELEASE_LEASE,
+    Challenger,
+    PendingRelease,
+    ReleaseLog,
+    challenger_of,
+    live_snapshot,
+)
 from freshrank.state.runs import Run
-from freshrank.state.snapshots import live_snapshot
 from freshrank.state.workspace import Workspace
 from freshrank_airflow.pages.progress import ActiveRun, Progress, active_runs, is_paused, progress_of
 

@@ -45,7 +45,7 @@ class Page:
         measured = self.evaluation.main[CANDIDATE].gap_errors if self.evaluation else {}
         lacking = set(WITHIN_REQUESTS) - measured.keys()
         shown = {name: metric for name, metric in METRICS.items() if metric.heading and name not in lacking}
-        template = templates(__package__).get_template("page.html")
+        template = templates(__package__).get_template("report.html")
         plots = {"plots": self._plots(), "quality_plots": quality_plots(self.quality)}
         return template.render(vars(self) | plots, metrics=shown, model_name=self._model_name)
 

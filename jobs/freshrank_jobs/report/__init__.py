@@ -1,1 +1,0 @@
-"""Makes the HTML report that each run leaves in MLflow."""
