@@ -64,7 +64,7 @@ def publish_replay(settings: Settings, spec: Spec, result: Backtest, full_retrai
     return folder
 
 
-def publish_experiment(
+def publish(
     settings: Settings,
     experiment: Experiment,
     variants: Mapping[str, Spec],

@@ -13,6 +13,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.util import deprecation
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from freshrank.errors import error_summary
@@ -89,7 +90,7 @@ class Servable:
 
     def _load(self) -> None:
         session, runners = tf.compat.v1.Session(graph=tf.Graph(), config=INLINE), {}
-        with _loading(), session.graph.as_default():
+        with _loading(), deprecation.silence(), session.graph.as_default():
             graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], str(self._folder))
             self.signatures = dict(graph.signature_def)
             for name, signature in self.signatures.items():
