@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pygal
-from pygal.style import Style
 
 from benchmarks.targets import Medians, targets
 
@@ -38,7 +37,7 @@ def chart(machine: str, medians: Medians, path: Path) -> None:
     }
     if not bars:
         return
-    style = Style(
+    style = pygal.style.Style(
         background="white", font_family="sans-serif", label_font_size=12, value_font_size=12, title_font_size=13
     )
     plot = pygal.HorizontalBar(title=f"Samples a second: {machine}", width=900, height=80 + 26 * len(bars), style=style)

@@ -24,7 +24,7 @@ from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, STAGES, make_spec
 
 pytestmark = pytest.mark.usefixtures("spark")
-USERS, CANDIDATES, SHOWN, ITEMS = 1000, 12, 4, 20
+USERS, CANDIDATES, SHOWN, ITEMS = 250, 48, 16, 20
 APPEAL = np.linspace(-1, 1, ITEMS)
 
 
@@ -98,7 +98,6 @@ def shop(pipeline, tmp_path):
     return Shop(pipeline, tmp_path)
 
 
-@pytest.mark.faults
 def test_a_better_challenger_is_promoted_before_the_days_training_which_goes_on_from_it(shop, monkeypatch):
     with monkeypatch.context() as patch:
         pass_everything(patch)
@@ -115,7 +114,6 @@ def test_a_better_challenger_is_promoted_before_the_days_training_which_goes_on_
     assert shop.alerts() == {}
 
 
-@pytest.mark.faults
 def test_a_challenger_that_passed_the_gate_and_is_worse_on_real_clicks_is_withdrawn(shop, monkeypatch):
     shop.day(train={"learning_rate": 0.03}, release=CANARY)
     pass_everything(monkeypatch)
@@ -129,7 +127,6 @@ def test_a_challenger_that_passed_the_gate_and_is_worse_on_real_clicks_is_withdr
     assert challenger_of(shop.pipeline.workspace).hold.challengers == [len(outcomes)]
 
 
-@pytest.mark.faults
 def test_evidence_passes_to_the_next_days_challenger_and_a_tie_goes_to_the_fresher_model(shop):
     release, rate = CANARY | {"trial": "2d"}, {"learning_rate": 0.03}
     for _ in range(3):
@@ -142,7 +139,6 @@ def test_evidence_passes_to_the_next_days_challenger_and_a_tie_goes_to_the_fresh
     assert [each.differing for each in shop.quality.skews] == [0, 0]
 
 
-@pytest.mark.faults
 def test_logs_that_a_predecessor_served_count_and_a_recipe_that_was_rejected_does_not_go_live_on_a_tie(shop):
     sections = {"train": {"learning_rate": 0.03}, "release": CANARY | {"trial": "1d"}}
     shop.day(**sections)
@@ -155,7 +151,7 @@ def test_logs_that_a_predecessor_served_count_and_a_recipe_that_was_rejected_doe
     assert [each.version for each in shop.quality.skews] == [1, 3]
 
 
-def test_a_caller_that_sends_cents_raises_the_skew_alert_until_it_is_mended(shop):
+def test_a_caller_that_sends_cents_raises_the_skew_alert_until_it_is_mended_and_a_fall_in_quality_pages(shop):
     rate = {"learning_rate": 0.03}
     shop.day(train=rate)
     shop.day(train=rate, price_unit=100)
@@ -172,11 +168,7 @@ def test_a_caller_that_sends_cents_raises_the_skew_alert_until_it_is_mended(shop
     report = mlflow.artifacts.load_text(f"runs:/{shop.pipeline.registered()[-1].run_id}/report.html")
     assert "Logged scores that differ from recomputed ones" in report
 
-
-@pytest.mark.faults
-def test_a_fall_in_live_quality_pages(shop):
-    for _ in range(4):
-        shop.day(train={"learning_rate": 0.03})
+    shop.day(train=rate)
     assert shop.alerts() == {}
-    shop.day(train={"learning_rate": 0.03}, appeal=-APPEAL)
+    shop.day(train=rate, appeal=-APPEAL)
     assert "is usual" in shop.alerts()["live-quality"]

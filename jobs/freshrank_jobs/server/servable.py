@@ -89,7 +89,8 @@ class Servable:
         }
 
     def _load(self) -> None:
-        session, runners = tf.compat.v1.Session(graph=tf.Graph(), config=INLINE), {}
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=INLINE)
+        runners: dict[str, Callable[[Tensors], Tensors]] = {}
         with _loading(), deprecation.silence(), session.graph.as_default():
             graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], str(self._folder))
             self.signatures = dict(graph.signature_def)
