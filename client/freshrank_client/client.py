@@ -123,18 +123,18 @@ class Client:
         request = stable.request(user, candidates, partial(self._is_lenient, labels, deadline))
         self._warn_of(labels, request)
         is_chosen = challenger is not None and self._is_chosen(challenger, user)
-        theirs = self._if_able(challenger, user, candidates) if challenger and (is_chosen or self._shadow) else None
-        if challenger and theirs and is_chosen:
+        is_asked = is_chosen or self._shadow
+        challenge = self._if_able(challenger, user, candidates) if challenger and is_asked else None
+        if challenger and challenge and is_chosen:
             try:  # Half of the time is kept for the live model.
-                return self._scored(challenger, theirs, count, (time.monotonic() + deadline) / 2, True)
+                return self._scored(challenger, challenge, count, (time.monotonic() + deadline) / 2, True)
             except RankError as error:
-                self._warn_once(
-                    (challenger.number, type(error)), f"The live model stands in for the challenger. {error}"
-                )
+                about = challenger.number, type(error)
+                self._warn_once(about, f"The live model stands in for the challenger. {error}")
         ranking = self._scored(stable, request, count, deadline, False)
-        if challenger and theirs and not is_chosen and (shadow := self._shadow):
+        if challenger and challenge and not is_chosen and (shadow := self._shadow):
             until = time.monotonic() + BACKGROUND_TIMEOUT_SECONDS
-            self._later(self._room, lambda: shadow(ranking, self._scored(challenger, theirs, count, until, True)))
+            self._later(self._room, lambda: shadow(ranking, self._scored(challenger, challenge, count, until, True)))
         return ranking
 
     def _is_chosen(self, challenger: Version, user: Values) -> bool:
@@ -182,7 +182,7 @@ class Client:
 
     def _read_labels(self, deadline: float) -> _Labels:
         before = self._labels
-        known = {each.number: each for each in (before.stable, before.challenger) if each} if before else {}
+        known = {read.number: read for read in (before.stable, before.challenger) if read} if before else {}
 
         def labelled(label: str) -> Version:
             number, signatures = self._transport.metadata(label, _left(deadline))

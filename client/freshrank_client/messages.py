@@ -1,4 +1,4 @@
-"""The parts of TensorFlow Serving's protocol buffers that the client uses. The official ones import TensorFlow.
+"""The parts of TensorFlow Serving's protocol buffers that freshrank uses. The official ones import TensorFlow.
 
 They are in a pool of their own, so they can share a process with the official ones. A map is a list of entries.
 """
@@ -35,8 +35,9 @@ _MESSAGES = {
     "MetadataResponse": {"model_spec": (1, "ModelSpec"), "metadata": (2, "*AnyEntry")},
     "Any": {"value": (2, "Signatures")},
     "Signatures": {"signature_def": (1, "*SignatureEntry")},
+    "MetaGraph": {"signature_def": (5, "*SignatureEntry")},
     "Signature": {"inputs": (1, "*TensorInfoEntry"), "outputs": (2, "*TensorInfoEntry")},
-    "TensorInfo": {"dtype": (2, "int32"), "tensor_shape": (3, "Shape")},
+    "TensorInfo": {"name": (1, "string"), "dtype": (2, "int32"), "tensor_shape": (3, "Shape")},
     **{
         f"{name}Entry": {"key": (1, "string"), "value": (2, name)}
         for name in ("Tensor", "Any", "Signature", "TensorInfo")
@@ -48,8 +49,8 @@ def _pool() -> DescriptorPool:
     file, pool = FileDescriptorProto(name="serving.proto", syntax="proto3"), DescriptorPool()
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
-        for own_name, (number, written) in fields.items():
-            field, kind = message.field.add(name=own_name, number=number), written.lstrip("*")
+        for field_name, (number, written) in fields.items():
+            field, kind = message.field.add(name=field_name, number=number), written.lstrip("*")
             field.label = field.LABEL_REPEATED if written != kind else field.LABEL_OPTIONAL
             if kind in _MESSAGES:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"

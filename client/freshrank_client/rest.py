@@ -19,8 +19,8 @@ class Rest:
         # An unknown label is answered with 400.
         reply = self._send("GET", f"/labels/{label}/metadata", None, seconds, not_served=(400, 404))
         return int(reply["model_spec"]["version"]), {
-            name: Signature({key: _input(each) for key, each in own["inputs"].items()}, list(own["outputs"]))
-            for name, own in reply["metadata"]["signature_def"]["signature_def"].items()
+            name: Signature({key: _input(tensor) for key, tensor in spec["inputs"].items()}, list(spec["outputs"]))
+            for name, spec in reply["metadata"]["signature_def"]["signature_def"].items()
         }
 
     def predict(

@@ -24,12 +24,8 @@ class Rpc:
         spec = {"name": self._model, "version_label": label}
         request = _METADATA_REQUEST(model_spec=spec, metadata_field=["signature_def"])
         reply = _call(self._metadata, request, seconds, ("NOT_FOUND", "INVALID_ARGUMENT"))
-        return reply.model_spec.version.value, {
-            own.key: Signature(
-                {each.key: _input(each.value) for each in own.value.inputs}, [each.key for each in own.value.outputs]
-            )
-            for own in reply.metadata[0].value.value.signature_def
-        }
+        entries = reply.metadata[0].value.value.signature_def
+        return reply.model_spec.version.value, {entry.key: _signature(entry.value) for entry in entries}
 
     def predict(
         self, number: int, signature: str, inputs: Mapping[str, list[Any]], seconds: float
@@ -38,16 +34,15 @@ class Rpc:
         request = _PREDICT_REQUEST(model_spec=spec)
         for name, values in inputs.items():
             _fill(request.inputs.add(key=name).value, values)
-        return {
-            each.key: _values(each.value) for each in _call(self._predict, request, seconds, ("NOT_FOUND",)).outputs
-        }
+        reply = _call(self._predict, request, seconds, ("NOT_FOUND",))
+        return {entry.key: _values(entry.value) for entry in reply.outputs}
 
     def close(self) -> None:
         self._channel.close()
 
     def _method(self, name: str, reply: str) -> Any:
         path = f"/tensorflow.serving.PredictionService/{name}"
-        return self._channel.unary_unary(path, lambda own: own.SerializeToString(), message_class(reply).FromString)
+        return self._channel.unary_unary(path, lambda sent: sent.SerializeToString(), message_class(reply).FromString)
 
 
 def _call(method: Any, request: Any, seconds: float, not_served: tuple[str, ...]) -> Any:
@@ -56,6 +51,11 @@ def _call(method: Any, request: Any, seconds: float, not_served: tuple[str, ...]
     except grpc.RpcError as error:
         kind = NotServedError if error.code().name in not_served else RankError
         raise kind(f"The model server answered {error.code().name}: {error.details()}") from error
+
+
+def _signature(message: Any) -> Signature:
+    inputs = {entry.key: _input(entry.value) for entry in message.inputs}
+    return Signature(inputs, [entry.key for entry in message.outputs])
 
 
 def _input(tensor: Any) -> Input:

@@ -56,9 +56,8 @@ def _text(value: Any, logged: str, zone: str) -> str:
     if isinstance(value, Decimal):
         return str(int(value) if value == value.to_integral_value() else value)
     if isinstance(value, datetime):
-        local = (
-            value.astimezone(ZoneInfo(detail if kind == "timestamp" and detail else zone)) if value.tzinfo else value
-        )
+        zone = detail if kind == "timestamp" and detail else zone
+        local = value.astimezone(ZoneInfo(zone)) if value.tzinfo else value
         return local.replace(tzinfo=None).isoformat(" ", "microseconds").rstrip("0").rstrip(".")
     if isinstance(value, time):
         digits = int(math.log10(10**9 // _NANOSECONDS.get(detail, 1000)))

@@ -25,16 +25,16 @@ def lenient_label(column: str) -> str:
 class Candidates:
     """Gives the columns of a sequence of mappings, or of a data frame of pandas, Polars or Arrow."""
 
-    def __init__(self, given: Any) -> None:
-        if isinstance(given, Mapping):
+    def __init__(self, rows: Any) -> None:
+        if isinstance(rows, Mapping):
             raise ValueError("Pass the candidates as a list with a mapping for each, or as a data frame.")
-        self._frame = given if hasattr(given, "columns") else None
+        self._frame = rows if hasattr(rows, "columns") else None
         if self._frame is None:
-            self._rows = [row if type(row) is dict else dict(row) for row in given]
+            self._rows = [row if type(row) is dict else dict(row) for row in rows]
             self.count, self.names = len(self._rows), frozenset[str]().union(*self._rows)
             return
-        names = list(getattr(given, "column_names", given.columns))
-        self.count, self.names = len(given), frozenset(names)
+        names = list(getattr(rows, "column_names", rows.columns))
+        self.count, self.names = len(rows), frozenset(names)
         if len(self.names) < len(names):
             raise ValueError(f"The data frame has two columns called {max(names, key=names.count)!r}. Drop one.")
 
@@ -96,21 +96,21 @@ class Version:
         self, user: Values, candidates: Candidates, is_lenient: Callable[[str], bool] = lambda column: False
     ) -> Request:
         """Raise ValueError for a column that is absent, misspelt or unfit, unless `is_lenient` excuses it."""
-        given, needed = candidates.names.union(user), self.needed
-        unused, whole_rows = given - self.taken, self.columns[DEFAULT].keys() - {self.time_input}
-        if not needed <= given and whole_rows <= given:  # With every joined column, no table's key is needed.
+        passed, needed = candidates.names.union(user), self.needed
+        unused, whole_rows = passed - self.taken, self.columns[DEFAULT].keys() - {self.time_input}
+        if not needed <= passed and whole_rows <= passed:  # With every joined column, no table's key is needed.
             needed = frozenset(whole_rows)
-        if absent := [column for column in sorted(needed - given) if not is_lenient(column)]:
+        if absent := [column for column in sorted(needed - passed) if not is_lenient(column)]:
             raise self._refusal(f"needs {', '.join(absent)}. Pass None for a value that is missing", unused)
-        for name, column in _misspelt(unused, self.taken - given) if unused else ():
+        for name, column in _misspelt(unused, self.taken - passed) if unused else ():
             if not (is_lenient(name) or is_lenient(column)):
                 raise self._refusal(f"takes {column}, not {name}. If {name} is meant, pass {column}=None beside it")
         signature = RANK if RANK in self.columns else DEFAULT
-        if OVERRIDING in self.columns and given & (self.taken - self.columns[RANK].keys()):
+        if OVERRIDING in self.columns and passed & (self.taken - self.columns[RANK].keys()):
             signature = OVERRIDING
-        inputs, excused = {}, set(needed - given)
+        inputs, excused = {}, set(needed - passed)
         for column, name in self.columns[signature].items():
-            shared = user.get(column, _ABSENT if column in needed and column in given else None)
+            shared = user.get(column, _ABSENT if column in needed and column in passed else None)
             if column in candidates.names:
                 cells = candidates.column(column, shared)
             else:

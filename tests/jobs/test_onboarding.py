@@ -18,9 +18,9 @@ from freshrank_jobs.cli.check import check_spec
 from freshrank_jobs.cli.init import drafted_spec
 from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
-from freshrank_jobs.onboarding.paths import path_pattern
 from freshrank_jobs.onboarding.preview import Preview
-from freshrank_jobs.onboarding.services import service_trials
+from freshrank_jobs.onboarding.services import checks_of_services
+from freshrank_jobs.onboarding.times import path_pattern
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.runner import run_stage
@@ -231,7 +231,7 @@ def test_check_shows_days_rows_labels_and_features_and_stores_nothing(settings, 
 
 
 def test_check_tries_each_service_that_is_set(services, monkeypatch):
-    assert report(service_trials(services, "any"), (said := []).append) == []
+    assert report(checks_of_services(services, "any"), (said := []).append) == []
     assert f"model server   {services.serving_url} answers" in said
     monkeypatch.delenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES")
     with socket.socket() as deaf:
@@ -239,7 +239,7 @@ def test_check_tries_each_service_that_is_set(services, monkeypatch):
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
         monkeypatch.setenv(f"AIRFLOW_CONN_{services.spark_conn_id.upper()}", json.dumps({"host": "spark" + url[4:]}))
         down = services.model_copy(update={"serving_url": url, "airflow_url": url, "mlflow_uri": url})
-        failed = report(service_trials(down, "any"), print)
+        failed = report(checks_of_services(down, "any"), print)
     assert failed == ["Spark master", "MLflow", "model server", "serving folder", "Airflow"]
 
 
@@ -247,13 +247,13 @@ def test_check_tells_the_servers_folder_from_another_and_refuses_spark_connect(p
     pipeline.run(0)
     elsewhere = pipeline.settings.model_copy(update={"serving_folder": tmp_path})
     with pytest.raises(FreshrankError, match=r"has no models\.config"):
-        service_trials(elsewhere, pipeline.name)["serving folder"]()
+        checks_of_services(elsewhere, pipeline.name)["serving folder"]()
     (tmp_path / "models.config").write_text("model_config_list {}")
     with pytest.raises(FreshrankError, match=r"serves 1\. .* reads another folder"):
-        service_trials(elsewhere, pipeline.name)["serving folder"]()
+        checks_of_services(elsewhere, pipeline.name)["serving folder"]()
     monkeypatch.setenv("SPARK_REMOTE", "sc://127.0.0.1")
     with pytest.raises(FreshrankError, match="Spark Connect is not supported"):
-        service_trials(elsewhere, pipeline.name)["Spark master"]()
+        checks_of_services(elsewhere, pipeline.name)["Spark master"]()
 
 
 def test_init_proposes_history_for_a_user_an_item_and_a_time_and_check_says_what_to_send(settings, tmp_path, capsys):

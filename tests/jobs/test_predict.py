@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.clients.serving import ServingClient
-from freshrank.errors import InputError, PermanentError
+from freshrank.errors import DamagedError, InputError, PermanentError
 from freshrank.evaluation.results import Probe
 from freshrank.features.counters import Counter
 from freshrank.features.kinds import feature_kinds
@@ -19,8 +19,8 @@ from freshrank.records.schema import Schema
 from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.context import Context
 from freshrank_jobs.local.spark_session import quiet_spark
-from freshrank_jobs.prediction.reading import Rows
-from freshrank_jobs.prediction.scoring import Scoring
+from freshrank_jobs.prediction.rows import Rows
+from freshrank_jobs.prediction.saved_model import SavedModel
 from freshrank_jobs.stages.runner import run_stage
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.training import checkpoint
@@ -66,7 +66,7 @@ def logs(count, seed, users, items):
 
 
 @pytest.mark.usefixtures("spark")
-def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path):
+def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path, monkeypatch):
     pq.write_table(logs(6000, 0, USERS, ITEMS), tmp_path / f"{DAY}.parquet")
     pq.write_table(pa.table({"item": ["007", "🙂"], "brand": ["Ä", "B"]}), tmp_path / "items.parquet")
     pq.write_table(logs(1000, 1, [*USERS, 2**53 + 3, 5], [*ITEMS, "unseen", "未知"]), tmp_path / "2020-01-01.parquet")
@@ -115,11 +115,17 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
     for half, rows in enumerate(pq.read_table(tmp_path / "2020-01-01.parquet").to_batches(500)):
         (folder / f"half={half}").mkdir()
         pq.write_table(pa.table(rows), folder / f"half={half}/rows.parquet")
-    assert Prediction(services, spec, folder, keep=["n", "half"]).write(tmp_path / "scored") == 1000
-    in_spark = pq.read_table(tmp_path / "scored")
-    assert in_spark["n"].to_pylist() == list(range(1000))
-    assert in_spark["half"].to_pylist() == ["0"] * 500 + ["1"] * 500
-    np.testing.assert_allclose(np.column_stack([in_spark["click"], in_spark["skip"]]), expected, atol=1e-5, rtol=0)
+    for place, driver_bytes in {"here": 1 << 30, "in Spark": 0}.items():
+        monkeypatch.setattr("freshrank_jobs.extract.engine.DRIVER_BYTES", driver_bytes)
+        assert Prediction(services, spec, folder, keep=["n", "half"]).write(tmp_path / place) == 1000
+        scored = pq.read_table(tmp_path / place)
+        assert scored["n"].to_pylist() == list(range(1000))
+        assert scored["half"].to_pylist() == ["0"] * 500 + ["1"] * 500
+        np.testing.assert_allclose(np.column_stack([scored["click"], scored["skip"]]), expected, atol=1e-5, rtol=0)
+
+    without_server = services.model_copy(update={"serving_url": None})
+    Prediction(without_server, spec, tmp_path / "2020-01-01.parquet").write(tmp_path / "scores.parquet")
+    np.testing.assert_allclose(pd.read_parquet(tmp_path / "scores.parquet"), expected, atol=1e-5, rtol=0)
 
     # MLflow's copy, on rows as callers send them.
     probe, model = context.run().require(Probe), mlflow.pyfunc.load_model("models:/parity@champion")
@@ -138,14 +144,8 @@ HEADERLESS = make_spec(
 def read(settings, path, text, spec=HEADERLESS):
     """Return the rows as the model gets them."""
     path.write_text(text)
-    sent = []
-
-    def model(columns):
-        sent.extend(zip(*columns.values(), strict=True))
-        return {"click": [0.5] * len(columns["user"])}
-
-    scoring = Scoring(Rows.open(list_files(str(path)), spec.logs, Schema.of(spec)), None)
-    list(scoring.in_this_process(model, lambda: quiet_spark(settings, 0)))
+    requests = Rows.open(list_files(str(path)), spec).read(lambda: quiet_spark(settings, 0))
+    sent = [row.values() for request, _ in requests for row in request.to_pylist()]
     return [tuple(None if value != value else value for value in row) for row in sent]
 
 
@@ -172,6 +172,12 @@ def test_rows_may_be_laid_out_as_the_logs_or_name_their_columns(settings, tmp_pa
 def test_an_unreadable_row_is_named_and_nothing_is_scored(settings, tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(settings, tmp_path / "rows.jsonl", text)
+
+
+def test_a_damaged_export_is_an_error_and_no_crash(tmp_path):
+    (tmp_path / "saved_model.pb").write_bytes(b"half a model")
+    with pytest.raises(DamagedError, match="The model's files cannot be loaded"):
+        SavedModel(tmp_path)
 
 
 def test_with_nothing_live_it_says_so(services, tmp_path):

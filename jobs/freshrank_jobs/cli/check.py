@@ -44,28 +44,26 @@ def check_deployment(settings: Settings, file: Path, spec: Spec, day: Period | N
 
 def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
     logs, source = spec.logs, Source(spec.logs)
-    found = list(filter(source.has_begun, source.periods()))
-    if logs.in_day_files and not (found or day):
+    begun = list(filter(source.has_begun, source.periods()))
+    if logs.in_day_files and not (begun or day):
         raise InputError(
             f"No day of logs is at {logs.path}. Check logs.path, where {{day}} stands for a date such as 2026-01-03, "
             "20260103 or 2026/01/03. For another order, write {year}, {month} and {day} apart."
         )
-    day = day or (found[-1] if found else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
+    day = day or (begun[-1] if begun else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
     with progress.status("Reading the first rows"):
         preview = Preview.of(spec, day, partial(quiet_spark, settings, 0))
-    days, tally = found or preview.days, preview.tally
-    among = "" if found or preview.is_whole else " in the rows tried"
+    days, tally = begun or preview.days, preview.tally
+    among = "" if begun or preview.is_whole else " in the rows tried"
     results.print(f"{'Hours' if logs.hourly else 'Days'}{among}: {len(days)}, from {days[0]} to {days[-1]}")
-    which = (
-        f"{'All' if preview.is_whole else 'The first'} {tally.rows + tally.filtered:,} rows"
-        + f" of {day}" * logs.by_day
-    )
+    which = f"{'All' if preview.is_whole else 'The first'} {tally.rows + tally.filtered:,} rows"
+    which += f" of {day}" * logs.by_day
     results.print(
         f"{which}: {tally.kept:,} kept, {tally.filtered:,} filtered, {tally.rejected.total():,} unusable, "
         f"{tally.duplicates:,} duplicates"
     )
     for reason, rows in tally.rejected.most_common():
-        example = next(rejects.example(each) for each in tally.rejects if each.rejection == reason)
+        example = next(rejects.example(row) for row in tally.rejects if row.rejection == reason)
         results.print(f"  {reason} in {rows:,}. For example, {example}")
     results.print(f"Labels: {', '.join(_label(tally, *entry) for entry in preview.label_rates().items())}\n")
     for note in [*preview.notes, *([source.offset_remark(offset)] if (offset := source.offset(day)) else [])]:
@@ -82,12 +80,14 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         table.add_row(Text(name), kind, f"{missing:.1%}", Text(sketch))
     results.print()
     results.print(table)
-    if remembered := [each.name for each in preview.signatures.schema.remembered]:
+    if remembered := [feature.name for feature in preview.signatures.schema.remembered]:
         results.print(f"A run computes these from earlier rows, so they are not shown: {', '.join(remembered)}")
     results.print()
-    from freshrank_jobs.onboarding.services import service_trials  # Its imports would delay a message about the spec.
+    from freshrank_jobs.onboarding.services import (
+        checks_of_services,  # Its imports would delay a message about the spec.
+    )
 
-    failed = report(service_trials(settings, spec.name), results.print)
+    failed = report(checks_of_services(settings, spec.name), results.print)
     if failed:
         raise FreshrankError(f"The spec fits the logs, but these do not work: {', '.join(failed)}.")
 
@@ -101,5 +101,5 @@ def _show_what_to_send(signatures: Signatures) -> None:
     sent = signatures.inputs(RANK)
     results.print(f"\nA caller of `{RANK}` sends these, each once or for every candidate: {', '.join(sent.values())}")
     joined = [column for table in signatures.tables for column in table.columns]
-    if carried := [*joined, *(each.name for each in signatures.schema.remembered if each.name not in sent)]:
+    if carried := [*joined, *(part.name for part in signatures.schema.remembered if part.name not in sent)]:
         results.print(f"The served model looks up the rest: {', '.join(carried)}")

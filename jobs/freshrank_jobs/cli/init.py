@@ -11,9 +11,8 @@ from freshrank.spec.logs import Logs
 from freshrank_jobs.cli.console import progress
 from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.draft import day_to_run, draft
-from freshrank_jobs.onboarding.paths import absolute, path_pattern
-from freshrank_jobs.onboarding.sampling import take_sample
-from freshrank_jobs.onboarding.times import is_named_for_export, zone_of
+from freshrank_jobs.onboarding.sample import take_sample
+from freshrank_jobs.onboarding.times import absolute, is_named_for_export, path_pattern, zone_of
 
 
 def drafted_spec(settings: Settings, path: str, label: str, told: dict[str, object]) -> str:

@@ -1,39 +1,28 @@
 """`freshrank predict` scores a file or a folder of raw rows, with the live model or any other version."""
 
 import json
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from freshrank.clients.serving import ServingClient
-from freshrank.errors import InputError, PermanentError
-from freshrank.lifecycle.plan import Plan
-from freshrank.lifecycle.versions import Version
+from freshrank.errors import InputError
 from freshrank.logs.listing import Listing
 from freshrank.logs.source import list_files
-from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.bundles import open_bundle
-from freshrank.state.opening import open_workspace
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.snapshots import Snapshot, live_snapshot
-from freshrank.state.versions import Versions
 from freshrank.storage.files import staged_file, staged_folder
 from freshrank.storage.scratch import scratch
+from freshrank_jobs.extract.engine import Engine
+from freshrank_jobs.extract.reader import Logged
 from freshrank_jobs.local.output import output_to
 from freshrank_jobs.local.spark_session import quiet_spark
-from freshrank_jobs.prediction.reading import Rows
-from freshrank_jobs.prediction.scoring import Model, Scoring, loaded, write_parquet
-from freshrank_jobs.release.exports import fetch_export
-from freshrank_jobs.release.folder import ServingFolder
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.prediction.predictor import Predictor, StoredVersion, scored
+from freshrank_jobs.prediction.rows import Rows
+from freshrank_jobs.prediction.saved_model import SavedModel
 
 
 @dataclass(frozen=True)
@@ -49,8 +38,8 @@ class Prediction:
             raise InputError(
                 f"{self.source} is a folder, whose scores go into a folder of Parquet files. Name it in --output."
             )
-        for table in self._tables():
-            yield from (json.dumps(row, default=str) for row in table.to_pylist())
+        for table in self._tables() if self._has_rows else ():
+            yield from map(json.JSONEncoder(default=str).encode, table.to_pylist())
 
     def write(self, output: Path) -> int:
         """Write Parquet, which appears only once it is whole. Return how many rows it has."""
@@ -62,82 +51,71 @@ class Prediction:
             raise InputError(f"{output} exists. Give --output a new name.")
         if not self._has_rows:
             raise InputError(f"There are no rows to score in {self.source}.")
-        if not self.source.is_dir():
-            with staged_file(output) as attempt:
-                return write_parquet(self._tables(), self._scoring.result, attempt)
-        scoring = self._scoring
-        with self._export() as export, staged_folder(output.resolve()) as attempt:
-            return scoring.in_spark(quiet_spark(self.settings, self._listing.size), export, attempt)
+        if self.source.is_dir():
+            with staged_folder(output.resolve()) as attempt:
+                return self._write_parts(attempt)
+        with staged_file(output) as attempt:
+            return _write_parquet(self._tables(), self._rows.result, attempt)
 
     def _tables(self) -> Iterator[pa.Table]:
-        if self._has_rows:
-            scoring = self._scoring
-            with self._model() as model:
-                yield from scoring.in_this_process(model, partial(quiet_spark, self.settings, self._listing.size))
+        requests = self._rows.read(partial(quiet_spark, self.settings, self._listing.size))
+        return scored(self._predictor(), self._rows, requests)
+
+    def _write_parts(self, folder: Path) -> int:
+        """Write a file for each task, whose names are in the order of the rows. Return how many rows there are."""
+        rows = self._rows
+        with self._stored.export() as export, scratch() as indexes, output_to(self.settings.log_file("predict")):
+
+            def work(task: int, logged: Iterator[Logged]) -> int:
+                tables = scored(_loaded(export), rows, rows.requests(logged))
+                return _write_parquet(tables, rows.result, folder / f"part-{task:05}.parquet")
+
+            engine = Engine(partial(quiet_spark, self.settings, self._listing.size), indexes)
+            return sum(rows.shaping(engine).map(engine, work))
+
+    def _predictor(self) -> Predictor:
+        """Ask a server that is up for the live model. Starting one takes longer than loading the export here."""
+        from freshrank_jobs.release.servers import advertised_url
+
+        if self.number is None and (url := self.settings.serving_url or advertised_url(self.settings)):
+            from freshrank.clients.serving import ServingClient
+
+            server, labels = ServingClient.each(url, self.spec.name)[0], self._rows.schema.labels
+            return lambda request: server.predict(request.to_pydict(), labels)
+        with self._stored.export() as export, output_to(self.settings.log_file("predict")):
+            return SavedModel(export)
 
     @cached_property
     def _has_rows(self) -> bool:
         if not self.source.exists():
             raise InputError(f"There is no file {self.source}. Give Parquet, CSV or JSON lines, or a folder of those.")
-        return bool(self._version and self._listing.size)
+        return bool(self._stored and self._listing.size)
 
     @cached_property
     def _listing(self) -> Listing:
         return list_files(str(self.source.resolve()))
 
     @cached_property
-    def _version(self) -> Version:
-        name, workspace = self.spec.name, open_workspace(self.settings, self.spec.name)
-        live = ReleaseLog(workspace).live
-        if version := Versions(workspace).get(self.number or (live.version if live else 0)):
-            return version
-        if self.number:
-            raise InputError(f"{name} has no version {self.number}. `freshrank status` lists those that it has.")
-        raise PermanentError(f"No model of {name} is live. `freshrank run` makes one; `status` tells of past runs.")
+    def _stored(self) -> StoredVersion:
+        return StoredVersion.find(self.settings, self.spec, self.number)
 
     @cached_property
-    def _run(self) -> Run:
-        return Run(open_workspace(self.settings, self.spec.name), self._version.run)
-
-    @cached_property
-    def _scoring(self) -> Scoring:
-        # The spec may have been edited since: what counts is what the version takes.
-        run, keep = self._run, list(dict.fromkeys(self.keep))
-        trained = run.brief_plan.spec if run.has(Plan) else self.spec
-        if clash := [name for name in keep if name in trained.labels]:
+    def _rows(self) -> Rows:
+        if clash := [name for name in self.keep if name in self._stored.spec.labels]:
             raise InputError(f"The scores' column is called {clash[0]!r} too. Keep an id, and join on that.")
-        logs = self.spec.logs.model_copy(update={"derive": trained.logs.derive})
-        snapshot = None
-        if trained.serving.sent:
-            snapshot = Snapshot.of(run.brief_plan) if self.number else live_snapshot(run.workspace)
-        rows = Rows.open(self._listing, logs, Schema.of(trained), keep)
-        return Scoring(rows, open_bundle(snapshot, run.workspace, trained) if snapshot else None)
+        return Rows.open(self._listing, self._stored.spec, self._stored.sent, list(dict.fromkeys(self.keep)))
 
-    @contextmanager
-    def _model(self) -> Iterator[Model]:
-        if self.number is None:
-            with model_server(self.settings) as url:
-                yield partial(
-                    ServingClient.each(url, self.spec.name)[0].predict, labels=self._scoring.rows.schema.labels
-                )
-        else:
-            with self._export() as export, output_to(self.settings.log_file("predict")):
-                model = loaded(export)
-            yield model.scores
 
-    @contextmanager
-    def _export(self) -> Iterator[Path]:
-        """Yield a copy, which no release can remove. A refreshed export is nowhere but in the servers' folder."""
-        settings, run, name = self.settings, self._run, self.spec.name
-        snapshot = None if self.number else live_snapshot(run.workspace)
-        with scratch() as folder:
-            if not (snapshot and run.has(Plan)) or snapshot == Snapshot.of(run.brief_plan):
-                fetch_export(settings, run.workspace, self._version.number, run.name, folder)
-            elif ServingFolder.exists(settings) and (stable := (serving := ServingFolder(settings)).entry(name).stable):
-                shutil.copytree(serving.files(name, stable), folder, dirs_exist_ok=True)
-            else:
-                raise InputError(
-                    "The live model has been refreshed, and this machine does not see FRESHRANK_SERVING_FOLDER. "
-                    f"--version {self._version.number} scores with the features that it was released with."
-                )
-            yield folder
+@cache
+def _loaded(export: Path) -> SavedModel:
+    """A worker of Spark runs many tasks, and loads the model once."""
+    return SavedModel(export)
+
+
+def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, path: Path) -> int:
+    count = 0
+    with pq.ParquetWriter(path, schema) as writer:
+        for table in tables:
+            writer.write_table(table)
+            count += len(table)
+    return count

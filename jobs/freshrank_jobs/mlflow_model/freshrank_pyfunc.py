@@ -23,8 +23,8 @@ class Export:
         with self._session.graph.as_default():
             self._tensors = tf.compat.v1.saved_model.loader.load(self._session, ["serve"], str(folder)).signature_def
         signatures = {
-            name: Signature({key: Input(tensor.dtype == tf.string) for key, tensor in own.inputs.items()}, [])
-            for name, own in self._tensors.items()
+            name: Signature({key: Input(tensor.dtype == tf.string) for key, tensor in signature.inputs.items()}, [])
+            for name, signature in self._tensors.items()
         }
         description = json.loads(Path(folder, "assets.extra/freshrank.json").read_text("utf-8"))
         self._version = Version(0, signatures, description)
@@ -40,8 +40,8 @@ class Export:
                     for name, tensor in tensors.inputs.items()
                 }
             outputs = self._session.run({label: tensors.outputs[label].name for label in scores}, feeds)
-            for label, own in scores.items():
-                own += outputs[label].tolist()
+            for label in scores:
+                scores[label] += outputs[label].tolist()
         return scores
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
@@ -83,15 +83,20 @@ def aliases(inputs: Mapping[str, str], time_column: str | None) -> dict[str, str
 def calls(inputs: Columns) -> Iterator[dict[str, Sequence[Any]]]:
     """Divide the rows among requests that an export accepts. An input with one value keeps it for all rows."""
     lengths = [len(values) for values in inputs.values()]
-    characters, start = np.zeros(max(lengths) if min(lengths) else 0, np.int64), 0
+    characters = np.zeros(max(lengths) if min(lengths) else 0, np.int64)
     for values in inputs.values():
         if len(characters) and isinstance(values[0], str):
             characters += np.fromiter(map(len, values), np.int64)
+    for span in spans_of_calls(characters):
+        yield {name: values if len(values) == 1 else values[span] for name, values in inputs.items()}
+
+
+def spans_of_calls(characters: np.ndarray) -> Iterator[slice]:
+    """Given the length of each row's texts, yield the rows of each call."""
+    start = 0
     while start < len(characters):
         fitting = np.searchsorted(np.cumsum(characters[start : start + ROWS_A_CALL]), CHARACTERS_A_CALL)
-        stop = start + max(int(fitting), 1)
-        yield {name: values if len(values) == 1 else values[start:stop] for name, values in inputs.items()}
-        start = stop
+        yield slice(start, start := start + max(int(fitting), 1))
 
 
 def _load_pyfunc(path: str) -> Export:

@@ -12,10 +12,9 @@ from freshrank.logs.source import Source
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank.spec.names import folded, mentioned
-from freshrank_jobs.onboarding.keys import Keys
-from freshrank_jobs.onboarding.outcomes import is_outcome
+from freshrank_jobs.onboarding.keys import Keys, is_outcome
 from freshrank_jobs.onboarding.roles import Role, role_of
-from freshrank_jobs.onboarding.sampling import Sample
+from freshrank_jobs.onboarding.sample import Sample
 
 SMALL_DAY, LARGE_DAY = 10_000, 20_000_000
 _VAGUE_NAME = re.compile(
@@ -97,9 +96,8 @@ def _plain(text: str) -> str:
 def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
     logs: Logs = sample.logs
     yield "logs:"
-    yield f"  path: {_yaml(logs.path)}" + (
-        "" if logs.time or logs.in_day_files else "  # no time was found (see --time), so it is the day that is run"
-    )
+    untimed = "  # no time was found (see --time), so it is the day that is run"
+    yield f"  path: {_yaml(logs.path)}" + ("" if logs.time or logs.in_day_files else untimed)
     for key in ("format", "delimiter", "columns", "time", "time_format"):
         if value := getattr(logs, key):
             yield _wrapped(key, value) if isinstance(value, list) else f"  {key}: {_yaml(value)}"
@@ -110,17 +108,12 @@ def _logs(sample: Sample, roles: Mapping[str, Role]) -> Iterator[str]:
     if logs.encoding:
         yield f"  encoding: {_yaml(logs.encoding)}  # a guess: see that the text in `freshrank check` reads well"
     if logs.expand:
-        keys = ", ".join(
-            f"{key}: {_yaml(value)}" for key, value in logs.expand.model_dump(exclude_defaults=True).items()
-        )
+        lists = logs.expand.model_dump(exclude_defaults=True)
+        keys = ", ".join(f"{key}: {_yaml(value)}" for key, value in lists.items())
         yield f"  expand: {{{keys}}}  # a row for each item shown, with item, position and clicked"
     commas = [(name, role.comma) for name, role in roles.items() if role.comma]
-    marks = [
-        logs.decimal,
-        *(_decimal_mark(text) for _, text in commas),
-        "," if commas and logs.delimiter == ";" else None,
-    ]
-    if mark := next(filter(None, marks), None):
+    marks = [logs.decimal, *(_decimal_mark(text) for _, text in commas)]
+    if mark := next(filter(None, marks), "," if commas and logs.delimiter == ";" else None):
         yield f"  decimal: {_yaml(mark)}"
     elif commas:
         raise InputError(
@@ -141,9 +134,9 @@ def _features(roles: Mapping[str, Role], positions: Mapping[str, int]) -> Iterat
         if names := [name for name, role in roles.items() if role.kind == kind]:
             yield _wrapped(kind, names)
     for kind in ("multi", "vectors"):
-        if own := {name: role.options for name, role in roles.items() if role.kind == kind}:
+        if options := {name: role.options for name, role in roles.items() if role.kind == kind}:
             yield f"  {kind}:"
-            yield from (f"    {_yaml(name)}: {json.dumps(options)}" for name, options in own.items())
+            yield from (f"    {_yaml(name)}: {json.dumps(options[name])}" for name in options)
     if guessed := [_yaml(name) for name, role in roles.items() if role.guessed]:
         yield from _comment(f"Check these guesses; an id is categorical, a quantity numeric: {', '.join(guessed)}")
     if 0 < len(positions) < sum(bool(role.kind) for role in roles.values()):

@@ -24,7 +24,7 @@ from freshrank_jobs.extract.duplicates import Marked, find_copies
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.slices import Splits
 from freshrank_jobs.extract.survey import DaySurvey
-from freshrank_jobs.onboarding.sampling import SAMPLE_ROWS, SAMPLE_VALUES
+from freshrank_jobs.onboarding.sample import SAMPLE_ROWS, SAMPLE_VALUES
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -60,35 +60,31 @@ class Preview:
             raise InputError(f"None of the first {read:,} rows of {day} is kept. Check logs.where, or the day.")
         require_no_leak(spec, days.input_files, start_spark)
         require_no_hindsight(spec, [tally.joins])
-        kept = concatenated(
-            [
-                batch.values.take(np.delete(np.arange(len(batch.time)), copies.get(at, [])))
-                for at, batch in enumerate(batches)
-            ]
-        )
-        found = sorted({batch.day for batch in batches if batch.day})
+        originals = (np.delete(np.arange(len(batch.time)), copies.get(at, [])) for at, batch in enumerate(batches))
+        kept = concatenated([batch.values.take(rows) for batch, rows in zip(batches, originals, strict=True)])
+        periods = sorted({batch.day for batch in batches if batch.day})
         origins = days.origins(start_spark) if days.joined else None
         signatures = Signatures(Schema.of(spec), origins.tables() if origins else [], spec.serving.sent)
         notes = [*(join_notes(spec, origins, tally.joins) if origins else ()), *rejects.empty_columns(spec, tally)]
         notes += input_files.notes
-        return cls(spec, with_text_ids(kept), tally, read < most, found, signatures, notes)
+        return cls(spec, with_text_ids(kept), tally, read < most, periods, signatures, notes)
 
     def first_rows(self, count: int) -> Iterator[dict[str, object]]:
         names = Schema.of(self.spec).inputs | {name: label_column(name) for name in self.spec.labels}
         for row in self.kept.slice(0, count).to_pylist():
-            yield {name: _rounded(row[own]) for name, own in names.items()}
+            yield {name: _rounded(row[stored]) for name, stored in names.items()}
 
     def request(self) -> dict[str, object]:
         """Return the body of a REST request for the first row."""
         schema, row = Schema.of(self.spec), self.kept.slice(0, 1).to_pylist()[0]
-        sent = {own: _rounded(schema.as_sent(name, [row[own]])[0]) for name, own in schema.served_inputs.items()}
-        for feature in (each for each in schema.remembered if each.name in self.spec.serving.sent):
+        sent = {name: _rounded(schema.as_sent(column, [row[name]])[0]) for column, name in schema.served_inputs.items()}
+        for feature in (feature for feature in schema.remembered if feature.name in self.spec.serving.sent):
             sent[self.signatures.names[feature.name]] = [0] * feature.width if isinstance(feature, Counter) else ""
         return {"instances": [sent]}
 
     def label_rates(self) -> dict[str, float]:
         labels = {name: self.kept[label_column(name)].to_numpy() for name in self.spec.labels}
-        return {name: (own == 1).sum() / max((own != UNKNOWN_LABEL).sum(), 1) for name, own in labels.items()}
+        return {name: (rows == 1).sum() / max((rows != UNKNOWN_LABEL).sum(), 1) for name, rows in labels.items()}
 
     def features(self) -> Iterator[tuple[str, str, float, str]]:
         """Yield each feature's name, its kind, the share of rows that lack it, and a sketch of its values."""

@@ -26,20 +26,13 @@ _ID_WORDS |= {"user", "item", "movie", "product", "post", "campaign", "site", "d
 _QUANTITY_WORDS = {"age", "amount", "avg", "cnt", "cost", "count", "days", "duration", "followers", "height", "hours"}
 _QUANTITY_WORDS |= {"length", "minutes", "n", "num", "price", "rate", "score", "seconds", "size", "total", "views"}
 _QUANTITY_WORDS |= {"balance", "bid", "budget", "cents", "clicks", "fee", "impressions", "income", "likes", "micros"}
-_QUANTITY_WORDS |= {
-    "plays",
-    "qty",
-    "quantity",
-    "revenue",
-    "salary",
-    "sales",
-    "shares",
-    "spend",
-    "sum",
-    "votes",
-    "weight",
-}
+_QUANTITY_WORDS |= {"plays", "qty", "quantity", "revenue", "salary", "sales", "shares", "spend", "sum", "votes"}
+_QUANTITY_WORDS |= {"weight"}
 _PROBABILITY_WORDS = {"p", "pctr", "pcvr", "pred", "predicted", "prediction", "prob", "proba", "probability", "true"}
+_NUMBER = re.compile(
+    r"\s*[-+]?(\d+(,\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+|\d+\.\d*|\.\d+)([eE][-+]?\d{1,2})?\s*",
+    re.ASCII,
+)
 _ADDRESS = re.compile(r"(.* |client|user|remote|src)?ip(v)? ?(addr|address)?( (int|num|long|hash))?")
 # A word for something that a user does with an item.
 REACTION = re.compile(
@@ -61,6 +54,9 @@ class Role:
 
 
 _UNIQUE = Role(None, "it differs in every row, as a row's id does", is_unique=True)
+_PROBABILITY = Role(
+    None, "it seems to be a probability that a model or a simulator gave, which a request will not have"
+)
 
 
 def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_], is_quoted: bool = False) -> Role:
@@ -75,7 +71,7 @@ def role_of(name: str, values: pa.Array, labels: NDArray[np.bool_], is_quoted: b
         return Role(None, "it gives the label away")
     if listed:
         return _vector(values) or _list(column, "|")
-    if looks_like_time(name, column.given):
+    if looks_like_time(name, column.present):
         return Role(None, "it is a time, and tomorrow's will be new")
     return _number(name, column, is_quoted) if column.numbers is not None else _text(column)
 
@@ -86,21 +82,19 @@ class _Column:
         self.distinct: list[str] = encoded.dictionary.to_pylist()
         self.codes, self._labels = encoded.indices.to_numpy(), labels
         self.counts = np.bincount(self.codes)
-        self.is_given = np.array([text.strip().lower() not in MISSING_NUMBERS for text in self.distinct])
-        self.given = [text for text, given in zip(self.distinct, self.is_given, strict=True) if given]
-        self.rows = int(self.counts[self.is_given].sum())
+        self.is_present = np.array([text.strip().lower() not in MISSING_NUMBERS for text in self.distinct])
+        self.present = [text for text, is_present in zip(self.distinct, self.is_present, strict=True) if is_present]
+        self.rows = int(self.counts[self.is_present].sum())
 
     @property
     def is_unique(self) -> bool:
-        return len(self.given) > 0.98 * self.rows > 0.5 * len(self.codes)
+        return len(self.present) > 0.98 * self.rows > 0.5 * len(self.codes)
 
     @cached_property
     def numbers(self) -> Floats | None:
         """Return each distinct value as a number, or None unless nearly all rows hold a number or nothing."""
-        found = np.array(
-            [_parsed(text) if given else np.nan for text, given in zip(self.distinct, self.is_given, strict=True)]
-        )
-        return found if self.counts[~np.isnan(found)].sum() >= max(0.99 * self.rows, 1) else None
+        numbers = np.where(self.is_present, list(map(_parsed, self.distinct)), np.nan)
+        return numbers if self.counts[~np.isnan(numbers)].sum() >= max(0.99 * self.rows, 1) else None
 
     @property
     def only_on_positives(self) -> bool:
@@ -129,19 +123,13 @@ class _Column:
 
 
 def _parsed(text: str) -> float:
-    if re.fullmatch(
-        r"\s*[-+]?(\d+(,\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|\d{1,3}(\.\d{3})+,\d+|\d*\.\d*)([eE][-+]?\d{1,2})?\s*",
-        text,
-        re.ASCII,
-    ):
-        point_last = "," in text and text.rfind(".") > text.rfind(",")
-        plain = text.replace(",", "") if point_last or text.count(",") > 1 else text.replace(".", "").replace(",", ".")
-        return (
-            float(plain if "," in text else text)
-            if re.search(r"\d", text.partition("e")[0].partition("E")[0])
-            else np.nan
-        )
-    return np.nan
+    """Read a number with either decimal mark, and with or without its thousands grouped. Other text is NaN."""
+    if not _NUMBER.fullmatch(text):
+        return np.nan
+    if "," not in text:
+        return float(text)
+    commas_group = text.rfind(".") > text.rfind(",") or text.count(",") > 1
+    return float(text.replace(",", "") if commas_group else text.replace(".", "").replace(",", "."))
 
 
 def words_of(name: str) -> list[str]:
@@ -152,41 +140,34 @@ def _number(name: str, column: _Column, is_quoted: bool) -> Role:
     assert column.numbers is not None
     known = ~np.isnan(column.numbers)
     numbers, counts, words = column.numbers[known], column.counts[known], words_of(name)
-    commas = sorted((text for text in column.given if "," in text), key=lambda text: bool(re.search(r",\d{3}$", text)))
+    commas = sorted(
+        (text for text in column.present if "," in text), key=lambda text: bool(re.search(r",\d{3}$", text))
+    )
     if (numbers % 1).any() and numbers.min() >= 0 and numbers.max() <= 1 and _PROBABILITY_WORDS & set(words):
-        return Role(
-            None, "it seems to be a probability that a model or a simulator gave, which a request will not have"
-        )
+        return _PROBABILITY
     if words[-1:] == ["ids"] and commas:
         return _list(column, ",")
     if words[-1:] in (["id"], ["version"]) and not column.is_unique:
-        lost = as_ids(pa.array(column.given))[1].any()
+        lost = as_ids(pa.array(column.present))[1].any()
         return Role(None, "its ids have lost digits as floats") if lost else Role("categorical")
     if _ADDRESS.fullmatch(" ".join(words)):
         return _UNIQUE if column.is_unique else Role("categorical")
     if commas or (numbers % 1).any():
         return Role("numeric", comma=commas[0] if commas else None)
-    padded = any(re.match(r"0\d", text) for text in column.given)
-    named_as_id = bool(words) and (
-        words[-1] in ("id", "ids") or (words[-1] in _ID_WORDS and not _QUANTITY_WORDS & set(words))
-    )
-    if not (padded or named_as_id) and _QUANTITY_WORDS & set(words) and words[-1] != "num":
+    padded = any(re.match(r"0\d", text) for text in column.present)
+    last, is_quantity = words[-1] if words else "", bool(_QUANTITY_WORDS & set(words))
+    is_id = padded or last in ("id", "ids") or (last in _ID_WORDS and not is_quantity)
+    if is_quantity and not is_id and last != "num":
         return Role("numeric")
     if column.is_unique:
         counted_up = np.ptp(numbers) < 20 * len(numbers) or np.median(np.abs(numbers)) > 1e9
-        return (
-            _UNIQUE
-            if padded or named_as_id or is_quoted or (counted_up and not _is_skewed(numbers))
-            else Role("numeric", guessed=True)
-        )
-    is_plain = padded or named_as_id or len(numbers) <= FEW_VALUES
-    if not (padded or named_as_id or is_quoted) and _is_mostly_zero_amount(numbers, counts):
+        names_rows = is_id or is_quoted or (counted_up and not _is_skewed(numbers))
+        return _UNIQUE if names_rows else Role("numeric", guessed=True)
+    is_plain = is_id or len(numbers) <= FEW_VALUES
+    if not (is_id or is_quoted) and _is_mostly_zero_amount(numbers, counts):
         return Role("numeric", guessed=True, least=0)
-    return Role(
-        "categorical" if is_plain or is_quoted or _behaves_as_id(column, numbers, counts) else "numeric",
-        guessed=not is_plain,
-        least=int(numbers.min()),
-    )
+    is_categorical = is_plain or is_quoted or _behaves_as_id(column, numbers, counts)
+    return Role("categorical" if is_categorical else "numeric", guessed=not is_plain, least=int(numbers.min()))
 
 
 def _is_mostly_zero_amount(numbers: Floats, counts: NDArray[np.int64]) -> bool:
@@ -223,25 +204,19 @@ def _falls_steadily(ordered: NDArray[np.int64]) -> bool:
 
 
 def _text(column: _Column) -> Role:
-    some = column.given[:5000]
+    some = column.present[:5000]
     if some and all(text.startswith("[") and text.endswith("]") for text in some):
         lists = pa.array([bracketed_items(text) for text in some], pa.list_(pa.string()))
-        return (
-            Role(None, "it holds lists of lists or of objects")
-            if lists.null_count
-            else _vector(lists) or _list(column, "|")
-        )
+        if lists.null_count:
+            return Role(None, "it holds lists of lists or of objects")
+        return _vector(lists) or _list(column, "|")
     for separator in LIST_SEPARATORS:
         items = [item for text in some for item in text.split(separator) if item]
         several = sum(separator in text for text in some) >= max(0.2 * len(some), 3)
-        prose = (
-            any(item != item.strip() for item in items)
-            if separator != " "
-            else not all(re.search(r"\d", i) for i in items)
-        )
+        prose = any(not re.search(r"\d", item) if separator == " " else item != item.strip() for item in items)
         if several and not prose and len(set(items)) < 0.5 * len(items):
             return _vector(pa.array([text.strip("[]").split(separator) for text in some])) or _list(column, separator)
-    if some and np.mean([text.count(" ") for text in some]) >= 2.5 and len(column.given) > max(0.2 * column.rows, 50):
+    if some and np.mean([text.count(" ") for text in some]) >= 2.5 and len(column.present) > max(0.2 * column.rows, 50):
         return Role(None, "it is free text")
     return _UNIQUE if column.is_unique else Role("categorical")
 

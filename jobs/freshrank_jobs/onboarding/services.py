@@ -22,8 +22,8 @@ from freshrank.storage.scratch import scratch
 from freshrank_jobs.release.folder import CONFIG, ServingFolder
 
 
-def service_trials(settings: Settings, name: str) -> dict[str, Trial]:
-    trials: dict[str, Callable[[Settings, str], str | None]] = {
+def checks_of_services(settings: Settings, name: str) -> dict[str, Trial]:
+    checks: dict[str, Callable[[Settings, str], str | None]] = {
         "storage": _storage,
         "database": database,
         "bulk storage": _bulk,
@@ -34,7 +34,7 @@ def service_trials(settings: Settings, name: str) -> dict[str, Trial]:
         "Airflow": _airflow,
         "alerts": _alerts,
     }
-    return {service: partial(trial, settings, name) for service, trial in trials.items()}
+    return {service: partial(check, settings, name) for service, check in checks.items()}
 
 
 def _storage(settings: Settings, name: str) -> str:

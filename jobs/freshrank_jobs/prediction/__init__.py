@@ -1,1 +1,1 @@
-"""Scores files of raw rows."""
+"""Scores raw rows with a trained model, for `freshrank predict` and for the Python interface."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from freshrank.periods import Period
-from freshrank_jobs.simulate.sampling import chunk_times, sigmoid, zipf
+from freshrank_jobs.simulate.draws import chunk_times, sigmoid, zipf
 
 TOPICS = np.array(["markets", "tech", "sport", "food", "travel", "music", "science", "games", "film", "pets"])
 DEVICES = np.array(["ios", "android", "web"])
@@ -76,9 +76,8 @@ class Feed:
             count = len(seconds)
             user = zipf(rng, self._users, count, 0.8)
             age_days = np.minimum(rng.geometric(0.5, count) - 1, POST_LIFE_DAYS - 1)
-            post = (number + POST_LIFE_DAYS - 1 - age_days) * self._posts_a_day + zipf(
-                rng, self._posts_a_day, count, 0.9
-            )
+            posted_on = number + POST_LIFE_DAYS - 1 - age_days
+            post = posted_on * self._posts_a_day + zipf(rng, self._posts_a_day, count, 0.9)
             device = np.where(rng.random(count) < 0.8, user, rng.integers(0, len(DEVICES), count)) % len(DEVICES)
             minutes = age_days * 1440 + seconds / 60
             topic = posts["topic"][post]

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from freshrank.periods import Period
-from freshrank_jobs.simulate.sampling import chunk_times, sigmoid, zipf
+from freshrank_jobs.simulate.draws import chunk_times, sigmoid, zipf
 
 SECTIONS, TOPICS_A_SECTION, INTERESTS = 12, 4, 3
 SHOWN_AT_ONCE = 10

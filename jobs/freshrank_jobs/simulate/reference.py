@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from freshrank.periods import Period
-from freshrank_jobs.simulate.sampling import chunk_times, sigmoid, zipf
+from freshrank_jobs.simulate.draws import chunk_times, sigmoid, zipf
 
 EXPONENT = 1.15
 NUMERIC = [f"n{number}" for number in range(13)]

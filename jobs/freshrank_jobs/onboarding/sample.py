@@ -1,37 +1,39 @@
-"""Samples logs that have no spec yet, with the same code that a run will read them with."""
+"""Samples logs that have no spec yet, with the code that a run reads them with, and infers the section `logs`."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
 from freshrank.logs.column_types import conformed, settled
 from freshrank.logs.csv_files import CsvFile
-from freshrank.logs.faults import faults_of, mask
+from freshrank.logs.expanding import expanded
+from freshrank.logs.faults import Mask, faults_of, mask
 from freshrank.logs.files import FAULT, Wanted, naming
+from freshrank.logs.ids import as_joined_ids, as_text
 from freshrank.logs.json_files import JsonFile
 from freshrank.logs.listing import Listing
 from freshrank.logs.logged_column import require_columns
-from freshrank.logs.parts import Part, format_of, parts_of
+from freshrank.logs.numbers import as_signs
+from freshrank.logs.parts import POSITION, Part, format_of, parts_of
 from freshrank.logs.source import Source
 from freshrank.logs.text_files import Text
 from freshrank.records.conversion import label_signs
-from freshrank.spec.logs import Logs
+from freshrank.spec.logs import Expand, Logs
 from freshrank.spec.names import folded, mentioned
 from freshrank.spec.sql import required_columns
 from freshrank.storage.location import Location
 from freshrank_jobs.extract.expressions import Expressions, Step
 from freshrank_jobs.extract.reader import BOOKKEEPING
-from freshrank_jobs.onboarding.event_ids import event_id
-from freshrank_jobs.onboarding.requests import expansion, one_item_each
-from freshrank_jobs.onboarding.roles import REACTION, words_of
+from freshrank_jobs.onboarding.roles import LIST_SEPARATORS, REACTION, words_of
 from freshrank_jobs.onboarding.times import could_be_epochs, days_of, looks_like_time, time_format
 
 if TYPE_CHECKING:
@@ -40,6 +42,14 @@ if TYPE_CHECKING:
 SAMPLE_ROWS, SAMPLE_VALUES = 100_000, 3_000_000
 # At most this much of the newest logs is counted, to estimate the rows in a day.
 COUNTED_BYTES = 200 << 20
+# This many rows are searched for values that recur, and the rows of this many such values are compared.
+SEARCHED_ROWS, COMPARED_IDS = 5_000_000, 2000
+_EVENT = r"(event|impression|imp|log|record|message|msg|insert|exposure|interaction)?(id|uuid|guid)"
+REQUEST_WORDS = "request|req|pageview|slate|search|srch|auction|display|ranking|recommendation"
+_REQUEST = f"({REQUEST_WORDS})(id|uuid|guid)|request"
+# Reads these columns of the logs.
+Read = Callable[[list[str]], Iterator[pa.Table]]
+TRIED_REQUESTS, KEPT_REQUESTS = 1000, 20_000
 
 
 @dataclass(frozen=True)
@@ -70,9 +80,8 @@ def take_sample(logs: Logs, label: str, start_spark: Callable[[], "SparkSession"
         rows, clicked, items = one_item_each(rows, expand)
     require_columns(rows.column_names, [] if label in rows.column_names else required_columns(label), listing.path)
     expressions = Expressions.of(logs, [Step("__label", "the label", label)], (), listing.path).on_rows(rows)
-    signs = label_signs(
-        expressions.evaluated([rows], start_spark)[0]["__label"].combine_chunks(), f"The label ({label})"
-    )
+    (labelled,) = expressions.evaluated([rows], start_spark)
+    signs = label_signs(labelled["__label"].combine_chunks(), f"The label ({label})")
     usable = ~np.isnan(signs) & mask(faults_of(rows).is_null())
     _require_labels(labels := signs[usable] == 1, len(rows), label, file)
     rows, clicked = rows.filter(usable), None if clicked is None else clicked[usable]
@@ -219,3 +228,80 @@ def _volume(
         raise InputError(f"The column {logs.time!r} of {counted.files[0]} is not read as times. Correct --time-format.")
     usual = float(np.median(list(rows.values())))
     return max(day for day, count in rows.items() if 2 * count >= usual), len(rows), usual
+
+
+def event_id(logged: pa.Table, read: Read, are_requests: bool, may_restart: bool) -> str | None:
+    """Return a column that is named like an id, and whose value recurs only in exact copies of a row.
+
+    A wrong one would make distinct events count as copies.
+    If the logs `may_restart` their numbering in files that are not read, a counter from 0 or 1 proves nothing.
+    """
+    for pattern in [_REQUEST] * are_requests + [_EVENT]:
+        for name in (name for name in logged.column_names if re.fullmatch(pattern, folded(name))):
+            if pa.types.is_nested(kind := logged[name].type) or pa.types.is_floating(kind):
+                continue
+            ids = _ids(logged, name)
+            is_counter = pc.any(pc.is_in(ids, pa.array(["0", "1"]))).as_py()
+            is_varied = pc.count_distinct(ids).as_py() > len(ids) / 4
+            if is_varied and not (is_counter and may_restart) and _names_one_row(name, logged.column_names, read):
+                return str(name)
+    return None
+
+
+def _names_one_row(name: str, columns: list[str], read: Read) -> bool:
+    counts = pc.value_counts(pa.chunked_array([_ids(rows, name) for rows in _first(read([name]))]).drop_null())
+    recurring = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    if not len(recurring):
+        return True
+    compared, seen = recurring[:: len(recurring) // COMPARED_IDS + 1], dict[str, str]()
+    for rows in _first(read(columns)):
+        copies = rows.filter(pc.is_in(_ids(rows, name), compared)).select(columns)
+        for key, row in zip(_ids(copies, name).to_pylist(), map(repr, copies.to_pylist()), strict=True):
+            if seen.setdefault(key, row) != row:
+                return False
+    return True
+
+
+def _ids(rows: pa.Table, name: str) -> pa.Array:
+    return as_text(rows[name].combine_chunks())
+
+
+def _first(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    left = SEARCHED_ROWS
+    for rows in tables:
+        yield rows
+        if (left := left - len(rows)) <= 0:
+            return
+
+
+def expansion(rows: pa.Table, label: str) -> Expand | None:
+    """Recognise logs of requests: if the label's column holds items, find the shortest lists that have them all."""
+    if label not in rows.column_names or not _may_be_items(clicks := rows[label].combine_chunks()):
+        return None
+    if not pa.types.is_list(clicks.type) and (~np.isnan(as_signs(clicks))).mean() > 0.5:
+        return None
+    clicked = rows.filter(mask(pc.not_equal(as_joined_ids(clicks, label, "|")[0], ""))).slice(0, TRIED_REQUESTS)
+    names = [n for n in rows.column_names if n not in (label, *BOOKKEEPING) and _may_be_items(rows[n])]
+    fitting = list[tuple[int, int, Expand]]()
+    for expand in (Expand(shown=name, clicked=label, separator=mark) for name in names for mark in LIST_SEPARATORS):
+        items = expanded(clicked.select([expand.shown, label, POSITION]), expand, [])
+        if len(items) - faults_of(items).null_count < 0.1 * len(clicked) and len(items) > 1.5 * len(clicked):
+            fitting.append((len(items), len(fitting), expand))
+    return min(fitting)[2] if fitting else None
+
+
+def one_item_each(rows: pa.Table, expand: Expand) -> tuple[pa.Table, Mask, float]:
+    """Return a row for a random item of each request, so that what is unique stays so.
+
+    Also return which requests have a click, and the mean number of items in one.
+    """
+    rows = rows.slice(0, KEPT_REQUESTS)
+    items = expanded(rows, expand, [name for name in rows.column_names if name not in (expand.shown, expand.clicked)])
+    starts = np.flatnonzero(pc.fill_null(items["position"], 1).to_numpy() == 1)
+    chosen = starts + np.random.default_rng(0).integers(np.diff(starts, append=len(items)))
+    return items.take(chosen), np.logical_or.reduceat(mask(items["clicked"]), starts), len(items) / len(rows)
+
+
+def _may_be_items(values: pa.Array) -> bool:
+    kind = values.type.value_type if pa.types.is_list(values.type) else values.type
+    return bool(kind == pa.string() or pa.types.is_integer(kind) or pa.types.is_floating(kind))
