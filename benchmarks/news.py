@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freshrank.evaluation.scored import Scored
-from freshrank.periods import periods_between
+from freshrank.periods import Period, shifted
 from freshrank.records.schema import Schema
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -27,13 +28,13 @@ from freshrank_models.inputs.block import Breakdowns
 from freshrank_models.inputs.input_pipeline import input_pipeline
 from freshrank_models.networks.rates import Rates
 
-DAYS, SCORED_DAYS, ROWS_A_DAY = periods_between("2026-01-01", "2026-01-08", hourly=False), 3, 40_000
 NO_HISTORY: dict[str, Any] = {"counters": {}, "sequences": {}, "refresh": None}
 
 
-def within_a_request(settings: Settings) -> dict[str, float]:
+def within_a_request(settings: Settings, learnt_days: int = 5, scored_days: int = 3, rows_a_day: int = 40_000) -> dict[str, float]:
     """The gate's floors are lowered, so that a weak model is measured and not refused."""
-    file = simulate(settings.home / "news", Workload.NEWS, "news", DAYS, ROWS_A_DAY, seed=1)
+    days = [shifted("2026-01-01", at) for at in range(learnt_days + scored_days)]
+    file, scored = simulate(settings.home / "news", Workload.NEWS, "news", days, rows_a_day, seed=1), days[learnt_days:]
     content, logs = load_spec(file).model_dump(), file.parent / "logs"
     content["gate"] |= {"min_auc": 0.5, "max_miscalibration": 1}
     _log_histories(logs, file.parent / "articles.parquet")
@@ -52,13 +53,13 @@ def within_a_request(settings: Settings) -> dict[str, float]:
         "a logged sequence": spec(**counted | {"sequences": {"read": {"of": "topic"}}}),
         "the same as a pooled list": spec(**counted, multi={"read": {"max_length": 50, "keep": "last"}}),
     }
-    found = {name: _replayed(settings, own) for name, own in variants.items()}
-    rows = pd.concat(pq.read_table(logs / f"dt={day}").to_pandas() for day in DAYS[-SCORED_DAYS:])
-    found["the true probabilities"] = grouped_auc(rows["clicked"], rows["p_click"], rows["request_id"])
-    found["LightGBM"] = _boosted(settings, spec())
+    aucs = {name: _replayed(settings, variant, scored) for name, variant in variants.items()}
+    rows = pd.concat(pq.read_table(logs / f"dt={day}").to_pandas() for day in scored)
+    aucs["the true probabilities"] = grouped_auc(rows["clicked"], rows["p_click"], rows["request_id"])
+    aucs["LightGBM"] = _boosted(settings, spec(), scored)
     # The gate would refuse every model of random labels, so LightGBM looks for a leak in their features.
     random = Spec.model_validate(content | {"name": "random", "labels": {"click": "coin"}})
-    return found | {"LightGBM on random labels": _boosted(settings, random)}
+    return aucs | {"LightGBM on random labels": _boosted(settings, random, scored)}
 
 
 def grouped_auc(labels: Any, scores: Any, groups: Any) -> float:
@@ -71,24 +72,17 @@ def grouped_auc(labels: Any, scores: Any, groups: Any) -> float:
     return float(((own["ranks"] - own["positives"] * (own["positives"] + 1) / 2) / pairs).mean())
 
 
-def _replayed(settings: Settings, spec: Spec) -> float:
+def _replayed(settings: Settings, spec: Spec, scored_days: list[Period]) -> float:
     days: list[Scored] = []
-    backtest(
-        settings,
-        spec,
-        DAYS[-SCORED_DAYS:],
-        False,
-        lambda line: print(line, file=sys.stderr),
-        lambda _, own: days.append(own),
-    )
+    backtest(settings, spec, scored_days, False, partial(print, file=sys.stderr), lambda _, rows: days.append(rows))
     scored = Scored.joined(days)
     return grouped_auc(scored.labels[:, 0], scored.scores[:, 0], scored.groups)
 
 
-def _boosted(settings: Settings, spec: Spec) -> float:
+def _boosted(settings: Settings, spec: Spec, scored_days: list[Period]) -> float:
     """Refit LightGBM each day on all earlier rows, with the records' numbers and their smoothed rates."""
-    context = Context(settings, spec, DAYS[-1], is_backtest=True)
-    dataset, records = Context(settings, spec, DAYS[-1], extract(context)).dataset(), context.workspace.records
+    context = Context(settings, spec, scored_days[-1], is_backtest=True)
+    dataset, records = Context(settings, spec, scored_days[-1], extract(context)).dataset(), context.workspace.records
     schema = Schema.of(spec.with_found_crosses(dataset.found_crosses))
     rates, days = Rates(schema), list[tuple[Any, Any, Any]]()
     for day, revision in dataset.revisions.items():
@@ -106,7 +100,7 @@ def _boosted(settings: Settings, spec: Spec) -> float:
             rates.overall.assign([labels.mean()])
         days.append((np.hstack([numbers, rates(numbers)]), labels, groups))
     scored = []
-    for at in range(len(days) - SCORED_DAYS, len(days)):
+    for at in range(len(days) - len(scored_days), len(days)):
         inputs, labels, _ = map(np.concatenate, zip(*days[:at], strict=True))
         model = lightgbm.train(
             {"objective": "binary", "learning_rate": 0.05, "verbose": -1}, lightgbm.Dataset(inputs, labels), 200

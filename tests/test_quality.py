@@ -1,4 +1,4 @@
-"""Accuracy over many days. Slow, so `make quality` runs these and `make test` does not."""
+"""Accuracy over several days, at a size that fits CI. benchmarks/accuracy.py has the large comparisons."""
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +18,11 @@ from freshrank_jobs.simulate.write import simulate
 from tests.builders import Student, make_spec, write_slice
 
 pytestmark = pytest.mark.quality
-TRAILING = pytest.mark.xfail(reason="the regression leads by 0.010, as the performance page says", strict=True)
 
 
 @pytest.mark.usefixtures("spark")
 def test_under_drift_warm_starts_beat_a_frozen_model_and_match_a_full_retrain(settings):
-    auc = freshness.simulated_feed(settings)
+    auc = freshness.simulated_feed(settings, "2026-01-05", 10_000)
     print(auc)
     assert auc["warm"] >= auc["frozen"] + 0.02
     assert auc["warm"] >= auc["from_nothing"] - 0.003
@@ -31,7 +30,7 @@ def test_under_drift_warm_starts_beat_a_frozen_model_and_match_a_full_retrain(se
 
 @pytest.mark.usefixtures("spark", "public_data")
 def test_on_movietweetings_warm_starts_match_a_daily_regression_and_beat_a_frozen_model(settings):
-    auc = freshness.movietweetings(settings)
+    auc = freshness.movietweetings(settings, last_day="2013-08-07")
     print(auc)
     assert auc["warm"] >= auc["regression"] - 0.004
     assert auc["warm"] >= auc["frozen"] + 0.01
@@ -39,27 +38,25 @@ def test_on_movietweetings_warm_starts_match_a_daily_regression_and_beat_a_froze
 
 @pytest.mark.usefixtures("spark", "public_data")
 def test_on_movietweetings_counters_beat_the_daily_regression(settings):
-    auc = freshness.movietweetings(settings, counters=True)
+    auc = freshness.movietweetings(settings, counters=True, last_day="2013-08-07")
     print(auc)
     assert auc["warm"] > auc["regression"]
 
 
 @pytest.mark.usefixtures("spark")
 def test_on_news_history_beats_ids_and_comes_close_to_lightgbm(settings):
-    auc = news.within_a_request(settings)
+    auc = news.within_a_request(settings, learnt_days=2, scored_days=1, rows_a_day=20_000)
     print(auc)
     assert auc["counters, uncrossed"] >= auc["ids, uncrossed"] + 0.08
-    assert auc["counters"] > auc["ids"]
+    assert auc["counters"] >= auc["ids"] + 0.06
     assert auc["all"] > auc["all, refreshed daily"]
     assert auc["all"] >= auc["LightGBM"] - 0.01
     assert auc["a logged sequence"] > auc["the same as a pooled list"]
     assert auc["LightGBM on random labels"] == pytest.approx(0.5, abs=0.01)
-    if (gain := auc["counters"] - auc["ids"]) < 0.08:
-        pytest.xfail(f"with the chosen crosses, counters gain {gain:.3f} where 0.08 is the aim: {auc}")
 
 
 @pytest.mark.usefixtures("spark")
-@pytest.mark.parametrize("name", [*tabular.LOGS, pytest.param("MovieTweetings", marks=TRAILING)])
+@pytest.mark.parametrize("name", [*tabular.LOGS, "MovieTweetings"])
 def test_untuned_we_are_level_with_the_best_of_a_regression_lightgbm_and_catboost(settings, request, name):
     from benchmarks import defaults  # Only `make quality` installs CatBoost.
 
@@ -69,17 +66,18 @@ def test_untuned_we_are_level_with_the_best_of_a_regression_lightgbm_and_catboos
         log = defaults.movietweetings(request.getfixturevalue("public_data"))
     auc = defaults.aucs(settings, log)
     print(auc)
-    assert auc["freshrank"] >= max(auc.values()) - 0.005
+    # On MovieTweetings the regression leads by 0.010, as the performance page says.
+    assert auc["freshrank"] >= max(auc.values()) - (0.005 if name in tabular.LOGS else 0.012)
 
 
 @pytest.mark.usefixtures("spark")
-def test_twenty_trials_from_a_bad_spec_recover_the_defaults_on_later_days(settings, tmp_path, capfd):
+def test_a_few_trials_from_a_bad_spec_recover_the_defaults_on_later_days(settings, tmp_path, capfd):
     days = periods_between("2026-01-01", "2026-01-04", hourly=False)
-    defaults = simulate(tmp_path / "feed", Workload.FEED, "feed", days, 20_000, seed=1)
+    defaults = simulate(tmp_path / "feed", Workload.FEED, "feed", days, 8000, seed=1)
     bad, tuned = defaults.with_name("bad.yaml"), defaults.with_name("tuned.yaml")
     changes = {"train.learning_rate": 0.05, "train.embedding_rate": 0.002, "train.epochs": 3, "model.embedding_dim": 2}
     bad.write_text(spec_text(defaults, changes))
-    tune_spec(settings, Experiment.search(bad, 20, days[1], days[-1]))
+    tune_spec(settings, Experiment.search(bad, 4, days[1], days[-1]))
     tuned.write_text((searched := capfd.readouterr()).out)
     auc = {
         file.stem: backtest(settings, load_spec(file), days[1:], False, len).days[-1].auc for file in (defaults, tuned)

@@ -242,7 +242,8 @@ model = freshrank.fit(rows, json.loads(sys.argv[2]))
 model.score(rows)
 model.why(rows[:1])
 changed = [at for at, (old, new) in enumerate(zip(before, state())) if old != new]
-print(is_light, changed, sorted({"pyspark", "airflow", "mlflow"} & sys.modules.keys()), os.listdir(os.environ["TMPDIR"]))
+services = sorted({"pyspark", "airflow", "mlflow"} & sys.modules.keys())
+print(is_light, changed, services, os.listdir(os.environ["TMPDIR"]))
 """
 
 
