@@ -4,6 +4,7 @@ import html
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,7 @@ from freshrank_jobs.notebook.model import shapley_parts
 
 ROOT = Path(__file__).parents[2]
 ODD_NAME = "<b>$price$</b>"
+STEPS = ["Reading", "Training", "Evaluating", "Done"]
 SMALL = {"model": {"embedding_dim": 4, "hidden": [8]}, "train": {"epochs": 1}}
 PLAIN = {"labels": {"click": "clicked"}, "features": {"categorical": ["user", "item"]}, **SMALL}
 
@@ -182,6 +184,8 @@ def test_a_wrong_spec_is_explained(rows, change, message):
 def test_rows_that_cannot_be_learnt_are_explained(rows):
     with pytest.raises(InputError, match="has no rows"):
         freshrank.fit(rows[:0], PLAIN)
+    with pytest.raises(InputError, match="Too few rows"):
+        freshrank.fit(rows[:500], PLAIN)
     with pytest.raises(InputError, match="rows of 2090-01-01, in the future"):
         freshrank.fit(rows.assign(at="2090-01-01"), PLAIN | {"logs": {"time": "at"}})
 
@@ -194,7 +198,7 @@ def test_every_day_is_read_and_every_row_accounted_for(capsys):
     progress = capsys.readouterr().err
     assert "Left out 3 rows" in progress
     duplicates = sum(int(line.split()[2].replace(",", "")) for line in progress.splitlines() if "duplicates" in line)
-    assert f"Learning {3997 - duplicates - model.metrics['click']['rows']:,} rows" in progress
+    assert f"Training on {3997 - duplicates - model.metrics['click']['rows']:,} rows" in progress
     assert not logging.getLogger("freshrank").handlers
 
 
@@ -216,11 +220,11 @@ def test_requests_are_expanded_into_their_items():
 
 @pytest.mark.usefixtures("spark")
 def test_a_query_and_sql_that_needs_spark(capsys):
-    rows = impressions(3000, days=2)
+    rows = impressions(4000, days=2)
     logs = {"path": "none/{day}", "time": "at", "timezone": "Asia/Tokyo", "derive": {"parity": "pmod(item, 2)"}}
     logs["sql"] = "select at, user, item, clicked from logs where item < 20"
     model = freshrank.fit(rows, PLAIN | {"logs": logs, "features": {"categorical": ["user", "parity"]}})
-    assert f"Learning {(rows['item'] < 20).sum() - model.metrics['click']['rows']:,} rows" in capsys.readouterr().err
+    assert f"Training on {(rows['item'] < 20).sum() - model.metrics['click']['rows']:,} rows" in capsys.readouterr().err
     assert roc_auc_score(rows["clicked"], model.score(rows[["user", "item"]])["click"]) > 0.7
 
 
@@ -234,7 +238,7 @@ def state():
     generators = random.getstate(), np.random.get_state()[1].tolist()
     return dict(os.environ), generators, logging.root.handlers[:], signal.getsignal(2), warnings.filters[:], os.getcwd()
 
-import freshrank_jobs.extract.engine
+import freshrank_jobs.extract.engine, freshrank_jobs.notebook.api
 freshrank_jobs.extract.engine.DRIVER_BYTES = 0  # Any frame is now a large one.
 rows, before = pd.read_parquet(sys.argv[1]), state()
 print("before", end=" ")
@@ -243,7 +247,7 @@ model.score(rows)
 model.why(rows[:1])
 changed = [at for at, (old, new) in enumerate(zip(before, state())) if old != new]
 services = sorted({"pyspark", "airflow", "mlflow"} & sys.modules.keys())
-print(is_light, changed, services, os.listdir(os.environ["TMPDIR"]))
+print(is_light, changed, services, [name for name in os.listdir() if "freshrank" in name])
 """
 
 
@@ -255,8 +259,9 @@ def test_fit_shows_only_its_progress_starts_no_service_and_leaves_nothing_behind
     command = [sys.executable, "-c", WATCHED, tmp_path / "rows.parquet", json.dumps(PLAIN)]
     done = subprocess.run(command, env=variables, cwd=empty, capture_output=True, text=True)
     assert done.stdout == "before True [] [] []\n", done.stderr
+    assert not list(empty.iterdir())
     starts = [line.split()[0] for line in done.stderr.splitlines()]
-    assert starts == ["Reading", "Training", "Evaluating", "Done"], done.stderr
+    assert starts == STEPS, done.stderr
 
 
 def test_the_light_install_says_what_it_lacks(monkeypatch):
@@ -274,7 +279,8 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch):
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     _, trained, _, explained = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
     progress = "".join(output.text for output in trained if output.output_type == "stream")
-    assert [line.split()[0] for line in progress.splitlines()] == ["Reading", "Training", "Evaluating", "Done"]
+    assert re.findall("^(Reading|Training|Evaluating|Done)", progress, re.M) == STEPS
+    assert not re.search("(?i)tensorflow|absl|cuda|warning", progress)
     assert "It passes the gate." in trained[-1].data["text/html"]
     score, total = (word.rstrip(".,") for word in explained[0].text.split() if word.startswith("0."))
     assert score == total

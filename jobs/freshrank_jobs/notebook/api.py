@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from freshrank.errors import InputError
+from freshrank.errors import InputError, RefusedError
 from freshrank.logs.logged_column import require_columns
 from freshrank.logs.source import Source
 from freshrank.logs.times import NO_TIME, local_times, needs_spark
@@ -78,13 +78,19 @@ def load(spec: SpecSource, version: int | None = None) -> TrainedModel:
 def _run_stages(context: Context) -> Context:
     """Run a first day's stages up to the gate. The data checks are left out, because they would exclude days."""
     offline = replace(context, is_backtest=True)  # Otherwise these two would prepare a release.
-    context = replace(context, source=plan(replace(offline, source=extract(offline))))
+    dataset = extract(offline)
+    try:
+        context = replace(context, source=plan(replace(offline, source=dataset)))
+    except RefusedError:  # A first run's plan is refused for nothing else.
+        raise InputError(
+            "Too few rows are usable to hold some out. Pass at least 1,000 of one day, or those of several days."
+        ) from None
     planned = context.run().plan
     dropped = {"filtered": planned.rows_filtered, "duplicates": planned.rows_duplicated, **planned.rows_rejected}
     for reason, count in dropped.items():
         if count:
             log.warning("Left out %s rows: %s", f"{count:,}", reason)
-    log.info("Training")
+    log.info("Training on %s rows", f"{planned.train_rows:,}")
     train(context)
     log.info("Evaluating on the newest %s rows", f"{planned.holdout_rows:,}")
     evaluate(context)

@@ -163,7 +163,8 @@ def shapley_parts(
 def _made_of(schema: Schema, column: str, inputs: Sequence[str]) -> Iterator[str]:
     """Name the features that the model makes of a column."""
     made = (feature for feature in schema.all if feature.name not in (*inputs, *schema.wide_only))
-    return (feature.shown_name for feature in made if column in feature.sources)
+    # A part of the time names no source, but is named after it.
+    return (feature.shown_name for feature in made if column in (*feature.sources, feature.name.partition("\x1f")[0]))
 
 
 def _shown(value: object) -> str | None:

@@ -21,7 +21,7 @@ from freshrank_jobs.local.spark_session import quiet_spark
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-log = logging.getLogger("freshrank")
+log, _TENSORFLOW_LOG = logging.getLogger("freshrank"), logging.getLogger("tensorflow")
 
 
 @contextmanager
@@ -32,6 +32,9 @@ def contained() -> Iterator[None]:
         warnings.simplefilter("ignore")
         # A notebook has a stream of its own, which does not go through the file descriptor.
         handler = logging.StreamHandler(terminal if sys.stderr is sys.__stderr__ else sys.stderr)
+        handler.addFilter(lambda record: "no earlier model" not in record.getMessage())  # Here, there never is one.
+        undo.callback(_TENSORFLOW_LOG.removeFilter, _drop)
+        _TENSORFLOW_LOG.addFilter(_drop)
         undo.callback(log.setLevel, log.level)
         undo.callback(setattr, log, "propagate", log.propagate)
         undo.callback(log.removeHandler, handler)
@@ -45,6 +48,10 @@ def start_spark(input_bytes: int) -> "SparkSession":
     """Return the process's Spark, or start a local one. That stays up, since the next frame may need it too."""
     with _restored(), scratch() as home:
         return quiet_spark(Settings(home=home), input_bytes)
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False
 
 
 @contextmanager
