@@ -6,6 +6,7 @@ internal. They hold what every stage shares: the spec, stored formats, metrics, 
 
 import importlib.util
 import os
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,4 +39,7 @@ def _interface() -> Any:
             "This is freshrank-airflow, which has only what Airflow needs. To train or load a model, install the "
             "distribution freshrank in an environment of its own."
         )
-    return importlib.import_module("freshrank_jobs.notebook.api")
+    state = random.getstate()  # Importing Rich draws a number, which would shift a sequence that the user has seeded.
+    interface = importlib.import_module("freshrank_jobs.notebook.api")
+    random.setstate(state)
+    return interface

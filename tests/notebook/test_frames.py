@@ -238,7 +238,7 @@ def state():
     generators = random.getstate(), np.random.get_state()[1].tolist()
     return dict(os.environ), generators, logging.root.handlers[:], signal.getsignal(2), warnings.filters[:], os.getcwd()
 
-import freshrank_jobs.extract.engine, freshrank_jobs.notebook.api
+import freshrank_jobs.extract.engine, ruamel.yaml
 freshrank_jobs.extract.engine.DRIVER_BYTES = 0  # Any frame is now a large one.
 rows, before = pd.read_parquet(sys.argv[1]), state()
 print("before", end=" ")

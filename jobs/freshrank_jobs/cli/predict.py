@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freshrank.errors import InputError
+from freshrank.logs.faults import with_columns
 from freshrank.logs.listing import Listing
 from freshrank.logs.source import list_files
 from freshrank.settings import Settings
@@ -39,6 +40,9 @@ class Prediction:
                 f"{self.source} is a folder, whose scores go into a folder of Parquet files. Name it in --output."
             )
         for table in self._tables() if self._has_rows else ():
+            # A score is printed with only the digits that a float32 has.
+            digits = {label: table[label].cast(pa.float32()).cast(pa.string()) for label in self._rows.schema.labels}
+            table = with_columns(table, {label: texts.cast(pa.float64()) for label, texts in digits.items()})
             yield from map(json.JSONEncoder(default=str).encode, table.to_pylist())
 
     def write(self, output: Path) -> int:
