@@ -21,6 +21,7 @@ nav:
   - tutorial.md
   - How to:
       - logs.md
+      - python.md
       - experiments.md
       - serving.md
       - operations.md

@@ -1,4 +1,4 @@
-"""Runs the speed benchmarks, and writes results.json, results.md and results.png."""
+"""Runs the speed benchmarks, and writes results.json, results.md and results.svg."""
 
 import argparse
 import json
@@ -19,6 +19,9 @@ from benchmarks.workload import Scale
 SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "first_answers", "workers", "whole_runs")
 ON_REQUEST = (
     "small_run",
+    "notebook",
+    "commands",
+    "accuracy",
     "train_stage",
     "compiled",
     "layouts",
@@ -52,7 +55,7 @@ def main() -> None:
         (given.out / "results.json").write_text(json.dumps(content, indent=1))
     found = {suite: medians(rounds) for suite, rounds in results.items()}
     (given.out / "results.md").write_text(text := report.tables(machine, found))
-    report.chart(machine, found, given.out / "results.png")
+    report.chart(machine, found, given.out / "results.svg")
     print(text)
 
 

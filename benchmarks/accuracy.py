@@ -11,7 +11,7 @@ from benchmarks import defaults, freshness, news, tabular
 from benchmarks.race import Figures, Rounds, race
 from benchmarks.workload import Scale
 from freshrank.settings import Settings
-from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.spark import local_session
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
@@ -25,5 +25,5 @@ def run(folder: Path, scale: Scale) -> Rounds:
         "news": news.within_a_request,
         **{f"untuned, {name}": partial(defaults.aucs, log=log) for name, log in logs.items()},
     }
-    quiet_spark(Settings(home=folder), 0)
+    local_session(Settings(home=folder), 0)
     return race({name: partial(compare, Settings(home=folder / name)) for name, compare in comparisons.items()}, 1)

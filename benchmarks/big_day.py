@@ -11,15 +11,15 @@ import psutil
 from benchmarks.race import Figures, Rounds, medians, race
 from benchmarks.whole_runs import newest_run, timed_run
 from benchmarks.workload import DAY, SCHEMA, Scale
-from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import merge_counts
+from freshrank.records.shards import key_counts
 from freshrank.settings import Settings
 from freshrank.state.runs import Run, Training
 from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.meters import readings
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
-from freshrank_models.embedding.disk_table import DiskTable
+from freshrank_models.embedding.table import DiskTable
 from freshrank_models.training.passes import Limits, cut_passes
 
 ROWS = {"a hundredth": 500_000, "a tenth": 5_000_000, "the day": 50_000_000}

@@ -1,4 +1,4 @@
-"""Untuned freshrank beside untuned logistic regression, LightGBM and CatBoost. Run it with `make quality`."""
+"""Untuned freshrank beside untuned logistic regression, LightGBM and CatBoost."""
 
 import sys
 from pathlib import Path

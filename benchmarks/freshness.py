@@ -1,4 +1,4 @@
-"""What daily retraining is worth: `freshrank replay` beside other ways to a model. Run it with `make quality`."""
+"""What daily retraining is worth: `freshrank replay` beside other ways to a model."""
 
 import sys
 import time
@@ -25,16 +25,16 @@ def _replay(settings: Settings, spec: Spec, days: list[str], full_retrain: bool 
     return backtest(settings, spec, days, full_retrain, lambda line: print(line, file=sys.stderr))
 
 
-def simulated_feed(settings: Settings) -> dict[str, float]:
-    """Pooled next-day AUC over 14 days with drift."""
-    days = periods_between("2026-01-01", "2026-01-15", hourly=False)
-    spec = load_spec(simulate(settings.home / "feed", Workload.FEED, "feed", days, FEED_ROWS_A_DAY, seed=1))
+def simulated_feed(settings: Settings, last_day: str = "2026-01-15", rows: int = FEED_ROWS_A_DAY) -> dict[str, float]:
+    """Pooled next-day AUC over some days with drift."""
+    days = periods_between("2026-01-01", last_day, hourly=False)
+    spec = load_spec(simulate(settings.home / "feed", Workload.FEED, "feed", days, rows, seed=1))
     warm = _replay(settings, spec, days[1:])
     from_nothing = _replay(settings, spec, days[1:], full_retrain=True)
     return {"warm": warm.pooled_auc, "frozen": warm.pooled_frozen_auc, "from_nothing": from_nothing.pooled_auc}
 
 
-def movietweetings(settings: Settings, counters: bool = False) -> dict[str, float]:
+def movietweetings(settings: Settings, counters: bool = False, last_day: str = "2013-08-31") -> dict[str, float]:
     """Pooled next-day AUC over August 2013, with default training settings and a holdout of 1,000 rows."""
     spec = load_spec(shipped("include/pipelines") / "movietweetings.yaml")
     spec = spec.model_copy(update={"holdout": Holdout(min_rows=1000), "train": Train(), "model": Model()})
@@ -42,7 +42,7 @@ def movietweetings(settings: Settings, counters: bool = False) -> dict[str, floa
         by = {f"by_{key}": Counter(by=[key], windows=["30d", "365d"]) for key in ("user_id", "movie_id")}
         spec = spec.model_copy(update={"features": spec.features.model_copy(update={"counters": by})})
     started = time.perf_counter()
-    result = _replay(settings, spec, periods_between("2013-08-01", "2013-08-31", hourly=False))
+    result = _replay(settings, spec, periods_between("2013-08-01", last_day, hourly=False))
     seconds = time.perf_counter() - started
     return {
         "warm": result.pooled_auc,

@@ -31,7 +31,7 @@ from freshrank.records.manifest import Shard, Slice
 from freshrank.records.schema import ANONYMOUS, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.spec.features import Features
-from freshrank.storage.scratch import scratch
+from freshrank.storage.files import scratch
 
 AUC, CLICK_RATE, CORRELATION = 0.75, 0.1, 0.9
 ROWS, SIMULATIONS, DAYS, DAILY_DROP = 50_000, 1000, 60, 0.001

@@ -32,16 +32,13 @@ _STAGE = f"""
 import sys
 from freshrank.startup import start_lean
 start_lean()
-from freshrank.clients import spark
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank_jobs.local import spark_session
 from freshrank_jobs.stages.extract import Context, extract
 settings, spec = Settings(home=sys.argv[1]), Spec.model_validate_json(sys.argv[2])
-if hasattr(spark, "jvm_bytes"):  # Each version starts Spark as its own runs do.
-    spark_session.start_local_spark(settings, spark.jvm_bytes(spec.logs, 1 << 30))
-else:
-    spark_session.quiet_spark(settings, 1 << 30)
+if not hasattr(Context, "start_spark"):  # The release's stage does not start Spark itself.
+    from freshrank_jobs.local.spark_session import quiet_spark
+    quiet_spark(settings, 1 << 30)
 extract(Context(settings, spec, "{DAY}"))
 """
 

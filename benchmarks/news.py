@@ -23,15 +23,17 @@ from freshrank_jobs.experiments.backtest import backtest
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.extract import extract
-from freshrank_models.embedding.key_map import KeyMap
-from freshrank_models.inputs.block import Breakdowns
-from freshrank_models.inputs.input_pipeline import input_pipeline
-from freshrank_models.networks.rates import Rates
+from freshrank_models.embedding.table import KeyMap
+from freshrank_models.inputs.pipeline import input_pipeline
+from freshrank_models.inputs.records import Breakdowns
+from freshrank_models.layers import Rates
 
 NO_HISTORY: dict[str, Any] = {"counters": {}, "sequences": {}, "refresh": None}
 
 
-def within_a_request(settings: Settings, learnt_days: int = 5, scored_days: int = 3, rows_a_day: int = 40_000) -> dict[str, float]:
+def within_a_request(
+    settings: Settings, learnt_days: int = 5, scored_days: int = 3, rows_a_day: int = 40_000
+) -> dict[str, float]:
     """The gate's floors are lowered, so that a weak model is measured and not refused."""
     days = [shifted("2026-01-01", at) for at in range(learnt_days + scored_days)]
     file, scored = simulate(settings.home / "news", Workload.NEWS, "news", days, rows_a_day, seed=1), days[learnt_days:]

@@ -23,13 +23,11 @@ from benchmarks.race import Figures, Rounds, race
 from benchmarks.workload import Scale
 from freshrank.clients.registry import CHAMPION
 from freshrank.evaluation.gate import Check, Verdict
-from freshrank.evaluation.metrics import Scores
 from freshrank.evaluation.results import CANDIDATE, Evaluation
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage, PastRun
-from freshrank.lifecycle.plan import Plan
+from freshrank.labels.metrics import Scores
+from freshrank.lifecycle.plan import DatasetVersion, Plan
 from freshrank.lifecycle.planner import make_plan
-from freshrank.lifecycle.versions import Release, Version
+from freshrank.lifecycle.versions import Lineage, PastRun, Release, Version
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period, shifted, start_of
 from freshrank.records.manifest import MANIFEST, Manifest, Slice
@@ -38,13 +36,10 @@ from freshrank.records.shards import write_shard
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages import RETRAINING
-from freshrank.state.attempts import Attempt
-from freshrank.state.history import update_history
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import Attempt, update_history
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Outcome, Registration, Run
-from freshrank.state.versions import Versions
-from freshrank.state.workspace import Workspace
+from freshrank.state.runs import Outcome, Registration, Run, Versions
+from freshrank.state.workspace import Workspace, open_workspace
 from freshrank_jobs.context import Context
 
 FIRST_HOUR = "2020-01-01T00"

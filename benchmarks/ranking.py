@@ -26,18 +26,18 @@ from benchmarks.whole_runs import COMMAND, own_environment
 from benchmarks.workload import DAY, Scale
 from freshrank.clients.serving import ServingClient
 from freshrank.periods import end_of
+from freshrank.records.interface import DEFAULT, RANK
 from freshrank.records.shards import read_sample
-from freshrank.records.signatures import DEFAULT, RANK
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.bundles import open_bundle
-from freshrank.state.snapshots import Snapshot
+from freshrank.state.releases import Snapshot
 from freshrank_jobs.context import Context
-from freshrank_jobs.release import verification
+from freshrank_jobs.release import fleet as verification
 from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.extract import extract
-from freshrank_models.export.saved_model import export
+from freshrank_models.export import export
 from freshrank_models.training import checkpoint
 from freshrank_models.training.starts import start
 

@@ -13,21 +13,21 @@ import numpy as np
 
 from benchmarks.race import Figures, Rounds, per_second, race
 from benchmarks.workload import BATCH_SIZE, DAY, SCHEMA, SPEC, Scale, make_part
-from freshrank.data_checks.profiling import profile
 from freshrank.evaluation.results import BASELINE, BEST_BASELINE, CANDIDATE, measure
 from freshrank.evaluation.scoreboard import scoreboard
 from freshrank.evaluation.scored import Scored
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.planner import make_plan
+from freshrank.lifecycle.versions import Lineage
 from freshrank.records.manifest import MANIFEST, Manifest
 from freshrank.settings import Settings
-from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
+from freshrank.state.workspace import open_workspace
+from freshrank_jobs.extract.scan import SHARD_VALUES
 from freshrank_jobs.extract.slices import MAX_SLICES
-from freshrank_jobs.extract.writing import SHARD_VALUES
-from freshrank_jobs.simulate.sampling import sigmoid
-from freshrank_models.training.scoring import BATCHES_A_MESSAGE
+from freshrank_jobs.simulate.draws import sigmoid
+from freshrank_jobs.stages.check import profile
+from freshrank_models.scorer import BATCHES_A_MESSAGE
 
 DAY_ROWS, MESSAGE_ROWS = 10_000_000_000, BATCHES_A_MESSAGE * BATCH_SIZE
 

@@ -35,19 +35,16 @@ from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank.startup import start_lean
 from freshrank.state.bundles import bundle_of
-from freshrank.state.opening import open_workspace
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Run, Versions
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.demo import DAYS, HISTORY, ROWS_A_DAY
 from freshrank_jobs.release import overrides
 from freshrank_jobs.release.folder import Entry, ServingFolder
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
-from freshrank_jobs.training.loading import as_served
-from freshrank_jobs.training.probing import sample_of
-from freshrank_models.embedding.device_table import FloatTable
-from freshrank_models.embedding.key_map import KeyMap
-from freshrank_models.export.saved_model import export
+from freshrank_jobs.training.served_model import as_served, sample_of
+from freshrank_models.embedding.table import FloatTable, KeyMap
+from freshrank_models.export import export
 
 CANDIDATES, TIMEOUT_SECONDS = 50, 10
 NAME, OLDER, NEWER = "serving_benchmark", 1, 2
@@ -126,7 +123,7 @@ def _enlarge(settings: Settings, count: int) -> Probe:
         keys = np.sort(np.append(own, rng.integers(-(2**63), 2**63 - 1, max(count - len(own), 0))))
         table = rng.random((fields + len(keys), values.shape[1]), np.float32)
         table[:fields], table[fields + np.searchsorted(keys, own)] = values[:fields], values[fields:]
-        ranker.key_map, ranker.table = KeyMap(fields, keys), FloatTable(table, ranker.model.vector_width)
+        ranker.key_map, ranker.table = KeyMap(fields, keys), FloatTable(table, ranker.architecture.vector_width)
         run.export.discard()
         with run.export.staged() as folder:
             export(ranker, sample_of(run.require(Probe), ranker.schema), folder, bundle_of(workspace, run.plan))

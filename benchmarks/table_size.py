@@ -9,8 +9,8 @@ import tensorflow as tf
 from benchmarks.race import Figures, Rounds, race
 from benchmarks.workload import BATCH_SIZE, SCHEMA, Scale
 from freshrank.spec import Model
+from freshrank_jobs.simulate.draws import zipf
 from freshrank_jobs.simulate.reference import EXPONENT
-from freshrank_jobs.simulate.sampling import zipf
 from freshrank_models.embedding.table import Rows
 from freshrank_models.inputs.batch import Batch, Inputs
 from freshrank_models.ranker import Ranker

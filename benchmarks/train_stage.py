@@ -13,8 +13,8 @@ from benchmarks.stock_keras import as_written, keep_freed_memory, stock_model
 from benchmarks.whole_runs import own_environment
 from benchmarks.workload import BATCH_SIZE, DAY, Part, Scale, make_part
 from freshrank.settings import Settings
-from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run, Training
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 

@@ -19,13 +19,13 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec, Train
 from freshrank.spec.features import Features
 from freshrank.spec.loading import load_spec
-from freshrank.state.history import history, work_done
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import history, work_done
 from freshrank.state.runs import Run, Training
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.simulate import Workload
+from freshrank_jobs.simulate.draws import sigmoid, zipf
 from freshrank_jobs.simulate.reference import EXPONENT, VALUES, Reference
-from freshrank_jobs.simulate.sampling import sigmoid, zipf
 from freshrank_jobs.simulate.write import simulate
 
 COMMAND = [sys.executable, "-P", "-m", "freshrank_jobs.cli"]

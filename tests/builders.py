@@ -7,23 +7,22 @@ import numpy as np
 import pyarrow as pa
 
 from freshrank.evaluation.gate import Verdict
-from freshrank.lifecycle.datasets import DatasetVersion
-from freshrank.lifecycle.lineage import Lineage
+from freshrank.labels import UNKNOWN_LABEL
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.planner import make_plan
-from freshrank.lifecycle.versions import Release
-from freshrank.logs.faults import with_columns
+from freshrank.lifecycle.versions import Lineage, Release
+from freshrank.logs.arrays import with_columns
 from freshrank.logs.input_files import extraction_settings
-from freshrank.records.manifest import MANIFEST, File, Manifest, Shard, Slice
-from freshrank.records.moments import Moments
-from freshrank.records.schema import ROW_ID, UNKNOWN_LABEL, Schema, label_column
+from freshrank.records.manifest import MANIFEST, File, Manifest, Moments, Shard, Slice
+from freshrank.records.schema import ROW_ID, Schema, label_column
 from freshrank.records.shards import write_shard
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages import RETRAINING
 from freshrank.state.journal import Journal
-from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Outcome, Registration, Run, Training
+from freshrank.state.workspace import open_workspace
 
 # Those after the wait for the logs.
 STAGES = tuple(stage.name for stage in RETRAINING.descendants("wait"))
@@ -93,8 +92,8 @@ class Student:
         self.trainer.compiled = compiled
 
     def learn(self, batch_size, budget_bytes=1 << 30, **options):
-        from freshrank_models.training.learning import learn
         from freshrank_models.training.passes import Limits
+        from freshrank_models.training.trainer import learn
 
         options |= {"batch_size": batch_size, "limits": Limits(budget_bytes)}
         return learn(self.trainer, self.table, self.records, self.slices, **options)
@@ -111,7 +110,7 @@ class Student:
         return checkpoint.load(self.saved(), precision)
 
     def score(self, slices, precision="float32"):
-        from freshrank_models.training.scoring import score
+        from freshrank_models.scorer import score
 
         return score(self.ranker(precision), self.records, slices)
 

@@ -74,8 +74,8 @@ def documented_network(tmp_path, monkeypatch):
 
 @pytest.fixture
 def pager(monkeypatch, tmp_path_factory):
-    monkeypatch.setattr("freshrank.operations.alerts.incident_store.MEMORY", tmp_path_factory.mktemp("memory"))
-    monkeypatch.setattr("freshrank.operations.alerts.delivery.RETRIES", {"stop": stop_after_attempt(2)})
+    monkeypatch.setattr("freshrank.operations.incidents.MEMORY", tmp_path_factory.mktemp("memory"))
+    monkeypatch.setattr("freshrank.operations.alerts.RETRIES", {"stop": stop_after_attempt(2)})
     with serving(Pager(refusals=0)) as pager:
         yield pager
 

@@ -48,7 +48,7 @@ def test_the_benchmarks_run_and_every_trainer_learns(tmp_path):
     rounds = json.loads((tmp_path / "results.json").read_text())["rounds"]
     aucs = [figures["auc"][0] for suite in rounds.values() for figures in suite.values() if "auc" in figures]
     assert (len(aucs), min(aucs) > 0.52, max(aucs) < 0.85) == (16 + has_bfloat16(), True, True)
-    assert (tmp_path / "results.png").stat().st_size > 10_000
+    assert (tmp_path / "results.svg").read_text().count("<rect") > 5
 
 
 @pytest.mark.quality

@@ -8,7 +8,7 @@ import typer
 from markdown.extensions.toc import slugify
 from pydantic import BaseModel
 
-from freshrank.operations.alerts.messages import Kind
+from freshrank.operations.alerts import Kind
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec

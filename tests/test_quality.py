@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from benchmarks import freshness, news, tabular
-from freshrank.lifecycle.batch_sizes import batch_size_for
+from freshrank.lifecycle.plan import batch_size_for
 from freshrank.periods import periods_between
 from freshrank.records.schema import Schema
 from freshrank.spec.loading import load_spec, spec_text

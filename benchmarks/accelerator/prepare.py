@@ -13,7 +13,7 @@ import tensorflow as tf
 from benchmarks.accelerator.bundle import MOST_BYTES, Case, Workload, starting_table
 from benchmarks.ours import Ours
 from benchmarks.workload import SCHEMA, SPEC, make_part
-from freshrank.lifecycle.batch_sizes import LARGEST_ON_A_CPU, LARGEST_ON_AN_ACCELERATOR
+from freshrank.lifecycle.plan import LARGEST_ON_A_CPU, LARGEST_ON_AN_ACCELERATOR
 from freshrank.spec import Train
 from freshrank_models.embedding.table import Rows
 from freshrank_models.inputs.batch import Batch, Inputs, TrainingBatch

@@ -9,9 +9,7 @@ from freshrank.errors import InputError
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.spec.loading import load_spec
-from freshrank.state.opening import open_workspace
-from freshrank.state.specs import Catalog, store_spec
-from freshrank.state.workspace import Workspace
+from freshrank.state.workspace import Catalog, Workspace, open_workspace, store_spec
 
 # The workspace for what belongs to no one pipeline.
 SHARED = ".airflow"

@@ -9,17 +9,16 @@ from typing import Literal, Self
 from freshrank.clients.registry import Registry
 from freshrank.clients.spark import jvm_bytes
 from freshrank.errors import PermanentError
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages import Artifact, Stage
-from freshrank.state.attempts import Attempt
-from freshrank.state.deadlines import Deadline, deadlines_of
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import Attempt
 from freshrank.state.runs import Run
-from freshrank.state.workspace import Workspace
+from freshrank.state.schedule import Deadline, deadlines_of
+from freshrank.state.workspace import Workspace, open_workspace
 from freshrank_jobs.spark import spark_context, start_local_spark
 
 Engine = Literal["indexed-job", "spark"]
@@ -38,6 +37,7 @@ class Context:
     wait_until: datetime | None = None  # for logs that are not complete; without it, they are taken as they are
     engine: Engine | None = None  # what has started the hosts of a training, or is to start them
     has_spark: bool = False  # whether spark-submit or a pod's settings name one; otherwise a local one is started
+    in_process: bool = False  # then only SQL goes to Spark, however large the logs are
     number: int = 0  # which of an experiment's replays this is
     is_backtest: bool = False  # then no stage touches MLflow or the model servers, and nothing is exported
 

@@ -8,11 +8,11 @@ from itertools import accumulate
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from freshrank.data_checks.report import DataReport
+from freshrank.data_checks import DataReport
 from freshrank.evaluation.gate import Verdict
 from freshrank.evaluation.live_quality import LiveQuality
-from freshrank.evaluation.metrics import METRICS, WITHIN_REQUESTS, Bin
 from freshrank.evaluation.results import CANDIDATE, Evaluation
+from freshrank.labels.metrics import METRICS, WITHIN_REQUESTS, Bin
 from freshrank.lifecycle.versions import LOST
 from freshrank.logs.input_files import extraction_settings
 from freshrank.operations.plots import LIGHT, Curve, quality_plots, square_plot

@@ -13,12 +13,10 @@ from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 from freshrank import spec
 from freshrank.errors import DamagedError, error_summary
 from freshrank.features.lists import IdList, ItemSequence
-from freshrank.history.bundle import Bundle
+from freshrank.history.bundle import Bundle, SampleRequest, sample_requests
 from freshrank.history.clock import moment
-from freshrank.history.samples import SampleRequest, sample_requests
-from freshrank.records.interface import DESCRIBE, INTERFACE, Canary, Interface
+from freshrank.records.interface import DEFAULT, DESCRIBE, INTERFACE, MOST_CANDIDATES, Canary, Interface, Signatures
 from freshrank.records.schema import Schema
-from freshrank.records.signatures import DEFAULT, MOST_CANDIDATES, Signatures
 from freshrank.spec.features import REQUEST_TIME
 from freshrank_models.embedding.table import FloatTable, KeyMap
 from freshrank_models.model import Model

@@ -44,7 +44,7 @@ class Ranker(Model):
         self.mean = tf.Variable(tf.zeros([schema.numbers]), trainable=False, name="mean")
         self.deviation = tf.Variable(tf.ones([schema.numbers]), trainable=False, name="deviation")
         # Which numbers training has seen any history for. The weights of the others are still random.
-        self.informed = tf.Variable(np.ones(schema.numbers, np.bool_), trainable=False) if schema.remembered else None
+        self.informed = tf.Variable(np.ones(schema.numbers, np.bool_), trainable=False) if schema.from_history else None
         self.bias = tf.Variable(tf.zeros([labels]), name="bias")
         self.slopes = tf.Variable(tf.zeros([scaled, labels]), name="slopes")
         # bfloat16 has the range of float32, so the loss needs no scaling.

@@ -10,13 +10,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from freshrank.evaluation.scored import Bursts, Scored
-from freshrank.records.cache import streamed
 from freshrank.records.manifest import Records, Slice, by_shard, joined
 from freshrank.records.packing import RECORD_ROWS
 from freshrank.records.schema import ANONYMOUS, Schema, label_column
-from freshrank.records.shards import write_shard
+from freshrank.records.shards import streamed, write_shard
 from freshrank.settings import CACHE_BYTES
-from freshrank.storage.scratch import scratch
+from freshrank.storage.files import scratch
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.inputs.batch import Batch, Inputs
 from freshrank_models.inputs.pipeline import are_worth_keeping, input_pipeline, naming_damage

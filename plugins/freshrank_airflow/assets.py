@@ -4,11 +4,11 @@ from typing import Any
 
 from airflow.sdk import Asset, AssetAlias, Context, CronTriggerTimetable
 
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.pipelines import Pipeline
 from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Versions
 
 
 def trigger(spec: Spec) -> Any:

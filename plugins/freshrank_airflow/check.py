@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from freshrank.clients.spark import require_java, require_version
 from freshrank.errors import FreshrankError, error_summary
-from freshrank.operations.trials import Trial, database
+from freshrank.operations.service_checks import ServiceCheck, database
 from freshrank.pipelines import Pipeline
 from freshrank.settings import GPU_POOL, Settings
 from freshrank.stages import STAGES
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 PODS = (*STAGES, "housekeeping", "experiment")
 
 
-def airflow_trials(pipeline: Pipeline) -> dict[str, Trial]:
+def checks_of_airflow(pipeline: Pipeline) -> dict[str, ServiceCheck]:
     settings = pipeline.settings
     if not settings.pods:
         return {"pool": partial(_pool, settings), "connection": partial(_spark, settings)}

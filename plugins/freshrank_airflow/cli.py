@@ -16,11 +16,11 @@ from pathlib import Path
 from freshrank import __version__
 from freshrank.commands import CLI, SPEC, Command, Ending
 from freshrank.errors import FreshrankError, InputError
-from freshrank.operations.trials import report
+from freshrank.operations.service_checks import report
 from freshrank.pipelines import Pipeline
 from freshrank.settings import load_settings
 from freshrank.spec.loading import load_spec
-from freshrank_airflow.check import airflow_trials
+from freshrank_airflow.check import checks_of_airflow
 from freshrank_airflow.executor import require_kubernetes
 
 DECISIONS = ("rollback", "promote", "approve", "reject", "exclude", "readmit")
@@ -29,7 +29,7 @@ say = partial(print, flush=True)
 
 
 def check(pipeline: Pipeline, options: list[str]) -> None:
-    failed = report(airflow_trials(pipeline), say)
+    failed = report(checks_of_airflow(pipeline), say)
     if pipeline.settings.pods and set(failed) <= {"pool"}:
         # Stages only link to Airflow, so it does not matter whether pods can reach it.
         in_a_pod(pipeline, Command(CLI, ["check", SPEC, *options], "deploy", unset=("FRESHRANK_AIRFLOW_URL",)))

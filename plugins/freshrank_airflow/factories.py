@@ -15,7 +15,7 @@ from freshrank.operations.window import never_failing
 from freshrank.pipelines import Pipeline, record_catalog, require_pipelines
 from freshrank.settings import load_settings
 from freshrank.stages import EXPERIMENT, HOUSEKEEPING, REFRESH, RETRAINING, Stage, StageGraph
-from freshrank.state.snapshots import can_be_refreshed
+from freshrank.state.releases import can_be_refreshed
 from freshrank_airflow import assets, experiments, overrides
 from freshrank_airflow.executor import may_use_spark, pool_options, require_full_install
 from freshrank_airflow.failures import page_failure, pipeline_of, resolve_task_failure, warn_task_failed
@@ -198,7 +198,7 @@ def _dag(name: str, notes: str, defaults: dict[str, Any], **options: Any) -> DAG
 
 def _task(pipeline: Pipeline, graph: StageGraph, stage: Stage, **options: Any) -> BaseOperator:
     settings, is_retraining = pipeline.settings, graph.job == RETRAINING.job
-    options = {"task_id": stage.name, "pipeline": pipeline} | options
+    options = {"task_id": stage.name, "pipeline": pipeline, **options}
     options |= pool_options(settings, stage, settings.train_slots if is_retraining else 1)
     options |= {"execution_timeout": SHORT_TASK} if stage.is_short else {}
     if "logs" in stage.needs and not settings.pods:

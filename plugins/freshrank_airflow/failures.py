@@ -7,14 +7,13 @@ from typing import Any
 from airflow.sdk import Context
 
 from freshrank.errors import FreshrankError, error_summary
-from freshrank.operations.alerts.incidents import STATE_ERRORS, Incidents
-from freshrank.operations.alerts.messages import Alert, Kind
+from freshrank.operations.alerts import Alert, Kind
+from freshrank.operations.incidents import STATE_ERRORS, Incidents
 from freshrank.periods import period_before
 from freshrank.pipelines import Pipeline
-from freshrank.state.deadlines import Deadline, deadline_of_run
-from freshrank.state.events import Event
-from freshrank.state.journal import Journal
+from freshrank.state.journal import Event, Journal
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.schedule import Deadline, deadline_of_run
 from freshrank.state.workspace import Workspace
 from freshrank_airflow.run_params import UNATTENDED
 

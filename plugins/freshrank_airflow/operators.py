@@ -14,8 +14,7 @@ from freshrank.lifecycle.versions import BY_THE_CANARY
 from freshrank.operations.window import never_failing, warn_if_at_risk
 from freshrank.pipelines import Pipeline
 from freshrank.stages import CHECKED_DATASET, JOBS, MODEL, MONITORED_DATASET, RELEASE, RETRAINING, Stage
-from freshrank.state.attempts import Attempt
-from freshrank.state.journal import Journal
+from freshrank.state.journal import Attempt, Journal
 from freshrank.state.runs import Run
 from freshrank_airflow import assets
 from freshrank_airflow.executor import Subprocess, hosts_for, place_of
@@ -99,8 +98,9 @@ class StageOperator(CommandOperator):
         """Fetch the name of each input from the task that published it."""
         names = {}
         for artifact in (artifact for artifact in self.stage.inputs if artifact.kind != "path"):
-            key = {"key": artifact.name} if artifact.kind == "folder" else {}  # That task returns the replays' numbers.
-            names[artifact.name] = context["ti"].xcom_pull(task_ids=JOBS[self.job].producer(artifact).name, **key) or ""
+            # The task that makes an experiment's folder returns the replays' numbers.
+            key = artifact.name if artifact.kind == "folder" else "return_value"
+            names[artifact.name] = context["ti"].xcom_pull(JOBS[self.job].producer(artifact).name, key=key) or ""
         return names
 
     def command(self, context: Context) -> Command:

@@ -11,8 +11,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, T
 from freshrank.commands import CLI, SPEC, Command
 from freshrank.pipelines import Pipeline
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Run, Versions
 from freshrank_airflow.assets import tell_if_live
 from freshrank_airflow.operators import CommandOperator
 

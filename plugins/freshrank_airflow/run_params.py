@@ -7,7 +7,7 @@ from freshrank.errors import InputError
 from freshrank.periods import Period, check_kind, parse_period, period_before
 from freshrank.pipelines import Pipeline
 from freshrank.spec.logs import Logs
-from freshrank.state.deadlines import Deadline
+from freshrank.state.schedule import Deadline
 
 PARAMS = {
     "day": Param(

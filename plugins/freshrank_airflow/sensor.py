@@ -22,7 +22,7 @@ from freshrank.operations.window import (
 )
 from freshrank.periods import Period
 from freshrank.pipelines import Pipeline, record_catalog
-from freshrank.state.attempts import Attempt
+from freshrank.state.journal import Attempt
 from freshrank.storage.location import Remote
 from freshrank_airflow.operators import StageOperator, attempt_stage
 from freshrank_airflow.run_params import SHORTEST_WAIT, deadline_for, is_attended, log_day

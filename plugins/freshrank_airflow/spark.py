@@ -11,8 +11,8 @@ from freshrank.clients import spark
 from freshrank.commands import REMOTE, Command
 from freshrank.pipelines import Pipeline, remote_arguments
 from freshrank.stages import DATASET
-from freshrank.state.attempts import Attempt
 from freshrank.state.datasets import find_input_files, is_extracted, unextracted_baseline
+from freshrank.state.journal import Attempt
 from freshrank_airflow.executor import SparkConnection
 from freshrank_airflow.operators import StageOperator
 
@@ -20,7 +20,7 @@ from freshrank_airflow.operators import StageOperator
 REMOTE_IN_THE_IMAGE = "local:///opt/freshrank/jobs/freshrank_jobs/remote/main.py"
 
 
-class SparkStageOperator(StageOperator, SparkSubmitOperator):
+class SparkStageOperator(StageOperator, SparkSubmitOperator):  # type: ignore[misc]  # Only ours returns a name.
     def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
         # A retry begins a new attempt, so it must not adopt the driver of the last.
         name = f"freshrank-{pipeline.spec.name}"

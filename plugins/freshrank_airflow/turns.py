@@ -16,7 +16,7 @@ from freshrank.periods import period_before
 from freshrank.pipelines import Pipeline
 from freshrank.spec import Spec
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.waits import Wait, Waits
+from freshrank.state.schedule import Wait, Waits
 from freshrank_airflow.run_params import SHORTEST_WAIT, UNATTENDED, deadline_for, log_day
 from freshrank_airflow.triggers import LOOKS_A_WINDOW, EarlierRunTrigger
 

@@ -8,15 +8,14 @@ from typing import Any
 from airflow.sdk.definitions.callback import AsyncCallback
 from airflow.sdk.definitions.deadline import BaseDeadlineReference, DeadlineAlert, deadline_reference
 
-from freshrank.operations.alerts.incidents import STATE_ERRORS
+from freshrank.operations.incidents import STATE_ERRORS
 from freshrank.operations.schedule import span
 from freshrank.operations.window import is_before_its_time, report_window
 from freshrank.periods import period_before
 from freshrank.settings import load_settings
 from freshrank.spec import Spec
-from freshrank.state.deadlines import Deadline, deadline_of_run
-from freshrank.state.opening import open_workspace
-from freshrank.state.waits import Waits
+from freshrank.state.schedule import Deadline, Waits, deadline_of_run
+from freshrank.state.workspace import open_workspace
 from freshrank_airflow.run_params import UNATTENDED
 
 

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from freshrank.settings import Settings
-from freshrank_jobs.local.airflow import LocalAirflow, airflow_command
-from freshrank_jobs.local.scheduler import Scheduler
+from freshrank_jobs.local.airflow import LocalAirflow, Scheduler, airflow_command
 from tests.browser.histories import History
 from tests.browsing import Visitor, chromium
 from tests.cluster.servers import Servers, answers

@@ -4,11 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from freshrank.evaluation.explanation import Explanation, Worth
 from freshrank.evaluation.gate import judge
 from freshrank.evaluation.live_quality import LiveQuality
-from freshrank.evaluation.metrics import Scores
-from freshrank.evaluation.results import BaselineInfo, Evaluation
+from freshrank.evaluation.results import BaselineInfo, Evaluation, Explanation, Worth
+from freshrank.labels.metrics import Scores
 from freshrank.lifecycle.versions import Lineage, Release, Version
 from freshrank.periods import end_of, period_before, shifted
 from freshrank.state.journal import RunSummary

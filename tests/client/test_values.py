@@ -13,10 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.features.keys import encode_values
-from freshrank.features.multi import encode_lists
-from freshrank.logs.column_types import conformed, plain
-from freshrank.logs.ids import type_name
-from freshrank.logs.logged_column import LoggedColumn
+from freshrank.features.lists import encode_lists
+from freshrank.logs.values import LoggedColumn, conformed, plain, type_name
 from freshrank.spec.logs import Logs
 from freshrank_client.values import id_text, list_text, number, time_text, vector
 

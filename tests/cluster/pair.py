@@ -10,9 +10,9 @@ import psutil
 from freshrank.records.manifest import Manifest
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.training import checkpoint
-from freshrank_models.training.learning import learn
 from freshrank_models.training.passes import Limits
 from freshrank_models.training.starts import start
+from freshrank_models.training.trainer import learn
 from tests.builders import make_spec
 
 

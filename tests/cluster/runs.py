@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.versions import Lineage
 from freshrank.logs.input_files import extraction_settings
-from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Run
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.context import Context
 from tests.builders import DAY, plan_for, publish_day
 

@@ -30,7 +30,7 @@ SPEC = make_spec(
 
 @pytest.fixture
 def task(s3, postgres, spark_conf, tmp_path, monkeypatch):
-    from freshrank_airflow.factories.retraining import retraining_dag
+    from freshrank_airflow.factories import retraining_dag
 
     variables = {
         "AIRFLOW_CONN_FRESHRANK_SPARK": json.dumps({"conn_type": "spark", "host": MASTER}),

@@ -11,10 +11,10 @@ import pytest
 from freshrank.clients.serving import ServingClient
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import history
 from freshrank.state.releases import ReleaseLog
-from freshrank_jobs.release.servers import model_server
+from freshrank.state.workspace import open_workspace
+from freshrank_jobs.release.folder import model_server
 from tests.builders import DAY, STAGES, described_run, go_live
 from tests.include.state_contract import StateContract
 from tests.jobs.pipeline import ROW, Pipeline

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from freshrank.settings import Settings
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release.folder import model_server
 from tests.builders import shop_rows
 from tests.cluster.servers import MYSQL
 from tests.jobs.pipeline import Pipeline

@@ -12,12 +12,11 @@ from freshrank.operations.retention import apply_retention
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank.state.datasets import unverified_revision
-from freshrank.state.history import work_done
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import work_done
 from freshrank.state.runs import Run
-from freshrank_jobs.training.loading import as_served
-from freshrank_jobs.training.probing import probe_of
-from freshrank_models.training.scoring import Scorer, score
+from freshrank.state.workspace import open_workspace
+from freshrank_jobs.training.served_model import as_served, probe_of
+from freshrank_models.scorer import Scorer, score
 from tests.builders import DAY, shop_rows
 
 pytestmark = pytest.mark.cluster

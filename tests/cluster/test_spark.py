@@ -15,11 +15,11 @@ import pytest
 from pyspark.sql import SparkSession
 
 from freshrank.errors import FreshrankError, PermanentError
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.settings import Settings
 from freshrank.state.journal import Journal
 from freshrank_jobs.context import Context
-from freshrank_jobs.extract import writing
+from freshrank_jobs.extract import scan as writing
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, make_spec, manifests_of
 from tests.cluster import outside

@@ -9,11 +9,11 @@ import pytest
 from freshrank.errors import FreshrankError, PermanentError
 from freshrank.logs.source import Source, list_files
 from freshrank.operations.retention import apply_retention
-from freshrank.records.cache import streamed
+from freshrank.records.shards import streamed
 from freshrank.settings import Settings
 from freshrank.spec.logs import Logs
-from freshrank.state.opening import open_workspace
 from freshrank.state.runs import Training
+from freshrank.state.workspace import open_workspace
 from freshrank.storage import stores
 from freshrank.storage.location import Remote
 from freshrank_jobs.stages.runner import run_stage

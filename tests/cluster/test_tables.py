@@ -21,10 +21,10 @@ IN_SPARK = """
 import json, sys
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.onboarding.preview import Preview
 
-spark, spec = quiet_spark(Settings(), 0), Spec.model_validate_json(sys.argv[1])
+spark, spec = local_session(Settings(), 0), Spec.model_validate_json(sys.argv[1])
 for statement in sys.argv[2].split(";"):
     spark.sql(statement)
 preview = Preview.of(spec, sys.argv[3], lambda: spark)

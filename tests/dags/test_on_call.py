@@ -11,8 +11,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, T
 
 import freshrank_airflow
 from freshrank.errors import RefusedError
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.messages import Alert
+from freshrank.operations.alerts import Alert
+from freshrank.operations.incidents import Incidents
 from freshrank.operations.window import watching_window
 from freshrank.state.journal import Journal
 from freshrank_airflow.failures import page_failure, resolve_task_failure, warn_task_failed

@@ -147,10 +147,10 @@ def test_a_spark_that_cannot_work_is_refused_by_name(dag, tmp_path, monkeypatch,
 
 
 def test_check_refuses_the_spark_submit_of_spark_4_0(dag, tmp_path, monkeypatch):
-    from freshrank_airflow.check import airflow_trials
+    from freshrank_airflow.check import checks_of_airflow
 
     monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", json.dumps({"conn_type": "spark", "host": "yarn"}))
-    trial = airflow_trials(dag.get_task("wait").pipeline)["connection"]
+    trial = checks_of_airflow(dag.get_task("wait").pipeline)["connection"]
     monkeypatch.setenv("PATH", f"{tmp_path}:{sys.prefix}/bin:{os.environ['PATH']}")
     assert "submits to yarn, with Spark 4." in trial()
     (tmp_path / "spark-submit").write_text("#!/bin/sh\necho '   /___/ .__/   version 4.0.1-amzn-0' >&2\n")

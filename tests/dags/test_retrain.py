@@ -14,8 +14,8 @@ from freshrank.pipelines import find_pipelines
 from freshrank.settings import load_settings, shipped
 from freshrank.spec.logs import Logs
 from freshrank.stages import JOBS, MODEL, RETRAINING, Artifact, Stage, StageGraph
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import history
+from freshrank.state.workspace import open_workspace
 from freshrank_airflow import retraining_dags
 from freshrank_airflow.assets import trigger
 from freshrank_airflow.operators import attempt_stage

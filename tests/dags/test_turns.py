@@ -7,7 +7,7 @@ import pytest
 import time_machine
 from airflow.sdk.exceptions import AirflowSkipException
 
-from freshrank.state.waits import Waits
+from freshrank.state.schedule import Waits
 from tests.dags.contexts import context, deliver
 
 DAYS = ["2026-03-08", "2026-03-09", "2026-03-10"]

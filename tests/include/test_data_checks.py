@@ -8,7 +8,7 @@ from freshrank.data_checks import Profile, findings
 from freshrank.lifecycle.quarantine import Decision
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import shifted
-from freshrank.state.data_reports import DataReports
+from freshrank.state.datasets import DataReports
 from freshrank.state.quarantine import Quarantine
 from freshrank_jobs.stages.check import check_days
 from tests.builders import DAY, dataset_named, make_spec, publish_day, shop_rows, with_column, workspace_in

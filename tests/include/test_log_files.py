@@ -17,8 +17,8 @@ from freshrank.logs.formats import parts_of
 from freshrank.logs.parts import Wanted
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.source import list_files
+from freshrank.spec.common import respelt
 from freshrank.spec.logs import Table
-from freshrank.spec.names import respelt
 
 CELLS = st.text(',;"\n é1', max_size=5)
 STARTS = st.sampled_from([b"", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xff\xfe", b"a\0b\0", b"BZh91AY", b"a,b\n", b"{"])

@@ -10,7 +10,7 @@ from freshrank.evaluation.canary import measure_skew, read_out, sums_of
 from freshrank.evaluation.live_quality import LiveQuality, Skew
 from freshrank.labels import UNKNOWN_LABEL
 from freshrank.labels.metrics import Scores
-from freshrank.records.served import SCORE, VERSION, ServedRows, served_columns
+from freshrank.records.shards import SCORE, VERSION, ServedRows, served_columns
 from tests.builders import make_spec
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from freshrank.clients.registry import Registry
 from freshrank.settings import Settings
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release.folder import model_server
 from tests.jobs.pipeline import Pipeline
 
 

@@ -12,8 +12,8 @@ from freshrank.logs.rejections import by_message
 from freshrank.settings import Settings
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import duplicates
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.extract import extract
 from tests.builders import DAY, make_spec, manifests_of
 from tests.stock_reader import read_rows_quickly
@@ -50,7 +50,7 @@ def run_each_day_alone(settings, **sections):
 
 def previewed(day=DAY, **sections):
     """The day's rows as the model gets them, with the reasons for the others. Without SQL, this needs no Spark."""
-    preview = Preview.of(make_spec(**sections), day, lambda: quiet_spark(Settings(), 0))
+    preview = Preview.of(make_spec(**sections), day, lambda: local_session(Settings(), 0))
     return list(preview.first_rows(len(preview.kept))), by_message(preview.tally.rejected)
 
 

@@ -19,13 +19,13 @@ from pyspark.java_gateway import launch_gateway
 from freshrank.clients import spark
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
-from freshrank.state.opening import SQLITE_FILE
+from freshrank.state.workspace import SQLITE_FILE
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.runner import run_stage
-from freshrank_jobs.training import learning, loading  # noqa: F401
+from freshrank_jobs.training import served_model as loading  # noqa: F401
 from tests.builders import STAGES
 
 REGISTRY_WRITES = ("create_", "log_", "set_", "finalize_", "delete_")

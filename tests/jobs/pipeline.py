@@ -12,9 +12,9 @@ from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingCli
 from freshrank.errors import FreshrankError, RefusedError
 from freshrank.lifecycle.versions import version_served_as
 from freshrank.periods import shifted
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import history
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.context import Context
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, STAGES, make_spec, publish_day, shop_rows

@@ -31,13 +31,13 @@ def at_once(pipeline, tmp_path, *commands):
 
 WAITER = """
 import runpy, sys
-from freshrank.state import leases
+from freshrank.state import workspace
 
-def announced(database, name, wait=True, lease=leases.lease):
+def announced(database, name, wait=True, lease=workspace.lease):
     print("waiting", flush=True)
     return lease(database, name, wait)
 
-leases.lease = announced
+workspace.lease = announced
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 ROLLBACK = ("freshrank_jobs.cli", "rollback")

@@ -120,7 +120,7 @@ def events(count=300):
     ids=["unique", "copies", "one shared", "numbered in each file"],
 )
 def test_an_id_is_drafted_only_if_no_distinct_events_share_it(settings, tmp_path, monkeypatch, name, more, drafted_id):
-    monkeypatch.setattr("freshrank_jobs.onboarding.sampling.SAMPLE_ROWS", 100)
+    monkeypatch.setattr("freshrank_jobs.onboarding.sample.SAMPLE_ROWS", 100)
     write(tmp_path / f"logs/a.{name}", more)
     write(tmp_path / f"logs/b.{name}", events())
     assert init(settings, tmp_path, str(tmp_path / "logs"), "clicked")[0].logs.id == drafted_id

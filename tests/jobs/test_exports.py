@@ -11,7 +11,8 @@ import pytest
 from deltalake import write_deltalake
 
 from freshrank.errors import InputError
-from freshrank.logs import lakehouse, lister
+from freshrank.logs import lister
+from freshrank.logs import lister as lakehouse
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.source import Source
 from freshrank.periods import shifted
@@ -52,7 +53,7 @@ def extracted(settings, spec):
 
 
 def checked(settings, spec, capsys):
-    with mock.patch("freshrank_jobs.onboarding.services.service_trials", return_value={}):
+    with mock.patch("freshrank_jobs.onboarding.services.checks_of_services", return_value={}):
         check_spec(settings, spec, None)
     return " ".join(capsys.readouterr().out.split())
 

@@ -13,7 +13,7 @@ from freshrank.errors import InputError
 from freshrank.logs import parts
 from freshrank.periods import shifted
 from freshrank.settings import Settings
-from freshrank_jobs.cli.quarantine import decide
+from freshrank_jobs.cli.overrides import decide
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import scan, slices
 from freshrank_jobs.stages.runner import run_stage

@@ -8,7 +8,7 @@ import pytest
 from freshrank.periods import periods_between, shifted
 from freshrank.settings import shipped
 from freshrank.spec.loading import load_spec
-from freshrank.state.data_reports import DataReports
+from freshrank.state.datasets import DataReports
 from freshrank_jobs.context import Context
 from freshrank_jobs.simulate import feed
 from freshrank_jobs.stages.check import check_days

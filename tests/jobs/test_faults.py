@@ -7,12 +7,12 @@ import pytest
 import tensorflow as tf
 
 from freshrank.errors import FreshrankError
-from freshrank.state.history import history
+from freshrank.state.journal import history
 from freshrank.state.runs import Run
-from freshrank_jobs.release import verification
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release import fleet as verification
+from freshrank_jobs.release.folder import model_server
 from freshrank_jobs.stages import register
-from freshrank_models.embedding.key_map import SortedKeys
+from freshrank_models.embedding.table import SortedKeys
 from freshrank_models.training import checkpoint
 from tests.builders import shop_rows, with_column
 from tests.jobs.pipeline import Pipeline

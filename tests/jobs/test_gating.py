@@ -11,13 +11,13 @@ from scipy.special import expit
 from freshrank.clients.serving import STABLE_ROUTE
 from freshrank.evaluation.live_quality import Readout
 from freshrank.evaluation.results import Evaluation
-from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.incidents import Incidents
 from freshrank.periods import shifted
-from freshrank.state.history import history
+from freshrank.state.journal import history
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.runs import Run
 from freshrank_jobs.context import Context
-from freshrank_jobs.release.canary import decide_on_challenger
+from freshrank_jobs.release.challenger import decide_on_challenger
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.training import learner

@@ -12,7 +12,7 @@ from freshrank.lifecycle.quarantine import Decision, in_force
 from freshrank.lifecycle.versions import Version
 from freshrank.operations.retention import apply_retention
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import history
 from freshrank_jobs.stages.extract import extract

@@ -11,7 +11,7 @@ import pytest
 
 from freshrank.errors import FreshrankError, InputError
 from freshrank.evaluation.results import CANDIDATE, Evaluation
-from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.versions import Lineage
 from freshrank.settings import Settings
 from freshrank.state.journal import Journal
 from freshrank.state.runs import Run, Training

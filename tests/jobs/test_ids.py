@@ -19,7 +19,7 @@ from freshrank_client import Client
 from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.context import Context
 from freshrank_jobs.stages.runner import run_stage
-from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.inputs.pipeline import input_pipeline
 from freshrank_models.training import checkpoint
 from tests.builders import DAY, STAGES, make_spec, manifests_of
 from tests.client.test_values import without_uuids

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.periods import shifted
-from freshrank.state.history import history
+from freshrank.state.journal import history
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.context import Context

@@ -9,20 +9,20 @@ import pyarrow.parquet as pq
 import pytest
 
 from freshrank.errors import FreshrankError, InputError
-from freshrank.operations.trials import report
+from freshrank.operations.service_checks import report
 from freshrank.periods import shifted
 from freshrank.spec.loading import load_spec
 from freshrank.spec.logs import Expand
-from freshrank.state.history import history
+from freshrank.state.journal import history
 from freshrank_jobs.cli.check import check_spec
 from freshrank_jobs.cli.init import drafted_spec
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
 from freshrank_jobs.onboarding.services import checks_of_services
 from freshrank_jobs.onboarding.times import path_pattern
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, STAGES, make_spec
 from tests.jobs.extracting import SIMPLE, numbered, write
@@ -124,7 +124,7 @@ def test_a_condition_means_the_same_to_init_as_to_a_run(settings, tmp_path, labe
     spec, text = init(
         settings, tmp_path, write(tmp_path / "log.csv", numbered(20, other="a") + numbered(20, other="b")), label
     )
-    assert f"in {Preview.of(spec, DAY, lambda: quiet_spark(settings, 0)).label_rates()['label']:.2%} of which" in text
+    assert f"in {Preview.of(spec, DAY, lambda: local_session(settings, 0)).label_rates()['label']:.2%} of which" in text
 
 
 def test_a_plain_spec_is_drafted_checked_and_refused_without_spark(tmp_path):

@@ -12,7 +12,7 @@ from freshrank.periods import shifted
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.workspace import open_workspace
-from freshrank_jobs.cli.quarantine import decide, show_suspects
+from freshrank_jobs.cli.overrides import decide, show_suspects
 from freshrank_jobs.cli.status import read_status, show_status
 from freshrank_jobs.release.folder import model_server
 from freshrank_jobs.release.overrides import promote, roll_back

@@ -12,17 +12,16 @@ import pytest
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import DamagedError, InputError, PermanentError
 from freshrank.evaluation.results import Probe
-from freshrank.features.counters import Counter
-from freshrank.features.kinds import feature_kinds
+from freshrank.features.kinds import KINDS, Counter
 from freshrank.logs.source import list_files
 from freshrank.records.schema import Schema
 from freshrank_jobs.cli.predict import Prediction
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.prediction.rows import Rows
 from freshrank_jobs.prediction.saved_model import SavedModel
+from freshrank_jobs.spark import local_session
 from freshrank_jobs.stages.runner import run_stage
-from freshrank_models.inputs.input_pipeline import input_pipeline
+from freshrank_models.inputs.pipeline import input_pipeline
 from freshrank_models.training import checkpoint
 from tests.builders import DAY, STAGES, make_spec, manifests_of
 
@@ -92,7 +91,7 @@ def test_served_scores_equal_the_trainers_on_awkward_raw_rows(services, tmp_path
         },
     )
     # A new kind of feature fails this test until it is added above. test_ranking.py has the counters.
-    assert {type(feature) for feature in Schema.of(spec).all} | {Counter} >= set(feature_kinds().values())
+    assert {type(feature) for feature in Schema.of(spec).all} | {Counter} >= set(KINDS.values())
     context = Context(services, spec, DAY)
     for stage in STAGES:
         context = replace(context, source=run_stage(stage, context))
@@ -144,7 +143,7 @@ HEADERLESS = make_spec(
 def read(settings, path, text, spec=HEADERLESS):
     """Return the rows as the model gets them."""
     path.write_text(text)
-    requests = Rows.open(list_files(str(path)), spec).read(lambda: quiet_spark(settings, 0))
+    requests = Rows.open(list_files(str(path)), spec).read(lambda: local_session(settings, 0))
     sent = [row.values() for request, _ in requests for row in request.to_pylist()]
     return [tuple(None if value != value else value for value in row) for row in sent]
 

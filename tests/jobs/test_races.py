@@ -4,7 +4,7 @@ import pytest
 
 from freshrank.errors import LeaseLostError
 from freshrank.state import tables
-from freshrank_jobs.release import verification
+from freshrank_jobs.release import fleet as verification
 from freshrank_jobs.release.overrides import roll_back
 from freshrank_jobs.stages.runner import run_stage
 from tests.jobs.races import Races

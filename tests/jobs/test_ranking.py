@@ -15,7 +15,7 @@ from freshrank.periods import periods_between
 from freshrank.spec import Serving, Spec
 from freshrank.spec.loading import load_spec
 from freshrank_jobs.context import Context
-from freshrank_jobs.release import verification
+from freshrank_jobs.release import fleet as verification
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate

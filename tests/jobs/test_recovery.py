@@ -21,8 +21,8 @@ from freshrank_jobs.cli.status import read_status
 from freshrank_jobs.release.folder import model_server
 from freshrank_jobs.release.overrides import approve, roll_back
 from freshrank_jobs.stages.runner import run_stage
-from freshrank_jobs.training.loading import as_served, from_any_copy
-from freshrank_models.training.scoring import score
+from freshrank_jobs.training.served_model import as_served, from_any_copy
+from freshrank_models.scorer import score
 from tests.builders import DAY, shop_rows, with_column
 from tests.jobs.pipeline import ROW, Pipeline
 

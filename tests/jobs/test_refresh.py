@@ -12,21 +12,21 @@ from freshrank.clients.registry import Registry
 from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
 from freshrank.errors import PermanentError, RefusedError
 from freshrank.lifecycle.versions import version_served_as
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.live_model import check_freshness
+from freshrank.operations.incidents import Incidents
+from freshrank.operations.model_alerts import check_freshness
 from freshrank.operations.retention import apply_retention
 from freshrank.periods import periods_between
-from freshrank.spec import Gate, Model
+from freshrank.spec import Gate, Model, ReleasePolicy
 from freshrank.spec.loading import load_spec
-from freshrank.spec.release import ReleasePolicy
-from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
+from freshrank.state.workspace import open_workspace
 from freshrank_client import Client
 from freshrank_jobs.cli import main
 from freshrank_jobs.cli.refresh import refresh_live
 from freshrank_jobs.cli.status import read_status
 from freshrank_jobs.context import Context
-from freshrank_jobs.release import rollout, verification
+from freshrank_jobs.release import fleet as verification
+from freshrank_jobs.release import rollout
 from freshrank_jobs.release.folder import ServingFolder
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.simulate import Workload

@@ -24,12 +24,12 @@ from freshrank.state.journal import history
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
-from freshrank_jobs.cli.quarantine import decide
+from freshrank_jobs.cli.overrides import decide
 from freshrank_jobs.release.folder import Entry, ServingFolder, model_server
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.stages.runner import run_stage
+from freshrank_models.scorer import score
 from freshrank_models.training import checkpoint
-from freshrank_models.training.scoring import score
 from tests.builders import DAY, STAGES, make_spec, shop_rows
 from tests.jobs.pipeline import ROW, Pipeline
 

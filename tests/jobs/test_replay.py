@@ -53,7 +53,7 @@ def test_a_replay_scores_each_period_with_the_model_before_it_and_touches_nothin
     (run,) = client.search_runs([client.get_experiment_by_name("hourly.replay").experiment_id])
     logged = client.get_metric_history(run.info.run_id, "next_day_auc")
     assert [metric.value for metric in logged] == [float(day["auc"]) for day in days]
-    assert {artifact.path for artifact in client.list_artifacts(run.info.run_id)} == {"days.csv", "auc.png"}
+    assert {artifact.path for artifact in client.list_artifacts(run.info.run_id)} == {"days.csv", "auc.html"}
 
 
 def test_a_replay_needs_the_period_before_its_first(services, spec):

@@ -7,10 +7,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import FreshrankError
-from freshrank.lifecycle.lineage import Lineage
+from freshrank.lifecycle.versions import Lineage
 from freshrank.settings import Settings
 from freshrank.state.runs import Run, Training
-from freshrank.storage.scratch import PREFIX, scratch
+from freshrank.storage.files import PREFIX, scratch
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.learner import learn_plan
 from freshrank_jobs.training.served_model import as_served

@@ -10,7 +10,7 @@ import time_machine
 
 from freshrank.errors import InputError
 from freshrank.periods import shifted
-from freshrank.state.opening import open_workspace
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.check import check_spec
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.join_checks import FALSE_ALARMS, knows_outcomes
@@ -195,7 +195,7 @@ def test_joins_that_miss_and_columns_that_collide_are_reported(settings, tmp_pat
     assert f"country is both in {items['path']} and in {tmp_path}/users.csv" in collision
     assert f"{(rows.item < 10).mean():.1%} of the rows have a key that is not in {items['path']}, such as 'SKU" in miss
     assert preview(spec, spark=spark).notes == [collision, miss]
-    monkeypatch.setattr("freshrank_jobs.onboarding.services.service_trials", lambda *_: {})
+    monkeypatch.setattr("freshrank_jobs.onboarding.services.checks_of_services", lambda *_: {})
     check_spec(settings, spec, DAY)
     assert "of the rows have a key that is not in" in " ".join(capsys.readouterr().out.split())
 

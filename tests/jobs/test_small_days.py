@@ -11,7 +11,7 @@ import pytest
 from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank.state.datasets import as_extracted
-from freshrank.state.snapshots import Snapshot, fit_of
+from freshrank.state.releases import Snapshot, fit_of
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import engine
 from freshrank_jobs.extract.job import newest_snapshot

@@ -18,7 +18,7 @@ from freshrank.logs.source import Source
 from freshrank.periods import shifted
 from freshrank.spec.logs import Logs
 from freshrank_jobs.context import Context
-from freshrank_jobs.onboarding.paths import path_pattern
+from freshrank_jobs.onboarding.times import path_pattern
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, STAGES, dataset_named, make_spec

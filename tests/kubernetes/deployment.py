@@ -10,7 +10,7 @@ import httpx
 from sqlalchemy import create_engine, text
 
 from freshrank.settings import Settings
-from freshrank.state.opening import open_workspace
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.local.airflow import Scheduler
 from tests.cluster import outside
 from tests.cluster.servers import CLIENT_ENVIRONMENT, POSTGRES, TOOLS, answers

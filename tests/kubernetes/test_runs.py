@@ -6,13 +6,12 @@ from sklearn.metrics import roc_auc_score
 
 from freshrank.lifecycle.versions import version_served_as
 from freshrank.stages import STAGES
-from freshrank.state.attempts import attempts
-from freshrank.state.history import history
+from freshrank.state.journal import attempts, history
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run, Training
-from freshrank_jobs.training.learning import learn_plan
-from freshrank_jobs.training.loading import as_served
-from freshrank_models.training.scoring import score
+from freshrank_jobs.training.learner import learn_plan
+from freshrank_jobs.training.served_model import as_served
+from freshrank_models.scorer import score
 from tests.kubernetes.deployment import AIRFLOW, DAYS, ROWS
 from tests.waiting import DISTANT_CRON, until
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.pipelines import Pipeline
 from freshrank.spec.loading import load_spec
 from tests.dags.contexts import context

@@ -7,12 +7,11 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.framework import kernels
 
-from freshrank.logs.logged_column import LoggedColumn
+from freshrank.logs.values import LoggedColumn
 from freshrank.records.interface import INTERFACE
 from freshrank.records.schema import Schema
 from freshrank.spec.features import Features
-from freshrank_jobs.server.errors import ServingError
-from freshrank_jobs.server.servable import Servable
+from freshrank_jobs.server.servable import Servable, ServingError
 from freshrank_models.export import WARM_UP, export
 from tests.builders import Student, make_spec, shop_rows, write_slice
 

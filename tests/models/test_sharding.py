@@ -114,7 +114,7 @@ def test_workers_learn_a_model_of_numbers_alone(tmp_path):
 
 
 def test_workers_that_fail_on_different_threads_do_not_wait_for_each_other(tmp_path, monkeypatch):
-    monkeypatch.setattr("freshrank.records.cache.TRANSFERS_AT_ONCE", 1)
+    monkeypatch.setattr("freshrank.records.shards.TRANSFERS_AT_ONCE", 1)
     monkeypatch.setattr("freshrank_models.training.passes.FIRST_PASS_SAMPLES", 1)
     (part,) = slices = [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(64, seed)) for seed in range(6)])]
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
 from freshrank.errors import InputError, PermanentError
-from freshrank.lifecycle.batch_sizes import batch_size_for
+from freshrank.lifecycle.plan import batch_size_for
 from freshrank.records.schema import Schema
 from freshrank.spec import Model
 from freshrank.spec.features import Features

@@ -12,13 +12,13 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from freshrank.clients.serving import STABLE_ROUTE, UNLABELLED_ROUTE, ServingClient
 from freshrank.errors import FreshrankError
 from freshrank.lifecycle.versions import version_served_as
-from freshrank.operations.alerts.watchdog import watch
+from freshrank.operations.watchdog import watch
 from freshrank.periods import end_of, shifted
 from freshrank.pipelines import Pipeline
 from freshrank.spec.loading import load_spec
 from freshrank.stages import RETRAINING
-from freshrank.state.opening import open_workspace
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Versions
+from freshrank.state.workspace import open_workspace
 from freshrank_airflow.failures import page_failure
 from freshrank_airflow.operators import attempt_stage
 from freshrank_airflow.run_params import deadline_for

@@ -15,14 +15,13 @@ import time_machine
 from freshrank.clients.registry import Registry
 from freshrank.evaluation.gate import Verdict
 from freshrank.lifecycle.quarantine import in_force
-from freshrank.operations.alerts.incident_store import ABOUT_A_RUN, Incident
+from freshrank.operations.incidents import ABOUT_A_RUN, Incident
 from freshrank.periods import end_of, shifted
-from freshrank.state.history import history
+from freshrank.state.journal import history
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
-from freshrank_jobs.release.servers import model_server
+from freshrank.state.runs import Run, Versions
+from freshrank_jobs.release.folder import model_server
 from tests.soak.worker import Worker
 from tests.soak.world import COPIES, UNUSABLE, World
 

@@ -10,8 +10,8 @@ from freshrank.logs.input_files import InputFiles
 from freshrank.periods import period_before, shifted
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import history
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.local.airflow import Scheduler
 from tests.builders import dataset_named, make_spec, publish_day, shop_rows
 from tests.terminal import Terminal

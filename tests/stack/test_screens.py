@@ -9,7 +9,7 @@ from selenium.webdriver import Keys
 from freshrank.clients.serving import ServingClient
 from freshrank.lifecycle.versions import version_served_as
 from freshrank.periods import shifted
-from freshrank.state.attempts import attempts
+from freshrank.state.journal import attempts
 from tests.stack.harness import YESTERDAY, Shop, cron_at
 from tests.waiting import until
 
@@ -147,7 +147,7 @@ def test_two_people_who_roll_back_at_once_go_back_one_version_and_its_day_can_be
 
 def test_the_buttons_reject_and_approve(stack, shop, admin):
     shop.edit(release={"mode": "approve"})
-    for days_ago, button, result in ((3, "Reject", "Version 4 was withdrawn"), (2, "Approve", "Approved version 5")):
+    for days_ago, button, result in ((3, "Reject", "Version 4 was rejected"), (2, "Approve", "Approved version 5")):
         learn(admin, shop.deliver_extracted(days_ago))
         admin.sees("is held as the challenger", 600)
         admin.press(button)

@@ -15,8 +15,7 @@ import pytest
 
 from freshrank.clients.serving import ServingClient
 from freshrank.settings import Settings
-from freshrank.state.attempts import attempts
-from freshrank.state.history import work_done
+from freshrank.state.journal import attempts, work_done
 from freshrank.state.runs import Run, Training
 from freshrank_jobs.local.services import recorded_stack
 from freshrank_jobs.local.stack import service_states

@@ -16,16 +16,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.stages.refreshing import make_snapshot, renew
 
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank_client import Client
 from freshrank_jobs.context import Context
-from freshrank_jobs.local.spark_session import quiet_spark
-from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
-from freshrank_jobs.stages.refreshing import make_snapshot, renew
 from freshrank_jobs.stages.runner import run_stage
 from tests.builders import STAGES
 

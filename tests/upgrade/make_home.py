@@ -17,11 +17,11 @@ from freshrank.alerts.messages import Trouble
 from freshrank.serving_client import ServingClient
 from freshrank.spec_file import load_spec
 from freshrank_jobs.local.model_server import model_server
+from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.stages.context import Context
 
 from freshrank.errors import RefusedError
 from freshrank.settings import Settings
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.stages.runner import STAGES, run_stage
 from tests.builders import shop_rows, with_column
 

@@ -13,17 +13,16 @@ import pytest
 
 from freshrank.clients.serving import ServingClient
 from freshrank.errors import RefusedError
-from freshrank.operations.alerts.incidents import Incidents
+from freshrank.operations.incidents import Incidents
 from freshrank.operations.retention import apply_retention
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
-from freshrank.state.history import history
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import history
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run, lineage_before
-from freshrank.state.versions import Versions
+from freshrank.state.runs import Run, Versions, lineage_before
+from freshrank.state.workspace import open_workspace
+from freshrank_jobs.release.folder import model_server
 from freshrank_jobs.release.overrides import roll_back
-from freshrank_jobs.release.servers import model_server
 from freshrank_jobs.training.served_model import as_served
 from freshrank_models.export import load_export
 from freshrank_models.scorer import score
@@ -36,7 +35,7 @@ KILLED_IMPORT = """
 import itertools, os, signal, sys
 import sqlalchemy as sa
 from freshrank.settings import Settings
-from freshrank.state.opening import open_workspace
+from freshrank.state.workspace import open_workspace
 import alembic.command
 
 def attempt(last):

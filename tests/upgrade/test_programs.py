@@ -9,7 +9,7 @@ import pytest
 from freshrank.settings import Settings, shipped
 from freshrank_jobs.local.airflow import LocalAirflow
 from freshrank_jobs.local.services import recorded_stack
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release.folder import model_server
 from tests.receivers import Pager, serving
 
 pytestmark = pytest.mark.state

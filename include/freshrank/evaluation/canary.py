@@ -15,7 +15,7 @@ from freshrank.evaluation.live_quality import Readout, Skew
 from freshrank.labels import UNKNOWN_LABEL
 from freshrank.records.row_hashes import mixed
 from freshrank.records.schema import ANONYMOUS
-from freshrank.records.served import ServedRows
+from freshrank.records.shards import ServedRows
 
 BUCKETS = 200
 # How often a challenger that is as good as the live model may be called better or worse, over all looks together.

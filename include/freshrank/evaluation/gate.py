@@ -20,7 +20,7 @@ from freshrank.evaluation.results import (
 )
 from freshrank.labels.metrics import METRICS, Scores
 from freshrank.spec import Spec
-from freshrank.spec.names import ITEM_NAMES, USER_NAMES, is_named
+from freshrank.spec.common import ITEM_NAMES, USER_NAMES, is_named
 from freshrank.storage.documents import Document, Json, Value
 
 TOLERATED_DROP, TOLERATED_SEGMENT_DROP = 0.002, 0.005

@@ -6,7 +6,7 @@ Each query reads the view `scored`, or the tables that the queries above it have
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -266,7 +266,9 @@ def scoreboard(
         }
         with duckdb.connect(config=config) as database:
             # Each thread needs memory of its own.
-            database.execute("set threads = least(current_setting('threads'), 4); set enable_progress_bar = false")
+            database.execute("set threads = least(current_setting('threads'), 4)")
+            with suppress(duckdb.InvalidInputException):  # In a notebook without ipywidgets it is off, and locked.
+                database.execute("set enable_progress_bar = false")
             yield Scoreboard(database, segment_keys, labels)
 
 

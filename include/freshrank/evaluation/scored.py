@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from freshrank.features.keys import Keys
 from freshrank.features.kinds import Categorical
-from freshrank.records.cache import sampled_counts
 from freshrank.records.manifest import Records, Slice
 from freshrank.records.schema import ANONYMOUS, Schema
+from freshrank.records.shards import sampled_counts
 from freshrank.spec import Spec
 
 Array = NDArray[Any]

@@ -1,7 +1,6 @@
 """What every kind of feature provides, and the ways in which a record can store one."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.logs.faults import Problem
-from freshrank.logs.logged_column import LoggedColumn
+from freshrank.logs.arrays import Problem
+from freshrank.logs.values import LoggedColumn
 from freshrank.spec import DataCheck
 from freshrank.spec.features import Features, shown_name
 
@@ -150,5 +149,6 @@ class DenseFeature(Feature):
 
 
 def describe_ids(ids: pa.Array) -> str:
-    counts = Counter(ids.to_pylist())
-    return f"{len(counts):,} values, most often " + ", ".join(f"{value!r:.20}" for value, _ in counts.most_common(3))
+    values, counts = pc.value_counts(ids).flatten()
+    commonest = values.take(pc.array_sort_indices(counts, "descending")[:3]).to_pylist()
+    return f"{len(values):,} values, most often " + ", ".join(f"{value!r:.20}" for value in commonest)

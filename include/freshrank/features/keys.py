@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 from farmhash import Fingerprint64
 from numpy.typing import NDArray
 
-from freshrank.logs.ids import ENCODED, as_ids, may_have
+from freshrank.logs.arrays import ENCODED
+from freshrank.logs.values import as_ids, may_have
 
 Keys = NDArray[np.int64]
 

@@ -17,11 +17,10 @@ from numpy.typing import NDArray
 from freshrank.features.base import DenseFeature, EncodedKeys, Feature, KeyFeature, RawRows, Setting
 from freshrank.features.keys import Keys, cross_keys, encode_values, value_keys
 from freshrank.features.lists import FreeText, IdList, ItemSequence
-from freshrank.logs.faults import Problem
-from freshrank.logs.ids import in_any_item, relisted
-from freshrank.logs.logged_column import LoggedColumn
+from freshrank.logs.arrays import Problem, in_any_item, relisted
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import local_times
+from freshrank.logs.values import LoggedColumn
 from freshrank.spec.features import REQUEST_TIME, Features
 
 # For each part: the seconds in one, how many there are, and which one 1970 began with. Monday is 0.

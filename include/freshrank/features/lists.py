@@ -19,12 +19,11 @@ from freshrank.features.base import (
     describe_ids,
 )
 from freshrank.features.keys import encode_values
-from freshrank.logs.faults import Problem
-from freshrank.logs.ids import split_ids
-from freshrank.logs.logged_column import LoggedColumn
+from freshrank.logs.arrays import Problem
 from freshrank.logs.rejections import Reason, Rejection
+from freshrank.logs.values import LoggedColumn, split_ids
+from freshrank.spec.common import LIST_ITEMS
 from freshrank.spec.features import End, Features
-from freshrank.spec.limits import LIST_ITEMS
 
 MOST_WORDS = 256
 # Ranges are spelt out, since Arrow and a model server may know different versions of Unicode.

@@ -6,16 +6,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from freshrank.features.counters import Counter
-from freshrank.features.keys import Keys
-from freshrank.features.remembered import NOBODY, combined_keys, id_keys
-from freshrank.features.sequences import ItemSequence
+from freshrank.features.keys import NOBODY, Keys, combined_keys, id_keys
+from freshrank.features.kinds import Counter
+from freshrank.features.lists import ItemSequence
 from freshrank.history.clock import HOUR, MINUTE, NEVER, SLACK, Clock, micros
 from freshrank.history.events import IDS, KEY, TIME, TIMESTAMP, Positions, Span
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.arrays import integers, starts_of_runs, whole
 from freshrank.logs.times import Micros
 from freshrank.periods import Period
-from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
+from freshrank.records.schema import Schema, label_column
 
 FIRST_SEEN, LAST_SEEN = "first_seen", "last_seen"
 Counts = NDArray[np.int64]

@@ -15,11 +15,9 @@ import pyarrow.compute as pc
 
 from freshrank.errors import InputError
 from freshrank.features.base import Feature, ListFeature
-from freshrank.features.categorical import Categorical
-from freshrank.features.counters import Counter
-from freshrank.features.keys import Keys, encode_values
-from freshrank.features.remembered import NOBODY, KeyColumn, keys_by
-from freshrank.features.sequences import ItemSequence
+from freshrank.features.keys import NOBODY, Keys, encode_values, keys_by
+from freshrank.features.kinds import Categorical, Counter, KeyColumn
+from freshrank.features.lists import ItemSequence
 from freshrank.history.aggregators import ITEM, CounterAggregator
 from freshrank.history.events import IDS, KEY, Stored
 from freshrank.logs.arrays import relisted, whole

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from freshrank.labels import UNKNOWN_LABEL
 from freshrank.labels.metrics import METRICS, Metric
-from freshrank.logs.numbers import as_answers
+from freshrank.logs.values import as_answers
 
 # One entry for each row, in a NumPy array or a tensor.
 Column = Any

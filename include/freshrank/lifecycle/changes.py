@@ -74,7 +74,7 @@ def _features(spec: Spec) -> dict[str, object]:
         feature.name: (
             feature,
             [spec.logs.definition(column) for column in feature.sources],
-            _labels(spec) if feature in schema.remembered else None,
+            _labels(spec) if feature in schema.from_history else None,
         )
         for feature in schema.all
     }

@@ -19,9 +19,8 @@ from freshrank.logs.arrays import ENCODED, FAULT, LINE, faults_of, mask, with_co
 from freshrank.logs.parts import Split
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.text_files import UNDECODED, Text, TextFile, undecoded
-from freshrank.spec.limits import QUOTED_BYTES
+from freshrank.spec.common import QUOTED_BYTES, folded, respelt
 from freshrank.spec.logs import Table
-from freshrank.spec.names import folded, respelt
 
 DELIMITERS = ("\t", "\x01", ";", ",", "|")
 HEAD_LINES, LINES_ABOVE_A_HEADER = 200, 30

@@ -22,9 +22,8 @@ from freshrank.logs.listing import DataFile, Listing, Names
 from freshrank.logs.parts import FileColumn, LogFile, ParquetFile, Part, Split, UnfitFileError, Wanted, naming
 from freshrank.logs.text_files import Text
 from freshrank.logs.values import plain
-from freshrank.spec.limits import COLUMNS, NESTING
+from freshrank.spec.common import COLUMNS, NESTING, respelt
 from freshrank.spec.logs import Table
-from freshrank.spec.names import respelt
 from freshrank.storage.location import Location, locate
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -22,8 +22,7 @@ from freshrank.logs.parts import Split, UnfitFileError, Wanted
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.text_files import HEAD_BYTES, UNDECODED, Text, TextFile, undecoded
 from freshrank.logs.values import as_text, may_have
-from freshrank.spec.limits import COLUMNS, NESTING
-from freshrank.spec.names import folded
+from freshrank.spec.common import COLUMNS, NESTING, folded
 
 _EMPTY = pa.array(["null", "NaN", "{}", "[]", '""'])
 # Streams write several objects on one line. This finds where each ends.

@@ -22,7 +22,7 @@ from freshrank.logs.arrays import ENCODED, FAULT, LINE, POSITION, gathered, reli
 from freshrank.logs.listing import read_error
 from freshrank.logs.values import conformed, plain
 from freshrank.spec import Spec
-from freshrank.spec.names import mentioned
+from freshrank.spec.common import mentioned
 from freshrank.storage.location import Location, Remote
 
 SPLIT_BYTES = 32 << 20

@@ -18,7 +18,7 @@ from freshrank.logs import parts
 from freshrank.logs.arrays import Problem, mask
 from freshrank.logs.parts import LogFile, Split
 from freshrank.logs.rejections import Reason, Rejection
-from freshrank.spec.limits import LINE_BYTES, QUOTED_BYTES
+from freshrank.spec.common import LINE_BYTES, QUOTED_BYTES
 from freshrank.storage.location import Location
 
 BLOCK_BYTES, HEAD_BYTES = 8 << 20, 1 << 20

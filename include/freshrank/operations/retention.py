@@ -9,9 +9,9 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from freshrank.clients.registry import Registry
+from freshrank.history.aggregators import reach_of
 from freshrank.history.chain import Deliveries, events_name
 from freshrank.history.clock import Clock, micros
-from freshrank.history.memories import reach_of
 from freshrank.lifecycle.plan import DatasetVersion, Plan
 from freshrank.lifecycle.versions import Version
 from freshrank.logs.input_files import extraction_settings

@@ -13,8 +13,7 @@ from freshrank.lifecycle.plan import DatasetVersion, Plan
 from freshrank.logs.arrival import QUIET_TIME
 from freshrank.spec import Spec
 from freshrank.spec.common import length_of
-from freshrank.stages.declarations import GRAPH, MODEL, PLAN
-from freshrank.stages.graph import Stage
+from freshrank.stages import MODEL, PLAN, RETRAINING, Stage
 from freshrank.state.journal import RunSummary, recent_history, work_done
 from freshrank.state.runs import Run, Training
 from freshrank.state.workspace import Workspace
@@ -114,11 +113,11 @@ class RuntimeEstimator:
         def seconds(step: Stage) -> float:
             return MARGIN * median_high(run.scaled_to(step, size) for run in self.runs) + BETWEEN_TASKS_SECONDS
 
-        return GRAPH.longest_path(stage, seconds)
+        return RETRAINING.longest_path(stage, seconds)
 
     def rows_within(self, seconds: float, size: Size) -> float:
         """Estimate how many of its rows a run can learn if it starts training now and has so many seconds left."""
-        train = GRAPH.producer(MODEL).name
+        train = RETRAINING.producer(MODEL).name
         least, most = self.seconds_from(train, replace(size, train_rows=0)), self.seconds_from(train, size)
         return size.train_rows * (1 if most <= seconds else max(seconds - least, 0) / max(most - least, 1e-9))
 
@@ -127,7 +126,7 @@ def _measure(workspace: Workspace, summary: RunSummary) -> _Measured | None:
     run = Run(workspace, summary.run or "")
     if not (summary.run and (training := run.get(Training)) and training.rows):
         return None
-    day, planning = summary.day, work_done(workspace, summary.day, run.name).get(GRAPH.producer(PLAN).name)
+    day, planning = summary.day, work_done(workspace, summary.day, run.name).get(RETRAINING.producer(PLAN).name)
     dataset = workspace.documents.get(DatasetVersion, planning.source or "", only=day) if planning else None
     epochs = run.brief_plan.spec.train.epochs
     return _Measured(

@@ -15,7 +15,7 @@ from freshrank.operations.schedule import RuntimeEstimator, Size, span
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.stages.declarations import DATASET, GRAPH, MODEL
+from freshrank.stages import DATASET, MODEL, RETRAINING
 from freshrank.state.runs import Run, Versions
 from freshrank.state.schedule import Deadline, Wait, Waits, existed_at
 from freshrank.state.workspace import Workspace, open_workspace
@@ -59,7 +59,7 @@ def warn_if_held_up(settings: Settings, spec: Spec, deadline: Deadline, explanat
 def _time_to_wait(workspace: Workspace, spec: Spec, deadline: Deadline) -> tuple[float, float]:
     """Return the seconds that a run may still wait without a warning, and those that a usual run then needs."""
     estimator, window = RuntimeEstimator.recent(workspace), spec.schedule.window_length.total_seconds()
-    needed = estimator.seconds_from(GRAPH.producer(DATASET).name, estimator.expected()) if estimator else 0
+    needed = estimator.seconds_from(RETRAINING.producer(DATASET).name, estimator.expected()) if estimator else 0
     return deadline.seconds_left - max(needed, (1 - LATE_AFTER) * window), needed
 
 
@@ -127,12 +127,12 @@ def warn_if_at_risk(settings: Settings, spec: Spec, deadline: Deadline, stage: s
     """
     workspace = open_workspace(settings, spec.name)
     if (
-        "logs" in GRAPH[stage].needs
+        "logs" in RETRAINING[stage].needs
         or deadline.seconds_left <= 0
         or not (estimator := RuntimeEstimator.recent(workspace))
     ):
         return None
-    if not GRAPH[stage].has_run:
+    if not RETRAINING[stage].has_run:
         logs = spec.logs
         log_bytes = Source(logs).listing(deadline.day).size
         size = estimator.expected(log_bytes if logs.by_day else None, log_bytes)
@@ -140,10 +140,10 @@ def warn_if_at_risk(settings: Settings, spec: Spec, deadline: Deadline, stage: s
         size = Size.of(Run(workspace, source or "").brief_plan)
     needed, left = estimator.seconds_from(stage, size), deadline.seconds_left
     if needed <= left:
-        later = [estimator.seconds_from(following.name, size) for following in GRAPH.downstream(stage)]
+        later = [estimator.seconds_from(following.name, size) for following in RETRAINING.downstream(stage)]
         return left - max(later) if later else None
     cause = f"The run needs about {span(needed)} more, and has {span(left)}."
-    if GRAPH.producer(MODEL) in (GRAPH[stage], *GRAPH.descendants(stage)):
+    if RETRAINING.producer(MODEL) in (RETRAINING[stage], *RETRAINING.descendants(stage)):
         cause += f" Of about {size.train_rows:,.0f} rows, training will learn the newest that fit, if any do."
     report_window(settings, spec.name, deadline, "window-at-risk", stage, cause)
     return None

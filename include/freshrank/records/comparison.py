@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from freshrank.features.crosses import Cross
+from freshrank.features.kinds import Cross
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import Manifest, Moments
 from freshrank.records.row_hashes import mixed

@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from freshrank.features.base import Feature
-from freshrank.features.remembered import KeyColumn
+from freshrank.features.kinds import KeyColumn
 from freshrank.logs.values import require_columns
 from freshrank.records.schema import Schema, input_names
 from freshrank.spec import Spec
+from freshrank.spec.common import mentioned
 from freshrank.spec.features import REQUEST_TIME
-from freshrank.spec.names import mentioned
 from freshrank.spec.sql import is_steady
 from freshrank.storage.documents import Document, Value
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from freshrank.features.base import UNFILLED, EncodedKeys, ItemLists
 from freshrank.features.keys import Keys, encode_values, value_keys
-from freshrank.features.numeric import as_floats
+from freshrank.features.kinds import as_floats
 from freshrank.logs.arrays import whole
 from freshrank.records.schema import (
     ANONYMOUS,

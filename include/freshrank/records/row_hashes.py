@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.features.keys import CROSS_MULTIPLIER
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.arrays import ENCODED, Mask, mask, whole
 from freshrank.logs.times import HOUR_MICROS
 from freshrank.logs.values import as_ids
-from freshrank.records.schema import GROUP, REQUEST, UNKNOWN_LABEL, Schema, label_column
+from freshrank.records.schema import GROUP, REQUEST, Schema, label_column
 from freshrank.spec import Spec
-from freshrank.spec.names import ITEM_NAMES, USER_NAMES, is_named
+from freshrank.spec.common import ITEM_NAMES, USER_NAMES, is_named
 
 Hashes = NDArray[np.uint64]
 _ODD = np.uint64(CROSS_MULTIPLIER)

@@ -16,16 +16,14 @@ from freshrank.storage.documents import Value
 # The kinds of feature need NumPy and Arrow. Airflow's side has neither, and still reads documents that hold a schema.
 if TYPE_CHECKING:
     from freshrank.features.base import DenseFeature, Feature, KeyFeature, ListFeature
-    from freshrank.features.counters import Counter
-    from freshrank.features.sequences import ItemSequence
+    from freshrank.features.kinds import Counter
+    from freshrank.features.lists import ItemSequence
 
 GROUP, REQUEST, SEGMENT, WEIGHT, ROW_ID = "_group", "_request", "_segment", "_weight", "_row_id"
 # So many low bits of a row's id are the same whichever features are extracted.
 IDENTITY_BITS = 48
 # A row that names no group or no request has this in place of the key.
 ANONYMOUS = 0
-# A record has this in place of a label's 0 or 1 where the logs have a null.
-UNKNOWN_LABEL = 2
 _LEGAL = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # A signature's inputs become Python arguments, and must differ in more than case.
 _RESERVED = {"self", *map(str.lower, keyword.kwlist)}
@@ -89,13 +87,13 @@ class Schema(Value):
 
     @cached_property
     def counters(self) -> list[Counter]:
-        from freshrank.features.counters import Counter
+        from freshrank.features.kinds import Counter
 
         return [feature for feature in self.all if isinstance(feature, Counter)]
 
     @cached_property
     def sequences(self) -> list[ItemSequence]:
-        from freshrank.features.sequences import ItemSequence
+        from freshrank.features.lists import ItemSequence
 
         return [feature for feature in self.all if isinstance(feature, ItemSequence)]
 
@@ -130,7 +128,7 @@ class Schema(Value):
     @cached_property
     def wide_only(self) -> list[str]:
         """Name the fields whose vectors the network does not get."""
-        from freshrank.features.crosses import Cross
+        from freshrank.features.kinds import Cross
 
         return [feature.name for feature in self.singles if isinstance(feature, Cross) and feature.is_wide]
 

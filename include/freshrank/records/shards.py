@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.times import Micros
 from freshrank.logs.values import as_numbers
 from freshrank.periods import Period, day_number
@@ -24,11 +25,10 @@ from freshrank.records.key_counts import KeyCounts, merge_counts
 from freshrank.records.manifest import File, Moments, Records, Shard, Slice, joined, sample_of
 from freshrank.records.packing import Packer, gzipped, segment_columns
 from freshrank.records.row_hashes import CONTENT, FINGERPRINT, MAIN_LABEL, STORED
-from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL, Schema
+from freshrank.records.schema import ANONYMOUS, Schema
 from freshrank.spec.logs import Logs
-from freshrank.storage.files import staged_file
-from freshrank.storage.scratch import scratch
-from freshrank.storage.transfers import TRANSFERS_AT_ONCE
+from freshrank.storage.files import scratch, staged_file
+from freshrank.storage.location import TRANSFERS_AT_ONCE
 
 SAMPLE_ROWS = 100
 SEGMENT_VALUES = 20

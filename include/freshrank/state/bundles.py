@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from freshrank.data_checks.profile import Profile
+from freshrank.data_checks import Profile
 from freshrank.history.bundle import TABLES, Bundle, JoinedTables
-from freshrank.history.copies import TableCopy
-from freshrank.history.files import Stored
+from freshrank.history.clock import TableCopy
+from freshrank.history.events import Stored
 from freshrank.lifecycle.plan import Plan
-from freshrank.logs.ids import type_name
 from freshrank.logs.input_files import extraction_settings
 from freshrank.logs.parts import Part
 from freshrank.logs.times import DAY_MICROS
+from freshrank.logs.values import type_name
 from freshrank.periods import Period
 from freshrank.records.interface import LoggedTypes
 from freshrank.records.schema import Schema

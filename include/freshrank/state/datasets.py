@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby, islice, starmap
 
-from freshrank.data_checks.report import DataReport
+from freshrank.data_checks import DataReport
 from freshrank.errors import DamagedError
 from freshrank.lifecycle.changes import has_other_inputs
 from freshrank.lifecycle.plan import DatasetVersion

@@ -21,7 +21,7 @@ from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation
 from freshrank.lifecycle.plan import Fault
 from freshrank.lifecycle.versions import day_of_run
 from freshrank.periods import Period
-from freshrank.stages.declarations import GRAPH
+from freshrank.stages import RETRAINING
 from freshrank.state.runs import Outcome, Registration, Run, RunOutcome, Training
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, Value
@@ -207,7 +207,7 @@ def _by_run(journal: list[Attempt]) -> list[_RunAttempts]:
     unplanned: list[Attempt] = []
     by_name: dict[str, _RunAttempts] = {}
     for attempt in journal:
-        stage = GRAPH[attempt.stage]
+        stage = RETRAINING[attempt.stage]
         run = attempt.source if stage.has_run else attempt.published if stage.output.kind == "run" else None
         if run is None and not attempt.failure:
             unplanned.append(attempt)

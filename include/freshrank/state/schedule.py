@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from freshrank.periods import Period
-from freshrank.stages.declarations import GRAPH, STAGES
+from freshrank.stages import RETRAINING, STAGES
 from freshrank.state.journal import Attempt, attempts
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import Document, digest
@@ -40,9 +40,9 @@ class Deadline(Document):
         if not (made := self.attempts(workspace)):
             return STAGES[0], True
         latest = {attempt.stage: attempt for attempt in made}
-        last, following = made[-1], GRAPH.downstream(made[-1].stage)
+        last, following = made[-1], RETRAINING.downstream(made[-1].stage)
         # A stage that runs beside the last one may be what holds the run up.
-        beside = (latest[stage.name] for stage in GRAPH.beside(last.stage) if stage.name in latest)
+        beside = (latest[stage.name] for stage in RETRAINING.beside(last.stage) if stage.name in latest)
         for attempt in (last, *beside):
             if attempt.seconds is None or attempt.failure:
                 return attempt.stage, True
@@ -73,7 +73,7 @@ def newer_day_under_way(workspace: Workspace, day: Period) -> Period | None:
             given_up.add(deadline.airflow_run)
             continue
         made = deadline.attempts(workspace)  # These include the attempts of later runs for the same day.
-        if made and made[-1].owner not in given_up and GRAPH[made[-1].stage].output.kind == "run":
+        if made and made[-1].owner not in given_up and RETRAINING[made[-1].stage].output.kind == "run":
             last = made[-1]
             if last.failure.retryable if last.failure else not (last.stage == STAGES[-1] and last.published):
                 return deadline.day

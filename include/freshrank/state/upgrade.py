@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from freshrank.data_checks.report import DataReport
+from freshrank.data_checks import DataReport
 from freshrank.errors import DamagedError, PermanentError
 from freshrank.evaluation.gate import Verdict
 from freshrank.lifecycle.plan import DatasetVersion, Plan

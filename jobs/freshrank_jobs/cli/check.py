@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -10,21 +11,20 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from freshrank.data_checks.rules import findings
+from freshrank.data_checks import findings
 from freshrank.errors import FreshrankError, InputError
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.source import Source
-from freshrank.operations.trials import report
+from freshrank.operations.service_checks import report
 from freshrank.periods import Period, period_before
-from freshrank.preloaded import module_command
-from freshrank.records.schema import UNKNOWN_LABEL
-from freshrank.records.signatures import RANK, Signatures
+from freshrank.records.interface import RANK, Signatures
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank_jobs.checks import rejects
 from freshrank_jobs.cli.console import progress, results
+from freshrank_jobs.extract import rejects
 from freshrank_jobs.extract.survey import DaySurvey
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.preview import Preview
+from freshrank_jobs.spark import local_session
 
 SHOWN_ROWS = 3
 _AIRFLOWS_DATABASE = "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"
@@ -32,7 +32,7 @@ _AIRFLOWS_DATABASE = "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"
 
 def check_deployment(settings: Settings, file: Path, spec: Spec, day: Period | None) -> int:
     """Return the exit code. Airflow's side is tried by the plugin, if this machine has a team's own Airflow."""
-    airflows_side = module_command("freshrank_airflow.cli", "check", str(file), *[f"--day={day}"] * bool(day))
+    airflows_side = [sys.executable, "-Pm", "freshrank_airflow.cli", "check", str(file), *[f"--day={day}"] * bool(day)]
     if settings.pods:
         return subprocess.call(airflows_side)
     config = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser() / "airflow.cfg"
@@ -52,7 +52,7 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         )
     day = day or (begun[-1] if begun else period_before(datetime.now(UTC) - logs.delay, logs.timezone, logs.hourly))
     with progress.status("Reading the first rows"):
-        preview = Preview.of(spec, day, partial(quiet_spark, settings, 0))
+        preview = Preview.of(spec, day, partial(local_session, settings, 0))
     days, tally = begun or preview.days, preview.tally
     among = "" if begun or preview.is_whole else " in the rows tried"
     results.print(f"{'Hours' if logs.hourly else 'Days'}{among}: {len(days)}, from {days[0]} to {days[-1]}")
@@ -80,8 +80,8 @@ def check_spec(settings: Settings, spec: Spec, day: Period | None) -> None:
         table.add_row(Text(name), kind, f"{missing:.1%}", Text(sketch))
     results.print()
     results.print(table)
-    if remembered := [feature.name for feature in preview.signatures.schema.remembered]:
-        results.print(f"A run computes these from earlier rows, so they are not shown: {', '.join(remembered)}")
+    if counted := [feature.name for feature in preview.signatures.schema.from_history]:
+        results.print(f"A run computes these from earlier rows, so they are not shown: {', '.join(counted)}")
     results.print()
     from freshrank_jobs.onboarding.services import (
         checks_of_services,  # Its imports would delay a message about the spec.
@@ -101,5 +101,5 @@ def _show_what_to_send(signatures: Signatures) -> None:
     sent = signatures.inputs(RANK)
     results.print(f"\nA caller of `{RANK}` sends these, each once or for every candidate: {', '.join(sent.values())}")
     joined = [column for table in signatures.tables for column in table.columns]
-    if carried := [*joined, *(part.name for part in signatures.schema.remembered if part.name not in sent)]:
+    if carried := [*joined, *(part.name for part in signatures.schema.from_history if part.name not in sent)]:
         results.print(f"The served model looks up the rest: {', '.join(carried)}")

@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 
 from freshrank.clients.serving import ServingClient
 from freshrank.periods import Period, periods_between, shifted
-from freshrank.records.signatures import RANK
+from freshrank.records.interface import RANK
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.cli.run import run_days
 from freshrank_jobs.cli.status import read_status, show_status
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release.folder import model_server
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import SPEC_FILE, simulate
 

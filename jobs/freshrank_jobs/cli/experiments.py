@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from freshrank.errors import FreshrankError
-from freshrank.evaluation.metrics import METRICS
+from freshrank.labels.metrics import METRICS
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
@@ -41,7 +41,7 @@ def replay_days(
         table.add_row(day, model, f"{rows:,}", f"{ours:.4f}", f"{frozen:.4f}", f"{ours - frozen:+.4f}")
     table.add_row("pooled", "", f"{total:,}", f"{result.pooled_auc:.4f}", f"{result.pooled_frozen_auc:.4f}")
     results.print(table)
-    folder = report.publish(settings, spec, result, full_retrain)
+    folder = report.publish_replay(settings, spec, result, full_retrain)
     progress.print(f"The table and a plot are in {folder}, and in MLflow's experiment {report.experiment_name(spec)}.")
 
 

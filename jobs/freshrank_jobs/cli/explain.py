@@ -3,15 +3,14 @@
 from rich.text import Text
 
 from freshrank.errors import PermanentError
-from freshrank.evaluation.bursts import find_bursts
-from freshrank.evaluation.explanation import Explanation
-from freshrank.evaluation.results import Evaluation
+from freshrank.evaluation.results import Evaluation, Explanation
+from freshrank.evaluation.scored import find_bursts
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.startup import output_to
-from freshrank.state.opening import open_workspace
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.console import print_json, results, table_of_figures
 
 
@@ -41,9 +40,9 @@ def _explained_now(settings: Settings, run: Run, version: int) -> Explanation:
     """Explain a model whose run stored no explanation."""
     plan, workspace = run.plan, run.workspace
     with output_to(settings.log_file("explain")):
-        from freshrank_jobs.training.explaining import explain
-        from freshrank_jobs.training.loading import from_any_copy
-        from freshrank_models.training.scoring import Scorer
+        from freshrank_jobs.training.importance import explain
+        from freshrank_jobs.training.served_model import from_any_copy
+        from freshrank_models.scorer import Scorer
 
         kept = [part for part in (*plan.train, *plan.holdout) if workspace.revision(part.day, part.revision).exists()]
         if plan.holdout[0] not in kept or (ranker := from_any_copy(run, version, settings)) is None:

@@ -9,10 +9,10 @@ from freshrank.errors import InputError
 from freshrank.settings import Settings
 from freshrank.spec.logs import Logs
 from freshrank_jobs.cli.console import progress
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.onboarding.draft import day_to_run, draft
 from freshrank_jobs.onboarding.sample import take_sample
 from freshrank_jobs.onboarding.times import absolute, is_named_for_export, path_pattern, zone_of
+from freshrank_jobs.spark import local_session
 
 
 def drafted_spec(settings: Settings, path: str, label: str, told: dict[str, object]) -> str:
@@ -26,7 +26,7 @@ def drafted_spec(settings: Settings, path: str, label: str, told: dict[str, obje
         flag = "".join(f"--{key}: ".replace("_", "-") for key in problem["loc"][:1])
         raise InputError(f"{flag}{problem['msg'].removeprefix('Value error, ')}.") from None
     with progress.status("Sampling the logs"):
-        sample_of = partial(take_sample, label=label, start_spark=partial(quiet_spark, settings, 0))
+        sample_of = partial(take_sample, label=label, start_spark=partial(local_session, settings, 0))
         sample = sample_of(logs)
         if logs.path != absolute(path) and is_named_for_export(sample.logs):
             sample = sample_of(logs.model_copy(update={"path": absolute(path)}))

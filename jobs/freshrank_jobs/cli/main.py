@@ -244,7 +244,7 @@ def reject(spec: SpecFile, version: HeldVersion, reason: Reason, by: By) -> None
     from freshrank_jobs.release import overrides
 
     overrides.reject(_with_stack(), load_spec(spec), version, by, reason)
-    results.print(f"Rejected: version {version} is withdrawn.")
+    results.print(f"Rejected: version {version} is off the servers.")
 
 
 @app.command()
@@ -344,7 +344,7 @@ def watchdog(
 @app.command()
 def migrate() -> None:
     """Create or upgrade the state database's tables now. Otherwise the first task does."""
-    from freshrank.state.opening import open_database
+    from freshrank.state.workspace import open_database
 
     results.print(f"{open_database(load_settings(), '').address} is up to date.")
 

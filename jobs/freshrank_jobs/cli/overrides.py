@@ -12,11 +12,10 @@ from freshrank.periods import periods_between
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.startup import hide_gpus, output_to
-from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.releases import ReleaseLog
+from freshrank.state.releases import ReleaseLog, live_snapshot, served_since_live_version
 from freshrank.state.runs import Run
-from freshrank.state.snapshots import live_snapshot, served_since_live_version
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.cli.console import results
 
 

@@ -10,20 +10,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freshrank.errors import InputError
-from freshrank.logs.faults import with_columns
+from freshrank.logs.arrays import with_columns
 from freshrank.logs.listing import Listing
 from freshrank.logs.source import list_files
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.storage.files import staged_file, staged_folder
-from freshrank.storage.scratch import scratch
+from freshrank.startup import output_to
+from freshrank.storage.files import scratch, staged_file, staged_folder
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.reader import Logged
-from freshrank_jobs.local.output import output_to
-from freshrank_jobs.local.spark_session import quiet_spark
 from freshrank_jobs.prediction.predictor import Predictor, StoredVersion, scored
 from freshrank_jobs.prediction.rows import Rows
 from freshrank_jobs.prediction.saved_model import SavedModel
+from freshrank_jobs.spark import local_session
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Prediction:
             return _write_parquet(self._tables(), self._rows.result, attempt)
 
     def _tables(self) -> Iterator[pa.Table]:
-        requests = self._rows.read(partial(quiet_spark, self.settings, self._listing.size))
+        requests = self._rows.read(partial(local_session, self.settings, self._listing.size))
         return scored(self._predictor(), self._rows, requests)
 
     def _write_parts(self, folder: Path) -> int:
@@ -74,12 +73,12 @@ class Prediction:
                 tables = scored(_loaded(export), rows, rows.requests(logged))
                 return _write_parquet(tables, rows.result, folder / f"part-{task:05}.parquet")
 
-            engine = Engine(partial(quiet_spark, self.settings, self._listing.size), indexes)
+            engine = Engine(partial(local_session, self.settings, self._listing.size), indexes)
             return sum(rows.shaping(engine).map(engine, work))
 
     def _predictor(self) -> Predictor:
         """Ask a server that is up for the live model. Starting one takes longer than loading the export here."""
-        from freshrank_jobs.release.servers import advertised_url
+        from freshrank_jobs.release.folder import advertised_url
 
         if self.number is None and (url := self.settings.serving_url or advertised_url(self.settings)):
             from freshrank.clients.serving import ServingClient

@@ -23,7 +23,7 @@ def require_logs(settings: Settings, spec: Spec, day: Period) -> None:
     except InputError as error:
         if (settings.storage / spec.name).exists():
             from freshrank.state.journal import Journal
-            from freshrank.state.opening import open_workspace
+            from freshrank.state.workspace import open_workspace
 
             journal = Journal(open_workspace(settings, spec.name))
             journal.fail(journal.begin(day, "extract"), error)

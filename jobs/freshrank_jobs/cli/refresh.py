@@ -4,7 +4,7 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages import REFRESH
 from freshrank.startup import hide_gpus, output_to
-from freshrank.state.snapshots import live_snapshot
+from freshrank.state.releases import live_snapshot
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.context import Context
 from freshrank_jobs.stages.runner import stage_function

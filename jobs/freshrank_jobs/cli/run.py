@@ -9,22 +9,20 @@ from rich.status import Status
 from rich.text import Text
 
 from freshrank.errors import FreshrankError, InputError, RefusedError
+from freshrank.lifecycle.versions import LOST
 from freshrank.links import airflow_link, dag_id
 from freshrank.periods import Period
 from freshrank.pipelines import find_pipelines, remember
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
 from freshrank.stages import RETRAINING, STAGES
-from freshrank.state.attempts import Attempt, attempts
-from freshrank.state.history import RunSummary, history
-from freshrank.state.journal import Journal
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import Attempt, Journal, RunSummary, attempts, history
 from freshrank.state.releases import ReleaseLog
-from freshrank.state.workspace import Workspace
+from freshrank.state.workspace import Workspace, open_workspace
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import LocalAirflow, Scheduler
 from freshrank_jobs.local.services import recorded_stack
-from freshrank_jobs.release.servers import model_server
+from freshrank_jobs.release.folder import model_server
 
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
@@ -46,7 +44,7 @@ def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_r
     live = ReleaseLog(workspace).live
     if summary.outcome == "promoted" and live and live.version != summary.version:
         results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")
-    return RefusedError.exit_code if summary.outcome in ("refused", "held") else 0
+    return RefusedError.exit_code if summary.outcome in (*LOST, "held") else 0
 
 
 def _scheduler(settings: Settings, spec_file: Path, name: str, password: str) -> Scheduler | None:

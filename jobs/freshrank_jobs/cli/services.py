@@ -7,7 +7,7 @@ from pathlib import Path
 from freshrank.clients.spark import require_java
 from freshrank.errors import InputError, PermanentError
 from freshrank.links import dag_id, mlflow_link
-from freshrank.operations.alerts.delivery import targets
+from freshrank.operations.alerts import targets
 from freshrank.pipelines import find_pipelines, remember
 from freshrank.settings import Settings
 from freshrank.startup import output_to
@@ -15,8 +15,7 @@ from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import USER, LocalAirflow
 from freshrank_jobs.local.services import Ports
 from freshrank_jobs.local.stack import up
-from freshrank_jobs.release.folder import ServingFolder
-from freshrank_jobs.release.servers import LOOPBACK, advertised_listener
+from freshrank_jobs.release.folder import LOOPBACK, ServingFolder, advertised_listener
 from freshrank_jobs.server.main import serve
 
 

@@ -15,15 +15,11 @@ from freshrank.lifecycle.versions import Release
 from freshrank.periods import Period
 from freshrank.settings import Settings
 from freshrank.spec import Spec
-from freshrank.state.history import RunSummary, history, recent_history
-from freshrank.state.holds import challenger_of
-from freshrank.state.live_quality import recent_quality
-from freshrank.state.opening import open_workspace
+from freshrank.state.journal import RunSummary, history, recent_history, recent_quality
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.snapshots import live_snapshot
-from freshrank.state.versions import Versions
+from freshrank.state.releases import ReleaseLog, challenger_of, live_snapshot
+from freshrank.state.runs import Run, Versions
+from freshrank.state.workspace import open_workspace
 from freshrank.storage.documents import Value
 from freshrank_jobs.cli.console import results
 from freshrank_jobs.release.rollout import catch_up_with_servers
@@ -32,6 +28,8 @@ _COLOURS = {
     "promoted": "green",
     "held": "cyan",
     "refused": "yellow",
+    "rejected": "yellow",
+    "withdrawn": "yellow",
     "rolled back": "yellow",
     "archived": "dim",
     "failed": "red",

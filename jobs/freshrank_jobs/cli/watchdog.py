@@ -7,14 +7,12 @@ from datetime import UTC, datetime
 from prometheus_client import CollectorRegistry, start_http_server
 
 from freshrank.errors import FreshrankError, InputError
-from freshrank.operations.alerts.delivery import targets
-from freshrank.operations.alerts.incidents import STATE_ERRORS
-from freshrank.operations.alerts.messages import Message
-from freshrank.operations.alerts.watchdog import airflow_problem, beat, watch
+from freshrank.operations.alerts import Message, targets
+from freshrank.operations.incidents import STATE_ERRORS
+from freshrank.operations.watchdog import PipelineMetrics, airflow_problem, beat, watch
 from freshrank.pipelines import Pipeline, known_pipelines
 from freshrank.settings import Settings
 from freshrank_jobs.cli.console import progress, results
-from freshrank_jobs.report.prometheus import PipelineMetrics
 
 SECONDS_BETWEEN_ROUNDS = 300
 

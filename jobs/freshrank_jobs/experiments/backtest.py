@@ -14,8 +14,8 @@ from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank_jobs.experiments.sandbox import Tell, extract_days, sandbox, served_days
 from freshrank_jobs.experiments.scores import KeepScores
-from freshrank_jobs.training.loading import as_served
-from freshrank_models.training import scoring
+from freshrank_jobs.training.served_model import as_served
+from freshrank_models import scorer as scoring
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freshrank.errors import RefusedError
-from freshrank.evaluation.bursts import find_bursts
 from freshrank.evaluation.comparison import Comparison, compare
-from freshrank.evaluation.scored import Scored
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.evaluation.scored import Scored, find_bursts
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
 from freshrank.settings import Settings
@@ -53,8 +52,8 @@ class Lab:
 
     def scored_days(self, spec: Spec, days: Sequence[Period]) -> Iterator[tuple[Period, Iterator[Scored]]]:
         """Replay the days, and yield each one's scores for the experiment's main label."""
-        from freshrank_jobs.training.loading import as_served
-        from freshrank_models.training.scoring import Scorer
+        from freshrank_jobs.training.served_model import as_served
+        from freshrank_models.scorer import Scorer
 
         with tempfile.TemporaryDirectory(prefix=".replay-", dir=self.folder) as scratch:
             context = sandbox(self.settings, self._renamed(spec), days[0], Path(scratch))

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from freshrank.clients.registry import Registry
 from freshrank.evaluation.comparison import Comparison
-from freshrank.evaluation.metrics import METRICS
+from freshrank.labels.metrics import METRICS
 from freshrank.links import REPORT
 from freshrank.operations.plots import LIGHT, Point, daily_plot
 from freshrank.settings import Settings

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from freshrank.errors import InputError, RefusedError
 from freshrank.evaluation.gate import Verdict
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.quarantine import in_force
 from freshrank.lifecycle.versions import Version
 from freshrank.periods import Period, day_number, shifted
@@ -15,11 +15,9 @@ from freshrank.records.manifest import Slice
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.stages import DATASET, RETRAINING, VERDICT
-from freshrank.state.opening import open_workspace
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.runs import Run, lineage_before
-from freshrank.state.versions import Versions
-from freshrank.state.workspace import Workspace
+from freshrank.state.runs import Run, Versions, lineage_before
+from freshrank.state.workspace import Workspace, open_workspace
 from freshrank_jobs.context import Context
 from freshrank_jobs.stages.extract import extract
 from freshrank_jobs.stages.runner import stage_function

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freshrank.evaluation.scored import Scored
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.periods import Period
-from freshrank.records.schema import ANONYMOUS, UNKNOWN_LABEL
+from freshrank.records.schema import ANONYMOUS
 from freshrank.storage.files import staged_file
 
 COLUMNS = pa.schema({"day": pa.string(), "group": pa.int64(), "label": pa.int8(), "score": pa.float32()})

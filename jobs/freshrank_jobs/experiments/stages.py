@@ -53,7 +53,7 @@ def run_replay(lab: Lab, number: int) -> None:
 
 def findings_of(lab: Lab) -> Findings:
     """Compare the variants, or a search's best trial with the spec as given. Then publish that, and clear up."""
-    from freshrank_jobs.experiments.findings import publish
+    from freshrank_jobs.experiments.report import publish
     from freshrank_jobs.experiments.search import changed, chosen, tried
 
     experiment, variants, best_spec = lab.experiment, lab.experiment.variants, None

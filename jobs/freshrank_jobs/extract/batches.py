@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from freshrank.errors import InputError
 from freshrank.features.keys import salt
+from freshrank.labels.kinds import labels_named
 from freshrank.logs.arrays import (
     ENCODED,
     LINE,
@@ -36,24 +37,14 @@ from freshrank.logs.arrays import (
 from freshrank.logs.parts import Part
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.times import NO_TIME, Micros, as_micros, day_numbers, look_like_dates
-from freshrank.logs.values import LoggedColumn, as_answers, as_signs, logged_column
+from freshrank.logs.values import LoggedColumn, as_signs, logged_column
 from freshrank.periods import Period
 from freshrank.records.row_hashes import CONTENT, LISTED, Hashes, fingerprints, mixed, row_hashes, with_feature_hashes
-from freshrank.records.schema import (
-    GROUP,
-    IDENTITY_BITS,
-    REQUEST,
-    ROW_ID,
-    UNKNOWN_LABEL,
-    WEIGHT,
-    Schema,
-    label_column,
-    segment_column,
-)
+from freshrank.records.schema import GROUP, IDENTITY_BITS, REQUEST, ROW_ID, WEIGHT, Schema, label_column, segment_column
 from freshrank.records.shards import served_columns
 from freshrank.spec import Spec
+from freshrank.spec.common import LIST_ITEMS, SEGMENT_CHARACTERS
 from freshrank.spec.features import REQUEST_TIME
-from freshrank.spec.limits import LIST_ITEMS, SEGMENT_CHARACTERS
 from freshrank.spec.logs import Logs
 from freshrank_jobs.extract.expressions import TIMESTAMP
 from freshrank_jobs.extract.reader import Logged
@@ -217,13 +208,11 @@ def _convert(rows: pa.Table, spec: Spec, schema: Schema, where: str, times: Micr
             problems.append((too_long, Rejection(Reason.TOO_LONG, name, SEGMENT_CHARACTERS)))
     problems.append((times == NO_TIME, Rejection(Reason.NOT_A_TIME, str(spec.logs.time))))
     minus = {}
-    for name, source in spec.labels.items():
+    for label, (name, source) in zip(labels_named(spec.labels), spec.labels.items(), strict=True):
         logged = computed_or(label_column(name), source)
-        numbers, is_null = as_answers(_single_label(logged, f"The label {name} ({source})"))
-        # A row with a count of 2 is rejected, and the data checks still have to know that it was no negative.
-        labels = np.where(np.isnan(numbers), UNKNOWN_LABEL, numbers > 0).astype(np.int8)
-        values[label_column(name)], minus[name] = pa.array(labels), numbers == -1
-        problems.append((~(is_null | (numbers == 0) | (np.abs(numbers) == 1)), Rejection(Reason.BAD_LABEL, name)))
+        stored, unusable_label, minus[name] = label.from_logs(_single_label(logged, f"The label {name} ({source})"))
+        values[label_column(name)] = pa.array(stored)
+        problems.append((unusable_label, Rejection(Reason.BAD_LABEL, name)))
     if spec.weight:
         column = LoggedColumn(spec.weight, computed_or(WEIGHT, spec.weight), spec.logs, where)
         weights = (values.setdefault(WEIGHT, column.as_numbers()[0])).to_numpy(zero_copy_only=False)

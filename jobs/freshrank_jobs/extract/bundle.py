@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freshrank.features.base import Feature
-from freshrank.features.remembered import NOBODY, keys_by
+from freshrank.features.keys import NOBODY, keys_by
 from freshrank.history.bundle import KEY_BYTES, TABLES, JoinedTables, bytes_in_a_server, too_large, value_column
 from freshrank.history.clock import Clock, as_of_now
 from freshrank.history.events import CONTENTS, IDS, KEY, Contents, write_range
@@ -21,8 +21,8 @@ from freshrank.records.interface import JoinedTable, Origins, Signatures
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.spec.logs import Logs
-from freshrank.state.snapshots import live_snapshot
-from freshrank.state.table_copies import keep_copy
+from freshrank.state.bundles import keep_copy
+from freshrank.state.releases import live_snapshot
 from freshrank.storage.documents import digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.batches import with_text_ids

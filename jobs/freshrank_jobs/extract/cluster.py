@@ -1,6 +1,6 @@
 """One attempt at a Spark job: its engine, the folders that it fills, and what happens if Airflow gives it up."""
 
-import os
+import math
 import re
 import shutil
 import sys
@@ -20,7 +20,6 @@ from freshrank.storage.files import attempt_path
 from freshrank.storage.location import Location, Remote
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.engine import Engine
-from freshrank_jobs.spark_session import spark_context
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -32,15 +31,17 @@ _MISSING_DEPENDENCY = re.compile(r"No module named '[\w.]+'|Cannot run program \
 class Attempt:
     """Nothing in its folders is seen before it is published."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, input_bytes: int) -> None:
         self.context, self._claims = context, dict[str, Remote | None]()
         self._local = attempt_path(context.workspace.root / "records/days")
-        start = partial(spark_context, f"freshrank {context.spec.name} {context.day}")
+        start = partial(context.start_spark, input_bytes)
         self.engine = Engine(start, self.folder("scratch"))
         # A cluster fails a submitted application that never starts Spark. And only Spark knows what its settings say.
-        if {"PYSPARK_GATEWAY_PORT", "SPARK_CONF_DIR"} & os.environ.keys():
+        if context.has_spark:
             start()
-        if (spark := _running_spark()) and not str(spark.master).startswith("local"):
+        if context.in_process:
+            self.engine = replace(self.engine, driver_factor=math.inf)
+        elif (spark := _running_spark()) and not str(spark.master).startswith("local"):
             self.engine = replace(self.engine, has_executors=True)
 
     def folder(self, name: str) -> Location:
@@ -75,9 +76,9 @@ class Attempt:
 
 
 @contextmanager
-def attempted(context: Context) -> Iterator[Attempt]:
+def attempted(context: Context, input_bytes: int) -> Iterator[Attempt]:
     """Cancel Spark's jobs if Airflow gives up the attempt, and explain executors that lack the package."""
-    attempt, done = Attempt(context), threading.Event()
+    attempt, done = Attempt(context, input_bytes), threading.Event()
 
     def watch() -> None:
         while not done.wait(POLL_SECONDS):

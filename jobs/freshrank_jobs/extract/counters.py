@@ -25,8 +25,7 @@ from freshrank.periods import Period
 from freshrank.records.row_hashes import mixed
 from freshrank.records.schema import Schema, history_column, label_column
 from freshrank.spec import Spec
-from freshrank.storage.location import Location
-from freshrank.storage.transfers import filling
+from freshrank.storage.location import Location, filling
 from freshrank_jobs.extract import slices
 from freshrank_jobs.extract.drafts import Unfinished
 from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, packed, read_spill, spill, unpacked

@@ -9,13 +9,14 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
+from freshrank.features.cross_search import useful_pairs
 from freshrank.features.keys import encode_values
-from freshrank.features.pairs import useful_pairs
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.labels import UNKNOWN_LABEL
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.logs.arrays import whole
 from freshrank.logs.input_files import extraction_settings
 from freshrank.periods import Period
-from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
+from freshrank.records.schema import Schema, label_column
 from freshrank.spec import Spec
 from freshrank.state.datasets import FoundCrosses
 from freshrank.state.runs import lineage_before

@@ -18,8 +18,8 @@ from freshrank.records.interface import Origins
 from freshrank.records.row_hashes import LISTED
 from freshrank.records.schema import WEIGHT, label_column
 from freshrank.spec import Spec
+from freshrank.spec.common import mentioned
 from freshrank.spec.logs import DAY
-from freshrank.spec.names import mentioned
 from freshrank.spec.sql import required_columns
 from freshrank_jobs.extract.batches import QUERY, computed
 from freshrank_jobs.extract.engine import R

@@ -18,8 +18,7 @@ from freshrank.records.manifest import Shard
 from freshrank.records.row_hashes import mixed
 from freshrank.records.schema import ROW_ID, Schema
 from freshrank.records.shards import write_shard
-from freshrank.storage.location import Location
-from freshrank.storage.transfers import filling
+from freshrank.storage.location import Location, filling
 from freshrank_jobs.extract.engine import read_spill, with_small_dictionaries
 from freshrank_jobs.extract.slices import PLACE, TIME, Moment, slice_numbers
 

@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 
 from freshrank.errors import InputError
 from freshrank.history.clock import Clock
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.arrays import Mask, integers, runs, starts_of_runs
 from freshrank.logs.times import HOUR_MICROS
 from freshrank.periods import Period
 from freshrank.records.manifest import Manifest
 from freshrank.records.row_hashes import CONTENT, FINGERPRINT, IS_NAMED, MAIN_LABEL, OUTCOME, STORED, SUBJECT
-from freshrank.records.schema import UNKNOWN_LABEL
 from freshrank.spec import Spec
 from freshrank_jobs.extract.engine import DRIVER, Engine, Message, by_range, shares, unpacked
 from freshrank_jobs.extract.slices import PLACE, POSITION_BITS, TIME, Moment, Splits, slice_numbers

@@ -25,8 +25,7 @@ from freshrank import errors
 from freshrank.features.keys import compacted
 from freshrank.history.events import range_of
 from freshrank.logs.arrays import ENCODED, integers, whole
-from freshrank.storage.location import Location
-from freshrank.storage.transfers import filling
+from freshrank.storage.location import Location, filling
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -50,7 +49,7 @@ class Engine:
     start_spark: Callable[[], object] | None = None  # without it, all work is done in this process
     scratch: Location | None = None  # a folder that every task can reach, and that is removed after the job
     has_executors: bool = False  # if a cluster has given the job some already, they get even the smallest tasks
-    driver_factor: int = 1  # this process takes on so many times DRIVER_BYTES
+    driver_factor: float = 1  # this process takes on so many times DRIVER_BYTES
 
     def spark(self) -> "SparkSession":
         from pyspark.sql import SparkSession
@@ -96,7 +95,7 @@ class Engine:
 
     def after_reading(self, size: float) -> "Engine":
         """Return the engine for the later steps. Logs that were too small for Spark do not start it after all."""
-        return replace(self, driver_factor=DECODED_FACTOR) if self.is_small(size) else self
+        return replace(self, driver_factor=max(DECODED_FACTOR, self.driver_factor)) if self.is_small(size) else self
 
     def map_files(self, work: Callable[[T], R], items: Sequence[T], size: float) -> list[R]:
         groups = shares(items, [1] * len(items), len(items) / 32 + 1)

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from freshrank.logs.arrays import FAULT, faults_of, mask, whole, with_columns
 from freshrank.logs.rejections import FILTERED, Reason, Rejection
 from freshrank.logs.values import MISSING_NUMBERS, as_ids, as_text, conformed, plain, plain_numbers, settled
+from freshrank.spec.common import mentioned
 from freshrank.spec.logs import Logs
-from freshrank.spec.names import mentioned
 from freshrank.spec.sql import parse, sees_other_rows, uses
 from freshrank_jobs.extract.plain_sql import NotPlainError, as_truths, evaluate, truth
 

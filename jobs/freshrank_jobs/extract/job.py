@@ -14,7 +14,7 @@ from itertools import groupby
 
 from freshrank.errors import FreshrankError
 from freshrank.history.clock import EPOCH, Clock, micros, moment
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.logs.input_files import READER_VERSION, InputFiles, extraction_settings, history_days
 from freshrank.logs.rejections import by_message
 from freshrank.logs.source import Source
@@ -23,7 +23,8 @@ from freshrank.records.comparison import are_alike
 from freshrank.records.manifest import MANIFEST, Manifest, Shard, Slice
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
-from freshrank.spec.names import mentioned
+from freshrank.spec.common import mentioned
+from freshrank.state.bundles import recent_profiles, record_profile, record_types
 from freshrank.state.datasets import (
     as_extracted,
     find_input_files,
@@ -31,10 +32,8 @@ from freshrank.state.datasets import (
     reusable_revisions,
     unverified_revision,
 )
-from freshrank.state.logged_types import record_types
 from freshrank.state.quarantine import Quarantine
-from freshrank.state.snapshots import Snapshot, fit_of
-from freshrank.state.table_copies import recent_profiles, record_profile
+from freshrank.state.releases import Snapshot, fit_of
 from freshrank.storage.documents import Document, digest
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract import rejects
@@ -62,7 +61,7 @@ class LeakCheck(Document):
 def extract_dataset(context: Context, input_files: InputFiles, is_baseline: bool = False) -> InputFiles:
     """Return the files under the dataset's name, which is another if crosses have been chosen just now."""
     workspace, spec = context.workspace, as_extracted(context.workspace, context.spec)
-    with attempted(context) as attempt, ThreadPoolExecutor(1) as meanwhile:
+    with attempted(context, input_files.size) as attempt, ThreadPoolExecutor(1) as meanwhile:
         engine, unread = attempt.engine, unread_days(workspace, spec, input_files)[1]
         meanwhile.submit(engine.warm_up, sum(input_files.logs[day].size for day in unread))
         name = digest(extraction_settings(context.spec), spec.gate.trusted)
@@ -215,7 +214,7 @@ def newest_snapshot(context: Context, live: Snapshot, now: datetime) -> Snapshot
     spec, workspace, clock = context.spec, context.workspace, Clock.of(context.spec)
     allowed = clock.last_cutoff(micros(now - spec.logs.delay - EPOCH))
     input_files = _files_until(context, clock.period_of(allowed - 1))
-    with attempted(context) as attempt:
+    with attempted(context, input_files.size) as attempt:
         scan = Scan.of(workspace, select(workspace, spec, input_files, attempt.engine), None)
         days = {day: survey for day, survey in scan.surveys.items() if day and context.day <= day <= input_files.day}
         logged = max((survey.end[0] for survey in days.values() if survey.kept), default=0)

@@ -20,12 +20,13 @@ from numpy.typing import NDArray
 from freshrank.data_checks import Profile, Spread, findings
 from freshrank.errors import InputError
 from freshrank.history.clock import MINUTE
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.arrays import ENCODED, mask, whole, with_columns
 from freshrank.logs.values import as_numbers, as_text, conformed, plain
 from freshrank.records.interface import Origins
 from freshrank.records.manifest import Moments
 from freshrank.records.row_hashes import mixed, row_hashes
-from freshrank.records.schema import REQUEST, UNKNOWN_LABEL, Schema, label_column
+from freshrank.records.schema import REQUEST, Schema, label_column
 from freshrank.records.shards import moments_of
 from freshrank.spec import Spec
 from freshrank_jobs.extract.batches import Batch

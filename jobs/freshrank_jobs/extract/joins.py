@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.errors import InputError
-from freshrank.features.keys import Keys
-from freshrank.features.remembered import NOBODY, keys_by
+from freshrank.features.keys import NOBODY, Keys, keys_by
 from freshrank.history.clock import Clock, TableCopy, as_of_now, copies_by_time, served_spells
 from freshrank.logs.arrays import ENCODED, FAULT, LINE, Problem, faults_of, whole, with_columns
 from freshrank.logs.input_files import InputFiles, joined_days

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from freshrank.features.keys import Keys
-from freshrank.features.remembered import NOBODY
+from freshrank.features.keys import NOBODY, Keys
 from freshrank.history.events import range_of
 from freshrank.logs.arrays import gathered, runs
 from freshrank.storage.location import Location

@@ -21,8 +21,8 @@ from freshrank.logs.input_files import InputFiles
 from freshrank.logs.source import Source
 from freshrank.logs.values import conformed
 from freshrank.periods import Period, end_of, start_of
+from freshrank.spec.common import respelt
 from freshrank.spec.logs import MAIN_TABLE, Logs
-from freshrank.spec.names import respelt
 from freshrank.spec.sql import enclosed, keeps_order, only_handed_on, require_parsed, sees_unnamed_columns, uses
 from freshrank_jobs.extract.reader import ADDRESS, NOWHERE, Inventory, Logged, Reader, Tasks, with_computed
 from freshrank_jobs.extract.spark_sql import (

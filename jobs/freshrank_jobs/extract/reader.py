@@ -18,7 +18,7 @@ from freshrank.logs.parts import Part, Wanted, column_names
 from freshrank.logs.rejections import Reason, Rejection
 from freshrank.logs.values import as_joined_ids, conformed, plain, settled, split_ids
 from freshrank.periods import Period
-from freshrank.spec.limits import LIST_ITEMS
+from freshrank.spec.common import LIST_ITEMS
 from freshrank.spec.logs import Expand, Table
 from freshrank.storage.location import Remote
 from freshrank_jobs.extract.engine import Engine, R, shares

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from freshrank.data_checks import Profile, findings
 from freshrank.errors import InputError
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.rejections import Reason, by_message
-from freshrank.records.schema import UNKNOWN_LABEL, Schema
+from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.storage.files import staged_file
-from freshrank.storage.location import Location
-from freshrank.storage.transfers import filling
+from freshrank.storage.location import Location, filling
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.survey import KEPT_REJECTS, DaySurvey, Reject, Surveys
 

@@ -31,8 +31,7 @@ from freshrank.records.schema import ROW_ID, Schema
 from freshrank.records.shards import write_shard
 from freshrank.spec import Spec
 from freshrank.storage.documents import digest
-from freshrank.storage.location import Location, Remote
-from freshrank.storage.transfers import filling
+from freshrank.storage.location import Location, Remote, filling
 from freshrank_jobs.extract import duplicates
 from freshrank_jobs.extract.batches import Batcher
 from freshrank_jobs.extract.counters import Counters, Written

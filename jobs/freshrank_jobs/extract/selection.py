@@ -12,8 +12,8 @@ from freshrank.periods import Period
 from freshrank.records.manifest import delivery_of
 from freshrank.spec import Spec
 from freshrank.spec.logs import DAY, Logs
+from freshrank.state.bundles import kept_copies
 from freshrank.state.datasets import reusable_revisions
-from freshrank.state.table_copies import kept_copies
 from freshrank.state.workspace import Workspace
 from freshrank.storage.documents import digest
 from freshrank.storage.location import Location

@@ -25,8 +25,8 @@ from freshrank.logs.rejections import FILTERED, Reason, Rejection
 from freshrank.logs.times import NO_TIME, as_micros, needs_spark
 from freshrank.logs.values import MISSING_NUMBERS, conformed, plain, require_columns
 from freshrank.periods import Period
+from freshrank.spec.common import mentioned
 from freshrank.spec.logs import Logs
-from freshrank.spec.names import mentioned
 from freshrank.spec.sql import require_parsed
 from freshrank_jobs.extract.engine import R, task_errors
 from freshrank_jobs.extract.expressions import (

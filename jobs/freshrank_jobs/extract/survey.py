@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from freshrank.features.keys import salt
 from freshrank.history.clock import MINUTE
+from freshrank.labels import UNKNOWN_LABEL
 from freshrank.logs.arrays import LINE, integers, mask, starts_of_runs, whole
 from freshrank.logs.csv_files import CsvFile
 from freshrank.logs.parts import LogFile
@@ -20,9 +21,9 @@ from freshrank.logs.rejections import FILTERED, Reason, Rejection, by_message
 from freshrank.logs.values import as_text
 from freshrank.periods import Period
 from freshrank.records.row_hashes import FINGERPRINT, mixed
-from freshrank.records.schema import UNKNOWN_LABEL, label_column
+from freshrank.records.schema import label_column
 from freshrank.spec import Spec
-from freshrank.spec.names import mentioned
+from freshrank.spec.common import mentioned
 from freshrank.storage.documents import digest
 from freshrank_jobs.extract.batches import Batch
 from freshrank_jobs.extract.join_checks import JoinSurvey

@@ -11,7 +11,7 @@ import psutil
 
 from freshrank.settings import Settings
 from freshrank.storage.documents import Document, Json, Value
-from freshrank_jobs.release.servers import LOOPBACK
+from freshrank_jobs.release.folder import LOOPBACK
 
 GRACE_SECONDS = 10
 

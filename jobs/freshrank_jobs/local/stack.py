@@ -17,11 +17,11 @@ from supervisor.xmlrpc import SupervisorTransport
 
 from freshrank.clients.registry import OFFLINE, Registry
 from freshrank.errors import FreshrankError, PermanentError
-from freshrank.operations.alerts.watchdog import airflow_problem
+from freshrank.operations.watchdog import airflow_problem
 from freshrank.settings import Settings
 from freshrank_jobs.local.airflow import LocalAirflow, airflow_command
 from freshrank_jobs.local.services import Ports, Service, Stack, record_file, recorded_stack, stop
-from freshrank_jobs.release.servers import LOOPBACK
+from freshrank_jobs.release.folder import LOOPBACK
 
 PATIENCE_SECONDS = 300
 _TUNING = {

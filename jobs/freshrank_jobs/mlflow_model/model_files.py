@@ -8,11 +8,10 @@ from ruamel.yaml import YAML
 
 from freshrank.clients.registry import SPEC_FILE
 from freshrank.evaluation.results import PROBE, Probe
-from freshrank.records.interface import LoggedTypes
-from freshrank.records.signatures import DEFAULT, RANK
+from freshrank.records.interface import DEFAULT, RANK, LoggedTypes
 from freshrank.spec import Spec
 from freshrank.storage.documents import digest
-from freshrank.storage.scratch import scratch
+from freshrank.storage.files import scratch
 from freshrank_client import transport, values, version
 from freshrank_jobs.mlflow_model import freshrank_pyfunc
 

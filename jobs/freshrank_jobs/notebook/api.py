@@ -17,17 +17,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freshrank.errors import InputError, RefusedError
-from freshrank.logs.logged_column import require_columns
 from freshrank.logs.source import Source
 from freshrank.logs.times import NO_TIME, local_times, needs_spark
+from freshrank.logs.values import require_columns
 from freshrank.periods import Period, day_number, period_before
 from freshrank.settings import load_settings
 from freshrank.spec import Spec
+from freshrank.spec.common import respelt
 from freshrank.spec.loading import load_spec
 from freshrank.spec.logs import DAY, HOUR, Logs, Table
-from freshrank.spec.names import respelt
+from freshrank.storage.files import scratch
 from freshrank.storage.location import is_url
-from freshrank.storage.scratch import scratch
 from freshrank_jobs.context import Context
 from freshrank_jobs.extract.batches import times_of
 from freshrank_jobs.extract.expressions import TIMESTAMP, Expressions, Step

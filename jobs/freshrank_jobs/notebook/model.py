@@ -13,14 +13,14 @@ import pyarrow.parquet as pq
 
 from freshrank.errors import InputError, PermanentError
 from freshrank.evaluation.gate import Verdict
-from freshrank.evaluation.metrics import METRICS
 from freshrank.evaluation.results import CANDIDATE, Evaluation, Probe
 from freshrank.history.bundle import Bundle
+from freshrank.labels.metrics import METRICS
 from freshrank.logs.source import list_files
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank.state.runs import Run
-from freshrank.storage.scratch import scratch
+from freshrank.storage.files import scratch
 from freshrank_jobs.notebook.frames import as_frame, as_table, like
 from freshrank_jobs.notebook.process import start_spark
 from freshrank_jobs.prediction.predictor import Predictor, scored, scores

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from freshrank.settings import Settings
-from freshrank.storage.scratch import scratch
-from freshrank_jobs.local.output import output_to
-from freshrank_jobs.local.spark_session import quiet_spark
+from freshrank.startup import output_to
+from freshrank.storage.files import scratch
+from freshrank_jobs.spark import local_session
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -47,7 +47,7 @@ def contained() -> Iterator[None]:
 def start_spark(input_bytes: int) -> "SparkSession":
     """Return the process's Spark, or start a local one. That stays up, since the next frame may need it too."""
     with _restored(), scratch() as home:
-        return quiet_spark(Settings(home=home), input_bytes)
+        return local_session(Settings(home=home), input_bytes)
 
 
 def _drop(record: logging.LogRecord) -> bool:

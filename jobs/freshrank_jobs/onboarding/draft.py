@@ -10,8 +10,8 @@ from itertools import islice
 from freshrank.errors import InputError
 from freshrank.logs.source import Source
 from freshrank.periods import shifted
+from freshrank.spec.common import folded, mentioned
 from freshrank.spec.logs import Logs
-from freshrank.spec.names import folded, mentioned
 from freshrank_jobs.onboarding.keys import Keys, is_outcome
 from freshrank_jobs.onboarding.roles import Role, role_of
 from freshrank_jobs.onboarding.sample import Sample

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.spec.names import ID_WORD, ITEM_NAMES, USER_NAMES, folded
+from freshrank.spec.common import ID_WORD, ITEM_NAMES, USER_NAMES, folded
 from freshrank_jobs.onboarding.roles import FEW_VALUES, REACTION, Role, words_of
 from freshrank_jobs.onboarding.sample import REQUEST_WORDS, Sample
 

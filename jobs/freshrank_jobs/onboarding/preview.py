@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from freshrank.data_checks.joins import join_notes, require_no_hindsight
 from freshrank.errors import InputError
-from freshrank.features.counters import Counter
+from freshrank.features.kinds import Counter
+from freshrank.labels import UNKNOWN_LABEL
+from freshrank.logs.arrays import concatenated
 from freshrank.logs.input_files import InputFiles
 from freshrank.periods import Period
-from freshrank.records.conversion import concatenated, with_text_ids
-from freshrank.records.schema import UNKNOWN_LABEL, Schema, label_column
-from freshrank.records.signatures import Signatures
+from freshrank.records.interface import Signatures
+from freshrank.records.schema import Schema, label_column
 from freshrank.spec import Spec
-from freshrank_jobs.checks import rejects
-from freshrank_jobs.checks.leaks import require_no_leak
-from freshrank_jobs.extract.batches import Batcher
+from freshrank_jobs.extract import rejects
+from freshrank_jobs.extract.batches import Batcher, with_text_ids
 from freshrank_jobs.extract.days import opened
 from freshrank_jobs.extract.duplicates import Marked, find_copies
 from freshrank_jobs.extract.engine import Engine
+from freshrank_jobs.extract.join_checks import join_notes, require_no_hindsight
+from freshrank_jobs.extract.leak_check import require_no_leak
 from freshrank_jobs.extract.slices import Splits
 from freshrank_jobs.extract.survey import DaySurvey
 from freshrank_jobs.onboarding.sample import SAMPLE_ROWS, SAMPLE_VALUES
@@ -78,7 +79,7 @@ class Preview:
         """Return the body of a REST request for the first row."""
         schema, row = Schema.of(self.spec), self.kept.slice(0, 1).to_pylist()[0]
         sent = {name: _rounded(schema.as_sent(column, [row[name]])[0]) for column, name in schema.served_inputs.items()}
-        for feature in (feature for feature in schema.remembered if feature.name in self.spec.serving.sent):
+        for feature in (feature for feature in schema.from_history if feature.name in self.spec.serving.sent):
             sent[self.signatures.names[feature.name]] = [0] * feature.width if isinstance(feature, Counter) else ""
         return {"instances": [sent]}
 

@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from freshrank.logs.ids import as_ids, as_joined_ids
-from freshrank.logs.numbers import MISSING_NUMBERS
-from freshrank.spec.limits import LIST_ITEMS
+from freshrank.logs.values import MISSING_NUMBERS, as_ids, as_joined_ids
+from freshrank.spec.common import LIST_ITEMS
 from freshrank_client.values import bracketed_items
 from freshrank_jobs.onboarding.times import looks_like_time
 

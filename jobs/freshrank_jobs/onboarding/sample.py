@@ -13,26 +13,22 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freshrank.errors import InputError
-from freshrank.logs.column_types import conformed, settled
+from freshrank.logs.arrays import FAULT, POSITION, Mask, faults_of, mask
 from freshrank.logs.csv_files import CsvFile
-from freshrank.logs.expanding import expanded
-from freshrank.logs.faults import Mask, faults_of, mask
-from freshrank.logs.files import FAULT, Wanted, naming
-from freshrank.logs.ids import as_joined_ids, as_text
+from freshrank.logs.formats import format_of, parts_of
 from freshrank.logs.json_files import JsonFile
 from freshrank.logs.listing import Listing
-from freshrank.logs.logged_column import require_columns
-from freshrank.logs.numbers import as_signs
-from freshrank.logs.parts import POSITION, Part, format_of, parts_of
+from freshrank.logs.parts import Part, Wanted, naming
 from freshrank.logs.source import Source
 from freshrank.logs.text_files import Text
-from freshrank.records.conversion import label_signs
+from freshrank.logs.values import as_joined_ids, as_signs, as_text, conformed, require_columns, settled
+from freshrank.spec.common import folded, mentioned
 from freshrank.spec.logs import Expand, Logs
-from freshrank.spec.names import folded, mentioned
 from freshrank.spec.sql import required_columns
 from freshrank.storage.location import Location
+from freshrank_jobs.extract.batches import label_signs
 from freshrank_jobs.extract.expressions import Expressions, Step
-from freshrank_jobs.extract.reader import BOOKKEEPING
+from freshrank_jobs.extract.reader import BOOKKEEPING, expanded
 from freshrank_jobs.onboarding.roles import LIST_SEPARATORS, REACTION, words_of
 from freshrank_jobs.onboarding.times import could_be_epochs, days_of, looks_like_time, time_format
 

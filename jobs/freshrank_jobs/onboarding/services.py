@@ -13,16 +13,16 @@ from freshrank.clients.registry import Registry
 from freshrank.clients.serving import ServingClient
 from freshrank.clients.spark import refuse_connect
 from freshrank.errors import FreshrankError, error_summary
-from freshrank.operations.alerts.delivery import targets
-from freshrank.operations.alerts.watchdog import airflow_problem
-from freshrank.operations.trials import Trial, database
+from freshrank.operations.alerts import targets
+from freshrank.operations.service_checks import ServiceCheck, database
+from freshrank.operations.watchdog import airflow_problem
 from freshrank.settings import Settings
+from freshrank.storage.files import scratch
 from freshrank.storage.location import Remote
-from freshrank.storage.scratch import scratch
 from freshrank_jobs.release.folder import CONFIG, ServingFolder
 
 
-def checks_of_services(settings: Settings, name: str) -> dict[str, Trial]:
+def checks_of_services(settings: Settings, name: str) -> dict[str, ServiceCheck]:
     checks: dict[str, Callable[[Settings, str], str | None]] = {
         "storage": _storage,
         "database": database,

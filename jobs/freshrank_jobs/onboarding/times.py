@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from freshrank.errors import InputError
 from freshrank.logs.listing import Listing
-from freshrank.logs.row_times import HOUR_MICROS, sampled_times
+from freshrank.logs.row_times import sampled_times
 from freshrank.logs.source import Source, list_files
-from freshrank.logs.times import COMPACT, DATES, PATTERNS, SPELT, needs_spark, parsed
+from freshrank.logs.times import COMPACT, DATES, HOUR_MICROS, PATTERNS, SPELT, needs_spark, parsed
 from freshrank.spec.logs import DAY, HOUR, MONTH, SPREADSHEET, YEAR, Logs
 from freshrank.storage.location import Remote, is_url, locate
 from freshrank_jobs.extract.batches import rows_by_day

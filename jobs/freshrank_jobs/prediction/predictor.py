@@ -19,12 +19,10 @@ from freshrank.lifecycle.versions import Version
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.bundles import open_bundle
-from freshrank.state.opening import open_workspace
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.snapshots import Snapshot, live_snapshot
-from freshrank.state.versions import Versions
-from freshrank.storage.scratch import scratch
+from freshrank.state.releases import ReleaseLog, Snapshot, live_snapshot
+from freshrank.state.runs import Run, Versions
+from freshrank.state.workspace import open_workspace
+from freshrank.storage.files import scratch
 from freshrank_jobs.mlflow_model.freshrank_pyfunc import spans_of_calls
 from freshrank_jobs.prediction.rows import Request, Rows
 
@@ -71,7 +69,7 @@ class StoredVersion:
             if snapshot and run.has(Plan) and snapshot != Snapshot.of(run.brief_plan):
                 self._copy_refreshed(folder)
             else:
-                from freshrank_jobs.release.exports import fetch_export
+                from freshrank_jobs.release.recovery import fetch_export
 
                 fetch_export(self.settings, run.workspace, self.version.number, run.name, folder)
             yield folder

@@ -9,34 +9,28 @@ import pyarrow as pa
 
 from freshrank.errors import InputError
 from freshrank.features.base import Feature
-from freshrank.features.multi import IdList
-from freshrank.features.sequences import ItemSequence
-from freshrank.features.vectors import Vector
-from freshrank.history.bundle import Bundle
-from freshrank.history.samples import from_the_snapshot
-from freshrank.logs.column_types import conformed, settled
-from freshrank.logs.expanding import MADE
-from freshrank.logs.faults import faults_of, whole
-from freshrank.logs.files import Wanted
+from freshrank.features.kinds import Vector
+from freshrank.features.lists import IdList, ItemSequence
+from freshrank.history.bundle import Bundle, from_the_snapshot
+from freshrank.logs.arrays import faults_of, whole
+from freshrank.logs.formats import format_of, open_file
 from freshrank.logs.listing import Listing
-from freshrank.logs.logged_column import require_columns
-from freshrank.logs.parts import format_of, open_file, stored_types
+from freshrank.logs.parts import Wanted, stored_types
 from freshrank.logs.rejections import Rejection
 from freshrank.logs.source import Source
 from freshrank.logs.times import needs_spark
-from freshrank.records.column_origins import JoinUse
-from freshrank.records.conversion import model_inputs, request_times, with_text_ids
+from freshrank.logs.values import conformed, require_columns, settled
+from freshrank.records.interface import JoinUse
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
+from freshrank.spec.common import mentioned
 from freshrank.spec.features import REQUEST_TIME
 from freshrank.spec.logs import Logs, Table
-from freshrank.spec.names import mentioned
-from freshrank_jobs.extract.batches import times_of
+from freshrank_jobs.extract.batches import model_inputs, request_times, times_of, with_text_ids
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.expressions import TIMESTAMP, Expressions, StartSpark, Step
-from freshrank_jobs.extract.joins import Joins
-from freshrank_jobs.extract.reader import Inventory, Logged, Reader
-from freshrank_jobs.extract.table_copies import Timeline
+from freshrank_jobs.extract.joins import Joins, Timeline
+from freshrank_jobs.extract.reader import MADE, Inventory, Logged, Reader
 
 # Rows are joined to the newest snapshot of a table, as a request would be.
 _LATEST = "9999-12-31"

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freshrank.errors import DamagedError, FreshrankError, PermanentError, error_summary
-from freshrank.records.signatures import DEFAULT
+from freshrank.records.interface import DEFAULT
 from freshrank_client.messages import DT_FLOAT, DT_STRING, message_class
 
 # A serialised ConfigProto with device_count {"GPU": 0}. The GPUs belong to training.

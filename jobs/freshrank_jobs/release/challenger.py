@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from freshrank.errors import PermanentError
 from freshrank.evaluation.gate import ERRORS, TOLERATED_DROP, Verdict, beside_recorded
-from freshrank.evaluation.readout import Readout
+from freshrank.evaluation.live_quality import Readout
 from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation, same_labels
 from freshrank.lifecycle.changes import is_same_recipe
 from freshrank.lifecycle.plan import Plan

@@ -9,8 +9,7 @@ from freshrank.clients.serving import STABLE, ServingClient
 from freshrank.errors import DamagedError
 from freshrank.evaluation.results import PROBE, Probe
 from freshrank.lifecycle.versions import version_served_as
-from freshrank.records.interface import INTERFACE, Interface
-from freshrank.records.signatures import DEFAULT, RANK
+from freshrank.records.interface import DEFAULT, INTERFACE, RANK, Interface
 from freshrank_client.version import LENIENT, lenient_label
 
 REPLAYED_ROWS = 20

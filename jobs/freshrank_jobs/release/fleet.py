@@ -24,7 +24,7 @@ from freshrank.clients.serving import CHALLENGER_ROUTE, STABLE_ROUTE, UNLABELLED
 from freshrank.errors import FreshrankError, RefusedError
 from freshrank.evaluation.results import PROBE, Probe
 from freshrank.lifecycle.versions import copy_number, version_served_as
-from freshrank.records.signatures import RANK
+from freshrank.records.interface import RANK
 from freshrank_jobs.release import compatibility
 from freshrank_jobs.release.folder import Entry, ServingFolder
 

@@ -194,7 +194,7 @@ class ServingFolder:
 @contextmanager
 def model_server(settings: Settings) -> Iterator[str]:
     """Yield the URLs of the configured servers, or that of `freshrank serve`, or start one for this block."""
-    if url := settings.serving_url or _advertised(settings):
+    if url := settings.serving_url or advertised_url(settings):
         yield url
         return
     config_file, log_file = ServingFolder(settings).config_file, settings.log_file("server")
@@ -218,7 +218,7 @@ def model_server(settings: Settings) -> Iterator[str]:
 @contextmanager
 def release_server(settings: Settings) -> Iterator[str]:
     """Do the same for one release. A process that has TensorFlow already serves itself, which saves seconds."""
-    if "tensorflow" not in sys.modules or settings.serving_url or _advertised(settings):
+    if "tensorflow" not in sys.modules or settings.serving_url or advertised_url(settings):
         with model_server(settings) as url:
             yield url
         return
@@ -231,7 +231,7 @@ def release_server(settings: Settings) -> Iterator[str]:
 @contextmanager
 def advertised_listener(settings: Settings, port: int) -> Iterator[socket.socket]:
     """Listen on loopback, and publish the address to other commands for as long as the block lasts."""
-    if url := _advertised(settings):
+    if url := advertised_url(settings):
         raise PermanentError(f"A model server for {settings.serving_folder} is already up, at {url}. Use that one.")
     try:
         listener = socket.create_server((LOOPBACK, port))
@@ -248,7 +248,7 @@ def _running_lock(settings: Settings) -> FileLock:
     return FileLock(settings.serving_folder / ".running")
 
 
-def _advertised(settings: Settings) -> str | None:
+def advertised_url(settings: Settings) -> str | None:
     try:
         with _running_lock(settings).acquire(timeout=0.2):
             return None

@@ -22,8 +22,7 @@ def fetch_spec(version: str, stored: str, folder: Path) -> Path:
         raise InputError(
             f"Airflow has freshrank {version}, and this image has freshrank {__version__}. Give both the same version."
         )
-    from freshrank.state.opening import open_workspace
-    from freshrank.state.specs import stored_spec
+    from freshrank.state.workspace import open_workspace, stored_spec
 
     settings, (pipeline, name) = load_settings(), stored.split("/")
     text = stored_spec(open_workspace(settings, pipeline), name)

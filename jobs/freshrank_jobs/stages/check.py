@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from freshrank.data_checks import VOLUME_FALL, DataReport, Profile, Spread, findings
 from freshrank.features.keys import value_keys
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, refuse_if_excluded
 from freshrank.periods import Period, day_number, shifted
 from freshrank.records.key_counts import KeyCounts, merge_counts
@@ -15,7 +15,7 @@ from freshrank.records.manifest import Manifest, Moments, Records, sample_of
 from freshrank.records.schema import Schema
 from freshrank.records.shards import key_counts
 from freshrank.spec import DataCheck, Spec
-from freshrank.state.data_reports import RECENT_DAYS, DataReports
+from freshrank.state.datasets import RECENT_DAYS, DataReports
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.workspace import Workspace
 from freshrank_jobs.context import Context

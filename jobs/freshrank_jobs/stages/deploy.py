@@ -10,7 +10,7 @@ from freshrank.evaluation.gate import Verdict
 from freshrank.lifecycle.versions import LOST, TAKEN_OFF, Release, Version, newest_promoted, release_decision
 from freshrank.operations.model_alerts import announce, announce_hold
 from freshrank.spec import Spec
-from freshrank.stages.declarations import VERDICT, VERSION
+from freshrank.stages import VERDICT, VERSION
 from freshrank.state.journal import Journal
 from freshrank.state.quarantine import require_admitted_days
 from freshrank.state.releases import Hold, Snapshot
@@ -19,7 +19,7 @@ from freshrank.state.schedule import newer_day_under_way
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.challenger import hold_for
 from freshrank_jobs.release.rollout import Rollout, rollout
-from freshrank_jobs.stages.refreshing import renew
+from freshrank_jobs.stages.refresh import renew
 
 log = logging.getLogger("freshrank")
 

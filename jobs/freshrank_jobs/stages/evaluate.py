@@ -3,11 +3,9 @@
 from dataclasses import replace
 
 from freshrank.evaluation.results import Evaluation
+from freshrank.stages import ROWS_FOR_WORKERS
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.hosts import run_on_workers
-
-# One process scores fewer rows in less time than the workers take to start.
-ROWS_FOR_WORKERS = 2_000_000
 
 
 def evaluate(context: Context) -> str:

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.live_model import check_freshness
+from freshrank.operations.incidents import Incidents
+from freshrank.operations.model_alerts import check_freshness
 from freshrank.operations.retention import apply_retention
 from freshrank.settings import Settings
 from freshrank.spec import Spec

@@ -42,7 +42,7 @@ def _measured(context: Context, served: Version, is_current: bool) -> LiveQualit
     workspace, known = context.workspace, context.workspace.documents.get(LiveQuality, context.day)
     if known and known.revision == context.dataset().revisions[context.day]:
         return known
-    from freshrank_jobs.training.live_scoring import measure_day
+    from freshrank_jobs.training.live_quality import measure_day
 
     challenger = challenger_of(workspace) if is_current else None
     try:

@@ -9,21 +9,25 @@ from pathlib import Path
 from freshrank.errors import FreshrankError, InputError, PermanentError
 from freshrank.evaluation.results import PROBE, Probe
 from freshrank.lifecycle.versions import Release, Version
-from freshrank.operations.alerts.incidents import Incidents
-from freshrank.operations.alerts.live_model import resolve_fresh_features
-from freshrank.records.interface import Canary
-from freshrank.records.signatures import RANK
+from freshrank.operations.incidents import Incidents
+from freshrank.operations.model_alerts import resolve_fresh_features
+from freshrank.records.interface import RANK, Canary
 from freshrank.settings import Settings
 from freshrank.spec import Spec
 from freshrank.state.bundles import open_bundle
 from freshrank.state.datasets import as_extracted
-from freshrank.state.opening import open_workspace
-from freshrank.state.releases import ReleaseLog
-from freshrank.state.runs import Run
-from freshrank.state.snapshots import FOR_THE_CHALLENGER, NEWEST, Snapshot, challenger_snapshot, fit_of, live_snapshot
-from freshrank.state.versions import Versions
-from freshrank.state.workspace import Workspace
-from freshrank.storage.scratch import scratch
+from freshrank.state.releases import (
+    FOR_THE_CHALLENGER,
+    NEWEST,
+    ReleaseLog,
+    Snapshot,
+    challenger_snapshot,
+    fit_of,
+    live_snapshot,
+)
+from freshrank.state.runs import Run, Versions
+from freshrank.state.workspace import Workspace, open_workspace
+from freshrank.storage.files import scratch
 from freshrank_jobs.context import Context
 from freshrank_jobs.release.rollout import rollout
 
@@ -49,7 +53,7 @@ def make_snapshot(context: Context, now: datetime) -> Snapshot:
             f"Version {release.version} has no counter, sequence or joined table, or the record of its run is lost. "
             "The next run that has any gives a model that can be refreshed."
         )
-    from freshrank_jobs.extract.refresh import newest_snapshot
+    from freshrank_jobs.extract.job import newest_snapshot
 
     spec = as_extracted(workspace, spec)
 
@@ -110,10 +114,9 @@ def _renew(
 
 
 def _export(settings: Settings, run: Run, version: int, snapshot: Snapshot, folder: Path) -> None:
-    from freshrank_jobs.training.loading import from_any_copy
-    from freshrank_jobs.training.probing import probe_for, sample_of
-    from freshrank_models.export.saved_model import export
-    from freshrank_models.training.scoring import Scorer
+    from freshrank_jobs.training.served_model import from_any_copy, probe_for, sample_of
+    from freshrank_models.export import export
+    from freshrank_models.scorer import Scorer
 
     spec = run.brief_plan.spec
     (bundle := open_bundle(snapshot, run.workspace, spec)).require_within(spec.serving.most_gb)

@@ -3,14 +3,14 @@
 from functools import partial
 
 from freshrank.evaluation.gate import ERRORS, Verdict
-from freshrank.evaluation.metrics import METRICS
 from freshrank.evaluation.results import BASELINE, CANDIDATE, Evaluation, Probe
+from freshrank.labels.metrics import METRICS
 from freshrank.lifecycle.plan import Plan
 from freshrank.lifecycle.versions import Version, VersionOutcome
-from freshrank.stages.declarations import EVALUATION, MODEL, VERDICT
+from freshrank.stages import EVALUATION, MODEL, VERDICT
 from freshrank.state.runs import Epochs, Registration, Retirement, Training, Versions
 from freshrank_jobs.context import Context
-from freshrank_jobs.mlflow_model.packaging import write_model_files
+from freshrank_jobs.mlflow_model.model_files import write_model_files
 
 
 def register(context: Context) -> str:

@@ -26,8 +26,7 @@ from freshrank.settings import load_settings
 from freshrank.spec.loading import load_spec
 from freshrank.stages import JOBS, RELEASE, RETRAINING, Artifact, Result, Stage
 from freshrank.startup import PARENT, RESTORING_SECONDS, exit_with_parent, hide_gpus, start_lean, unwind_when_stopped
-from freshrank.state.attempts import Attempt
-from freshrank.state.journal import Journal
+from freshrank.state.journal import Attempt, Journal
 from freshrank.state.runs import Outcome, Run
 from freshrank_jobs.context import Context, Engine
 from freshrank_jobs.meters import readings, resident_bytes
@@ -70,7 +69,7 @@ def _report(stage: Stage, context: Context, result: Result, failure: str = "") -
     """Write the run's report, once the journal has the stage's time. A failure here does not fail the run."""
     if result not in stage.reports_on:
         return
-    from freshrank_jobs.report import publishing
+    from freshrank_jobs import report as publishing
 
     try:
         (publishing.publish_run if stage.has_run else publishing.publish_refusal)(context, failure)
@@ -119,7 +118,7 @@ def _run(stage: Stage, arguments: argparse.Namespace, has_spark: bool) -> None:
         attempt = context.workspace.documents.require(Attempt, f"{context.day}/{arguments.attempt}")
         context = replace(context, attempt=attempt)
     if context.engine == "indexed-job" and (host := int(os.environ["JOB_COMPLETION_INDEX"])):
-        from freshrank_jobs.training.engines import follow_first_pod
+        from freshrank_jobs.training.hosts import follow_first_pod
 
         follow_first_pod(context, host)
         return

@@ -8,7 +8,7 @@ import math
 from datetime import UTC, datetime
 
 from freshrank.lifecycle.plan import Plan
-from freshrank.operations.forecast import RuntimeEstimator, Size
+from freshrank.operations.schedule import RuntimeEstimator, Size
 from freshrank.records.interface import Canary
 from freshrank.records.shards import read_sample
 from freshrank.state.bundles import bundle_of

@@ -23,12 +23,10 @@ from freshrank.errors import FreshrankError, InputError, error_summary
 from freshrank.evaluation.results import Evaluation
 from freshrank.settings import Settings
 from freshrank.startup import PARENT
-from freshrank.state.attempts import Failure
-from freshrank.state.journal import Journal
-from freshrank.state.leases import LeaseBusyError
-from freshrank.state.opening import open_workspace
+from freshrank.state.database import LeaseBusyError
+from freshrank.state.journal import Failure, Journal
 from freshrank.state.runs import Run, Training
-from freshrank.state.workspace import Workspace
+from freshrank.state.workspace import Workspace, open_workspace
 from freshrank.storage.documents import Document, digest
 from freshrank_jobs.context import Context
 
@@ -195,7 +193,7 @@ def _follow(rendezvous: Rendezvous, host: int, settings: Settings, is_over: Call
 
 def _in_barrier_tasks(stage: WorkerStage, settings: Settings, run: Run, lease_token: str) -> None:
     """If Spark loses an executor, it starts all tasks again, and they go on from the last checkpoint."""
-    from freshrank_jobs.spark_session import session
+    from freshrank_jobs.spark import session
 
     spark, hosts = session(f"freshrank {run.workspace.name} {stage}"), settings.train_hosts
     task = partial(_barrier_task, stage, settings, run.workspace.name, run.name, lease_token)

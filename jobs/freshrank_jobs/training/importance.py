@@ -18,8 +18,7 @@ from freshrank.evaluation.scored import Array, Scored
 from freshrank.features.keys import cross_keys, value_keys
 from freshrank.features.kinds import Categorical, Cross, Numeric
 from freshrank.labels import UNKNOWN_LABEL
-from freshrank.records.cache import sample_of
-from freshrank.records.manifest import Slice, joined, some_shards
+from freshrank.records.manifest import Slice, joined, sample_of, some_shards
 from freshrank.records.shards import read_sample
 from freshrank.state.runs import Run
 from freshrank_models.inputs.batch import Batch

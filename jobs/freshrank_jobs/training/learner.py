@@ -21,14 +21,12 @@ from freshrank.errors import DamagedError, FreshrankError, PermanentError, error
 from freshrank.evaluation.results import Drift, log_odds
 from freshrank.evaluation.scored import Array, Scored
 from freshrank.labels.kinds import Binary, labels_named
-from freshrank.lifecycle.batch_sizes import batch_size_on
-from freshrank.lifecycle.plan import Plan
-from freshrank.records.cache import sample_of
-from freshrank.records.manifest import Slice
+from freshrank.lifecycle.plan import Plan, batch_size_on
+from freshrank.records.manifest import Slice, sample_of
 from freshrank.settings import Settings
 from freshrank.state.runs import PROFILE, Epochs, Retirement, Run, Training
 from freshrank.storage.documents import Document
-from freshrank.storage.scratch import scratch
+from freshrank.storage.files import scratch
 from freshrank_jobs.meters import gpu_busy_share, readings
 from freshrank_models.distributed import devices
 from freshrank_models.distributed.workers import WorkerGroup

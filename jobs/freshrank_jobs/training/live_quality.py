@@ -13,17 +13,15 @@ from freshrank.evaluation.scored import Scored
 from freshrank.history.clock import Clock
 from freshrank.labels.metrics import Scores
 from freshrank.lifecycle.changes import has_other_inputs
-from freshrank.lifecycle.datasets import DatasetVersion
+from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.planner import may_have_seen
 from freshrank.lifecycle.versions import Version, version_served_as
-from freshrank.records.cache import sample_of
-from freshrank.records.manifest import Slice, by_shard
+from freshrank.records.manifest import Slice, by_shard, sample_of
 from freshrank.records.schema import IDENTITY_BITS
-from freshrank.records.served import UNKNOWN, ServedRows
+from freshrank.records.shards import UNKNOWN, ServedRows
 from freshrank.state.datasets import BaselineDataset, baseline_dataset_name
-from freshrank.state.holds import Challenger
-from freshrank.state.runs import Run
-from freshrank.state.versions import Versions
+from freshrank.state.releases import Challenger
+from freshrank.state.runs import Run, Versions
 from freshrank_jobs.context import Context
 from freshrank_jobs.training.served_model import from_any_copy, has_its_code
 from freshrank_models.scorer import Scorer
@@ -45,7 +43,7 @@ def measure_day(
             f"{traffic[UNKNOWN]:,} of {traffic.total():,} rows have no version in {context.spec.logs.served_version}."
         )
     # Logs that come late were served by the predecessors of today's live model and challenger.
-    challengers, skews = challenger.hold.trial if challenger else [], []
+    challengers, skews = challenger.hold.challengers if challenger else [], []
     for numbers in (
         (traffic.keys() - challengers, traffic.keys() & challengers) if context.spec.logs.served_score else ()
     ):
@@ -109,7 +107,7 @@ class _Day:
         return skew.model_copy(update={"lag_share": lag_share})
 
     def readout(self, live: Version, challenger: Challenger, earlier: Sequence[LiveQuality]) -> Readout | None:
-        challengers = challenger.hold.trial
+        challengers = challenger.hold.challengers
         sums = sum((sums_of(self._served([part]), live.number, challengers) for part in self.slices), no_sums())
         so_far = (past.readout for past in reversed(earlier) if past.readout)
         last = next(

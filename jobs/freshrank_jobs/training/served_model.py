@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from freshrank.clients.registry import Registry
 from freshrank.errors import DamagedError, InputError
 from freshrank.evaluation.results import Probe, RankProbe
-from freshrank.history.bundle import Bundle
-from freshrank.history.samples import sample_requests
+from freshrank.history.bundle import Bundle, sample_requests
 from freshrank.lifecycle.changes import network_code
 from freshrank.lifecycle.plan import Plan
 from freshrank.records.manifest import some_shards
@@ -22,7 +21,7 @@ from freshrank.records.shards import read_sample
 from freshrank.settings import Settings
 from freshrank.state.bundles import bundle_of
 from freshrank.state.runs import Run
-from freshrank.storage.scratch import scratch
+from freshrank.storage.files import scratch
 from freshrank_models.export import load_export
 from freshrank_models.ranker import Ranker
 from freshrank_models.scorer import Scorer

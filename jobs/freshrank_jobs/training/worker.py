@@ -11,9 +11,9 @@ import time
 from freshrank.errors import FreshrankError, error_summary
 from freshrank.settings import Settings
 from freshrank.startup import exit_with_parent, hide_gpus, start_lean
-from freshrank.state.leases import fenced_by
-from freshrank.state.opening import open_workspace
+from freshrank.state.database import fenced_by
 from freshrank.state.runs import Run
+from freshrank.state.workspace import open_workspace
 from freshrank_jobs.training.hosts import Rendezvous
 
 log = logging.getLogger("freshrank")

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from freshrank.features.keys import Keys
-from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import KeyCounts
 from freshrank.records.manifest import Records, Slice, by_shard
+from freshrank.records.shards import key_counts
 from freshrank.spec import KeyTable, days_in
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.table import CHUNK_ROWS, DiskTable, KeyMap, Rows

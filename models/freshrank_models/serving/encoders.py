@@ -10,9 +10,9 @@ import tensorflow as tf
 from freshrank.features.base import Feature, ListFeature
 from freshrank.features.kinds import Categorical, Counter, KeyColumn
 from freshrank.history.bundle import Bundle
-from freshrank.logs.numbers import STANDS_FOR_MISSING
+from freshrank.logs.values import STANDS_FOR_MISSING
+from freshrank.records.interface import DEFAULT, MOST_CANDIDATES, MOST_LIST_ITEMS
 from freshrank.records.schema import Schema
-from freshrank.records.signatures import DEFAULT, MOST_CANDIDATES, MOST_LIST_ITEMS
 from freshrank_models.embedding.table import KeyMap, SortedKeys
 from freshrank_models.inputs.batch import Inputs
 from freshrank_models.serving.lookups import CounterLookup, SequenceLookup, TableLookup
@@ -35,7 +35,7 @@ class RequestEncoder:
         self._tables = [TableLookup(bundle, table, key_map) for table in bundle.joined.tables]
         self._history = [
             CounterLookup(bundle, feature) if isinstance(feature, Counter) else SequenceLookup(bundle, feature)
-            for feature in bundle.remembered
+            for feature in bundle.from_history
         ]
 
     @property
@@ -82,7 +82,7 @@ class RequestEncoder:
         return Inputs.from_table_rows(singles, *lists, numbers, _sequences(request, schema, self.keys))
 
     def _add_history(self, request: RawRequest) -> None:
-        for feature, lookup in zip(self._bundle.remembered, self._history, strict=True):
+        for feature, lookup in zip(self._bundle.from_history, self._history, strict=True):
             keys = request.crossed(feature.by)
             if isinstance(feature, Counter):
                 request.columns[feature.name] = lookup.numbers(keys)

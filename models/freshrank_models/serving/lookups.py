@@ -9,13 +9,12 @@ from freshrank.features.base import Feature, ListFeature
 from freshrank.features.keys import NOBODY, Keys, encode_values
 from freshrank.features.kinds import Categorical, Counter, KeyColumn
 from freshrank.features.lists import ItemSequence
+from freshrank.history.aggregators import FIRST_SEEN, ITEM_KEY, CounterAggregator
 from freshrank.history.bundle import Bundle, value_column
 from freshrank.history.clock import HOUR
-from freshrank.history.counting import FIRST_SEEN, Counting
-from freshrank.history.events import KEY, integers, starts_of_runs
-from freshrank.history.recalling import ITEM_KEY
-from freshrank.logs.faults import whole
-from freshrank.records.signatures import JoinedTable
+from freshrank.history.events import KEY
+from freshrank.logs.arrays import integers, starts_of_runs, whole
+from freshrank.records.interface import JoinedTable
 from freshrank_models.embedding.table import KeyMap, search, searchable
 from freshrank_models.serving.request import Items, Lists, RawRequest, ranges
 
@@ -35,7 +34,7 @@ class _Lookup(tf.Module):  # type: ignore[misc]
 class CounterLookup(_Lookup):
     def __init__(self, bundle: Bundle, feature: Counter) -> None:
         assert bundle.snapshot
-        totals, keys, values = Counting(feature, grain=1).totals, [], []
+        totals, keys, values = CounterAggregator(feature, grain=1).totals, [], []
         for rows in bundle.snapshot_parts(feature.name, [KEY, FIRST_SEEN, *totals]):
             age = (bundle.snapshot.contents.until - integers(rows, FIRST_SEEN)) / HOUR
             values.append(np.column_stack([age, *(integers(rows, name) for name in totals)]).astype(np.float32))

@@ -9,8 +9,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from freshrank.features.keys import CROSS_MULTIPLIER, salt
-from freshrank.logs.ids import WHOLE_FLOAT, WITH_EXPONENT
 from freshrank.logs.times import local_times
+from freshrank.logs.values import WHOLE_FLOAT, WITH_EXPONENT
 from freshrank_client.values import EXACT
 
 DAY, QUARTER_HOUR, YEAR_2100 = 86_400, 900, 4_102_444_800

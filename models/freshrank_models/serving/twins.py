@@ -13,8 +13,8 @@ from freshrank.features.base import Feature, ListFeature
 from freshrank.features.keys import salt
 from freshrank.features.kinds import PARTS, Categorical, Counter, Cross, Numeric, TimePart, Vector
 from freshrank.features.lists import AFTER_LOWERING, BEFORE_LOWERING, MOST_WORDS, FreeText, IdList, ItemSequence
+from freshrank.spec.common import REQUEST_ITEMS, REQUEST_TEXT_BYTES
 from freshrank.spec.features import REQUEST_TIME, End
-from freshrank.spec.limits import REQUEST_ITEMS, REQUEST_TEXT_BYTES
 from freshrank_models.serving.request import (
     Items,
     RawRequest,

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from freshrank.errors import InputError
 from freshrank.features.keys import Keys
-from freshrank.records.cache import key_counts
 from freshrank.records.key_counts import merge_counts
 from freshrank.records.manifest import Records, Slice, by_shard, joined
+from freshrank.records.shards import key_counts
 from freshrank.settings import CACHE_BYTES
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.sharding import by_owner

@@ -15,10 +15,9 @@ from freshrank.errors import InputError
 from freshrank.evaluation.results import label_rate
 from freshrank.features.keys import value_keys
 from freshrank.records.key_counts import KeyCounts, merge_counts
-from freshrank.records.manifest import Records, Slice
-from freshrank.records.moments import Moments
-from freshrank.records.scaling import mean_and_deviation
+from freshrank.records.manifest import Moments, Records, Slice
 from freshrank.records.schema import Schema
+from freshrank.records.shards import mean_and_deviation
 from freshrank.spec import Spec
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.sharding import admit, own_counts
@@ -125,7 +124,7 @@ def _note_history(ranker: Ranker, slices: Sequence[Slice], new_features: Collect
         Moments.merge(shard.moments for part in slices for shard in part.shards),
         ranker.informed.numpy(),
     )
-    for feature in ranker.schema.remembered:
+    for feature in ranker.schema.from_history:
         numbers = slice(start := ranker.schema.number_starts[feature.name], start + feature.width)
         informed[numbers] = any(moments.total[numbers]) or (informed[start] and feature.name not in new_features)
     ranker.informed.assign(informed)

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from freshrank.errors import PermanentError
-from freshrank.records.cache import fetched
 from freshrank.records.manifest import Records, Slice
+from freshrank.records.shards import fetched
 from freshrank.spec import Train
 from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.embedding.table import DiskTable, RowNumbers, Rows

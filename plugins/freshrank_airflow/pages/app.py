@@ -22,7 +22,7 @@ from freshrank.operations.plots import STYLE
 from freshrank.operations.schedule import span
 from freshrank.pipelines import SHARED, known_pipelines
 from freshrank.settings import load_settings, shipped
-from freshrank.stages.declarations import STAGES
+from freshrank.stages import STAGES
 from freshrank.state.workspace import open_workspace
 from freshrank_airflow.pages import previews
 from freshrank_airflow.pages.overview import MOST_LISTED, Overview

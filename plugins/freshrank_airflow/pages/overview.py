@@ -12,10 +12,8 @@ from markupsafe import Markup
 
 from freshrank import links
 from freshrank.errors import DamagedError, error_summary
-from freshrank.evaluation.explanation import Explanation
-from freshrank.evaluation.live_quality import LiveQuality
-from freshrank.evaluation.readout import Readout
-from freshrank.evaluation.results import CANDIDATE, Evaluation
+from freshrank.evaluation.live_quality import LiveQuality, Readout
+from freshrank.evaluation.results import CANDIDATE, Evaluation, Explanation
 from freshrank.lifecycle.plan import DatasetVersion
 from freshrank.lifecycle.quarantine import Decision, in_force
 from freshrank.lifecycle.versions import LOST, Release, Version

@@ -18,7 +18,7 @@ from freshrank.operations.schedule import RuntimeEstimator, Size
 from freshrank.periods import Period, parse_period, period_before
 from freshrank.pipelines import Pipeline
 from freshrank.settings import GPU_POOL
-from freshrank.stages.declarations import GRAPH, STAGES
+from freshrank.stages import RETRAINING, STAGES
 from freshrank.state.journal import attempts
 from freshrank.state.runs import Run
 from freshrank.state.schedule import Waits, deadline_of_run
@@ -115,16 +115,18 @@ def progress_of(pipeline: Pipeline, run: ActiveRun, estimator: RuntimeEstimator 
         cause = tried[-1].failure.message if tried and tried[-1].failure else ""
         sentence = f"The stage {stage} has failed, and is about to be tried again. {cause}"
     elif state in ("running", "deferred"):
-        sentence = f"The run is {GRAPH[stage].activity}."
+        sentence = f"The run is {RETRAINING[stage].activity}."
     else:
         sentence = f"Airflow has yet to start the stage {stage}."
     forecast = None
     if estimator:
-        planned = [attempt.source for attempt in tried if GRAPH[attempt.stage].has_run and attempt.source]
+        planned = [attempt.source for attempt in tried if RETRAINING[attempt.stage].has_run and attempt.source]
         size = Size.of(Run(workspace, planned[-1]).brief_plan) if planned else estimator.expected()
         is_working = stage != STAGES[0] and state in ("running", "deferred")
         began = task.started if task and task.started and is_working else now
-        later = max((estimator.seconds_from(following.name, size) for following in GRAPH.downstream(stage)), default=0)
+        later = max(
+            (estimator.seconds_from(following.name, size) for following in RETRAINING.downstream(stage)), default=0
+        )
         if stage == STAGES[0]:  # Earlier runs' waits say nothing about this one's.
             forecast = now + timedelta(seconds=later)
         else:

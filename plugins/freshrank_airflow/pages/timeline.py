@@ -10,7 +10,7 @@ from typing import get_args
 from freshrank.lifecycle.versions import Version
 from freshrank.links import mlflow_link
 from freshrank.pipelines import Pipeline
-from freshrank.stages.declarations import GRAPH
+from freshrank.stages import RETRAINING
 from freshrank.state.journal import EventKind, RunSummary, events_before, history_before
 from freshrank.state.quarantine import Quarantine
 from freshrank.state.releases import ReleaseLog
@@ -59,7 +59,7 @@ def _runs(pipeline: Pipeline, before: datetime) -> Iterator[Entry]:
         title = f"Version {run.version}, of {run.day}" if run.version else f"The run for {run.day}"
         since = f" Since then: {version.reason}" if version and version.reason not in ("", run.reason) else ""
         links = Run(workspace, run.run).links(pipeline.settings) if run.run else {}
-        working = {stage: seconds for stage, seconds in run.seconds.items() if "logs" not in GRAPH[stage].needs}
+        working = {stage: seconds for stage, seconds in run.seconds.items() if "logs" not in RETRAINING[stage].needs}
         yield Entry(at, standing, title, run.reason + since, links=links, start=run.start or "", seconds=working)
 
 
