@@ -1,6 +1,7 @@
-"""`freshrank predict` and `freshrank check` from the shell, beside the release's, with no server up."""
+"""`freshrank predict`, `check` and `refresh` from the shell, beside the release's, with no server up."""
 
 import itertools
+import shutil
 import subprocess
 import time
 from functools import partial
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 from benchmarks.race import Figures, Rounds, race, released_code
 from benchmarks.whole_runs import COMMAND, own_environment, seconds_of_run
 from benchmarks.workload import DAY, Scale
+from freshrank.periods import shifted
 from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 
@@ -34,7 +36,18 @@ def run(folder: Path, scale: Scale) -> Rounds:
         seconds_of_run(COMMAND, spec, DAY, environment)
     pairs = itertools.product(commands, environments)
     contenders = {f"{what}, {who}": partial(_timed, folder, commands[what], environments[who]) for what, who in pairs}
+    news = simulate(folder / "news", Workload.NEWS, "news", [DAY, shifted(DAY, 1)], scale.rows(100_000), 0)
+    for who, environment in environments.items():
+        seconds_of_run(COMMAND, news, DAY, environment)
+        shutil.copytree(environment["FRESHRANK_HOME"], stale := folder / f"{who}, stale", symlinks=True)
+        contenders[f"refresh, {who}"] = partial(_refreshed, stale, news, environment)
     return race(contenders, scale.rounds)
+
+
+def _refreshed(stale: Path, spec: Path, environment: dict[str, str]) -> Figures:
+    shutil.rmtree(environment["FRESHRANK_HOME"])
+    shutil.copytree(stale, environment["FRESHRANK_HOME"], symlinks=True)
+    return _timed(stale, ["refresh", spec], environment)
 
 
 def _timed(folder: Path, arguments: list[object], environment: dict[str, str]) -> Figures:

@@ -51,7 +51,7 @@ def task(s3, postgres, spark_conf, tmp_path, monkeypatch):
     run = planned(load_settings(), spec, rows.append_column("_label_click", rows["clicked"].cast("int8")), 20).run()
     (tmp_path / "spec.yaml").write_text(spec.model_dump_json(exclude_unset=True))
     operator = retraining_dag(Pipeline(tmp_path / "spec.yaml", spec, load_settings())).get_task("train")
-    told = context(day=DAY) | {"ti": SimpleNamespace(xcom_pull=lambda task_ids: run.name)}
+    told = context(day=DAY) | {"ti": SimpleNamespace(xcom_pull=lambda task_ids, key: run.name)}
     return SimpleNamespace(run=run, execute=lambda: operator.execute(told))
 
 

@@ -137,7 +137,9 @@ def test_a_declared_stage_becomes_a_task_and_one_that_fans_in_gets_each_input(da
     assert wider.get_task("explain").upstream_task_ids == {"train"}
     assert wider.get_task("register").upstream_task_ids == {"explain", "gate"}
     assert "| `explain` | no insight | think |" in wider.doc_md
-    pulled = wider.get_task("register").inputs({"ti": SimpleNamespace(xcom_pull=lambda task_ids: f"from {task_ids}")})
+    pulled = wider.get_task("register").inputs(
+        {"ti": SimpleNamespace(xcom_pull=lambda task_ids, key: f"from {task_ids}")}
+    )
     assert list(pulled.values()) == ["from train", "from evaluate", "from gate", "from explain"]
 
 

@@ -217,7 +217,7 @@ def test_a_candidate_that_was_not_compared_needs_approval(obstacle):
         (evaluation(GOOD), False),
         (evaluation(GOOD, baseline=GOOD, best_baseline="deleted"), False),
         (evaluation(model(0.5), baseline="deleted"), False),  # It is refused.
-        (evaluation(GOOD, like=Scores.of_no_rows()), True),
+        (evaluation(GOOD, like=Scores.of()), True),
     ],
 )
 def test_only_doubt_needs_approval(given, needs_approval):

@@ -19,7 +19,7 @@ name, version, params = sys.argv[1:]
 freshrank.pipelines.__version__ = version
 task = freshrank_airflow.retraining_dags("mishaps")[0].get_task(name)
 run = types.SimpleNamespace(run_id="mishap", run_type="manual", start_date=None)
-ti = types.SimpleNamespace(dag_id=task.dag_id, run_id="mishap", task_id=name, xcom_pull=lambda task_ids: "")
+ti = types.SimpleNamespace(dag_id=task.dag_id, run_id="mishap", task_id=name, xcom_pull=lambda task_ids, key: "")
 context = {"params": json.loads(params), "dag_run": run, "ti": ti}
 
 async def ending(trigger):

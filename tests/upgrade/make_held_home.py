@@ -16,9 +16,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from freshrank_jobs.local.spark_session import quiet_spark
-from freshrank_jobs.release.servers import model_server
-from freshrank_jobs.stages.refreshing import make_snapshot, renew
 
 from freshrank.settings import Settings
 from freshrank.spec.loading import load_spec
@@ -79,6 +76,11 @@ def run_day(settings, spec_file, day):
 
 
 def main(folder):
+    # Only the release has these, and the tests import the functions above.
+    from freshrank_jobs.local.spark_session import quiet_spark
+    from freshrank_jobs.release.servers import model_server
+    from freshrank_jobs.stages.refreshing import make_snapshot, renew
+
     paper, shop = simulate(folder / "paper", Workload.NEWS, "paper", DAYS, 20_000, 0, SMALL), folder / "shop.yaml"
     shop.write_text(SHOP + SMALL)
     os.environ["FRESHRANK_HOME"] = str(folder / "home")
