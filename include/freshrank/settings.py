@@ -12,6 +12,7 @@ from freshrank.storage.location import Remote
 
 CACHE_BYTES = 2 << 30
 GPU_POOL = "gpu"
+LOOPBACK = "127.0.0.1"
 
 
 def shipped(folder: str) -> Path:

@@ -12,13 +12,12 @@ from datetime import UTC, datetime
 from freshrank.commands import RUNNER
 from freshrank.settings import shipped
 from freshrank.startup import start_lean
+from freshrank_airflow.subprocesses import Subprocess
 
 
 def main(name: str) -> None:
     endings = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    from freshrank_airflow.executor import Subprocess
-
     Subprocess.warm = Subprocess(RUNNER)
     from airflow.dag_processing.dagbag import DagBag
 

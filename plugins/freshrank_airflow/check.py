@@ -52,7 +52,8 @@ def _pool(settings: Settings) -> str:
 
 
 def _spark(settings: Settings) -> str:
-    from freshrank_airflow.executor import SparkConnection, require_full_install
+    from freshrank_airflow.executor import SparkConnection
+    from freshrank_airflow.subprocesses import require_full_install
 
     require_full_install()
     connection = SparkConnection.of(settings)

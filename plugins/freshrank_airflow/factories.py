@@ -17,12 +17,13 @@ from freshrank.settings import load_settings
 from freshrank.stages import EXPERIMENT, HOUSEKEEPING, REFRESH, RETRAINING, Stage, StageGraph
 from freshrank.state.releases import can_be_refreshed
 from freshrank_airflow import assets, experiments, overrides
-from freshrank_airflow.executor import may_use_spark, pool_options, require_full_install
+from freshrank_airflow.executor import may_use_spark, pool_options
 from freshrank_airflow.failures import page_failure, pipeline_of, resolve_task_failure, warn_task_failed
 from freshrank_airflow.operators import StageOperator
 from freshrank_airflow.priority import DeadlineFirst
 from freshrank_airflow.run_params import PARAMS
 from freshrank_airflow.sensor import LogsPodOperator, LogsSensor
+from freshrank_airflow.subprocesses import require_full_install
 from freshrank_airflow.window import deadline_alert
 
 # A spec or a folder of them, such as one beside the DAG file. None stands for FRESHRANK_PIPELINES.

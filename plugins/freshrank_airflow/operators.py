@@ -17,8 +17,9 @@ from freshrank.stages import CHECKED_DATASET, JOBS, MODEL, MONITORED_DATASET, RE
 from freshrank.state.journal import Attempt, Journal
 from freshrank.state.runs import Run
 from freshrank_airflow import assets
-from freshrank_airflow.executor import Subprocess, hosts_for, place_of
+from freshrank_airflow.executor import hosts_for, place_of
 from freshrank_airflow.run_params import deadline_for, is_attended, log_day
+from freshrank_airflow.subprocesses import Subprocess
 
 Work = Callable[[Attempt], str | None]
 _OUTLETS = {CHECKED_DATASET: assets.features, MONITORED_DATASET: assets.model_if_live, RELEASE: assets.model_if_live}

@@ -17,7 +17,8 @@ from freshrank.commands import RUNNER, Command
 from freshrank.errors import InputError, PermanentError
 from freshrank.pipelines import known_pipelines
 from freshrank.settings import Settings, load_settings
-from freshrank_airflow.executor import Subprocess, place_of
+from freshrank_airflow.executor import place_of
+from freshrank_airflow.subprocesses import Subprocess
 from freshrank_jobs.local.airflow import LocalAirflow
 from tests.dags.contexts import SPEC, context
 from tests.waiting import until
@@ -204,7 +205,7 @@ except KeyboardInterrupt:
 """
 TASK = """
 import signal, sys
-from freshrank_airflow.executor import Subprocess
+from freshrank_airflow.subprocesses import Subprocess
 process = Subprocess("slow_to_restore", sys.argv[1:], changes_servers=True)
 signal.signal(signal.SIGTERM, lambda *_: process.stop())
 process.wait(print)

@@ -12,7 +12,6 @@ from deltalake import write_deltalake
 
 from freshrank.errors import InputError
 from freshrank.logs import lister
-from freshrank.logs import lister as lakehouse
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.source import Source
 from freshrank.periods import shifted
@@ -210,8 +209,8 @@ def test_a_run_lists_a_table_once_and_reads_one_version_of_it(settings, tmp_path
     for day in DAYS:
         table.append(rows(day, range(30)))
 
-    def table_at(root):
-        if listing := lakehouse.table_at(root):
+    def table_at(root, original=lister.table_at):
+        if listing := original(root):
             opened.append(root)
             table.append(rows(DAYS[0], [99]))
         return listing

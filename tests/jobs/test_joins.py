@@ -12,7 +12,7 @@ from freshrank.logs.arrays import ENCODED
 from freshrank.logs.input_files import InputFiles
 from freshrank.logs.parts import Wanted
 from freshrank.periods import shifted
-from freshrank_jobs.extract import cluster, joins, keyed_tables
+from freshrank_jobs.extract import joins, keyed_tables
 from freshrank_jobs.extract.days import Days
 from freshrank_jobs.extract.engine import Engine
 from freshrank_jobs.extract.reader import Inventory
@@ -89,7 +89,7 @@ def priced(tmp_path, items, prices, table="prices.csv", **logs):
 
 
 def test_a_spec_with_only_joins_starts_no_spark(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "spark_context", lambda _: pytest.fail("Spark was started"))
+    monkeypatch.setattr("freshrank_jobs.context.Context.start_spark", lambda *_: pytest.fail("Spark was started"))
     (manifest,) = run(settings, **priced(tmp_path, "ab", [("a", 5), ("b", 6)]))
     assert sorted(row["numbers"][1] for row in rows_of(settings, *manifest.slices)) == [5, 6]
 

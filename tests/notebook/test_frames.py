@@ -239,7 +239,7 @@ def state():
     return dict(os.environ), generators, logging.root.handlers[:], signal.getsignal(2), warnings.filters[:], os.getcwd()
 
 import freshrank_jobs.extract.engine, ruamel.yaml
-freshrank_jobs.extract.engine.DRIVER_BYTES = 0  # Any frame is now a large one.
+freshrank_jobs.extract.engine.DRIVER_BYTES = 1  # Any frame is now a large one.
 rows, before = pd.read_parquet(sys.argv[1]), state()
 print("before", end=" ")
 model = freshrank.fit(rows, json.loads(sys.argv[2]))

@@ -22,25 +22,23 @@ from freshrank.state.workspace import Workspace, open_workspace
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import LocalAirflow, Scheduler
 from freshrank_jobs.local.services import recorded_stack
-from freshrank_jobs.release.folder import model_server
 
 
 def run_days(settings: Settings, spec_file: Path, days: Sequence[Period], full_retrain: bool = False) -> int:
     """Run the days in order and return the last one's exit code. Only a failure ends the loop."""
     name = load_spec(spec_file).name
-    with model_server(settings) as url:
-        airflow = LocalAirflow(settings, spec_file, url)
-        if not airflow.is_ready:
-            progress.print("Setting up Airflow's database, which is done once")
-            airflow.prepare()
-        scheduler = _scheduler(settings, spec_file, name, airflow.password)
-        log = airflow_link(settings, dag_id(name)) if scheduler else airflow.log_file
-        remember(settings, spec_file)
-        with nullcontext(partial(scheduler.run_day, name)) if scheduler else airflow.running(name) as run_day:
-            workspace = open_workspace(settings, name)
-            for day in days:
-                summary = _followed(partial(run_day, day, full_retrain and day == days[0]), workspace, day, log)
-                results.print(_sentence(summary, workspace))
+    airflow = LocalAirflow(settings, spec_file, settings.serving_url)
+    if not airflow.is_ready:
+        progress.print("Setting up Airflow's database, which is done once")
+        airflow.prepare()
+    scheduler = _scheduler(settings, spec_file, name, airflow.password)
+    log = airflow_link(settings, dag_id(name)) if scheduler else airflow.log_file
+    remember(settings, spec_file)
+    with nullcontext(partial(scheduler.run_day, name)) if scheduler else airflow.running(name) as run_day:
+        workspace = open_workspace(settings, name)
+        for day in days:
+            summary = _followed(partial(run_day, day, full_retrain and day == days[0]), workspace, day, log)
+            results.print(_sentence(summary, workspace))
     live = ReleaseLog(workspace).live
     if summary.outcome == "promoted" and live and live.version != summary.version:
         results.print(f"That was an earlier run. Version {live.version} has taken its place since, and stays live.")

@@ -9,13 +9,13 @@ from freshrank.errors import InputError, PermanentError
 from freshrank.links import dag_id, mlflow_link
 from freshrank.operations.alerts import targets
 from freshrank.pipelines import find_pipelines, remember
-from freshrank.settings import Settings
+from freshrank.settings import LOOPBACK, Settings
 from freshrank.startup import output_to
 from freshrank_jobs.cli.console import progress, results
 from freshrank_jobs.local.airflow import USER, LocalAirflow
 from freshrank_jobs.local.services import Ports
 from freshrank_jobs.local.stack import up
-from freshrank_jobs.release.folder import LOOPBACK, ServingFolder, advertised_listener
+from freshrank_jobs.release.folder import ServingFolder, advertised_listener
 from freshrank_jobs.server.main import serve
 
 

@@ -9,9 +9,8 @@ from typing import Self
 
 import psutil
 
-from freshrank.settings import Settings
+from freshrank.settings import LOOPBACK, Settings
 from freshrank.storage.documents import Document, Json, Value
-from freshrank_jobs.release.folder import LOOPBACK
 
 GRACE_SECONDS = 10
 

@@ -18,10 +18,9 @@ from supervisor.xmlrpc import SupervisorTransport
 from freshrank.clients.registry import OFFLINE, Registry
 from freshrank.errors import FreshrankError, PermanentError
 from freshrank.operations.watchdog import airflow_problem
-from freshrank.settings import Settings
+from freshrank.settings import LOOPBACK, Settings
 from freshrank_jobs.local.airflow import LocalAirflow, airflow_command
 from freshrank_jobs.local.services import Ports, Service, Stack, record_file, recorded_stack, stop
-from freshrank_jobs.release.folder import LOOPBACK
 
 PATIENCE_SECONDS = 300
 _TUNING = {

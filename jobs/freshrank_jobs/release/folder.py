@@ -17,13 +17,12 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 from freshrank.clients.serving import CHALLENGER, STABLE
 from freshrank.errors import DamagedError, FreshrankError, PermanentError
 from freshrank.lifecycle.versions import Release, version_served_as
-from freshrank.settings import Settings
+from freshrank.settings import LOOPBACK, Settings
 from freshrank.storage.documents import Document, Value
 from freshrank.storage.files import staged_file, staged_folder
 from freshrank_jobs.release.compatibility import lenient_labels
 
 CONFIG, RUN_MARKER = "models.config", "freshrank-run"
-LOOPBACK = "127.0.0.1"
 
 
 class Entry(Value):

@@ -32,7 +32,8 @@ from freshrank_jobs.context import Context, Engine
 from freshrank_jobs.meters import readings, resident_bytes
 
 log = logging.getLogger("freshrank")
-FRAMEWORKS = ("tensorflow", "keras", "mlflow.store.tracking.sqlalchemy_store")
+# Keras imports these if it can, for features that no stage uses, and they are a third of its start.
+UNUSED_BY_KERAS = ("matplotlib", "scipy", "sklearn")
 
 
 def stage_function(stage: Stage) -> Callable[[Context], str]:
@@ -149,8 +150,11 @@ def _run_many() -> None:
     hide_gpus()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     configure_mlflow()
-    for module in FRAMEWORKS:
-        importlib.import_module(module)
+    sys.modules.update(hidden := dict.fromkeys(set(UNUSED_BY_KERAS) - sys.modules.keys()))  # type: ignore[arg-type]
+    importlib.import_module("keras")
+    for module in hidden:
+        del sys.modules[module]
+    importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
     for line in sys.stdin:
         try:
             with exiting_on_error():
