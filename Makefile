@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo site test test-browser test-manual test-state test-cluster test-kubernetes soak clouds faults stack quality lint bench accelerator-bundle lock schema
+.PHONY: install demo site test test-slow test-browser test-manual test-state test-cluster test-kubernetes soak clouds faults stack quality lint bench accelerator-bundle lock schema
 
 install: $(READY)
 
@@ -16,8 +16,13 @@ $(READY): pyproject.toml requirements.txt
 demo: $(READY)
 	$(BIN)/freshrank demo
 
-test: lint .venv-peers/.jax
-	$(BIN)/pytest -m "not quality and not faults and not stack and not cluster and not state and not kubernetes and not soak and not browser and not manual" -n 2 --dist loadfile --no-loadscope-reorder
+TWO_AT_ONCE := -n 2 --dist loadfile --no-loadscope-reorder
+OTHER_SUITES := quality or faults or stack or cluster or state or kubernetes or soak or browser or manual
+test: lint
+	$(BIN)/pytest -m "not (slow or $(OTHER_SUITES))" $(TWO_AT_ONCE) $(ARGS)
+
+test-slow: $(READY) .venv-peers/.jax
+	$(BIN)/pytest -m "slow and not ($(OTHER_SUITES))" $(TWO_AT_ONCE) $(ARGS)
 
 test-browser: $(READY)
 	$(BIN)/pytest tests/browser $(ARGS)
@@ -78,7 +83,7 @@ clouds: .cluster/.ready
 	tests/isolated $(BIN)/pytest -m clouds
 
 faults: .cluster/.ready
-	$(BIN)/pytest -m "faults and not cluster and not kubernetes" -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "faults and not cluster and not kubernetes" $(TWO_AT_ONCE)
 	tests/isolated $(BIN)/pytest -m "faults and cluster"
 
 stack: $(READY)

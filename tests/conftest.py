@@ -36,8 +36,12 @@ RELEASES = "3619dd92ed988a7228673b816aa8c91f561bc699", "3647005c436ba2fc03968561
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files first, so that neither of two workers is left to finish one alone."""
+    for item in items:
+        if "services" in item.fixturenames or "end_to_end" in item.path.parts:
+            item.add_marker("slow")
+    # The longest files first, so that neither of two workers is left to finish one alone.
     items.sort(key=lambda item: ("end_to_end" not in item.path.parts, "jobs" not in item.path.parts))
 
 

@@ -22,11 +22,12 @@ def test_contenders_alternate_and_a_missed_target_is_called_that():
     assert [cell.strip() for cell in line.split("|")[2:5]] == ["30", ">= 35", "missed"]
 
 
+@pytest.mark.slow
 def test_the_exported_step_runs_through_jax_and_a_wrong_result_is_caught(tmp_path):
     root = Path(__file__).parents[1]
     prepare = [sys.executable, "-m", "benchmarks.accelerator.prepare", tmp_path, "--batch-sizes", "256"]
     subprocess.run(prepare, cwd=root, check=True, capture_output=True)
-    # `make test` installs this environment, which has JAX and neither TensorFlow nor freshrank.
+    # `make test-slow` installs this environment, which has JAX and neither TensorFlow nor freshrank.
     run = [root / ".venv-peers/bin/python", "-m", "benchmarks.accelerator", tmp_path, "--alone", "--seconds", "0.05"]
     # The bfloat16 case is given a step that goes twice as far.
     case = json.loads((spoilt := tmp_path / "case-256-bfloat16.json").read_text())

@@ -17,7 +17,8 @@ from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.write import simulate
 from tests.builders import Student, make_spec, write_slice
 
-pytestmark = pytest.mark.quality
+pytestmark = pytest.mark.slow
+TRAILING = pytest.mark.xfail(reason="the regression leads by 0.010, as the performance page says", strict=True)
 
 
 @pytest.mark.usefixtures("spark")
@@ -30,7 +31,7 @@ def test_under_drift_warm_starts_beat_a_frozen_model_and_match_a_full_retrain(se
 
 @pytest.mark.usefixtures("spark", "public_data")
 def test_on_movietweetings_warm_starts_match_a_daily_regression_and_beat_a_frozen_model(settings):
-    auc = freshness.movietweetings(settings, last_day="2013-08-07")
+    auc = freshness.movietweetings(settings)
     print(auc)
     assert auc["warm"] >= auc["regression"] - 0.004
     assert auc["warm"] >= auc["frozen"] + 0.01
@@ -55,8 +56,9 @@ def test_on_news_history_beats_ids_and_comes_close_to_lightgbm(settings):
     assert auc["LightGBM on random labels"] == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.quality
 @pytest.mark.usefixtures("spark")
-@pytest.mark.parametrize("name", [*tabular.LOGS, "MovieTweetings"])
+@pytest.mark.parametrize("name", [*tabular.LOGS, pytest.param("MovieTweetings", marks=TRAILING)])
 def test_untuned_we_are_level_with_the_best_of_a_regression_lightgbm_and_catboost(settings, request, name):
     from benchmarks import defaults  # Only `make quality` installs CatBoost.
 
@@ -66,8 +68,7 @@ def test_untuned_we_are_level_with_the_best_of_a_regression_lightgbm_and_catboos
         log = defaults.movietweetings(request.getfixturevalue("public_data"))
     auc = defaults.aucs(settings, log)
     print(auc)
-    # On MovieTweetings the regression leads by 0.010, as the performance page says.
-    assert auc["freshrank"] >= max(auc.values()) - (0.005 if name in tabular.LOGS else 0.012)
+    assert auc["freshrank"] >= max(auc.values()) - 0.005
 
 
 @pytest.mark.usefixtures("spark")

@@ -23,7 +23,7 @@ from freshrank_models.model import Model
 from freshrank_models.ranker import Ranker
 from freshrank_models.serving.encoders import RequestEncoder
 from freshrank_models.serving.request import at_most
-from freshrank_models.training.checkpoint import names_by_position, restore
+from freshrank_models.training.checkpoint import names_by_position, require_trained, restore
 
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 
@@ -77,7 +77,9 @@ def load_export(folder: Path, schema: Schema, architecture: spec.Model) -> Ranke
             if "state/2" in stored:  # Exports once listed their weights after the keys and the table.
                 names = names_by_position(ranker, ranker.weights, len(stored))
                 stored = {name: stored[f"state/{at}"] for at, name in enumerate(names, 2)}
-            restore(ranker.weights, {name.removeprefix("weights/"): array for name, array in stored.items()})
+            stored = {name.removeprefix("weights/"): array for name, array in stored.items()}
+            require_trained(ranker, stored)
+            restore(ranker.weights, stored)
     except (tf.errors.OpError, ValueError, RuntimeError, LookupError) as error:
         raise DamagedError(f"The export {folder} is damaged ({error_summary(error)}).") from None
     return ranker

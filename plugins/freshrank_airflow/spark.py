@@ -21,6 +21,8 @@ REMOTE_IN_THE_IMAGE = "local:///opt/freshrank/jobs/freshrank_jobs/remote/main.py
 
 
 class SparkStageOperator(StageOperator, SparkSubmitOperator):  # type: ignore[misc]  # Only ours returns a name.
+    input_bytes = 0  # of the logs to extract
+
     def __init__(self, *, pipeline: Pipeline, **kwargs: Any) -> None:
         # A retry begins a new attempt, so it must not adopt the driver of the last.
         name = f"freshrank-{pipeline.spec.name}"
@@ -32,6 +34,7 @@ class SparkStageOperator(StageOperator, SparkSubmitOperator):  # type: ignore[mi
             return None
         workspace, spec = self.pipeline.workspace, self.pipeline.spec
         input_files = find_input_files(workspace, spec, attempt.day)
+        self.input_bytes = input_files.size
         is_done = is_extracted(workspace, input_files) and not unextracted_baseline(workspace, spec, input_files)
         return input_files.dataset_name if is_done else None
 
@@ -40,7 +43,8 @@ class SparkStageOperator(StageOperator, SparkSubmitOperator):  # type: ignore[mi
         connection = SparkConnection.of(settings := self.pipeline.settings)
         self.application, self.application_args = _file_of(command.module), command.arguments_with(self.pipeline.file)
         if connection.is_local:
-            self.conf, self.env_vars = spark.conf(spark.SMALL_JOB_BYTES), dict(spark.ENVIRONMENT)
+            self.conf = spark.conf(spark.jvm_bytes(self.pipeline.spec.logs, self.input_bytes))
+            self.env_vars = dict(spark.ENVIRONMENT)
         elif connection.is_cluster_mode:
             self.application = REMOTE_IN_THE_IMAGE if connection.is_kubernetes else _file_of(REMOTE)
             self.application_args = remote_arguments(self.pipeline, command)

@@ -133,6 +133,7 @@ def save_at_random(draw, folder):
 
 @pytest.mark.usefixtures("spark")
 @pytest.mark.parametrize("where", [None, "n >= 0 AND coalesce(user, '') != '0' AND year(at) = 2026"])
+@pytest.mark.slow
 def test_the_records_depend_on_the_rows_alone(settings, tmp_path, monkeypatch, where):
     monkeypatch.setattr(parts, "SPLIT_BYTES", 700)
     for seed in range(SEEDS):

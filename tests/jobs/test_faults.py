@@ -17,8 +17,6 @@ from freshrank_models.training import checkpoint
 from tests.builders import shop_rows, with_column
 from tests.jobs.pipeline import Pipeline
 
-pytestmark = pytest.mark.faults
-
 
 class Fleet(Pipeline):
     """On two servers, of which the second can be stopped."""

@@ -67,6 +67,7 @@ def trained(tmp_path_factory):
         yield context, taken(context)
 
 
+@pytest.mark.slow
 def test_two_pods_evaluate_as_one_process_does(trained, caplog):
     caplog.set_level("INFO", "freshrank")
     context = in_pod(trained[0], "evaluate")

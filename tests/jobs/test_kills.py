@@ -17,7 +17,6 @@ from freshrank_jobs.stages.runner import run_stage
 from tests.builders import DAY, STAGES, make_spec, shop_rows
 
 
-@pytest.mark.faults
 @pytest.mark.usefixtures("spark")
 def test_killed_at_every_write_a_run_makes_one_version_and_the_alias_is_what_is_served(pipeline, tmp_path):
     days, settings = [DAY, shifted(DAY, 1)], pipeline.settings

@@ -43,6 +43,7 @@ def sections(folder, query, spoilt, count=400):
 @pytest.mark.parametrize(
     ("query", "logged"), [*((query, "10/03/2026 12:00") for query in QUERIES), ("shipped", "")], ids=str
 )
+@pytest.mark.slow
 def test_clicks_with_unreadable_times_stop_the_day(settings, tmp_path, query, logged):
     content = sections(tmp_path, QUERIES[query], dict.fromkeys(range(0, 80, 4), logged))
     assert re.search(

@@ -59,6 +59,7 @@ ORDERS = {
 
 
 @pytest.mark.parametrize(("order", "files"), [*((order, FILES) for order in ORDERS), ("time", 200), ("user", 200)])
+@pytest.mark.slow
 def test_in_any_order_the_logs_are_read_once_into_the_same_slices_of_few_mixed_shards(
     settings, tmp_path, reads, logged, order, files
 ):

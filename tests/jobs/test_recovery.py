@@ -18,7 +18,7 @@ from freshrank.state import tables
 from freshrank.state.releases import ReleaseLog
 from freshrank.state.runs import Run
 from freshrank_jobs.cli.status import read_status
-from freshrank_jobs.release.folder import model_server
+from freshrank_jobs.release.folder import model_server, release_server
 from freshrank_jobs.release.overrides import approve, roll_back
 from freshrank_jobs.stages.runner import run_stage
 from freshrank_jobs.training.served_model import as_served, from_any_copy
@@ -193,3 +193,11 @@ def test_following_the_advice_of_a_server_that_cannot_start_keeps_the_other_pipe
     broken.settings = settings
     run_days(broken, 0)
     assert [served(settings, pipeline.name) for pipeline in (broken, other)] == before
+
+
+def test_a_release_that_serves_itself_notices_damaged_weights_that_it_does_not_ask_for(tmp_path):
+    run_days(pipeline := Pipeline(Settings(home=tmp_path)), 0)
+    (weights,) = (pipeline.settings.serving_folder / "models" / pipeline.name).glob("1/variables/variables.data*")
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(PermanentError, match="cannot start"), release_server(pipeline.settings):
+        pass

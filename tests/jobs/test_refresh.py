@@ -34,8 +34,8 @@ from freshrank_jobs.simulate.write import simulate
 from freshrank_jobs.stages.refresh import make_snapshot, renew
 from freshrank_jobs.stages.runner import run_stage
 from tests.jobs.test_ranking import run_stages
+from tests.waiting import until
 
-pytestmark = pytest.mark.faults
 DAYS = periods_between("2026-01-01", "2026-01-05", hourly=False)
 
 
@@ -244,6 +244,7 @@ def test_a_challenger_is_refreshed_with_the_live_model_and_keeps_its_features_wh
         assert paper.refresh(at(3, 9, 40))
         assert paper.live() == (1, at(3, 9))
         assert paper.loaded() == [1, 1, 2, 2]
+        until(lambda: client.rank(*asked).scores != before.scores)  # It reads the labels again in the background.
         after = client.rank(*asked)
     assert before.version == after.version == 2
     assert np.abs(np.subtract(before.scores, after.scores)).max() > 0.01

@@ -28,6 +28,7 @@ from freshrank_jobs.cli.overrides import decide
 from freshrank_jobs.release.folder import Entry, ServingFolder, model_server
 from freshrank_jobs.release.overrides import approve
 from freshrank_jobs.stages.runner import run_stage
+from freshrank_jobs.training.served_model import from_any_copy
 from freshrank_models.scorer import score
 from freshrank_models.training import checkpoint
 from tests.builders import DAY, STAGES, make_spec, shop_rows
@@ -100,6 +101,8 @@ def test_a_custom_network_warm_starts_until_its_code_is_edited(pipeline, documen
     runs.append(pipeline.run(2, model=model))
     assert [run.outcome for run in runs] == ["promoted", "promoted", "held"]
     assert (runs[1].start, "network's code changed" in runs[2].start) == ("Went on from version 1.", True)
+    with pytest.raises(PermanentError, match="edited or removed since version 2"):  # As a refresh would load it.
+        from_any_copy(Run(pipeline.workspace, runs[1].run), 2, pipeline.settings)
     with pytest.raises(InputError, match="there is no module"):
         pipeline.prepare(3, model={"kind": "custom", "network": "nowhere.nets:Net"})
 

@@ -18,6 +18,7 @@ def spec_of(kind, **sections):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_over_200_steps_and_several_passes_it_learns_what_the_plain_step_does(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("freshrank_models.training.passes.FIRST_PASS_SAMPLES", 1)
     features = make_spec().features.model_dump() | {"sequences": {"read": {"of": "item", "length": 3}}}

@@ -74,6 +74,7 @@ def test_python_and_xla_in_an_export_would_be_noticed(tmp_path):
     ],
 )
 @pytest.mark.usefixtures("documented_network")
+@pytest.mark.slow
 def test_an_export_scores_raw_values_as_the_trainer_scores_records(tmp_path, features, model):
     model = dict(model)
     table = {"serve_as": model.pop("serve_as", "float32")}

@@ -100,6 +100,17 @@ def test_a_stored_weight_that_the_model_lacks_is_named_and_not_dropped(student):
         checkpoint.load(folder)
 
 
+def test_a_layer_that_a_custom_network_has_gained_is_trained_before_it_scores(tmp_path, documented_network):
+    spec = make_spec(model={"kind": "custom", "network": "documented_network:DeepFM"})
+    custom = Student(tmp_path, [write_slice(tmp_path, Schema.of(spec), [shop_rows(64)])], spec)
+    stored = arrays(custom.trainer.ranker.weights)
+    del stored[max(name for name in stored if name.startswith("network/"))]
+    np.savez((folder := custom.saved()) / "dense.npz", **stored)
+    with pytest.raises(DamagedError, match="was not trained"):
+        checkpoint.load(folder)
+    assert checkpoint.resume(folder)[0].ranker.weights.keys() > stored.keys()
+
+
 def test_a_checkpoint_of_a_later_format_is_refused(student):
     path = student.saved() / "model.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))

@@ -61,6 +61,7 @@ def test_workers_admit_the_keys_that_sorting_all_of_them_would(entries, most, si
 
 
 @pytest.mark.parametrize(("size", "compiled"), [(3, False), (2, True)])
+@pytest.mark.slow
 def test_steps_of_several_workers_are_steps_of_one_on_all_their_rows(tmp_path, monkeypatch, size, compiled):
     monkeypatch.setattr("freshrank_models.embedding.sharding.CHUNK_ROWS", 50)
     rows, batch = with_history(shop_rows(20 * size * 32)), size * 32

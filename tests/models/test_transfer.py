@@ -20,6 +20,7 @@ def student(folder, features, model=(), parent=None, **options):
 
 
 @pytest.mark.parametrize("model", MODELS, ids=str)
+@pytest.mark.slow
 def test_with_features_added_and_reordered_and_then_dropped_the_scores_hold(tmp_path, model):
     parent = student(tmp_path, BEFORE, model)
     parent.learn(32)

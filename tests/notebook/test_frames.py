@@ -1,5 +1,6 @@
 """`freshrank.fit`, and the model that it returns."""
 
+import copy
 import html
 import json
 import logging
@@ -190,6 +191,26 @@ def test_rows_that_cannot_be_learnt_are_explained(rows):
         freshrank.fit(rows.assign(at="2090-01-01"), PLAIN | {"logs": {"time": "at"}})
 
 
+def test_intervals_and_truth_values_are_ids_and_a_label_may_be_called_value(rows):
+    rows = rows.assign(band=pd.cut(rows["item"], 3), is_even=rows["item"] % 2 == 0, nothing=[{}] * len(rows))
+    rows["is_low"] = (rows["item"] < 9).astype(int)
+    spec = {"labels": {"value": "clicked"}, "features": {"categorical": ["band", "is_even", "is_low"]}}
+    model = freshrank.fit(rows, PLAIN | spec)
+    scores = model.score(rows)["value"]
+    assert scores.round(4).nunique() == len(rows.groupby(["band", "is_even", "is_low"], observed=True))
+    assert list(model.why(rows[:1])) == ["feature", "_value", "includes", "value"]
+    wide = pl.DataFrame({"band": ["?"], "is_even": [True], "is_low": [1], "big": pl.Series([2**100], dtype=pl.Int128)})
+    assert len(model.score(wide)) == 1
+    with pytest.raises(InputError, match="learnt 'is_even' as true and false"):
+        model.score(rows.astype({"is_even": int}))
+    with pytest.raises(InputError, match="learnt 'is_low' as 1 and 0"):
+        model.score(rows.astype({"is_low": bool}))
+    with pytest.raises(InputError, match="has no columns"):
+        model.score(pd.DataFrame())
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        copy.deepcopy(model)
+
+
 def test_every_day_is_read_and_every_row_accounted_for(capsys):
     rows = impressions(4000, days=10)
     rows.loc[rows.index[:3], "at"] = pd.NaT
@@ -251,6 +272,7 @@ print(is_light, changed, services, [name for name in os.listdir() if "freshrank"
 """
 
 
+@pytest.mark.slow
 def test_fit_shows_only_its_progress_starts_no_service_and_leaves_nothing_behind(rows, tmp_path):
     rows.to_parquet(tmp_path / "rows.parquet")
     (empty := tmp_path / "empty").mkdir()
@@ -270,6 +292,7 @@ def test_the_light_install_says_what_it_lacks(monkeypatch):
         freshrank.load("feed.yaml")
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # With it, the kernel would not show what native code prints.

@@ -1,7 +1,8 @@
 """The kinds of label. Each is one class, which owns the label's value and mask, its loss, its output and its metrics.
 
-To add a kind, subclass `Label` and return it from `labels_named`. Extraction, training, the export and evaluation
-ask the label, and do not know its kind. The core loads no TensorFlow, so the model passes it in as `tf`.
+To add a kind, subclass `Label` and return it from `labels_named`, which the spec and the records' schema must then tell
+which labels are of that kind. Extraction, training, the export and evaluation ask the label, and do not know its kind.
+The core loads no TensorFlow, so the model passes it in as `tf`.
 """
 
 from abc import ABC, abstractmethod

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +18,8 @@ def as_table(rows: Any) -> pa.Table:
         columns = [*rows.items(), *levels]
         table = pa.table([_from_pandas(values) for _, values in columns], [str(name) for name, _ in columns])
     elif _is(rows, "polars", "DataFrame"):
-        table = rows.to_arrow()
+        polars = sys.modules["polars"]
+        table = rows.cast({polars.Int128: polars.String}).to_arrow()  # Arrow has no such integers.
     elif hasattr(rows, "__arrow_c_stream__") and not (_is(rows, "pandas", "Series") or _is(rows, "polars", "Series")):
         table = pa.table(rows).replace_schema_metadata()
     else:
@@ -25,6 +27,8 @@ def as_table(rows: Any) -> pa.Table:
             "Call its collect() first" if _is(rows, "polars", "LazyFrame") else "Pass one of pandas, Polars or Arrow"
         )
         raise InputError(f"The rows must be a data frame, and are of the type {type(rows).__name__}. {remedy}.")
+    if not table.num_columns:
+        raise InputError("The data frame has no columns. Pass one with the columns of your logs.")
     if len(set(names := table.column_names)) < len(names):
         raise InputError(f"The data frame has two columns called {max(names, key=names.count)!r}. Drop one.")
     return table
@@ -54,11 +58,13 @@ def _is(value: object, library: str, kind: str) -> bool:
 
 
 def _from_pandas(values: Any) -> pa.Array:
-    """A column that Arrow has no type for, such as ids of which some are numbers, becomes text as in a CSV file."""
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError):
-        return pa.array([_text(value) for value in values], pa.string())
+    """A column that Arrow has no type for, such as intervals or ids of mixed types, becomes text as in a CSV file."""
+    with suppress(pa.ArrowException, TypeError, OverflowError):
+        array = pa.array(values, from_pandas=True)
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if kind != pa.struct([]) and not getattr(kind, "extension_name", "").startswith("pandas."):
+            return array
+    return pa.array([_text(value) for value in values], pa.string())
 
 
 def _text(value: object) -> str | None:

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 from math import isnan
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from freshrank.errors import InputError, PermanentError
@@ -93,8 +94,12 @@ class TrainedModel:
             "value": [None, *(_shown(values[0].as_py()) for values in request.columns)],
             "includes": ["", *(", ".join(_made_of(schema, name, features)) for name in features)],
         }
-        described = pa.table([*result.values(), *np.vstack([base, parts]).T], [*result, *schema.labels])
+        headings = [f"_{heading}" if heading in schema.labels else heading for heading in result]
+        described = pa.table([*result.values(), *np.vstack([base, parts]).T], [*headings, *schema.labels])
         return like(frame, described.take([0, *1 + np.argsort(-np.abs(parts[:, 0]), kind="stable")]))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A model cannot be pickled. To keep one, run its spec as a pipeline, and call freshrank.load.")
 
     def __repr__(self) -> str:
         lines = [self._title]
@@ -129,9 +134,21 @@ class TrainedModel:
             return ""
         return "It passes the gate." if self._verdict.passed else f"The gate refuses it. {self._verdict.reason}"
 
+    def _require_same_truth_values(self, table: pa.Table) -> None:
+        """True and 1 are different ids, so the one would silently score as unknown in place of the other."""
+        inputs, usual = Schema.of(self.spec).inputs, self._probe.inputs if self._probe else {}
+        for column in set(self.spec.features.categorical) & set(table.column_names):
+            trained, kind = set(usual.get(inputs.get(column, ""), ())) - {""}, table[column].type
+            if trained and trained <= {"true", "false"} and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+                if pc.any(pc.is_finite(table[column])).as_py():
+                    raise InputError(f"The model has learnt {column!r} as true and false. Convert its numbers.")
+            elif trained and trained <= {"0", "1"} and pa.types.is_boolean(kind):
+                raise InputError(f"The model has learnt {column!r} as 1 and 0. Convert its truth values.")
+
     @contextmanager
     def _opened(self, table: pa.Table) -> Iterator[Rows]:
         """Store the rows as a file, so that the code that reads the logs reads them too."""
+        self._require_same_truth_values(table)
         with scratch() as folder:
             pq.write_table(table.append_column(FRAME_ROW, [np.arange(len(table))]), folder / "rows.parquet")
             yield Rows.open(list_files(str(folder)), self.spec, self._sent, [FRAME_ROW], is_frame=True)

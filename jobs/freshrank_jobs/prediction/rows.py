@@ -35,7 +35,7 @@ from freshrank_jobs.extract.reader import MADE, Inventory, Logged, Reader
 # Rows are joined to the newest snapshot of a table, as a request would be.
 _LATEST = "9999-12-31"
 # What errors call a data frame, and the column that numbers its rows.
-FRAME, FRAME_ROW = "the data frame", "_frame_row"
+FRAME, FRAME_ROW = "the data frame", "__frame_row"
 # The model's inputs, as a request carries them, and the columns to keep beside the scores.
 Request = tuple[pa.Table, pa.Table]
 

@@ -46,17 +46,14 @@ class Servable:
     """Runs a SavedModel in a TF1 session, as the real server does. `tf.saved_model.load` would hide some faults."""
 
     def __init__(self, folder: Path, on_demand: bool = False) -> None:
-        """With `on_demand`, the graph and its weights are loaded by the first prediction."""
+        """With `on_demand`, the graph and its weights are only checked now, and loaded by the first prediction."""
         self._folder = folder
         self._runners: dict[str, Callable[[Tensors], Tensors]] = {}
-        if not on_demand:
+        self.signatures: dict[str, Any] = {}
+        if on_demand:
+            self._check()
+        else:
             self._load()
-
-    @cached_property
-    def signatures(self) -> dict[str, Any]:
-        with _loading():
-            (graph,) = SavedModel.FromString((self._folder / GRAPH_FILE).read_bytes()).meta_graphs
-        return dict(graph.signature_def)
 
     def shares_files_with(self, folder: Path) -> bool:
         """Tell whether `folder` was made of hard links to this version's files."""
@@ -87,6 +84,14 @@ class Servable:
             name: {key: tf.as_dtype(tensor.dtype).name for key, tensor in sorted(signature.inputs.items())}
             for name, signature in self.signatures.items()
         }
+
+    def _check(self) -> None:
+        with _loading():
+            (graph,) = SavedModel.FromString((self._folder / GRAPH_FILE).read_bytes()).meta_graphs
+            self.signatures = dict(graph.signature_def)
+            variables = tf.train.load_checkpoint(str(self._folder / "variables/variables"))
+            for name in variables.get_variable_to_shape_map():
+                variables.get_tensor(name)  # This verifies its checksum.
 
     def _load(self) -> None:
         session = tf.compat.v1.Session(graph=tf.Graph(), config=INLINE)

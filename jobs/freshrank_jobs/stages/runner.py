@@ -110,6 +110,8 @@ def _parse(command: Sequence[str]) -> tuple[Stage, argparse.Namespace]:
 def _run(stage: Stage, arguments: argparse.Namespace, has_spark: bool) -> None:
     options = {name: getattr(arguments, name) for name in ("full_retrain", "number", "due", "wait_until", "engine")}
     context = Context(load_settings(), load_spec(arguments.spec), has_spark=has_spark, **options)
+    if network := context.spec.model.network:  # A warm process would keep the module from before an edit.
+        sys.modules.pop(network.partition(":")[0], None)
     context = context.given(stage, _inputs(stage, arguments.source, arguments.input))
     if arguments.job != RETRAINING.job:  # Only retraining has a history of attempts.
         print(stage_function(stage)(context))

@@ -1,6 +1,6 @@
 """Learns the plan's slices, then exports the model.
 
-The loss is in `freshrank/labels/kinds.py`: each label has its own, and `row_losses` adds them up. On the way there,
+The loss is in `include/freshrank/labels/kinds.py`: each label has its own, and `row_losses` adds them. On the way,
 `learn_plan` runs the passes, a `Step` differentiates `Model.loss`, and that calls `row_losses`.
 """
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from freshrank.clients.registry import Registry
-from freshrank.errors import DamagedError, InputError
+from freshrank.errors import DamagedError, InputError, PermanentError
 from freshrank.evaluation.results import Probe, RankProbe
 from freshrank.history.bundle import Bundle, sample_requests
 from freshrank.lifecycle.changes import network_code
@@ -38,6 +38,11 @@ def as_served(run: Run) -> Ranker:
 
 def from_any_copy(run: Run, version: int, settings: Settings) -> Ranker | None:
     """Load the model from its checkpoint, its export or MLflow's copy. Return None if all are gone or damaged."""
+    if not has_its_code(plan := run.brief_plan):
+        raise PermanentError(
+            f"The module of {plan.spec.model.network} has been edited or removed since version {version} was trained. "
+            "Put it back, or let the next run make a new version."
+        )
 
     def from_export(fetch: Callable[[Path], None]) -> Ranker:
         with scratch() as folder:

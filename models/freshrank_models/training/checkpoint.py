@@ -2,7 +2,7 @@
 
 import errno
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -107,6 +107,8 @@ def _open(folder: Path, train: Train | None = None) -> tuple[Ranker, DiskTable]:
     stored = _arrays(folder / "dense.npz")
     if description.by_position:
         stored = dict(zip(names_by_position(ranker, ranker.weights, len(stored)), stored.values(), strict=True))
+    if train is None:
+        require_trained(ranker, stored)
     restore(ranker.weights, stored)
     table.read(np.array(range(table.key_map.rows)[-1:], np.int64))  # Fails if a file is cut short.
     return ranker, table
@@ -118,6 +120,13 @@ def restore(variables: Mapping[str, tf.Variable], stored: Mapping[str, NDArray[A
         raise ValueError(f"the model has no weight named {min(unknown)}")
     for name, array in stored.items():
         variables[name].assign(array)
+
+
+def require_trained(ranker: Ranker, stored: Collection[str]) -> None:
+    """A layer that a custom network has gained since would score with its random weights."""
+    network = (name for name in ranker.weights if name.startswith("network/"))
+    if ranker.architecture.kind == "custom" and (untrained := set(network) - set(stored)):
+        raise ValueError(f"the network's weight {min(untrained)} was not trained")
 
 
 def names_by_position(ranker: Ranker, names: Iterable[str], count: int) -> list[str]:
