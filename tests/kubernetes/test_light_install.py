@@ -15,7 +15,7 @@ pytestmark = pytest.mark.kubernetes
 IMPORT_ALL = """
 import importlib, pkgutil, freshrank_airflow
 for module in pkgutil.walk_packages(freshrank_airflow.__path__, "freshrank_airflow."):
-    if not module.name.endswith(("spark_submit", "pages.app")):
+    if not module.name.endswith((".spark", "pages.app")):
         importlib.import_module(module.name)
 """
 
