@@ -1,6 +1,7 @@
 """Sets up a process: how it starts, where its output goes, and when it ends."""
 
 import atexit
+import ctypes
 import gc
 import os
 import signal
@@ -15,6 +16,12 @@ from typing import TextIO
 PARENT = "_FRESHRANK_PARENT"
 # A release that is stopped waits up to a minute for the servers to go back.
 RESTORING_SECONDS = 90
+# With these variables, glibc keeps freed memory and asks for huge pages. Page faults would take a tenth of the time.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def start_lean() -> None:
@@ -28,6 +35,13 @@ def start_lean() -> None:
         if Path(entry).parts[-4:-1] == ("pyspark", "python", "lib") or Path(entry).match("pyspark/jars/*.jar"):
             sys.path.remove(entry)
             sys.path_importer_cache.pop(entry, None)
+
+
+def keep_freed_memory() -> None:
+    """Give this process's allocator the thresholds of ALLOCATOR, if it is glibc's."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter, name in ((-1, "MALLOC_TRIM_THRESHOLD_"), (-3, "MALLOC_MMAP_THRESHOLD_")):
+            mallopt(parameter, int(ALLOCATOR[name]))
 
 
 def hide_gpus() -> None:

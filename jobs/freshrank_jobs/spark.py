@@ -7,18 +7,11 @@ from typing import TYPE_CHECKING
 
 from freshrank.clients.spark import ENVIRONMENT, conf, refuse_connect, require_java, require_version
 from freshrank.settings import Settings
-from freshrank.startup import output_to
+from freshrank.startup import ALLOCATOR, output_to
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
     from pyspark.sql import SparkSession
-
-# Workers keep the memory that they free. Getting it back from the system for each array takes a seventh of their time.
-_ALLOCATORS = {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
-    "ARROW_DEFAULT_MEMORY_POOL": "system",
-}
 
 
 def spark_context(name: str) -> "SparkContext":
@@ -29,7 +22,7 @@ def spark_context(name: str) -> "SparkContext":
     refuse_connect("SPARK_REMOTE" in os.environ or os.environ.get("SPARK_API_MODE") == "connect")
     context = pyspark.SparkContext.getOrCreate(pyspark.SparkConf().setAppName(name))
     require_version(context.version)
-    context.environment.update(_ALLOCATORS | context.environment)
+    context.environment.update(ALLOCATOR | {"ARROW_DEFAULT_MEMORY_POOL": "system"} | context.environment)
     return context
 
 

@@ -19,6 +19,7 @@ from freshrank.commands import REMOTE, Command
 from freshrank.errors import FreshrankError, InputError, error_summary
 from freshrank.pipelines import Pipeline, remote_arguments
 from freshrank.settings import Settings
+from freshrank.startup import ALLOCATOR
 from freshrank.storage.documents import Json, digest
 from freshrank_airflow.job_trigger import JobTrigger
 
@@ -41,7 +42,7 @@ def job_manifest(template: Json, pipeline: Pipeline, command: Command, task: str
     # Kubernetes would replace $(NAME) in someone's reason with that variable, which may be a secret.
     container["args"] = [each.replace("$", "$$") for each in remote_arguments(pipeline, command)]
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
-    variables: dict[str, Json] = {name: {"value": value} for name, value in command.variables.items()}
+    variables: dict[str, Json] = {name: {"value": value} for name, value in (ALLOCATOR | command.variables).items()}
     if command.hosts > 1:
         variables["FRESHRANK_TRAIN_ADDRESS"] = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     container["env"] = _with(container.get("env", []), variables)

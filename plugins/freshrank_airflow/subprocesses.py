@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 from freshrank.commands import ENDED, Ending
 from freshrank.errors import InputError
-from freshrank.startup import PARENT, RESTORING_SECONDS
+from freshrank.startup import ALLOCATOR, PARENT, RESTORING_SECONDS
 
 
 def require_full_install() -> None:
@@ -36,7 +36,7 @@ class Subprocess:
         self._changes_servers = changes_servers
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *arguments],
-            env=os.environ | {PARENT: str(os.getpid())},
+            env=ALLOCATOR | os.environ | {PARENT: str(os.getpid())},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

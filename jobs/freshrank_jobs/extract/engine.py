@@ -138,6 +138,8 @@ def task_errors() -> Iterator[None]:
     except Exception as error:
         if raised := re.search(r"^\s*freshrank\.errors\.(\w+Error): (.*)", str(error), re.MULTILINE):
             raise getattr(errors, raised[1])(raised[2]) from None
+        if raised := re.search(r"^\s*OSError: (.*)", str(error), re.MULTILINE):  # such as a full disk
+            raise OSError(raised[1]) from error
         raise
 
 
