@@ -1,6 +1,7 @@
 """Turns a request's raw values into a model's inputs, as `freshrank.records.packing` does for logged rows."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import chain, groupby
 from typing import Any
 
@@ -58,17 +59,21 @@ class RequestEncoder:
         }
 
     def encode(self, signature: str, raw: Mapping[str, tf.Tensor]) -> Inputs:
-        """What all rows have in common is hashed and looked up once."""
+        """What all rows have in common is hashed and looked up once.
+
+        Columns are treated together where they can be, since each op adds to the time to export, load and answer.
+        """
         schema, features = self._schema, self._signatures.features
         # Servers do not check shapes, and [N, 1] must not broadcast into something else.
+        shape_of = cache(lambda shape: tf.constant([-1, *shape]))
         sent = {
-            column: tf.reshape(raw[name], [-1, *features[column].request_type[1]])
+            column: tf.reshape(raw[name], shape_of(features[column].request_type[1]))
             for column, name in self._signatures.inputs(signature).items()
         }
         count = _count(sent, may_share=signature != DEFAULT)
         with tf.control_dependencies([count]):
             checked = tf.identity_n(list(sent.values()))
-        request = RawRequest(count, dict(zip(sent, map(_with_nans, checked), strict=True)))
+        request = RawRequest(count, _with_nans(dict(zip(sent, checked, strict=True))))
         # These only stand in for the training-only features. The ranker puts the constants in their place.
         request.columns |= {
             column: tf.zeros([1], features[column].request_type[0]) for column in schema.features.training_only
@@ -97,15 +102,25 @@ class RequestEncoder:
             request.sequences[feature.name] = items
 
 
-def _with_nans(values: tf.Tensor) -> tf.Tensor:
-    return values if values.dtype == tf.string else tf.where(tf.equal(values, STANDS_FOR_MISSING), np.nan, values)
+def _with_nans(columns: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    def restored(values: tf.Tensor) -> tf.Tensor:
+        return tf.where(tf.equal(values, STANDS_FOR_MISSING), np.nan, values)
+
+    numbers = {name: values for name, values in columns.items() if values.dtype != tf.string}
+    columns = columns | {name: restored(values) for name, values in numbers.items() if values.shape.rank > 1}
+    if singles := {name: values for name, values in numbers.items() if values.shape.rank == 1}:
+        sizes = tf.concat(tf.shape_n(values := list(singles.values())), 0)
+        columns |= zip(singles, tf.split(restored(tf.concat(values, 0)), sizes, num=len(values)), strict=True)
+    return columns
 
 
 def _count(columns: Mapping[str, tf.Tensor], may_share: bool) -> tf.Tensor:
     """Return the number of rows, or fail if the inputs do not agree on it, or it is over the limit."""
-    sizes = tf.stack(
-        [tf.size(values) if values.shape.rank == 1 else tf.shape(values)[0] for values in columns.values()]
-    )
+    ranks = [values.shape.rank for values in columns.values()]
+    shapes = [
+        shape for _, alike in groupby(columns.values(), lambda each: each.dtype) for shape in tf.shape_n([*alike])
+    ]
+    sizes = tf.gather(tf.concat(shapes, 0), np.cumsum([0, *ranks[:-1]]))
     count = tf.reduce_max(sizes) * tf.minimum(tf.reduce_min(sizes), 1)
     fits = tf.equal(sizes, count) | tf.equal(sizes, 1) if may_share else tf.equal(sizes, count)
     rule = "Each input must have a value for each row" + ", or one for all" * may_share

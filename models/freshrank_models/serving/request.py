@@ -76,7 +76,9 @@ class RawRequest:
 
     def side_by_side(self, columns: Sequence[tf.Tensor]) -> tf.Tensor:
         """Return columns of single values as [N, columns]."""
-        return tf.stack([self.for_each_row(column) for column in columns], 1)
+        sizes = tf.concat(tf.shape_n(columns), 0)
+        places = tf.cumsum(sizes, exclusive=True) + tf.minimum(tf.range(self.count)[:, None], sizes - 1)
+        return tf.ensure_shape(tf.gather(tf.concat(columns, 0), places), [None, len(columns)])
 
     def for_each_row(self, values: tf.Tensor) -> tf.Tensor:
         return tf.broadcast_to(values, [self.count, *values.shape[1:]])
