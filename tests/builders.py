@@ -34,8 +34,8 @@ def workspace_in(folder, name="shop"):
 
 
 def make_spec(**sections):
-    """A trial of epochs doubles the time of a small run, so there is one only if a test asks for it."""
-    sections["train"] = {"epochs": 1} | dict(sections.get("train", {}))
+    """The epoch search doubles the time of a small run, and the default precision follows the processor."""
+    sections["train"] = {"epochs": 1, "mixed_precision": False} | dict(sections.get("train", {}))
     return Spec.model_validate(
         {
             "name": "shop",

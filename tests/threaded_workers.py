@@ -9,7 +9,7 @@ from freshrank_models.distributed.workers import WorkerGroup
 from freshrank_models.ranker import Ranker
 
 
-def together(size, work, before=lambda addresses: None, on_devices=False, is_confined=False):
+def together(size, work, before=lambda addresses: None):
     """Call `work` with each worker's group, and return the results by rank."""
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(size)]
     addresses, lock, build = [each.getsockname() for each in listeners], threading.Lock(), Ranker.__init__
@@ -20,7 +20,7 @@ def together(size, work, before=lambda addresses: None, on_devices=False, is_con
             build(*arguments)
 
     def worker(rank):
-        workers = WorkerGroup.join(listeners[rank], addresses, rank, "secret", on_devices, is_confined)
+        workers = WorkerGroup.join(listeners[rank], addresses, rank, "secret")
         try:
             return work(workers)
         finally:  # As when a process ends, so that the others do not wait for a worker that has failed.

@@ -38,7 +38,6 @@ class Settings(BaseSettings):
     train_workers: int = Field(1, ge=1, le=64)
     train_hosts: int = Field(1, ge=1, le=1024)
     train_address: str | None = Field(None, pattern=r"^[\w.-]+$")
-    train_confined: bool = False
     train_queue: str = "default"
     train_executor_config: dict[str, Any] = {}
     train_spark_conf: dict[str, str | int | float] = {}

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from freshrank.records.schema import Schema
+from freshrank_models.embedding.lookup import Lookup
 
 # The knots are evenly spaced over so many standard deviations to each side. Beyond them, a curve is flat.
 KNOTS, REACH = 16, 2.5
@@ -64,11 +65,16 @@ class Curves(tf.Module):  # type: ignore[misc]
         self._numbers = numbers
         self.heights = tf.Variable(tf.zeros([numbers * KNOTS, labels]), name="heights")
 
-    def __call__(self, scaled: tf.Tensor) -> tf.Tensor:
+    def __call__(self, scaled: tf.Tensor, lookup: Lookup = Lookup()) -> tf.Tensor:
         """Map scaled numbers, which begin with the numeric features, to logits of shape [N, labels]."""
         place = (tf.clip_by_value(scaled[:, : self._numbers], -REACH, REACH) + REACH) * ((KNOTS - 1) / (2 * REACH))
-        nearness = tf.nn.relu(1 - tf.abs(place[:, :, None] - np.arange(KNOTS, dtype=np.float32)))
-        return GAIN * (tf.reshape(nearness, [-1, self._numbers * KNOTS]) @ self.heights)
+        if not lookup.by_product:  # On an accelerator, all samples' additions to a knot would wait for each other.
+            nearness = tf.nn.relu(1 - tf.abs(place[:, :, None] - np.arange(KNOTS, dtype=np.float32)))
+            return GAIN * (tf.reshape(nearness, [-1, self._numbers * KNOTS]) @ self.heights)
+        below = tf.clip_by_value(tf.cast(place, tf.int32), 0, KNOTS - 2)
+        knots, past = below + KNOTS * np.arange(self._numbers, dtype=np.int32), place - tf.cast(below, tf.float32)
+        rises = self.heights[1:] - self.heights[:-1]
+        return GAIN * (lookup.row_sums(self.heights, knots, 1.0) + lookup.row_sums(rises, knots, past))
 
 
 class Rates(tf.Module):  # type: ignore[misc]

@@ -16,6 +16,7 @@ import tensorflow as tf
 from freshrank import spec
 from freshrank.labels.kinds import labels_named, row_losses
 from freshrank.records.schema import Schema
+from freshrank_models.embedding.lookup import Lookup
 from freshrank_models.embedding.table import FloatTable, Int8Table, KeyMap
 from freshrank_models.inputs.batch import Inputs, TrainingBatch
 from freshrank_models.serving.encoders import RequestEncoder
@@ -47,7 +48,14 @@ class Model(ABC):
         return {name: _unwrapped(weight) for name, weight in self._named().items() if weight.trainable}
 
     @abstractmethod
-    def logits(self, inputs: Inputs, vectors: tf.Tensor, wide: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
+    def logits(
+        self,
+        inputs: Inputs,
+        vectors: tf.Tensor,
+        wide: tf.Tensor,
+        dropout: Dropout | None = None,
+        lookup: Lookup = Lookup(),
+    ) -> tf.Tensor:
         """Map inputs and their rows of the table to logits of shape [N, labels]. Only training gives a `dropout`."""
 
     @abstractmethod
@@ -58,9 +66,11 @@ class Model(ABC):
         columns = zip(self.labels, tf.unstack(logits, axis=1), strict=True)
         return tf.stack([label.output(column, tf) for label, column in columns], 1)
 
-    def loss(self, batch: TrainingBatch, vectors: tf.Tensor, wide: tf.Tensor, dropout: Dropout) -> tf.Tensor:
+    def loss(
+        self, batch: TrainingBatch, vectors: tf.Tensor, wide: tf.Tensor, dropout: Dropout, lookup: Lookup
+    ) -> tf.Tensor:
         """Sum the labels' losses over the batch, and add the penalties of the Keras layers."""
-        logits = tf.unstack(self.logits(batch.inputs, vectors, wide, dropout), axis=1)
+        logits = tf.unstack(self.logits(batch.inputs, vectors, wide, dropout, lookup), axis=1)
         losses = row_losses(self.labels, logits, tf.unstack(batch.labels, axis=1), batch.weights, tf)
         layers = (part for part in tf.nest.flatten(self._parts()) if isinstance(part, keras.Layer))
         # Keras adds regularisers to a mean loss, and this one is a sum.

@@ -13,6 +13,7 @@ from freshrank.features.keys import value_keys
 from freshrank.records.schema import Schema
 from freshrank.spec import Train
 from freshrank_models.distributed.devices import has_bfloat16
+from freshrank_models.embedding.lookup import Lookup, owners_of_items
 from freshrank_models.inputs.batch import Inputs
 from freshrank_models.layers import Attended, Attention, Curves, Rates
 from freshrank_models.model import Dropout, Model
@@ -74,20 +75,44 @@ class Ranker(Model):
             inputs = inputs._replace(numbers=tf.where(self.informed, inputs.numbers, unknown))
         return self.outputs(self.logits(inputs, *self.table.look_up(inputs.rows)))
 
-    def logits(self, inputs: Inputs, vectors: tf.Tensor, wide: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
-        numbers, wide_weights = self._scale(inputs.numbers), self.field_gains[:, None] * _by_field(wide, inputs)
-        linear = tf.reduce_sum(wide_weights, 1) + numbers @ self.slopes + self.bias
-        linear += self.curves(numbers) if self.curves else 0
+    def logits(
+        self,
+        inputs: Inputs,
+        vectors: tf.Tensor,
+        wide: tf.Tensor,
+        dropout: Dropout | None = None,
+        lookup: Lookup = Lookup(),
+    ) -> tf.Tensor:
+        return self.logits_of_scaled(inputs, self.scaled(inputs.numbers), vectors, wide, dropout, lookup)
+
+    def logits_of_scaled(
+        self,
+        inputs: Inputs,
+        numbers: tf.Tensor,
+        vectors: tf.Tensor,
+        wide: tf.Tensor,
+        dropout: Dropout | None = None,
+        lookup: Lookup = Lookup(),
+    ) -> tf.Tensor:
+        of_singles, of_lists = np.split(self.field_gains, [self.schema.single_fields])
+        gains = tf.gather(of_singles[None], tf.zeros(tf.shape(numbers)[:1], tf.int32))  # Broadcasting is slower.
+        linear = lookup.row_sums(wide, inputs.singles, gains) + numbers @ self.slopes + self.bias
+        linear += tf.reduce_sum(of_lists[:, None] * _pooled(wide, inputs, lookup), 1) if self.schema.lists else 0
+        linear += self.curves(numbers, lookup) if self.curves else 0
         if self.network is None:
             return linear
-        fields, sequences = _by_field(vectors, self._for_network(inputs)), self._sequences(inputs, vectors)
+        fields, sequences = (
+            lookup.rows(vectors, self._for_network(inputs.singles)),
+            self._sequences(inputs, vectors, lookup),
+        )
+        fields = tf.concat([fields, _pooled(vectors, inputs, lookup)], 1) if self.schema.lists else fields
         return linear + self._deep(dropout(fields) if dropout else fields, sequences, numbers, dropout is not None)
 
-    def _for_network(self, inputs: Inputs) -> Inputs:
+    def _for_network(self, singles: tf.Tensor) -> tf.Tensor:
         if not self.schema.wide_only:
-            return inputs
-        seen = [at for at, feature in enumerate(self.schema.singles) if feature.name not in self.schema.wide_only]
-        return inputs._replace(singles=tf.gather(inputs.singles, seen, axis=1))
+            return singles
+        crosses = [self.schema.field_of[name] for name in self.schema.wide_only]  # They follow each other.
+        return tf.concat([singles[:, : min(crosses)], singles[:, max(crosses) + 1 :]], 1)
 
     def _deep(self, fields: tf.Tensor, sequences: dict[str, Attended], numbers: tf.Tensor, training: bool) -> tf.Tensor:
         assert self.network is not None
@@ -99,11 +124,11 @@ class Ranker(Model):
             fields = tf.concat([fields, tf.stack(attended, 1)], 1)
         return tf.cast(self.network(fields, numbers, training=training, **more), tf.float32)
 
-    def _sequences(self, inputs: Inputs, vectors: tf.Tensor) -> dict[str, Attended]:
+    def _sequences(self, inputs: Inputs, vectors: tf.Tensor, lookup: Lookup) -> dict[str, Attended]:
         schema, attended, start = self.schema, {}, 0
         for feature in schema.sequences:
-            candidate = tf.gather(vectors, inputs.singles[:, schema.field_of[feature.of]])
-            items = tf.gather(vectors, inputs.sequences[:, start : start + feature.length])
+            candidate = lookup.rows(vectors, inputs.singles[:, schema.field_of[feature.of]])
+            items = lookup.rows(vectors, inputs.sequences[:, start : start + feature.length])
             lengths = inputs.numbers[:, schema.number_starts[feature.name], None]
             attended[feature.name] = Attended(candidate, items, np.arange(feature.length, dtype=np.float32) < lengths)
             start += feature.length
@@ -142,7 +167,7 @@ class Ranker(Model):
                 rows = tf.concat([rows, row.astype(np.int32)], 0)
         return inputs._replace(rows=rows, singles=singles, numbers=numbers)
 
-    def _scale(self, raw: tf.Tensor) -> tf.Tensor:
+    def scaled(self, raw: tf.Tensor) -> tf.Tensor:
         """Take the signed logarithm of the numbers, standardise and clip it, and append missing flags and rates."""
         missing = tf.math.is_nan(raw)
         standard = (tf.sign(raw) * tf.math.log1p(tf.abs(raw)) - self.mean) / self.deviation
@@ -152,17 +177,10 @@ class Ranker(Model):
         return tf.concat([clipped, tf.cast(flags, tf.float32), *([self.rates(raw)] if self.rates else [])], 1)
 
 
-def _by_field(values: tf.Tensor, inputs: Inputs) -> tf.Tensor:
-    """Gather each field's embedding, as [N, fields, width]. A list is pooled as its sum over sqrt(length)."""
-    singles = tf.gather(values, inputs.singles)
-    lists = inputs.list_lengths.shape[1]
-    if not lists:
-        return singles
+def _pooled(values: tf.Tensor, inputs: Inputs, lookup: Lookup) -> tf.Tensor:
+    """Pool each list as its sum over the root of its length, in the shape [N, lists, width]."""
     lengths = tf.reshape(inputs.list_lengths, [-1])
-    # An item's list is the number of lists that end before it, so padding falls into one more, which is dropped.
-    # `tf.repeat` would give the same, with a shape that depends on the values.
-    ends = tf.math.unsorted_segment_sum(tf.ones_like(lengths), tf.cumsum(lengths), tf.size(inputs.list_items) + 1)
-    items = tf.gather(values, inputs.list_items)
-    sums = tf.math.unsorted_segment_sum(items, tf.cumsum(ends)[:-1], tf.size(lengths) + 1)[:-1]
+    owners = owners_of_items(lengths, tf.size(inputs.list_items))
+    sums = lookup.sums(values, inputs.list_items, owners, tf.size(lengths) + 1)[:-1]  # The last is the padding's.
     pooled = sums * tf.math.rsqrt(tf.cast(tf.maximum(lengths, 1), tf.float32))[:, None]
-    return tf.concat([singles, tf.reshape(pooled, [-1, lists, values.shape[1]])], 1)
+    return tf.reshape(pooled, [-1, inputs.list_lengths.shape[1], values.shape[1]])

@@ -1,8 +1,11 @@
 """Scores the rows of slices with a trained model."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Any
+from threading import Lock
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +15,22 @@ from numpy.typing import NDArray
 from freshrank.evaluation.scored import Bursts, Scored
 from freshrank.records.manifest import Records, Slice, by_shard, joined
 from freshrank.records.packing import RECORD_ROWS
-from freshrank.records.schema import ANONYMOUS, Schema, label_column
+from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS, Schema, label_column
 from freshrank.records.shards import streamed, write_shard
 from freshrank.settings import CACHE_BYTES
 from freshrank.storage.files import scratch
+from freshrank_models.distributed.devices import cores
 from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.embedding.table import KeyMap
 from freshrank_models.inputs.batch import Batch, Inputs
-from freshrank_models.inputs.pipeline import are_worth_keeping, input_pipeline, naming_damage
+from freshrank_models.inputs.pipeline import InputPipeline, are_worth_keeping, input_pipeline, naming_damage
 from freshrank_models.inputs.records import Breakdowns
 from freshrank_models.ranker import Ranker
 
 BATCHES_A_MESSAGE = 32
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Read = Callable[[InputPipeline, Records, Sequence[Slice], KeyMap], tf.data.Dataset]
 
 
 class Scorer:
@@ -31,11 +39,11 @@ class Scorer:
     ) -> None:
         self.ranker, self._records, self._cache_bytes, self._bursts = ranker, records, cache_bytes, bursts
         self._kept: dict[tuple[str, str, str], list[Batch]] = {}
-        self._traced: dict[bool, Any] = {}
+        self._traced, self._tracing = dict[bool, Any](), Lock()
 
     def batches(self, slices: Sequence[Slice]) -> Iterator[Scored]:
         """Yield the scores batch by batch. The order of the rows is the same for every model."""
-        return map(self.scored, self.read(slices))
+        return on_every_core(self.scored, self.read(slices))
 
     def read(self, slices: Sequence[Slice]) -> Iterator[Batch]:
         """Yield a batch for each record. The last small read is kept, since evaluation goes over its shards again."""
@@ -47,14 +55,20 @@ class Scorer:
             self._kept = {name: list(islice(batches, -(-part.rows // RECORD_ROWS))) for name, part in shards.items()}
         return chain.from_iterable([self._kept[name] for name in shards])
 
+    def firsts(self, slices: Sequence[Slice]) -> Iterator[Batch]:
+        """Yield the first batch of each shard, in order."""
+        if are_worth_keeping(self.ranker.schema, slices):
+            return (next(self.read([part])) for part in by_shard(slices))
+        return self._streamed(slices, in_order=True, read=InputPipeline.firsts)
+
     def scores(self, inputs: Inputs, as_logged: bool = False) -> NDArray[np.float32]:
         with tf.device("CPU"):  # A GPU rounds its products more than the servers are allowed to differ.
-            if as_logged not in self._traced:
-                function = tf.function(
-                    self.ranker.scores_as_logged if as_logged else self.ranker.scores, autograph=False
-                )
-                # Traced by hand, or TensorFlow would take one trace for each model for retracing, and warn of it.
-                self._traced[as_logged] = function.get_concrete_function(_any_inputs(self.ranker.schema))
+            with self._tracing:
+                if as_logged not in self._traced:
+                    scores = self.ranker.scores_as_logged if as_logged else self.ranker.scores
+                    # Traced by hand, or TensorFlow would take one trace for each model for retracing, and warn of it.
+                    function = tf.function(scores, autograph=False)
+                    self._traced[as_logged] = function.get_concrete_function(_any_inputs(self.ranker.schema))
             return np.asarray(self._traced[as_logged](inputs))
 
     def scored(self, batch: Batch) -> Scored:
@@ -85,8 +99,11 @@ class Scorer:
             scores = np.concatenate([self.scores(batch.inputs) for batch in self._read(folder, [part.only(shard)])])
         return np.split(scores, np.cumsum([len(table) for table in tables])[:-1])
 
-    def together(self, slices: Sequence[Slice], workers: WorkerGroup) -> Iterator[Scored]:
-        """Score this worker's share of the shards. The first worker gets all scores, in one order for every model."""
+    def together(self, slices: Sequence[Slice], workers: WorkerGroup, to_all: bool = False) -> Iterator[Scored]:
+        """Score this worker's share of the shards, and deal the scores out, in one order for every model.
+
+        One worker gets all rows of a request, or else of an identity. With `to_all`, every worker gets every row.
+        """
         shards = by_shard(slices)
         share = self.batches(joined(shards[workers.rank :: workers.size]))
         labels, segments = len(self.ranker.schema.labels), len(shards[0].shards[0].segments)
@@ -96,19 +113,33 @@ class Scorer:
             some = Scored.joined([nothing, *islice(share, BATCHES_A_MESSAGE)])
             if not workers.each([len(some.weights)]).any():
                 return
-            yield Scored._make(workers.collect(np.asarray(column)) for column in some)
+            identities = some.ids & (1 << IDENTITY_BITS) - 1
+            owners = np.where(some.requests == ANONYMOUS, identities, some.requests) % workers.size
+            dealt = [some if to_all or workers.size == 1 else some.only(owners == rank) for rank in range(workers.size)]
+            yield Scored._make(np.concatenate(workers.exchange(columns)) for columns in zip(*dealt, strict=True))
 
-    def _streamed(self, slices: Sequence[Slice], in_order: bool = False) -> Iterator[Batch]:
+    def _streamed(
+        self, slices: Sequence[Slice], in_order: bool = False, read: Read = InputPipeline.batches
+    ) -> Iterator[Batch]:
         """The shards of one slice are read in turns, unless they are wanted `in_order`."""
         for folder, stretch in streamed(self._records, slices, self._cache_bytes):
-            yield from self._read(folder, by_shard(stretch) if in_order else stretch)
+            yield from self._read(folder, by_shard(stretch) if in_order else stretch, read)
 
-    def _read(self, folder: Records, slices: Sequence[Slice]) -> Iterator[Batch]:
+    def _read(self, folder: Records, slices: Sequence[Slice], read: Read = InputPipeline.batches) -> Iterator[Batch]:
         wanted = Breakdowns(len(slices[0].shards[0].segments), self._bursts.field if self._bursts else None)
         with naming_damage(self._records, slices):
-            yield from input_pipeline(self.ranker.schema, breakdowns=wanted).batches(
-                folder, slices, self.ranker.key_map
-            )
+            yield from read(input_pipeline(self.ranker.schema, breakdowns=wanted), folder, slices, self.ranker.key_map)
+
+
+def on_every_core(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, with a few items in work at once. `Executor.map` would take all items before it gave a result."""
+    with ThreadPoolExecutor(threads := cores()) as pool:
+        coming = deque[Future[Result]]()
+        for item in items:
+            coming.append(pool.submit(function, item))
+            if len(coming) > threads:
+                yield coming.popleft().result()
+        yield from (result.result() for result in coming)
 
 
 def score(ranker: Ranker, records: Records, slices: Sequence[Slice]) -> Scored:

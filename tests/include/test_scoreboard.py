@@ -4,6 +4,7 @@ import sys
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from freshrank.evaluation.scored import Scored
 from freshrank.labels import UNKNOWN_LABEL
 from freshrank.labels.metrics import METRICS, Metric
 from freshrank.records.schema import ANONYMOUS
+from tests.threaded_workers import together
 
 
 def auc(labels, scores, weights=None):
@@ -207,9 +209,66 @@ def test_a_metric_that_is_added_to_the_registry_is_measured_and_stored_and_is_na
             return measure(board, ["click"], {}, {}).model_dump_json()
 
     older = stored()
-    monkeypatch.setitem(METRICS, "brier", Metric("Brier", aggregate="sum(w * (y - s) ** 2) / sum(w)"))
+    monkeypatch.setitem(METRICS, "brier", Metric("Brier", mean="(y - s) ** 2"))
     assert Evaluation.parse(stored(), "").main["candidate"]["brier"] == (0.25 + 0.0625) / 2
     assert math.isnan(Evaluation.parse(older, "").main["candidate"]["brier"])
+
+
+def users_and_requests(rows, noise):
+    """The labels, users, requests and segments are the same whatever the noise of the scores."""
+    rng = np.random.default_rng(0)
+    users = rng.integers(1, rows // 20, rows)
+    logits = rng.normal(-1, 1, rows) + rng.normal(0, 0.5, rows)[users]
+    labels, weights = rng.random(rows) < 1 / (1 + np.exp(-logits)), rng.uniform(0.5, 2, rows).astype(np.float32)
+    scores = 1 / (1 + np.exp(-logits - np.random.default_rng(1).normal(0, noise, rows)))
+    keys = {"units": users, "groups": users, "requests": 4 * (users // 2) + rng.integers(1, 5, rows)}
+    return Scored.of(labels, scores.astype(np.float32), weights)._replace(
+        segments=rng.integers(0, 3, (rows, 1)), **keys
+    )
+
+
+def figures(rows, workers=None):
+    with scoreboard(segment_keys=[[0, 1]], workers=workers) as board:
+        for model, noise in (("candidate", 0.5), ("baseline", 1)):
+            scored = users_and_requests(rows, noise)
+            board.add(model, [scored.only(scored.requests % workers.size == workers.rank) if workers else scored])
+        evaluation = measure(board, ["y"], {"column": ["a", "b"]}, {})
+    return pd.json_normalize(
+        [evaluation.model_dump()["results"], *(s.model_dump()["results"] for s in evaluation.segments)]
+    )
+
+
+@pytest.mark.parametrize("exact_rows", [10**6, 0])
+def test_workers_that_each_hold_some_requests_measure_what_one_does(monkeypatch, exact_rows):
+    monkeypatch.setattr("freshrank.evaluation.scoreboard.MOST_EXACT_ROWS", exact_rows)
+    expected = figures(3000)
+    assert expected.notna().all(axis=None)
+    for found in together(3, lambda workers: figures(3000, workers)):
+        pd.testing.assert_frame_equal(found, expected, rtol=1e-7)
+
+
+def test_the_coarser_sums_of_a_large_holdout_keep_its_metrics_and_their_errors(monkeypatch):
+    exact = figures(40_000)
+    monkeypatch.setattr("freshrank.evaluation.scoreboard.MOST_EXACT_ROWS", 0)
+    monkeypatch.setattr("freshrank.evaluation.scoreboard.POOLS", 1024)
+    coarse = figures(40_000)
+    errors, units = (exact.filter(like=name).columns for name in ("error", "units"))
+    assert (coarse[units] < exact[units]).all(axis=None)
+    pd.testing.assert_frame_equal(coarse[errors], exact[errors], rtol=0.08)
+    pd.testing.assert_frame_equal(
+        *(found.drop(columns=[*errors, *units]) for found in (coarse, exact)), rtol=0, atol=3e-6
+    )
+
+
+def test_a_score_that_is_not_a_number_on_one_worker_leaves_none_with_an_auc(monkeypatch):
+    monkeypatch.setattr("freshrank.evaluation.scoreboard.MOST_EXACT_ROWS", 0)
+
+    def measured(workers):
+        with scoreboard(workers=workers) as board:
+            board.add("", [Scored.of(np.array([0, 1, 1]), np.array([0, 1, math.nan if workers.rank else 0.5]))])
+            return board.measure(0)[""][0].auc
+
+    assert np.isnan(together(2, measured)).all()
 
 
 def test_with_few_groups_rows_are_taken_to_be_independent():

@@ -9,6 +9,7 @@ import pytest
 
 from freshrank.errors import PermanentError
 from freshrank.evaluation.results import Evaluation
+from freshrank.logs.arrays import with_columns
 from freshrank.state.runs import Epochs, Run, Training
 from freshrank_jobs.cli.explain import explain_live
 from freshrank_jobs.stages.train import train
@@ -55,6 +56,33 @@ def test_features_are_ranked_by_their_true_effects_and_noise_is_worth_nothing(pi
     table = capfd.readouterr().out
     assert f"{worth['strong']['auc_drop']:.4f}" in table
     assert "os: tv" in table
+
+
+def test_of_many_features_only_those_that_matter_most_are_shuffled(pipeline, monkeypatch, capfd):
+    monkeypatch.setattr("freshrank_jobs.training.importance.MOST_FEATURES", 5)
+    rows, rng = known_effects(30_000), np.random.default_rng(1)
+    # A leak may lie only in whether a number is missing.
+    is_missing = rng.random(len(rows)) < np.where(rows["_label_click"], 0.4, 0.1)
+    more = {f"noise{at}": rng.normal(size=len(rows)).astype(np.float32) for at in range(30)}
+    more["absent"] = np.where(is_missing, np.float32("nan"), np.float32(1))
+    rows = with_columns(rows, {name: pa.array(values) for name, values in more.items()})
+    features = FEATURES | {"numeric": [*more, *FEATURES["numeric"]]}
+    explanation = (
+        Run(pipeline.workspace, pipeline.run(0, rows=rows, features=features).run).require(Evaluation).explanation
+    )
+    assert {worth.name for worth in explanation.features[:4]} == {"strong", "tags", "absent", "weak"}
+    assert (len(explanation.features), explanation.not_shuffled) == (5, 33)
+    explain_live(pipeline.settings, pipeline.spec, as_json=False)
+    assert "33 more features seem less useful" in capfd.readouterr().out
+
+
+def test_a_rare_label_gets_a_sample_that_has_its_positives_whatever_the_budget(pipeline, monkeypatch):
+    monkeypatch.setattr("freshrank_jobs.training.importance.SCORED_ROWS", 100)
+    rows = known_effects(30_000)
+    rare = rows["_label_click"].to_numpy() * (np.arange(len(rows)) % 10 == 0)
+    rows = with_columns(rows, {"_label_click": pa.array(rare, pa.int8())})
+    run = Run(pipeline.workspace, pipeline.run(0, rows=rows, features=FEATURES).run)
+    assert run.require(Evaluation).explanation.rows > 1500
 
 
 def test_a_run_chooses_its_epochs_if_there_is_time_and_mlflow_gets_its_curves(pipeline):

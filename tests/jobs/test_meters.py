@@ -1,6 +1,8 @@
 import math
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from types import SimpleNamespace
 
 import pynvml
@@ -9,12 +11,20 @@ import pytest
 from freshrank_jobs.meters import gpu_busy_share, readings, resident_bytes
 
 
-def test_memory_includes_child_processes():
+def memory_around_a_child():
     code = "held = b'x' * 300_000_000; print(flush=True); input()"
     with readings(resident_bytes) as memory:
         child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         child.stdout.readline()
     child.communicate(b"\n")
+    return memory
+
+
+def test_memory_includes_child_processes(monkeypatch):
+    monkeypatch.delenv("PYSPARK_GATEWAY_PORT", raising=False)
+    # In a process of its own, because this one's other children, such as Spark, grow and shrink meanwhile.
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        memory = apart.submit(memory_around_a_child).result()
     assert 250e6 < max(memory) - memory[0] < 500e6
 
 

@@ -11,8 +11,9 @@ from tensorflow.python.framework import kernels
 
 from freshrank.errors import PermanentError
 from freshrank.records.schema import Schema
+from freshrank.spec import Train
 from freshrank_models.distributed import devices
-from freshrank_models.distributed.devices import DeviceCollectives
+from freshrank_models.embedding.lookup import Lookup
 from freshrank_models.inputs.pipeline import input_pipeline
 from freshrank_models.training.step import PlainSteps, Step
 from tests.builders import Student, make_spec, shop_rows, write_slice
@@ -46,7 +47,7 @@ def test_every_op_of_the_step_that_custom_networks_take_has_a_gpu_kernel(tmp_pat
     own = student(tmp_path, "wide_deep", mixed)
     trainer = own.trainer
     batches = iter(input_pipeline(trainer.ranker.schema, 1).batches(tmp_path, own.slices, own.table.key_map, 16))
-    steps = PlainSteps(Step(trainer.ranker, trainer.optimizer, on_plain_cpu=False))
+    steps = PlainSteps(Step(trainer.ranker, trainer.optimizer, Lookup(by_product=False)))
     nodes = nodes_of(steps.loop, batches, batches.get_next_as_optional())
     ops = {node.op for node in nodes}
     assert {"ResourceApplyAdam", "ResourceScatterUpdate"} <= ops
@@ -54,18 +55,6 @@ def test_every_op_of_the_step_that_custom_networks_take_has_a_gpu_kernel(tmp_pat
     assert {node.op for node in nodes if not runs_on_a_gpu(node)} == {"Timestamp"}
     products = {node.attr["T"].type for node in nodes if node.op == "MatMul"}
     assert (tf.bfloat16.as_datatype_enum in products) == mixed
-
-
-@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build of TensorFlow lists no GPU kernels")
-@pytest.mark.parametrize("collective", ["all_to_all", "summed"])
-def test_collectives_on_a_gpu_ask_for_nccl_and_avoid_its_all_to_all(collective):
-    def exchange():
-        with tf.device("GPU:0"):
-            return getattr(DeviceCollectives(0, 2), collective)(tf.identity(tf.zeros([4, 3])))
-
-    (node,) = (node for node in nodes_of(tf.function(exchange, autograph=False)) if "Collective" in node.op)
-    assert node.attr["communication_hint"].s == b"nccl"
-    assert node.op in ("CollectiveGatherV2", "CollectiveReduceV2")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="pip has CUDA for Linux only")
@@ -91,12 +80,14 @@ def test_cusolver_is_loaded_from_pips_folder_before_gpus_are_looked_for(tmp_path
         ("avx2", (9, 0), "bfloat16"),
     ],
 )
-def test_auto_takes_bfloat16_where_the_training_device_has_it(tmp_path, monkeypatch, flags, capability, computes_in):
+def test_the_default_is_bfloat16_where_the_training_device_has_it(
+    tmp_path, monkeypatch, flags, capability, computes_in
+):
     (tmp_path / "cpuinfo").write_text(f"flags\t: fpu {flags}\n")
     monkeypatch.setattr(devices, "CPU_INFO", tmp_path / "cpuinfo")
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a GPU"] if capability else [])
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: {"compute_capability": capability})
-    assert student(tmp_path, "wide_deep", "auto").trainer.ranker.network.compute_dtype == computes_in
+    assert student(tmp_path, "wide_deep", Train().mixed_precision).trainer.ranker.network.compute_dtype == computes_in
 
 
 def test_mixed_precision_learns_as_well_and_is_served_in_float32(tmp_path):
@@ -115,7 +106,8 @@ def test_each_worker_takes_its_own_gpu_and_its_part_of_the_cores(monkeypatch):
     taken = []
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["first", "second"])
     monkeypatch.setattr(tf.config, "set_visible_devices", lambda device, kind: taken.append(device))
-    monkeypatch.setattr(tf.config.threading, "set_intra_op_parallelism_threads", taken.append)
+    monkeypatch.setattr(tf.config.threading, "set_inter_op_parallelism_threads", taken.append)
+    monkeypatch.setattr(tf.config.threading, "get_inter_op_parallelism_threads", lambda: 0)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
     devices.take_share(1, 2)
     assert taken == ["second", 8]

@@ -112,20 +112,22 @@ def test_any_edit_of_a_shard_gives_its_rows_or_its_name(scored_shard, where, rem
 
 
 @pytest.mark.parametrize("name", ["planes", "items"])
-def test_an_index_out_of_range_is_an_error_before_it_reaches_any_device(tmp_path, name):
+def test_an_index_out_of_range_is_an_error_on_the_host_and_in_the_compiled_step(tmp_path, name):
     part = write_slice(tmp_path, SCHEMA, [shop_rows(50)])
     record = next(Packer(shop_rows(50), SCHEMA).records())
     record[name].flat[0] = record["keys_per_field"][0] if name == "planes" else len(record["keys"])
     part.path(tmp_path, part.shards[0].records).write_bytes(gzipped(record))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"beyond its field|is not in"):
         list(input_pipeline(SCHEMA).batches(tmp_path, [part], KeyMap(SCHEMA.fields, np.empty(0, np.int64)), 10))
+    with pytest.raises(PermanentError, match="beyond its field"):
+        Student(tmp_path, [part], make_spec(model={"kind": "wide"}), compiled=True).learn(4096)
 
 
 def test_thinning_keeps_every_positive_and_the_same_negatives_each_time_with_their_own_lists(tmp_path, monkeypatch):
     part = write_slice(tmp_path, SCHEMA, [shop_rows(9000)])
     stored = read_rows(part.path(tmp_path, part.shards[0].records))
     keys = np.unique([key for row in stored for key in row["lists"][0]])
-    monkeypatch.setattr("freshrank_models.inputs.pipeline.hide_some_keys", lambda block: block)
+    monkeypatch.setattr("freshrank_models.inputs.sampling.hide_some_keys", lambda block: block)
 
     def kept(size):
         dataset = input_pipeline(SCHEMA, 0.25).batches(tmp_path, [part], KeyMap(3, keys), size)
@@ -141,3 +143,14 @@ def test_thinning_keeps_every_positive_and_the_same_negatives_each_time_with_the
         r["id"]: (1 if r["labels"][0] else 4, r["lists"][0]) for r in stored if r["labels"][0] or r["id"] in found
     }
     assert (len(found) - part.positives()) / (9000 - part.positives()) == pytest.approx(0.25, abs=0.02)
+
+
+def test_the_first_record_of_each_shard_can_be_read_alone(tmp_path):
+    slices = [
+        write_slice(tmp_path, SCHEMA, [shop_rows(rows, rows)], index=at) for at, rows in enumerate([9000, 5, 4097])
+    ]
+    dataset = input_pipeline(SCHEMA).firsts(tmp_path, slices, KeyMap(SCHEMA.fields, np.array([], np.int64)))
+    stored = (read_rows(part.path(tmp_path, part.shards[0].records))[:4096] for part in slices)
+    assert [batch.row_ids.tolist() for batch in dataset.as_numpy_iterator()] == [
+        [row["id"] for row in rows] for rows in stored
+    ]

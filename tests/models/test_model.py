@@ -127,7 +127,7 @@ def test_a_rows_loss_is_its_weight_times_the_log_losses_of_the_labels_that_it_ha
 
 @dataclass(frozen=True)
 class Count(Label):
-    metrics = {"mean": Metric(aggregate="avg(s)"), "rmse": Metric(aggregate="sqrt(avg((y - s) ** 2))")}
+    metrics = {"mean": Metric(mean="s"), "squared_error": Metric(mean="(y - s) ** 2")}
 
     def from_logs(self, logged):
         return LoggedLabel(logged.to_numpy(), *np.zeros((2, len(logged)), bool))
@@ -155,5 +155,5 @@ def test_a_new_kind_of_label_is_one_class_that_is_learnt_served_and_measured(tmp
         board.add("", [student.score(student.slices)])
         scores = board.measure(0)[""][0]
     assert scores["mean"] == pytest.approx(3, rel=0.05)
-    assert scores["rmse"] < 0.3
+    assert scores["squared_error"] < 0.3**2
     assert math.isnan(scores.auc)

@@ -1,20 +1,25 @@
 """A table that several workers share. One worker, which exchanges nothing, is the reference."""
 
 from dataclasses import astuple
+from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from freshrank.evaluation.scored import Scored
 from freshrank.records.key_counts import KeyCounts
-from freshrank.records.schema import Schema
+from freshrank.records.manifest import Slice
+from freshrank.records.schema import GROUP, IDENTITY_BITS, ROW_ID, Schema
+from freshrank.records.shards import write_shard
 from freshrank.spec import KeyTable
 from freshrank_models.distributed.workers import LostWorkerError
 from freshrank_models.embedding.sharding import admit, by_owner
 from freshrank_models.scorer import Scorer
 from freshrank_models.training import checkpoint
-from tests.builders import Student, make_spec, shop_rows, with_history, write_slice
+from tests.builders import DAY, Student, make_spec, shop_rows, with_history, write_slice
 from tests.threaded_workers import together
 
 FEATURES = make_spec().features.model_dump() | {"sequences": {"read": {"of": "item", "length": 3}}}
@@ -88,6 +93,19 @@ def test_steps_of_several_workers_are_steps_of_one_on_all_their_rows(tmp_path, m
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.parametrize("sizes", [[500], [2000, 7, 1, 900, 92]])
+def test_workers_end_alike_however_uneven_the_shards(tmp_path, sizes):
+    slices = [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(size, size)) for size in sizes])]
+
+    def train(workers):
+        student = Student(tmp_path, slices, SPEC, workers=workers)
+        return student.learn(64).rows, dict(np.load(student.saved() / "dense.npz"))
+
+    first, second = together(2, train)
+    assert first[0] == sum(sizes)
+    np.testing.assert_equal(first, second)
+
+
 def test_a_checkpoint_is_inherited_and_resumed_by_any_number_of_workers(tmp_path):
     parent = Student(tmp_path, [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(300))])], SPEC)
     parent.learn(32)
@@ -108,10 +126,13 @@ def test_a_checkpoint_is_inherited_and_resumed_by_any_number_of_workers(tmp_path
     assert_same_table(tmp_path / "again", warm)
 
 
-def test_workers_learn_a_model_of_numbers_alone(tmp_path):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_workers_learn_a_model_of_numbers_alone(tmp_path, compiled):
     spec = make_spec(features={"numeric": ["price"]})
     slices = [write_slice(tmp_path, Schema.of(spec), [with_history(shop_rows(99)), with_history(shop_rows(50))])]
-    assert together(2, lambda workers: Student(tmp_path, slices, spec, workers=workers).learn(32).rows) == [149, 149]
+    assert together(
+        2, lambda workers: Student(tmp_path, slices, spec, compiled=compiled, workers=workers).learn(32).rows
+    ) == [149, 149]
 
 
 def test_workers_that_fail_on_different_threads_do_not_wait_for_each_other(tmp_path, monkeypatch):
@@ -132,12 +153,33 @@ def test_workers_that_fail_on_different_threads_do_not_wait_for_each_other(tmp_p
     assert "0-1.tfrecord.gz" in str(cause)
 
 
+def test_one_worker_gets_all_the_scores_of_a_user(tmp_path):
+    tables = [with_history(shop_rows(500, seed)) for seed in range(2)]
+    slices = [write_slice(tmp_path, SCHEMA, [rows.append_column(GROUP, rows["user"]) for rows in tables])]
+    ranker = Student(tmp_path, slices, SPEC).ranker()
+    first, second = together(
+        2, lambda workers: Scored.joined(Scorer(ranker, tmp_path).together(slices, workers)).groups
+    )
+    assert 400 < len(first) == 1000 - len(second) < 600
+    assert not set(first) & set(second)
+
+
+def test_one_worker_gets_all_the_rows_that_a_baseline_would_match_by_one_identity(tmp_path):
+    rows = with_history(shop_rows(300))
+    alike = rows.append_column(ROW_ID, pa.array((np.arange(300) << IDENTITY_BITS) + 7))
+    shard = write_shard(alike, SCHEMA, DAY, tmp_path / DAY / "r1" / "rows")
+    slices = [Slice(day=DAY, index=0, revision="r1", shards=[shard])]
+    ranker = Student(tmp_path, slices, SPEC).ranker()
+    dealt = together(3, lambda workers: Scored.joined(Scorer(ranker, tmp_path).together(slices, workers)))
+    assert sorted(len(scored.ids) for scored in dealt) == [0, 0, 300]
+
+
 def test_workers_score_every_row_once_even_if_one_has_no_shard(tmp_path, monkeypatch):
     monkeypatch.setattr("freshrank_models.scorer.BATCHES_A_MESSAGE", 1)
     slices = [write_slice(tmp_path, SCHEMA, [with_history(shop_rows(9000)), with_history(shop_rows(70, seed=1))])]
     student = Student(tmp_path, slices, SPEC)
     ranker, expected = student.ranker(), student.score(slices)
-    found = together(3, lambda workers: list(Scorer(ranker, tmp_path).together(slices, workers)))[0]
+    found = [*chain(*together(3, lambda workers: list(Scorer(ranker, tmp_path).together(slices, workers))))]
     scores, labels = (np.concatenate([getattr(each, name) for each in found])[:, 0] for name in ("scores", "labels"))
     for label in (False, True):
         wanted = np.sort(expected.scores[expected.labels == label])

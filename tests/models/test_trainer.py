@@ -63,6 +63,40 @@ def test_a_step_changes_the_rows_of_its_batch_and_no_others(tmp_path):
         assert set(np.flatnonzero((old != new).any(1))) == set(next(iter(dataset)).inputs.rows.numpy())
 
 
+def learnt_on(cores, folder, monkeypatch, rows=1025, **sections):
+    monkeypatch.setattr("freshrank_models.training.trainer.cores", lambda: cores)
+    monkeypatch.setattr("freshrank_models.training.trainer.LEAST_LANE_ROWS", 1)
+    student = Student(folder, [write_slice(folder, SCHEMA, [shop_rows(rows)])], make_spec(**sections))
+    return student.learn(256), student.rows()
+
+
+def test_three_lanes_learn_what_one_does_even_from_a_last_batch_of_one_row(tmp_path, monkeypatch):
+    (expected, expected_rows), (done, rows) = (learnt_on(cores, tmp_path, monkeypatch) for cores in (1, 3))
+    assert (done.rows, done.steps) == (1025, 5)
+    assert done.loss == pytest.approx(expected.loss, rel=1e-6)
+    np.testing.assert_allclose(rows, expected_rows, rtol=1e-4, atol=1e-5)
+    assert not np.array_equal(rows, expected_rows)  # The sums were made in another order.
+
+
+class Normalised(keras.Layer):
+    def __init__(self, labels):
+        super().__init__()
+        self.deep = keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(labels)])
+
+    def call(self, fields, numbers, training=False):
+        return self.deep(keras.ops.sum(fields, 1), training=training)
+
+
+def test_batch_statistics_do_not_depend_on_the_number_of_cores(tmp_path, monkeypatch):
+    model = {"kind": "custom", "network": f"{__name__}:Normalised"}
+    np.testing.assert_array_equal(*(learnt_on(cores, tmp_path, monkeypatch, model=model)[1] for cores in (1, 3)))
+
+
+def test_lanes_give_the_same_bits_each_time(tmp_path, monkeypatch):
+    train = {"mixed_precision": True, "dropout": 0.1}
+    np.testing.assert_array_equal(*(learnt_on(4, tmp_path, monkeypatch, 8000, train=train)[1] for _ in range(2)))
+
+
 def test_wild_numbers_leave_the_loss_finite(tmp_path):
     rows = shop_rows(800)
     wild = pa.array(np.resize(np.array([np.nan, np.inf, -np.inf, 1e30, -5, 0, 1e-40], np.float32), 800))

@@ -1,13 +1,9 @@
 import socket
-from unittest.mock import patch
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
-from freshrank.errors import PermanentError
-from freshrank_models.distributed.devices import DeviceCollectives, can_keep_to_loopback
-from freshrank_models.distributed.workers import LostWorkerError, WorkerGroup
+from freshrank_models.distributed.workers import LostWorkerError
 from tests.threaded_workers import together
 
 
@@ -24,7 +20,7 @@ def test_arrays_of_any_length_arrive_whole_even_if_no_socket_can_hold_them(size)
 
 
 def test_a_sum_is_the_same_on_every_worker_even_if_there_are_more_workers_than_entries():
-    sums = together(3, lambda workers: workers.summed(tf.constant([1.0, 2.0]) * 10**workers.rank).numpy().tolist())
+    sums = together(3, lambda workers: workers.summed(np.array([1.0, 2.0]) * 10**workers.rank).tolist())
     assert sums == [[111, 222]] * 3
 
 
@@ -37,24 +33,11 @@ def test_a_caller_without_the_secret_is_not_taken_for_a_worker():
     assert together(2, lambda workers: workers.each([workers.rank]).tolist(), call) == [[[0], [1]]] * 2
 
 
-@pytest.mark.parametrize(("is_confined", "servers"), [(False, 0), (True, 2)])
-def test_tensorflows_server_is_not_started_where_others_could_reach_it(monkeypatch, is_confined, servers):
-    monkeypatch.delattr(socket, "SO_BINDTODEVICE", raising=False)
-    with patch.object(DeviceCollectives, "join", return_value=None) as start:
-        sums = together(2, lambda own: own.summed(tf.ones(1)).numpy()[0], on_devices=True, is_confined=is_confined)
-    assert start.call_count == servers
-    assert sums == [2, 2]
+def test_an_all_to_all_sends_each_worker_only_its_own_part():
+    def swap(workers):
+        return np.concatenate(workers.all_to_all(10 * workers.rank + np.arange(3))).tolist()
 
-
-def test_workers_on_several_hosts_cannot_be_kept_to_loopback():
-    assert not can_keep_to_loopback([("127.0.0.1", 1), ("192.0.2.1", 1)])
-
-
-def test_a_swap_that_returns_its_input_is_caught_before_training(monkeypatch):
-    together(3, WorkerGroup.require_sound)
-    monkeypatch.setattr(WorkerGroup, "all_to_all", lambda _, tensor: tensor)
-    with pytest.raises(PermanentError, match="do not exchange tensors correctly"):
-        together(3, WorkerGroup.require_sound)
+    assert together(3, swap) == [[0, 10, 20], [1, 11, 21], [2, 12, 22]]
 
 
 def test_a_worker_that_ends_is_missed_at_once():

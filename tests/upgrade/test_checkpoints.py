@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from freshrank.records.manifest import Slice
 from freshrank.records.schema import Schema
 from freshrank.spec import Spec
 from freshrank_models.export import load_export
+from freshrank_models.inputs.pipeline import InputPipeline
 from freshrank_models.ranker import Ranker
 from freshrank_models.scorer import score
 from freshrank_models.training import checkpoint
@@ -68,10 +70,22 @@ def test_it_scores_as_it_did_even_in_a_ranker_with_a_new_head(made, kind, monkey
     assert_scores(checkpoint.load(made / kind / "checkpoint"), made / kind)
 
 
+@pytest.fixture
+def released_draws(monkeypatch):
+    """Hide the same ids as the releases did. They drew them with a hash that XLA lacks."""
+
+    def draw(row_ids, seed, choices):
+        hashes = tf.bitcast(tf.fingerprint(tf.stack([row_ids, tf.ones_like(row_ids) * (0x5EED0 + seed)], 1)), tf.int64)
+        return tf.ensure_shape(tf.cast(hashes % choices, tf.int32), [None])
+
+    monkeypatch.setattr("freshrank_models.inputs.sampling._draw", draw)
+    monkeypatch.setattr("freshrank_models.training.trainer.input_pipeline", partial(InputPipeline, breakdowns=None))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_training_goes_on_as_it_did_and_is_stored_by_name(made, kind, tmp_path):
+def test_training_goes_on_as_it_did_and_is_stored_by_name(made, kind, tmp_path, released_draws):
     (spec, slices), folder = described(made / kind), shutil.copytree(made / kind / "checkpoint", tmp_path / "copy")
-    trainer, table = checkpoint.resume(folder, spec.train)
+    trainer, table = checkpoint.resume(folder, spec.train.model_copy(update={"mixed_precision": False}))
     if not trainer.ranker.curves.heights.numpy().any():  # The first release had no curves to learn.
         del trainer.optimizer.weights["curves/heights"]
     learn(trainer, table, made / kind, slices, batch_size=32, limits=Limits(1 << 30))

@@ -85,6 +85,7 @@ class Explanation(Value):
     rows: int
     auc: float
     features: list[Worth]  # the largest drop first
+    not_shuffled: int = 0  # how many more features the model has, which move its scores less
     worst_slices: list[WeakSlice]
 
 

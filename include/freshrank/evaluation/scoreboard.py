@@ -1,6 +1,7 @@
-"""Exact metrics over any number of scored rows. DuckDB sorts and groups them, on disk once they outgrow a limit.
+"""Metrics over any number of scored rows. DuckDB sorts and groups them, on disk once they outgrow a limit.
 
-Each query reads the view `scored`, or the tables that the queries above it have made.
+Each query reads the view `scored`, or the tables that the queries above it have made. Several workers can each hold
+the rows of some requests. Every metric and error is made of sums, and only those sums travel between them.
 """
 
 import math
@@ -8,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 
 from freshrank.evaluation.scored import Array, Scored
 from freshrank.labels.kinds import Binary, Label
-from freshrank.labels.metrics import WITHIN_REQUESTS, Bin, Scores
+from freshrank.labels.metrics import WITHIN_REQUESTS, Bin, Metric, Scores
 from freshrank.records.schema import ANONYMOUS, IDENTITY_BITS
 
 MEMORY_BYTES = 1 << 30
@@ -26,21 +27,39 @@ OTHER = -1
 FEWEST_UNITS = 5
 # Two models are compared only if both have scored this share of the first one's rows.
 LEAST_SHARED = 0.5
+# Beyond so many rows, the sums are kept few. AUC takes scores as tied if their log odds round to the same step, and
+# the errors take units as one if they fall into the same pool.
+MOST_EXACT_ROWS, STEPS_A_LOG_ODD, POOLS = 250_000, 4096, 1 << 14
 
 
-def _steps(keys: str, only: str = "true") -> str:
-    """For each distinct score within the keys, the weight of each class at it, and below it with ties counting half."""
+class Workers(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def exchange_rows(self, tables: Sequence[pa.Table]) -> pa.Table: ...
+
+
+def _weights_at(keys: str, score: str, only: str = "true") -> str:
+    """For each distinct score within the keys, the weight of each class at it."""
+    return f"""
+        select {keys}, {score} as step, sum(w * y) as pos, sum(w * (1 - y)) as neg, sum(w * c) as expected
+        from scored where {only} group by all"""
+
+
+def _steps(keys: str, of_weights: str) -> str:
+    """Add the weight of each class below each score, with ties counting half."""
     return f"""
         select *, sum(pos) over upto - pos / 2 as pos_below, sum(neg) over upto - neg / 2 as neg_below
-        from (
-            select {keys}, s, sum(w * y) as pos, sum(w * (1 - y)) as neg, sum(w * c) as expected
-            from scored where {only} group by all)
-        window upto as (partition by {keys} order by s rows unbounded preceding)"""
+        from ({of_weights}) window upto as (partition by {keys} order by step rows unbounded preceding)"""
 
 
 def _aucs(keys: str, of_steps: str) -> str:
     return f"""
-        select {keys}, sum(pos) as p, sum(neg) as n, sum(pos * neg_below) / (sum(pos) * sum(neg)) as auc
+        select {keys}, sum(pos) as p, sum(neg) as n, sum(pos + neg) as w,
+            sum(pos * neg_below) / (sum(pos) * sum(neg)) as auc
         from ({of_steps}) group by all having p > 0 and n > 0"""
 
 
@@ -66,16 +85,16 @@ INFLUENCE = f"""
         select part, unit, count(*) as size, sum(w / (p + n)) as share,
             sum(w * if(y = 1, (neg_below / n - auc) / p, (1 - pos_below / p - auc) / n)) as auc,
             sum(w * (y - c - (p - predicted) / (p + n)) / (p + n)) as mean
-        from scored join steps using (part, s) join aucs using (part)
-            join (select part, sum(w * c) as predicted from scored group by part) using (part)
+        from scored join steps using (part, step) join (select part, p, n, auc from aucs) using (part)
+            join (select part, sum(expected) as predicted from steps group by part) using (part)
         group by all)
     left join (
-        select part, unit, {", ".join(f"sum(w * ({name} - mean_{name}) / total) as {name}" for name in WITHIN_REQUESTS)}
-        from requests join (
-            select part, sum(w) as total,
-                {", ".join(f"sum(w * {name}) / sum(w) as mean_{name}" for name in WITHIN_REQUESTS)}
-            from requests group by part) using (part)
-        group by all) using (part, unit)"""
+        select part, unit,
+            {", ".join(f"sum(w * ({name} - sum_{name} / total) / total) as {name}" for name in WITHIN_REQUESTS)}
+        from requests join request_sums using (part) group by all) using (part, unit)"""
+REQUEST_SUMS = f"""
+    select part, sum(w) as total, {", ".join(f"sum(w * {name}) as sum_{name}" for name in WITHIN_REQUESTS)}
+    from requests group by part"""
 
 
 def _spread(influence: str) -> str:
@@ -90,8 +109,11 @@ def _spread(influence: str) -> str:
 class Scoreboard:
     """Several models' scores on the same rows. A *part* is a segment value's position, or OTHER."""
 
-    def __init__(self, database: Any, segment_keys: Sequence[Sequence[int]], labels: Sequence[Label]) -> None:
+    def __init__(
+        self, database: Any, segment_keys: Sequence[Sequence[int]], labels: Sequence[Label], workers: Workers | None
+    ) -> None:
         self._database, self._segment_keys, self._labels = database, segment_keys, labels
+        self._workers = workers if workers and workers.size > 1 else None
         self._models: list[str] = []
         # Once the first label is measured: each model's rows by rising score, in bins of about equal weight.
         self.bins: dict[str, list[Bin]] = {}
@@ -117,7 +139,8 @@ class Scoreboard:
         self._run(f"""
             create or replace table matched as select ours.* exclude (nth) replace ({", ".join(scores)})
             from {numbered("model0")} as ours join {numbered("unmatched")} as theirs using (id, nth)""")
-        ((share,),) = self._run("select (select count(*) from matched) / count(*) from model0")
+        counts = "select (select count(*) from matched) as matched, count(*) as first from model0"
+        ((share,),) = self._run(f"select sum(matched) / sum(first) from ({self._of_all(counts)})")
         if share < LEAST_SHARED:
             return False
         for table in map(self._table, self._models):
@@ -128,20 +151,20 @@ class Scoreboard:
 
     def measure(self, label: int, segment: int | None = None) -> dict[str, dict[int, Scores]]:
         """Return the metrics by model and part, with gaps from the first model. With no segment, all is part 0."""
-        by_model, unit = {}, self._unit()
-        parts = [(0,)] if segment is None else self._run(f"select distinct part{segment} from model0")
+        by_model, grain = {}, self._grain()
+        parts = [(0,)] if segment is None else self._run(self._of_all(f"select distinct part{segment} from model0"))
         unmeasured = {part: Scores.of() for (part,) in parts}
         for model in self._models:
-            by_model[model] = unmeasured | self._scores(self._prepare(model, label, segment, unit), self._label(label))
+            by_model[model] = unmeasured | self._scores(self._prepare(model, label, segment, grain), self._label(label))
             if (label, segment) == (0, None):
                 self.bins[model] = self._bins()
         return by_model
 
     def error_of_mean_gap(self, model: str, metric: str, weights: Mapping[int, float]) -> float:
         """Return the error of a weighted sum of the gaps in the first segment's parts. A unit may be in several."""
-        unit = self._unit()
+        grain = self._grain()
         for compared in (self._models[0], model):
-            self._prepare(compared, 0, 0, unit)
+            self._prepare(compared, 0, 0, grain)
         self._database.register("weights", pa.table({"part": list(weights), "weight": list(weights.values())}))
         ((spread,),) = self._run(f"""
             select {_spread("gap")} from (
@@ -152,10 +175,10 @@ class Scoreboard:
         return _standard_error(spread)
 
     def _load(self, table: str, batches: Iterable[Scored], segment_keys: Sequence[Sequence[int]]) -> None:
-        done = 0
+        done, (rank, size) = 0, (self._workers.rank, self._workers.size) if self._workers else (0, 1)
         for batch in batches:
             columns: dict[str, Any] = {
-                "row": done + np.arange(len(batch.weights)),
+                "row": (done + np.arange(len(batch.weights))) * size + rank,
                 "w": batch.weights.astype(np.float64),
             }
             columns["id"] = batch.ids & (1 << IDENTITY_BITS) - 1
@@ -174,34 +197,68 @@ class Scoreboard:
     def _label(self, position: int) -> Label:
         return self._labels[position] if position < len(self._labels) else Binary("")
 
-    def _unit(self) -> str:
-        unit = "coalesce(unit, request, row)"
-        ((count,),) = self._run(f"select count(distinct {unit}) from model0")
-        return unit if count >= FEWEST_UNITS else "row"
+    def _grain(self) -> str:
+        """Return the columns `unit` and `step` of the view, given its score `s`."""
+        unit, step = "coalesce(unit, request, row)", "s"
+        some = self._of_all(f"select distinct {unit} as unit from model0 limit {FEWEST_UNITS}")
+        ((units,),) = self._run(f"select count(distinct unit) from ({some})")
+        unit = unit if units >= FEWEST_UNITS else "row"
+        ((rows,),) = self._run(f"select sum(rows) from ({self._of_all('select count(*) as rows from model0')})")
+        if rows > MOST_EXACT_ROWS:
+            unit = f"hash({unit}) % {POOLS}"
+            step = f"if(s > 0 and s < 1, round({STEPS_A_LOG_ODD} * ln(s::double / (1 - s))), (s - 0.5) * 1e9)"
+        return f"{unit} as unit, {step} as step"
 
-    def _prepare(self, model: str, label: int, segment: int | None, unit: str) -> str:
+    def _prepare(self, model: str, label: int, segment: int | None, grain: str) -> str:
         """Make the tables that the metrics read, and return the name of the one with each unit's influence."""
         influence = "firsts" if model == self._models[0] else "others"
         self._run(f"""
-            create or replace view scored as select {0 if segment is None else f"part{segment}"} as part,
-                {unit} as unit, user, request, w, y{label} as y, s{label} as s, c{label} as c
-                from {self._table(model)} where y{label} is not null;
-            create or replace table steps as {_steps("part")};
+            create or replace view scored as select {0 if segment is None else f"part{segment}"} as part, {grain},
+                user, request, w, y, s, c
+                from (select *, y{label} as y, s{label} as s, c{label} as c from {self._table(model)})
+                where y is not null""")
+        of_users = self._by_user(_weights_at("part, user", "s", "user is not null"))
+        self._run(f"""
+            create or replace table steps as {_steps("part", self._summed(_weights_at("part", "step"), "part, step"))};
             create or replace table aucs as {_aucs("part", "from steps")};
-            create or replace view user_aucs as
-                {_aucs("part, user", _steps("part, user", "user is not null"))};
-            create or replace table requests as {REQUESTS};
-            create or replace table {influence} as {INFLUENCE}""")
+            create or replace view user_aucs as {_aucs("part, user", _steps("part, user", of_users))};
+            create or replace table requests as {REQUESTS}""")
+        self._run(f"create or replace table request_sums as {self._summed(REQUEST_SUMS, 'part')}")
+        self._run(f"create or replace table {influence} as {self._summed(INFLUENCE, 'part, unit')}")
         return influence
+
+    def _of_all(self, query: str) -> str:
+        """Return a query for the rows that all workers get from this one. It holds until the next call."""
+        if self._workers is None:
+            return query
+        own = self._database.sql(query).to_arrow_table()
+        self._database.register("gathered", self._workers.exchange_rows([own] * self._workers.size))
+        return "from gathered"
+
+    def _by_user(self, query: str) -> str:
+        """Return a query that adds up all workers' sums for this worker's share of the users."""
+        if self._workers is None:
+            return query
+        own = self._database.sql(query).to_arrow_table()
+        owners = own["user"].to_numpy() % self._workers.size
+        dealt = [own.filter(owners == rank) for rank in range(self._workers.size)]
+        self._database.register("dealt", self._workers.exchange_rows(dealt))
+        return "select part, user, step, sum(columns(* exclude (part, user, step))) from dealt group by all"
+
+    def _summed(self, query: str, keys: str) -> str:
+        """Return a query that adds up all workers' sums."""
+        if self._workers is None:
+            return query
+        return f"select {keys}, sum(columns(* exclude ({keys}))) from ({self._of_all(query)}) group by all"
 
     def _bins(self) -> list[Bin]:
         rows = self._run(f"""
-            select sum(pos), sum(neg), sum(expected) from steps where pos + neg > 0 and s is not null
-            group by floor({BINS} * (pos_below + neg_below) / (select sum(w) from scored)) order by min(s)""")
+            select sum(pos), sum(neg), sum(expected) from steps where pos + neg > 0 and step is not null
+            group by floor({BINS} * (pos_below + neg_below) / (select sum(pos + neg) from steps)) order by min(step)""")
         return [Bin(positive=pos, negative=neg, predicted=predicted) for pos, neg, predicted in rows]
 
     def _scores(self, influence: str, label: Label) -> dict[int, Scores]:
-        metrics, within = label.metrics, WITHIN_REQUESTS if self._run("from requests limit 1") else ()
+        metrics, within = label.metrics, WITHIN_REQUESTS if self._run("from request_sums limit 1") else ()
         influences = {"auc_error": "ours.auc", "mean_error": "ours.mean", "gap_error": "ours.auc - theirs.auc"}
         influences |= {name: f"ours.{name} - theirs.{name}" for name in within}
         influences |= {"request_auc_error": "ours.request_auc"} if within else {}
@@ -209,16 +266,13 @@ class Scoreboard:
             select part, count(*), {", ".join(map(_spread, influences.values()))}
             from {influence} as ours join (select * exclude (size, share) from firsts) as theirs using (part, unit)
             group by part""")
-        aggregates = {name: metric.aggregate for name, metric in metrics.items() if metric.aggregate}
-        totals = self._by_part(f"""
-            select part, count(*), sum(y), bool_and(coalesce(isfinite(s + c), false)), {", ".join(aggregates.values())}
-            from scored group by part""")
-        queried = {name: self._by_part(metric.query) for name, metric in metrics.items() if metric.query}
+        counted = "select part, count(*) as rows, sum(y) as y, count_if(not coalesce(isfinite(s + c), false)) as bad"
+        totals = self._by_part(self._summed(f"{counted} from scored group by part", "part"))
+        means = self._means(metrics)
 
         scores = {}
-        for part, (rows, positives, finite, *values) in totals.items():
-            measured = dict(zip(aggregates, values, strict=True))
-            measured |= {name: by_part.get(part, [math.nan])[0] for name, by_part in queried.items()}
+        for part, (rows, positives, bad) in totals.items():
+            measured, finite = {name: by_part.get(part, math.nan) for name, by_part in means.items()}, not bad
             if not finite:
                 measured |= {name: math.nan for name in measured if metrics[name].needs_finite_scores}
             unknown: list[Any] = [0, *[[None]] * len(influences)]
@@ -228,6 +282,17 @@ class Scoreboard:
             gaps = {name: error for name in within if math.isfinite(error := errors.pop(name))}
             scores[part] = Scores.of(**counts, **errors, **measured, gap_errors=gaps)
         return scores
+
+    def _means(self, metrics: Mapping[str, Metric]) -> dict[str, dict[int, float]]:
+        """Return each part's value of each metric that is a mean. Those over one table take one pass over it."""
+        means = {}
+        for table in dict.fromkeys(metric.over for metric in metrics.values() if metric.mean):
+            values = {name: metric.mean for name, metric in metrics.items() if metric.mean and metric.over == table}
+            sums = ", ".join(f"sum(w * ({value})) as sum{at}" for at, value in enumerate(values.values()))
+            found = self._by_part(self._summed(f"select part, sum(w) as w, {sums} from {table} group by part", "part"))
+            for at, name in enumerate(values, 1):
+                means[name] = {part: row[at] / row[0] for part, row in found.items() if row[0]}
+        return means
 
     def _by_part(self, query: str) -> dict[int, list[Any]]:
         return {part: [math.nan if value is None else value for value in rest] for part, *rest in self._run(query)}
@@ -252,9 +317,15 @@ def _standard_error(spread: Sequence[Any]) -> float:
 
 @contextmanager
 def scoreboard(
-    spill_folder: Path | None = None, segment_keys: Sequence[Sequence[int]] = (), labels: Sequence[Label] = ()
+    spill_folder: Path | None = None,
+    segment_keys: Sequence[Sequence[int]] = (),
+    labels: Sequence[Label] = (),
+    workers: Workers | None = None,
 ) -> Iterator[Scoreboard]:
-    """Open an empty board. Without `labels`, each is taken to be true or false."""
+    """Open an empty board. Without `labels`, each is taken to be true or false.
+
+    With several `workers`, all must call the same methods of their boards, and all get the same results.
+    """
     import duckdb
 
     with tempfile.TemporaryDirectory(prefix=".attempt-", dir=spill_folder) as folder:
@@ -269,7 +340,7 @@ def scoreboard(
             database.execute("set threads = least(current_setting('threads'), 4)")
             with suppress(duckdb.InvalidInputException):  # In a notebook without ipywidgets it is off, and locked.
                 database.execute("set enable_progress_bar = false")
-            yield Scoreboard(database, segment_keys, labels)
+            yield Scoreboard(database, segment_keys, labels, workers)
 
 
 class AucInMemory:

@@ -7,7 +7,7 @@ stored, logged to MLflow and shown in the report. Evaluations that were stored b
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict
 
@@ -74,25 +74,26 @@ class Bin(Value):
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric has exactly one of `aggregate`, `query` and `formula`.
+    """A metric is either a weighted `mean` or a `formula` of others. So it merges over any split of the users.
 
-    The SQL reads the view `scored`, which has the rows whose label is known. Its columns are `part` (the segment),
-    `user`, the weight `w`, the label `y`, the served score `s` and the chance `c`, which is the score at the logged
-    position. A query may also read the tables `aucs` and `user_aucs`, which have each part's and each user's `auc`
-    with the weights `p` of its positives and `n` of its negatives, and `requests`, which has each request's metrics.
+    A mean is taken over one of these tables, each of which has the weight `w`:
+
+    - `scored` has the rows whose label is known, with the label `y`, the served score `s` and the chance `c`, which is
+      the score at the logged position.
+    - `aucs` has the `auc` of all rows, and `user_aucs` that of each user.
+    - `requests` has each request's metrics.
 
     Attributes:
         heading: Its column in the report. Without one, it is only logged to MLflow.
-        aggregate: An SQL expression over the rows of one part.
-        query: An SQL query that gives each part and its value.
+        mean: An SQL expression of one row of the table `over`.
         formula: A function of the metrics that have been measured.
         needs_finite_scores: Whether it is NaN when any score is not a number.
     """
 
     heading: str | None = None
     digits: int = 4
-    aggregate: str | None = None
-    query: str | None = None
+    mean: str | None = None
+    over: Literal["scored", "aucs", "user_aucs", "requests"] = "scored"
     formula: Callable[[Scores], float] | None = None
     needs_finite_scores: bool = True
 
@@ -103,26 +104,18 @@ def _normalised_entropy(scores: Scores) -> float:
     return scores.log_loss / -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate)) if 0 < rate < 1 else math.nan
 
 
-def _over_requests(column: str) -> str:
-    return f"select part, sum(w * {column}) / sum(w) from requests group by part"
-
-
 # The metrics of a label that is true or false. Another kind of label lists its metrics in its class.
 METRICS = {
-    "auc": Metric("AUC", query="select part, auc from aucs"),
-    "user_auc": Metric(
-        "per-user AUC", query="select part, sum(auc * (p + n)) / sum(p + n) from user_aucs group by part"
-    ),
-    "request_auc": Metric("AUC within a request", query=_over_requests("request_auc")),
-    "ndcg": Metric("NDCG", query=_over_requests("ndcg")),
-    "mrr": Metric("MRR", query=_over_requests("mrr")),
-    "log_loss": Metric(
-        "log loss", aggregate="sum(-w * ln(greatest(if(y = 1, c::double, 1 - c::double), 1e-12))) / sum(w)"
-    ),
+    "auc": Metric("AUC", mean="auc", over="aucs"),
+    "user_auc": Metric("per-user AUC", mean="auc", over="user_aucs"),
+    "request_auc": Metric("AUC within a request", mean="request_auc", over="requests"),
+    "ndcg": Metric("NDCG", mean="ndcg", over="requests"),
+    "mrr": Metric("MRR", mean="mrr", over="requests"),
+    "log_loss": Metric("log loss", mean="-ln(greatest(if(y = 1, c::double, 1 - c::double), 1e-12))"),
     "normalised_entropy": Metric("norm. entropy", formula=_normalised_entropy),
     "calibration": Metric(
         "score / rate", digits=3, formula=lambda scores: scores.mean_score / scores.rate if scores.rate else math.nan
     ),
-    "mean_score": Metric(aggregate="sum(w * c) / sum(w)", needs_finite_scores=False),
-    "rate": Metric(aggregate="sum(w * y) / sum(w)", needs_finite_scores=False),
+    "mean_score": Metric(mean="c", needs_finite_scores=False),
+    "rate": Metric(mean="y", needs_finite_scores=False),
 }

@@ -46,7 +46,9 @@ def why_not_warm(before: Spec, after: Spec) -> list[str]:
 
 def learns_otherwise(before: Spec, after: Spec) -> bool:
     """Tell whether the edit could by itself make a model worse."""
-    return has_other_inputs(before, after) or (before.train, before.table) != (after.train, after.table)
+    # The precision of the arithmetic is no part of it, and by default follows the processor anyway.
+    trained = before.train.model_copy(update={"mixed_precision": after.train.mixed_precision})
+    return has_other_inputs(before, after) or (trained, before.table) != (after.train, after.table)
 
 
 def is_same_recipe(before: Spec, after: Spec) -> bool:

@@ -1,4 +1,4 @@
-"""Packs converted rows into records. `docs/records.md` describes the layout.
+"""Packs converted rows into records, and reads the records of a shard. `docs/records.md` describes the layout.
 
 TensorFlow's wire format is written without TensorFlow, so that Spark's executors need not load it.
 """
@@ -12,7 +12,7 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from isal import isal_zlib
+from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
 from freshrank.features.base import UNFILLED, EncodedKeys, ItemLists
@@ -246,6 +246,19 @@ def gzipped(record: Record) -> bytes:
     crc = google_crc32c.extend(google_crc32c.value(head), tail)
     head = length + _masked(google_crc32c.value(length)) + head
     return isal_zlib.compress(head, 1, _GZIP) + zlib.compress(tail + _masked(crc), 0, _GZIP)
+
+
+def read_records(path: bytes) -> Iterator[bytes]:
+    """Yield the serialised records of a shard, each once its checksum has been verified."""
+    with igzip.open(path) as file:
+
+        def verified(content: bytes) -> bytes:
+            if file.read(4) != _masked(google_crc32c.value(content)):
+                raise OSError(f"{path!r} holds a damaged record.")
+            return content
+
+        while length := file.read(8):
+            yield verified(file.read(int.from_bytes(verified(length), "little")))
 
 
 def _entry(name: str, value: bytes) -> tuple[bytes, bytes]:

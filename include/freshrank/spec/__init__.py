@@ -86,7 +86,7 @@ class Train(Section):
     full_every: Days | None = Field(None, description="Start from nothing this often: 7d.")
     require_gpu: bool = Field(False, description="Fail where there is no GPU, instead of training on the CPU.")
     mixed_precision: MixedPrecision = Field(
-        False, description="Train the network in bfloat16; with auto, where the device has it. Serving stays float32."
+        "auto", description="Train the network in bfloat16; with auto, where the device has it. Serving stays float32."
     )
 
 

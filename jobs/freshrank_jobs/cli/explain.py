@@ -28,6 +28,8 @@ def explain_live(settings: Settings, spec: Spec, as_json: bool) -> None:
     for worth in found.features:
         table.add_row(Text(worth.name), f"{worth.auc_drop:.4f}", f"{worth.low:.4f} to {worth.high:.4f}")
     results.print(table)
+    if found.not_shuffled:
+        results.print(f"{found.not_shuffled:,} more features seem less useful, and were not shuffled.")
     if found.worst_slices:
         table = table_of_figures("where it is worst", "rows", "AUC", "score / rate")
         for weak in found.worst_slices:

@@ -119,7 +119,7 @@ class TrainedModel:
                 gate=self._gate,
                 metrics={label: _figures(metrics) for label, metrics in self.metrics.items()},
                 features=features[:SHOWN_FEATURES],
-                more=len(features[SHOWN_FEATURES:]),
+                more=len(features[SHOWN_FEATURES:]) + (self._explanation.not_shuffled if self._explanation else 0),
             )
         )
 

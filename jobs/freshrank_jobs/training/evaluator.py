@@ -1,11 +1,10 @@
 """Scores the candidate and its baselines on the same holdout, one model at a time.
 
-With several workers, each scores its share of the shards, and the first computes the metrics.
+With several workers, each scores its share of the shards, and measures its share of the requests.
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,7 +25,7 @@ from freshrank.evaluation.results import (
     same_labels,
 )
 from freshrank.evaluation.scoreboard import Scoreboard, scoreboard
-from freshrank.evaluation.scored import Bursts, Scored, find_bursts
+from freshrank.evaluation.scored import Bursts, find_bursts
 from freshrank.features.keys import value_keys
 from freshrank.labels.kinds import labels_named
 from freshrank.lifecycle.changes import has_other_inputs
@@ -48,21 +47,19 @@ def evaluate_plan(
 ) -> None:
     """A model that is not for release gets no probe, and is explained only if the gate needs that."""
     scoring = _Scoring(run, settings, workers, settings.cache_size // on_this_host)
-    if workers.rank:
-        scoring.candidate(None)
-        scoring.baselines(None)
-        return
     segments = _segment_values(run.plan)
     keys = [value_keys(SEGMENT, pa.array(values)).tolist() for values in segments.values()]
     # Scores that outgrow the memory go to the storage's disk, which is more likely to have room than TMPDIR.
     (spill_folder := run.workspace.root / "runs").mkdir(parents=True, exist_ok=True)
-    with scoreboard(spill_folder, keys, labels_named(run.plan.columns.labels)) as board:
+    with scoreboard(spill_folder, keys, labels_named(run.plan.columns.labels), workers) as board:
         scorer, explanations = scoring.candidate(board), {}
-        if for_release:
+        if for_release and workers.rank == 0:
             run.put(probe_of(run, scorer))
             explanations[run.plan.spec.main_label] = explain(run, scorer)
         del scorer  # It holds the table.
         evaluation = measure(board, run.plan.columns.labels, segments, scoring.baselines(board))
+    if workers.rank:
+        return
     plan, labels = run.plan, run.plan.columns.labels
     suspect = [*implausible_jumps(evaluation), *all_but_perfect(evaluation)]
     if unexplained := [label for label in suspect if label not in explanations]:
@@ -79,7 +76,7 @@ def evaluate_plan(
 
 @dataclass(frozen=True)
 class _Scoring:
-    """Only the first worker has a board. The others send it their scores."""
+    """Every worker takes the same steps, since they exchange their scores."""
 
     run: Run
     settings: Settings
@@ -94,12 +91,12 @@ class _Scoring:
         plan = self.run.plan
         return find_bursts(plan.spec, self.run.workspace.records, plan.holdout, plan.train)
 
-    def candidate(self, board: Scoreboard | None) -> Scorer:
+    def candidate(self, board: Scoreboard) -> Scorer:
         scorer = self.scorer(as_served(self.run))
-        _add(board, CANDIDATE, scorer.together(self.run.plan.holdout, self.workers))
+        board.add(CANDIDATE, scorer.together(self.run.plan.holdout, self.workers))
         return scorer
 
-    def baselines(self, board: Scoreboard | None) -> dict[Role, BaselineInfo]:
+    def baselines(self, board: Scoreboard) -> dict[Role, BaselineInfo]:
         plan = self.run.plan
         named: dict[Role, Baseline | None] = {BASELINE: plan.baseline, BEST_BASELINE: plan.best_baseline}
         # Matching narrows the board to the rows that both models have, so it comes last.
@@ -107,7 +104,7 @@ class _Scoring:
         infos = {role: self._baseline(board, role, which) for role in order if (which := named[role])}
         return {role: infos[role] for role in named if role in infos}
 
-    def _baseline(self, board: Scoreboard | None, role: Role, which: Baseline) -> BaselineInfo:
+    def _baseline(self, board: Scoreboard, role: Role, which: Baseline) -> BaselineInfo:
         plan, baseline = self.run.plan, Run(self.run.workspace, which.run)
         info = _on_record(self.run, role, which)
 
@@ -125,12 +122,11 @@ class _Scoring:
             return not_compared("deleted")
         records = self.run.workspace.records
         if not own_holdout:
-            _add(board, role, self.scorer(ranker).together(plan.holdout, self.workers))
+            board.add(role, self.scorer(ranker).together(plan.holdout, self.workers))
             return info
-        batches = Scorer(ranker, records, self.cache_bytes).together(own_holdout, self.workers)
-        if board is None:
-            deque(batches, maxlen=0)
-        elif not board.add_matched(role, batches, ranker.schema.positions_of(plan.columns.labels)):
+        # Its records may name other users, so they do not tell which worker has the candidate's row.
+        batches = Scorer(ranker, records, self.cache_bytes).together(own_holdout, self.workers, to_all=True)
+        if not board.add_matched(role, batches, ranker.schema.positions_of(plan.columns.labels)):
             return not_compared("other_inputs", "Its spec keeps under half of the holdout's rows.")
         return info
 
@@ -158,13 +154,6 @@ def _on_record(run: Run, role: Role, which: Baseline) -> BaselineInfo:
         other_labels=recorded,
         vouches=not any(part.day in plan.unlearnt for part in usual.brief_plan.holdout),
     )
-
-
-def _add(board: Scoreboard | None, model: str, batches: Iterator[Scored]) -> None:
-    if board is None:
-        deque(batches, maxlen=0)
-    else:
-        board.add(model, batches)
 
 
 def _segment_values(plan: Plan) -> dict[str, list[str]]:

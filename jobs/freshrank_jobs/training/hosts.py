@@ -40,7 +40,6 @@ PASSED_ON = {
     "storage",
     "bulk_storage",
     "train_address",
-    "train_confined",
     "table_memory",
     "cache_size",
     "checkpoint_seconds",

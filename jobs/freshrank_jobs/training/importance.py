@@ -1,9 +1,11 @@
 """Explains a model on a sample of its holdout: what each feature is worth, and where the model is worst.
 
-A feature is worth the AUC that is lost when its values are shuffled among the rows (Breiman, 2001).
+A feature is worth the AUC that is lost when its values are shuffled among the rows (Breiman, 2001). The work is
+bounded, so of many features, only those that an estimate finds most useful are shuffled.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
@@ -24,25 +26,37 @@ from freshrank.state.runs import Run
 from freshrank_models.inputs.batch import Batch
 from freshrank_models.inputs.records import Block
 from freshrank_models.ranker import Ranker
-from freshrank_models.scorer import Scorer
+from freshrank_models.scorer import Scorer, on_every_core
+from freshrank_models.training.starts import meanings_of_scaled
 
-# The sample is scored once for each feature, so it shrinks as they grow in number.
-MOST_ROWS, LEAST_ROWS, SCORED_ROWS = 100_000, 4000, 1_000_000
+# The sample is scored once for each feature that is shuffled. In all, so many rows or values are scored at most.
+MOST_FEATURES, MOST_ROWS, SCORED_ROWS, SCORED_VALUES = 50, 100_000, 600_000, 150_000_000
+# A rare label gets more rows than that, since the gate looks for leaks among its importances.
+LEAST_OF_THE_RARER_CLASS = 100
 NAMING_SHARDS, VALUES_A_FEATURE = 5, 8
 Slices = Iterator[tuple[tuple[str, str], Array]]
 ERRORS = 2
 WORST_SLICES, LEAST_OF_EACH_CLASS, LARGEST_SHARE = 5, 25, 0.9
 # Only the first rows of so many times the wanted rows are read, so that a sample comes from several shards.
 SPREAD = 16
-ROWS_AT_ONCE = 8192
+ROWS_AT_ONCE = 4096
 
 
 def explain(run: Run, scorer: Scorer, label: int = 0) -> Explanation:
     schema, holdout = scorer.ranker.schema, run.plan.holdout
     # A training-only feature is held at its constant, and a wide cross counts for the columns that it is made of.
     left_out = {*schema.features.training_only, *schema.wide_only}
-    features = [f for f in (*schema.singles, *schema.lists, *schema.dense) if f.name not in left_out]
-    rows = _sample(scorer, holdout, int(np.clip(SCORED_ROWS / len(features), LEAST_ROWS, MOST_ROWS)))
+    features = {f.name: f for f in (*schema.singles, *schema.lists, *schema.dense) if f.name not in left_out}
+    shard = holdout[0].shards[0]
+    scored_rows = min(SCORED_ROWS, SCORED_VALUES / (schema.numbers + shard.lookups / shard.rows))
+    positives, known = sum(part.positives(label) for part in holdout), sum(part.known(label) for part in holdout)
+    enough = LEAST_OF_THE_RARER_CLASS * run.plan.holdout_rows / max(min(positives, known - positives), 1)
+    wanted = max(scored_rows / min(len(features), MOST_FEATURES), enough)
+    rows = _sample(scorer, holdout, min(math.ceil(wanted), MOST_ROWS))
+    names = list(features)
+    if len(names) > MOST_FEATURES:
+        estimates = _estimated_losses(scorer.ranker, next(_in_batches(rows)), label)
+        names = sorted(names, key=lambda name: -estimates[name])[:MOST_FEATURES]
     order = np.random.default_rng(0).permutation(len(rows.weights))
 
     def scores_without(name: str) -> NDArray[np.float32]:
@@ -51,29 +65,78 @@ def explain(run: Run, scorer: Scorer, label: int = 0) -> Explanation:
 
     samples = [read_sample(run.workspace.records, part) for part in some_shards(holdout, NAMING_SHARDS)]
     raw = pa.concat_tables(samples, promote_options="permissive")
-    return _explanation(
+    explanation = _explanation(
         Scored.joined(map(scorer.scored, _in_batches(rows))).of_labels([label]),
-        ((feature.shown_name, scores_without(feature.name)) for feature in features),
-        chain(_by_value(scorer.ranker, rows, raw), _by_range(scorer.ranker, rows)),
+        zip((features[name].shown_name for name in names), on_every_core(scores_without, names), strict=True),
+        chain(_by_value(scorer.ranker, rows, raw, names), _by_range(scorer.ranker, rows, names)),
     )
+    return explanation.model_copy(update={"not_shuffled": len(features) - len(names)})
 
 
-def _by_value(ranker: Ranker, rows: Block, raw: pa.Table) -> Slices:
+def _estimated_losses(ranker: Ranker, batch: Batch, label: int) -> dict[str, float]:
+    """Estimate to second order the log loss that each feature saves. One pass does for all.
+
+    A value's part in the logit is taken to be its gradient, times its distance from the feature's mean.
+    """
+    schema, inputs = ranker.schema, batch.inputs
+    ids = inputs.singles, inputs.list_items, inputs.sequences
+    lengths, lists = np.asarray(inputs.list_lengths), np.arange(schema.single_fields, schema.fields)
+    places = np.repeat(schema.fields + np.arange(len(schema.sequences)), [each.length for each in schema.sequences])
+    owners = np.concatenate([
+        np.tile(np.arange(schema.single_fields), len(lengths)),
+        np.tile(lists, len(lengths)).repeat(lengths.ravel()),
+        np.tile(places, len(lengths)),
+    ]).astype(np.int32)  # fmt: skip
+    ids_a_sample = schema.single_fields, lengths.sum(1), schema.sequence_items
+    samples = np.concatenate([np.arange(len(lengths)).repeat(count) for count in ids_a_sample])
+    with tf.device("CPU"):
+        # Each id gets a copy of its row, and so a gradient of its own.
+        copies = tf.split(tf.range(len(owners)), [tf.size(part) for part in ids])
+        singles, items, sequences = (tf.reshape(copy, tf.shape(part)) for copy, part in zip(copies, ids, strict=True))
+        apart = inputs._replace(singles=singles, list_items=items, sequences=sequences)
+        used = tf.gather(inputs.rows, tf.concat([tf.reshape(part, [-1]) for part in ids], 0))
+        sources = [ranker.scaled(inputs.numbers), *ranker.table.look_up(used)]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            logits = ranker.logits_of_scaled(apart, *sources)[:, label]
+        slopes = tape.gradient(logits, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    numbers, values = np.asarray(sources[0]), np.hstack(sources[1:])
+    names, losses = [*schema.field_of, *(each.name for each in schema.sequences)], defaultdict[str, float](float)
+    truth, scores = np.asarray(batch.labels)[:, label], np.asarray(tf.sigmoid(logits))
+    weights = np.asarray(batch.weights) * (truth != UNKNOWN_LABEL)
+
+    def added(parts: Array, at: Array | tuple[slice, None]) -> Array:
+        return np.asarray(weights[at] * parts * ((truth - scores)[at] + (scores * (1 - scores) / 2)[at] * parts))
+
+    sums = np.column_stack([np.bincount(owners, column, len(names)) for column in values.T])
+    means = sums / np.maximum(np.bincount(owners, minlength=len(names)), 1)[:, None]
+    of_ids = np.bincount(owners, added((np.hstack(slopes[1:]) * (values - means[owners])).sum(1), samples), len(names))
+    of_numbers = added(np.asarray(slopes[0]) * (numbers - numbers.mean(0)), np.s_[:, None]).sum(0)
+    columns = {cross.name: cross.columns for cross in schema.singles if isinstance(cross, Cross)}
+    for name, loss in zip(
+        [*names, *(name for name, _ in meanings_of_scaled(schema))], [*of_ids, *of_numbers], strict=True
+    ):
+        for credited in (name, *columns.get(name, ())):
+            losses[credited] += loss
+    return losses
+
+
+def _by_value(ranker: Ranker, rows: Block, raw: pa.Table, names: Sequence[str]) -> Slices:
     """Records hold only keys, so the values are named from the raw rows that each shard keeps."""
     schema = ranker.schema
-    for feature in (feature for feature in schema.singles if isinstance(feature, Categorical)):
+    for feature in (each for each in schema.singles if isinstance(each, Categorical) and each.name in names):
         field, texts = schema.field_of[feature.name], raw[schema.inputs[feature.name]].fill_null("").unique()
         table_rows = ranker.key_map.find(value_keys(feature.name, texts), np.array(field))
-        names = {row: text or "(missing)" for row, text in zip(table_rows.tolist(), texts.to_pylist(), strict=True)}
-        names[field] = "(new or rare)"
+        shown = {row: text or "(missing)" for row, text in zip(table_rows.tolist(), texts.to_pylist(), strict=True)}
+        shown[field] = "(new or rare)"
         used, counts = np.unique(rows.singles[:, field], return_counts=True)
         for row in used[np.argsort(-counts, kind="stable")[:VALUES_A_FEATURE]].tolist():
-            if row in names:
-                yield (feature.name, names[row]), rows.singles[:, field] == row
+            if row in shown:
+                yield (feature.name, shown[row]), rows.singles[:, field] == row
 
 
-def _by_range(ranker: Ranker, rows: Block) -> Slices:
-    for feature in (feature for feature in ranker.schema.dense if isinstance(feature, Numeric)):
+def _by_range(ranker: Ranker, rows: Block, names: Sequence[str]) -> Slices:
+    for feature in (each for each in ranker.schema.dense if isinstance(each, Numeric) and each.name in names):
         values = rows.numbers[:, ranker.schema.number_starts[feature.name]]
         yield (feature.name, "(missing)"), np.isnan(values)
         if np.isfinite(values).any():
@@ -121,8 +184,8 @@ def _sample(scorer: Scorer, slices: Sequence[Slice], rows: int) -> Block:
     share, blocks, seen, kept = rows / sum(part.rows for part in shards), list[Block](), 0, 0
     for batch in scorer.read(shards):
         if kept <= share * seen:
-            blocks.append(_as_block(batch))
-            kept += len(batch.weights)
+            blocks.append(_as_block(batch).cut(0, rows))
+            kept += len(blocks[-1].weights)
         seen += len(batch.weights)
     return Block(*map(np.concatenate, zip(*blocks, strict=True)))
 

@@ -76,7 +76,8 @@ def probe_of(run: Run, scorer: Scorer) -> Probe:
     probe = probe_for(bundle, pa.concat_tables(samples, promote_options="permissive"), scorer)
     if bundle.snapshot:  # The holdout's own records have the counters of earlier snapshots.
         return probe
-    scores = [next(scorer.batches([part])).scores[: len(sample)] for part, sample in zip(parts, samples, strict=True)]
+    batches = zip(scorer.firsts(parts), samples, strict=True)
+    scores = [scorer.scores(batch.inputs)[: len(sample)] for batch, sample in batches]
     return probe.model_copy(update={"scores": _by_label(bundle, np.concatenate(scores))})
 
 

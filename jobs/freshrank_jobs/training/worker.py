@@ -22,8 +22,6 @@ SECONDS_FOR_THE_CAUSE = 60
 
 
 def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
-    import tensorflow as tf
-
     from freshrank_jobs.training.evaluator import evaluate_plan
     from freshrank_jobs.training.learner import learn_plan
     from freshrank_models.distributed.devices import take_share
@@ -34,28 +32,23 @@ def main(rendezvous: Rendezvous, rank: int, settings: Settings) -> int:
     if request.stage != "train":
         hide_gpus()
     try:
-        has_gpu = take_share(rank % request.workers, request.workers)
+        take_share(rank % request.workers, request.workers)
         host = (settings.train_address if request.hosts > 1 else None) or "127.0.0.1"
         listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
         addresses = rendezvous.exchange_addresses(rank, host, listener.getsockname()[1])
-        workers = WorkerGroup.join(listener, addresses, rank, request.lease_token, has_gpu, settings.train_confined)
-        if has_gpu and not workers.on_devices:
-            log.info(
-                "The GPUs exchange tensors through their hosts. NCCL needs a server that takes no secret, so it is "
-                "used only where every host has FRESHRANK_TRAIN_CONFINED: set that if nothing else can reach them."
-            )
+        workers = WorkerGroup.join(listener, addresses, rank, request.lease_token)
         with fenced_by(rendezvous.workspace.database, request.lease_token):
             work(Run(rendezvous.workspace, request.run), settings, workers, request.workers)
     except FreshrankError as error:
         rendezvous.report_failure(rank, error)
-    except (LostWorkerError, tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as error:
+    except LostWorkerError as error:
         log.warning("Worker %s lost touch with the others: %s", rank, error_summary(error))
         time.sleep(SECONDS_FOR_THE_CAUSE)
     except Exception as error:
         log.exception("Worker %s failed", rank)
         rendezvous.report_failure(rank, FreshrankError(f"Worker {rank} failed: {error_summary(error)}"))
     else:
-        threading.Event().wait()  # The launcher ends us. TensorFlow would take an exit for a worker's failure.
+        threading.Event().wait()  # The launcher ends us, and would take an exit for a failure.
     return 1
 
 

@@ -1,6 +1,7 @@
 """The workers of a synchronous training, which exchange arrays over TCP connections between all pairs of them.
 
-TensorFlow's own collectives take nine times the CPU for this, and need a server that runs any graph it is sent.
+TensorFlow's own collectives take nine times the CPU for this, have no all-to-all between processes, and need a
+server that runs any graph it is sent.
 """
 
 import hmac
@@ -15,18 +16,13 @@ from hashlib import sha256
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
-import tensorflow as tf
+import pyarrow as pa
 from numpy.typing import NDArray
-
-from freshrank.errors import PermanentError
-from freshrank_models.distributed.devices import DeviceCollectives, can_keep_to_loopback
 
 _HELLO = struct.Struct("<32sII")  # a digest of the shared secret, the caller's rank, and the number of the mesh
 _LENGTH = struct.Struct("<Q")
 SECONDS_TO_SAY_HELLO = 10
-Channel = Literal["main", "passes", "requests"]
-# On the devices, each worker receives all parts of a swap. That pays only over the fast links of one machine's GPUs.
-MOST_TO_SWAP_ON_DEVICES = 8
+Channel = Literal["main", "passes", "requests", "sums"]
 
 
 class LostWorkerError(Exception):
@@ -114,43 +110,14 @@ class WorkerGroup:
     rank: int = 0
     size: int = 1
     meshes: Mapping[Channel, Mesh] = field(default_factory=dict)
-    on_devices: DeviceCollectives | None = None
     channel: Channel = "main"
 
     @classmethod
-    def join(
-        cls,
-        listener: socket.socket,
-        addresses: Sequence[tuple[str, int]],
-        rank: int,
-        secret: str,
-        on_devices: bool,
-        is_confined: bool = False,
-    ) -> Self:
-        """Connect to the workers that listen at these addresses. Call this before TensorFlow's first operation.
-
-        Tensors go from device to device if all workers ask for that, and otherwise through the hosts. The former takes
-        a server that runs any graph that it is sent, so it must stay on loopback, unless the network `is_confined`.
-        """
-        meshes = Mesh.connect(listener, addresses, rank, secret, len(get_args(Channel)))
-        workers = cls(rank, len(addresses), dict(zip(get_args(Channel), meshes, strict=True)))
-        listener.close()  # TensorFlow's server takes its port.
-        if not workers.each([on_devices and (is_confined or can_keep_to_loopback(addresses))]).all():
-            return workers
-        workers = replace(workers, on_devices=DeviceCollectives.join(addresses, rank))
-        workers.require_sound()
-        return workers
-
-    def require_sound(self) -> None:
-        """Try the exchanges of tensors. One that went wrong would teach the table nonsense, and raise no error."""
-        ranks = tf.range(self.size, dtype=tf.float32)
-        swapped, summed = self.all_to_all(ranks + self.size * self.rank), self.summed(ranks + self.rank)
-        expected = [self.size * ranks + self.rank, self.size * ranks + sum(range(self.size))]
-        if not np.array_equal([swapped, summed], expected):
-            raise PermanentError(
-                "The workers' devices do not exchange tensors correctly. Check the installation of NCCL, or train "
-                "with one worker."
-            )
+    def join(cls, listener: socket.socket, addresses: Sequence[tuple[str, int]], rank: int, secret: str) -> Self:
+        """Connect to the workers that listen at these addresses, and stop listening."""
+        with listener:
+            meshes = Mesh.connect(listener, addresses, rank, secret, len(get_args(Channel)))
+        return cls(rank, len(addresses), dict(zip(get_args(Channel), meshes, strict=True)))
 
     def hang_up(self) -> None:
         """End every wait for this worker, and every wait of its threads for the others."""
@@ -168,6 +135,17 @@ class WorkerGroup:
         """Return every worker's array."""
         return self.exchange([array] * self.size)
 
+    def exchange_rows(self, tables: Sequence[pa.Table]) -> pa.Table:
+        """Send a table to each worker, and join those that come."""
+
+        def serialised(table: pa.Table) -> NDArray[np.uint8]:
+            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
+                stream.write_table(table)
+            return np.frombuffer(sink.getvalue(), np.uint8)
+
+        messages = self.exchange(list(map(serialised, tables)))
+        return pa.concat_tables(pa.ipc.open_stream(pa.py_buffer(message)).read_all() for message in messages)
+
     def collect(self, array: NDArray[Any]) -> NDArray[Any]:
         """Join all workers' arrays on the first worker. The others get an empty one."""
         return np.concatenate(self.exchange([array, *[array[:0]] * (self.size - 1)]))
@@ -176,15 +154,10 @@ class WorkerGroup:
         """Gather a few integers from every worker, into an array of shape [workers, numbers]."""
         return np.stack(self.gather(np.array(numbers, np.int64)))
 
-    def all_to_all(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Cut a tensor into equal parts along its first axis, and swap them: worker w gets every worker's part w."""
-        if self.on_devices and self.size <= MOST_TO_SWAP_ON_DEVICES:
-            return self.on_devices.all_to_all(tensor)
-        return tf.constant(np.concatenate(self.exchange(np.split(np.asarray(tensor), self.size))))
+    def all_to_all(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+        """Cut an array into equal parts along its first axis, and swap them: worker w gets every worker's part w."""
+        return self.exchange(np.split(array, self.size))
 
-    def summed(self, vector: tf.Tensor) -> tf.Tensor:
+    def summed(self, vector: NDArray[Any]) -> NDArray[Any]:
         """Sum a vector over all workers. Each adds up one part, so all get the very same result."""
-        if self.on_devices:
-            return self.on_devices.summed(vector)
-        part = reduce(np.add, self.exchange(np.array_split(np.asarray(vector), self.size)))
-        return tf.constant(np.concatenate(self.gather(part)))
+        return np.concatenate(self.gather(reduce(np.add, self.exchange(np.array_split(vector, self.size)))))

@@ -16,6 +16,8 @@ import tensorflow as tf
 NO_ROW = 2**31 - 1
 FIRST_HEADROOM, MULTIPLE = 1 / 8, 64
 BATCHES_AHEAD = 3
+# With fewer rows, a lane's ops are too short to be worth a core. With more lanes, the update would be most of the step.
+LEAST_LANE_ROWS, MOST_LANES = 128, 8
 Tensors = TypeVar("Tensors")
 
 
@@ -68,6 +70,20 @@ class TrainingBatch(NamedTuple):
     def of(cls, batch: Batch) -> "TrainingBatch":
         return cls(batch.inputs, batch.labels, batch.weights, tf.cast(tf.size(batch.weights), tf.float32))
 
+    def lane(self, number: int, lanes: int) -> "TrainingBatch":
+        """Return one of so many equal parts. None is empty, since oneDNN aborts on that: it has a row of no weight."""
+        count, inputs = tf.size(self.weights), self.inputs
+        start, end = count * number // lanes, count * (number + 1) // lanes
+        rows = slice(start, tf.maximum(end, start + 1))
+        first, last = (tf.reduce_sum(inputs.list_lengths[:at]) for at in (rows.start, rows.stop))
+        by_sample = {name: getattr(inputs, name)[rows] for name in ("singles", "list_lengths", "numbers", "sequences")}
+        return TrainingBatch(
+            inputs._replace(list_items=inputs.list_items[first:last], **by_sample),
+            self.labels[rows],
+            self.weights[rows] * tf.cast(end > start, tf.float32),
+            tf.cast(end - start, tf.float32),
+        )
+
 
 class Buckets:
     """The sizes that have been padded to so far.
@@ -109,9 +125,14 @@ def padded(batch: TrainingBatch, samples: int, rows: int, items: int) -> Trainin
 
 
 def lengthened(tensor: tf.Tensor, length: int, filler: int = 0) -> tf.Tensor:
-    if len(tensor) == length:
+    return enlarged(tensor, [length, *tensor.shape[1:]], filler)
+
+
+def enlarged(tensor: tf.Tensor, shape: Sequence[int], filler: int = 0) -> tf.Tensor:
+    if tensor.shape == shape:
         return tensor
-    return tf.concat([tensor, tf.fill([length - len(tensor), *tensor.shape[1:]], tf.constant(filler, tensor.dtype))], 0)
+    room = [[0, wanted - size] for wanted, size in zip(shape, tensor.shape, strict=True)]
+    return tf.pad(tensor, room, constant_values=tf.constant(filler, tensor.dtype))
 
 
 def prefetched(items: Iterator[Tensors], device: str) -> Generator[tuple[Tensors, float], None, None]:
@@ -124,8 +145,8 @@ def prefetched(items: Iterator[Tensors], device: str) -> Generator[tuple[Tensors
             copied: Tensors | None = tf.nest.map_structure(copy, item)
         return copied
 
-    def copy(tensor: tf.Tensor | None) -> tf.Tensor | None:
-        return tensor if tensor is None or tensor.device == device else tf.identity(tensor)
+    def copy(part: object) -> object:
+        return tf.identity(part) if isinstance(part, tf.Tensor) and part.device != device else part
 
     with ThreadPoolExecutor(1) as thread:
         coming = deque(thread.submit(fetch) for _ in range(BATCHES_AHEAD))

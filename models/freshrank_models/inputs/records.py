@@ -1,5 +1,9 @@
-"""Decodes a record of either layout into a block of samples. `docs/records.md` describes the layouts."""
+"""Decodes a record into a block of samples. `docs/records.md` describes the layout.
 
+`parse` runs on the host. `decode` runs there for a CPU, and inside the compiled step for an accelerator.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,106 +11,114 @@ import tensorflow as tf
 
 from freshrank.records.packing import FLOAT_WIDTH, NARROW_KEYS
 from freshrank.records.schema import ANONYMOUS, Schema
-from freshrank_models.inputs.batch import Batch, Inputs
+from freshrank_models.embedding.lookup import owners_of_items
+from freshrank_models.inputs.batch import NO_ROW, Batch, Inputs
 
-_FEATURES = (
-    *("keys", "keys_per_field", "weights", "groups", "requests"),
-    *("shape", "widths", "planes", "bases", "floats", "items", "sequence_lengths", "keys_per_segment", "segment_keys"),
-    *("indices", "list_lengths", "list_indices", "sequences", "numbers", "labels", "row_ids", "segments"),
-)
+ID_COLUMNS = 4
+UNSOUND = "A record holds an index beyond its field's keys."
+Features = dict[str, tf.Tensor]
 
 
-class Parsed(NamedTuple):
-    keys: tf.Tensor  # [K]: each field's distinct keys, field after field
-    keys_per_field: tf.Tensor  # [fields]
-    groups: tf.Tensor  # [N], or empty
-    requests: tf.Tensor  # [N], or empty
-    indices: tf.Tensor  # [single fields, N], into the field's own keys
-    list_lengths: tf.Tensor  # [lists, N]
-    list_indices: tf.Tensor  # [items], sample after sample, into `keys`
-    sequences: tf.Tensor  # [N, places], into `keys`
-    numbers: tf.Tensor  # [numbers, N]
-    labels: tf.Tensor  # [labels, N]
+class Stored(NamedTuple):
+    """A record's arrays. Any axis may be padded with zeros."""
+
+    count: tf.Tensor  # N, less the padding
+    keys: tf.Tensor
+    keys_per_field: tf.Tensor
+    widths: tf.Tensor
+    planes: tf.Tensor  # [planes, N]
+    bases: tf.Tensor
+    floats: tf.Tensor  # [numbers of width 4, N]
+    items: tf.Tensor
+    sequence_lengths: tf.Tensor
     weights: tf.Tensor  # [N]
-    row_ids: tf.Tensor  # [N]
-    segments: tf.Tensor  # [segments, N]
+    groups: tf.Tensor
+    requests: tf.Tensor
+    keys_per_segment: tf.Tensor
+    segment_keys: tf.Tensor
 
 
-def parse(record: tf.Tensor, schema: Schema, segments: int) -> Parsed:
-    """Of the segments, only so many are parsed."""
-    features = tf.io.parse_single_example(record, dict.fromkeys(_FEATURES, tf.io.FixedLenFeature([], tf.string, "")))
-    keys, groups, requests = (tf.io.decode_raw(features[name], tf.int64) for name in ("keys", "groups", "requests"))
-    columns = tf.cond(
-        features["shape"] != "",
-        lambda: _narrow(features, schema, segments, tf.size(keys)),
-        lambda: _wide(features, schema, segments),
+_OF_FORMAT_1 = ("indices", "list_lengths", "list_indices", "sequences", "numbers", "labels", "row_ids", "segments")
+_FEATURES = dict.fromkeys(("shape", *Stored._fields[1:], *_OF_FORMAT_1), tf.io.FixedLenFeature([], tf.string, ""))
+
+
+def parse(record: tf.Tensor, schema: Schema) -> Stored:
+    features = tf.io.parse_single_example(record, _FEATURES)
+    stored: Stored = tf.cond(
+        tf.strings.length(features["shape"]) > 0, lambda: _stored(features), lambda: _of_format_1(features, schema)
     )
-    return Parsed(keys, tf.io.decode_raw(features["keys_per_field"], tf.int32), groups, requests, *columns)
+    return stored._replace(
+        keys_per_field=tf.reshape(stored.keys_per_field, [schema.fields]),
+        bases=tf.reshape(stored.bases, [schema.numbers]),
+    )
 
 
-def _narrow(features: dict[str, tf.Tensor], schema: Schema, segments: int, keys: tf.Tensor) -> list[tf.Tensor]:
-    def stored(name: str, kind: tf.DType) -> tf.Tensor:
-        values = tf.io.decode_raw(features[name], kind)
-        return tf.cast(values, tf.int32) if kind.is_unsigned else values
+def _stored(features: Features) -> Stored:
+    def array(name: str, kind: tf.DType) -> tf.Tensor:
+        return tf.io.decode_raw(features[name], kind)
 
-    count, widths = stored("shape", tf.int32)[0], stored("widths", tf.uint8)
-    sizes = [schema.numbers, schema.single_fields, len(schema.lists), len(schema.sequences), len(schema.labels), 4]
-    has_plane = tf.cast([(widths == 1) | (widths == 2), widths == 2], tf.int32)
-    planes = tf.pad(tf.reshape(tf.io.decode_raw(features["planes"], tf.uint8), [-1, count]), [[1, 0], [0, 0]])
-    numbered = tf.reshape(tf.cumsum(tf.reshape(has_plane, [-1])), [2, -1]) * has_plane
-    low, high = (tf.cast(tf.gather(planes, numbered[byte]), tf.int32) for byte in (0, 1))
-    codes, indices, list_lengths, which_lists, labels, ids, of_segments = tf.split(low + 256 * high, [*sizes, -1])
+    def whole_numbers(name: str, kind: tf.DType) -> tf.Tensor:
+        return tf.cast(array(name, kind), tf.int32)
 
-    widths = widths[: schema.numbers]
-    numbers = tf.cast(codes, tf.float32) + stored("bases", tf.float32)[:, None]
-    numbers = tf.where(codes == tf.where(widths == 1, 0xFF, 0xFFFF)[:, None], np.float32("nan"), numbers)
-    floats = tf.reshape(stored("floats", tf.float32), [-1, count])
-    numbers = tf.tensor_scatter_nd_update(numbers, tf.where(widths == FLOAT_WIDTH), floats)
+    count, keys = array("shape", tf.int32)[0], array("keys", tf.int64)
+    return Stored(
+        count=count,
+        keys=keys,
+        keys_per_field=array("keys_per_field", tf.int32),
+        widths=whole_numbers("widths", tf.uint8),
+        planes=tf.reshape(array("planes", tf.uint8), [-1, count]),
+        bases=array("bases", tf.float32),
+        floats=tf.reshape(array("floats", tf.float32), [-1, count]),
+        items=tf.cond(
+            tf.size(keys) <= NARROW_KEYS, lambda: whole_numbers("items", tf.uint16), lambda: array("items", tf.int32)
+        ),
+        sequence_lengths=whole_numbers("sequence_lengths", tf.uint16),
+        weights=tf.broadcast_to(array("weights", tf.float32), [count]),
+        groups=array("groups", tf.int64),
+        requests=array("requests", tf.int64),
+        keys_per_segment=array("keys_per_segment", tf.int32),
+        segment_keys=array("segment_keys", tf.int64),
+    )
 
-    items, places = tf.zeros([0], tf.int32), [tf.zeros([count, 0], tf.int32)]
-    if schema.lists or schema.sequences:
-        items = tf.cond(keys <= NARROW_KEYS, lambda: stored("items", tf.uint16), lambda: stored("items", tf.int32))
-    if schema.sequences:
-        items, sequence_items = tf.split(items, [tf.reduce_sum(list_lengths), -1])
-        lists = tf.RaggedTensor.from_row_lengths(sequence_items, stored("sequence_lengths", tf.uint16), validate=False)
-        lists = lists.to_tensor(shape=[None, max(sequence.length for sequence in schema.sequences)])
-        which_lists += tf.cumsum(tf.reduce_max(which_lists, 1, keepdims=True) + 1, exclusive=True)
-        places = [
-            tf.gather(lists[:, : sequence.length], which_lists[at]) for at, sequence in enumerate(schema.sequences)
-        ]
 
-    starts = tf.cumsum(stored("keys_per_segment", tf.int32), exclusive=True)[:segments, None]
-    return [
-        indices,
-        list_lengths,
-        items,
-        tf.concat(places, 1),
-        numbers,
-        labels,
-        tf.broadcast_to(stored("weights", tf.float32), [count]),
-        tf.bitcast(tf.reshape(tf.transpose(tf.cast(ids, tf.uint16)), [-1, 4]), tf.int64),
-        tf.gather(stored("segment_keys", tf.int64), of_segments[:segments] + starts),
+def _of_format_1(features: Features, schema: Schema) -> Stored:
+    """Convert a record of a manifest of format 1. All its numbers are floats, and each sample has its own sequences."""
+
+    def array(name: str, kind: tf.DType, *shape: int | tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.io.decode_raw(features[name], kind), shape or [-1])
+
+    count = tf.size(weights := array("weights", tf.float32))
+    segments = tf.shape(segment_keys := array("segments", tf.int64, -1, count))[0]
+    lengths = np.array([sequence.length for sequence in schema.sequences], np.int32)
+    places = array("sequences", tf.int32, count, schema.sequence_items)
+    columns = [
+        array("indices", tf.uint16, schema.single_fields, count),
+        tf.transpose(array("list_lengths", tf.int32, count, len(schema.lists))),
+        tf.tile(tf.range(count)[None], [len(lengths), 1]),
+        array("labels", tf.uint8, len(schema.labels), count),
+        tf.transpose(array("row_ids", tf.uint16, count, ID_COLUMNS)),
+        tf.tile(tf.range(count)[None], [segments, 1]),
     ]
-
-
-def _wide(features: dict[str, tf.Tensor], schema: Schema, segments: int) -> list[tf.Tensor]:
-    """Parse the layout of manifests of format 1."""
-    count = tf.size(row_ids := tf.io.decode_raw(features["row_ids"], tf.int64))
-
-    def stored(name: str, kind: tf.DType, *shape: int | tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tf.io.decode_raw(features[name], kind), shape)
-
-    return [
-        tf.cast(stored("indices", tf.uint16, schema.single_fields, count), tf.int32),
-        tf.transpose(stored("list_lengths", tf.int32, count, len(schema.lists))),
-        stored("list_indices", tf.int32, -1),
-        stored("sequences", tf.int32, count, schema.sequence_items),
-        stored("numbers", tf.float32, schema.numbers, count),
-        tf.cast(stored("labels", tf.uint8, len(schema.labels), count), tf.int32),
-        stored("weights", tf.float32, count),
-        row_ids,
-        stored("segments", tf.int64, -1, count)[:segments],
-    ]
+    columns = tf.concat([tf.cast(column, tf.int32) for column in columns], 0)
+    sequences = (
+        tf.reshape(places[:, end - length : end], [-1]) for end, length in zip(lengths.cumsum(), lengths, strict=True)
+    )
+    return Stored(
+        count=count,
+        keys=array("keys", tf.int64),
+        keys_per_field=array("keys_per_field", tf.int32),
+        widths=tf.concat([tf.fill([schema.numbers], FLOAT_WIDTH), tf.fill(tf.shape(columns)[:1], 2)], 0),
+        planes=tf.cast(tf.concat([columns % 256, columns // 256], 0), tf.uint8),
+        bases=tf.zeros([schema.numbers]),
+        floats=array("numbers", tf.float32, schema.numbers, count),
+        items=tf.concat([array("list_indices", tf.int32), *sequences], 0),
+        sequence_lengths=tf.reshape(tf.tile(lengths[:, None], [1, count]), [-1]),
+        weights=weights,
+        groups=array("groups", tf.int64),
+        requests=array("requests", tf.int64),
+        keys_per_segment=tf.fill([segments], count),
+        segment_keys=tf.reshape(segment_keys, [-1]),
+    )
 
 
 class Block(NamedTuple):
@@ -168,45 +180,90 @@ class Breakdowns(NamedTuple):
     field: int | None = None
 
 
-def decode(record: tf.Tensor, schema: Schema, table: tf.Tensor, breakdowns: Breakdowns | None = None) -> Block:
-    """Parse one record, and look up the table rows of its keys.
+def decode(
+    stored: Stored,
+    schema: Schema,
+    find: Callable[[tf.Tensor], tf.Tensor],
+    breakdowns: Breakdowns | None = None,
+    fixed_shapes: bool = False,
+) -> tuple[Block, tf.Tensor]:
+    """Lay a record out by sample, and tell whether its indices are sound. `find` maps keys to table rows, or to -1.
 
-    `table` is the handle of a `KeyMap.hash_table`.
+    With `fixed_shapes`, a key that the table lacks keeps its place in the block's rows, as NO_ROW, and the list items
+    are followed by others. No sample uses either.
     """
-    stored = parse(record, schema, breakdowns.segments if breakdowns else 0)
-    count, indices = tf.size(stored.row_ids), stored.indices
+    sizes = [schema.numbers, schema.single_fields, len(schema.lists), len(schema.sequences), len(schema.labels)]
+    sizes += [ID_COLUMNS, breakdowns.segments if breakdowns else 0]
+    codes, indices, list_lengths, which_lists, labels, ids, segments = tf.split(_columns(stored, sum(sizes)), sizes)
 
-    def by_sample(columns: tf.Tensor, width: int) -> tf.Tensor:
-        return tf.ensure_shape(tf.transpose(columns), [None, width])
-
-    keys_per_field = tf.reshape(stored.keys_per_field, [schema.fields])
-    starts = tf.cumsum(keys_per_field, exclusive=True)
-    table_rows = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=stored.keys, default_value=-1)
-    table_rows = tf.ensure_shape(table_rows, [None])
-    admitted = table_rows >= 0
-    # A record's keys are distinct, so only fallback rows could repeat: no search for the distinct rows is needed.
-    beginning = tf.math.unsorted_segment_sum(tf.ones_like(starts), starts, tf.size(table_rows) + 1)
-    at = tf.where(admitted, schema.fields + tf.cumsum(tf.cast(admitted, tf.int32)), tf.cumsum(beginning)[:-1]) - 1
-    # An index past its field's keys would silently land on the next field's.
-    inside = tf.reduce_all(tf.reduce_max(indices, 1) < keys_per_field[: schema.single_fields])
-    with tf.control_dependencies([tf.Assert(inside, ["A record holds an index beyond its field's keys."])]):
-        singles = tf.transpose(tf.gather(at, indices + starts[: schema.single_fields, None]))
-    keys = tf.zeros([count, 0], tf.int64)
-    if breakdowns is not None:
-        field = breakdowns.field
-        of_field = stored.keys[:0] if field is None else tf.gather(stored.keys, indices[field] + starts[field])
-        named = (stored.groups, stored.requests, of_field)
-        filled = [tf.pad(column, [[0, count - tf.size(column)]], constant_values=ANONYMOUS) for column in named]
-        keys = by_sample(tf.concat([filled, stored.segments], 0), len(named) + breakdowns.segments)
-    return Block(
-        rows=tf.concat([tf.range(schema.fields), tf.gather(table_rows, tf.where(admitted)[:, 0])], 0),
-        list_items=tf.gather(at, stored.list_indices),
-        list_lengths=by_sample(stored.list_lengths, len(schema.lists)),
-        singles=tf.ensure_shape(singles, [None, schema.single_fields]),
-        sequences=tf.ensure_shape(tf.gather(at, stored.sequences), [None, schema.sequence_items]),
-        numbers=by_sample(stored.numbers, schema.numbers),
-        labels=tf.cast(by_sample(stored.labels, len(schema.labels)), tf.float32),
+    table_rows, starts = find(stored.keys), tf.cumsum(stored.keys_per_field, exclusive=True)
+    fields = owners_of_items(stored.keys_per_field, keys := tf.size(stored.keys))
+    has_row = (table_rows >= 0) & (fields < schema.fields)
+    # A record's keys are distinct, so no search for the distinct rows is needed.
+    if fixed_shapes:
+        table_rows, places = tf.where(has_row, table_rows, NO_ROW), tf.range(keys)
+    else:
+        table_rows, places = (
+            tf.gather(table_rows, tf.where(has_row)[:, 0]),
+            tf.cumsum(tf.cast(has_row, tf.int32), exclusive=True),
+        )
+    at = tf.where(has_row, schema.fields + places, fields)
+    positions, items = indices + starts[: schema.single_fields, None], tf.gather(at, stored.items)
+    listed = tf.reduce_sum(list_lengths)
+    block = Block(
+        rows=tf.concat([tf.range(schema.fields), table_rows], 0),
+        list_items=(items if schema.lists else items[:0]) if fixed_shapes else items[:listed],
+        list_lengths=tf.transpose(list_lengths),
+        singles=tf.gather(at, tf.transpose(positions)),
+        sequences=_sequences(stored, schema, items, listed, which_lists),
+        numbers=tf.transpose(_numbers(stored, codes)),
+        labels=tf.transpose(tf.cast(labels, tf.float32)),
         weights=stored.weights,
-        row_ids=stored.row_ids,
-        breakdowns=keys,
+        row_ids=sum(tf.cast(ids[part], tf.int64) * (1 << 16 * part) for part in range(ID_COLUMNS)),
+        breakdowns=_breakdowns(stored, positions, segments, breakdowns),
     )
+    # An index past its field's keys would silently land on the next field's.
+    is_inside = tf.reduce_all(tf.reduce_max(indices, 1) < tf.maximum(stored.keys_per_field[: schema.single_fields], 1))
+    return block, is_inside & (tf.reduce_max(stored.items) < tf.maximum(tf.reduce_sum(stored.keys_per_field), 1))
+
+
+def _columns(stored: Stored, count: int) -> tf.Tensor:
+    """Join the low and the high bytes of the first columns, in the shape [count, N]."""
+    has_plane = tf.cast([(stored.widths == 1) | (stored.widths == 2), stored.widths == 2], tf.int32)
+    numbered = tf.reshape(tf.cumsum(tf.reshape(has_plane, [-1])), [2, -1]) * has_plane
+    planes = tf.pad(stored.planes, [[1, 0], [0, 0]])
+    low, high = (tf.cast(tf.gather(planes, numbered[byte, :count]), tf.int32) for byte in (0, 1))
+    return low + 256 * high
+
+
+def _numbers(stored: Stored, codes: tf.Tensor) -> tf.Tensor:
+    widths = tf.reshape(stored.widths[: (count := codes.shape[0])], [count])
+    numbers = tf.cast(codes, tf.float32) + stored.bases[:, None]
+    numbers = tf.where(codes == tf.where(widths == 1, 0xFF, 0xFFFF)[:, None], np.float32("nan"), numbers)
+    is_float = widths == FLOAT_WIDTH
+    sources = tf.where(is_float, count + tf.cumsum(tf.cast(is_float, tf.int32), exclusive=True), tf.range(count))
+    return tf.gather(tf.concat([numbers, stored.floats], 0), sources)
+
+
+def _sequences(stored: Stored, schema: Schema, items: tf.Tensor, first: tf.Tensor, which_lists: tf.Tensor) -> tf.Tensor:
+    """Give each sample its sequences, in the shape [N, places]. Their items begin at `first`."""
+    places = [tf.zeros([tf.size(stored.weights), 0], tf.int32)]
+    if schema.sequences:
+        lengths, steps = stored.sequence_lengths[:, None], tf.range(max(each.length for each in schema.sequences))
+        at = tf.where(steps < lengths, 1 + first + tf.cumsum(lengths, exclusive=True) + steps, 0)
+        distinct = tf.gather(tf.pad(items, [[1, 0]]), at)
+        which_lists += tf.cumsum(tf.reduce_max(which_lists, 1, keepdims=True) + 1, exclusive=True)
+        places = [tf.gather(distinct[:, : each.length], which_lists[at]) for at, each in enumerate(schema.sequences)]
+    return tf.concat(places, 1)
+
+
+def _breakdowns(stored: Stored, positions: tf.Tensor, segments: tf.Tensor, wanted: Breakdowns | None) -> tf.Tensor:
+    count = tf.size(stored.weights)
+    if wanted is None:
+        return tf.zeros([count, 0], tf.int64)
+    of_field = stored.keys[:0] if wanted.field is None else tf.gather(stored.keys, positions[wanted.field])
+    named = (stored.groups, stored.requests, of_field)
+    filled = [tf.pad(column, [[0, count - tf.size(column)]], constant_values=ANONYMOUS) for column in named]
+    starts = tf.cumsum(stored.keys_per_segment, exclusive=True)[: wanted.segments, None]
+    keys = tf.concat([filled, tf.gather(stored.segment_keys, segments + starts)], 0)
+    return tf.ensure_shape(tf.transpose(keys), [None, len(named) + wanted.segments])

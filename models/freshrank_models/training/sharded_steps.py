@@ -1,11 +1,12 @@
 """Takes steps together with other workers, each of which holds the whole network and its own share of the table.
 
 Ahead of a step, each host tells the owners which rows its batch needs. In the step, the owners send those rows out and
-get their gradients back, and the network's gradients are summed over all workers. On GPUs, the three parts between
-these exchanges are each compiled.
+get their gradients back, and the network's gradients are summed over all workers. That sum travels while the
+table is updated, and the next step's rows are sent out. On GPUs, the parts between these exchanges are each compiled.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,13 +74,14 @@ class ShardedSteps:
         self._step, self._workers, self._compiled = step, workers, compiled
         self._slot_buckets, self._batch_buckets = Buckets(), Buckets()
         self._sizes = [weight.shape.num_elements() for weight in step.optimizer.weights.values()]
-        self._parts = [_traced_once(part, compiled) for part in (self._look_up, self._differentiate, self._update)]
+        parts = self._look_up, self._differentiate, self._update_table, self._update_dense
+        self._parts = [_traced_once(part, compiled) for part in parts]
 
     def tallies(self, batches: tf.data.Iterator, directory: Directory) -> Iterator[Tally]:
         work = with_requests(batches, directory, self._workers.on("requests"), self._slot_buckets)
         work = (self._fixed(*item) for item in work) if self._compiled else work
         with closing(prefetched(work, self._step.optimizer.accumulators.device)) as ready:
-            yield from tallied((self._take(*item), waited) for item, waited in ready)
+            yield from tallied(self._steps(ready))
 
     def _fixed(self, requests: Requests, batch: TrainingBatch | None) -> tuple[Requests, TrainingBatch | None]:
         if batch:
@@ -88,15 +90,28 @@ class ShardedSteps:
         requests = requests._replace(rows=lengthened(requests.rows, len(requests.slots), NO_ROW))
         return retyped((requests, batch), tf.int32, tf.uint32)
 
-    def _take(self, requests: Requests, batch: TrainingBatch | None) -> tf.Tensor:
-        """Take one step. A worker that has no batch left still serves its rows, and contributes zeros."""
-        look_up, differentiate, update = self._parts
-        values, lent = look_up(requests)
-        borrowed = self._workers.all_to_all(lent)
-        table, dense = (
-            differentiate(batch, borrowed) if batch else (tf.zeros_like(borrowed), tf.zeros([sum(self._sizes) + 2]))
-        )
-        return update(requests, values, self._workers.all_to_all(table), self._workers.summed(dense))
+    def _steps(
+        self, work: Iterator[tuple[tuple[Requests, TrainingBatch | None], float]]
+    ) -> Iterator[tuple[tf.Tensor, int, float]]:
+        """A worker that has no batch left still serves its rows, and contributes zeros."""
+        look_up, differentiate, update_table, update_dense = self._parts
+
+        def swapped(rows: tf.Tensor) -> tf.Tensor:
+            return tf.constant(np.concatenate(self._workers.all_to_all(np.asarray(rows))))
+
+        with ThreadPoolExecutor(1) as thread:
+            summing, waited_before = None, 0.0
+            for (requests, batch), waited in work:
+                values, lent = look_up(requests)
+                borrowed = swapped(lent)
+                if summing:
+                    yield update_dense(tf.constant(summing.result())), 1, waited_before
+                nothing = None if batch else (tf.zeros_like(borrowed), tf.zeros([sum(self._sizes) + 2]))
+                table, dense = nothing or differentiate(batch, borrowed)
+                summing, waited_before = thread.submit(self._workers.on("sums").summed, np.asarray(dense)), waited
+                update_table(requests, values, swapped(table))
+            if summing:
+                yield update_dense(tf.constant(summing.result())), 1, waited_before
 
     def _look_up(self, requests: Requests) -> tuple[tf.Tensor, tf.Tensor]:
         values = tf.gather(self._step.ranker.table.values, requests.rows)
@@ -108,11 +123,14 @@ class ShardedSteps:
             [tf.reshape(part, [-1]) for part in (*gradients.dense, batch.samples, gradients.loss)], 0
         )
 
-    def _update(self, requests: Requests, values: tf.Tensor, table: tf.Tensor, dense: tf.Tensor) -> tf.Tensor:
-        ranker, optimizer = self._step.ranker, self._step.optimizer
-        if ranker.schema.fields:
-            gradient = self._step.summed_by_row(tf.IndexedSlices(table, requests.slots), tf.size(requests.rows))
-            optimizer.update_table(requests.rows, values, gradient)
+    def _update_table(self, requests: Requests, values: tf.Tensor, gradients: tf.Tensor) -> None:
+        if self._step.ranker.schema.fields:
+            slots = tf.range(tf.size(requests.slots))
+            summed = self._step.lookup.sums(gradients, slots, requests.slots, tf.size(requests.rows))
+            self._step.optimizer.update_table(requests.rows, values, summed)
+
+    def _update_dense(self, dense: tf.Tensor) -> tf.Tensor:
+        optimizer = self._step.optimizer
         *pieces, totals = tf.split(dense, [*self._sizes, 2])
         shapes = (weight.shape for weight in optimizer.weights.values())
         optimizer.update_dense(list(map(tf.reshape, pieces, shapes)), totals[0])

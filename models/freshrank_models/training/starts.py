@@ -61,7 +61,7 @@ def start(
         inherited = inherited.only(inherited.fields != NO_FIELD)
         key_map, counts = admit(schema.fields, merge_counts(chain([inherited], fresh)), spec.table, workers)
         if new_features or before.model_dump_json() != schema.model_dump_json():
-            trainer = carry_over(trainer, _untrained(slices, spec, workers), new_features)
+            trainer = carry_over(trainer, untrained(slices, spec, workers), new_features)
         table = _rearranged(
             folder, key_map, counts, trainer, parent_table, _fields_in(before, schema, new_features), gains
         )
@@ -74,7 +74,7 @@ def start(
 def cold(
     folder: Path, key_map: KeyMap, slices: Sequence[Slice], spec: Spec, workers: WorkerGroup = WorkerGroup()
 ) -> tuple[Trainer, DiskTable]:
-    trainer, bits = _untrained(slices, spec, workers), np.random.PCG64(spec.train.seed)
+    trainer, bits = untrained(slices, spec, workers), np.random.PCG64(spec.train.seed)
     width = trainer.ranker.row_width
     # Skip the earlier workers' draws, two to a step, so that a row starts the same however the table is shared.
     steps, odd = divmod(int(workers.each([len(key_map.keys)])[: workers.rank].sum()) * width, 2)
@@ -83,7 +83,7 @@ def cold(
     return trainer, DiskTable.create(folder, key_map, width, lambda rows: _new_rows(trainer, len(rows), rng))
 
 
-def _untrained(slices: Sequence[Slice], spec: Spec, workers: WorkerGroup) -> Trainer:
+def untrained(slices: Sequence[Slice], spec: Spec, workers: WorkerGroup = WorkerGroup()) -> Trainer:
     """Create a model whose bias makes it score every row at about the label's base rate."""
     ranker = Ranker(Schema.of(spec), spec.model, spec.train)
     if shards := [shard for part in slices for shard in part.shards]:
@@ -231,11 +231,11 @@ def _silence_numbers(ranker: Ranker, weight: tf.Variable, axes: Axes) -> None:
 def _feature_axes(ranker: Ranker) -> dict[str, Axes]:
     """For the weights that grow with the features, say which axes do, and what each position along them stands for."""
     schema, knots = ranker.schema, [(name, at) for name in ranker.schema.features.numeric for at in range(KNOTS)]
-    axes: dict[str, Axes] = {"slopes": {0: _scaled(schema)}, "curves/heights": {0: knots}}
+    axes: dict[str, Axes] = {"slopes": {0: meanings_of_scaled(schema)}, "curves/heights": {0: knots}}
     axes |= {name: {0: _numbers(schema)} for name in ("mean", "deviation", "informed")}
     if ranker.network is not None:
         # The axes that face the inputs are those that are shorter in a network with one input less.
-        inputs = (*_embedded(ranker), *_scaled(schema))
+        inputs = (*_embedded(ranker), *meanings_of_scaled(schema))
         narrow: Any = build_network(ranker.architecture, len(schema.labels))
         narrow(tf.zeros([1, 0, 1]), tf.zeros([1, len(inputs) - 1]))
         of_network = {name: weight for name, weight in ranker.weights.items() if name.startswith("network/")}
@@ -258,7 +258,7 @@ def _numbers(schema: Schema) -> Meanings:
     return [(feature.name, at) for feature in schema.dense for at in range(feature.width)]
 
 
-def _scaled(schema: Schema) -> Meanings:
+def meanings_of_scaled(schema: Schema) -> Meanings:
     """Describe the numbers that the network gets: the raw ones, each feature's missing flag, and the rates."""
     rates = [
         (counter.name, (window, label))

@@ -1,20 +1,21 @@
 """One training step: the gradients of the model's loss, then Adagrad on the batch's table rows and Adam on the rest.
 
-The arithmetic is the same compiled or not, and on any number of workers. A lone worker's two ways to take steps
-are here too, and `sharded_steps` has that of several.
+The arithmetic is the same compiled or not, and on any number of cores and workers. A lone worker's plain steps are
+here too. `compiled_steps` has those of an accelerator, and `sharded_steps` those of several workers.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from freshrank.spec import Train
-from freshrank_models.inputs.batch import Batch, Buckets, TrainingBatch, padded, prefetched, retyped
+from freshrank_models.embedding.lookup import Lookup
+from freshrank_models.inputs.batch import TrainingBatch
 from freshrank_models.ranker import Ranker
 
 # The loss is summed, not averaged, so a key's step does not shrink as the batch grows.
@@ -112,7 +113,8 @@ class Gradients(NamedTuple):
 class Step:
     ranker: Ranker
     optimizer: Optimizer
-    on_plain_cpu: bool  # neither compiled nor on a GPU
+    lookup: Lookup
+    lanes: int = 1  # Each is a part of the batch, whose gradients one core computes.
 
     def take(self, batch: TrainingBatch) -> tf.Tensor:
         """Learn a batch whose rows are all on this device, and return its summed loss."""
@@ -123,45 +125,61 @@ class Step:
         return gradients.loss
 
     def gradients(self, batch: TrainingBatch, values: tf.Tensor) -> Gradients:
-        """Differentiate the batch's loss. Its ids are indices into `values`, which are rows of the table."""
-        vectors, wide = tf.split(values, [self.ranker.architecture.vector_width, len(self.ranker.labels)], 1)
-        with tf.GradientTape() as tape:
-            tape.watch([vectors, wide])
-            loss = self.ranker.loss(batch, vectors, wide, self._dropout)
-        sources = [vectors, wide], list(self.optimizer.weights.values())
-        sparse, dense = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        table = tf.concat([self.summed_by_row(part, tf.shape(values)[0]) for part in sparse], 1)
-        return Gradients(table, list(map(tf.convert_to_tensor, dense)), loss)
+        """Differentiate the batch's loss. Its ids are indices into `values`, which are rows of the table.
 
-    def _dropout(self, fields: tf.Tensor) -> tf.Tensor:
+        The lanes' gradients are added in a fixed order, so the result does not depend on which core is done first.
+        """
+        tables = tf.split(values, [self.ranker.architecture.vector_width, len(self.ranker.labels)], 1)
+        if self.lanes == 1:
+            sparse, dense, loss = self._differentiate(batch, tables, 0)
+        else:
+            traced = tf.function(self._differentiate, autograph=False)
+            lanes = [traced(batch.lane(at, self.lanes), tables, tf.constant(at)) for at in range(self.lanes)]
+            sparse, dense, loss = tf.nest.map_structure(lambda *parts: _summed_in_pairs(parts), *lanes)
+        return Gradients(tf.concat(sparse, 1), dense, loss)
+
+    def _differentiate(
+        self, batch: TrainingBatch, tables: list[tf.Tensor], lane: tf.Tensor | int
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor], tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(tables)
+            loss = self.ranker.loss(batch, tables[0], tables[1], partial(self._dropout, lane), self.lookup)
+        sources = tables, list(self.optimizer.weights.values())
+        gradients = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        sparse, dense = tf.nest.map_structure(_as_dense, gradients)
+        return sparse, dense, loss
+
+    def _dropout(self, lane: tf.Tensor | int, fields: tf.Tensor) -> tf.Tensor:
         """The draws follow from the step's number, so that a retry makes the same ones."""
         train = self.optimizer.train
         if not train.dropout:
             return fields
-        seed = tf.stack([tf.constant(train.seed, tf.int64), self.optimizer.steps])
+        seed = tf.stack([train.seed + tf.cast(lane, tf.int64) * (1 << 31), self.optimizer.steps])
         return tf.nn.experimental.stateless_dropout(fields, train.dropout, seed)
 
-    def summed_by_row(self, gradient: tf.IndexedSlices | tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        if not isinstance(gradient, tf.IndexedSlices):
-            return gradient
-        if not self.on_plain_cpu:
-            return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
-        # A CPU does this sparse product five times as fast. XLA lacks it, and a GPU would build its pairs on the host.
-        count = tf.size(gradient.indices, tf.int64)
-        # One 64-bit addition builds the (row, position) pairs, because `stack` would copy them one by one.
-        pairs = tf.bitcast(tf.cast(gradient.indices, tf.int64) + tf.range(0, count * (1 << 32), 1 << 32), tf.int32)
-        shape = tf.stack([tf.cast(rows, tf.int64), count])
-        return tf.raw_ops.SparseTensorDenseMatMul(
-            a_indices=pairs, a_values=tf.ones([count]), a_shape=shape, b=gradient.values
-        )
+
+def _summed_in_pairs(parts: tuple[tf.Tensor, ...]) -> tf.Tensor:
+    half = len(parts) // 2
+    return _summed_in_pairs(parts[:half]) + _summed_in_pairs(parts[half:]) if half else parts[0]
 
 
-def tallied(steps: Iterator[tuple[tf.Tensor, float]]) -> Iterator[Tally]:
-    """Add up steps, each given as a tensor of its samples and its loss, and the seconds that it waited for input."""
-    while some := list(islice(steps, STEPS_BETWEEN_CHECKS)):
-        results, waits = zip(*some, strict=True)
+def _as_dense(gradient: tf.IndexedSlices | tf.Tensor) -> tf.Tensor:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
+
+
+def tallied(launches: Iterator[tuple[tf.Tensor, int, float]]) -> Iterator[Tally]:
+    """Add up launches, given as a tensor of their samples and their loss, their steps, and the seconds waited."""
+    while True:
+        results, steps, waited = [], 0, 0.0
+        while steps < STEPS_BETWEEN_CHECKS and (launch := next(launches, None)):
+            results.append(launch[0])
+            steps, waited = steps + launch[1], waited + launch[2]
+        if not results:
+            return
         rows, loss = tf.stack(results).numpy().sum(0, dtype=float)
-        yield Tally(int(rows), len(some), float(loss), sum(waits))
+        yield Tally(int(rows), steps, float(loss), waited)
 
 
 class _State(NamedTuple):
@@ -215,27 +233,3 @@ def _wait_for(batch: tf.experimental.Optional, work: list[tf.Tensor]) -> tf.Tens
         idle = tf.timestamp()
     with tf.control_dependencies([idle, batch.has_value()]):
         return tf.timestamp() - idle
-
-
-class CompiledSteps:
-    """Takes each step as one XLA program with fixed shapes, which is what a GPU or a TPU needs.
-
-    The host only queues steps. It waits for the device when it reads the totals, once in STEPS_BETWEEN_CHECKS steps.
-    """
-
-    def __init__(self, step: Step) -> None:
-        self._step, self._buckets = step, Buckets()
-        self.program = tf.function(self._take, autograph=False, jit_compile=True)
-
-    def tallies(self, batches: tf.data.Iterator, batch_size: int) -> Iterator[Tally]:
-        fixed = (self.fixed(batch, batch_size) for batch in batches)
-        with closing(prefetched(fixed, self._step.optimizer.accumulators.device)) as ready:
-            yield from tallied((self.program(batch), waited) for batch, waited in ready)
-
-    def fixed(self, batch: Batch, batch_size: int) -> TrainingBatch:
-        """Give a batch the shapes and types that the program takes."""
-        rows, items = self._buckets.fitting([len(batch.inputs.rows), len(batch.inputs.list_items)])
-        return retyped(padded(TrainingBatch.of(batch), batch_size, rows, items), tf.int32, tf.uint32)
-
-    def _take(self, batch: TrainingBatch) -> tf.Tensor:
-        return tf.stack([batch.samples, self._step.take(retyped(batch, tf.uint32, tf.int32))])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -16,14 +16,17 @@ from freshrank.errors import PermanentError
 from freshrank.records.manifest import Records, Slice
 from freshrank.records.shards import fetched
 from freshrank.spec import Train
+from freshrank_models.distributed.devices import cores
 from freshrank_models.distributed.workers import WorkerGroup
+from freshrank_models.embedding.lookup import Lookup
 from freshrank_models.embedding.table import DiskTable, RowNumbers, Rows
-from freshrank_models.inputs.batch import lengthened
+from freshrank_models.inputs.batch import LEAST_LANE_ROWS, MOST_LANES, lengthened
 from freshrank_models.inputs.pipeline import input_pipeline, naming_damage
 from freshrank_models.ranker import Ranker
+from freshrank_models.training.compiled_steps import CompiledSteps
 from freshrank_models.training.passes import Limits, Pass, cut_passes
-from freshrank_models.training.sharded_steps import Directory, ShardedSteps
-from freshrank_models.training.step import STEPS_BETWEEN_CHECKS, CompiledSteps, Optimizer, PlainSteps, Step, Tally
+from freshrank_models.training.sharded_steps import ShardedSteps
+from freshrank_models.training.step import STEPS_BETWEEN_CHECKS, Optimizer, PlainSteps, Step, Tally
 
 FINAL_RATE_SCALE = 0.1
 
@@ -64,18 +67,11 @@ class Trainer:
         self.ranker, self.workers, self.optimizer = ranker, workers, Optimizer(ranker, train)
         # A user's network may have ops that XLA lacks, or batch statistics that padding would distort.
         self.compiled = self.device != "CPU" and ranker.architecture.kind != "custom"
-        self._loaded = 0
+        self._loaded, self.steps = 0, cache(self._steps)
 
     @property
     def device(self) -> str:
         return str(tf.DeviceSpec.from_string(self.optimizer.accumulators.device).device_type)
-
-    @cached_property
-    def steps(self) -> PlainSteps | CompiledSteps | ShardedSteps:
-        step = Step(self.ranker, self.optimizer, on_plain_cpu=self.device == "CPU" and not self.compiled)
-        if self.workers.size > 1:
-            return ShardedSteps(step, self.workers, self.compiled)
-        return CompiledSteps(step) if self.compiled else PlainSteps(step)
 
     def load(self, rows: Rows, most_rows: int = 0) -> None:
         """Copy to the device the embedding rows that the next batches use.
@@ -102,13 +98,13 @@ class Trainer:
         schedule: Schedule,
         before: Progress = Progress(),
         report: Callable[[Progress], None] = lambda _: None,
-        directory: Directory | None = None,
+        cut: Pass | None = None,
     ) -> Progress:
-        """Train one pass, or stop at a loss that is not a number. Only several workers need the `directory`."""
+        """Train one pass, or stop at a loss that is not a number. A lone worker's plain steps need no `cut`."""
         started, done = time.perf_counter(), replace(before, passes=before.passes + 1)
         self.optimizer.rate_scale.assign(schedule.rate_scale(done.rows))
         self.optimizer.steps.assign(done.steps)
-        for new in self._tallies(iter(batches), schedule, directory):
+        for new in self._tallies(iter(batches), schedule, cut):
             done = replace(
                 done,
                 rows=done.rows + new.rows,
@@ -130,15 +126,24 @@ class Trainer:
     def _table(self) -> tuple[tf.Variable, tf.Variable]:
         return self.ranker.table.values, self.optimizer.accumulators
 
-    def _tallies(self, batches: tf.data.Iterator, schedule: Schedule, directory: Directory | None) -> Iterator[Tally]:
-        match self.steps:
-            case ShardedSteps() as steps:
-                assert directory
-                return steps.tallies(batches, directory)
-            case CompiledSteps() as steps:
-                return steps.tallies(batches, schedule.batch_size)
-            case steps:
-                return steps.tallies(batches)
+    def _steps(self, batch_size: int) -> PlainSteps | CompiledSteps | ShardedSteps:
+        on_plain_cpu = self.device == "CPU" and not self.compiled
+        lanes = min(cores(), batch_size // self.workers.size // LEAST_LANE_ROWS, MOST_LANES)
+        # A network with state of its own, such as batch statistics, must see the whole batch.
+        if not on_plain_cpu or (self.ranker.network and self.ranker.network.non_trainable_variables):
+            lanes = 1
+        step = Step(self.ranker, self.optimizer, Lookup(by_product=on_plain_cpu), max(lanes, 1))
+        if self.workers.size > 1:
+            return ShardedSteps(step, self.workers, self.compiled)
+        return CompiledSteps(step, batch_size) if self.compiled else PlainSteps(step)
+
+    def _tallies(self, batches: tf.data.Iterator, schedule: Schedule, cut: Pass | None) -> Iterator[Tally]:
+        if isinstance(steps := self.steps(schedule.batch_size), PlainSteps):
+            return steps.tallies(batches)
+        assert cut
+        if isinstance(steps, CompiledSteps):
+            return steps.tallies(batches, cut.key_map)
+        return steps.tallies(batches, cut.directory)
 
 
 # This hook runs between passes. It may return a job, which runs in the background once the table on disk is current.
@@ -187,15 +192,18 @@ def learn(
     schedule = Schedule(batch_size, positives + keep_negatives * (rows - positives), epochs)
     most_rows = min(table.key_map.rows, limits.most_rows(table))
 
-    pipeline = input_pipeline(trainer.ranker.schema, keep_negatives)
+    pipeline, steps = input_pipeline(trainer.ranker.schema, keep_negatives), trainer.steps(batch_size)
 
     def prepare(before: RowNumbers, eager: bool = True) -> _Prepared | None:
         if (upcoming := next(passes, None)) is None:
             return None
-        assignment, downloads = upcoming.assignments[workers.rank], cache.enter_context(ExitStack())
+        assignment, downloads = upcoming.assignments[workers.rank], fetches.enter_context(ExitStack())
         folder = downloads.enter_context(fetched(records, assignment))
         size = upcoming.batch_size(workers.rank, batch_size)
-        dataset = pipeline.batches(folder, assignment, upcoming.key_map, size, eager)
+        if isinstance(steps, CompiledSteps):
+            dataset = pipeline.stacks(folder, assignment, steps.height, eager)
+        else:
+            dataset = pipeline.batches(folder, assignment, upcoming.key_map, size, eager)
         dataset = dataset if kept is None else kept.setdefault(upcoming.reaches, dataset.cache())
         _, here, there = np.intersect1d(upcoming.rows, before, assume_unique=True, return_indices=True)
         return _Prepared(upcoming, iter(dataset), downloads, table.read(upcoming.rows), here, there)
@@ -210,7 +218,7 @@ def learn(
 
     done, learnt, writes = resumed, trainer.unload(), list[Future[None]]()
     # A single thread does all disk work, so pass N is written before pass N + 2 is read.
-    with ExitStack() as cache, ThreadPoolExecutor(1) as disk, _hanging_up_on_failure(workers):
+    with ExitStack() as fetches, ThreadPoolExecutor(1) as disk, _hanging_up_on_failure(workers):
         ready = prepare(np.empty(0, np.int64), eager=False)  # A later pass's batches begin while one trains.
         while ready:
             cut, batches, downloads = ready.cut, ready.batches, ready.downloads
@@ -220,7 +228,7 @@ def learn(
             pause = until_now(done).seconds - done.seconds if done.passes > resumed.passes else 0
             so_far = replace(until_now(done), waited=done.waited + pause)
             with downloads, naming_damage(records, cut.assignments[workers.rank]):
-                done = replace(trainer.learn(batches, schedule, so_far, report, cut.directory), shards=cut.reaches)
+                done = replace(trainer.learn(batches, schedule, so_far, report, cut), shards=cut.reaches)
             learnt = trainer.unload()
             writes.append(disk.submit(table.write, cut.rows, learnt))
             if (ready := following.result()) and (job := between_passes(done)):
