@@ -113,7 +113,7 @@ accelerator-bundle: $(READY)
 	touch $@
 
 .venv-peers/.torch: .venv-peers/.jax
-	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python torch
+	$(BIN)/uv pip install --quiet --python .venv-peers/bin/python torch==2.14.1 fbgemm-gpu-cpu==1.9.0 polars
 	touch $@
 
 lock: $(READY)

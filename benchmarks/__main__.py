@@ -1,4 +1,4 @@
-"""Runs the speed benchmarks, and writes results.json, results.md and results.svg."""
+"""Runs the speed benchmarks, and writes results.json and results.md."""
 
 import argparse
 import json
@@ -15,24 +15,19 @@ import pynvml
 from benchmarks import report
 from benchmarks.race import medians, run_suite
 from benchmarks.workload import Scale
+from freshrank.startup import ALLOCATOR
 
-SUITES = ("training", "table_size", "ladder", "streaming", "extraction", "first_answers", "workers", "whole_runs")
+SUITES = ("whole_job", "training", "workers", "whole_runs", "small_run", "commands", "notebook", "first_answers")
 ON_REQUEST = (
-    "small_run",
-    "notebook",
-    "commands",
     "accuracy",
-    "train_stage",
-    "compiled",
     "layouts",
     "orders",
+    "history_cost",
     "big_day",
     "serial_work",
     "old_age",
-    "history_cost",
     "ranking",
     "comparing",
-    "ten_million",
 )
 
 
@@ -46,6 +41,7 @@ def main() -> None:
     if unknown := set(given.suites) - set(SUITES + ON_REQUEST):
         parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES + ON_REQUEST)}")
     given.out.mkdir(parents=True, exist_ok=True)
+    os.environ.update(ALLOCATOR)  # The peers get the allocator that the stages have.
     machine, results = _machine(), {}
     for suite in given.suites:
         # A process for each, so that none inherits another's threads, allocator or JVM.
@@ -55,7 +51,6 @@ def main() -> None:
         (given.out / "results.json").write_text(json.dumps(content, indent=1))
     found = {suite: medians(rounds) for suite, rounds in results.items()}
     (given.out / "results.md").write_text(text := report.tables(machine, found))
-    report.chart(machine, found, given.out / "results.svg")
     print(text)
 
 

@@ -1,5 +1,6 @@
-"""Takes a day of fifty million rows through `freshrank run`, and compares it with what two smaller days predict."""
+"""Takes days of three sizes through `freshrank run`. A row needs some 200 bytes of TMPDIR."""
 
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.race import Figures, Rounds, medians, race
+from benchmarks.race import Figures, Rounds, race
 from benchmarks.whole_runs import newest_run, timed_run
 from benchmarks.workload import DAY, SCHEMA, Scale
 from freshrank.records.key_counts import merge_counts
@@ -26,12 +27,7 @@ ROWS = {"a hundredth": 500_000, "a tenth": 5_000_000, "the day": 50_000_000}
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
-    results = race({name: partial(_day, folder / str(rows), scale.rows(rows)) for name, rows in ROWS.items()}, 1)
-    small, larger, big = medians(results).values()
-    reach = (big["rows"] - small["rows"]) / (larger["rows"] - small["rows"])
-    fitted = [name for name in big if name.endswith(("seconds", "logs_bytes", "records_bytes"))]
-    predicted = {name: [small[name] + reach * (larger[name] - small[name])] for name in fitted}
-    return results | {"the day, predicted": predicted}
+    return race({name: partial(_day, folder / str(rows), scale.rows(rows)) for name, rows in ROWS.items()}, 1)
 
 
 def _day(folder: Path, rows: int) -> Figures:
@@ -43,7 +39,9 @@ def _day(folder: Path, rows: int) -> Figures:
     places = {"logs": spec.parent, "records": run.workspace.root / "records", "checkpoint": run.checkpoint.folder}
     for name, place in places.items():
         figures[f"{name}_bytes"] = sum(file.stat().st_size for file in place.rglob("*"))
-    return {"rows": rows, "all_mb": max(memory) / 1e6} | figures | _within_training(run)
+    figures |= _within_training(run)
+    shutil.rmtree(folder)
+    return {"rows": rows, "all_mb": max(memory) / 1e6} | figures
 
 
 def _within_training(run: Run) -> Figures:

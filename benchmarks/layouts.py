@@ -20,14 +20,13 @@ from pyiceberg.catalog.sql import SqlCatalog
 
 from benchmarks.history_cost import WIDE_HISTORY
 from benchmarks.race import Figures, Rounds, race, released_code
-from benchmarks.targets import HISTORY, RELEASE
-from benchmarks.workload import DAY, SPEC, Scale
+from benchmarks.workload import DAY, SPEC, Scale, as_hex, with_text_ids
 from freshrank.spec import Spec
 from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
 
 JOINED = [*list(VALUES)[-7:], *NUMERIC[-6:]]
 ITEM, ITEMS_A_REQUEST = "c25", 10
-LISTS = "long ids and lists"
+LISTS, HISTORY, RELEASE = "long ids and lists", "two counters and a sequence", ", the release"
 _STAGE = f"""
 import sys
 from freshrank.startup import start_lean
@@ -45,7 +44,7 @@ extract(Context(settings, spec, "{DAY}"))
 
 def run(folder: Path, scale: Scale) -> Rounds:
     rows = scale.rows(1_000_000) * ITEMS_A_REQUEST
-    specs = write_layouts(folder, map(_with_text_ids, Reference(0, rows).day(0, DAY)))
+    specs = write_layouts(folder, map(with_text_ids, Reference(0, rows).day(0, DAY)))
     versions: dict[str, dict[str, str]] = {"": {}} | ({RELEASE: variables} if (variables := released_code()) else {})
     contenders = {
         name + version: partial(extracted, folder, spec, rows // (5 if name == LISTS else 1), variables)
@@ -82,7 +81,7 @@ def write_layouts(folder: Path, tables: Iterable[pa.Table]) -> dict[str, Spec]:
         write_deltalake(folder / "delta", table, mode="append")
         catalog.create_table_if_not_exists("iceberg.logs", table.schema).append(table)
         pq.write_table(_as_requests(table), folder / f"requests/{name}.parquet")
-        keyed = table.append_column("impression", _hex(np.arange(first, first := first + len(table))))
+        keyed = table.append_column("impression", as_hex(np.arange(first, first := first + len(table))))
         pq.write_table(keyed.drop_columns(JOINED), folder / f"impressions/{name}.parquet")
         # An unused column brings the table to a gigabyte.
         notes = pa.array([np.random.default_rng(part).bytes(64 * len(table))]).buffers()[2]
@@ -117,11 +116,6 @@ def write_layouts(folder: Path, tables: Iterable[pa.Table]) -> dict[str, Spec]:
     return specs | {HISTORY: Spec.model_validate(plain | {"features": plain["features"] | WIDE_HISTORY})}
 
 
-def _with_text_ids(table: pa.Table) -> pa.Table:
-    columns = {name: _hex(table[name].to_numpy()) if name in VALUES else table[name] for name in table.column_names}
-    return pa.table(columns | {"shown_at": table["shown_at"].cast(pa.timestamp("us", "UTC"))})
-
-
 def _with_lists(table: pa.Table) -> pa.Table:
     """Make each id a URL of 60 characters, and add lists of 5 and of 20 such ids on average."""
     site, rng = "https://shop.example/catalogue/2026/items/by-number/", np.random.default_rng(0)
@@ -130,12 +124,6 @@ def _with_lists(table: pa.Table) -> pa.Table:
         offsets = np.append(0, np.cumsum(rng.poisson(mean, len(table))))
         urls[name] = pa.ListArray.from_arrays(offsets, urls[source].take(rng.integers(0, len(table), offsets[-1])))
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | urls)
-
-
-def _hex(numbers: np.typing.NDArray[np.int64]) -> pa.Array:
-    """Hash each number to eight hexadecimal digits, as Criteo's ids are."""
-    digits = (numbers.astype(np.uint32) * np.uint32(2654435761)).tobytes().hex().encode()
-    return pa.array(np.frombuffer(digits, "S8"), pa.binary()).cast(pa.string())
 
 
 def _as_requests(table: pa.Table) -> pa.Table:

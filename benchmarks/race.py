@@ -42,6 +42,11 @@ def released_code() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(f"{checkout}/{top}" for top in tops)}
 
 
+def peer(module: str, *arguments: str) -> list[str]:
+    """Return the command of a peer. PEER_PYTHON names a Python that has PyTorch and FBGEMM."""
+    return [os.environ["PEER_PYTHON"], "-m", f"benchmarks.peers.{module}", *arguments]
+
+
 def medians(results: Rounds) -> dict[str, Figures]:
     return {name: {k: statistics.median(v) for k, v in figures.items()} for name, figures in results.items()}
 

@@ -1,4 +1,4 @@
-"""`freshrank run`, through Airflow: a small day, ten times the rows, and many features."""
+"""`freshrank run`, through Airflow: some rows, ten times the rows, and many features."""
 
 import shutil
 import subprocess
@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.race import Figures, Rounds, race
+from benchmarks.race import Figures, Rounds, medians, race
 from benchmarks.workload import DAY, SCHEMA, SPEC, Scale
-from freshrank.periods import shifted
 from freshrank.settings import Settings
 from freshrank.spec import Spec, Train
 from freshrank.spec.features import Features
@@ -23,10 +22,8 @@ from freshrank.state.journal import history, work_done
 from freshrank.state.runs import Run, Training
 from freshrank.state.workspace import open_workspace
 from freshrank_jobs.local.airflow import LocalAirflow
-from freshrank_jobs.simulate import Workload
 from freshrank_jobs.simulate.draws import sigmoid, zipf
 from freshrank_jobs.simulate.reference import EXPONENT, VALUES, Reference
-from freshrank_jobs.simulate.write import simulate
 
 COMMAND = [sys.executable, "-P", "-m", "freshrank_jobs.cli"]
 WIDE = Features(categorical=[f"c{at}" for at in range(200)], numeric=[f"n{at}" for at in range(1000)])
@@ -34,18 +31,12 @@ WIDE = Features(categorical=[f"c{at}" for at in range(200)], numeric=[f"n{at}" f
 
 def run(folder: Path, scale: Scale) -> Rounds:
     rows, width = scale.rows(400_000), SCHEMA.fields + SCHEMA.numbers
-    small = simulate(folder / "warm", Workload.REFERENCE, "reference", [DAY, shifted(DAY, 1)], 100_000, 0)
-    empty, yesterday, home = folder / "empty", folder / "yesterday", folder / "home"
-    LocalAirflow(Settings(home=home), small).prepare()
-    shutil.copytree(home, empty)
-    timed_run(home, small, DAY)
-    shutil.copytree(home, yesterday)
 
-    def contender(start: Path, spec: Path, day: str = DAY) -> Callable[[], Figures]:
+    def contender(spec: Path) -> Callable[[], Figures]:
         def timed() -> Figures:
-            shutil.rmtree(home)
-            shutil.copytree(start, home)
-            return timed_run(home, spec, day)
+            shutil.rmtree(home := folder / "home", ignore_errors=True)
+            LocalAirflow(Settings(home=home), spec).prepare()
+            return timed_run(home, spec, DAY)
 
         return timed
 
@@ -56,13 +47,19 @@ def run(folder: Path, scale: Scale) -> Rounds:
     tables = [table.drop_columns("shown_at") for table in Reference(0, rows).day(0, DAY)]
     wide_rows = 10 * rows * width // len(WIDE.columns)
     wide = spec.model_copy(update={"features": WIDE})
+    # So few rows get an epoch search and several epochs, which the narrow run is too long for.
+    once = wide.model_copy(update={"train": Train(batch_size=4096, epochs=1)})
     contenders = {
-        "a warm start on 100,000 rows": contender(yesterday, small, shifted(DAY, 1)),
-        "some rows": contender(empty, _deliver(folder / "once", spec, tables)),
-        "ten times the rows": contender(empty, _deliver(folder / "tenfold", spec, tables * 10)),
-        "as many values in 1,200 features": contender(empty, _deliver(folder / "wide", wide, _wide(wide_rows))),
+        "some rows": contender(_deliver(folder / "once", spec, tables)),
+        "ten times the rows": contender(_deliver(folder / "tenfold", spec, tables * 10)),
+        "as many values in 1,200 features": contender(_deliver(folder / "wide", wide, _wide(wide_rows))),
+        "the same in one epoch": contender(_deliver(folder / "wide-once", once, _wide(wide_rows))),
     }
-    return race(contenders, scale.rounds)
+    results = race(contenders, scale.rounds)
+    _, (_, narrow), *broad = medians(results).items()
+    for name, figures in broad:
+        results[name]["ratio"] = [figures["seconds"] / narrow["seconds"]]
+    return results
 
 
 def own_environment(home: Path) -> dict[str, str]:

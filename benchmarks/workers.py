@@ -14,12 +14,12 @@ from subprocess import PIPE
 
 import psutil
 
-from benchmarks.race import Figures, Rounds, race, with_first_auc
+from benchmarks.race import Figures, Rounds, medians, race, with_first_auc
 from benchmarks.workload import BATCH_SIZE, DAY, SCHEMA, Scale, make_part
 from freshrank.records.manifest import Manifest
 from freshrank_jobs.simulate.reference import VALUES
 
-GROUP_SIZES = (1, 2, 4, 8)
+GROUP_SIZES = (2, 4)
 Process = subprocess.Popen[str]
 
 
@@ -35,6 +35,8 @@ def run(folder: Path, scale: Scale) -> Rounds:
         contenders["two that exchange nothing"] = lambda: {"speed": sum(a["speed"] for a in _ask(one + other, "learn"))}
         _ask(other, "learn")
         results = race(contenders, scale.rounds)
+    alone, together, _ = (figures["speed"] for figures in medians(results).values())
+    results["two workers"]["ratio"] = [together / alone]
     for size in GROUP_SIZES:
         with _started(folder, size) as workers:
             results |= race({f"each of {size}": partial(_needs, workers)}, 1)
@@ -44,7 +46,7 @@ def run(folder: Path, scale: Scale) -> Rounds:
 def _needs(workers: list[Process]) -> Figures:
     """Measure the greediest worker. The traffic is all that crosses loopback, so keep the machine quiet."""
     before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-    rows = _ask(workers, "learn")[0]["rows"]
+    rows = _ask(workers, "learn")[0]["learnt"]
     sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before
     held = _ask(workers, "holdings")
     return {"sent_bytes_a_step": sent / rows * BATCH_SIZE} | {name: max(own[name] for own in held) for name in held[0]}
@@ -85,7 +87,7 @@ def _work(folder: Path, rank: int, core: int, listener: int, *ports: int) -> Non
     from freshrank_models.distributed.workers import WorkerGroup
 
     addresses = [("127.0.0.1", port) for port in ports]
-    workers = WorkerGroup.join(socket.socket(fileno=listener), addresses, rank, str(folder), on_devices=False)
+    workers = WorkerGroup.join(socket.socket(fileno=listener), addresses, rank, str(folder))
     train, holdout = (Manifest.read(folder / f"{name}.json").slices for name in ("train", "holdout"))
     ours = Ours(folder / str(os.getpid()), folder, train, holdout, workers)
     answers: dict[str, Callable[[], Figures]] = {
@@ -93,7 +95,7 @@ def _work(folder: Path, rank: int, core: int, listener: int, *ports: int) -> Non
             "table_share": ours.table.key_map.rows / (SCHEMA.fields + sum(VALUES.values())),
             "peak_mb": int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000,
         },
-        "learn": lambda: ours.learn(workers.size * BATCH_SIZE) | {"rows": sum(part.rows for part in train)},
+        "learn": lambda: ours.learn(workers.size * BATCH_SIZE),
         "auc": lambda: {"auc": ours.auc()},
     }
     for question in sys.stdin:

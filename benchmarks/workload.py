@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from freshrank.evaluation.scored import Array
 from freshrank.features.keys import Keys, value_keys
@@ -16,7 +17,8 @@ from freshrank.records.shards import write_shard
 from freshrank.spec import Spec
 from freshrank.spec.features import Features
 from freshrank.spec.logs import Logs
-from freshrank_jobs.simulate.reference import NUMERIC, VALUES, Reference
+from freshrank_jobs.simulate.draws import zipf
+from freshrank_jobs.simulate.reference import EXPONENT, NUMERIC, VALUES, Reference
 
 DAY = "2026-01-01"
 BATCH_SIZE = 4096
@@ -27,6 +29,7 @@ SPEC = Spec(
     features=Features(categorical=list(VALUES), numeric=NUMERIC),
 )
 SCHEMA = Schema.of(SPEC)
+SEQUENCE = "seen"
 
 
 @dataclass(frozen=True)
@@ -52,24 +55,43 @@ class Part:
         return np.asarray(self.rows["clicked"].to_numpy(), np.float32)
 
     def ids(self) -> Array:
-        """Return each value's index in its feature's vocabulary, in the shape [rows, features]."""
-        return np.column_stack([self.rows[name].to_numpy().astype(np.int32) for name in VALUES])
+        """Return each value's index in its feature's vocabulary, and then those of a sequence's items."""
+        columns = [self.rows[name].to_numpy() for name in VALUES]
+        if SEQUENCE in self.rows.column_names:
+            items = pc.list_flatten(pc.split_pattern(self.rows[SEQUENCE], "|")).cast(pa.int64())
+            columns.append(items.to_numpy().reshape(len(self.rows), -1))
+        return np.column_stack(columns).astype(np.int64)
 
     def numbers(self) -> Array:
         return np.column_stack([self.rows[name].to_numpy() for name in NUMERIC])
 
 
-def make_part(records: Path, number: int, rows: int, slices: int = 1) -> Part:
+def make_part(records: Path, number: int, rows: int, slices: int = 1, spec: Spec = SPEC) -> Part:
     """A day of rows, in memory and as gzip shards written by extraction's own encoder."""
     day = shifted(DAY, number)
     table = pa.concat_tables(Reference(seed=0, rows=rows).day(number, day))
     table = table.append_column(label_column("click"), table["clicked"].cast(pa.int8()))
+    if sequence := spec.features.sequences.get(SEQUENCE):
+        items = zipf(np.random.default_rng(number), VALUES[sequence.of], rows * sequence.length, EXPONENT)
+        lists = pa.ListArray.from_arrays(np.arange(rows + 1) * sequence.length, pa.array(items).cast(pa.string()))
+        table = table.append_column(SEQUENCE, pc.binary_join(lists, sequence.separator))
     size, with_ids = -(-rows // slices), table.append_column(ROW_ID, pa.array(range(rows), pa.int64()))
     shards = [
-        write_shard(with_ids.slice(start, size), SCHEMA, day, records / day / "benchmark" / str(start))
+        write_shard(with_ids.slice(start, size), Schema.of(spec), day, records / day / "benchmark" / str(start))
         for start in range(0, rows, size)
     ]
     return Part(table, [Slice(day=day, index=at, revision="benchmark", shards=[s]) for at, s in enumerate(shards)])
+
+
+def with_text_ids(table: pa.Table) -> pa.Table:
+    columns = {name: as_hex(table[name].to_numpy()) if name in VALUES else table[name] for name in table.column_names}
+    return pa.table(columns | {"shown_at": table["shown_at"].cast(pa.timestamp("us", "UTC"))})
+
+
+def as_hex(numbers: np.typing.NDArray[np.int64]) -> pa.Array:
+    """Hash each number to eight hexadecimal digits, as Criteo's ids are."""
+    digits = (numbers.astype(np.uint32) * np.uint32(2654435761)).tobytes().hex().encode()
+    return pa.array(np.frombuffer(digits, "S8"), pa.binary()).cast(pa.string())
 
 
 @cache

@@ -10,16 +10,16 @@ from benchmarks.race import medians, race
 from freshrank_models.distributed.devices import has_bfloat16
 
 
-def test_contenders_alternate_and_a_missed_target_is_called_that():
+def test_contenders_alternate_and_their_medians_are_reported():
     order, speeds = [], iter([100, 10, 300, 10, 5000, 10])
 
     def contender(name):
         return lambda: order.append(name) or {"speed": next(speeds)}
 
-    results = race({name: contender(name) for name in ("freshrank", "one Example a row")}, 3)
-    assert order == ["freshrank", "one Example a row"] * 3
-    line = report.tables("a machine", {"extraction": medians(results)}).splitlines()[4]
-    assert [cell.strip() for cell in line.split("|")[2:5]] == ["30", ">= 35", "missed"]
+    results = race({name: contender(name) for name in ("freshrank", "a peer")}, 3)
+    assert order == ["freshrank", "a peer"] * 3
+    line = report.tables("a machine", {"training": medians(results)}).splitlines()[4]
+    assert [cell.strip() for cell in line.split("|")[1:3]] == ["freshrank", "300"]
 
 
 @pytest.mark.slow
@@ -43,13 +43,12 @@ def test_the_exported_step_runs_through_jax_and_a_wrong_result_is_caught(tmp_pat
 
 @pytest.mark.quality
 def test_the_benchmarks_run_and_every_trainer_learns(tmp_path):
-    options = ["--share", "0.02", "--rounds", "1", "--out", tmp_path]
-    command = [sys.executable, "-m", "benchmarks", "training", "ladder", "streaming", *options]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    options = f"ARGS=training whole_job --share 0.1 --rounds 1 --out {tmp_path}"
+    subprocess.run(["make", "bench", options], cwd=Path(__file__).parents[1], check=True, capture_output=True)
     rounds = json.loads((tmp_path / "results.json").read_text())["rounds"]
-    aucs = [figures["auc"][0] for suite in rounds.values() for figures in suite.values() if "auc" in figures]
-    assert (len(aucs), min(aucs) > 0.52, max(aucs) < 0.85) == (16 + has_bfloat16(), True, True)
-    assert (tmp_path / "results.svg").read_text().count("<rect") > 5
+    aucs = [figures["auc"][0] for suite in rounds.values() for figures in suite.values()]
+    assert len(aucs) == 2 + 15 * (1 + has_bfloat16())
+    assert 0.55 < min(aucs) < max(aucs) < 0.85
 
 
 @pytest.mark.quality

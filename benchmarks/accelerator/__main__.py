@@ -1,4 +1,4 @@
-"""Checks each prepared step against the CPU's, and times it beside PyTorch's. The batches are already on the device."""
+"""Checks each prepared step against the CPU's, and times it beside PyTorch's."""
 
 import argparse
 import json
@@ -22,8 +22,11 @@ Figures = dict[str, float]
 
 
 class Contender(Protocol):
-    def learn(self, steps: range) -> float:
-        """Take these steps, going round the batches, and wait for the last one's loss."""
+    def step(self, number: int) -> float:
+        """Take this one step, and return its loss."""
+
+    def learn(self, steps: int) -> int:
+        """Take at least so many steps, going round the batches. Wait for the last, and return how many they were."""
 
     def table(self, rows: NDArray[Any]) -> NDArray[Any]: ...
 
@@ -90,9 +93,9 @@ def _makers(case: Case, workload: Workload, alone: bool) -> dict[str, Callable[[
 def _checked(contender: Contender, case: Case, workload: Workload) -> Figures:
     expected = workload.expected
     before = contender.table(expected["rows"])
-    losses = [contender.learn(range(1))]
+    losses = [contender.step(0)]
     apart, change = (np.linalg.norm(rows - expected["values"]) for rows in (contender.table(expected["rows"]), before))
-    losses += [contender.learn(range(step, step + 1)) for step in range(1, workload.steps)]
+    losses += [contender.step(number) for number in range(1, len(expected["losses"]))]
     loss = np.abs(losses / expected["losses"] - 1).max()
     errors = {"loss_error": float(loss), "table_error": float(apart / change)}
     return errors | {"agrees": bool(np.less_equal(list(errors.values()), TOLERANCES[case.precision]).all())}
@@ -100,8 +103,7 @@ def _checked(contender: Contender, case: Case, workload: Workload) -> Figures:
 
 def _steps_a_second(contender: Contender, steps: int) -> float:
     started = time.perf_counter()
-    contender.learn(range(steps))
-    return steps / (time.perf_counter() - started)
+    return contender.learn(steps) / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":

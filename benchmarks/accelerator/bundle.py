@@ -18,12 +18,12 @@ class Case:
 
     batch_size: int
     precision: str
-    program: str  # StableHLO, which takes a batch's arrays and then the state's, and returns totals and new state
-    batch: list[str]  # the names of the arrays, in the order of the arguments
+    program: str  # StableHLO, from a launch's arrays, the keys and the state, to totals and the new state
+    launch: list[str]  # the names of the arrays, in the order of the arguments
     state: list[str]
     updated: list[str]  # the names of the state that is returned, in order
     table_rows: int
-    fed_by_one_core: float  # samples a second that the input pipeline gave where this was prepared
+    fed_by_one_core: float  # samples a second that were inflated and parsed where this was prepared
 
     @property
     def name(self) -> str:
@@ -40,8 +40,9 @@ class Case:
 
 @dataclass(frozen=True)
 class Workload:
-    batches: Arrays  # each is stacked over the steps
-    state: Arrays  # at the start, without the table and its accumulators
+    launches: Arrays  # the records' own arrays, each stacked over the launches
+    batches: Arrays  # the same rows, laid out and looked up for PyTorch, each stacked over the steps
+    state: Arrays  # at the start, without the table and its accumulators, and with only the keys that occur
     expected: Arrays  # `losses` of the steps, and after the first the `values` of some `rows` of the table
 
     def write(self, folder: Path, batch_size: int) -> None:
@@ -58,6 +59,12 @@ class Workload:
 
     def whole_state(self, table_rows: int) -> Arrays:
         return self.state | starting_table(table_rows, self.state["initial_accumulators"])
+
+
+def all_keys(occurring: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """Fill the keys up to those of a whole table, with the same random ones on both machines."""
+    others = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, count - len(occurring))
+    return np.sort(np.append(occurring, others))
 
 
 def starting_table(rows: int, accumulators: NDArray[np.float32]) -> Arrays:

@@ -1,28 +1,35 @@
-"""Exports the step that a GPU trains with as StableHLO, with batches of the reference workload to run it on."""
+"""Exports the step that a GPU trains with as StableHLO, with records of the reference workload to run it on."""
 
 import argparse
 import re
 import tempfile
 import time
-from functools import partial
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.accelerator.bundle import MOST_BYTES, Case, Workload, starting_table
-from benchmarks.ours import Ours
+from benchmarks.accelerator.bundle import MOST_BYTES, Arrays, Case, Workload, all_keys, starting_table
 from benchmarks.workload import SCHEMA, SPEC, make_part
 from freshrank.lifecycle.plan import LARGEST_ON_A_CPU, LARGEST_ON_AN_ACCELERATOR
+from freshrank.records.key_counts import merge_counts
+from freshrank.records.packing import RECORD_ROWS
+from freshrank.records.shards import key_counts
 from freshrank.spec import Train
-from freshrank_models.embedding.table import Rows
-from freshrank_models.inputs.batch import Batch, Inputs, TrainingBatch
+from freshrank_jobs.simulate.reference import VALUES
+from freshrank_models.embedding.lookup import Lookup
+from freshrank_models.embedding.table import KeyMap, Rows
+from freshrank_models.inputs.batch import Batch, TrainingBatch, padded
 from freshrank_models.inputs.pipeline import input_pipeline
-from freshrank_models.training.step import CompiledSteps, Step, dense_rate
+from freshrank_models.inputs.records import Stored
+from freshrank_models.training.compiled_steps import CompiledSteps, Launch
+from freshrank_models.training.starts import untrained
+from freshrank_models.training.step import STEPS_BETWEEN_CHECKS, Step, dense_rate
 from freshrank_models.training.trainer import Trainer
 
-STEPS, CHECKED_ROWS, TIMES_READ = 8, 20_000, 8
-BATCH_ARRAYS = [*Inputs._fields, *TrainingBatch._fields[1:]]
+LAUNCHES, CHECKED_STEPS, CHECKED_ROWS, TIMES_READ = 3, 8, 20_000, 16
+LAUNCH_ARRAYS = [*Stored._fields, *Launch._fields[1:]]
 
 
 def main() -> None:
@@ -42,31 +49,45 @@ def main() -> None:
 
 
 def _prepare(folder: Path, scratch: Path, size: int) -> None:
-    part = make_part(scratch, 0, STEPS * size, 2)
-    specs = {"float32": SPEC, "bfloat16": SPEC.model_copy(update={"train": Train(mixed_precision=True)})}
-    models = {name: Ours(scratch / name, scratch, part.slices, [], spec=spec) for name, spec in specs.items()}
-    trainer, key_map = models["float32"].trainer, models["float32"].table.key_map
-    table = starting_table(key_map.rows, trainer.optimizer.initial_accumulators)
-    read = partial(input_pipeline(SCHEMA, 1).batches, scratch, key_map=key_map, size=size)
-    batches = list(read(part.slices))
-    for precision, model in models.items():
-        model.trainer.compiled = True
-        model.trainer.load(Rows(*table.values()))
-        steps = model.trainer.steps
+    part = make_part(scratch, 0, LAUNCHES * STEPS_BETWEEN_CHECKS * min(size, RECORD_ROWS))
+    occurring = merge_counts(key_counts(scratch, part.slices)).keys
+    key_map, pipeline = KeyMap(SCHEMA.fields, all_keys(occurring, sum(VALUES.values()))), input_pipeline(SCHEMA, 1)
+    for precision in ("bfloat16", "float32"):
+        trainer = untrained(
+            part.slices, SPEC.model_copy(update={"train": Train(mixed_precision=precision != "float32")})
+        )
+        table, trainer.compiled = starting_table(key_map.rows, trainer.optimizer.initial_accumulators), True
+        trainer.load(Rows(*table.values()))
+        steps = trainer.steps(size)
         assert isinstance(steps, CompiledSteps)
-        # The largest batch comes first, so that all fit one shape.
-        example = steps.fixed(max(batches, key=lambda batch: len(batch.inputs.rows)), size)
-        fixed, repeated = [steps.fixed(batch, size) for batch in batches], iter(read(part.slices * TIMES_READ))
-        started = time.process_time()
-        fed = sum(float(steps.fixed(batch, size).samples) for batch in repeated) / (time.process_time() - started)
-        Case(size, precision, *_exported(model.trainer, steps, example), key_map.rows, fed).write(folder)
-    stacked = dict(zip(BATCH_ARRAYS, map(np.stack, zip(*map(tf.nest.flatten, fixed), strict=True)), strict=True))
+        repeated, started = iter(pipeline.stacks(scratch, part.slices * TIMES_READ, steps.height)), time.process_time()
+        deque((steps.launches(stack) for stack in repeated), maxlen=0)
+        fed = TIMES_READ * len(part.rows) / (time.process_time() - started)
+        # The stack with the most keys comes first, so that all fit one shape.
+        stacks, steps = list(pipeline.stacks(scratch, part.slices, steps.height)), CompiledSteps(steps.step, size)
+        steps.launches(max(stacks, key=lambda stack: stack.keys.shape[1]))
+        launches = [launch for stack in stacks for launch, _ in steps.launches(stack)]
+        exported = _exported(trainer, steps, launches[0], steps.searchable(key_map))
+        Case(size, precision, *exported, key_map.rows, fed).write(folder)
+    stacked = dict(zip(LAUNCH_ARRAYS, map(np.stack, zip(*map(tf.nest.flatten, launches), strict=True)), strict=True))
+    batches = list(pipeline.batches(scratch, part.slices, key_map, size))
     start = {name: variable.numpy() for name, variable in _named_state(trainer).items() if name not in table}
     start["initial_accumulators"] = trainer.optimizer.initial_accumulators
     train = trainer.optimizer.train
     start |= {"rate": dense_rate(train.learning_rate, float(size)), "table_rate": train.embedding_rate}
-    start |= {"wide_gain": trainer.ranker.wide_gain}
-    Workload(stacked, start, _on_the_cpu(trainer, batches)).write(folder, size)
+    start |= {"wide_gain": trainer.ranker.wide_gain, "keys": occurring, "unsound": np.float32(0)}
+    Workload(stacked, _for_the_peer(batches, size), start, _on_the_cpu(trainer, batches[:CHECKED_STEPS])).write(
+        folder, size
+    )
+
+
+def _for_the_peer(batches: list[Batch], size: int) -> Arrays:
+    most = max(len(batch.inputs.rows) for batch in batches)
+    fixed = (padded(TrainingBatch.of(batch), size, most, 0) for batch in batches)
+    columns = zip(
+        *((b.inputs.rows, b.inputs.singles, b.inputs.numbers, b.labels, b.weights) for b in fixed), strict=True
+    )
+    return dict(zip(("rows", "singles", "numbers", "labels", "weights"), map(np.stack, columns), strict=True))
 
 
 def _named_state(trainer: Trainer) -> dict[str, tf.Variable]:
@@ -83,16 +104,18 @@ def _named_state(trainer: Trainer) -> dict[str, tf.Variable]:
 
 
 def _exported(
-    trainer: Trainer, steps: CompiledSteps, batch: TrainingBatch
+    trainer: Trainer, steps: CompiledSteps, launch: Launch, keys: tf.Tensor
 ) -> tuple[str, list[str], list[str], list[str]]:
     """Return the program, and the names of the arrays and the variables that it takes, and of those that it returns."""
     # An empty array is compiled in as a constant.
-    arrays = [name for name, array in zip(BATCH_ARRAYS, tf.nest.flatten(batch), strict=True) if 0 not in array.shape]
-    names = {id(variable.handle): name for name, variable in _named_state(trainer).items()}
-    state = [names[id(handle)] for handle in steps.program.get_concrete_function(batch).captured_inputs]
-    text = steps.program.experimental_get_compiler_ir(batch)(stage="stablehlo")
+    arrays = [name for name, array in zip(LAUNCH_ARRAYS, tf.nest.flatten(launch), strict=True) if 0 not in array.shape]
+    names = {
+        id(variable.handle): name for name, variable in (_named_state(trainer) | {"unsound": steps.unsound}).items()
+    }
+    state = [names[id(handle)] for handle in steps.program.get_concrete_function(launch, keys).captured_inputs]
+    text = steps.program.experimental_get_compiler_ir(launch, keys)(stage="stablehlo")
     # Each updated variable's output is declared to reuse its argument's buffer.
-    updated = [state[int(number) - len(arrays)] for number in re.findall(r"parameter_number = (\d+)", text)]
+    updated = [state[int(number) - len(arrays) - 1] for number in re.findall(r"parameter_number = (\d+)", text)]
     # A GPU plugin is handed pure StableHLO, which has no copy. Converting to the same type does as well.
     return text.replace("mhlo.copy", "stablehlo.convert"), arrays, state, updated
 
@@ -102,7 +125,7 @@ def _on_the_cpu(trainer: Trainer, batches: list[Batch]) -> dict[str, np.ndarray]
 
     The table is noted after the first step. Later, rounding has tipped some ReLUs, and the difference feeds itself.
     """
-    step, table = Step(trainer.ranker, trainer.optimizer, on_plain_cpu=True), trainer.ranker.table.values
+    step, table = Step(trainer.ranker, trainer.optimizer, Lookup()), trainer.ranker.table.values
     used = batches[0].inputs.rows.numpy()
     # With the last row, which the padding must leave as it is.
     rows = np.append(used[:: max(len(used) // CHECKED_ROWS, 1)], len(table.numpy()) - 1)

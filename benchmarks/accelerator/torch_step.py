@@ -1,4 +1,7 @@
-"""The same model and updates in PyTorch, compiled as one graph. Its batches also come without repeated rows."""
+"""The same model and updates in PyTorch, compiled as one graph.
+
+Its batches are already on the device: looked up, sampled, laid out, and without repeated rows.
+"""
 
 from typing import Any
 
@@ -23,7 +26,7 @@ class TorchStep:
         for tensor in self._state.values():
             torch._dynamo.mark_static_address(tensor)
         given = workload.batches
-        ids = np.minimum(given["rows"], case.table_rows).astype(np.int32), given["singles"].astype(np.int32)
+        ids = np.minimum(given["rows"], case.table_rows), given["singles"]
         columns = [*ids, given["numbers"], given["labels"], given["weights"]]
         self._batches = [[torch.tensor(own[step], device=DEVICE) for own in columns] for step in range(workload.steps)]
         self._weights = [self._state[f"weight{at}"] for at in range(sum(n.startswith("weight") for n in state))]
@@ -31,11 +34,18 @@ class TorchStep:
         self._dtype = getattr(torch, case.precision)
         self._step = torch.compile(self._take, fullgraph=True, dynamic=False, mode=mode)
 
-    def learn(self, steps: range) -> float:
-        for step in steps:
-            torch.compiler.cudagraph_mark_step_begin()
-            loss = self._step(*self._batches[step % len(self._batches)])
-        return float(loss)
+    def step(self, number: int) -> float:
+        return float(self._queue(number))
+
+    def learn(self, steps: int) -> int:
+        for number in range(steps - 1):
+            self._queue(number)
+        self.step(steps - 1)
+        return steps
+
+    def _queue(self, number: int) -> torch.Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return self._step(*self._batches[number % len(self._batches)])
 
     def table(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self._state["table"][torch.tensor(rows, device=DEVICE).long()].cpu())
