@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from benchmarks import report
+from benchmarks.accelerator.bundle import Case
 from benchmarks.race import medians, race
 from freshrank_models.distributed.devices import has_bfloat16
 
@@ -30,8 +32,8 @@ def test_the_exported_step_runs_through_jax_and_a_wrong_result_is_caught(tmp_pat
     # `make test-slow` installs this environment, which has JAX and neither TensorFlow nor freshrank.
     run = [root / ".venv-peers/bin/python", "-m", "benchmarks.accelerator", tmp_path, "--alone", "--seconds", "0.05"]
     # The bfloat16 case is given a step that goes twice as far.
-    case = json.loads((spoilt := tmp_path / "case-256-bfloat16.json").read_text())
-    spoilt.write_text(json.dumps(case | {"program": case["program"].replace("5.000000e-02", "1.000000e-01")}))
+    case, _ = Case.all_in(tmp_path)
+    replace(case, program=case.program.replace("5.000000e-02", "1.000000e-01")).write(tmp_path)
     done = subprocess.run(run, cwd=root, capture_output=True, text=True)
     assert done.stderr.endswith("These do not agree with the CPU step: 256 bfloat16 freshrank.\n")
     found = json.loads((tmp_path / "accelerator.json").read_text())["cases"]

@@ -1,5 +1,6 @@
 """What travels to the accelerator's machine: programs, their batches, and what the CPU step made of those."""
 
+import gzip
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -30,11 +31,12 @@ class Case:
         return f"{self.batch_size} {self.precision}"
 
     def write(self, folder: Path) -> None:
-        (folder / f"case-{self.batch_size}-{self.precision}.json").write_text(json.dumps(asdict(self)))
+        content = gzip.compress(json.dumps(asdict(self)).encode())
+        (folder / f"case-{self.batch_size}-{self.precision}.json.gz").write_bytes(content)
 
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:
-        cases = [cls(**json.loads(path.read_text())) for path in folder.glob("case-*.json")]
+        cases = [cls(**json.loads(gzip.decompress(path.read_bytes()))) for path in folder.glob("case-*.json.gz")]
         return sorted(cases, key=lambda case: (-case.batch_size, case.precision))
 
 

@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[LARGEST_ON_A_CPU, LARGEST_ON_AN_ACCELERATOR])
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
-    for earlier in given.folder.glob("case-*.json"):
+    for earlier in given.folder.glob("case-*.json.gz"):
         earlier.unlink()
     for size in given.batch_sizes:
         with tempfile.TemporaryDirectory(prefix="freshrank-bench-") as scratch, tf.device("CPU"):
