@@ -1,4 +1,4 @@
-"""Takes days of three sizes through `freshrank run`. A row needs some 200 bytes of TMPDIR."""
+"""Takes days of two sizes through `freshrank run`. A row needs some 200 bytes of TMPDIR."""
 
 import shutil
 import time
@@ -23,7 +23,7 @@ from freshrank_jobs.simulate.write import simulate
 from freshrank_models.embedding.table import DiskTable
 from freshrank_models.training.passes import Limits, cut_passes
 
-ROWS = {"a hundredth": 500_000, "a tenth": 5_000_000, "the day": 50_000_000}
+ROWS = {"a tenth": 30_000_000, "the day": 300_000_000}
 
 
 def run(folder: Path, scale: Scale) -> Rounds:
